@@ -1,0 +1,26 @@
+/* A world's one verdict. Any thread may raise it; the first sentence stands, and every wait ends. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "base/status.h"
+
+enum { ZC_FAULT_MAX = 768 };
+
+typedef struct zc_fault {
+    atomic_flag claimed;
+    _Atomic zc_status status;
+    char sentence[ZC_FAULT_MAX];
+    int bell; /* an eventfd that stays readable once raised */
+} zc_fault;
+
+zc_status zc_fault_open(zc_fault *fault);
+void zc_fault_close(zc_fault *fault);
+void zc_fault_raise(zc_fault *fault, zc_status status, const char *format, ...) ZC_PRINTF(3, 4);
+
+static inline bool zc_fault_raised(const zc_fault *fault) {
+    return fault->status != ZC_OK;
+}
+
+/* The verdict as this thread's last error, or ZC_OK. */
+zc_status zc_fault_check(const zc_fault *fault);

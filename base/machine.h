@@ -1,0 +1,24 @@
+/* What the operating system offers this process: time, cores, memory and threads. */
+#pragma once
+
+#include <pthread.h>
+
+#include "base/status.h"
+
+/* Seconds on a clock that never jumps. */
+double zc_now(void);
+uint64_t zc_random(void);
+int zc_usable_cores(void);
+/* The least of the machine's free memory and what its cgroups leave. */
+uint64_t zc_available_memory(void);
+
+/* Starts a thread with all signals blocked, which leaves signals to the host. */
+zc_status zc_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *context);
+/* Asks the scheduler for short slices, so that this thread gets a busy core as soon as it wakes. */
+void zc_thread_prefer_latency(void);
+
+/* Anonymous memory: zeroed, on huge pages where the system has them, and resident. */
+zc_status zc_pages_reserve(size_t bytes, void **memory);
+void zc_pages_release(void *memory, size_t bytes);
+/* Makes mapped pages resident. False if memory ran out. */
+bool zc_pages_populate(void *memory, size_t bytes);

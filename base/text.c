@@ -1,0 +1,138 @@
+#include "base/text.h"
+
+#include <locale.h>
+#include <math.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static bool make_room(zc_text *text, size_t more) {
+    size_t needed = text->length + more + 1;
+    if (!text->failed && needed > text->capacity) {
+        char *grown = realloc(text->data, 2 * needed);
+        text->failed = !grown;
+        if (grown) {
+            text->data = grown;
+            text->capacity = 2 * needed;
+        }
+    }
+    return !text->failed;
+}
+
+void zc_text_append(zc_text *text, const char *bytes, size_t length) {
+    if (!make_room(text, length))
+        return;
+    memcpy(text->data + text->length, bytes, length);
+    text->length += length;
+    text->data[text->length] = '\0';
+}
+
+void zc_text_printf(zc_text *text, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    char *piece = NULL;
+    int length = vasprintf(&piece, format, arguments);
+    va_end(arguments);
+    if (length < 0) {
+        text->failed = true;
+        return;
+    }
+    zc_text_append(text, piece, (size_t)length);
+    free(piece);
+}
+
+void zc_text_append_codepoint(zc_text *text, uint32_t codepoint) {
+    static const unsigned char lead[] = {0, 0x00, 0xc0, 0xe0, 0xf0};
+    size_t length = 1 + (codepoint >= 0x80) + (codepoint >= 0x800) + (codepoint >= 0x10000);
+    char bytes[4];
+    for (size_t i = length - 1; i > 0; i--, codepoint >>= 6)
+        bytes[i] = (char)(0x80 | (codepoint & 0x3f));
+    bytes[0] = (char)(lead[length] | codepoint);
+    zc_text_append(text, bytes, length);
+}
+
+const char *zc_text_string(const zc_text *text) {
+    return text->data ? text->data : "";
+}
+
+void zc_text_free(zc_text *text) {
+    free(text->data);
+    *text = (zc_text){0};
+}
+
+size_t zc_utf8_length(const char *bytes, size_t available) {
+    static const uint32_t least[] = {0, 0, 0x80, 0x800, 0x10000};
+    unsigned char first = (unsigned char)bytes[0];
+    if (first < 0x80)
+        return 1;
+    size_t length = 2 + (first >= 0xe0) + (first >= 0xf0);
+    if (first < 0xc0 || first > 0xf4 || length > available)
+        return 0;
+    uint32_t codepoint = first & (0x7fU >> length);
+    for (size_t i = 1; i < length; i++) {
+        if ((bytes[i] & 0xc0) != 0x80)
+            return 0;
+        codepoint = codepoint << 6 | (bytes[i] & 0x3f);
+    }
+    bool surrogate = codepoint >= 0xd800 && codepoint < 0xe000;
+    return codepoint < least[length] || codepoint > 0x10ffff || surrogate ? 0 : length;
+}
+
+void zc_make_printable(char *bytes, size_t length) {
+    for (size_t i = 0; i < length;) {
+        unsigned char first = (unsigned char)bytes[i];
+        size_t sequence = zc_utf8_length(bytes + i, length - i);
+        bool control = (first < 0x20 && first != '\n' && first != '\t') || first == 0x7f ||
+                       (sequence == 2 && first == 0xc2 && (unsigned char)bytes[i + 1] < 0xa0);
+        if (control || !sequence)
+            bytes[i++] = '?';
+        else
+            i += sequence;
+    }
+}
+
+zc_label zc_bytes_label(uint64_t bytes) {
+    static const char *const units[] = {"bytes", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
+    double value = (double)bytes;
+    size_t unit = 0;
+    for (; value >= 1024; unit++)
+        value /= 1024;
+    zc_label label;
+    snprintf(label.text, sizeof label.text, "%.*f %s", unit ? 1 : 0, value, units[unit]);
+    return label;
+}
+
+zc_label zc_number_label(double value) {
+    locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0), previous = uselocale(plain);
+    zc_label label;
+    if (value == floor(value) && fabs(value) < 1e19) {
+        snprintf(label.text, sizeof label.text, "%.0f", value);
+    } else {
+        for (int digits = 1; digits <= 17; digits++) {
+            snprintf(label.text, sizeof label.text, "%.*g", digits, value);
+            if (strtod(label.text, NULL) == value)
+                break;
+        }
+    }
+    uselocale(previous);
+    freelocale(plain);
+    return label;
+}
+
+double zc_parse_number(const char *text, char **end) {
+    locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0);
+    double value = strtod_l(text, end, plain);
+    freelocale(plain);
+    return value;
+}
+
+void zc_log(const char *format, ...) {
+    char line[ZC_ERROR_MAX];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(line, sizeof line, format, arguments);
+    va_end(arguments);
+    zc_make_printable(line, strlen(line));
+    fprintf(stderr, "zerocast: %s\n", line);
+}

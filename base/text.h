@@ -1,0 +1,36 @@
+/* Text for people: a growing buffer, sizes, and a filter that keeps users' bytes from steering a terminal. */
+#pragma once
+
+#include "base/status.h"
+
+/* Start it at {0}. After a failed allocation it stops growing and `failed` is set. */
+typedef struct zc_text {
+    char *data;
+    size_t length, capacity;
+    bool failed;
+} zc_text;
+
+void zc_text_append(zc_text *text, const char *bytes, size_t length);
+void zc_text_printf(zc_text *text, const char *format, ...) ZC_PRINTF(2, 3);
+void zc_text_append_codepoint(zc_text *text, uint32_t codepoint);
+/* Never NULL. */
+const char *zc_text_string(const zc_text *text);
+void zc_text_free(zc_text *text);
+
+/* Bytes in the UTF-8 sequence at `bytes`, or 0 if it is malformed. */
+size_t zc_utf8_length(const char *bytes, size_t available);
+/* Replaces control characters (but newline and tab) and malformed UTF-8 by '?'. */
+void zc_make_printable(char *bytes, size_t length);
+
+typedef struct zc_label {
+    char text[32];
+} zc_label;
+/* "1.5 GiB" */
+zc_label zc_bytes_label(uint64_t bytes);
+/* The shortest digits that read back as `value`, whatever the host's locale. */
+zc_label zc_number_label(double value);
+/* strtod with a decimal point, whatever the host's locale. */
+double zc_parse_number(const char *text, char **end);
+
+/* One line on standard error. */
+void zc_log(const char *format, ...) ZC_PRINTF(1, 2);

@@ -1,0 +1,226 @@
+/* Cuts each kernel's work among the team, and runs it on a stream or on the spot. */
+#include "cpu/device.h"
+
+#include <stdlib.h>
+
+#include "base/machine.h"
+#include "base/numbers.h"
+#include "cpu/stream.h"
+#include "cpu/team.h"
+
+/* Elements that a host's optimizer gets at a time: few enough to stay in the first cache. */
+enum { CUSTOM_RUN = 16 * ZC_BLOCK };
+
+typedef struct cpu_device {
+    zc_device interface;
+    const zc_kernels *kernels;
+    zc_team *team;
+    zc_fault *fault;
+} cpu_device;
+
+typedef struct work {
+    cpu_device *cpu;
+    zc_team_task task;
+    size_t elements;
+    union {
+        struct {
+            void *out;
+            const void *in;
+            zc_dtype out_dtype, in_dtype;
+        } copy;
+        struct {
+            zc_exact_sum *total, *parts;
+            size_t count;
+        } collect;
+        zc_sum_job sum;
+        zc_update_job update;
+    };
+} work;
+
+static size_t cut(const work *job, size_t part, size_t parts) {
+    return zc_min(job->elements, zc_round_up(job->elements * part / parts, ZC_BLOCK));
+}
+
+static void merge_squares(zc_exact_sum *total, const zc_exact_sum *part) {
+    for (size_t i = 0; i < ZC_EXACT_WORDS; i++)
+        if (part->words[i])
+            __atomic_fetch_add(&total->words[i], part->words[i], __ATOMIC_RELAXED);
+}
+
+static void run_work(void *payload) {
+    work *job = payload;
+    zc_team_run(job->cpu->team, job->elements, job->task, job);
+}
+
+static void submit(zc_device *device, zc_stream *stream, work job) {
+    job.cpu = (cpu_device *)device;
+    if (stream)
+        zc_cpu_enqueue(stream, run_work, &job, sizeof job, NULL, 0);
+    else
+        run_work(&job);
+}
+
+static void zero_part(void *context, size_t part, size_t parts) {
+    const work *job = context;
+    size_t begin = cut(job, part, parts);
+    memset((char *)job->copy.out + begin, 0, cut(job, part + 1, parts) - begin);
+}
+
+static void zero(zc_device *device, zc_stream *stream, void *memory, size_t bytes) {
+    if (bytes)
+        submit(device, stream, (work){.task = zero_part, .elements = bytes, .copy.out = memory});
+}
+
+static void convert_part(void *context, size_t part, size_t parts) {
+    const work *job = context;
+    size_t begin = cut(job, part, parts);
+    job->cpu->kernels->convert(zc_element(job->copy.out, job->copy.out_dtype, begin), job->copy.out_dtype,
+                               zc_element(job->copy.in, job->copy.in_dtype, begin), job->copy.in_dtype,
+                               cut(job, part + 1, parts) - begin);
+}
+
+static void convert(zc_device *device, zc_stream *stream, void *out, zc_dtype out_dtype, const void *in,
+                    zc_dtype in_dtype, size_t count) {
+    if (count && out != in)
+        submit(device, stream,
+               (work){.task = convert_part, .elements = count, .copy = {out, in, out_dtype, in_dtype}});
+}
+
+static void sum_part(void *context, size_t part, size_t parts) {
+    const work *job = context;
+    zc_exact_sum squares = {{0}};
+    job->cpu->kernels->sum(&job->sum, cut(job, part, parts), cut(job, part + 1, parts),
+                           job->sum.squares ? &squares : NULL);
+    if (job->sum.squares)
+        merge_squares(job->sum.squares, &squares);
+}
+
+static void run_queued_sum(void *payload) {
+    work *job = payload;
+    job->sum.sources = (const void *const *)(job + 1);
+    run_work(job);
+}
+
+static void sum(zc_device *device, zc_stream *stream, const zc_sum_job *sum_job) {
+    work job = {.cpu = (cpu_device *)device, .task = sum_part, .elements = sum_job->count, .sum = *sum_job};
+    if (stream)
+        zc_cpu_enqueue(stream, run_queued_sum, &job, sizeof job, sum_job->sources,
+                       sum_job->source_count * sizeof(void *));
+    else
+        run_work(&job);
+}
+
+static void update_by_host(const work *job, const zc_update_span *span, size_t begin, size_t end) {
+    const zc_update_job *update = &job->update;
+    float grads[CUSTOM_RUN];
+    end = zc_min(end, span->real_count);
+    for (size_t at = begin; at < end; at += CUSTOM_RUN) {
+        zc_optimizer_run run = {.size = sizeof run,
+                                .count = zc_min(CUSTOM_RUN, end - at),
+                                .weights = span->master + at,
+                                .grads = grads,
+                                .group = span->group,
+                                .updates = span->updates,
+                                .lr = span->lr,
+                                .weight_decay = span->weight_decay};
+        for (size_t i = 0; i < 2; i++)
+            run.state[i] = span->state[i] ? span->state[i] + at : NULL;
+        job->cpu->kernels->convert(grads, ZC_F32, zc_element(span->grad, update->grad_dtype, at),
+                                   update->grad_dtype, run.count);
+        for (size_t i = 0; i < run.count; i++)
+            grads[i] *= span->rule.grad_scale;
+        update->custom(update->custom_context, &run);
+        if (span->weights)
+            job->cpu->kernels->convert(zc_element(span->weights, update->weight_dtype, at),
+                                       update->weight_dtype, run.weights, ZC_F32, run.count);
+    }
+}
+
+static void update_range(const work *job, const zc_update_span *span, size_t begin, size_t end) {
+    if (job->update.kind == ZC_RULE_CUSTOM) {
+        update_by_host(job, span, begin, end);
+    } else if (job->update.kind == ZC_RULE_LAMB_MEASURE) {
+        zc_exact_sum squares[2] = {{{0}}};
+        job->cpu->kernels->update(&job->update, span, begin, end, squares);
+        merge_squares(&span->squares[0], &squares[0]);
+        merge_squares(&span->squares[1], &squares[1]);
+    } else {
+        job->cpu->kernels->update(&job->update, span, begin, end, NULL);
+    }
+}
+
+static void update_part(void *context, size_t part, size_t parts) {
+    const work *job = context;
+    size_t begin = cut(job, part, parts), end = cut(job, part + 1, parts), at = 0;
+    for (const zc_update_span *span = job->update.spans; at < end; at += span->count, span++)
+        if (at + span->count > begin)
+            update_range(job, span, zc_max(begin, at) - at, zc_min(end - at, span->count));
+}
+
+static void update(zc_device *device, zc_stream *stream, const zc_update_job *job) {
+    size_t elements = 0;
+    for (size_t i = 0; i < job->span_count; i++)
+        elements += job->spans[i].count;
+    submit(device, stream, (work){.task = update_part, .elements = elements, .update = *job});
+}
+
+static void collect_all(void *context, size_t part, size_t parts) {
+    (void)part, (void)parts;
+    const work *job = context;
+    *job->collect.total = (zc_exact_sum){{0}};
+    for (size_t i = 0; i < job->collect.count; i++) {
+        merge_squares(job->collect.total, &job->collect.parts[i]);
+        job->collect.parts[i] = (zc_exact_sum){{0}};
+    }
+}
+
+static void collect(zc_device *device, zc_stream *stream, zc_exact_sum *total, zc_exact_sum *parts,
+                    size_t count) {
+    submit(device, stream, (work){.task = collect_all, .collect = {total, parts, count}});
+}
+
+static zc_status reserve(zc_device *device, size_t bytes, void **memory) {
+    (void)device;
+    return zc_pages_reserve(bytes, memory);
+}
+
+static void release(zc_device *device, void *memory, size_t bytes) {
+    (void)device;
+    zc_pages_release(memory, bytes);
+}
+
+static zc_status stream_new(zc_device *device, zc_stream **stream) {
+    return zc_cpu_stream_new(((cpu_device *)device)->fault, stream);
+}
+
+static void destroy(zc_device *device) {
+    zc_team_destroy(&((cpu_device *)device)->team);
+    free(device);
+}
+
+zc_status zc_cpu_device_new(const zc_kernels *kernels, int threads, zc_fault *fault, zc_device **device) {
+    cpu_device *cpu = malloc(sizeof *cpu);
+    if (!cpu)
+        return ZC_NO_MEMORY();
+    *cpu = (cpu_device){.interface = {.name = "cpu",
+                                      .destroy = destroy,
+                                      .reserve = reserve,
+                                      .release = release,
+                                      .stream_new = stream_new,
+                                      .stream_destroy = zc_cpu_stream_destroy,
+                                      .stream_drain = zc_cpu_stream_drain,
+                                      .zero = zero,
+                                      .convert = convert,
+                                      .sum = sum,
+                                      .update = update,
+                                      .collect = collect},
+                        .kernels = kernels,
+                        .fault = fault};
+    zc_cpu_bind_events(&cpu->interface);
+    zc_status status = zc_team_new(threads, &cpu->team);
+    if (status == ZC_OK)
+        *device = &cpu->interface;
+    else
+        free(cpu);
+    return status;
+}

@@ -1,0 +1,7 @@
+/* The CPU as a device. */
+#pragma once
+
+#include "base/fault.h"
+#include "cpu/kernels.h"
+
+zc_status zc_cpu_device_new(const zc_kernels *kernels, int threads, zc_fault *fault, zc_device **device);

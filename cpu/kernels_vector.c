@@ -1,0 +1,135 @@
+/* The fused kernels, compiled once for each instruction set. Each makes one pass over memory; what lies
+ * between loading a block and storing it stays in registers or the first cache. */
+#include "cpu/kernels.h"
+#include "cpu/vector.h"
+
+enum { VECTORS = ZC_BLOCK / LANES, SQUARE_VECTORS = ZC_SQUARE_LANES / LANES };
+
+/* Calls `function` with a constant last argument, so that no test of the type is left in its loop. */
+#define FOR_DTYPE(dtype, function, ...)      \
+    do {                                     \
+        if ((dtype) == ZC_F32)               \
+            function(__VA_ARGS__, ZC_F32);   \
+        else if ((dtype) == ZC_BF16)         \
+            function(__VA_ARGS__, ZC_BF16);  \
+        else                                 \
+            function(__VA_ARGS__, ZC_F16);   \
+    } while (0)
+
+ALWAYS_INLINE void convert_from(void *out, zc_dtype out_dtype, const void *in, size_t count, zc_dtype dtype) {
+    size_t i = 0;
+    for (; i + LANES <= count; i += LANES)
+        vector_store(out, out_dtype, i, vector_load(in, dtype, i));
+    for (; i < count; i++)
+        zc_store(out, out_dtype, i, zc_load(in, dtype, i));
+}
+
+ALWAYS_INLINE void convert_to(void *out, const void *in, zc_dtype in_dtype, size_t count, zc_dtype dtype) {
+    FOR_DTYPE(in_dtype, convert_from, out, dtype, in, count);
+}
+
+static void convert(void *out, zc_dtype out_dtype, const void *in, zc_dtype in_dtype, size_t count) {
+    if (out_dtype == in_dtype)
+        memcpy(out, in, count * zc_dtype_size(in_dtype));
+    else
+        FOR_DTYPE(out_dtype, convert_to, out, in, in_dtype, count);
+}
+
+/* The additions of zc_block_squares, in its order. */
+ALWAYS_INLINE float block_squares(const void *array, zc_dtype dtype, size_t at) {
+    vector lanes[SQUARE_VECTORS] = {{0}};
+    for (size_t i = 0; i < VECTORS; i++) {
+        vector value = vector_load(array, dtype, at + i * LANES);
+        lanes[i % SQUARE_VECTORS] += value * value;
+    }
+    typedef float quad __attribute__((vector_size(16)));
+    quad quads[4];
+    memcpy(quads, lanes, sizeof quads);
+    quad folded = (quads[0] + quads[2]) + (quads[1] + quads[3]);
+    return (folded[0] + folded[2]) + (folded[1] + folded[3]);
+}
+
+ALWAYS_INLINE void sum_from(const zc_sum_job *job, size_t begin, size_t end, zc_exact_sum *squares,
+                            zc_dtype out_dtype, zc_dtype dtype) {
+    enum { GROUP = 8 }; /* vectors that stay in registers while the sources pass */
+    void *out = job->out;
+    for (size_t block = begin; block < end; block += ZC_BLOCK) {
+        for (size_t at = block; at < block + ZC_BLOCK; at += (size_t)GROUP * LANES) {
+            vector totals[GROUP];
+            for (size_t i = 0; i < GROUP; i++)
+                totals[i] = job->accumulate ? vector_load(out, out_dtype, at + i * LANES) : (vector){0};
+            for (size_t source = 0; source < job->source_count; source++)
+                for (size_t i = 0; i < GROUP; i++)
+                    totals[i] += vector_load(job->sources[source], dtype, at + i * LANES);
+            for (size_t i = 0; i < GROUP; i++)
+                vector_store(out, out_dtype, at + i * LANES, totals[i]);
+        }
+        if (squares)
+            zc_exact_add(squares, block_squares(out, out_dtype, block));
+    }
+}
+
+ALWAYS_INLINE void sum_to(const zc_sum_job *job, size_t begin, size_t end, zc_exact_sum *squares,
+                          zc_dtype dtype) {
+    FOR_DTYPE(job->source_dtype, sum_from, job, begin, end, squares, dtype);
+}
+
+static void sum(const zc_sum_job *job, size_t begin, size_t end, zc_exact_sum *squares) {
+    FOR_DTYPE(job->out_dtype, sum_to, job, begin, end, squares);
+}
+
+static void measure_block(zc_rule rule, const float *restrict w, const float *restrict g, float *restrict m,
+                          float *restrict v, zc_exact_sum squares[2]) {
+    float direction[ZC_BLOCK];
+    for (size_t i = 0; i < ZC_BLOCK; i++) {
+        zc_rule_moments(&rule, g[i] * rule.grad_scale, &m[i], &v[i]);
+        direction[i] = zc_rule_lamb_direction(&rule, w[i], m[i], v[i]);
+    }
+    zc_exact_add(&squares[0], block_squares(w, ZC_F32, 0));
+    zc_exact_add(&squares[1], block_squares(direction, ZC_F32, 0));
+}
+
+/* The compiler turns these loops into vector code. */
+ALWAYS_INLINE void update_block(zc_rule_kind kind, const zc_rule *rule, float *restrict w,
+                                const float *restrict g, float *restrict m, float *restrict v) {
+#define EACH_WEIGHT(value)                \
+    for (size_t i = 0; i < ZC_BLOCK; i++) \
+    w[i] = (value)
+    if (kind == ZC_RULE_ADAM)
+        EACH_WEIGHT(zc_rule_adam(rule, w[i], g[i], &m[i], &v[i]));
+    else if (kind == ZC_RULE_SGD)
+        EACH_WEIGHT(zc_rule_sgd(rule, w[i], g[i]));
+    else if (kind == ZC_RULE_MOMENTUM)
+        EACH_WEIGHT(zc_rule_momentum(rule, w[i], g[i], &m[i]));
+    else if (kind == ZC_RULE_ADAGRAD)
+        EACH_WEIGHT(zc_rule_adagrad(rule, w[i], g[i], &m[i]));
+    else if (kind == ZC_RULE_LION)
+        EACH_WEIGHT(zc_rule_lion(rule, w[i], g[i], &m[i]));
+    else if (kind == ZC_RULE_LAMB_APPLY)
+        EACH_WEIGHT(w[i] - rule->step * zc_rule_lamb_direction(rule, w[i], m[i], v[i]));
+}
+
+static void update(const zc_update_job *job, const zc_update_span *span, size_t begin, size_t end,
+                   zc_exact_sum squares[2]) {
+    const zc_rule rule = span->rule;
+    float widened[ZC_BLOCK], no_state[2][ZC_BLOCK];
+    for (size_t at = begin; at < end; at += ZC_BLOCK) {
+        const float *grad = zc_element(span->grad, job->grad_dtype, at);
+        if (job->grad_dtype != ZC_F32) {
+            convert(widened, ZC_F32, grad, job->grad_dtype, ZC_BLOCK);
+            grad = widened;
+        }
+        float *master = span->master + at;
+        float *m = span->state[0] ? span->state[0] + at : no_state[0];
+        float *v = span->state[1] ? span->state[1] + at : no_state[1];
+        if (job->kind == ZC_RULE_LAMB_MEASURE) {
+            measure_block(rule, master, grad, m, v, squares);
+            continue;
+        }
+        update_block(job->kind, &rule, master, grad, m, v);
+        if (span->weights)
+            FOR_DTYPE(job->weight_dtype, convert_to, (uint16_t *)span->weights + at, master, ZC_F32, ZC_BLOCK);
+    }
+}
+
+const zc_kernels VECTOR_TABLE = {VECTOR_NAME, convert, sum, update};

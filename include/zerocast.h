@@ -1,0 +1,229 @@
+/* Zerocast: sharded training state for a trainer written in C.
+ *
+ * The host computes; an engine owns the weights, gradients and optimizer state. For each micro-batch:
+ *
+ *     zc_acquire, zc_weights, zc_release     around each unit's forward and backward work
+ *     zc_grad_put                            once a tensor's gradient is known
+ *     zc_step                                after backward; updates at the end of an accumulation window
+ *
+ * Conventions:
+ *  - A call that fails returns a status, and zc_last_error() has the sentence.
+ *  - A struct that starts with `size` may grow. Set `size` to its sizeof and zero what you do not use.
+ *  - Calls on a world and its engines may come from any thread, one at a time.
+ *  - Every rank makes the calls marked "collective", in the same order. */
+#ifndef ZEROCAST_H
+#define ZEROCAST_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define ZC_API __attribute__((visibility("default")))
+#define ZC_MAX_DIMS 8
+
+typedef enum zc_status {
+    ZC_OK = 0,
+    ZC_ERR_INPUT = 1,   /* a bad config, model or argument */
+    ZC_ERR_USAGE = 2,   /* a call out of order */
+    ZC_ERR_MEMORY = 3,  /* the job does not fit */
+    ZC_ERR_SYSTEM = 4,  /* the operating system refused */
+    ZC_ERR_PEER = 5,    /* another rank died or failed */
+    ZC_ERR_TIMEOUT = 6, /* a wait passed its deadline */
+    ZC_ERR_NUMERIC = 7  /* every step overflows */
+} zc_status;
+
+typedef enum zc_dtype { ZC_F32 = 0, ZC_BF16 = 1, ZC_F16 = 2, ZC_F64 = 3, ZC_I64 = 4, ZC_U8 = 5 } zc_dtype;
+typedef enum zc_reduce_op { ZC_SUM = 0, ZC_MIN = 1, ZC_MAX = 2 } zc_reduce_op;
+
+typedef struct zc_world zc_world;
+typedef struct zc_config zc_config;
+typedef struct zc_model zc_model;
+typedef struct zc_engine zc_engine;
+
+ZC_API const char *zc_version(void);
+/* Why this thread's last failed call failed. */
+ZC_API const char *zc_last_error(void);
+
+/* ---- The job ---- */
+
+typedef struct zc_world_options {
+    size_t size;
+    int rank;
+    int world_size; /* 0 takes all four numbers from the launcher's environment */
+    int local_rank;
+    int local_size;      /* 0 means one node: local rank and size equal rank and world size */
+    const char *address; /* of rank 0; NULL takes MASTER_ADDR, else the loopback address */
+    int port;            /* 0 takes ZEROCAST_PORT, else MASTER_PORT + 1, else 29501 */
+    int threads;         /* for this rank's kernels; 0 takes its share of the cores */
+    double timeout_s;    /* silence after which a rank counts as lost; 0 means 10 */
+    double op_timeout_s; /* limit on any one wait, joining included; 0 means 600 */
+} zc_world_options;
+
+typedef struct zc_world_info {
+    size_t size;
+    int rank, world_size, local_rank, local_size;
+    const char *address;
+    int port, threads;
+    uint64_t dropped_messages; /* malformed, oversized or foreign control messages */
+} zc_world_info;
+
+/* Collective. `options` may be NULL. Without a launcher, the process is a job of one rank. */
+ZC_API zc_status zc_world_join(const zc_world_options *options, zc_world **world);
+/* Collective. Destroys the engines that are left, frees the world even on failure, and clears the pointer. */
+ZC_API zc_status zc_world_leave(zc_world **world);
+/* Fails the job on every rank with `reason`, for a host that cannot go on. Leave the world afterwards. */
+ZC_API void zc_world_abort(zc_world *world, const char *reason);
+ZC_API zc_status zc_world_describe(const zc_world *world, zc_world_info *info);
+
+/* Collective, in place, on host memory. All ranks get the same bits. */
+ZC_API zc_status zc_barrier(zc_world *world);
+ZC_API zc_status zc_broadcast(zc_world *world, void *data, size_t bytes, int root);
+ZC_API zc_status zc_all_reduce(zc_world *world, void *data, size_t count, zc_dtype dtype, zc_reduce_op op);
+
+/* ---- The config: see docs/config.md ---- */
+
+/* `path` is a file, or the name of a preset. */
+ZC_API zc_status zc_config_load(const char *path, zc_config **config);
+ZC_API zc_status zc_config_parse(const char *text, zc_config **config);
+/* Overrides one dotted key: zc_config_set(config, "zero_optimization.stage", "3"). */
+ZC_API zc_status zc_config_set(zc_config *config, const char *key, const char *value);
+/* The host's value for a key that the config leaves out or sets to "auto". */
+ZC_API zc_status zc_config_suggest(zc_config *config, const char *key, const char *value);
+ZC_API void zc_config_destroy(zc_config **config);
+
+/* ---- The model: named tensors, in units that are gathered together ---- */
+
+typedef struct zc_tensor_spec {
+    size_t size;
+    const char *name;
+    int unit;
+    int group; /* 0, or from zc_model_add_group */
+    int dims;
+    int64_t shape[ZC_MAX_DIMS];
+    bool frozen; /* has no gradient and no optimizer state */
+} zc_tensor_spec;
+
+/* Writes the initial values of elements [first, first + count) of a tensor. Each rank is asked for its own
+ * shard alone, so a value must depend on the tensor and the index only. */
+typedef void (*zc_initializer)(void *context, int tensor, size_t first, size_t count, float *values);
+
+/* An element-wise optimizer. It is called from several of the library's threads at once, on disjoint runs. */
+typedef struct zc_optimizer_run {
+    size_t size;
+    size_t count;
+    float *weights;
+    const float *grads; /* averaged, unscaled and clipped */
+    float *state[2];    /* zero at first */
+    int group;
+    uint64_t updates; /* of this tensor, this one included */
+    double lr, weight_decay;
+} zc_optimizer_run;
+typedef void (*zc_optimizer)(void *context, const zc_optimizer_run *run);
+
+/* Names the unit that a tensor belongs to, for the policy "custom". Neighbours with one answer are joined. */
+typedef int (*zc_unit_policy)(void *context, int unit, const char *name, size_t elements);
+
+ZC_API zc_status zc_model_new(zc_model **model);
+ZC_API void zc_model_destroy(zc_model **model);
+/* Units, tensors and groups are numbered in the order of adding. Add units in the order of forward. */
+ZC_API zc_status zc_model_add_unit(zc_model *model, const char *name, int *unit);
+ZC_API zc_status zc_model_add_tensor(zc_model *model, const zc_tensor_spec *spec, int *tensor);
+/* A further use of `original`, in `unit`. It shares the weights and hands in a gradient of its own. */
+ZC_API zc_status zc_model_tie(zc_model *model, const char *name, int unit, int original, int *tensor);
+/* Group 0 has the config's values. A negative value here takes the config's too. */
+ZC_API zc_status zc_model_add_group(zc_model *model, double lr, double weight_decay, int *group);
+/* Without an initializer, weights start at zero. */
+ZC_API zc_status zc_model_set_initializer(zc_model *model, zc_initializer initializer, void *context);
+/* Replaces the config's optimizer. `states` is the number of fp32 values kept per weight, 0 to 2. */
+ZC_API zc_status zc_model_set_optimizer(zc_model *model, zc_optimizer optimizer, int states, void *context);
+ZC_API zc_status zc_model_set_unit_policy(zc_model *model, zc_unit_policy policy, void *context);
+
+/* ---- The engine ---- */
+
+typedef struct zc_engine_info {
+    size_t size;
+    int zero_stage;
+    const char *backend; /* device and transport, such as "cpu/shm" */
+    const char *config;  /* resolved, as JSON */
+    zc_dtype dtype;      /* of zc_weights */
+    zc_dtype grad_dtype; /* of zc_grad_open */
+    int unit_count, tensor_count, group_count;
+    int64_t batch_size, micro_batch_size, accumulation_steps;
+    bool reproducible;
+    bool trains; /* false without an optimizer: the engine is for evaluation */
+    uint64_t gathers, reductions;
+} zc_engine_info;
+
+/* Bytes on this rank. Memory that the ranks of a node share is split evenly among them. */
+typedef struct zc_memory {
+    size_t size;
+    uint64_t parameters, gradients, optimizer, buffers;
+    uint64_t saved; /* by sharding, against stage 0 */
+} zc_memory;
+
+typedef struct zc_step_report {
+    size_t size;
+    bool boundary; /* the accumulation window ended; if not, the rest describes the last one that did */
+    bool skipped;  /* some rank had an Inf or NaN, so nothing was updated */
+    uint64_t steps, skipped_steps;
+    double grad_norm;  /* unscaled, before clipping */
+    double lr;         /* of group 0, as used by this step */
+    double loss_scale; /* for the next step */
+} zc_step_report;
+
+typedef enum zc_tensor_part {
+    ZC_WEIGHTS = 0,       /* the fp32 master copy */
+    ZC_GRADIENT = 1,      /* averaged and unscaled, of this window so far; read only */
+    ZC_FIRST_MOMENT = 2,  /* or whatever the optimizer keeps first */
+    ZC_SECOND_MOMENT = 3
+} zc_tensor_part;
+
+/* Collective. Copies what it needs of `config` and `model`, which must be the same on all ranks. */
+ZC_API zc_status zc_engine_new(zc_world *world, const zc_config *config, const zc_model *model,
+                               zc_engine **engine);
+/* Collective. Frees the engine even on failure, and clears the pointer. */
+ZC_API zc_status zc_engine_destroy(zc_engine **engine);
+/* Strings that these return live as long as the engine. */
+ZC_API zc_status zc_engine_describe(const zc_engine *engine, zc_engine_info *info);
+ZC_API zc_status zc_engine_memory(const zc_engine *engine, zc_memory *memory);
+ZC_API zc_status zc_tensor_describe(const zc_engine *engine, int tensor, zc_tensor_spec *spec);
+ZC_API zc_status zc_tensor_find(const zc_engine *engine, const char *name, int *tensor);
+
+/* Makes a unit's weights readable until the matching release. Calls nest. Ranks may take different paths. */
+ZC_API zc_status zc_acquire(zc_engine *engine, int unit);
+ZC_API zc_status zc_weights(zc_engine *engine, int tensor, const void **weights);
+ZC_API zc_status zc_release(zc_engine *engine, int unit);
+
+/* Start backward from this gradient of the micro-batch's mean loss. It holds the loss scale and the averaging
+ * over micro-batches and ranks, so divide by nothing else. */
+ZC_API double zc_backward_seed(const zc_engine *engine);
+/* Hands in a tensor's gradient for this micro-batch, in any order. A tensor may be left out. */
+ZC_API zc_status zc_grad_put(zc_engine *engine, int tensor, const void *grad, zc_dtype dtype);
+/* The same without a copy: write every element of `*grad`, then commit. */
+ZC_API zc_status zc_grad_open(zc_engine *engine, int tensor, void **grad);
+ZC_API zc_status zc_grad_commit(zc_engine *engine, int tensor);
+
+/* Ends a micro-batch. At the end of a window it is collective: it updates the weights and clears the
+ * gradients. All units must have been released. `report` may be NULL. */
+ZC_API zc_status zc_step(zc_engine *engine, zc_step_report *report);
+/* Collective. Drops the gradients of this window and starts it again. */
+ZC_API zc_status zc_zero_grads(zc_engine *engine);
+
+ZC_API zc_status zc_get_lr(const zc_engine *engine, int group, double *lr);
+/* Set the same value on every rank. A scheduler replaces it after the next update. */
+ZC_API zc_status zc_set_lr(zc_engine *engine, int group, double lr);
+
+/* Collective. `values` holds the whole tensor, `count` floats in host memory, on every rank. */
+ZC_API zc_status zc_tensor_read(zc_engine *engine, int tensor, zc_tensor_part part, float *values,
+                                size_t count);
+ZC_API zc_status zc_tensor_write(zc_engine *engine, int tensor, zc_tensor_part part, const float *values,
+                                 size_t count);
+
+#ifdef __cplusplus
+}
+#endif
+#endif
