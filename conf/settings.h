@@ -1,0 +1,134 @@
+/* A config after resolving: one plain struct, whatever dialect it came from. conf/keys.c says what fills it. */
+#pragma once
+
+#include "base/status.h"
+
+enum { ZC_MAX_LIST = 64, ZC_MAX_PATH = 1024 };
+
+/* A single number stands for every parameter group. */
+typedef struct zc_list {
+    int count;
+    double values[ZC_MAX_LIST];
+} zc_list;
+
+static inline double zc_list_at(const zc_list *list, int index) {
+    return list->values[list->count > 1 ? index : 0];
+}
+
+typedef enum zc_optimizer_kind {
+    ZC_OPT_NONE,
+    ZC_OPT_ADAM,
+    ZC_OPT_ADAMW,
+    ZC_OPT_SGD,
+    ZC_OPT_ADAGRAD,
+    ZC_OPT_LION,
+    ZC_OPT_LAMB,
+    ZC_OPT_CUSTOM
+} zc_optimizer_kind;
+
+typedef struct zc_optimizer_settings {
+    zc_optimizer_kind kind;
+    double lr, eps, weight_decay;
+    zc_list betas;
+    bool bias_correction, adam_w_mode, torch_adam;
+    double momentum, dampening;
+    bool nesterov;
+    double lr_decay, initial_accumulator;
+    bool eps_inside_sqrt;
+    double max_coeff, min_coeff;
+} zc_optimizer_settings;
+
+typedef enum zc_scheduler_kind {
+    ZC_SCHED_NONE,
+    ZC_SCHED_WARMUP,
+    ZC_SCHED_WARMUP_DECAY,
+    ZC_SCHED_WARMUP_COSINE,
+    ZC_SCHED_ONE_CYCLE,
+    ZC_SCHED_RANGE_TEST
+} zc_scheduler_kind;
+
+typedef enum zc_warmup_kind { ZC_WARMUP_LOG, ZC_WARMUP_LINEAR } zc_warmup_kind;
+
+typedef struct zc_scheduler_settings {
+    zc_scheduler_kind kind;
+    zc_list warmup_min, warmup_max; /* an empty maximum is the group's own rate */
+    int64_t warmup_steps, total_steps;
+    zc_warmup_kind warmup;
+    double warmup_min_ratio, cos_min_ratio;
+    zc_list cycle_min, cycle_max;
+    int64_t rise_steps, fall_steps, rise_stairs, fall_stairs, decay_steps;
+    double decay_lr_rate;
+    bool cycle_momentum;
+    double min_momentum, max_momentum, decay_momentum_rate;
+    zc_list range_min;
+    int64_t range_steps;
+    double range_rate;
+    bool range_staircase;
+} zc_scheduler_settings;
+
+typedef enum zc_scaler_kind { ZC_SCALER_DEEPSPEED, ZC_SCALER_FAIRSCALE } zc_scaler_kind;
+
+typedef struct zc_scaler_settings {
+    zc_scaler_kind kind;
+    double fixed_scale; /* 0 is dynamic */
+    int64_t initial_power, window, hysteresis;
+    double min_scale;
+    bool consecutive_hysteresis;
+    double initial_scale, growth, backoff; /* FairScale's */
+    int64_t growth_interval;
+    int64_t max_skipped;
+} zc_scaler_settings;
+
+typedef enum zc_tier { ZC_TIER_DEVICE, ZC_TIER_HOST, ZC_TIER_DISK, ZC_TIER_COUNT } zc_tier;
+
+typedef struct zc_offload_settings {
+    zc_tier tier;
+    char path[ZC_MAX_PATH];
+    double ratio;
+} zc_offload_settings;
+
+typedef enum zc_unit_rule {
+    ZC_UNITS_HOST,
+    ZC_UNITS_NONE,
+    ZC_UNITS_SIZE,
+    ZC_UNITS_BLOCK,
+    ZC_UNITS_CUSTOM
+} zc_unit_rule;
+
+typedef enum zc_transport_kind {
+    ZC_TRANSPORT_AUTO,
+    ZC_TRANSPORT_SHM,
+    ZC_TRANSPORT_NCCL,
+    ZC_TRANSPORT_MPI
+} zc_transport_kind;
+
+typedef enum zc_average { ZC_AVERAGE_MEAN, ZC_AVERAGE_SUM } zc_average;
+
+typedef struct zc_settings {
+    int64_t batch, micro_batch, accumulation;
+    int64_t zero_stage;
+    bool fp16, bf16;
+    zc_dtype dtype;      /* of the weights that the host computes with */
+    zc_dtype wire_dtype; /* in which gradients travel */
+    zc_dtype sum_dtype;  /* in which their owner keeps the sum */
+    zc_average average;
+    double clipping;
+    int64_t steps_per_print;
+
+    zc_optimizer_settings optimizer;
+    zc_scheduler_settings scheduler;
+    zc_scaler_settings scaler;
+
+    int64_t bucket_limit, prefetch_limit, live_limit, reuse_limit, persist_limit, persist_total_limit;
+    int64_t prefetch_depth, unit_min_elements;
+    zc_unit_rule unit_rule;
+    bool reshard_after_forward;
+
+    zc_offload_settings offload_optimizer, offload_param;
+    int64_t pipe_stages, hpz_size, mics_size;
+
+    bool reproducible, shortcuts;
+    int64_t bucket_buffers, memory_limit;
+    zc_transport_kind transport;
+    double timeout_s, op_timeout_s; /* 0 leaves the world's own */
+} zc_settings;

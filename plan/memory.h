@@ -1,0 +1,25 @@
+/* What a plan costs each rank: bytes held, and bytes moved in a step. */
+#pragma once
+
+#include "plan/plan.h"
+
+typedef struct zc_footprint {
+    uint64_t bytes[ZC_KIND_COUNT][ZC_TIER_COUNT];
+    uint64_t by_kind[ZC_KIND_COUNT], by_tier[ZC_TIER_COUNT];
+    uint64_t saved; /* against stage 0, buffers aside */
+} zc_footprint;
+
+/* Bytes that a rank receives from its peers in one optimizer step. */
+typedef struct zc_traffic {
+    uint64_t gradients, parameters;
+} zc_traffic;
+
+/* The last step of planning: gives each bucket its offsets, and each arena its size. */
+void zc_plan_size_arenas(zc_plan *plan);
+zc_footprint zc_plan_footprint(const zc_plan *plan);
+zc_traffic zc_plan_traffic(const zc_plan *plan);
+
+/* The squares arena holds a sum for each bucket's gradient, then for LAMB two for each tensor. */
+static inline size_t zc_plan_lamb_squares(const zc_plan *plan) {
+    return plan->settings->optimizer.kind == ZC_OPT_LAMB ? 2 * (size_t)plan->model->tensor_count : 0;
+}

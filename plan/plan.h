@@ -1,0 +1,122 @@
+/* Where everything lives. A pure function of the settings, the model and the number of ranks.
+ *
+ * A unit is a run of buckets, and a bucket a run of whole tensors, each starting on a block. A bucket is padded
+ * and cut into one equal shard per rank; it is what one collective moves. Offsets are in elements. */
+#pragma once
+
+#include "base/dtype.h"
+#include "conf/settings.h"
+#include "plan/model.h"
+
+typedef struct zc_bucket {
+    int unit;
+    int first_member, member_count; /* its tensors, in zc_plan.members */
+    int original;                   /* itself, or for a tied use the bucket that has the weights */
+    int summed_in;                  /* the bucket whose sum takes its gradients */
+    bool trainable;
+    bool resident;       /* every rank sees all its weights at all times */
+    size_t count, shard; /* count = shard * ranks */
+    size_t weights_at;   /* in the resident arena, or in that of shards */
+    size_t gathered_at;  /* in its unit, when that is gathered */
+    size_t state_at;     /* in the optimizer's arenas */
+    size_t sum_at;
+    size_t whole_at; /* in the arenas that hold every gradient whole */
+} zc_bucket;
+
+typedef struct zc_unit {
+    int first_bucket, bucket_count;
+    size_t gathered; /* 0 if all of it is resident */
+    bool joined;     /* from several of the host's units */
+} zc_unit;
+
+typedef struct zc_place {
+    int bucket;
+    size_t at;
+} zc_place;
+
+typedef enum zc_arena_id {
+    ZC_ARENA_RESIDENT,
+    ZC_ARENA_SHARDS,
+    ZC_ARENA_MASTERS,
+    ZC_ARENA_STATE0,
+    ZC_ARENA_STATE1,
+    ZC_ARENA_SUMS,
+    ZC_ARENA_LOCAL_SUMS,
+    ZC_ARENA_BUCKETS,
+    ZC_ARENA_GATHERED,
+    ZC_ARENA_SQUARES,
+    ZC_ARENA_COUNT
+} zc_arena_id;
+
+typedef enum zc_memory_kind {
+    ZC_KIND_PARAMETERS,
+    ZC_KIND_GRADIENTS,
+    ZC_KIND_OPTIMIZER,
+    ZC_KIND_BUFFERS,
+    ZC_KIND_COUNT
+} zc_memory_kind;
+
+typedef enum zc_sharing {
+    ZC_PRIVATE,
+    ZC_PEERS_READ, /* this rank's own, which collectives send from */
+    ZC_COMMON      /* one copy for the node, in which each rank writes its shards */
+} zc_sharing;
+
+typedef struct zc_arena {
+    size_t bytes;
+    zc_memory_kind kind;
+    zc_sharing sharing;
+    zc_tier tier;
+} zc_arena;
+
+typedef struct zc_plan {
+    const zc_settings *settings;
+    const zc_model *model;
+    int ranks;
+    bool trains;
+    bool common_weights; /* the shortcut: nothing is ever gathered */
+    bool bucket_homes;   /* each bucket has a buffer of its own, so backward never waits for a peer */
+    bool local_sums;     /* micro-batches are summed on the rank, and reduced once a window */
+    int states;          /* fp32 values that the optimizer keeps per weight */
+
+    zc_unit *units;
+    zc_bucket *buckets;
+    zc_place *places; /* of each tensor */
+    int *members;
+    int *unit_of; /* for each of the host's units */
+    int unit_count, bucket_count;
+
+    int buffer_count;
+    size_t buffer_elements, pool_elements, trainable_elements;
+    zc_arena arenas[ZC_ARENA_COUNT];
+} zc_plan;
+
+/* `settings` and `model` must outlive the plan. `one_memory` says that ranks can map each other's memory. */
+zc_status zc_plan_new(const zc_settings *settings, const zc_model *model, int ranks, bool one_memory,
+                      zc_plan **plan);
+void zc_plan_destroy(zc_plan **plan);
+uint64_t zc_plan_hash(const zc_plan *plan);
+
+/* The elements of a tensor that fall into a range of its bucket. */
+typedef struct zc_slice {
+    size_t first;  /* within the tensor */
+    size_t count;  /* without padding */
+    size_t padded; /* whole blocks */
+    size_t at;     /* from the start of the range */
+} zc_slice;
+
+zc_slice zc_plan_slice(const zc_plan *plan, int tensor, size_t range_start, size_t range_count);
+
+static inline zc_slice zc_plan_shard_slice(const zc_plan *plan, int tensor, int rank) {
+    size_t shard = plan->buckets[plan->places[tensor].bucket].shard;
+    return zc_plan_slice(plan, tensor, shard * (size_t)rank, shard);
+}
+
+/* At stage 0 a rank updates, and keeps sums and state for, whole buckets; later only its shards. */
+static inline bool zc_plan_updates_all(const zc_plan *plan) {
+    return plan->settings->zero_stage == 0;
+}
+
+static inline size_t zc_plan_updated_count(const zc_plan *plan, const zc_bucket *bucket) {
+    return zc_plan_updates_all(plan) ? bucket->count : bucket->shard;
+}

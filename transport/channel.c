@@ -1,0 +1,144 @@
+#include "transport/channel.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <zmq.h>
+
+#include "base/machine.h"
+
+enum {
+    LINGER_MS = 200, /* long enough for last words to leave */
+    RECONNECT_MS = 10,
+    /* ZeroMQ cuts the link on a longer frame without telling us; up to here we can count and drop it. */
+    LONGEST_FRAME = 16 << 20,
+    DROPS_PER_RECEIVE = 256 /* so that a flood cannot starve the timers */
+};
+
+struct zc_channel {
+    zc_network *network;
+    void *socket;
+    bool remote;
+    zmq_msg_t frame;
+};
+
+zc_status zc_network_open(zc_network *network) {
+    network->context = zmq_ctx_new();
+    return network->context ? ZC_OK : ZC_FAIL(ZC_ERR_SYSTEM, "cannot start ZeroMQ: %s", zmq_strerror(errno));
+}
+
+void zc_network_close(zc_network *network) {
+    while (network->context && zmq_ctx_term(network->context) != 0 && errno == EINTR) {
+    }
+    network->context = NULL;
+}
+
+static void set_option(void *socket, int option, int value) {
+    zmq_setsockopt(socket, option, &value, sizeof value);
+}
+
+static zc_status open_channel(zc_network *network, int type, const char *endpoint, bool binds, zc_channel **out) {
+    zc_channel *channel = calloc(1, sizeof *channel);
+    if (!channel)
+        return ZC_NO_MEMORY();
+    zmq_msg_init(&channel->frame);
+    channel->network = network;
+    channel->remote = strncmp(endpoint, "inproc:", strlen("inproc:")) != 0;
+    channel->socket = zmq_socket(network->context, type);
+    if (channel->socket) {
+        /* Within a process, the limits of the two ends add up. */
+        set_option(channel->socket, ZMQ_SNDHWM, ZC_MAILBOX_LIMIT / 2);
+        set_option(channel->socket, ZMQ_RCVHWM, ZC_MAILBOX_LIMIT / 2);
+        set_option(channel->socket, ZMQ_LINGER, LINGER_MS);
+        set_option(channel->socket, ZMQ_RECONNECT_IVL, RECONNECT_MS);
+        set_option(channel->socket, ZMQ_IPV6, strchr(endpoint, '[') != NULL);
+        zmq_setsockopt(channel->socket, ZMQ_MAXMSGSIZE, &(int64_t){LONGEST_FRAME}, sizeof(int64_t));
+    }
+    if (!channel->socket || (binds ? zmq_bind : zmq_connect)(channel->socket, endpoint) != 0) {
+        zc_set_error("cannot %s %s: %s", binds ? "listen on" : "connect to", endpoint, zmq_strerror(errno));
+        zc_channel_close(&channel);
+        return ZC_ERR_SYSTEM;
+    }
+    *out = channel;
+    return ZC_OK;
+}
+
+zc_status zc_channel_bind(zc_network *network, int type, const char *endpoint, zc_channel **channel) {
+    return open_channel(network, type, endpoint, true, channel);
+}
+
+zc_status zc_channel_connect(zc_network *network, int type, const char *endpoint, zc_channel **channel) {
+    return open_channel(network, type, endpoint, false, channel);
+}
+
+zc_status zc_channel_pair(zc_network *network, zc_channel **first, zc_channel **second) {
+    char endpoint[ZC_MAX_ENDPOINT];
+    snprintf(endpoint, sizeof endpoint, "inproc://%016llx", (unsigned long long)zc_random());
+    ZC_TRY(zc_channel_bind(network, ZMQ_PAIR, endpoint, first));
+    return zc_channel_connect(network, ZMQ_PAIR, endpoint, second);
+}
+
+void zc_channel_close(zc_channel **handle) {
+    zc_channel *channel = *handle;
+    if (!channel)
+        return;
+    zmq_msg_close(&channel->frame);
+    if (channel->socket)
+        zmq_close(channel->socket);
+    free(channel);
+    *handle = NULL;
+}
+
+static bool send_frame(zc_channel *channel, const void *bytes, size_t size, int flags) {
+    int result;
+    do
+        result = zmq_send(channel->socket, bytes, size, flags | ZMQ_DONTWAIT);
+    while (result < 0 && errno == EINTR);
+    return result >= 0;
+}
+
+bool zc_channel_send(zc_channel *channel, const zc_sender *sender, const zc_message *message) {
+    char frame[ZC_MAX_MESSAGE];
+    size_t size = zc_message_encode(message, channel->network->key, frame);
+    channel->network->handovers++;
+    return size && (!sender || send_frame(channel, sender->id, sender->size, ZMQ_SNDMORE)) &&
+           send_frame(channel, frame, size, 0);
+}
+
+static bool receive_frame(zc_channel *channel) {
+    int result;
+    do
+        result = zmq_msg_recv(&channel->frame, channel->socket, ZMQ_DONTWAIT);
+    while (result < 0 && errno == EINTR);
+    channel->network->handovers++;
+    return result >= 0;
+}
+
+bool zc_channel_receive(zc_channel *channel, zc_sender *sender, zc_message *message) {
+    for (int drops = 0; drops < DROPS_PER_RECEIVE && receive_frame(channel); drops++) {
+        if (sender) {
+            sender->size = (unsigned char)zmq_msg_size(&channel->frame);
+            memcpy(sender->id, zmq_msg_data(&channel->frame), sender->size);
+            receive_frame(channel);
+        }
+        if (!zmq_msg_more(&channel->frame) &&
+            zc_message_decode(zmq_msg_data(&channel->frame), zmq_msg_size(&channel->frame),
+                              channel->network->key, channel->remote, message))
+            return true;
+        while (zmq_msg_more(&channel->frame) && receive_frame(channel)) {
+        }
+        channel->network->dropped++;
+    }
+    return false;
+}
+
+void zc_channel_await(zc_channel *channel, int bell, double seconds) {
+    zmq_pollitem_t items[] = {{.socket = channel->socket, .events = ZMQ_POLLIN},
+                              {.fd = bell, .events = ZMQ_POLLIN}};
+    zmq_poll(items, bell < 0 ? 1 : 2, seconds > 0 ? (long)(seconds * 1000) + 1 : 0);
+}
+
+void *zc_channel_socket(const zc_channel *channel) {
+    return channel->socket;
+}

@@ -1,0 +1,42 @@
+/* A ZeroMQ socket that carries control messages, never blocks, and counts what it cannot read. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "transport/message.h"
+
+/* Messages that a mailbox holds. Credits keep the real traffic far below, so a full one is a fault. */
+enum { ZC_MAILBOX_LIMIT = 1 << 16, ZC_MAX_ENDPOINT = 48 };
+
+/* What a rank's channels share. */
+typedef struct zc_network {
+    void *context;
+    uint64_t key;
+    _Atomic uint64_t dropped;
+    _Atomic uint64_t handovers; /* orders memory between our threads, where sanitizers can see it */
+} zc_network;
+
+typedef struct zc_channel zc_channel;
+
+zc_status zc_network_open(zc_network *network);
+void zc_network_close(zc_network *network);
+
+/* `type` is a ZeroMQ socket type. Endpoints other than inproc:// count as remote. */
+zc_status zc_channel_bind(zc_network *network, int type, const char *endpoint, zc_channel **channel);
+zc_status zc_channel_connect(zc_network *network, int type, const char *endpoint, zc_channel **channel);
+/* Two ends within this process. */
+zc_status zc_channel_pair(zc_network *network, zc_channel **first, zc_channel **second);
+void zc_channel_close(zc_channel **channel);
+
+/* Who sent a message to a ROUTER. */
+typedef struct zc_sender {
+    unsigned char size, id[255];
+} zc_sender;
+
+/* False if the message is too long or the mailbox is full. `sender` is NULL except on a ROUTER. */
+bool zc_channel_send(zc_channel *channel, const zc_sender *sender, const zc_message *message);
+/* False if nothing readable is waiting. The message's bytes last until the next receive. */
+bool zc_channel_receive(zc_channel *channel, zc_sender *sender, zc_message *message);
+/* Sleeps until a message or `bell` (an fd, or -1) is ready, a signal comes, or the time is up. */
+void zc_channel_await(zc_channel *channel, int bell, double seconds);
+void *zc_channel_socket(const zc_channel *channel);

@@ -1,0 +1,71 @@
+/* The interface for bulk traffic, which every transport implements.
+ *
+ * Operations are queued on a stream, like kernels, and their structs are copied. All members of a group issue
+ * its operations in one order, from one thread. Trouble is raised on the world's fault, after which queued
+ * operations return at once and leave their buffers undefined. */
+#pragma once
+
+#include "base/device.h"
+
+typedef struct zc_comm zc_comm;
+
+/* A list of ranks, which must outlive the operation. {0} is the whole world. */
+typedef struct zc_ranks {
+    const int *members;
+    int count;
+} zc_ranks;
+
+typedef enum zc_collective_kind {
+    ZC_BARRIER,
+    ZC_BROADCAST,      /* `count` from the root's `send` to every `receive` */
+    ZC_ALL_GATHER,     /* `count` from each member; a NULL `receive` only gives */
+    ZC_REDUCE_SCATTER, /* `count` to each member; a NULL `send` only takes */
+    ZC_ALL_REDUCE,
+    ZC_ALL_TO_ALL /* `count` from each member to each; not in place */
+} zc_collective_kind;
+
+typedef struct zc_collective {
+    zc_collective_kind kind;
+    zc_ranks group;
+    const void *send;
+    void *receive;
+    size_t count;
+    zc_dtype dtype;
+    zc_reduce_op op; /* of an all-reduce */
+    int root;        /* an index into the group */
+    /* A reduce-scatter is the owner's zc_sum_job over the members' parts, in the group's order. */
+    zc_dtype receive_dtype;
+    bool accumulate;
+    zc_exact_sum *squares;
+} zc_collective;
+
+/* One send or receive. Those between two ranks pair up in order, and a send ends only when it is received. */
+typedef struct zc_transfer {
+    bool is_send;
+    int peer;
+    void *data;
+    size_t count;
+    zc_dtype dtype;
+} zc_transfer;
+
+/* Zeroed memory that collectives send from without a copy. The outcome is valid once the stream has passed. */
+typedef struct zc_reservation {
+    size_t bytes;
+    bool common; /* one copy for all ranks, instead of one each */
+    void *memory;
+    int error, failed_rank; /* an errno; the same on all ranks */
+} zc_reservation;
+
+struct zc_comm {
+    const char *name;
+    int rank, size;
+    bool one_memory; /* `common` reservations work */
+    void (*destroy)(zc_comm *comm);
+    void (*run)(zc_comm *comm, zc_stream *stream, const zc_collective *collective);
+    /* The transfers of one call progress together, so they may cross. */
+    void (*transfer)(zc_comm *comm, zc_stream *stream, const zc_transfer *transfers, size_t count);
+    /* Collective over the world. */
+    void (*reserve)(zc_comm *comm, zc_stream *stream, zc_reservation *reservation);
+    /* Only while no operation is queued. */
+    void (*release)(zc_comm *comm, void *memory);
+};

@@ -1,0 +1,67 @@
+#include "transport/shm/board.h"
+
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+/* How soon a sleeper notices that the job has failed. */
+enum { FAULT_POLL_NS = 50 * 1000 * 1000 };
+
+void zc_board_ring(const zc_shm *shm, int rank) {
+    zc_doorbell *doorbell = &shm->doorbells[rank];
+    doorbell->rings++;
+    if (doorbell->sleeping)
+        syscall(SYS_futex, &doorbell->rings, FUTEX_WAKE, 1, NULL, NULL, 0);
+}
+
+uint32_t zc_board_rings(const zc_shm *shm) {
+    return shm->doorbells[shm->interface.rank].rings;
+}
+
+bool zc_board_sleep(const zc_shm *shm, uint32_t rings) {
+    zc_doorbell *doorbell = &shm->doorbells[shm->interface.rank];
+    doorbell->sleeping = 1;
+    syscall(SYS_futex, &doorbell->rings, FUTEX_WAIT, rings, &(struct timespec){0, FAULT_POLL_NS}, NULL, 0);
+    doorbell->sleeping = 0;
+    return !zc_fault_raised(shm->fault);
+}
+
+bool zc_board_meet(const zc_shm *shm, zc_ranks group, const zc_notice *mine, zc_notice *all) {
+    int me = shm->interface.rank;
+    if (zc_fault_raised(shm->fault))
+        return false;
+    for (int i = 0; i < group.count; i++) {
+        zc_line *line = zc_board_line(shm, me, group.members[i]);
+        if (mine)
+            line->notices[(line->meetings + 1) % 2] = *mine;
+        line->meetings++;
+        zc_board_ring(shm, group.members[i]);
+    }
+    for (int i = 0; i < group.count; i++) {
+        uint64_t meeting = zc_board_line(shm, me, group.members[i])->meetings;
+        const zc_line *line = zc_board_line(shm, group.members[i], me);
+        for (uint32_t rings = zc_board_rings(shm); line->meetings < meeting; rings = zc_board_rings(shm))
+            if (!zc_board_sleep(shm, rings))
+                return false;
+        if (all)
+            all[i] = line->notices[meeting % 2];
+    }
+    return true;
+}
+
+void zc_board_locate(const zc_shm *shm, const void *data, size_t bytes, zc_notice *notice) {
+    notice->region = data ? ZC_STAGED : ZC_NO_DATA;
+    for (int i = 0; data && i < shm->region_count; i++) {
+        size_t offset = (uintptr_t)data - (uintptr_t)shm->regions[i].base;
+        if (offset < shm->regions[i].bytes && bytes <= shm->regions[i].bytes - offset) {
+            notice->region = i;
+            notice->offset = offset;
+            return;
+        }
+    }
+}
+
+const char *zc_board_resolve(const zc_shm *shm, const zc_notice *notice) {
+    return notice->region < 0 ? NULL : shm->regions[notice->region].base + notice->offset;
+}

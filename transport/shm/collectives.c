@@ -1,0 +1,181 @@
+/* Every collective is the same dance: meet, read the peers' data, and meet again so that they may reuse it.
+ * If any member's data must be staged, all members dance once for each piece. */
+#include "base/numbers.h"
+#include "transport/shm/board.h"
+
+static const char *const kind_names[] = {"barrier",        "broadcast",  "all-gather",
+                                         "reduce-scatter", "all-reduce", "all-to-all"};
+
+typedef struct dance {
+    zc_shm *shm;
+    const zc_collective *op;
+    zc_ranks group;
+    int me;       /* an index into the group */
+    size_t parts; /* of `send`: one for each member, or one for all */
+    size_t item, piece_limit;
+    zc_notice notices[ZC_SHM_MAX_RANKS];
+} dance;
+
+static void stage_piece(const dance *d, size_t first, size_t count) {
+    if (d->notices[d->me].region != ZC_STAGED)
+        return;
+    char *staging = zc_board_staging(d->shm, d->shm->interface.rank);
+    for (size_t part = 0; part < d->parts; part++)
+        memcpy(staging + part * d->piece_limit * d->item,
+               (const char *)d->op->send + (part * d->op->count + first) * d->item, count * d->item);
+}
+
+/* What a member has for this rank, or NULL. */
+static const void *piece_from(const dance *d, int member, size_t first) {
+    size_t part = d->parts > 1 ? (size_t)d->me : 0;
+    const zc_notice *notice = &d->notices[member];
+    if (notice->region == ZC_NO_DATA)
+        return NULL;
+    if (notice->region == ZC_STAGED && member != d->me)
+        return zc_board_staging(d->shm, d->group.members[member]) + part * d->piece_limit * d->item;
+    const char *data = member == d->me ? d->op->send : zc_board_resolve(d->shm, notice);
+    return data + (part * d->op->count + first) * d->item;
+}
+
+static void copy_piece(const dance *d, int member, size_t to, size_t first, size_t count) {
+    const void *from = piece_from(d, member, first);
+    if (d->op->receive && from)
+        d->shm->cpu->convert(d->shm->cpu, NULL, zc_element(d->op->receive, d->op->dtype, to + first),
+                             d->op->dtype, from, d->op->dtype, count);
+}
+
+static void sum_piece(const dance *d, size_t first, size_t count) {
+    const void *sources[ZC_SHM_MAX_RANKS];
+    zc_sum_job job = {.out = zc_element(d->op->receive, d->op->receive_dtype, first),
+                      .out_dtype = d->op->receive_dtype,
+                      .source_dtype = d->op->dtype,
+                      .sources = sources,
+                      .count = count,
+                      .accumulate = d->op->accumulate,
+                      .squares = d->op->squares};
+    for (int member = 0; member < d->group.count; member++) {
+        sources[job.source_count] = piece_from(d, member, first);
+        job.source_count += sources[job.source_count] != NULL;
+    }
+    d->shm->cpu->sum(d->shm->cpu, NULL, &job);
+}
+
+/* `b != b` lets a NaN win, as it does in a sum. */
+#define COMBINE(op, a, b) \
+    ((op) == ZC_SUM ? (a) + (b) : (b) != (b) || ((op) == ZC_MIN ? (b) < (a) : (b) > (a)) ? (b) : (a))
+
+static void combine(void *totals, const void *values, zc_dtype dtype, zc_reduce_op op, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        if (dtype == ZC_I64) {
+            int64_t *total = (int64_t *)totals + i, value = ((const int64_t *)values)[i];
+            if (op == ZC_SUM)
+                *total = (int64_t)((uint64_t)*total + (uint64_t)value);
+            else if ((op == ZC_MIN) == (value < *total))
+                *total = value;
+        } else if (dtype == ZC_U8) {
+            uint8_t *total = (uint8_t *)totals + i, value = ((const uint8_t *)values)[i];
+            *total = (uint8_t)COMBINE(op, *total, value);
+        } else if (dtype == ZC_F64) {
+            double *total = (double *)totals + i, value = ((const double *)values)[i];
+            *total = COMBINE(op, *total, value);
+        } else {
+            float *total = (float *)totals + i, value = zc_load(values, dtype, i);
+            *total = COMBINE(op, *total, value);
+        }
+    }
+}
+
+/* Every rank reduces the whole piece, in the group's order; 16-bit values are combined in fp32. */
+static void reduce_piece(const dance *d, size_t first, size_t count) {
+    zc_device *cpu = d->shm->cpu;
+    zc_dtype dtype = d->op->dtype, wide = zc_dtype_is_trainable(dtype) ? ZC_F32 : dtype;
+    cpu->convert(cpu, NULL, d->shm->scratch, wide, piece_from(d, 0, first), dtype, count);
+    for (int member = 1; member < d->group.count; member++)
+        combine(d->shm->scratch, piece_from(d, member, first), dtype, d->op->op, count);
+    cpu->convert(cpu, NULL, zc_element(d->op->receive, dtype, first), dtype, d->shm->scratch, wide, count);
+}
+
+static void read_piece(const dance *d, size_t first, size_t count) {
+    if (d->op->kind == ZC_REDUCE_SCATTER)
+        sum_piece(d, first, count);
+    else if (d->op->kind == ZC_ALL_REDUCE)
+        reduce_piece(d, first, count);
+    else if (d->op->kind == ZC_BROADCAST)
+        copy_piece(d, d->op->root, 0, first, count);
+    else
+        for (int member = 0; member < d->group.count; member++)
+            copy_piece(d, member, (size_t)member * d->op->count, first, count);
+}
+
+static bool members_agree(const dance *d) {
+    const zc_notice *first = &d->notices[0];
+    for (int member = 1; member < d->group.count; member++) {
+        const zc_notice *other = &d->notices[member];
+        if (other->kind == first->kind && other->count == first->count && other->dtype == first->dtype &&
+            other->detail == first->detail)
+            continue;
+        zc_fault_raise(d->shm->fault, ZC_ERR_USAGE,
+                       "collectives differ in kind, size, group, root or operation: rank %d began a %s of %zu %s, "
+                       "and rank %d a %s of %zu %s",
+                       d->group.members[0], kind_names[first->kind], (size_t)first->count,
+                       zc_dtype_name((zc_dtype)first->dtype), d->group.members[member], kind_names[other->kind],
+                       (size_t)other->count, zc_dtype_name((zc_dtype)other->dtype));
+        return false;
+    }
+    return true;
+}
+
+static zc_notice describe(const dance *d) {
+    const zc_collective *op = d->op;
+    uint64_t detail = zc_mix(op->op, (uint64_t)op->root);
+    for (int member = 0; member < d->group.count; member++)
+        detail = zc_mix(detail, (uint64_t)d->group.members[member]);
+    zc_notice notice = {
+        .count = op->count, .kind = (int32_t)op->kind, .dtype = (int32_t)op->dtype, .detail = (int32_t)detail};
+    bool gives = op->kind != ZC_BROADCAST || op->root == d->me;
+    zc_board_locate(d->shm, gives ? op->send : NULL, d->parts * op->count * d->item, &notice);
+    /* An all-reduce may overwrite its input while peers still read. */
+    if (op->kind == ZC_ALL_REDUCE)
+        notice.region = ZC_STAGED;
+    return notice;
+}
+
+void zc_shm_run_collective(zc_shm *shm, const zc_collective *op) {
+    dance d;
+    d.shm = shm;
+    d.op = op;
+    d.group = op->group.count ? op->group : (zc_ranks){shm->everyone, shm->interface.size};
+    for (d.me = 0; d.me < d.group.count && d.group.members[d.me] != shm->interface.rank;)
+        d.me++;
+    if (d.me == d.group.count) {
+        zc_fault_raise(shm->fault, ZC_ERR_USAGE, "rank %d began a %s in a group that it is not part of",
+                       shm->interface.rank, kind_names[op->kind]);
+        return;
+    }
+    d.parts = op->kind == ZC_REDUCE_SCATTER || op->kind == ZC_ALL_TO_ALL ? (size_t)d.group.count : 1;
+    d.item = zc_dtype_size(op->dtype);
+    d.piece_limit = ZC_STAGING_BYTES / zc_max(d.item, sizeof(float)) / d.parts / ZC_BLOCK * ZC_BLOCK;
+
+    zc_notice mine = d.notices[d.me] = describe(&d);
+    bool alone = d.group.count == 1;
+    if (!alone)
+        stage_piece(&d, 0, zc_min(op->count, d.piece_limit));
+    if (!zc_board_meet(shm, d.group, &mine, d.notices) || !members_agree(&d))
+        return;
+    bool staged = op->kind == ZC_ALL_REDUCE;
+    for (int member = 0; member < d.group.count; member++)
+        staged |= !alone && d.notices[member].region == ZC_STAGED;
+
+    size_t piece = staged ? d.piece_limit : op->count;
+    for (size_t first = 0; first < op->count; first += piece) {
+        size_t count = zc_min(piece, op->count - first);
+        if (first) {
+            stage_piece(&d, first, count);
+            if (!zc_board_meet(shm, d.group, NULL, NULL))
+                return;
+        }
+        read_piece(&d, first, count);
+        if (!zc_board_meet(shm, d.group, NULL, NULL))
+            return;
+    }
+}
