@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <sys/random.h>
 #include <sys/syscall.h>
@@ -149,4 +150,9 @@ zc_status zc_pages_reserve(size_t bytes, void **memory) {
 void zc_pages_release(void *memory, size_t bytes) {
     if (memory)
         munmap(memory, bytes);
+}
+
+int zc_process_watch(int64_t pid) {
+    int watch = (int)syscall(SYS_pidfd_open, (pid_t)pid, 0);
+    return watch < 0 && errno == ESRCH ? eventfd(1, EFD_CLOEXEC) : watch;
 }

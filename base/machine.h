@@ -22,3 +22,6 @@ zc_status zc_pages_reserve(size_t bytes, void **memory);
 void zc_pages_release(void *memory, size_t bytes);
 /* Makes mapped pages resident. False if memory ran out. */
 bool zc_pages_populate(void *memory, size_t bytes);
+
+/* A descriptor that becomes readable when the process ends, or -1 where the system cannot give one. */
+int zc_process_watch(int64_t pid);

@@ -6,7 +6,7 @@
 #define ZC_PRINTF(format_at, first_at) __attribute__((format(printf, format_at, first_at)))
 #define ZC_COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 
-enum { ZC_ERROR_MAX = 4096 };
+enum { ZC_ERROR_MAX = 8192 };
 
 /* The arguments may include zc_last_error(). */
 void zc_set_error(const char *format, ...) ZC_PRINTF(1, 2);

@@ -136,3 +136,19 @@ void zc_log(const char *format, ...) {
     zc_make_printable(line, strlen(line));
     fprintf(stderr, "zerocast: %s\n", line);
 }
+
+void zc_text_append_json(zc_text *text, const char *string) {
+    zc_text_append(text, "\"", 1);
+    for (size_t left = strlen(string), length; left; left -= length, string += length) {
+        unsigned char first = (unsigned char)string[0];
+        length = zc_utf8_length(string, left);
+        if (!length)
+            zc_text_printf(text, "\\ufffd");
+        else if (first < 0x20 || first == 0x7f || (first == 0xc2 && (unsigned char)string[1] < 0xa0))
+            zc_text_printf(text, "\\u%04x", (unsigned char)string[length - 1]);
+        else
+            zc_text_printf(text, "%s%.*s", first == '"' || first == '\\' ? "\\" : "", (int)length, string);
+        length += !length;
+    }
+    zc_text_append(text, "\"", 1);
+}

@@ -13,6 +13,8 @@ typedef struct zc_text {
 void zc_text_append(zc_text *text, const char *bytes, size_t length);
 void zc_text_printf(zc_text *text, const char *format, ...) ZC_PRINTF(2, 3);
 void zc_text_append_codepoint(zc_text *text, uint32_t codepoint);
+/* As a JSON string that cannot steer a terminal either. Malformed UTF-8 becomes U+FFFD. */
+void zc_text_append_json(zc_text *text, const char *string);
 /* Never NULL. */
 const char *zc_text_string(const zc_text *text);
 void zc_text_free(zc_text *text);

@@ -3,7 +3,7 @@
 
 #include "base/status.h"
 
-enum { ZC_MAX_LIST = 64, ZC_MAX_PATH = 1024 };
+enum { ZC_MAX_LIST = 64 };
 
 /* A single number stands for every parameter group. */
 typedef struct zc_list {
@@ -30,7 +30,7 @@ typedef struct zc_optimizer_settings {
     zc_optimizer_kind kind;
     double lr, eps, weight_decay;
     zc_list betas;
-    bool bias_correction, adam_w_mode, torch_adam;
+    bool bias_correction, adam_w_mode;
     double momentum, dampening;
     bool nesterov;
     double lr_decay, initial_accumulator;
@@ -51,6 +51,7 @@ typedef enum zc_warmup_kind { ZC_WARMUP_LOG, ZC_WARMUP_LINEAR } zc_warmup_kind;
 
 typedef struct zc_scheduler_settings {
     zc_scheduler_kind kind;
+    int64_t last_iteration; /* -1 starts at the beginning */
     zc_list warmup_min, warmup_max; /* an empty maximum is the group's own rate */
     int64_t warmup_steps, total_steps;
     zc_warmup_kind warmup;
@@ -83,7 +84,6 @@ typedef enum zc_tier { ZC_TIER_DEVICE, ZC_TIER_HOST, ZC_TIER_DISK, ZC_TIER_COUNT
 
 typedef struct zc_offload_settings {
     zc_tier tier;
-    char path[ZC_MAX_PATH];
     double ratio;
 } zc_offload_settings;
 
@@ -95,17 +95,11 @@ typedef enum zc_unit_rule {
     ZC_UNITS_CUSTOM
 } zc_unit_rule;
 
-typedef enum zc_transport_kind {
-    ZC_TRANSPORT_AUTO,
-    ZC_TRANSPORT_SHM,
-    ZC_TRANSPORT_NCCL,
-    ZC_TRANSPORT_MPI
-} zc_transport_kind;
-
 typedef enum zc_average { ZC_AVERAGE_MEAN, ZC_AVERAGE_SUM } zc_average;
 
 typedef struct zc_settings {
     int64_t batch, micro_batch, accumulation;
+    bool managed_accumulation; /* if not, every step call ends a window */
     int64_t zero_stage;
     bool fp16, bf16;
     zc_dtype dtype;      /* of the weights that the host computes with */
@@ -125,10 +119,9 @@ typedef struct zc_settings {
     bool reshard_after_forward;
 
     zc_offload_settings offload_optimizer, offload_param;
-    int64_t pipe_stages, hpz_size, mics_size;
+    int64_t pipe_stages;
 
     bool reproducible, shortcuts;
     int64_t bucket_buffers, memory_limit;
-    zc_transport_kind transport;
     double timeout_s, op_timeout_s; /* 0 leaves the world's own */
 } zc_settings;

@@ -112,10 +112,10 @@ static void advance_as_fairscale(zc_scaler *scaler, const zc_scaler_settings *ru
     }
 }
 
-/* DeepSpeed's stage 0 has a scaler of its own, without hysteresis or abort. */
+/* DeepSpeed's stage 0 has a scaler of its own, without hysteresis or abort. A reproducible run cannot. */
 static zc_status advance_as_deepspeed(zc_scaler *scaler, const zc_settings *settings, bool overflow) {
     const zc_scaler_settings *rules = &settings->scaler;
-    bool sharded = settings->zero_stage > 0;
+    bool sharded = settings->zero_stage > 0 || settings->reproducible;
     if (!overflow) {
         bool grows = ++scaler->clean_steps > 1 && (scaler->clean_steps - 1) % rules->window == 0;
         if (grows)

@@ -1,0 +1,203 @@
+/* The grad-bucketer takes the buckets that the host has filled, and adds them to their owners' sums while
+ * backward goes on. A sum is never cleared: the first addition of a window overwrites it. */
+#include <stdlib.h>
+
+#include "actors/rig.h"
+
+/* Behind every reduction that the host asked for. */
+#define LAST_PRIORITY ((1ULL << 59) - 1)
+
+typedef struct bucket_state {
+    bool summed;      /* its owners hold gradients of this window; the same on all ranks */
+    bool held;        /* so does its local sum */
+    bool unannounced; /* and no reduction has been proposed for them */
+} bucket_state;
+
+typedef struct bucketer {
+    zc_actor actor;
+    zc_rig *rig;
+    bucket_state buckets[];
+} bucketer;
+
+static uint32_t own_address(const bucketer *self) {
+    return zc_address(self->rig->engine, ZC_GRAD_BUCKETER);
+}
+
+static void return_buffer(const bucketer *self, int index, const void *buffer) {
+    zc_send_when_done(&self->actor, self->rig->stream,
+                      ZC_MESSAGE(CREDIT, ZC_TO_HOST, (uint64_t)self->rig->engine, (uint64_t)index,
+                                 zc_pointer_arg(buffer)));
+}
+
+static void *local_sum(const bucketer *self, int index) {
+    const zc_plan *plan = self->rig->plan;
+    return zc_element(self->rig->arenas[ZC_ARENA_LOCAL_SUMS], plan->settings->sum_dtype,
+                      plan->buckets[index].whole_at);
+}
+
+static void add_locally(bucketer *self, int index, const void *buffer) {
+    const zc_rig *rig = self->rig;
+    rig->device->sum(rig->device, rig->stream,
+                     &(zc_sum_job){.out = local_sum(self, index),
+                                   .out_dtype = rig->plan->settings->sum_dtype,
+                                   .source_dtype = rig->plan->settings->wire_dtype,
+                                   .sources = &buffer,
+                                   .source_count = 1,
+                                   .count = rig->plan->buckets[index].count,
+                                   .accumulate = self->buckets[index].held});
+    self->buckets[index].held = true;
+    return_buffer(self, index, buffer);
+}
+
+/* Where to count the squares of a sum that is about to change. A tied use's own sum does not count. */
+static zc_exact_sum *fresh_squares(const bucketer *self, int index) {
+    const zc_rig *rig = self->rig;
+    if (rig->plan->buckets[index].original != index)
+        return NULL;
+    zc_exact_sum *squares = (zc_exact_sum *)rig->arenas[ZC_ARENA_SQUARES] + index;
+    if (self->buckets[index].summed)
+        rig->device->zero(rig->device, rig->stream, squares, sizeof *squares);
+    return squares;
+}
+
+static void reduce(bucketer *self, int index, bool mine, const void *buffer) {
+    zc_rig *rig = self->rig;
+    const zc_plan *plan = rig->plan;
+    const zc_bucket *bucket = &plan->buckets[index];
+    const void *send = buffer;
+    if (plan->local_sums && mine) {
+        if (buffer)
+            add_locally(self, index, buffer);
+        send = local_sum(self, index);
+        self->buckets[index].held = false;
+    }
+    zc_shard sums = zc_rig_sums(rig, bucket);
+    zc_rig_run(rig, (zc_collective){.kind = ZC_REDUCE_SCATTER,
+                                    .send = send,
+                                    .receive = sums.data,
+                                    .count = bucket->shard,
+                                    .dtype = plan->local_sums ? sums.dtype : plan->settings->wire_dtype,
+                                    .receive_dtype = sums.dtype,
+                                    .accumulate = self->buckets[bucket->summed_in].summed,
+                                    .squares = fresh_squares(self, bucket->summed_in)});
+    self->buckets[bucket->summed_in].summed = true;
+    rig->reductions++;
+    if (buffer && !plan->local_sums)
+        return_buffer(self, index, buffer);
+}
+
+static void take_bucket(bucketer *self, int index, const void *buffer, bool window_ends, uint64_t priority) {
+    self->buckets[index].unannounced = self->rig->plan->local_sums && !window_ends;
+    if (self->buckets[index].unannounced)
+        add_locally(self, index, buffer);
+    else
+        zc_propose(&self->actor,
+                   zc_proposal(ZC_TASK_REDUCE, index, own_address(self), priority, 0, zc_pointer_arg(buffer)));
+}
+
+/* Proposes what only the local sums hold, one bucket a message so that no mailbox fills, and then a meeting. */
+static void settle(bucketer *self, const zc_message *message) {
+    const uint64_t *arg = message->arg;
+    for (int index = (int)arg[3]; index < self->rig->plan->bucket_count; index++) {
+        if (self->buckets[index].unannounced) {
+            take_bucket(self, index, NULL, true, LAST_PRIORITY);
+            zc_send(&self->actor, ZC_MESSAGE(SETTLE, own_address(self), arg[0], arg[1], arg[2], (uint64_t)index));
+            return;
+        }
+    }
+    zc_propose(&self->actor, zc_proposal((zc_task)arg[0], 0, own_address(self), 0, arg[1], arg[2]));
+}
+
+/* In the host's order of tensors, which no layout changes. */
+static void fold_tied_uses(bucketer *self) {
+    const zc_rig *rig = self->rig;
+    for (int tensor = 0; tensor < rig->plan->model->tensor_count; tensor++) {
+        int index = rig->plan->places[tensor].bucket;
+        const zc_bucket *use = &rig->plan->buckets[index];
+        if (use->original == index || !self->buckets[index].summed)
+            continue;
+        zc_shard from = zc_rig_sums(rig, use);
+        rig->device->sum(rig->device, rig->stream,
+                         &(zc_sum_job){.out = zc_rig_sums(rig, &rig->plan->buckets[use->original]).data,
+                                       .out_dtype = from.dtype,
+                                       .source_dtype = from.dtype,
+                                       .sources = (const void *[]){from.data},
+                                       .source_count = 1,
+                                       .count = use->shard,
+                                       .accumulate = self->buckets[use->original].summed,
+                                       .squares = fresh_squares(self, use->original)});
+        self->buckets[use->original].summed = true;
+        self->buckets[index].summed = false;
+    }
+}
+
+static void forget_window(bucketer *self, zc_ledger *ledger) {
+    const zc_rig *rig = self->rig;
+    size_t count = (size_t)rig->plan->bucket_count;
+    rig->device->collect(rig->device, rig->stream, &ledger->squares, rig->arenas[ZC_ARENA_SQUARES], count);
+    memset(self->buckets, 0, count * sizeof self->buckets[0]);
+}
+
+static void close_window(bucketer *self, zc_ledger *ledger) {
+    const zc_rig *rig = self->rig;
+    fold_tied_uses(self);
+    for (int i = 0; i < rig->plan->bucket_count; i++)
+        if (self->buckets[i].summed)
+            zc_rig_replicate(rig, &rig->plan->buckets[i], zc_rig_sums(rig, &rig->plan->buckets[i]));
+    forget_window(self, ledger);
+    zc_rig_all_reduce(rig, &ledger->squares, ZC_EXACT_WORDS, ZC_I64, ZC_SUM);
+    zc_rig_all_reduce(rig, ledger->order, ledger->merged_bytes, ZC_U8, ZC_MAX);
+    zc_send_when_done(&self->actor, rig->stream,
+                      ZC_MESSAGE(GRADS_READY, zc_address(rig->engine, ZC_OPTIMIZER), zc_pointer_arg(ledger)));
+}
+
+static void read_gradient(const bucketer *self, const zc_access *access) {
+    const zc_rig *rig = self->rig;
+    if (self->buckets[rig->plan->places[access->tensor].bucket].summed)
+        zc_rig_read(rig, access->tensor, zc_rig_sums(rig, zc_rig_bucket_of(rig, access->tensor)), access->values);
+    else
+        rig->device->zero(rig->device, rig->stream, access->values,
+                          rig->plan->model->tensors[access->tensor].count * sizeof(float));
+}
+
+static void take_turn(bucketer *self, zc_task task, int index, bool mine, void *cargo) {
+    if (task == ZC_TASK_REDUCE) {
+        reduce(self, index, mine, cargo);
+    } else if (task == ZC_TASK_STEP) {
+        close_window(self, cargo);
+    } else {
+        if (task == ZC_TASK_ZERO_GRADS)
+            forget_window(self, cargo);
+        else
+            read_gradient(self, cargo);
+        zc_send_when_done(&self->actor, self->rig->stream, ZC_MESSAGE(DONE, ZC_TO_HOST, 0));
+    }
+}
+
+static bool handle(zc_actor *actor, const zc_message *message) {
+    bucketer *self = (bucketer *)actor;
+    const uint64_t *arg = message->arg;
+    if (message->type == ZC_MSG_BUCKET)
+        take_bucket(self, (int)arg[0], zc_arg_pointer(arg[1]), arg[2], arg[3]);
+    else if (message->type == ZC_MSG_SETTLE)
+        settle(self, message);
+    else if (message->type == ZC_MSG_TURN)
+        take_turn(self, (zc_task)arg[0], (int)arg[1], arg[2], zc_arg_pointer(arg[3]));
+    else
+        return false;
+    return true;
+}
+
+static void destroy(zc_actor *actor) {
+    free(actor);
+}
+
+zc_status zc_grad_bucketer_new(zc_rig *rig, zc_actor **actor) {
+    bucketer *self = calloc(1, sizeof *self + (size_t)rig->plan->bucket_count * sizeof self->buckets[0]);
+    if (!self)
+        return ZC_NO_MEMORY();
+    self->actor = (zc_actor){.handle = handle, .destroy = destroy};
+    self->rig = rig;
+    *actor = &self->actor;
+    return ZC_OK;
+}

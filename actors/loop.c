@@ -1,0 +1,279 @@
+/* The loop empties its own mailbox before it takes any message from outside. So what the actors do in answer to
+ * the host depends on the order of the host's calls alone, never on timing. */
+#include "actors/loop.h"
+
+#include <errno.h>
+#include <math.h>
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+#include <zmq.h>
+
+#include "base/machine.h"
+
+enum { MAX_ALARMS = 2 * ZC_MAX_LINKS + 8, FIXED_ITEMS = 3, BURST = 64 };
+
+/* A message that waits for a time, or else for a descriptor. */
+typedef struct alarm_entry {
+    double due;
+    int fd;
+    zc_message message;
+} alarm_entry;
+
+typedef struct completion {
+    struct completion *next;
+    zc_event *event;
+    zc_message message;
+} completion;
+
+struct zc_loop {
+    zc_post post;
+    zc_loop_options options;
+    zc_channel *host_end, *loop_end, *mail_in, *mail_out, *peers_in, *peers_out[ZC_MAX_LINKS];
+    size_t mail_waiting;
+    int bell;
+    pthread_t thread;
+    bool running, stopping;
+    alarm_entry alarms[MAX_ALARMS];
+    int alarm_count;
+    completion *awaited, **last_awaited, *spare;
+    zc_actor *actors[ZC_ADDRESS_COUNT];
+};
+
+static void fail(const zc_loop *loop, zc_status status, const char *cause) {
+    zc_fault_raise(loop->options.fault, status, "rank %d: %s", loop->options.rank, cause);
+}
+
+static void send_message(zc_post *post, const zc_message *message) {
+    zc_loop *loop = (zc_loop *)post;
+    bool to_host = message->to == ZC_TO_HOST;
+    if (zc_channel_send(to_host ? loop->loop_end : loop->mail_out, NULL, message))
+        loop->mail_waiting += !to_host;
+    else
+        fail(loop, ZC_ERR_SYSTEM, "a mailbox is full");
+}
+
+/* A link fills up only if its peer is gone, which the supervisor reports. */
+static void send_peer(zc_post *post, int link, const zc_message *message) {
+    zc_channel_send(((zc_loop *)post)->peers_out[link], NULL, message);
+}
+
+static void add_alarm(zc_loop *loop, alarm_entry alarm) {
+    if (loop->alarm_count < MAX_ALARMS)
+        loop->alarms[loop->alarm_count++] = alarm;
+    else
+        fail(loop, ZC_ERR_SYSTEM, "too many timers are set");
+}
+
+static void after(zc_post *post, double seconds, const zc_message *message) {
+    add_alarm((zc_loop *)post, (alarm_entry){zc_now() + seconds, -1, *message});
+}
+
+static void when_readable(zc_post *post, int fd, const zc_message *message) {
+    add_alarm((zc_loop *)post, (alarm_entry){INFINITY, fd, *message});
+}
+
+static void when_done(zc_post *post, zc_stream *stream, const zc_message *message) {
+    zc_loop *loop = (zc_loop *)post;
+    zc_device *device = loop->options.device;
+    completion *item = loop->spare ? loop->spare : calloc(1, sizeof *item);
+    if (!item || (!item->event && device->event_new(device, &item->event) != ZC_OK)) {
+        free(item == loop->spare ? NULL : item);
+        fail(loop, ZC_ERR_MEMORY, "out of memory for an event");
+        return;
+    }
+    loop->spare = item->next;
+    item->next = NULL;
+    item->message = *message;
+    *loop->last_awaited = item;
+    loop->last_awaited = &item->next;
+    device->record(item->event, stream);
+    device->ring(stream, loop->bell);
+}
+
+static bool obey(zc_loop *loop, const zc_message *message) {
+    if (message->type == ZC_MSG_ATTACH) {
+        zc_actor *actor = loop->actors[message->arg[0]] = zc_arg_pointer(message->arg[1]);
+        if (actor)
+            actor->post = &loop->post;
+    } else if (message->type == ZC_MSG_DONE) {
+        send_message(&loop->post, ZC_MESSAGE(DONE, ZC_TO_HOST, 0));
+    } else if (message->type == ZC_MSG_STOP) {
+        loop->stopping = true;
+        for (uint32_t i = 0; i < ZC_ADDRESS_COUNT; i++)
+            if (loop->actors[i])
+                loop->actors[i]->handle(loop->actors[i], ZC_MESSAGE(STOP, i, 0));
+    } else {
+        return false;
+    }
+    return true;
+}
+
+static void deliver(zc_loop *loop, const zc_message *message) {
+    zc_actor *actor = message->to < ZC_ADDRESS_COUNT ? loop->actors[message->to] : NULL;
+    if (!(message->to == ZC_TO_LOOP ? obey(loop, message) : actor && actor->handle(actor, message)))
+        loop->options.network->dropped++;
+}
+
+static void empty_mailbox(zc_loop *loop) {
+    zc_message message;
+    while (loop->mail_waiting && zc_channel_receive(loop->mail_in, NULL, &message)) {
+        loop->mail_waiting--;
+        deliver(loop, &message);
+    }
+}
+
+static void read_channel(zc_loop *loop, zc_channel *channel) {
+    zc_message message;
+    for (int i = 0; i < BURST && !loop->stopping && zc_channel_receive(channel, NULL, &message); i++) {
+        deliver(loop, &message);
+        empty_mailbox(loop);
+    }
+}
+
+static void finish_completions(zc_loop *loop) {
+    eventfd_t rings;
+    eventfd_read(loop->bell, &rings);
+    while (loop->awaited && loop->options.device->is_done(loop->awaited->event)) {
+        completion *item = loop->awaited;
+        loop->awaited = item->next;
+        if (!loop->awaited)
+            loop->last_awaited = &loop->awaited;
+        item->next = loop->spare;
+        loop->spare = item;
+        /* After a fault, the work that was awaited has left undefined results. */
+        if (!zc_fault_raised(loop->options.fault))
+            send_message(&loop->post, &item->message);
+        empty_mailbox(loop);
+    }
+}
+
+static void sound_alarms(zc_loop *loop) {
+    double now = zc_now();
+    for (int i = loop->alarm_count - 1; i >= 0; i--) {
+        if (loop->alarms[i].due > now)
+            continue;
+        send_message(&loop->post, &loop->alarms[i].message);
+        loop->alarms[i] = loop->alarms[--loop->alarm_count];
+    }
+    empty_mailbox(loop);
+}
+
+static void turn_once(zc_loop *loop) {
+    zmq_pollitem_t items[FIXED_ITEMS + MAX_ALARMS] = {
+        {.socket = zc_channel_socket(loop->loop_end), .events = ZMQ_POLLIN},
+        {.fd = loop->bell, .events = ZMQ_POLLIN},
+        {.socket = loop->peers_in ? zc_channel_socket(loop->peers_in) : NULL, .fd = -1, .events = ZMQ_POLLIN}};
+    double due = INFINITY;
+    for (int i = 0; i < loop->alarm_count; i++) {
+        items[FIXED_ITEMS + i] = (zmq_pollitem_t){.fd = loop->alarms[i].fd, .events = ZMQ_POLLIN};
+        due = fmin(due, loop->alarms[i].due);
+    }
+    long milliseconds = isinf(due) ? -1 : (long)ceil(fmax(0, due - zc_now()) * 1000);
+    if (zmq_poll(items, FIXED_ITEMS + loop->alarm_count, milliseconds) < 0)
+        return;
+    for (int i = 0; i < loop->alarm_count; i++)
+        if (items[FIXED_ITEMS + i].revents)
+            loop->alarms[i].due = 0;
+    if (items[2].revents)
+        read_channel(loop, loop->peers_in);
+    if (items[1].revents)
+        finish_completions(loop);
+    if (items[0].revents)
+        read_channel(loop, loop->loop_end);
+    if (!loop->stopping)
+        sound_alarms(loop);
+}
+
+static void *run(void *context) {
+    zc_loop *loop = context;
+    zc_thread_prefer_latency();
+    while (!loop->stopping)
+        turn_once(loop);
+    return NULL;
+}
+
+/* Abstract socket names vanish with their process, however it ends. */
+static zc_status open_mesh(zc_loop *loop) {
+    const zc_loop_options *options = &loop->options;
+    for (int link = -1; options->ranks > 1 && link < zc_link_count(options->ranks); link++) {
+        char endpoint[ZC_MAX_ENDPOINT];
+        snprintf(endpoint, sizeof endpoint, "ipc://@%s-%016llx-%d", options->name,
+                 (unsigned long long)options->job_name,
+                 link < 0 ? options->rank : (options->rank + (1 << link)) % options->ranks);
+        ZC_TRY(link < 0 ? zc_channel_bind(options->network, ZMQ_PULL, endpoint, &loop->peers_in)
+                        : zc_channel_connect(options->network, ZMQ_PUSH, endpoint, &loop->peers_out[link]));
+    }
+    return ZC_OK;
+}
+
+static zc_status open_and_run(zc_loop *loop) {
+    if (loop->bell < 0)
+        return ZC_FAIL(ZC_ERR_SYSTEM, "cannot make an eventfd: %s", strerror(errno));
+    ZC_TRY(zc_channel_pair(loop->options.network, &loop->host_end, &loop->loop_end));
+    ZC_TRY(zc_channel_pair(loop->options.network, &loop->mail_in, &loop->mail_out));
+    ZC_TRY(open_mesh(loop));
+    ZC_TRY(zc_thread_start(&loop->thread, loop->options.name, run, loop));
+    loop->running = true;
+    return ZC_OK;
+}
+
+zc_status zc_loop_start(const zc_loop_options *options, uint32_t address, zc_actor *actor, zc_loop **out) {
+    zc_loop *loop = calloc(1, sizeof *loop);
+    if (!loop)
+        return ZC_NO_MEMORY();
+    loop->post = (zc_post){send_message, send_peer, after, when_done, when_readable};
+    loop->options = *options;
+    loop->last_awaited = &loop->awaited;
+    loop->actors[address] = actor;
+    actor->post = &loop->post;
+    loop->bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    zc_status status = open_and_run(loop);
+    if (status != ZC_OK)
+        zc_loop_destroy(&loop);
+    *out = loop;
+    return status;
+}
+
+zc_channel *zc_loop_channel(const zc_loop *loop) {
+    return loop->host_end;
+}
+
+void zc_loop_stop(zc_loop *loop) {
+    if (!loop || !loop->running)
+        return;
+    while (!zc_channel_send(loop->host_end, NULL, ZC_MESSAGE(STOP, ZC_TO_LOOP, 0)))
+        sched_yield();
+    pthread_join(loop->thread, NULL);
+    loop->running = false;
+}
+
+static void free_completions(const zc_device *device, completion *item) {
+    while (item) {
+        completion *next = item->next;
+        device->event_destroy(item->event);
+        free(item);
+        item = next;
+    }
+}
+
+void zc_loop_destroy(zc_loop **handle) {
+    zc_loop *loop = *handle;
+    if (!loop)
+        return;
+    zc_loop_stop(loop);
+    zc_channel **channels[] = {&loop->host_end, &loop->loop_end, &loop->mail_in, &loop->mail_out, &loop->peers_in};
+    for (size_t i = 0; i < ZC_COUNT_OF(channels); i++)
+        zc_channel_close(channels[i]);
+    for (int link = 0; link < ZC_MAX_LINKS; link++)
+        zc_channel_close(&loop->peers_out[link]);
+    free_completions(loop->options.device, loop->awaited);
+    free_completions(loop->options.device, loop->spare);
+    if (loop->bell >= 0)
+        close(loop->bell);
+    free(loop);
+    *handle = NULL;
+}

@@ -1,0 +1,26 @@
+/* An event loop: one thread that carries messages among its actors, the host and other ranks. */
+#pragma once
+
+#include "actors/actor.h"
+#include "base/fault.h"
+#include "transport/channel.h"
+
+typedef struct zc_loop zc_loop;
+
+typedef struct zc_loop_options {
+    const char *name; /* of the thread, and of the mesh that it forms with the other ranks' loops */
+    uint64_t job_name;
+    int rank, ranks;
+    zc_network *network;
+    zc_device *device;
+    zc_fault *fault;
+} zc_loop_options;
+
+/* `actor` is in place before the first message from another rank arrives. It stays the caller's to destroy. */
+zc_status zc_loop_start(const zc_loop_options *options, uint32_t address, zc_actor *actor, zc_loop **loop);
+/* The host's end: messages sent here reach the actors, and those for ZC_TO_HOST come out. */
+zc_channel *zc_loop_channel(const zc_loop *loop);
+/* Delivers what the host has sent, tells each actor to stop, and joins the thread. May be repeated. */
+void zc_loop_stop(zc_loop *loop);
+/* Only once the streams that its actors used are drained. */
+void zc_loop_destroy(zc_loop **loop);

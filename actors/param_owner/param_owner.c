@@ -1,0 +1,231 @@
+/* The param-owner gathers units into a pool, ahead of the host where it can, and grants them to the host.
+ *
+ * A grant lets the host acquire a unit without waiting for this thread. It lasts until the unit's release, and is
+ * taken back earlier only while the host is known to be waiting, so the two never race. */
+#include <stdlib.h>
+
+#include "actors/param_owner/trace.h"
+#include "actors/rig.h"
+#include "base/numbers.h"
+#include "base/text.h"
+
+enum { NONE = -1, DEEPEST_PREFETCH = 8 };
+
+typedef struct unit_state {
+    void *memory; /* NULL while absent */
+    size_t at;    /* in the pool */
+    int next;     /* the pool's units form a list, by address */
+    uint64_t ticket;
+    bool held, outside_pool;
+} unit_state;
+
+typedef struct param_owner {
+    zc_actor actor;
+    zc_rig *rig;
+    zc_trace trace;
+    int first_pooled;
+    unit_state units[];
+} param_owner;
+
+static uint32_t own_address(const param_owner *self) {
+    return zc_address(self->rig->engine, ZC_PARAM_OWNER);
+}
+
+static size_t unit_elements(const param_owner *self, int unit) {
+    return self->rig->plan->units[unit].gathered;
+}
+
+static size_t unit_bytes(const param_owner *self, int unit) {
+    return unit_elements(self, unit) * zc_dtype_size(self->rig->plan->settings->dtype);
+}
+
+static void grant(const param_owner *self, int unit) {
+    zc_send(&self->actor, ZC_MESSAGE(GRANT, ZC_TO_HOST, (uint64_t)self->rig->engine, (uint64_t)unit,
+                                     zc_pointer_arg(self->units[unit].memory)));
+}
+
+static bool place_in_pool(param_owner *self, int unit) {
+    const zc_plan *plan = self->rig->plan;
+    size_t at = 0, elements = unit_elements(self, unit);
+    int *link = &self->first_pooled;
+    for (; *link != NONE && self->units[*link].at - at < elements; link = &self->units[*link].next)
+        at = self->units[*link].at + unit_elements(self, *link);
+    if (at + elements > plan->pool_elements)
+        return false;
+    unit_state *state = &self->units[unit];
+    state->memory = zc_element(self->rig->arenas[ZC_ARENA_GATHERED], plan->settings->dtype, at);
+    state->at = at;
+    state->next = *link;
+    *link = unit;
+    return true;
+}
+
+/* A gather into this place may still be queued. It is harmless: whatever comes here next is queued behind it. */
+static void drop(param_owner *self, int unit) {
+    unit_state *state = &self->units[unit];
+    if (state->outside_pool) {
+        self->rig->device->release(self->rig->device, state->memory, unit_bytes(self, unit));
+    } else {
+        int *link = &self->first_pooled;
+        while (*link != unit)
+            link = &self->units[*link].next;
+        *link = state->next;
+    }
+    *state = (unit_state){.ticket = state->ticket + 1};
+}
+
+static bool evict_one(param_owner *self) {
+    for (int unit = self->first_pooled; unit != NONE; unit = self->units[unit].next) {
+        if (!self->units[unit].held) {
+            drop(self, unit);
+            grant(self, unit);
+            return true;
+        }
+    }
+    return false;
+}
+
+static void ask_for_gather(const param_owner *self, int unit) {
+    zc_propose(&self->actor, zc_proposal(ZC_TASK_GATHER, unit, own_address(self), 0, 0, self->units[unit].ticket));
+}
+
+static void prefetch(param_owner *self) {
+    const zc_settings *settings = self->rig->plan->settings;
+    const zc_trace *trace = &self->trace;
+    int end = trace->cursor + (int)zc_min((size_t)settings->prefetch_depth, DEEPEST_PREFETCH);
+    size_t ahead = 0;
+    for (int at = trace->cursor; at < end && at < trace->expected_count; at++) {
+        int unit = trace->expected[at];
+        ahead += unit_elements(self, unit);
+        if (self->units[unit].memory)
+            continue;
+        if (ahead > (size_t)settings->prefetch_limit || !place_in_pool(self, unit))
+            return;
+        ask_for_gather(self, unit);
+    }
+}
+
+/* What the host needs now is gathered whatever the limits say. */
+static void make_present(param_owner *self, int unit) {
+    zc_rig *rig = self->rig;
+    unit_state *state = &self->units[unit];
+    while (!place_in_pool(self, unit)) {
+        if (evict_one(self))
+            continue;
+        if (rig->device->reserve(rig->device, unit_bytes(self, unit), &state->memory) != ZC_OK) {
+            zc_fault_raise(rig->fault, ZC_ERR_MEMORY, "rank %d has no %s for one more unit; hold fewer at a time",
+                           rig->comm->rank, zc_bytes_label(unit_bytes(self, unit)).text);
+            return;
+        }
+        state->outside_pool = true;
+        break;
+    }
+    ask_for_gather(self, unit);
+}
+
+static void acquire(param_owner *self, int unit) {
+    zc_trace_follow(&self->trace, unit);
+    if (!self->units[unit].memory)
+        make_present(self, unit);
+    self->units[unit].held = true;
+    prefetch(self);
+}
+
+static void release(param_owner *self, int unit) {
+    const zc_plan *plan = self->rig->plan;
+    size_t room = plan->pool_elements - unit_elements(self, unit) + 1;
+    bool keeps = !plan->settings->reshard_after_forward ||
+                 zc_trace_returns_within(&self->trace, unit, zc_min((size_t)plan->settings->reuse_limit, room));
+    self->units[unit].held = false;
+    if (keeps && !self->units[unit].outside_pool)
+        grant(self, unit);
+    else
+        drop(self, unit);
+    prefetch(self);
+}
+
+static void gather(const param_owner *self, int unit, bool wanted) {
+    zc_rig *rig = self->rig;
+    const zc_unit *layout = &rig->plan->units[unit];
+    for (int i = 0; i < layout->bucket_count; i++) {
+        const zc_bucket *bucket = &rig->plan->buckets[layout->first_bucket + i];
+        if (bucket->resident)
+            continue;
+        zc_shard shard = zc_rig_weights(rig, bucket);
+        void *place = wanted ? zc_element(self->units[unit].memory, shard.dtype, bucket->gathered_at) : NULL;
+        zc_rig_run(rig, (zc_collective){.kind = ZC_ALL_GATHER,
+                                        .send = shard.data,
+                                        .receive = place,
+                                        .count = bucket->shard,
+                                        .dtype = shard.dtype});
+    }
+    rig->gathers++;
+    if (wanted)
+        zc_send_when_done(&self->actor, rig->stream,
+                          ZC_MESSAGE(GATHERED, own_address(self), (uint64_t)unit, self->units[unit].ticket));
+}
+
+/* Ends a meeting in which owners changed their shards. */
+static void publish(param_owner *self, zc_change change) {
+    const zc_rig *rig = self->rig;
+    const zc_plan *plan = rig->plan;
+    while (evict_one(self)) {
+    }
+    bool copies_are_stale = change == ZC_CHANGED_ALL || (change == ZC_CHANGED_TRAINABLE && !zc_plan_updates_all(plan));
+    for (int i = 0; copies_are_stale && i < plan->bucket_count; i++) {
+        const zc_bucket *bucket = &plan->buckets[i];
+        if (bucket->original == i && (bucket->trainable || change == ZC_CHANGED_ALL))
+            zc_rig_replicate(rig, bucket, zc_rig_weights(rig, bucket));
+    }
+    if (plan->arenas[ZC_ARENA_RESIDENT].sharing == ZC_COMMON)
+        zc_rig_run(rig, (zc_collective){.kind = ZC_BARRIER});
+    zc_send_when_done(&self->actor, rig->stream, ZC_MESSAGE(DONE, ZC_TO_HOST, 0));
+}
+
+static bool handle(zc_actor *actor, const zc_message *message) {
+    param_owner *self = (param_owner *)actor;
+    const uint64_t *arg = message->arg;
+    switch (message->type) {
+    case ZC_MSG_ACQUIRE:
+        acquire(self, (int)arg[0]);
+        return true;
+    case ZC_MSG_RELEASE:
+        release(self, (int)arg[0]);
+        return true;
+    case ZC_MSG_PASS_OVER:
+        zc_trace_end_pass(&self->trace);
+        return true;
+    case ZC_MSG_TURN:
+        gather(self, (int)arg[1], arg[2] && arg[3] == self->units[arg[1]].ticket);
+        return true;
+    case ZC_MSG_GATHERED:
+        if (arg[1] == self->units[arg[0]].ticket)
+            grant(self, (int)arg[0]);
+        return true;
+    case ZC_MSG_PUBLISH:
+        publish(self, (zc_change)arg[0]);
+        return true;
+    default:
+        return false;
+    }
+}
+
+static void destroy(zc_actor *actor) {
+    param_owner *self = (param_owner *)actor;
+    for (int unit = 0; unit < self->rig->plan->unit_count; unit++)
+        if (self->units[unit].outside_pool)
+            drop(self, unit);
+    zc_trace_free(&self->trace);
+    free(self);
+}
+
+zc_status zc_param_owner_new(zc_rig *rig, zc_actor **actor) {
+    param_owner *self = calloc(1, sizeof *self + (size_t)rig->plan->unit_count * sizeof self->units[0]);
+    if (!self)
+        return ZC_NO_MEMORY();
+    self->actor = (zc_actor){.handle = handle, .destroy = destroy};
+    self->rig = rig;
+    self->first_pooled = NONE;
+    *actor = &self->actor;
+    return zc_trace_init(&self->trace, rig->plan);
+}

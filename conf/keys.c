@@ -1,0 +1,398 @@
+#include "conf/keys.h"
+
+#include <math.h>
+
+#define BOOL(value) .type = ZC_KEY_BOOL, .fallback = (value)
+#define INT(value, low, high) .type = ZC_KEY_INT, .fallback = (value), .min = (low), .max = (high)
+#define SIZE(value) INT(value, 0, INFINITY)
+#define COUNT(value) INT(value, 1, INFINITY)
+#define NUMBER(value, low, high) .type = ZC_KEY_NUMBER, .fallback = (value), .min = (low), .max = (high)
+#define AMOUNT(value) NUMBER(value, 0, INFINITY)
+#define POSITIVE(value) AMOUNT(value), .flags = ZC_ABOVE_MIN
+#define FRACTION(value) NUMBER(value, 0, 1), .flags = ZC_ABOVE_MIN | ZC_BELOW_MAX
+#define NUMBERS(value, low, high) .type = ZC_KEY_NUMBERS, .fallback = (value), .min = (low), .max = (high)
+#define RATES(value) NUMBERS(value, 0, INFINITY)
+#define CHOICE(value, list) .type = ZC_KEY_CHOICE, .fallback = (value), .words = (list)
+#define TEXT(value) .type = ZC_KEY_TEXT, .fallback = NAN, .words = (value)
+#define ANY .type = ZC_KEY_ANY, .fallback = NAN
+#define SWITCHED ANY, .words = "enabled"
+#define NONE NAN
+
+#define INTO(member) .field = offsetof(zc_settings, member) + 1
+#define USED(key, text, ...) {.path = (key), .fate = ZC_HONOURED, .doc = (text), __VA_ARGS__}
+#define IDLE(key, text, ...) {.path = (key), .fate = ZC_NO_EFFECT, .doc = (text), __VA_ARGS__}
+#define PLANNED(key, text, ...) {.path = (key), .fate = ZC_PLANNED, .doc = (text), __VA_ARGS__}
+#define TUNES(key, text, ...) {.path = (key), .fate = ZC_TUNES_PLANNED, .doc = (text), __VA_ARGS__}
+#define REFUSED(key, text, ...) {.path = (key), .fate = ZC_REFUSED, .doc = (text), __VA_ARGS__}
+#define IGNORED(key, text) {.path = (key), .fate = ZC_IGNORED, .doc = (text), ANY}
+#define SOURCE .flags = ZC_TRANSLATED
+#define FAIRSCALE .dialect = ZC_FAIRSCALE
+#define TRUSTFORMERS .dialect = ZC_TRUSTFORMERS
+
+#define OPT "optimizer.params."
+#define SCHED "scheduler.params."
+#define ZERO "zero_optimization."
+#define OFFLOAD_OPTIMIZER ZERO "offload_optimizer."
+#define OFFLOAD_PARAM ZERO "offload_param."
+#define DTYPES "fp32=float32=float=torch.float32=torch.float|bf16=bfloat16=torch.bfloat16|" \
+               "fp16=float16=half=torch.float16=torch.half"
+#define TIERS "none|cpu|nvme"
+#define LARGEST_BATCH 2147483647.0
+
+enum {
+    ADAM = 1 << ZC_OPT_ADAM | 1 << ZC_OPT_ADAMW,
+    SGD = 1 << ZC_OPT_SGD,
+    ADAGRAD = 1 << ZC_OPT_ADAGRAD,
+    LION = 1 << ZC_OPT_LION,
+    LAMB = 1 << ZC_OPT_LAMB,
+    EVERY = 0xfe,
+    COSINE = 1 << ZC_SCHED_WARMUP_COSINE,
+    DECAY = 1 << ZC_SCHED_WARMUP_DECAY,
+    WARMUP = 1 << ZC_SCHED_WARMUP | DECAY,
+    CYCLE = 1 << ZC_SCHED_ONE_CYCLE,
+    RANGE = 1 << ZC_SCHED_RANGE_TEST
+};
+
+static const char averaged[] = "backward starts from an averaged seed, and sums are kept in fp32";
+static const char one_gather[] = "there is one way to gather, a bucket at a time";
+static const char one_reduce[] = "gradients are always packed into buckets, and reduce-scattered during backward";
+static const char no_limit[] = "every optimizer works at every stage";
+static const char for_model_code[] = "it tunes DeepSpeed's checkpoint function, and turns no recomputation on";
+static const char no_service[] = "nothing is reported to it";
+static const char no_debugging[] = "it is a debugging aid of DeepSpeed's";
+static const char for_tensor_parallelism[] = "it matters with tensor or sequence parallelism only";
+static const char masters_16[] = "master weights and state are always fp32";
+static const char meaningless[] = "DeepSpeed does not read it either";
+
+/* Keys of one section stand together, since a resolved config is written in this order. */
+/* clang-format off */
+const zc_key zc_keys[] = {
+    USED("train_batch_size", "Samples in one update, over all ranks", INT(NONE, 1, LARGEST_BATCH), INTO(batch)),
+    USED("train_micro_batch_size_per_gpu", "Samples in one forward pass", INT(NONE, 1, LARGEST_BATCH), INTO(micro_batch)),
+    USED("gradient_accumulation_steps", "Micro-batches of a rank in one update", INT(NONE, 1, LARGEST_BATCH), INTO(accumulation)),
+    USED("managed_gradient_accumulation", "If false, every step call updates", BOOL(1), INTO(managed_accumulation)),
+    USED("gradient_clipping", "Limit on the global norm; 0 is none", AMOUNT(1), INTO(clipping)),
+    USED("gradient_allreduce_op", "Over ranks", CHOICE(0, "mean|sum"), INTO(average)),
+    USED("communication_data_type", "In which gradients travel; the model's type if absent", CHOICE(NONE, DTYPES), INTO(wire_dtype)),
+    USED("steps_per_print", "Rank 0 logs the step, skips and rate this often; 0 is never", SIZE(0), INTO(steps_per_print)),
+    IDLE("prescale_gradients", averaged, BOOL(0)),
+    IDLE("gradient_predivide_factor", averaged, POSITIVE(1)),
+    IDLE("zero_allow_untested_optimizer", no_limit, BOOL(0)),
+    IDLE("zero_force_ds_cpu_optimizer", no_limit, BOOL(1)),
+    IDLE("sparse_gradients", "gradients travel dense", BOOL(0)),
+    PLANNED("wall_clock_breakdown", "Logs the time of each phase", BOOL(0)),
+    USED("allgather_size", "The bucket size that goes with `\"zero_optimization\": true`", SIZE(NONE), SOURCE),
+
+    USED("optimizer.type", "`none` makes an engine for evaluation; `custom` is the host's own", CHOICE(0, "none|Adam=FusedAdam=DeepSpeedCPUAdam|AdamW|SGD|Adagrad|Lion|Lamb|custom"), INTO(optimizer.kind)),
+    USED(OPT "lr", "Learning rate; 0.01 for Adagrad", AMOUNT(1e-3), INTO(optimizer.lr), .kinds = EVERY),
+    USED(OPT "betas", "Two decay rates; 0.9 and 0.999 if absent", NUMBERS(NONE, 0, 1), .flags = ZC_BELOW_MAX, INTO(optimizer.betas), .kinds = ADAM | LION | LAMB),
+    USED(OPT "eps", "1e-10 for Adagrad", AMOUNT(1e-8), INTO(optimizer.eps), .kinds = ADAM | ADAGRAD | LAMB),
+    USED(OPT "weight_decay", "On every tensor, unless the host makes groups", AMOUNT(0), INTO(optimizer.weight_decay), .kinds = EVERY),
+    USED(OPT "bias_correction", "Of both moments", BOOL(1), INTO(optimizer.bias_correction), .kinds = ADAM | LAMB),
+    USED(OPT "adam_w_mode", "If false, Adam adds the decay to the gradient; AdamW never does", BOOL(1), INTO(optimizer.adam_w_mode), .kinds = ADAM),
+    USED(OPT "torch_adam", "Takes PyTorch's default decay, 0.01, for the decoupled form", BOOL(0), .flags = ZC_LENIENT, .kinds = ADAM),
+    USED(OPT "momentum", "As in PyTorch", AMOUNT(0), INTO(optimizer.momentum), .kinds = SGD),
+    USED(OPT "dampening", "As in PyTorch", NUMBER(0, 0, 1), INTO(optimizer.dampening), .kinds = SGD),
+    USED(OPT "nesterov", "Needs momentum and no dampening", BOOL(0), INTO(optimizer.nesterov), .kinds = SGD),
+    USED(OPT "lr_decay", "As in PyTorch", AMOUNT(0), INTO(optimizer.lr_decay), .kinds = ADAGRAD),
+    USED(OPT "initial_accumulator_value", "As in PyTorch", AMOUNT(0), INTO(optimizer.initial_accumulator), .kinds = ADAGRAD),
+    USED(OPT "eps_inside_sqrt", "Where eps is added", BOOL(0), INTO(optimizer.eps_inside_sqrt), .kinds = LAMB),
+    USED(OPT "max_coeff", "Limit on a tensor's trust ratio", POSITIVE(10), INTO(optimizer.max_coeff), .kinds = LAMB),
+    USED(OPT "min_coeff", "Floor under it", AMOUNT(0.01), INTO(optimizer.min_coeff), .kinds = LAMB),
+    IDLE(OPT "fused", "updates are always fused", ANY),
+    IDLE(OPT "foreach", "updates are always fused", ANY),
+    IDLE(OPT "set_grad_none", "a step always clears the gradients", ANY),
+    REFUSED(OPT "amsgrad", "there is no AMSGrad", BOOL(0)),
+    REFUSED(OPT "maximize", "optimizers only descend", BOOL(0)),
+    IGNORED(OPT "max_grad_norm", "it is left from old versions; gradient_clipping limits the norm"),
+
+    USED("scheduler.type", "It advances after each applied update", CHOICE(0, "none|WarmupLR|WarmupDecayLR|WarmupCosineLR|OneCycle|LRRangeTest"), INTO(scheduler.kind)),
+    USED(SCHED "warmup_min_lr", "A list has a rate for each group", RATES(0), INTO(scheduler.warmup_min), .kinds = WARMUP),
+    USED(SCHED "warmup_max_lr", "If absent, the optimizer's rate, but 0.001 for WarmupDecayLR", RATES(NONE), INTO(scheduler.warmup_max), .kinds = WARMUP),
+    USED(SCHED "warmup_num_steps", "Counts as 2 at least", SIZE(1000), INTO(scheduler.warmup_steps), .kinds = WARMUP | COSINE),
+    USED(SCHED "warmup_type", "The shape of the rise", CHOICE(0, "log|linear"), .flags = ZC_LENIENT, INTO(scheduler.warmup), .kinds = WARMUP | COSINE),
+    USED(SCHED "total_num_steps", "The host's, if absent", COUNT(NONE), .flags = ZC_REQUIRED, INTO(scheduler.total_steps), .kinds = DECAY | COSINE),
+    USED(SCHED "warmup_min_ratio", "Of the optimizer's rate", AMOUNT(0), INTO(scheduler.warmup_min_ratio), .kinds = COSINE),
+    USED(SCHED "cos_min_ratio", "Of the optimizer's rate", AMOUNT(1e-4), INTO(scheduler.cos_min_ratio), .kinds = COSINE),
+    USED(SCHED "cycle_min_lr", "Where the cycle starts and ends", RATES(NONE), .flags = ZC_REQUIRED, INTO(scheduler.cycle_min), .kinds = CYCLE),
+    USED(SCHED "cycle_max_lr", "Its peak", RATES(NONE), .flags = ZC_REQUIRED, INTO(scheduler.cycle_max), .kinds = CYCLE),
+    USED(SCHED "cycle_first_step_size", "Steps of the rise", COUNT(2000), INTO(scheduler.rise_steps), .kinds = CYCLE),
+    USED(SCHED "cycle_second_step_size", "Steps of the fall; as the rise if absent", SIZE(NONE), INTO(scheduler.fall_steps), .kinds = CYCLE),
+    USED(SCHED "cycle_first_stair_count", "0 is a smooth rise", SIZE(0), INTO(scheduler.rise_stairs), .kinds = CYCLE),
+    USED(SCHED "cycle_second_stair_count", "As the rise if absent", SIZE(NONE), INTO(scheduler.fall_stairs), .kinds = CYCLE),
+    USED(SCHED "decay_step_size", "After the cycle", SIZE(0), INTO(scheduler.decay_steps), .kinds = CYCLE),
+    USED(SCHED "decay_lr_rate", "After the cycle", AMOUNT(0), INTO(scheduler.decay_lr_rate), .kinds = CYCLE),
+    USED(SCHED "cycle_momentum", "Also drives the first beta, and sets the second to 0.99", BOOL(1), INTO(scheduler.cycle_momentum), .kinds = CYCLE),
+    USED(SCHED "cycle_min_mom", "At the peak", NUMBER(0.8, 0, 1), .flags = ZC_BELOW_MAX, INTO(scheduler.min_momentum), .kinds = CYCLE),
+    USED(SCHED "cycle_max_mom", "At the ends", NUMBER(0.9, 0, 1), .flags = ZC_BELOW_MAX, INTO(scheduler.max_momentum), .kinds = CYCLE),
+    USED(SCHED "decay_mom_rate", "After the cycle", AMOUNT(0), INTO(scheduler.decay_momentum_rate), .kinds = CYCLE),
+    USED(SCHED "lr_range_test_min_lr", "The first rate", RATES(1e-3), INTO(scheduler.range_min), .kinds = RANGE),
+    USED(SCHED "lr_range_test_step_size", "Steps in an interval", COUNT(2000), INTO(scheduler.range_steps), .kinds = RANGE),
+    USED(SCHED "lr_range_test_step_rate", "Growth in an interval", AMOUNT(1), INTO(scheduler.range_rate), .kinds = RANGE),
+    USED(SCHED "lr_range_test_staircase", "Grows only when an interval ends", BOOL(0), INTO(scheduler.range_staircase), .kinds = RANGE),
+    USED(SCHED "last_batch_iteration", "Where the schedule starts", INT(-1, -1, 1e15), INTO(scheduler.last_iteration), .kinds = EVERY),
+
+    USED("fp16.enabled", "fp16 weights and gradients, with fp32 master weights", BOOL(0), INTO(fp16)),
+    USED("fp16.loss_scale", "0 is dynamic", AMOUNT(0), INTO(scaler.fixed_scale)),
+    USED("fp16.initial_scale_power", "The first scale is 2 to this power", INT(16, 0, 127), INTO(scaler.initial_power)),
+    USED("fp16.loss_scale_window", "Clean steps until the scale doubles", COUNT(1000), INTO(scaler.window)),
+    USED("fp16.hysteresis", "Overflows until it halves", SIZE(2), INTO(scaler.hysteresis)),
+    USED("fp16.consecutive_hysteresis", "Counts only overflows in a row", BOOL(0), INTO(scaler.consecutive_hysteresis)),
+    USED("fp16.min_loss_scale", "An overflow at this scale ends the run", POSITIVE(1), INTO(scaler.min_scale)),
+    IDLE("fp16.auto_cast", "the engine never sees a host's inputs", BOOL(0)),
+    REFUSED("fp16.fp16_master_weights_and_grads", masters_16, BOOL(0)),
+    IGNORED("fp16.opt_level", "it belongs to Apex; fp16.enabled is all that is needed"),
+    USED("bf16.enabled", "bf16 weights and gradients, with fp32 master weights", BOOL(0), INTO(bf16)),
+    IDLE("bf16.check_grad_overflow", "the check is free, so a step with an Inf or NaN is always skipped", BOOL(1)),
+    IDLE("bf16.immediate_grad_update", one_reduce, BOOL(0)),
+    REFUSED("bf16.bf16_master_weights_and_grads", masters_16, BOOL(0)),
+    REFUSED("bf16.bf16_optimizer_states", masters_16, BOOL(0)),
+    USED("data_types.grad_accum_dtype", "In which gradients are summed; DeepSpeed's default is the model's type", CHOICE(ZC_F32, DTYPES), INTO(sum_dtype)),
+    USED("data_types.param_dtype", "Must agree with the fp16 and bf16 sections", CHOICE(NONE, DTYPES), SOURCE),
+    IDLE("data_types.buffer_dtype", "a model's buffers stay with the host", CHOICE(NONE, DTYPES)),
+
+    USED(ZERO "stage", "1 shards the optimizer, 2 also gradients, 3 also parameters", INT(0, 0, 3), INTO(zero_stage)),
+    USED(ZERO "reduce_bucket_size", "Most elements in a bucket; a larger tensor has its own", SIZE(5e8), INTO(bucket_limit)),
+    USED(ZERO "stage3_prefetch_bucket_size", "Most elements gathered ahead of use", SIZE(5e7), INTO(prefetch_limit)),
+    USED(ZERO "stage3_max_live_parameters", "Most elements gathered, beyond what the host holds", SIZE(1e9), INTO(live_limit)),
+    USED(ZERO "stage3_max_reuse_distance", "A unit may stay gathered if it is needed again this soon", SIZE(1e9), INTO(reuse_limit)),
+    USED(ZERO "stage3_param_persistence_threshold", "Tensors up to this size stay gathered", SIZE(1e5), INTO(persist_limit)),
+    USED(ZERO "stage3_model_persistence_threshold", "Limit on their total", SIZE(0x1p63), INTO(persist_total_limit)),
+    TUNES(ZERO "stage3_gather_16bit_weights_on_model_save", "Permits saving whole 16-bit weights", BOOL(0)),
+    TUNES(ZERO "sub_group_size", "Most elements that are swapped and updated at a time", SIZE(1e9)),
+    IDLE(ZERO "overlap_comm", one_reduce, BOOL(0)),
+    IDLE(ZERO "contiguous_gradients", one_reduce, BOOL(1)),
+    IDLE(ZERO "reduce_scatter", one_reduce, BOOL(1)),
+    IDLE(ZERO "use_multi_rank_bucket_allreduce", one_reduce, BOOL(1)),
+    IDLE(ZERO "round_robin_gradients", "every bucket is cut evenly among the ranks", BOOL(0)),
+    IDLE(ZERO "allgather_bucket_size", "weights are gathered in place, without a buffer", SIZE(5e8)),
+    IDLE(ZERO "allgather_partitions", one_gather, BOOL(1)),
+    IDLE(ZERO "stage3_use_all_reduce_for_fetch_params", one_gather, BOOL(0)),
+    IDLE(ZERO "stage3_allgather_sequential", one_gather, BOOL(0)),
+    IDLE(ZERO "stage3_module_granularity_threshold", "zerocast.unit_policy chooses what is gathered together", SIZE(0)),
+    IDLE(ZERO "leaf_module", "ranks may take different paths through a model anyway", ANY),
+    IDLE(ZERO "ignore_unused_parameters", "a tensor may always go without a gradient", BOOL(1)),
+    IDLE(ZERO "load_from_fp32_weights", "weights always derive from their fp32 masters", BOOL(1)),
+    IDLE(ZERO "elastic_checkpoint", "it picks one of DeepSpeed's file formats", BOOL(0)),
+    IDLE(ZERO "pipeline_loading_checkpoint", "it tunes the loading of DeepSpeed's files", ANY),
+    IDLE(ZERO "memory_efficient_linear", "the host's layers are not replaced", BOOL(1)),
+    IDLE(ZERO "override_module_apply", "the host's layers are not replaced", ANY),
+    IDLE(ZERO "log_trace_cache_warnings", no_debugging, ANY),
+    IDLE(ZERO "enable_sanity_checks", "ranks always compare their models and calls", ANY),
+    IDLE(ZERO "save_muon_momentum_buffer_in_memory", "it tunes Muon", ANY),
+    PLANNED(ZERO "zero_hpz_partition_size", "Ranks that share a second copy of the parameters, at stage 3", COUNT(1)),
+    PLANNED(ZERO "mics_shard_size", "Ranks that share one copy of everything, at stage 3", INT(-1, -1, INFINITY)),
+    TUNES(ZERO "mics_hierarchical_params_gather", "Gathers in two levels", BOOL(0)),
+    PLANNED(ZERO "zero_quantized_weights", "8-bit gathers; lossy", BOOL(0)),
+    PLANNED(ZERO "zero_quantized_nontrainable_weights", "8-bit frozen weights; lossy", BOOL(0)),
+    PLANNED(ZERO "zero_quantized_gradients", "4-bit gradient exchange; lossy", BOOL(0)),
+    TUNES(ZERO "zeropp_loco_param.err_beta", "Error feedback for that exchange", NUMBER(NONE, 0, 1)),
+    TUNES(ZERO "zeropp_loco_param.reset_T", "Steps until the error is cleared", COUNT(NONE)),
+    USED(ZERO "cpu_offload", "Old form of `offload_optimizer.device: cpu`", BOOL(NONE), SOURCE),
+    USED(ZERO "cpu_offload_param", "Old form of `offload_param.device: cpu`", BOOL(NONE), SOURCE),
+    IGNORED(ZERO "cpu_offload_use_pin_memory", "it is left from old versions; use zero_optimization.offload_optimizer.pin_memory"),
+    REFUSED(ZERO "legacy_stage1", "DeepSpeed has dropped it too", BOOL(0)),
+    REFUSED(ZERO "zenflow", "there are no selective, delayed updates", ANY),
+    PLANNED(OFFLOAD_OPTIMIZER "device", "Where the optimizer's state lives, at stages 1-3", CHOICE(0, TIERS), INTO(offload_optimizer.tier)),
+    TUNES(OFFLOAD_OPTIMIZER "nvme_path", "A folder on the drive", TEXT(NULL)),
+    TUNES(OFFLOAD_OPTIMIZER "pin_memory", "Locks the host's pages", BOOL(1)),
+    TUNES(OFFLOAD_OPTIMIZER "buffer_count", "Most buffers for swapping", COUNT(4)),
+    TUNES(OFFLOAD_OPTIMIZER "ratio", "The share that is offloaded", NUMBER(1, 0, 1), INTO(offload_optimizer.ratio)),
+    TUNES(OFFLOAD_OPTIMIZER "fast_init", "Skips writing the first, empty state", BOOL(0)),
+    TUNES(OFFLOAD_OPTIMIZER "pipeline_read", "Reads while updating", BOOL(0)),
+    TUNES(OFFLOAD_OPTIMIZER "pipeline_write", "Writes while updating", BOOL(0)),
+    IDLE(OFFLOAD_OPTIMIZER "super_offload", "it picks one of DeepSpeed's implementations", ANY),
+    IDLE(OFFLOAD_OPTIMIZER "cpuadam_cores_perc", "a rank's kernels use its share of the cores", ANY),
+    PLANNED(OFFLOAD_PARAM "device", "Where parameter shards live, at stage 3", CHOICE(0, TIERS), INTO(offload_param.tier)),
+    TUNES(OFFLOAD_PARAM "nvme_path", "A folder on the drive", TEXT(NULL)),
+    TUNES(OFFLOAD_PARAM "pin_memory", "Locks the host's pages", BOOL(1)),
+    TUNES(OFFLOAD_PARAM "buffer_count", "Most buffers for swapping", COUNT(5)),
+    TUNES(OFFLOAD_PARAM "buffer_size", "Most elements in one", SIZE(1e8)),
+    TUNES(OFFLOAD_PARAM "max_in_cpu", "Most elements that stay in host memory under `nvme`", SIZE(1e9)),
+
+    TUNES("aio.block_size", "Bytes in a request", COUNT(1048576)),
+    TUNES("aio.queue_depth", "Requests in flight", COUNT(8)),
+    TUNES("aio.intra_op_parallelism", "Queues side by side", COUNT(1)),
+    TUNES("aio.single_submit", "Submits requests one by one", BOOL(0)),
+    TUNES("aio.overlap_events", "Submits without awaiting earlier requests", BOOL(1)),
+    IDLE("aio.use_gds", "data on a drive passes through host memory", BOOL(0)),
+    IGNORED("aio.thread_count", "DeepSpeed no longer reads it; its successor is aio.intra_op_parallelism"),
+
+    IDLE("activation_checkpointing.partition_activations", for_model_code, BOOL(0)),
+    IDLE("activation_checkpointing.cpu_checkpointing", for_model_code, BOOL(0)),
+    IDLE("activation_checkpointing.contiguous_memory_optimization", for_model_code, BOOL(0)),
+    IDLE("activation_checkpointing.number_checkpoints", for_model_code, SIZE(NONE)),
+    IDLE("activation_checkpointing.synchronize_checkpoint_boundary", for_model_code, BOOL(0)),
+    IDLE("activation_checkpointing.profile", for_model_code, BOOL(0)),
+
+    PLANNED("pipeline.stages", "Must divide the ranks", COUNT(1), INTO(pipe_stages)),
+    TUNES("pipeline.schedule", "The order of micro-batches", CHOICE(1, "gpipe|1f1b=OneF1B|interleaved|zero-bubble")),
+    TUNES("pipeline.partition", "`best`, `uniform`, `parameters`, `time`, `manual` or `type:REGEX`", TEXT("best")),
+    TUNES("pipeline.balance", "Layers in each stage, for `manual`", NUMBERS(NONE, 1, INFINITY)),
+    TUNES("pipeline.activation_checkpoint_interval", "Recomputes in runs of this many layers", SIZE(0)),
+    IDLE("pipeline.pipe_partitioned", for_tensor_parallelism, ANY),
+    IDLE("pipeline.grad_partitioned", for_tensor_parallelism, ANY),
+    IDLE("pipeline.use_reentrant", "it picks one of PyTorch's implementations", ANY),
+    IGNORED("pipeline.seed_layers", meaningless),
+
+    TUNES("checkpoint.tag_validation", "If ranks give different tags", CHOICE(1, "Ignore|Warn|Fail")),
+    TUNES("checkpoint.use_node_local_storage", "Each node saves to its own drive", BOOL(0)),
+    IDLE("checkpoint.load_universal", "it picks one of DeepSpeed's file formats", ANY),
+    IDLE("checkpoint.parallel_write", "it tunes DeepSpeed's writer", ANY),
+    IDLE("checkpoint.checkpoint_serialization", "it tunes DeepSpeed's writer", ANY),
+    IDLE("checkpoint.writer", "it tunes DeepSpeed's writer", ANY),
+    PLANNED("tensorboard.enabled", "Writes event files", BOOL(0)),
+    TUNES("tensorboard.output_path", "Their folder", TEXT("")),
+    TUNES("tensorboard.job_name", "Their subfolder", TEXT("DeepSpeedJobName")),
+    PLANNED("csv_monitor.enabled", "Writes a CSV file for each series", BOOL(0)),
+    TUNES("csv_monitor.output_path", "Their folder", TEXT("")),
+    TUNES("csv_monitor.job_name", "Their subfolder", TEXT("DeepSpeedJobName")),
+
+    USED("elasticity.enabled", "Chooses the batch sizes, for the most rank counts", BOOL(0), SOURCE),
+    USED("elasticity.max_train_batch_size", "Required", INT(NONE, 1, LARGEST_BATCH), SOURCE),
+    USED("elasticity.micro_batch_sizes", "Required", NUMBERS(NONE, 1, LARGEST_BATCH), SOURCE),
+    USED("elasticity.min_gpus", "Fewest ranks", COUNT(1), SOURCE),
+    USED("elasticity.max_gpus", "Most ranks", COUNT(10000), SOURCE),
+    USED("elasticity.prefer_larger_batch", "Breaks ties", BOOL(1), SOURCE),
+    USED("elasticity.version", "0.2 counts whole nodes, and has a fallback", NUMBER(0.2, 0.1, 0.2), SOURCE),
+    USED("elasticity.num_gpus_per_node", "For version 0.2", INT(1, 1, LARGEST_BATCH), SOURCE),
+    USED("elasticity.ignore_non_elastic_batch_info", "Lets the batch keys stay in the file", BOOL(0), SOURCE),
+    IDLE("elasticity.min_time", "it is advice for a cluster's scheduler", ANY),
+    REFUSED("elasticity.model_parallel_size", "there is no tensor parallelism", COUNT(1)),
+
+    USED("zerocast.reproducible", "The same bits at any world size, stage and bucket size", BOOL(0), INTO(reproducible)),
+    PLANNED("zerocast.transport", "`auto` and `shm` use shared memory", CHOICE(0, "auto=shm|nccl|mpi")),
+    USED("zerocast.timeout_s", "Silence after which a rank counts as lost; if absent the world's, 10", NUMBER(NONE, 0.01, 1e9), INTO(timeout_s)),
+    USED("zerocast.op_timeout_s", "Limit on any one wait; if absent the world's, 600", NUMBER(NONE, 0.01, 1e9), INTO(op_timeout_s)),
+    USED("zerocast.memory_limit", "Bytes, or a size such as `\"2GiB\"`, that an engine may take on a rank; 0 is no limit", SIZE(0), INTO(memory_limit)),
+    USED("zerocast.shortcuts", "Lets the ranks of a node share one copy of the weights, so that nothing is gathered", BOOL(1), INTO(shortcuts)),
+    USED("zerocast.bucket_buffers", "Buckets that may be filling or on their way at once", INT(4, 1, 1024), INTO(bucket_buffers)),
+    USED("zerocast.max_skipped_steps", "Skips in a row, that no smaller loss scale can cure, which end the run", COUNT(20), INTO(scaler.max_skipped)),
+    USED("zerocast.prefetch_depth", "Most units gathered ahead of use", SIZE(8), INTO(prefetch_depth)),
+    USED("zerocast.reshard_after_forward", "If false, a unit stays gathered until the update", BOOL(1), INTO(reshard_after_forward)),
+    USED("zerocast.unit_policy", "Joins the host's units: not at all, into one, up to a size, by numbered block, or by its function", CHOICE(0, "host|none|size|block|custom"), INTO(unit_rule)),
+    USED("zerocast.unit_min_parameters", "For the policy `size`", COUNT(1e5), INTO(unit_min_elements)),
+    USED("zerocast.hidden_size", "The model's width, from which `\"auto\"` sizes follow", INT(NONE, 1, 1e9), SOURCE),
+    USED("zerocast.loss_scaler.type", "Whose rules a dynamic fp16 scale follows", CHOICE(0, "deepspeed|fairscale"), INTO(scaler.kind)),
+    USED("zerocast.loss_scaler.init_scale", "FairScale's first scale", POSITIVE(65536), INTO(scaler.initial_scale)),
+    USED("zerocast.loss_scaler.growth_factor", "After clean steps", NUMBER(2, 1, INFINITY), .flags = ZC_ABOVE_MIN, INTO(scaler.growth)),
+    USED("zerocast.loss_scaler.backoff_factor", "After an overflow", FRACTION(0.5), INTO(scaler.backoff)),
+    USED("zerocast.loss_scaler.growth_interval", "Clean steps until it grows", COUNT(2000), INTO(scaler.growth_interval)),
+    PLANNED("zerocast.recompute.strategy", "Which layers are computed again in backward", CHOICE(0, "none|uniform|selective|adaptive")),
+    TUNES("zerocast.recompute.ratio", "Their share", NUMBER(0.5, 0, 1)),
+    TUNES("zerocast.recompute.every_n_layers", "Their spacing", COUNT(NONE)),
+    TUNES("zerocast.recompute.offload", "Keeps their inputs in host memory", BOOL(0)),
+    PLANNED("zerocast.compress_gradients", "Sends only the largest gradients; lossy", BOOL(0)),
+
+    REFUSED("amp", "Apex is not used; fp16.enabled gives mixed precision", SWITCHED),
+    REFUSED("torch_autocast", "the engine sets no autocast; bf16.enabled gives mixed precision", SWITCHED),
+    REFUSED("msamp", "there is no fp8", SWITCHED),
+    REFUSED("compression_training", "there is no pruning or quantisation of the model", SWITCHED),
+    REFUSED("quantize_training", "there is no quantisation of the model", SWITCHED),
+    REFUSED("weight_quantization", "there is no quantisation of the model", ANY),
+    REFUSED("eigenvalue", "there is no quantisation of the model", SWITCHED),
+    REFUSED("sparse_attention", "there are no attention kernels for a host's model", ANY),
+    REFUSED("progressive_layer_drop", "no layers are dropped", SWITCHED),
+    REFUSED("curriculum_learning", "the engine does not schedule data", SWITCHED),
+    REFUSED("data_efficiency", "the engine does not schedule data", SWITCHED),
+    REFUSED("hybrid_engine", "there are no inference kernels", SWITCHED),
+    REFUSED("autotuning", "there are no trial runs; `zerocast plan` says what fits", SWITCHED),
+    REFUSED("tensor_parallel", "there is no tensor parallelism", ANY, .words = "tp_size"),
+    REFUSED("expert_parallel", "there is no expert parallelism", SWITCHED),
+    REFUSED("sequence_parallel_size", "there is no sequence parallelism", COUNT(1)),
+    IDLE("data_parallel_size", for_tensor_parallelism, ANY),
+    IDLE("seq_parallel_communication_data_type", for_tensor_parallelism, ANY),
+    IDLE("use_data_before_expert_parallelism", "it matters with expert parallelism only", ANY),
+    IDLE("disable_allgather", one_gather, ANY),
+    IDLE("dataloader_drop_last", "the host loads the data", BOOL(0)),
+    IDLE("vocabulary_size", "it tunes sparse gradients", ANY),
+    IDLE("compile", "compiling a model is the host's choice", ANY),
+    IDLE("graph_harvesting", "it picks one of DeepSpeed's implementations", ANY),
+    IDLE("nebula", "it tunes DeepSpeed's writer", SWITCHED),
+    IDLE("datastates_ckpt", "it tunes DeepSpeed's writer", ANY),
+    IDLE("wandb", no_service, SWITCHED),
+    IDLE("comet", no_service, SWITCHED),
+    IDLE("flops_profiler", no_debugging, SWITCHED),
+    IDLE("comms_logger", no_debugging, SWITCHED),
+    IDLE("timers", no_debugging, ANY),
+    IDLE("dump_state", no_debugging, ANY),
+    IDLE("memory_breakdown", no_debugging, ANY),
+    IDLE("log_level", no_debugging, ANY),
+    IGNORED("_comment", "it is a comment"),
+    IGNORED("cuda_visible_devices", "DeepSpeed does not read it either; set CUDA_VISIBLE_DEVICES"),
+    IGNORED("comms_config", "DeepSpeed does not read it either; the nearest key is comms_logger"),
+    IGNORED("monitor_config", "DeepSpeed does not read it either; the nearest key is tensorboard"),
+
+    USED("fsdp.auto_wrap_policy", "`zerocast.unit_policy`; the section itself means stage 3", CHOICE(1, "None|SizeBased|TransformerBased|CustomFunction"), FAIRSCALE),
+    USED("fsdp.min_num_params", "`zerocast.unit_min_parameters`", COUNT(1e5), FAIRSCALE),
+    USED("fsdp.mixed_precision", "fp16, unless `compute_dtype` says otherwise", BOOL(0), FAIRSCALE),
+    USED("fsdp.compute_dtype", "The model's type", CHOICE(NONE, DTYPES), FAIRSCALE),
+    USED("fsdp.bucket_cap_mb", "`reduce_bucket_size`, in MiB", AMOUNT(25), FAIRSCALE),
+    USED("fsdp.reshard_after_forward", "`zerocast.reshard_after_forward`", BOOL(1), FAIRSCALE),
+    USED("fsdp.move_params_to_cpu", "Offloads parameters and optimizer to `cpu`", BOOL(0), FAIRSCALE),
+    USED("fsdp.move_grads_to_cpu", "Offloads the optimizer to `cpu`", BOOL(0), FAIRSCALE),
+    IDLE("fsdp.buffer_dtype", "a model's buffers stay with the host", CHOICE(NONE, DTYPES), FAIRSCALE),
+    IDLE("fsdp.wrapper_cls", "nothing is wrapped", TEXT(NULL), FAIRSCALE),
+    IDLE("fsdp.flatten_parameters", "a unit is always flat", BOOL(1), FAIRSCALE),
+    USED("oss.optimizer", "`optimizer.type`, with PyTorch's defaults; required", CHOICE(NONE, "Adam|AdamW|SGD|Adagrad|Lion|Lamb"), FAIRSCALE),
+    USED("oss.partition_optimizer", "Stage 1, unless there is an `fsdp` section", BOOL(1), FAIRSCALE),
+    USED("oss.compress_gradients", "`zerocast.compress_gradients`", BOOL(0), FAIRSCALE),
+    USED("oss.gradient_compression", "With that switch, `fp16` or `bf16` is a communication type; any other name is top-k", TEXT(NULL), FAIRSCALE),
+    IDLE("oss.broadcast_buffers", "a model's buffers stay with the host", BOOL(1), FAIRSCALE),
+    IDLE("oss.gradient_predivide_factor", averaged, POSITIVE(1), FAIRSCALE),
+    IDLE("oss.gradient_postdivide_factor", averaged, POSITIVE(1), FAIRSCALE),
+    USED("sharded_grad_scaler.enabled", "Without it, fp16 runs at a fixed scale of 1", BOOL(1), FAIRSCALE),
+    USED("sharded_grad_scaler.init_scale", "As in `zerocast.loss_scaler`", POSITIVE(65536), FAIRSCALE),
+    USED("sharded_grad_scaler.growth_factor", "As in `zerocast.loss_scaler`", NUMBER(2, 1, INFINITY), .flags = ZC_ABOVE_MIN, FAIRSCALE),
+    USED("sharded_grad_scaler.backoff_factor", "As in `zerocast.loss_scaler`", FRACTION(0.5), FAIRSCALE),
+    USED("sharded_grad_scaler.growth_interval", "As in `zerocast.loss_scaler`", COUNT(2000), FAIRSCALE),
+    USED("activation_checkpointing.strategy", "`zerocast.recompute.strategy`", CHOICE(0, "None|Uniform|Selective|Adaptive"), FAIRSCALE),
+    USED("activation_checkpointing.use_gradient_checkpointing", "Makes the strategy `None` uniform", BOOL(0), FAIRSCALE),
+    USED("activation_checkpointing.checkpoint_ratio", "`zerocast.recompute.ratio`", NUMBER(0.5, 0, 1), FAIRSCALE),
+    USED("activation_checkpointing.checkpoint_every_n_layers", "`zerocast.recompute.every_n_layers`", COUNT(NONE), FAIRSCALE),
+    USED("activation_checkpointing.offload_to_cpu", "`zerocast.recompute.offload`", BOOL(0), FAIRSCALE),
+    USED("pipeline_parallelism.stages", "`pipeline.stages`; required", COUNT(NONE), FAIRSCALE),
+    USED("pipeline_parallelism.micro_batch_size", "Samples in a micro-batch", INT(1, 1, LARGEST_BATCH), FAIRSCALE),
+    USED("pipeline_parallelism.balance_mode", "`pipeline.partition`", CHOICE(0, "Auto|Manual|Parameters|Time"), FAIRSCALE),
+    USED("pipeline_parallelism.balance", "`pipeline.balance`, which `Manual` needs", NUMBERS(NONE, 1, INFINITY), FAIRSCALE),
+    USED("pipeline_parallelism.schedule", "`pipeline.schedule`", CHOICE(0, "GPipe|OneF1B=1f1b|Interleaved"), FAIRSCALE),
+    USED("pipeline_parallelism.checkpoint_activation", "Recomputes every layer", BOOL(0), FAIRSCALE),
+    IDLE("pipeline_parallelism.distributed_backend", "the device decides the transport", TEXT(NULL), FAIRSCALE),
+    USED("memory_optimization.cpu_offloading", "Both of the next two", BOOL(0), FAIRSCALE),
+    USED("memory_optimization.parameter_offloading", "Offloads parameters to `cpu`", BOOL(0), FAIRSCALE),
+    USED("memory_optimization.optimizer_offloading", "Offloads the optimizer to `cpu`", BOOL(0), FAIRSCALE),
+    USED("memory_optimization.gradient_compression", "`zerocast.compress_gradients`", BOOL(0), FAIRSCALE),
+    IDLE("memory_optimization.memory_defragmentation", "memory is reserved once, and does not fragment", BOOL(0), FAIRSCALE),
+    IDLE("memory_optimization.lazy_parameter_init", "a rank only ever initialises its own shard", BOOL(0), FAIRSCALE),
+
+    USED("stage", "`zero_optimization.stage`", INT(1, 1, 3), TRUSTFORMERS),
+    USED("bucket_size_mb", "In MiB; the smaller of this and the next is the bucket size", POSITIVE(25), TRUSTFORMERS),
+    USED("reduce_bucket_size", "In elements", SIZE(5e8), TRUSTFORMERS),
+    USED("overlap_comm", "`zero_optimization.overlap_comm`", BOOL(1), TRUSTFORMERS),
+    USED("pin_memory", "`pin_memory` of both offload sections", BOOL(1), TRUSTFORMERS),
+    USED("gradient_compression", "`zerocast.compress_gradients`", BOOL(0), TRUSTFORMERS),
+    USED("prefetch_depth", "`zerocast.prefetch_depth`", SIZE(2), TRUSTFORMERS),
+    USED("max_memory_usage_mb", "`stage3_max_live_parameters`, in MiB", POSITIVE(1024), TRUSTFORMERS),
+};
+/* clang-format on */
+const size_t zc_key_count = ZC_COUNT_OF(zc_keys);
+
+#define UNPREFIXED(name) {ZERO name, ZERO "stage3_" name}
+
+const zc_alias zc_aliases[] = {
+    {"bfloat16", "bf16"},
+    {OPT "adamw_mode", OPT "adam_w_mode"},
+    UNPREFIXED("prefetch_bucket_size"),
+    UNPREFIXED("max_live_parameters"),
+    UNPREFIXED("max_reuse_distance"),
+    UNPREFIXED("param_persistence_threshold"),
+    UNPREFIXED("model_persistence_threshold"),
+    UNPREFIXED("gather_16bit_weights_on_model_save"),
+    UNPREFIXED("module_granularity_threshold"),
+    UNPREFIXED("use_all_reduce_for_fetch_params"),
+    UNPREFIXED("allgather_sequential"),
+    {ZERO "stage3_gather_fp16_weights_on_model_save", ZERO "stage3_gather_16bit_weights_on_model_save"},
+    {ZERO "cpu_offload_params", ZERO "cpu_offload_param"},
+    {ZERO "cpu_offload_pin_memory", ZERO "cpu_offload_use_pin_memory"},
+};
+const size_t zc_alias_count = ZC_COUNT_OF(zc_aliases);

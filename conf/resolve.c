@@ -1,0 +1,106 @@
+/* Runs the steps of resolving, and says what came of them. */
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "conf/draft.h"
+
+static void store(const zc_key *key, const zc_entry *entry, zc_settings *settings) {
+    void *field = (char *)settings + key->field - 1;
+    if (key->type == ZC_KEY_BOOL)
+        *(bool *)field = entry->number != 0;
+    else if (key->type == ZC_KEY_INT)
+        *(int64_t *)field = entry->number < 0x1p63 ? (int64_t)entry->number : INT64_MAX;
+    else if (key->type == ZC_KEY_NUMBER)
+        *(double *)field = entry->number;
+    else if (key->type == ZC_KEY_NUMBERS)
+        *(zc_list *)field = entry->list;
+    else
+        *(unsigned *)field = (unsigned)entry->number;
+}
+
+static zc_status report_errors(const zc_resolved *draft) {
+    if (draft->errors.failed || draft->warnings.failed)
+        return ZC_NO_MEMORY();
+    if (!draft->error_count)
+        return ZC_OK;
+    const char *lines = zc_text_string(&draft->errors);
+    int shown = 0;
+    size_t length = 0;
+    for (; lines[length] && length + strcspn(lines + length, "\n") < ZC_ERROR_MAX - 64; shown++)
+        length += strcspn(lines + length, "\n") + 1;
+    zc_set_error("%.*s", (int)length - 1, lines);
+    if (shown < draft->error_count)
+        zc_set_error("%s\nand %d more faults", zc_last_error(), draft->error_count - shown);
+    return ZC_ERR_INPUT;
+}
+
+zc_status zc_config_resolve(const zc_config *config, zc_job job, zc_resolved **out) {
+    zc_resolved *draft = calloc(1, sizeof *draft + zc_key_count * sizeof draft->entries[0]);
+    if (!draft)
+        return ZC_NO_MEMORY();
+    draft->config = config;
+    draft->job = job;
+    draft->dialect = zc_dialect_of(config);
+    for (size_t i = 0; i < zc_key_count; i++)
+        zc_draft_reset(draft, &zc_keys[i]);
+    zc_draft_read(draft, config->root->first, ZC_FROM_FILE);
+    zc_draft_read(draft, config->overrides, ZC_FROM_OVERRIDE);
+    zc_draft_read(draft, config->suggestions, ZC_FROM_HOST);
+    zc_draft_translate(draft);
+    zc_draft_apply_rules(draft);
+    for (size_t i = 0; i < zc_key_count; i++)
+        if (zc_keys[i].field && zc_draft_applies(draft, &zc_keys[i]))
+            store(&zc_keys[i], &draft->entries[i], &draft->settings);
+    draft->settings.dtype = zc_draft_dtype(draft);
+    if (draft->warning_count > ZC_MAX_REMARKS)
+        zc_text_printf(&draft->warnings, "and %d more warnings\n", draft->warning_count - ZC_MAX_REMARKS);
+    zc_status status = report_errors(draft);
+    if (status != ZC_OK)
+        zc_resolved_destroy(&draft);
+    *out = draft;
+    return status;
+}
+
+void zc_resolved_destroy(zc_resolved **resolved) {
+    if (!*resolved)
+        return;
+    zc_text_free(&(*resolved)->errors);
+    zc_text_free(&(*resolved)->warnings);
+    free(*resolved);
+    *resolved = NULL;
+}
+
+bool zc_resolved_changes(const zc_resolved *resolved, const zc_key *key) {
+    const zc_entry *entry = &resolved->entries[key - zc_keys];
+    if (entry->origin < ZC_FROM_RULE || key->type == ZC_KEY_ANY)
+        return entry->origin >= ZC_FROM_RULE && entry->number != 0;
+    if (key->type == ZC_KEY_TEXT)
+        return !key->words || strcmp(entry->text, key->words) != 0;
+    return entry->number != key->fallback;
+}
+
+zc_status zc_resolved_check_runnable(const zc_resolved *resolved) {
+    zc_text refusals = {0};
+    for (const zc_key *key = zc_keys; key < zc_keys + zc_key_count; key++) {
+        if (key->fate != ZC_PLANNED || !zc_resolved_changes(resolved, key))
+            continue;
+        zc_text_printf(&refusals, "%sZerocast %s cannot run %s = ", refusals.length ? "\n" : "", zc_version(), key->path);
+        zc_resolved_append_value(resolved, key, &refusals);
+        zc_text_printf(&refusals, " (");
+        zc_resolved_append_origin(resolved, key, &refusals);
+        zc_text_printf(&refusals, "); remove it");
+    }
+    zc_status status = refusals.length ? ZC_FAIL(ZC_ERR_INPUT, "%s", zc_text_string(&refusals)) : ZC_OK;
+    zc_text_free(&refusals);
+    return status;
+}
+
+void zc_resolved_log(const zc_resolved *resolved) {
+    for (const char *line = zc_text_string(&resolved->warnings); *line; line += strcspn(line, "\n") + 1)
+        zc_log("warning: %.*s", (int)strcspn(line, "\n"), line);
+    for (const zc_key *key = zc_keys; key < zc_keys + zc_key_count; key++)
+        if (key->fate == ZC_NO_EFFECT && resolved->entries[key - zc_keys].origin >= ZC_FROM_FILE &&
+            zc_resolved_changes(resolved, key))
+            zc_log("note: %s is without effect here: %s", key->path, key->doc);
+}
