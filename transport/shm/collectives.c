@@ -17,7 +17,7 @@ typedef struct dance {
 } dance;
 
 static void stage_piece(const dance *d, size_t first, size_t count) {
-    if (d->notices[d->me].region != ZC_STAGED)
+    if (d->notices[d->me].region != ZC_STAGED || !count)
         return;
     char *staging = zc_board_staging(d->shm, d->shm->interface.rank);
     for (size_t part = 0; part < d->parts; part++)

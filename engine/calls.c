@@ -1,0 +1,106 @@
+/* Turns the host's calls into messages, and waits for the replies under a deadline. */
+#include <math.h>
+#include <stdio.h>
+
+#include "base/machine.h"
+#include "base/numbers.h"
+#include "engine/world.h"
+
+/* Seconds. A wait is summed from slices, so that time spent suspended counts as one slice at most. */
+#define SLICE_S 0.25
+#define FULL_MAILBOX_PAUSE_S 0.001
+
+zc_status zc_call_claim(zc_world *world, const char *name) {
+    const char *running = NULL;
+    if (!atomic_compare_exchange_strong(&world->call, &running, name))
+        return ZC_FAIL(ZC_ERR_USAGE, "%s was called during %s; a world takes one call at a time", name, running);
+    world->waited = 0;
+    return ZC_OK;
+}
+
+zc_status zc_call_begin(zc_world *world, const char *name) {
+    ZC_TRY(zc_call_claim(world, name));
+    return zc_fault_raised(&world->fault) ? zc_call_end(world, ZC_OK) : ZC_OK;
+}
+
+void zc_call_halt(zc_world *world) {
+    zc_loop_stop(world->work);
+    world->device->stream_drain(world->stream);
+}
+
+zc_status zc_call_end(zc_world *world, zc_status status) {
+    if (zc_fault_raised(&world->fault))
+        zc_call_halt(world);
+    status = status == ZC_OK ? zc_fault_check(&world->fault) : status;
+    world->call = NULL;
+    return status;
+}
+
+bool zc_read_replies(zc_world *world) {
+    bool any = false;
+    for (zc_message reply; zc_channel_receive(zc_loop_channel(world->work), NULL, &reply); any = true) {
+        if (reply.type == ZC_MSG_GRANT)
+            zc_engine_take_grant(world->engines[reply.arg[0]], (int)reply.arg[1], zc_arg_pointer(reply.arg[2]));
+        else if (reply.type == ZC_MSG_CREDIT)
+            zc_engine_take_credit(world->engines[reply.arg[0]], (int)reply.arg[1], zc_arg_pointer(reply.arg[2]));
+        else
+            world->done = true;
+        world->waited = 0;
+    }
+    return any;
+}
+
+static void report_overdue(zc_world *world) {
+    char sentence[ZC_FAULT_MAX / 4];
+    zc_message *message = ZC_MESSAGE(OVERDUE, ZC_TO_SUPERVISOR, 0);
+    message->bytes = sentence;
+    message->size = (size_t)snprintf(sentence, sizeof sentence, "rank %d waited %g s (zerocast.op_timeout_s) in %s",
+                                     world->place.rank, world->place.op_timeout_s, world->call);
+    world->overdue = zc_channel_send(zc_loop_channel(world->watch), NULL, message);
+}
+
+static zc_status await_within(zc_world *world, double slice) {
+    ZC_TRY(zc_fault_check(&world->fault));
+    if (zc_read_replies(world))
+        return ZC_OK;
+    if (world->waited >= world->place.op_timeout_s && !world->overdue)
+        report_overdue(world);
+    double start = zc_now();
+    zc_channel_await(zc_loop_channel(world->work), world->fault.bell, slice);
+    world->waited += fmin(zc_now() - start, 2 * SLICE_S);
+    return ZC_OK;
+}
+
+zc_status zc_await_reply(zc_world *world) {
+    return await_within(world, fmin(SLICE_S, world->place.op_timeout_s));
+}
+
+zc_status zc_tell(zc_world *world, const zc_message *message) {
+    while (!zc_channel_send(zc_loop_channel(world->work), NULL, message))
+        ZC_TRY(await_within(world, FULL_MAILBOX_PAUSE_S));
+    return ZC_OK;
+}
+
+zc_status zc_ask(zc_world *world, const zc_message *message) {
+    ZC_TRY(zc_fault_check(&world->fault));
+    world->done = false;
+    ZC_TRY(zc_tell(world, message));
+    while (!world->done) {
+        zc_status status = zc_await_reply(world);
+        if (status != ZC_OK) {
+            zc_call_halt(world); /* the message may point into the caller's frame */
+            return status;
+        }
+    }
+    return ZC_OK;
+}
+
+zc_status zc_meet(zc_world *world, zc_task task, uint64_t signature, zc_errand errand) {
+    zc_message proposal = zc_proposal(task, 0, ZC_TO_SEQUENCER, 0, signature, zc_pointer_arg(&errand));
+    return zc_ask(world, &proposal);
+}
+
+zc_status zc_meet_for(zc_world *world, zc_task task, zc_collective collective) {
+    uint64_t signature = zc_mix(zc_mix(collective.count, collective.dtype), collective.op);
+    return zc_meet(world, task, zc_mix(signature, (uint64_t)collective.root), (zc_errand){.collective = &collective});
+}

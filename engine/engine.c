@@ -1,0 +1,190 @@
+/* Making, describing and destroying an engine. */
+#include "engine/engine.h"
+
+#include <stdlib.h>
+
+#include "base/numbers.h"
+#include "conf/config.h"
+#include "plan/memory.h"
+
+static zc_status resolve_config(zc_engine *engine, const zc_config *config) {
+    const zc_model *model = engine->model;
+    zc_job job = {.ranks = engine->world->place.world_size,
+                  .custom_optimizer = model->optimizer != NULL,
+                  .groups = model->group_count};
+    for (int group = 0; group < model->group_count; group++)
+        job.own_rates |= model->groups[group].lr >= 0;
+    zc_resolved *resolved;
+    ZC_TRY(zc_config_resolve(config, job, &resolved));
+    engine->settings = resolved->settings;
+    zc_resolved_append_json(resolved, 0, &engine->config);
+    if (engine->world->place.rank == 0)
+        zc_resolved_log(resolved);
+    zc_status status = zc_resolved_check_runnable(resolved);
+    zc_resolved_destroy(&resolved);
+    return engine->config.failed ? ZC_NO_MEMORY() : status;
+}
+
+static zc_status make_ledger(zc_engine *engine) {
+    zc_ledger *ledger = &engine->ledger;
+    size_t buckets = (size_t)engine->plan->bucket_count;
+    ledger->merged_bytes = buckets * sizeof *ledger->order + (size_t)engine->model->tensor_count;
+    ledger->order = calloc(1, ledger->merged_bytes);
+    ledger->rates = calloc((size_t)engine->model->group_count, sizeof *ledger->rates);
+    if (!ledger->order || !ledger->rates)
+        return ZC_NO_MEMORY();
+    ledger->has_gradient = (uint8_t *)(ledger->order + buckets);
+    return ZC_OK;
+}
+
+/* All that a rank can do alone. */
+static zc_status prepare(zc_engine *engine, const zc_config *config, const zc_model *model) {
+    zc_world *world = engine->world;
+    int slot = 0;
+    while (slot < ZC_MAX_ENGINES && world->engines[slot])
+        slot++;
+    if (slot == ZC_MAX_ENGINES)
+        return ZC_FAIL(ZC_ERR_USAGE, "a world has at most %d engines at a time", ZC_MAX_ENGINES);
+    ZC_TRY(zc_model_copy(model, &engine->model));
+    ZC_TRY(resolve_config(engine, config));
+    ZC_TRY(zc_plan_new(&engine->settings, engine->model, world->comm->size, world->comm->one_memory, &engine->plan));
+    engine->rig = (zc_rig){.engine = slot,
+                           .plan = engine->plan,
+                           .device = world->device,
+                           .stream = world->stream,
+                           .comm = world->comm,
+                           .fault = &world->fault};
+    zc_text_printf(&engine->backend, "%s/%s", world->device->name, world->comm->name);
+    ZC_TRY(zc_arenas_check_fit(engine));
+    ZC_TRY(make_ledger(engine));
+    ZC_TRY(zc_holds_new(engine));
+    ZC_TRY(zc_intake_new(engine));
+    ZC_TRY(zc_param_owner_new(&engine->rig, &engine->actors[ZC_PARAM_OWNER]));
+    ZC_TRY(zc_grad_bucketer_new(&engine->rig, &engine->actors[ZC_GRAD_BUCKETER]));
+    return zc_optimizer_new(&engine->rig, &engine->actors[ZC_OPTIMIZER]);
+}
+
+static zc_status seat_actors(zc_engine *engine, bool attach) {
+    for (int role = 0; role < ZC_ROLE_COUNT; role++)
+        ZC_TRY(zc_tell(engine->world, ZC_MESSAGE(ATTACH, ZC_TO_LOOP, zc_engine_address(engine, (zc_role)role),
+                                                 attach ? zc_pointer_arg(engine->actors[role]) : 0)));
+    return ZC_OK;
+}
+
+static void adopt_timeouts(zc_world *world, const zc_settings *settings) {
+    if (settings->op_timeout_s > 0)
+        world->place.op_timeout_s = settings->op_timeout_s;
+    if (settings->timeout_s > 0)
+        zc_channel_send(zc_loop_channel(world->watch), NULL,
+                        ZC_MESSAGE(SET_TIMEOUT, ZC_TO_SUPERVISOR, zc_double_bits(settings->timeout_s)));
+}
+
+static zc_status build(zc_engine *engine, const zc_config *config, const zc_model *model) {
+    zc_world *world = engine->world;
+    ZC_TRY(zc_agree_on_status(world, prepare(engine, config, model)));
+    ZC_TRY(zc_agree_on_plan(engine));
+    ZC_TRY(zc_agree_on_status(world, zc_arenas_reserve(engine)));
+    zc_arenas_initialize(engine);
+    world->engines[engine->rig.engine] = engine;
+    engine->attached = true;
+    ZC_TRY(seat_actors(engine, true));
+    ZC_TRY(zc_ask(world, ZC_MESSAGE(START, zc_engine_address(engine, ZC_OPTIMIZER), zc_pointer_arg(&engine->ledger))));
+    adopt_timeouts(world, &engine->settings);
+    return ZC_OK;
+}
+
+static zc_status retire_actors(zc_engine *engine) {
+    zc_world *world = engine->world;
+    ZC_TRY(zc_meet(world, ZC_TASK_DESTROY_ENGINE, (uint64_t)engine->rig.engine, (zc_errand){0}));
+    ZC_TRY(seat_actors(engine, false));
+    return zc_ask(world, ZC_MESSAGE(DONE, ZC_TO_LOOP, 0));
+}
+
+zc_status zc_engine_end(zc_engine *engine) {
+    zc_world *world = engine->world;
+    zc_status status = engine->attached ? retire_actors(engine) : ZC_OK;
+    if (zc_fault_raised(&world->fault))
+        zc_call_halt(world);
+    if (engine->attached)
+        world->engines[engine->rig.engine] = NULL;
+    for (int role = 0; role < ZC_ROLE_COUNT; role++)
+        if (engine->actors[role])
+            engine->actors[role]->destroy(engine->actors[role]);
+    zc_intake_free(engine);
+    zc_holds_free(engine);
+    zc_arenas_release(engine);
+    free(engine->ledger.order);
+    free(engine->ledger.rates);
+    zc_plan_destroy(&engine->plan);
+    zc_text_free(&engine->config);
+    zc_text_free(&engine->backend);
+    zc_model_destroy(&engine->model);
+    free(engine);
+    return status;
+}
+
+zc_status zc_engine_new(zc_world *world, const zc_config *config, const zc_model *model, zc_engine **out) {
+    ZC_NEED(world);
+    ZC_NEED(config);
+    ZC_NEED(model);
+    ZC_NEED(out);
+    *out = NULL;
+    ZC_TRY(zc_call_begin(world, __func__));
+    zc_engine *engine = calloc(1, sizeof *engine);
+    if (!engine)
+        return zc_call_end(world, zc_agree_on_status(world, ZC_NO_MEMORY()));
+    engine->world = world;
+    zc_status status = build(engine, config, model);
+    if (status == ZC_OK)
+        *out = engine;
+    else
+        zc_engine_end(engine);
+    /* A fault that comes after success is for the next call to report. */
+    world->call = NULL;
+    return status;
+}
+
+zc_status zc_engine_destroy(zc_engine **handle) {
+    ZC_NEED(handle);
+    if (!*handle)
+        return ZC_OK;
+    zc_world *world = (*handle)->world;
+    ZC_TRY(zc_call_claim(world, __func__));
+    zc_status status = zc_engine_end(*handle);
+    *handle = NULL;
+    return zc_call_end(world, status);
+}
+
+zc_status zc_engine_describe(const zc_engine *engine, zc_engine_info *info) {
+    ZC_NEED(engine);
+    ZC_NEED(info);
+    const zc_settings *settings = &engine->settings;
+    zc_engine_info ours = {.zero_stage = (int)settings->zero_stage,
+                           .backend = zc_text_string(&engine->backend),
+                           .config = zc_text_string(&engine->config),
+                           .dtype = settings->dtype,
+                           .grad_dtype = settings->wire_dtype,
+                           .unit_count = engine->model->unit_count,
+                           .tensor_count = engine->model->tensor_count,
+                           .group_count = engine->model->group_count,
+                           .batch_size = settings->batch,
+                           .micro_batch_size = settings->micro_batch,
+                           .accumulation_steps = settings->accumulation,
+                           .reproducible = settings->reproducible,
+                           .trains = engine->plan->trains,
+                           .gathers = engine->rig.gathers,
+                           .reductions = engine->rig.reductions};
+    return zc_struct_write(info, &ours, sizeof ours, "zc_engine_info");
+}
+
+zc_status zc_engine_memory(const zc_engine *engine, zc_memory *memory) {
+    ZC_NEED(engine);
+    ZC_NEED(memory);
+    zc_footprint footprint = zc_plan_footprint(engine->plan);
+    zc_memory ours = {.parameters = footprint.by_kind[ZC_KIND_PARAMETERS],
+                      .gradients = footprint.by_kind[ZC_KIND_GRADIENTS],
+                      .optimizer = footprint.by_kind[ZC_KIND_OPTIMIZER],
+                      .buffers = footprint.by_kind[ZC_KIND_BUFFERS],
+                      .saved = footprint.saved};
+    return zc_struct_write(memory, &ours, sizeof ours, "zc_memory");
+}

@@ -1,0 +1,62 @@
+/* An engine, as the host's thread sees it. */
+#pragma once
+
+#include "actors/rig.h"
+#include "base/text.h"
+#include "engine/world.h"
+
+typedef struct zc_holds zc_holds;
+typedef struct zc_intake zc_intake;
+
+struct zc_engine {
+    zc_world *world;
+    zc_model *model;
+    zc_settings settings;
+    zc_text config, backend;
+    zc_plan *plan;
+    zc_rig rig;
+    zc_actor *actors[ZC_ROLE_COUNT];
+    bool attached;
+    zc_ledger ledger;
+    zc_holds *holds;
+    zc_intake *intake;
+    int64_t micro_batches; /* ended in this window */
+};
+
+static inline uint32_t zc_engine_address(const zc_engine *engine, zc_role role) {
+    return zc_address(engine->rig.engine, role);
+}
+
+static inline bool zc_engine_window_ends(const zc_engine *engine) {
+    return !engine->settings.managed_accumulation || engine->micro_batches + 1 == engine->settings.accumulation;
+}
+
+zc_status zc_engine_check_tensor(const zc_engine *engine, int tensor);
+zc_status zc_engine_check_trains(const zc_engine *engine);
+
+/* agreement.c. Collective: one rank's failure becomes an error on all, and leaves the world usable. */
+zc_status zc_agree_on_status(zc_world *world, zc_status mine);
+zc_status zc_agree_on_plan(const zc_engine *engine);
+
+/* arenas.c */
+zc_status zc_arenas_check_fit(const zc_engine *engine);
+/* Collective; only this rank's own shortage may differ between ranks. */
+zc_status zc_arenas_reserve(zc_engine *engine);
+void zc_arenas_initialize(const zc_engine *engine);
+void zc_arenas_release(zc_engine *engine);
+
+/* holds.c: the units that the host has acquired. */
+zc_status zc_holds_new(zc_engine *engine);
+void zc_holds_free(zc_engine *engine);
+/* Fails if the host still holds a unit. */
+zc_status zc_holds_settle(zc_engine *engine);
+
+/* intake.c: gradients on their way into buckets. */
+zc_status zc_intake_new(zc_engine *engine);
+void zc_intake_free(zc_engine *engine);
+/* Sends off every bucket that has a gradient. Fails if a gradient is open. */
+zc_status zc_intake_flush(zc_engine *engine);
+/* Around the end of a window: rank 0 offers the order that it saw, and all ranks take it. */
+void zc_intake_offer_order(const zc_engine *engine);
+void zc_intake_adopt_order(zc_engine *engine);
+void zc_intake_start_window(zc_engine *engine);

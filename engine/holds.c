@@ -1,0 +1,130 @@
+/* The host's side of the param-owner: which units it holds, and which it has been granted. */
+#include <stdlib.h>
+
+#include "engine/engine.h"
+
+enum { NONE = -1 };
+
+typedef struct gathered_unit {
+    void *granted;
+    int holds;
+} gathered_unit;
+
+struct zc_holds {
+    int *counts; /* of each of the host's units */
+    int total;
+    /* A joined unit is released only when the host turns elsewhere, since its next part is likely to follow. */
+    int lingering;
+    gathered_unit units[];
+};
+
+zc_status zc_holds_new(zc_engine *engine) {
+    zc_holds *holds = engine->holds = calloc(1, sizeof *holds + (size_t)engine->plan->unit_count * sizeof(gathered_unit));
+    if (!holds)
+        return ZC_NO_MEMORY();
+    holds->lingering = NONE;
+    holds->counts = calloc((size_t)engine->model->unit_count, sizeof *holds->counts);
+    return holds->counts ? ZC_OK : ZC_NO_MEMORY();
+}
+
+void zc_holds_free(zc_engine *engine) {
+    if (engine->holds)
+        free(engine->holds->counts);
+    free(engine->holds);
+}
+
+void zc_engine_take_grant(zc_engine *engine, int unit, void *memory) {
+    engine->holds->units[unit].granted = memory;
+}
+
+static zc_status give_back(zc_engine *engine, int unit) {
+    engine->holds->units[unit].granted = NULL;
+    return zc_tell(engine->world, ZC_MESSAGE(RELEASE, zc_engine_address(engine, ZC_PARAM_OWNER), (uint64_t)unit));
+}
+
+static zc_status end_lingering(zc_engine *engine) {
+    int unit = engine->holds->lingering;
+    engine->holds->lingering = NONE;
+    return unit == NONE ? ZC_OK : give_back(engine, unit);
+}
+
+zc_status zc_holds_settle(zc_engine *engine) {
+    for (int unit = 0; engine->holds->total; unit++)
+        if (engine->holds->counts[unit])
+            return ZC_FAIL(ZC_ERR_USAGE, "%s: unit %s is still acquired; release it first", engine->world->call,
+                           engine->model->unit_names[unit]);
+    return end_lingering(engine);
+}
+
+static zc_status check_unit(const zc_engine *engine, int unit) {
+    if (unit < 0 || unit >= engine->model->unit_count)
+        return ZC_FAIL(ZC_ERR_INPUT, "there is no unit %d; the model has %d", unit, engine->model->unit_count);
+    return ZC_OK;
+}
+
+static zc_status fetch(zc_engine *engine, int unit) {
+    zc_holds *holds = engine->holds;
+    if (holds->lingering == unit) {
+        holds->lingering = NONE;
+        return ZC_OK;
+    }
+    ZC_TRY(end_lingering(engine));
+    ZC_TRY(zc_tell(engine->world, ZC_MESSAGE(ACQUIRE, zc_engine_address(engine, ZC_PARAM_OWNER), (uint64_t)unit)));
+    while (!holds->units[unit].granted)
+        ZC_TRY(zc_await_reply(engine->world));
+    return ZC_OK;
+}
+
+static zc_status acquire(zc_engine *engine, int host_unit) {
+    ZC_TRY(check_unit(engine, host_unit));
+    zc_holds *holds = engine->holds;
+    int unit = engine->plan->unit_of[host_unit];
+    if (engine->plan->units[unit].gathered && holds->units[unit].holds == 0)
+        ZC_TRY(fetch(engine, unit));
+    holds->units[unit].holds++;
+    holds->counts[host_unit]++;
+    holds->total++;
+    return ZC_OK;
+}
+
+static zc_status release(zc_engine *engine, int host_unit) {
+    ZC_TRY(check_unit(engine, host_unit));
+    zc_holds *holds = engine->holds;
+    if (!holds->counts[host_unit])
+        return ZC_FAIL(ZC_ERR_USAGE, "zc_release: unit %s is not acquired", engine->model->unit_names[host_unit]);
+    int unit = engine->plan->unit_of[host_unit];
+    holds->counts[host_unit]--;
+    holds->total--;
+    if (--holds->units[unit].holds || !engine->plan->units[unit].gathered)
+        return ZC_OK;
+    if (!engine->plan->units[unit].joined)
+        return give_back(engine, unit);
+    ZC_TRY(end_lingering(engine));
+    holds->lingering = unit;
+    return ZC_OK;
+}
+
+zc_status zc_acquire(zc_engine *engine, int unit) {
+    ZC_NEED(engine);
+    ZC_RETURN_CALL(engine->world, acquire(engine, unit));
+}
+
+zc_status zc_release(zc_engine *engine, int unit) {
+    ZC_NEED(engine);
+    ZC_RETURN_CALL(engine->world, release(engine, unit));
+}
+
+zc_status zc_weights(zc_engine *engine, int tensor, const void **weights) {
+    ZC_NEED(engine);
+    ZC_NEED(weights);
+    ZC_TRY(zc_engine_check_tensor(engine, tensor));
+    const zc_tensor_spec *spec = &engine->model->tensors[tensor].spec;
+    if (!engine->holds->counts[spec->unit])
+        return ZC_FAIL(ZC_ERR_USAGE, "zc_weights: acquire unit %s before reading %s",
+                       engine->model->unit_names[spec->unit], spec->name);
+    const zc_bucket *bucket = zc_rig_bucket_of(&engine->rig, tensor);
+    void *base = bucket->resident ? engine->rig.arenas[ZC_ARENA_RESIDENT] : engine->holds->units[bucket->unit].granted;
+    size_t at = bucket->resident ? bucket->weights_at : bucket->gathered_at;
+    *weights = zc_element(base, engine->settings.dtype, at + engine->plan->places[tensor].at);
+    return ZC_OK;
+}

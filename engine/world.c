@@ -1,0 +1,178 @@
+/* Joining and leaving a job, and the collectives that a host may use for itself. */
+#include "engine/world.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "actors/supervisor/rendezvous.h"
+#include "actors/supervisor/supervisor.h"
+#include "base/machine.h"
+#include "base/numbers.h"
+#include "base/text.h"
+#include "cpu/device.h"
+
+/* Keeps a stray process of another job out of the rendezvous. */
+static uint64_t key_from_launcher(void) {
+    uint64_t key = 0;
+    for (const char *text = getenv("ZEROCAST_JOB_KEY"); text && *text; text++)
+        key = zc_mix(key, (unsigned char)*text);
+    return key;
+}
+
+static int watch_launcher(void) {
+    const char *text = getenv("ZEROCAST_LAUNCHER_PID");
+    long pid = text ? strtol(text, NULL, 10) : 0;
+    return pid > 0 ? zc_process_watch(pid) : -1;
+}
+
+static zc_status start_supervisor(zc_world *world, const zc_rendezvous *meeting, zc_loop_options *loop) {
+    const zc_world_options *place = &world->place;
+    ZC_TRY(zc_supervisor_new(&(zc_supervisor_options){place->rank, place->world_size, meeting->pids, world->launcher,
+                                                      place->timeout_s, &world->fault, &world->ballots},
+                             &world->supervisor));
+    loop->name = "zc-watch";
+    ZC_TRY(zc_loop_start(loop, ZC_TO_SUPERVISOR, world->supervisor, &world->watch));
+    zc_channel_send(zc_loop_channel(world->watch), NULL, ZC_MESSAGE(START, ZC_TO_SUPERVISOR, 0));
+    return ZC_OK;
+}
+
+static zc_status start_cast(zc_world *world, zc_rendezvous *meeting) {
+    const zc_world_options *place = &world->place;
+    ZC_TRY(zc_rendezvous_run(meeting, &world->network));
+    zc_loop_options loop = {.job_name = meeting->job_name,
+                            .rank = place->rank,
+                            .ranks = place->world_size,
+                            .network = &world->network,
+                            .device = world->device,
+                            .fault = &world->fault};
+    ZC_TRY(start_supervisor(world, meeting, &loop));
+    ZC_TRY(zc_shm_open(&meeting->board, place->rank, place->world_size, world->device, &world->fault, &world->comm));
+    ZC_TRY(zc_sequencer_new(world->comm, world->stream, &world->fault, &world->ballots, &world->sequencer));
+    loop.name = "zc-work";
+    ZC_TRY(zc_loop_start(&loop, ZC_TO_SEQUENCER, world->sequencer, &world->work));
+    ZC_TRY(zc_call_begin(world, "zc_world_join"));
+    return zc_call_end(world, zc_meet(world, ZC_TASK_JOIN, 0, (zc_errand){0}));
+}
+
+static zc_status join(zc_world *world, const zc_world_options *options) {
+    ZC_TRY(zc_fault_open(&world->fault));
+    ZC_TRY(zc_place_resolve(options, &world->place));
+    ZC_TRY(zc_cpu_device_new(zc_kernels_best(), world->place.threads, &world->fault, &world->device));
+    ZC_TRY(world->device->stream_new(world->device, &world->stream));
+    ZC_TRY(zc_network_open(&world->network));
+    world->network.key = key_from_launcher();
+    zc_rendezvous meeting = {.place = &world->place, .launcher = world->launcher};
+    zc_region_ticket board = {.fd = -1};
+    size_t bytes = zc_shm_board_bytes(world->place.world_size);
+    int error = world->place.rank == 0 ? zc_region_make(bytes, &board) : 0;
+    if (error)
+        return ZC_FAIL(ZC_ERR_MEMORY, "rank 0 cannot have %s of shared memory: %s", zc_bytes_label(bytes).text,
+                       strerror(error));
+    meeting.board = board;
+    zc_status status = start_cast(world, &meeting);
+    zc_region_close_ticket(&board);
+    return status;
+}
+
+static void dismantle(zc_world *world) {
+    zc_loop_stop(world->work);
+    if (world->stream)
+        world->device->stream_destroy(world->stream);
+    zc_loop_destroy(&world->work);
+    zc_loop_destroy(&world->watch);
+    if (world->sequencer)
+        world->sequencer->destroy(world->sequencer);
+    if (world->supervisor)
+        world->supervisor->destroy(world->supervisor);
+    if (world->comm)
+        world->comm->destroy(world->comm);
+    if (world->device)
+        world->device->destroy(world->device);
+    zc_network_close(&world->network);
+    zc_fault_close(&world->fault);
+    if (world->launcher >= 0)
+        close(world->launcher);
+    free((char *)world->place.address);
+    free(world);
+}
+
+zc_status zc_world_join(const zc_world_options *options, zc_world **out) {
+    ZC_NEED(out);
+    *out = NULL;
+    zc_world *world = calloc(1, sizeof *world);
+    if (!world)
+        return ZC_NO_MEMORY();
+    world->launcher = watch_launcher();
+    zc_status status = join(world, options);
+    if (status == ZC_OK) {
+        *out = world;
+        return ZC_OK;
+    }
+    zc_fault_raise(&world->fault, status, "%s", zc_last_error());
+    dismantle(world);
+    return status;
+}
+
+zc_status zc_world_leave(zc_world **handle) {
+    ZC_NEED(handle);
+    zc_world *world = *handle;
+    if (!world)
+        return ZC_OK;
+    ZC_TRY(zc_call_claim(world, __func__));
+    for (int i = 0; i < ZC_MAX_ENGINES; i++)
+        if (world->engines[i])
+            zc_engine_end(world->engines[i]);
+    zc_status status = zc_meet(world, ZC_TASK_LEAVE, 0, (zc_errand){0});
+    dismantle(world);
+    *handle = NULL;
+    return status;
+}
+
+void zc_world_abort(zc_world *world, const char *reason) {
+    if (world)
+        zc_fault_raise(&world->fault, ZC_ERR_PEER, "rank %d gave up: %s", world->place.rank,
+                       reason ? reason : "no reason given");
+}
+
+zc_status zc_world_describe(const zc_world *world, zc_world_info *info) {
+    ZC_NEED(world);
+    ZC_NEED(info);
+    const zc_world_options *place = &world->place;
+    zc_world_info ours = {.rank = place->rank,
+                          .world_size = place->world_size,
+                          .local_rank = place->local_rank,
+                          .local_size = place->local_size,
+                          .address = place->address,
+                          .port = place->port,
+                          .threads = place->threads,
+                          .dropped_messages = world->network.dropped};
+    return zc_struct_write(info, &ours, sizeof ours, "zc_world_info");
+}
+
+zc_status zc_barrier(zc_world *world) {
+    ZC_NEED(world);
+    ZC_RETURN_CALL(world, zc_meet(world, ZC_TASK_BARRIER, 0, (zc_errand){0}));
+}
+
+zc_status zc_broadcast(zc_world *world, void *data, size_t bytes, int root) {
+    ZC_NEED(world);
+    if (bytes)
+        ZC_NEED(data);
+    if (root < 0 || root >= world->place.world_size)
+        return ZC_FAIL(ZC_ERR_INPUT, "zc_broadcast: the root is %d, but the job has %d ranks", root,
+                       world->place.world_size);
+    zc_collective broadcast = {
+        .kind = ZC_BROADCAST, .send = data, .receive = data, .count = bytes, .dtype = ZC_U8, .root = root};
+    ZC_RETURN_CALL(world, zc_meet_for(world, ZC_TASK_BROADCAST, broadcast));
+}
+
+zc_status zc_all_reduce(zc_world *world, void *data, size_t count, zc_dtype dtype, zc_reduce_op op) {
+    ZC_NEED(world);
+    if (count)
+        ZC_NEED(data);
+    if ((unsigned)dtype > ZC_U8 || (unsigned)op > ZC_MAX)
+        return ZC_FAIL(ZC_ERR_INPUT, "zc_all_reduce: there is no type %d, or no operation %d", dtype, op);
+    zc_collective all_reduce = {
+        .kind = ZC_ALL_REDUCE, .send = data, .receive = data, .count = count, .dtype = dtype, .op = op};
+    ZC_RETURN_CALL(world, zc_meet_for(world, ZC_TASK_ALL_REDUCE, all_reduce));
+}

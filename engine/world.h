@@ -1,0 +1,57 @@
+/* A process's place in a job, and the host's side of the conversation with its actors. */
+#pragma once
+
+#include "actors/loop.h"
+#include "actors/sequencer.h"
+
+struct zc_world {
+    zc_world_options place;
+    zc_fault fault;
+    zc_network network;
+    zc_device *device;
+    zc_stream *stream;
+    zc_comm *comm;
+    zc_actor *sequencer, *supervisor;
+    zc_loop *work, *watch;
+    int launcher;
+    _Atomic uint64_t ballots;
+    zc_engine *engines[ZC_MAX_ENGINES];
+
+    _Atomic(const char *) call; /* the one in progress */
+    double waited;              /* since that call last heard from an actor */
+    bool done, overdue;
+};
+
+/* Fills in what `options` leaves open, from the environment. The caller frees `place->address`. */
+zc_status zc_place_resolve(const zc_world_options *options, zc_world_options *place);
+
+/* Both fail during another call. Only the second fails after a fault. */
+zc_status zc_call_claim(zc_world *world, const char *name);
+zc_status zc_call_begin(zc_world *world, const char *name);
+/* After a fault: stops all work, so that none touches the host's memory later. */
+void zc_call_halt(zc_world *world);
+zc_status zc_call_end(zc_world *world, zc_status status);
+
+/* The body of a public function that talks to the actors. */
+#define ZC_RETURN_CALL(world, work)            \
+    do {                                       \
+        ZC_TRY(zc_call_begin(world, __func__)); \
+        return zc_call_end(world, (work));     \
+    } while (0)
+
+zc_status zc_tell(zc_world *world, const zc_message *message);
+/* Takes in the actors' replies without waiting. True if there was one. */
+bool zc_read_replies(zc_world *world);
+/* Waits a while for a reply. Call it in a loop on the condition awaited; it fails once the wait is too long. */
+zc_status zc_await_reply(zc_world *world);
+/* Sends, and waits for DONE. */
+zc_status zc_ask(zc_world *world, const zc_message *message);
+zc_status zc_meet(zc_world *world, zc_task task, uint64_t signature, zc_errand errand);
+/* A meeting for one collective on host memory. */
+zc_status zc_meet_for(zc_world *world, zc_task task, zc_collective collective);
+
+/* Engines receive these replies. */
+void zc_engine_take_grant(zc_engine *engine, int unit, void *memory);
+void zc_engine_take_credit(zc_engine *engine, int bucket, void *memory);
+/* zc_engine_destroy, within a call. */
+zc_status zc_engine_end(zc_engine *engine);

@@ -1,0 +1,59 @@
+project('zerocast', 'c', version: '0.1.0', license: 'Apache-2.0', meson_version: '>= 1.0',
+        default_options: ['c_std=c11', 'warning_level=2', 'optimization=3', 'debug=true'])
+
+cc = meson.get_compiler('c')
+fs = import('fs')
+# Contracted multiply-adds would make vector and plain code round differently.
+add_project_arguments('-D_GNU_SOURCE', '-DZC_VERSION="@0@"'.format(meson.project_version()),
+                      '-ffp-contract=off', '-fno-math-errno', '-Wshadow', '-Wvla', '-Wstrict-prototypes',
+                      '-Wmissing-prototypes', '-Wno-missing-field-initializers',
+                      cc.get_supported_arguments('-Wno-format-truncation'), language: 'c')
+includes = include_directories('.', 'include')
+math = cc.find_library('m')
+cc.check_header('xxhash.h', required: true)
+libraries = [dependency('libzmq', include_type: 'system'), dependency('msgpack-c', 'msgpack'),
+             dependency('threads'), math]
+
+presets = ''
+foreach name : ['zero1', 'zero2', 'zero3', 'fp16', 'bf16', 'cpu-offload', 'nvme-offload', 'fsdp', 'fsdp-mixed',
+                'pipeline', 'rlhf-train', 'rlhf-eval']
+  text = fs.read('conf/presets' / name + '.json').replace('"', '\\"').replace('\n', '\\n')
+  presets += '{"@0@", "@1@"}, '.format(name, text)
+endforeach
+
+instruction_sets = {
+  'x86_64': {'avx2': ['-mavx2', '-mf16c'], 'avx512': ['-mavx512f', '-mavx512bw', '-mavx512vl']},
+  'aarch64': {'neon': []},
+}
+kernels = []
+foreach name, flags : instruction_sets.get(host_machine.cpu_family(), {})
+  kernels += static_library('kernels_' + name, 'cpu/kernels_vector.c', c_args: flags,
+                            include_directories: includes, gnu_symbol_visibility: 'hidden')
+endforeach
+
+library_sources = files(
+  'base/fault.c', 'base/machine.c', 'base/status.c', 'base/text.c',
+  'conf/batch.c', 'conf/config.c', 'conf/convert.c', 'conf/dialects.c', 'conf/draft.c', 'conf/encoding.c',
+  'conf/hjson.c', 'conf/key_lookup.c', 'conf/keys.c', 'conf/read.c', 'conf/resolve.c', 'conf/rules.c',
+  'conf/write.c',
+  'plan/layout.c', 'plan/memory.c', 'plan/model.c', 'plan/schedule.c',
+  'cpu/device.c', 'cpu/kernels_plain.c', 'cpu/stream.c', 'cpu/team.c',
+  'transport/channel.c', 'transport/message.c', 'transport/shm/board.c', 'transport/shm/collectives.c',
+  'transport/shm/region.c', 'transport/shm/shm.c', 'transport/shm/transfers.c',
+  'actors/grad_bucketer.c', 'actors/loop.c', 'actors/optimizer/optimizer.c', 'actors/optimizer/rules.c',
+  'actors/param_owner/param_owner.c', 'actors/param_owner/trace.c', 'actors/rig.c', 'actors/sequencer.c',
+  'actors/supervisor/rendezvous.c', 'actors/supervisor/supervisor.c',
+  'engine/agreement.c', 'engine/arenas.c', 'engine/buffers.c', 'engine/calls.c', 'engine/engine.c',
+  'engine/holds.c', 'engine/intake.c', 'engine/place.c', 'engine/step.c', 'engine/tensors.c', 'engine/world.c',
+)
+libzerocast = both_libraries(
+  'zerocast', library_sources,
+  configure_file(input: 'conf/presets.c.in', output: 'presets.c', configuration: {'PRESETS': presets}),
+  link_whole: kernels, include_directories: includes, dependencies: libraries,
+  gnu_symbol_visibility: 'hidden', version: meson.project_version(), install: true)
+install_headers('include/zerocast.h')
+import('pkgconfig').generate(libzerocast, description: 'Sharded training state for trainers written in C')
+
+public = declare_dependency(link_with: libzerocast.get_shared_lib(), include_directories: 'include')
+internal = declare_dependency(link_with: libzerocast.get_static_lib(), include_directories: includes,
+                              dependencies: libraries)
