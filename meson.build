@@ -57,3 +57,18 @@ import('pkgconfig').generate(libzerocast, description: 'Sharded training state f
 public = declare_dependency(link_with: libzerocast.get_shared_lib(), include_directories: 'include')
 internal = declare_dependency(link_with: libzerocast.get_static_lib(), include_directories: includes,
                               dependencies: libraries)
+
+executable('example-regression', 'examples/regression.c', dependencies: public)
+
+onednn = cc.find_library('dnnl', has_headers: 'oneapi/dnnl/dnnl.h', required: get_option('command'))
+openmp = dependency('openmp', required: get_option('command'))
+has_command = onednn.found() and openmp.found()
+if has_command
+  trainer_library = static_library(
+    'trainer', 'trainer/attention.c', 'trainer/corpus.c', 'trainer/gpt2.c', 'trainer/products.c',
+    'trainer/progress.c', 'trainer/rows.c', 'trainer/sample.c', 'trainer/shape.c', 'trainer/train.c',
+    c_args: '-fno-trapping-math', dependencies: [internal, onednn, openmp])
+  trainer = declare_dependency(link_with: trainer_library, dependencies: [internal, onednn, openmp])
+  executable('zerocast', 'cli/flags.c', 'cli/launch.c', 'cli/main.c', 'cli/plan.c', 'cli/run.c', 'cli/train.c',
+             dependencies: trainer, install: true)
+endif

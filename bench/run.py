@@ -1,0 +1,84 @@
+"""Times Zerocast beside its peers, alternating them, and checks the targets. Exits with 1 if one is missed."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import statistics
+import sys
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+
+from measure import in_pytorch, ours, peak_mib, step_ms
+
+CPU = Path("/proc/cpuinfo").read_text()
+HAS_BF16 = "avx512_bf16" in CPU
+# How many times as fast as DDP, in bf16 and in fp32.
+SPEED_TARGETS = {"wide": (2.0, 1.25), "small": (1.3, 1.1)}
+MEMORY_TARGETS_MIB = {2: 1000, 3: 900}
+STAGE_3_SAVING_MIB = 100
+NO_SHORTCUTS = "zerocast.shortcuts=false"
+
+
+def verdict(met: bool, target: str) -> str:
+    return f"{'meets' if met else 'MISSES'} {target}"
+
+
+def alternate(commands: dict[str, list[str]], flags: argparse.Namespace) -> dict[str, float]:
+    """Prints and returns each command's median over the rounds."""
+    rounds = [{name: step_ms(command, flags.steps) for name, command in commands.items()} for _ in range(flags.rounds)]
+    medians = {}
+    for name in commands:
+        times = [one_round[name] for one_round in rounds]
+        medians[name] = statistics.median(times)
+        print(f"  {name:<32}{medians[name]:7.0f} ms  ({min(times):.0f}-{max(times):.0f})", flush=True)
+    return medians
+
+
+def speed(flags: argparse.Namespace) -> list[str]:
+    results = []
+    for model, targets in SPEED_TARGETS.items():
+        print(f"{model}, 2 ranks, {'bf16' if HAS_BF16 else 'fp32'}: a step", flush=True)
+        commands = {"PyTorch DDP": in_pytorch("ddp", model, 2, HAS_BF16)}
+        commands |= {f"stage {stage}": ours(model, 2, stage, HAS_BF16) for stage in (2, 3)}
+        commands["stage 3, shortcuts off"] = ours(model, 2, 3, HAS_BF16, NO_SHORTCUTS)
+        medians, target = alternate(commands, flags), targets[not HAS_BF16]
+        for name in ("stage 2", "stage 3"):
+            ratio = medians["PyTorch DDP"] / medians[name]
+            results.append(f"{model}, {name}: {ratio:.2f} times as fast as DDP; {verdict(ratio >= target, str(target))}")
+    return results
+
+
+def memory(_: argparse.Namespace) -> list[str]:
+    results = [f"wide, 2 ranks, fp32, DDP: {peak_mib(in_pytorch('ddp', 'wide', 2, False)):.0f} MiB a rank"]
+    for stage, target in MEMORY_TARGETS_MIB.items():
+        peak = peak_mib(ours("wide", 2, stage, True))
+        results.append(f"wide, 2 ranks, bf16, stage {stage}: {peak:.0f} MiB; {verdict(0 < peak <= target, str(target))}")
+    peaks = [peak_mib(ours("wide", 4, stage, True, NO_SHORTCUTS)) for stage in range(4)]
+    falls = all(a > b for a, b in itertools.pairwise(peaks)) and peaks[2] - peaks[3] >= STAGE_3_SAVING_MIB
+    results.append(
+        f"wide, 4 ranks, bf16, shortcuts off, stages 0-3: {', '.join(f'{peak:.0f}' for peak in peaks)} MiB; "
+        + verdict(falls, f"a fall at each stage, and of {STAGE_3_SAVING_MIB} at the last")
+    )
+    return results
+
+
+PARTS: dict[str, Callable[[argparse.Namespace], list[str]]] = {"speed": speed, "memory": memory}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
+    parser.add_argument("part", nargs="?", choices=PARTS, help="run only this part")
+    parser.add_argument("--rounds", type=int, default=3, help="runs of each engine")
+    parser.add_argument("--steps", type=int, default=8, help="timed steps in a run")
+    flags = parser.parse_args()
+    name = next((line.split(": ")[1] for line in CPU.splitlines() if line.startswith("model name")), "unnamed CPU")
+    print(f"{name}, {'with' if HAS_BF16 else 'without'} bf16 instructions; PyTorch {version('torch')}")
+    results = [line for part, run in PARTS.items() if flags.part in (None, part) for line in run(flags)]
+    print("\n" + "\n".join(results))
+    sys.exit(any("MISSES" in line for line in results))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,158 @@
+#include "cli/launch.h"
+
+#include <errno.h>
+#include <netinet/in.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "base/machine.h"
+#include "base/numbers.h"
+#include "base/text.h"
+#include "cli/cli.h"
+
+/* Seconds that ranks get to end by themselves and say why, and then to obey SIGTERM. */
+#define GRACE_S 2.0
+
+typedef struct job {
+    int ranks, running;
+    pid_t pids[ZC_MAX_LOCAL_RANKS];
+    int status, interrupted_by;
+    double deadline; /* for `next_signal`; 0 while all is well */
+    int next_signal;
+} job;
+
+static void set_number(const char *name, long long value) {
+    char text[32];
+    snprintf(text, sizeof text, "%lld", value);
+    setenv(name, text, 1);
+}
+
+/* A socket that is bound but does not listen keeps the port from other jobs, and lets rank 0 have it. */
+static int hold_port(const char *variable) {
+    struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
+    int fd = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    if (fd < 0 || setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) != 0 ||
+        bind(fd, (struct sockaddr *)&address, sizeof address) != 0 ||
+        getsockname(fd, (struct sockaddr *)&address, &(socklen_t){sizeof address}) != 0) {
+        zc_log("cannot find a free port on the loopback address: %s", strerror(errno));
+        return -1;
+    }
+    set_number(variable, ntohs(address.sin_port));
+    return fd;
+}
+
+static void describe_job(int ranks) {
+    set_number("WORLD_SIZE", ranks);
+    set_number("LOCAL_WORLD_SIZE", ranks);
+    set_number("LOCAL_SIZE", ranks);
+    set_number("CROSS_RANK", 0);
+    set_number("CROSS_SIZE", 1);
+    setenv("MASTER_ADDR", "127.0.0.1", 1);
+    set_number("ZEROCAST_JOB_KEY", (long long)(zc_random() >> 1));
+    set_number("ZEROCAST_LAUNCHER_PID", getpid());
+    if (!getenv("OMP_NUM_THREADS"))
+        set_number("OMP_NUM_THREADS", (long long)zc_max(1, (size_t)(zc_usable_cores() / ranks)));
+}
+
+static void signal_all(const job *j, int signal) {
+    for (int rank = 0; rank < j->ranks; rank++)
+        if (j->pids[rank] > 0)
+            kill(j->pids[rank], signal);
+}
+
+static void fail(job *j, int status, int next_signal) {
+    if (j->status)
+        return;
+    j->status = status;
+    j->deadline = zc_now() + GRACE_S;
+    j->next_signal = next_signal;
+}
+
+static void reap(job *j) {
+    for (int rank = 0, outcome; rank < j->ranks; rank++) {
+        if (j->pids[rank] <= 0 || waitpid(j->pids[rank], &outcome, WNOHANG) <= 0)
+            continue;
+        int code = WIFEXITED(outcome) ? WEXITSTATUS(outcome) : ZC_EXIT_FAILED;
+        if (WIFSIGNALED(outcome) && j->next_signal != SIGKILL)
+            zc_log("rank %d (process %d) was ended by signal %d (%s)", rank, j->pids[rank], WTERMSIG(outcome),
+                   strsignal(WTERMSIG(outcome)));
+        else if (code && code != ZC_EXIT_BAD_INPUT && !j->status)
+            zc_log("rank %d (process %d) exited with status %d", rank, j->pids[rank], code);
+        if (code)
+            fail(j, code == ZC_EXIT_BAD_INPUT ? code : ZC_EXIT_FAILED, SIGTERM);
+        j->pids[rank] = 0;
+        j->running--;
+    }
+}
+
+static void supervise(job *j, const sigset_t *signals) {
+    while (j->running) {
+        int signal = sigtimedwait(signals, NULL, j->status ? &(struct timespec){0, 50000000} : NULL);
+        if (signal > 0 && signal != SIGCHLD) {
+            j->interrupted_by = signal;
+            signal_all(j, signal);
+            fail(j, ZC_EXIT_FAILED, SIGKILL);
+        }
+        reap(j);
+        if (j->status && zc_now() > j->deadline) {
+            signal_all(j, j->next_signal);
+            j->next_signal = SIGKILL;
+            j->deadline = zc_now() + GRACE_S;
+        }
+    }
+}
+
+/* A signal that the user's shell ignores, as under nohup, stays ignored. */
+static sigset_t signals_to_await(void) {
+    static const int endings[] = {SIGINT, SIGTERM, SIGHUP};
+    sigset_t signals;
+    sigemptyset(&signals);
+    sigaddset(&signals, SIGCHLD);
+    for (size_t i = 0; i < ZC_COUNT_OF(endings); i++) {
+        struct sigaction action;
+        if (sigaction(endings[i], NULL, &action) == 0 && action.sa_handler != SIG_IGN)
+            sigaddset(&signals, endings[i]);
+    }
+    return signals;
+}
+
+int zc_launch(int ranks, int (*rank_main)(void *context), void *context) {
+    int ports[] = {hold_port("MASTER_PORT"), hold_port("ZEROCAST_PORT")};
+    if (ports[0] < 0 || ports[1] < 0)
+        return ZC_EXIT_FAILED;
+    describe_job(ranks);
+    sigset_t signals = signals_to_await(), before;
+    signal(SIGCHLD, SIG_DFL);
+    sigprocmask(SIG_BLOCK, &signals, &before);
+    fflush(NULL);
+    job j = {.ranks = ranks};
+    for (pid_t launcher = getpid(); j.running < ranks; j.running++) {
+        j.pids[j.running] = fork();
+        if (j.pids[j.running] < 0) {
+            zc_log("cannot start rank %d: %s", j.running, strerror(errno));
+            fail(&j, ZC_EXIT_FAILED, SIGKILL);
+            break;
+        }
+        if (j.pids[j.running] > 0)
+            continue;
+        prctl(PR_SET_PDEATHSIG, SIGKILL);
+        sigprocmask(SIG_SETMASK, &before, NULL);
+        close(ports[0]);
+        close(ports[1]);
+        set_number("RANK", j.running);
+        set_number("LOCAL_RANK", j.running);
+        exit(getppid() == launcher ? rank_main(context) : ZC_EXIT_FAILED);
+    }
+    supervise(&j, &signals);
+    close(ports[0]);
+    close(ports[1]);
+    sigprocmask(SIG_SETMASK, &before, NULL);
+    if (j.interrupted_by)
+        raise(j.interrupted_by);
+    return j.status;
+}

@@ -1,0 +1,29 @@
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/text.h"
+#include "cli/cli.h"
+#include "cli/launch.h"
+
+static int become_program(void *context) {
+    char **argv = context;
+    execvp(argv[0], argv);
+    const char *rank = getenv("RANK"), *cause = strerror(errno);
+    if (!rank || strcmp(rank, "0") == 0)
+        zc_log("cannot run %s: %s", argv[0], cause);
+    return ZC_EXIT_BAD_INPUT;
+}
+
+int zc_command_run(int argc, char **argv) {
+    int64_t ranks = 1;
+    zc_flag flags[] = {{"--ranks", "N", "processes to start (1)", .number = &ranks, 1, ZC_MAX_LOCAL_RANKS}, {NULL}};
+    int program = zc_flags_parse(argc, argv, "zerocast run [--ranks N] -- PROGRAM [ARG]...", flags, true);
+    if (program < 0)
+        return zc_flags_exit_status(program);
+    if (program < argc)
+        return zc_launch((int)ranks, become_program, argv + program);
+    zc_set_error("run needs a program: zerocast run [--ranks N] -- PROGRAM [ARG]...");
+    return zc_exit_for_bad_input();
+}

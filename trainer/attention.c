@@ -1,0 +1,103 @@
+/* Queries go a block at a time, against only the keys up to the block's end, which nearly halves the work. */
+#include "trainer/attention.h"
+
+#include <math.h>
+#include <oneapi/dnnl/dnnl.h>
+#include <stdlib.h>
+
+#include "base/numbers.h"
+#include "trainer/rows.h"
+
+enum { QUERY_BLOCK = 64 };
+
+typedef struct matrix {
+    const float *data;
+    size_t stride;
+    char form; /* 'N', or 'T' for transposed */
+} matrix;
+
+/* One head of one sequence. */
+typedef struct head {
+    size_t size, width, length;
+    size_t qkv_at, out_at, saved_at;
+    float scale;
+} head;
+
+/* out[m, n] = scale a b + keep out */
+static bool product(size_t m, size_t n, size_t k, float scale, matrix a, matrix b, float keep, float *out,
+                    size_t stride) {
+    return dnnl_sgemm(a.form, b.form, (dnnl_dim_t)m, (dnnl_dim_t)n, (dnnl_dim_t)k, scale, a.data,
+                      (dnnl_dim_t)a.stride, b.data, (dnnl_dim_t)b.stride, keep, out,
+                      (dnnl_dim_t)stride) == dnnl_success;
+}
+
+size_t zc_attention_saved(const zc_shape *shape) {
+    return (size_t)shape->heads * (size_t)shape->sequence * (size_t)shape->sequence;
+}
+
+static head head_at(const zc_shape *shape, size_t index) {
+    size_t heads = (size_t)shape->heads, width = (size_t)shape->width, length = (size_t)shape->sequence;
+    size_t size = width / heads, first_row = index / heads * length, column = index % heads * size;
+    return (head){size, width, length, first_row * 3 * width + column, first_row * width + column,
+                  index * length * length, 1 / sqrtf((float)size)};
+}
+
+static bool forward_head(head h, zc_span span, const float *qkv, float *saved, float *out) {
+    const float *q = qkv + h.qkv_at, *k = q + h.width, *v = k + h.width;
+    size_t stride = 3 * h.width;
+    bool good = true;
+    for (size_t first = span.first; first < span.end; first += QUERY_BLOCK) {
+        size_t end = zc_min(first + QUERY_BLOCK, span.end), rows = end - first;
+        float *p = saved + h.saved_at + first * h.length; /* [rows, end] */
+        good &= product(rows, end, h.size, h.scale, (matrix){q + first * stride, stride, 'N'},
+                        (matrix){k, stride, 'T'}, 0, p, end);
+        for (size_t row = 0; row < rows; row++)
+            zc_row_softmax(p + row * end, first + row + 1, end);
+        good &= product(rows, h.size, end, 1, (matrix){p, end, 'N'}, (matrix){v, stride, 'N'}, 0,
+                        out + h.out_at + first * h.width, h.width);
+    }
+    return good;
+}
+
+/* The last block goes first: it reaches every key, so it can overwrite their gradients. */
+static bool backward_head(head h, const float *qkv, const float *saved, const float *d_out, float *d_qkv) {
+    const float *q = qkv + h.qkv_at, *k = q + h.width, *v = k + h.width;
+    float *dq = d_qkv + h.qkv_at, *dk = dq + h.width, *dv = dk + h.width;
+    float *dp = aligned_alloc(QUERY_BLOCK, QUERY_BLOCK * h.length * sizeof *dp);
+    size_t stride = 3 * h.width;
+    bool good = dp != NULL;
+    for (size_t end = h.length, first; good && end > 0; end = first) {
+        first = (end - 1) / QUERY_BLOCK * QUERY_BLOCK;
+        size_t rows = end - first;
+        float keep = end < h.length ? 1 : 0;
+        const float *p = saved + h.saved_at + first * h.length;
+        matrix d_rows = {d_out + h.out_at + first * h.width, h.width, 'N'};
+        good &= product(end, h.size, rows, 1, (matrix){p, end, 'T'}, d_rows, keep, dv, stride);
+        good &= product(rows, end, h.size, 1, d_rows, (matrix){v, stride, 'T'}, 0, dp, end);
+        for (size_t row = 0; row < rows; row++)
+            zc_row_softmax_backward(dp + row * end, p + row * end, end);
+        good &= product(rows, h.size, end, h.scale, (matrix){dp, end, 'N'}, (matrix){k, stride, 'N'}, 0,
+                        dq + first * stride, stride);
+        good &= product(end, h.size, rows, h.scale, (matrix){dp, end, 'T'}, (matrix){q + first * stride, stride, 'N'},
+                        keep, dk, stride);
+    }
+    free(dp);
+    return good;
+}
+
+zc_status zc_attention_forward(const zc_shape *shape, zc_span span, const float *qkv, float *saved, float *out) {
+    int failures = 0;
+#pragma omp parallel for reduction(+ : failures)
+    for (size_t index = 0; index < span.batch * (size_t)shape->heads; index++)
+        failures += !forward_head(head_at(shape, index), span, qkv, saved, out);
+    return failures ? ZC_NO_MEMORY() : ZC_OK;
+}
+
+zc_status zc_attention_backward(const zc_shape *shape, size_t batch, const float *qkv, const float *saved,
+                                const float *d_out, float *d_qkv) {
+    int failures = 0;
+#pragma omp parallel for reduction(+ : failures)
+    for (size_t index = 0; index < batch * (size_t)shape->heads; index++)
+        failures += !backward_head(head_at(shape, index), qkv, saved, d_out, d_qkv);
+    return failures ? ZC_NO_MEMORY() : ZC_OK;
+}

@@ -1,0 +1,207 @@
+#include "trainer/products.h"
+
+#include <omp.h>
+#include <oneapi/dnnl/dnnl.h>
+#include <oneapi/dnnl/dnnl_debug.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/machine.h"
+#include "cpu/kernels.h"
+
+enum { KEPT_PRIMITIVES = 48 };
+
+#define DNNL_TRY(call)                                                                             \
+    do {                                                                                           \
+        dnnl_status_t outcome = (call);                                                            \
+        if (outcome != dnnl_success)                                                               \
+            return ZC_FAIL(ZC_ERR_SYSTEM, "oneDNN failed in %s: %s", __func__, dnnl_status2str(outcome)); \
+    } while (0)
+
+/* out[m, n] = a[m, k] b[k, n], where an operand may be stored transposed. */
+typedef struct form {
+    dnnl_dim_t m, n, k, a_transposed, b_transposed, out_is_bf16;
+} form;
+
+typedef struct primitive {
+    form form;
+    dnnl_primitive_t handle;
+    dnnl_memory_t operands[3];
+} primitive;
+
+struct zc_products {
+    zc_products_options options;
+    const zc_kernels *kernels;
+    zc_dtype operand_dtype;
+    void *x, *dy, *matrix; /* room for converted operands */
+    const void *last_dy;
+    dnnl_engine_t engine;
+    dnnl_stream_t stream;
+    primitive kept[KEPT_PRIMITIVES];
+    size_t made;
+};
+
+bool zc_cpu_multiplies_bf16(void) {
+    dnnl_cpu_isa_t wanted = dnnl_cpu_isa_avx512_core_bf16;
+    return (dnnl_get_effective_cpu_isa() & wanted) == wanted;
+}
+
+static size_t activation_bytes(const zc_products *products) {
+    return products->options.in_bf16 ? products->options.largest_activation * sizeof(uint16_t) : 0;
+}
+
+static zc_status open_products(zc_products *products) {
+    ZC_TRY(zc_pages_reserve(activation_bytes(products), &products->x));
+    ZC_TRY(zc_pages_reserve(activation_bytes(products), &products->dy));
+    /* Untouched, and so free, unless some type needs it. */
+    products->matrix = aligned_alloc(ZC_BLOCK, products->options.largest_matrix * sizeof(float));
+    if (!products->matrix)
+        return ZC_NO_MEMORY();
+    DNNL_TRY(dnnl_engine_create(&products->engine, dnnl_cpu, 0));
+    DNNL_TRY(dnnl_stream_create(&products->stream, products->engine, dnnl_stream_default_flags));
+    return ZC_OK;
+}
+
+zc_status zc_products_new(const zc_products_options *options, zc_products **out) {
+    zc_products *products = *out = calloc(1, sizeof *products);
+    if (!products)
+        return ZC_NO_MEMORY();
+    products->options = *options;
+    products->kernels = zc_kernels_best();
+    products->operand_dtype = options->in_bf16 ? ZC_BF16 : ZC_F32;
+    zc_status status = open_products(products);
+    if (status != ZC_OK)
+        zc_products_destroy(out);
+    return status;
+}
+
+static void forget(primitive *item) {
+    for (size_t i = 0; i < ZC_COUNT_OF(item->operands); i++)
+        dnnl_memory_destroy(item->operands[i]);
+    dnnl_primitive_destroy(item->handle);
+    *item = (primitive){0};
+}
+
+void zc_products_destroy(zc_products **handle) {
+    zc_products *products = *handle;
+    if (!products)
+        return;
+    for (size_t i = 0; i < KEPT_PRIMITIVES; i++)
+        forget(&products->kept[i]);
+    if (products->stream)
+        dnnl_stream_destroy(products->stream);
+    if (products->engine)
+        dnnl_engine_destroy(products->engine);
+    zc_pages_release(products->x, activation_bytes(products));
+    zc_pages_release(products->dy, activation_bytes(products));
+    free(products->matrix);
+    free(products);
+    *handle = NULL;
+}
+
+static zc_status make_primitive(const zc_products *products, form f, primitive *item) {
+    dnnl_dims_t dims[] = {{f.m, f.k}, {f.k, f.n}, {f.m, f.n}};
+    dnnl_format_tag_t tags[] = {f.a_transposed ? dnnl_ba : dnnl_ab, f.b_transposed ? dnnl_ba : dnnl_ab, dnnl_ab};
+    dnnl_data_type_t types[] = {dnnl_bf16, dnnl_bf16, f.out_is_bf16 ? dnnl_bf16 : dnnl_f32};
+    dnnl_memory_desc_t layouts[3];
+    dnnl_primitive_desc_t description;
+#if DNNL_VERSION_MAJOR >= 3
+    for (int i = 0; i < 3; i++) {
+        DNNL_TRY(dnnl_memory_desc_create_with_tag(&layouts[i], 2, dims[i], types[i], tags[i]));
+        DNNL_TRY(dnnl_memory_create(&item->operands[i], layouts[i], products->engine, NULL));
+    }
+    DNNL_TRY(dnnl_matmul_primitive_desc_create(&description, products->engine, layouts[0], layouts[1], NULL,
+                                               layouts[2], NULL));
+    for (int i = 0; i < 3; i++)
+        dnnl_memory_desc_destroy(layouts[i]);
+#else
+    for (int i = 0; i < 3; i++) {
+        DNNL_TRY(dnnl_memory_desc_init_by_tag(&layouts[i], 2, dims[i], types[i], tags[i]));
+        DNNL_TRY(dnnl_memory_create(&item->operands[i], &layouts[i], products->engine, NULL));
+    }
+    dnnl_matmul_desc_t operation;
+    DNNL_TRY(dnnl_matmul_desc_init(&operation, &layouts[0], &layouts[1], NULL, &layouts[2]));
+    DNNL_TRY(dnnl_primitive_desc_create(&description, &operation, NULL, products->engine, NULL));
+#endif
+    dnnl_status_t made = dnnl_primitive_create(&item->handle, description);
+    dnnl_primitive_desc_destroy(description);
+    DNNL_TRY(made);
+    item->form = f;
+    return ZC_OK;
+}
+
+static zc_status multiply_bf16(zc_products *products, form f, const void *a, const void *b, void *out) {
+    primitive *item = products->kept;
+    while (item < products->kept + KEPT_PRIMITIVES && memcmp(&item->form, &f, sizeof f) != 0)
+        item++;
+    if (item == products->kept + KEPT_PRIMITIVES) {
+        item = &products->kept[products->made++ % KEPT_PRIMITIVES];
+        forget(item);
+        ZC_TRY(make_primitive(products, f, item));
+    }
+    dnnl_exec_arg_t arguments[] = {
+        {DNNL_ARG_SRC, item->operands[0]}, {DNNL_ARG_WEIGHTS, item->operands[1]}, {DNNL_ARG_DST, item->operands[2]}};
+    void *data[] = {(void *)a, (void *)b, out};
+    for (int i = 0; i < 3; i++)
+        DNNL_TRY(dnnl_memory_set_data_handle(item->operands[i], data[i]));
+    DNNL_TRY(dnnl_primitive_execute(item->handle, products->stream, 3, arguments));
+    DNNL_TRY(dnnl_stream_wait(products->stream));
+    return ZC_OK;
+}
+
+static zc_status multiply_f32(form f, const float *a, const float *b, float *out) {
+    DNNL_TRY(dnnl_sgemm(f.a_transposed ? 'T' : 'N', f.b_transposed ? 'T' : 'N', f.m, f.n, f.k, 1, a,
+                        f.a_transposed ? f.m : f.k, b, f.b_transposed ? f.k : f.n, 0, out, f.n));
+    return ZC_OK;
+}
+
+static zc_status multiply(zc_products *products, form f, const void *a, const void *b, void *out) {
+    int usual = omp_get_max_threads();
+    omp_set_num_threads(products->options.threads);
+    zc_status status = products->options.in_bf16 ? multiply_bf16(products, f, a, b, out) : multiply_f32(f, a, b, out);
+    omp_set_num_threads(usual);
+    return status;
+}
+
+static const void *as_operand(const zc_products *products, void *room, const void *data, zc_dtype dtype,
+                              size_t count) {
+    if (dtype == products->operand_dtype)
+        return data;
+    products->kernels->convert(room, products->operand_dtype, data, dtype, count);
+    return room;
+}
+
+static const void *weights_of(const zc_products *products, const zc_linear *layer) {
+    return as_operand(products, products->matrix, layer->weights, products->options.dtype,
+                      layer->inputs * layer->outputs);
+}
+
+static form form_of(size_t m, size_t n, size_t k, bool a_transposed, bool b_transposed) {
+    return (form){(dnnl_dim_t)m, (dnnl_dim_t)n, (dnnl_dim_t)k, a_transposed, b_transposed, false};
+}
+
+zc_status zc_linear_forward(zc_products *products, const zc_linear *layer, const float *x, float *y) {
+    return multiply(products, form_of(layer->rows, layer->outputs, layer->inputs, false, layer->transposed),
+                    as_operand(products, products->x, x, ZC_F32, layer->rows * layer->inputs),
+                    weights_of(products, layer), y);
+}
+
+zc_status zc_linear_input_grad(zc_products *products, const zc_linear *layer, const float *dy, float *dx) {
+    products->last_dy = as_operand(products, products->dy, dy, ZC_F32, layer->rows * layer->outputs);
+    return multiply(products, form_of(layer->rows, layer->inputs, layer->outputs, false, !layer->transposed),
+                    products->last_dy, weights_of(products, layer), dx);
+}
+
+zc_status zc_linear_weight_grad(zc_products *products, const zc_linear *layer, const float *x, void *dw,
+                                zc_dtype dtype) {
+    const void *input = as_operand(products, products->x, x, ZC_F32, layer->rows * layer->inputs);
+    bool flipped = layer->transposed, direct = dtype == ZC_F32 || dtype == products->operand_dtype;
+    form f = form_of(flipped ? layer->outputs : layer->inputs, flipped ? layer->inputs : layer->outputs, layer->rows,
+                     true, false);
+    f.out_is_bf16 = direct && dtype == ZC_BF16;
+    ZC_TRY(multiply(products, f, flipped ? products->last_dy : input, flipped ? input : products->last_dy,
+                    direct ? dw : products->matrix));
+    if (!direct)
+        products->kernels->convert(dw, dtype, products->matrix, ZC_F32, layer->inputs * layer->outputs);
+    return ZC_OK;
+}

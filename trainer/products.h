@@ -1,0 +1,31 @@
+/* Matrix products, on oneDNN. Operands are bf16 where the model is and the CPU has the instructions for it;
+ * otherwise they are widened, and multiplied in fp32. Matrices are row-major. */
+#pragma once
+
+#include "base/status.h"
+
+typedef struct zc_products zc_products;
+
+typedef struct zc_products_options {
+    zc_dtype dtype; /* of the model */
+    bool in_bf16;
+    int threads;
+    size_t largest_activation, largest_matrix; /* elements */
+} zc_products_options;
+
+/* y[rows, outputs] = x[rows, inputs] w */
+typedef struct zc_linear {
+    size_t rows, inputs, outputs;
+    const void *weights; /* [inputs, outputs] */
+    bool transposed;     /* they are [outputs, inputs], and so is their gradient */
+} zc_linear;
+
+bool zc_cpu_multiplies_bf16(void);
+zc_status zc_products_new(const zc_products_options *options, zc_products **products);
+void zc_products_destroy(zc_products **products);
+
+zc_status zc_linear_forward(zc_products *products, const zc_linear *layer, const float *x, float *y);
+/* These two come in this order, with the same `dy`. */
+zc_status zc_linear_input_grad(zc_products *products, const zc_linear *layer, const float *dy, float *dx);
+zc_status zc_linear_weight_grad(zc_products *products, const zc_linear *layer, const float *x, void *dw,
+                                zc_dtype dtype);

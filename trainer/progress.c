@@ -1,0 +1,77 @@
+#include "trainer/progress.h"
+
+#include <errno.h>
+#include <math.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/machine.h"
+#include "base/text.h"
+
+#define TERMINAL_PERIOD_S 0.1
+#define FILE_PERIOD_S 2.0
+#define NEWEST_STEP_WEIGHT 0.1
+
+static zc_status flush_log(const zc_progress *progress) {
+    if (fflush(progress->log) != 0 || ferror(progress->log))
+        return ZC_FAIL(ZC_ERR_SYSTEM, "cannot write the file of --log-json: %s", strerror(errno));
+    return ZC_OK;
+}
+
+static zc_label json_number(double value) {
+    return isfinite(value) ? zc_number_label(value) : (zc_label){"null"};
+}
+
+zc_status zc_progress_start(const zc_progress *progress, const int64_t *pids, int ranks) {
+    if (!progress->log)
+        return ZC_OK;
+    fprintf(progress->log, "{\"event\":\"start\",\"pids\":[");
+    for (int rank = 0; rank < ranks; rank++)
+        fprintf(progress->log, "%s%lld", rank ? "," : "", (long long)pids[rank]);
+    fprintf(progress->log, "],\"monitor\":null}\n");
+    return flush_log(progress);
+}
+
+static void show(zc_progress *progress, int64_t step, double loss) {
+    bool terminal = isatty(STDOUT_FILENO);
+    double now = zc_now();
+    if (step < progress->steps && now - progress->shown_at < (terminal ? TERMINAL_PERIOD_S : FILE_PERIOD_S))
+        return;
+    long long left = llround(fmin(1e15, (double)(progress->steps - step) * progress->typical_s));
+    printf("%sstep %lld/%lld  loss %.4f  %.0f tokens/s  %lld:%02lld left%s", terminal ? "\r" : "", (long long)step,
+           (long long)progress->steps, loss, progress->tokens_per_step / progress->typical_s, left / 60, left % 60,
+           terminal ? "\033[K" : "\n");
+    fflush(stdout);
+    progress->shown_at = now;
+    progress->line_is_open = terminal;
+}
+
+zc_status zc_progress_step(zc_progress *progress, const zc_step_report *report, double loss, double seconds) {
+    /* The first step pays for one-time work, so the second replaces it. */
+    progress->typical_s += (seconds - progress->typical_s) * (report->steps <= 2 ? 1 : NEWEST_STEP_WEIGHT);
+    show(progress, (int64_t)report->steps, loss);
+    if (!progress->log)
+        return ZC_OK;
+    fprintf(progress->log,
+            "{\"event\":\"step\",\"step\":%llu,\"loss\":%s,\"grad_norm\":%s,\"lr\":%s,\"step_ms\":%.3f,"
+            "\"skipped\":%s,\"loss_scale\":%s}\n",
+            (unsigned long long)report->steps, json_number(loss).text, json_number(report->grad_norm).text,
+            json_number(report->lr).text, 1000 * seconds, report->skipped ? "true" : "false",
+            json_number(report->loss_scale).text);
+    return flush_log(progress);
+}
+
+void zc_progress_pause(zc_progress *progress) {
+    if (progress->line_is_open)
+        printf("\n");
+    progress->line_is_open = false;
+    fflush(stdout);
+}
+
+zc_status zc_progress_end(const zc_progress *progress, uint64_t weights_hash) {
+    printf("weights_hash %016llx\n", (unsigned long long)weights_hash);
+    if (!progress->log)
+        return ZC_OK;
+    fprintf(progress->log, "{\"event\":\"end\",\"weights_hash\":\"%016llx\"}\n", (unsigned long long)weights_hash);
+    return flush_log(progress);
+}

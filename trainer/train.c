@@ -1,0 +1,163 @@
+#include "trainer/train.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+#include "base/dtype.h"
+#include "base/machine.h"
+#include "base/numbers.h"
+#include "trainer/progress.h"
+#include "trainer/sample.h"
+
+typedef struct run {
+    const zc_training *training;
+    zc_world *world;
+    zc_world_info place;
+    zc_engine *engine;
+    zc_engine_info info;
+    zc_gpt2 *gpt2;
+    zc_progress progress;
+    uint8_t *text;
+    double *losses; /* of each micro-batch of the global batch */
+    size_t micro_batches, sample_bytes;
+    bool began;
+} run;
+
+static zc_status make_engine(run *r) {
+    zc_shape_seed start = {r->training->shape, r->training->seed};
+    zc_model *model;
+    ZC_TRY(zc_model_new(&model));
+    zc_status status = zc_shape_declare(start.shape, model);
+    if (status == ZC_OK)
+        status = zc_model_set_initializer(model, zc_shape_initialize, &start);
+    if (status == ZC_OK)
+        status = zc_engine_new(r->world, r->training->config, model, &r->engine);
+    zc_model_destroy(&model);
+    return status;
+}
+
+static zc_status make_room(run *r) {
+    int64_t available = (int64_t)zc_min(zc_available_memory(), INT64_MAX);
+    ZC_TRY(zc_all_reduce(r->world, &available, 1, ZC_I64, ZC_MIN));
+    size_t micro_batch = (size_t)r->info.micro_batch_size;
+    uint64_t need = zc_gpt2_bytes(r->training->shape, micro_batch);
+    if (need > (uint64_t)(available / r->place.local_size))
+        return ZC_FAIL(ZC_ERR_MEMORY,
+                       "a micro-batch of %zu needs %s of memory for activations on each of %d ranks, but %s is "
+                       "available; lower train_micro_batch_size_per_gpu",
+                       micro_batch, zc_bytes_label(need).text, r->place.local_size,
+                       zc_bytes_label((uint64_t)available).text);
+    r->sample_bytes = (size_t)r->training->shape->sequence + 1;
+    r->micro_batches = (size_t)r->info.batch_size / micro_batch;
+    r->text = calloc(micro_batch, r->sample_bytes);
+    r->losses = calloc(r->micro_batches, sizeof *r->losses);
+    if (!r->text || !r->losses)
+        return ZC_NO_MEMORY();
+    return zc_gpt2_new(r->training->shape, r->engine, r->place.threads, &r->gpt2);
+}
+
+static zc_status introduce(const run *r) {
+    zc_memory memory = {.size = sizeof memory};
+    ZC_TRY(zc_engine_memory(r->engine, &memory));
+    printf("GPT-2 %s on %d rank%s (%s), ZeRO stage %d, %s, batch %lld\n", r->training->shape->name,
+           r->place.world_size, r->place.world_size > 1 ? "s" : "", r->info.backend, r->info.zero_stage,
+           zc_dtype_name(r->info.dtype), (long long)r->info.batch_size);
+    printf("each rank holds %s of model state; sharding saves it %s\n",
+           zc_bytes_label(memory.parameters + memory.gradients + memory.optimizer).text,
+           zc_bytes_label(memory.saved).text);
+    return ZC_OK;
+}
+
+static zc_status announce(run *r) {
+    int64_t *pids = calloc((size_t)r->place.world_size, sizeof *pids);
+    if (!pids)
+        return ZC_NO_MEMORY();
+    pids[r->place.rank] = getpid();
+    zc_status status = zc_all_reduce(r->world, pids, (size_t)r->place.world_size, ZC_I64, ZC_SUM);
+    r->progress = (zc_progress){.log = r->training->log,
+                                .steps = r->training->steps,
+                                .tokens_per_step = (double)r->info.batch_size * r->training->shape->sequence};
+    if (status == ZC_OK && r->place.rank == 0)
+        status = zc_progress_start(&r->progress, pids, r->place.world_size);
+    free(pids);
+    return status == ZC_OK && r->place.rank == 0 ? introduce(r) : status;
+}
+
+/* Micro-batch k of the global batch goes to rank k mod W, and the losses are added in rising k. */
+static zc_status take_step(run *r, uint64_t step, zc_step_report *report) {
+    double start = zc_now(), loss = 0;
+    size_t samples = (size_t)r->info.micro_batch_size;
+    memset(r->losses, 0, r->micro_batches * sizeof *r->losses);
+    for (size_t k = (size_t)r->place.rank; k < r->micro_batches; k += (size_t)r->place.world_size) {
+        zc_corpus_draw(r->training->corpus, r->training->seed, (step * r->micro_batches + k) * samples, samples,
+                       r->sample_bytes, r->text);
+        ZC_TRY(zc_gpt2_learn(r->gpt2, r->text, &r->losses[k]));
+        ZC_TRY(zc_step(r->engine, report));
+    }
+    ZC_TRY(zc_all_reduce(r->world, r->losses, r->micro_batches, ZC_F64, ZC_SUM));
+    for (size_t k = 0; k < r->micro_batches; k++)
+        loss += r->losses[k];
+    return r->place.rank ? ZC_OK : zc_progress_step(&r->progress, report, loss / (double)r->micro_batches, zc_now() - start);
+}
+
+static zc_status hash_tensor(const run *r, int tensor, uint64_t *hash) {
+    zc_tensor_spec spec = {.size = sizeof spec};
+    ZC_TRY(zc_tensor_describe(r->engine, tensor, &spec));
+    size_t count = (size_t)(spec.shape[0] * (spec.dims > 1 ? spec.shape[1] : 1));
+    float *values = malloc(count * sizeof *values);
+    zc_status status = values ? zc_tensor_read(r->engine, tensor, ZC_WEIGHTS, values, count) : ZC_NO_MEMORY();
+    if (status == ZC_OK)
+        *hash = XXH3_64bits_withSeed(values, count * sizeof *values, *hash);
+    free(values);
+    return status;
+}
+
+static zc_status conclude(run *r, const zc_step_report *report) {
+    zc_progress_pause(&r->progress);
+    if (report->steps && report->skipped_steps == report->steps)
+        return ZC_FAIL(ZC_ERR_NUMERIC, "all %llu steps were skipped for an Inf or NaN, so nothing was learnt",
+                       (unsigned long long)report->steps);
+    uint64_t hash = 0;
+    for (int tensor = 0; tensor < r->info.tensor_count; tensor++)
+        ZC_TRY(hash_tensor(r, tensor, &hash));
+    if (r->place.rank)
+        return ZC_OK;
+    ZC_TRY(zc_progress_end(&r->progress, hash));
+    return zc_print_sample(r->gpt2, r->training->shape, r->training->seed);
+}
+
+static zc_status train(run *r) {
+    ZC_TRY(zc_world_join(NULL, &r->world));
+    ZC_TRY(zc_world_describe(r->world, &r->place));
+    ZC_TRY(make_engine(r));
+    ZC_TRY(zc_engine_describe(r->engine, &r->info));
+    ZC_TRY(make_room(r));
+    ZC_TRY(announce(r));
+    r->began = true;
+    zc_step_report report = {.size = sizeof report};
+    for (int64_t step = 0; step < r->training->steps; step++)
+        ZC_TRY(take_step(r, (uint64_t)step, &report));
+    ZC_TRY(conclude(r, &report));
+    return zc_world_leave(&r->world);
+}
+
+int zc_train(const zc_training *training) {
+    run r = {.training = training, .place.size = sizeof r.place, .info.size = sizeof r.info};
+    zc_status status = train(&r);
+    if (status != ZC_OK) {
+        zc_progress_pause(&r.progress);
+        /* Rank 0 learns of every failure and speaks for all, unless it may be the one that is lost. */
+        if (r.place.rank == 0 || status == ZC_ERR_PEER)
+            zc_log("%s", zc_last_error());
+        zc_world_abort(r.world, zc_last_error());
+        zc_world_leave(&r.world);
+    }
+    zc_gpt2_destroy(&r.gpt2);
+    free(r.text);
+    free(r.losses);
+    if (status == ZC_OK)
+        return 0;
+    return !r.began && (status == ZC_ERR_INPUT || status == ZC_ERR_MEMORY) ? 2 : 1;
+}

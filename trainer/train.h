@@ -1,0 +1,20 @@
+/* One rank of `zerocast train`: a host that uses nothing of the engine but zerocast.h. */
+#pragma once
+
+#include <stdio.h>
+
+#include "trainer/corpus.h"
+#include "trainer/shape.h"
+
+typedef struct zc_training {
+    const zc_shape *shape;
+    const zc_config *config;
+    const zc_corpus *corpus;
+    int64_t steps;
+    uint64_t seed;
+    FILE *log; /* rank 0 writes JSON lines here, if it is not NULL */
+} zc_training;
+
+/* Joins the job that the environment describes, trains, and leaves. Reports a failure on standard error, and
+ * returns the exit status. */
+int zc_train(const zc_training *training);
