@@ -69,6 +69,7 @@ if has_command
     'trainer/progress.c', 'trainer/rows.c', 'trainer/sample.c', 'trainer/shape.c', 'trainer/train.c',
     c_args: '-fno-trapping-math', dependencies: [internal, onednn, openmp])
   trainer = declare_dependency(link_with: trainer_library, dependencies: [internal, onednn, openmp])
-  executable('zerocast', 'cli/flags.c', 'cli/launch.c', 'cli/main.c', 'cli/plan.c', 'cli/run.c', 'cli/train.c',
+  executable('zerocast', 'cli/flags.c', 'cli/launch.c', 'cli/main.c', 'cli/run.c', 'cli/train.c',
+             'cli/plan/command.c', 'cli/plan/forecast.c', 'cli/plan/models.c', 'cli/plan/report.c',
              dependencies: trainer, install: true)
 endif

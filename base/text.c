@@ -137,6 +137,13 @@ void zc_log(const char *format, ...) {
     fprintf(stderr, "zerocast: %s\n", line);
 }
 
+void zc_log_lines(const char *prefix, const char *lines) {
+    for (size_t length; *lines; lines += length + (lines[length] == '\n')) {
+        length = strcspn(lines, "\n");
+        zc_log("%s%.*s", prefix, (int)length, lines);
+    }
+}
+
 void zc_text_append_json(zc_text *text, const char *string) {
     zc_text_append(text, "\"", 1);
     for (size_t left = strlen(string), length; left; left -= length, string += length) {

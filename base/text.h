@@ -36,3 +36,4 @@ double zc_parse_number(const char *text, char **end);
 
 /* One line on standard error. */
 void zc_log(const char *format, ...) ZC_PRINTF(1, 2);
+void zc_log_lines(const char *prefix, const char *lines);

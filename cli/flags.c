@@ -85,10 +85,6 @@ zc_status zc_config_from_flags(const zc_config_flags *flags, zc_config **config)
 }
 
 int zc_exit_for_bad_input(void) {
-    for (const char *line = zc_last_error(); *line; line += *line == '\n') {
-        size_t length = strcspn(line, "\n");
-        zc_log("%.*s", (int)length, line);
-        line += length;
-    }
+    zc_log_lines("", zc_last_error());
     return ZC_EXIT_BAD_INPUT;
 }

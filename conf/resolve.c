@@ -97,8 +97,7 @@ zc_status zc_resolved_check_runnable(const zc_resolved *resolved) {
 }
 
 void zc_resolved_log(const zc_resolved *resolved) {
-    for (const char *line = zc_text_string(&resolved->warnings); *line; line += strcspn(line, "\n") + 1)
-        zc_log("warning: %.*s", (int)strcspn(line, "\n"), line);
+    zc_log_lines("warning: ", zc_text_string(&resolved->warnings));
     for (const zc_key *key = zc_keys; key < zc_keys + zc_key_count; key++)
         if (key->fate == ZC_NO_EFFECT && resolved->entries[key - zc_keys].origin >= ZC_FROM_FILE &&
             zc_resolved_changes(resolved, key))

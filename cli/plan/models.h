@@ -1,0 +1,14 @@
+/* The models that `zerocast plan` can size: the trainer's, a parameter count, or a Hugging Face folder. */
+#pragma once
+
+#include "trainer/shape.h"
+
+typedef struct zc_sized_model {
+    zc_model *model;
+    zc_shape shape;        /* what the trainer would suggest; only the width unless it is built in */
+    bool built_in;
+    const char *caveat; /* or NULL, if the tensors are exact */
+} zc_sized_model;
+
+/* The caller destroys `sized->model`, also after a failure. */
+zc_status zc_size_model(const char *name, zc_sized_model *sized);
