@@ -59,6 +59,7 @@ internal = declare_dependency(link_with: libzerocast.get_static_lib(), include_d
                               dependencies: libraries)
 
 executable('example-regression', 'examples/regression.c', dependencies: public)
+executable('config-page', 'docs/config_page.c', dependencies: internal)
 
 onednn = cc.find_library('dnnl', has_headers: 'oneapi/dnnl/dnnl.h', required: get_option('command'))
 openmp = dependency('openmp', required: get_option('command'))
@@ -72,4 +73,9 @@ if has_command
   executable('zerocast', 'cli/flags.c', 'cli/launch.c', 'cli/main.c', 'cli/run.c', 'cli/train.c',
              'cli/plan/command.c', 'cli/plan/forecast.c', 'cli/plan/models.c', 'cli/plan/report.c',
              dependencies: trainer, install: true)
+endif
+
+cmocka = dependency('cmocka', required: get_option('tests'))
+if cmocka.found()
+  subdir('tests')
 endif

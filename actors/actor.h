@@ -7,13 +7,18 @@
 /* Addresses. An engine's actors follow those of the world, at zc_address(engine, role). */
 enum { ZC_TO_LOOP, ZC_TO_HOST, ZC_TO_SEQUENCER, ZC_TO_SUPERVISOR };
 typedef enum zc_role { ZC_PARAM_OWNER, ZC_GRAD_BUCKETER, ZC_OPTIMIZER, ZC_ROLE_COUNT } zc_role;
-enum { ZC_ADDRESS_STRIDE = 8, ZC_MAX_ENGINES = 256, ZC_ADDRESS_COUNT = ZC_ADDRESS_STRIDE * (ZC_MAX_ENGINES + 1) };
+enum {
+    ZC_ADDRESS_STRIDE = 8,
+    ZC_MAX_ENGINES = 256,
+    ZC_ADDRESS_COUNT = ZC_ADDRESS_STRIDE * (ZC_MAX_ENGINES + 1)
+};
 
 static inline uint32_t zc_address(int engine, zc_role role) {
     return (uint32_t)(engine + 1) * ZC_ADDRESS_STRIDE + role;
 }
 
-/* Link k leads to rank + 2^k and comes from rank - 2^k, so news reaches all ranks in as many hops as links. */
+/* Link k leads to rank + 2^k and comes from rank - 2^k, so news reaches all ranks in as many hops as links.
+ */
 enum { ZC_MAX_LINKS = 16 };
 
 static inline int zc_link_count(int ranks) {

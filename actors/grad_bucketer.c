@@ -24,9 +24,9 @@ static uint32_t own_address(const bucketer *self) {
 }
 
 static void return_buffer(const bucketer *self, int index, const void *buffer) {
-    zc_send_when_done(&self->actor, self->rig->stream,
-                      ZC_MESSAGE(CREDIT, ZC_TO_HOST, (uint64_t)self->rig->engine, (uint64_t)index,
-                                 zc_pointer_arg(buffer)));
+    zc_send_when_done(
+        &self->actor, self->rig->stream,
+        ZC_MESSAGE(CREDIT, ZC_TO_HOST, (uint64_t)self->rig->engine, (uint64_t)index, zc_pointer_arg(buffer)));
 }
 
 static void *local_sum(const bucketer *self, int index) {
@@ -91,17 +91,19 @@ static void take_bucket(bucketer *self, int index, const void *buffer, bool wind
     if (self->buckets[index].unannounced)
         add_locally(self, index, buffer);
     else
-        zc_propose(&self->actor,
-                   zc_proposal(ZC_TASK_REDUCE, index, own_address(self), priority, 0, zc_pointer_arg(buffer)));
+        zc_propose(&self->actor, zc_proposal(ZC_TASK_REDUCE, index, own_address(self), priority, 0,
+                                             zc_pointer_arg(buffer)));
 }
 
-/* Proposes what only the local sums hold, one bucket a message so that no mailbox fills, and then a meeting. */
+/* Proposes what only the local sums hold, one bucket a message so that no mailbox fills, and then a meeting.
+ */
 static void settle(bucketer *self, const zc_message *message) {
     const uint64_t *arg = message->arg;
     for (int index = (int)arg[3]; index < self->rig->plan->bucket_count; index++) {
         if (self->buckets[index].unannounced) {
             take_bucket(self, index, NULL, true, LAST_PRIORITY);
-            zc_send(&self->actor, ZC_MESSAGE(SETTLE, own_address(self), arg[0], arg[1], arg[2], (uint64_t)index));
+            zc_send(&self->actor,
+                    ZC_MESSAGE(SETTLE, own_address(self), arg[0], arg[1], arg[2], (uint64_t)index));
             return;
         }
     }
@@ -154,7 +156,8 @@ static void close_window(bucketer *self, zc_ledger *ledger) {
 static void read_gradient(const bucketer *self, const zc_access *access) {
     const zc_rig *rig = self->rig;
     if (self->buckets[rig->plan->places[access->tensor].bucket].summed)
-        zc_rig_read(rig, access->tensor, zc_rig_sums(rig, zc_rig_bucket_of(rig, access->tensor)), access->values);
+        zc_rig_read(rig, access->tensor, zc_rig_sums(rig, zc_rig_bucket_of(rig, access->tensor)),
+                    access->values);
     else
         rig->device->zero(rig->device, rig->stream, access->values,
                           rig->plan->model->tensors[access->tensor].count * sizeof(float));

@@ -1,5 +1,5 @@
-/* The loop empties its own mailbox before it takes any message from outside. So what the actors do in answer to
- * the host depends on the order of the host's calls alone, never on timing. */
+/* The loop empties its own mailbox before it takes any message from outside. So what the actors do in answer
+ * to the host depends on the order of the host's calls alone, never on timing. */
 #include "actors/loop.h"
 
 #include <errno.h>
@@ -166,7 +166,9 @@ static void turn_once(zc_loop *loop) {
     zmq_pollitem_t items[FIXED_ITEMS + MAX_ALARMS] = {
         {.socket = zc_channel_socket(loop->loop_end), .events = ZMQ_POLLIN},
         {.fd = loop->bell, .events = ZMQ_POLLIN},
-        {.socket = loop->peers_in ? zc_channel_socket(loop->peers_in) : NULL, .fd = -1, .events = ZMQ_POLLIN}};
+        {.socket = loop->peers_in ? zc_channel_socket(loop->peers_in) : NULL,
+         .fd = -1,
+         .events = ZMQ_POLLIN}};
     double due = INFINITY;
     for (int i = 0; i < loop->alarm_count; i++) {
         items[FIXED_ITEMS + i] = (zmq_pollitem_t){.fd = loop->alarms[i].fd, .events = ZMQ_POLLIN};
@@ -265,7 +267,8 @@ void zc_loop_destroy(zc_loop **handle) {
     if (!loop)
         return;
     zc_loop_stop(loop);
-    zc_channel **channels[] = {&loop->host_end, &loop->loop_end, &loop->mail_in, &loop->mail_out, &loop->peers_in};
+    zc_channel **channels[] = {&loop->host_end, &loop->loop_end, &loop->mail_in, &loop->mail_out,
+                               &loop->peers_in};
     for (size_t i = 0; i < ZC_COUNT_OF(channels); i++)
         zc_channel_close(channels[i]);
     for (int link = 0; link < ZC_MAX_LINKS; link++)

@@ -18,7 +18,8 @@ typedef struct zc_rig {
 /* The host lends this to the actors for the length of a step. */
 typedef struct zc_ledger {
     zc_exact_sum squares;
-    /* Merged over the ranks by their maximum: the order of buckets from rank 0, then a flag for each tensor. */
+    /* Merged over the ranks by their maximum: the order of buckets from rank 0, then a flag for each tensor.
+     */
     int32_t *order;
     uint8_t *has_gradient;
     size_t merged_bytes;
@@ -62,8 +63,10 @@ static inline void zc_rig_run(const zc_rig *rig, zc_collective collective) {
 
 static inline void zc_rig_all_reduce(const zc_rig *rig, void *data, size_t count, zc_dtype dtype,
                                      zc_reduce_op op) {
-    zc_rig_run(rig, (zc_collective){
-                        .kind = ZC_ALL_REDUCE, .send = data, .receive = data, .count = count, .dtype = dtype, .op = op});
+    zc_rig_run(
+        rig,
+        (zc_collective){
+            .kind = ZC_ALL_REDUCE, .send = data, .receive = data, .count = count, .dtype = dtype, .op = op});
 }
 
 static inline const zc_bucket *zc_rig_bucket_of(const zc_rig *rig, int tensor) {

@@ -59,16 +59,19 @@ static bool same_work(const ballot *a, const ballot *b) {
 }
 
 static void report_mismatch(const sequencer *self) {
-    const ballot *a = &self->running.least, *b = &self->running.greatest;
+    const ballot *least = &self->running.least, *greatest = &self->running.greatest;
+    const ballot *a = least->words[VOTER] < greatest->words[VOTER] ? least : greatest,
+                 *b = a == least ? greatest : least;
     if (task_of(a) == task_of(b))
         zc_fault_raise(self->fault, ZC_ERR_USAGE, "ranks %d and %d called %s with different %s",
                        (int)a->words[VOTER], (int)b->words[VOTER], task_words[task_of(a)].call,
                        task_words[task_of(a)].arguments);
     else
-        zc_fault_raise(self->fault, ZC_ERR_USAGE,
-                       "rank %d called %s while rank %d called %s; all ranks must make collective calls in one order",
-                       (int)a->words[VOTER], task_words[task_of(a)].call, (int)b->words[VOTER],
-                       task_words[task_of(b)].call);
+        zc_fault_raise(
+            self->fault, ZC_ERR_USAGE,
+            "rank %d called %s while rank %d called %s; all ranks must make collective calls in one order",
+            (int)a->words[VOTER], task_words[task_of(a)].call, (int)b->words[VOTER],
+            task_words[task_of(b)].call);
 }
 
 static void run_errand(const sequencer *self, const zc_errand *errand) {
@@ -153,8 +156,8 @@ static bool hear(sequencer *self, const uint64_t *arg) {
     tally heard = {.present = true};
     memcpy(&heard.least, &arg[2], sizeof(ballot));
     memcpy(&heard.greatest, &arg[2 + BALLOT_WORDS], sizeof(ballot));
-    if (arg[0] - self->vote > 1 || arg[1] >= (uint64_t)self->rounds || task_of(&heard.least) >= ZC_TASK_COUNT ||
-        task_of(&heard.greatest) >= ZC_TASK_COUNT)
+    if (arg[0] - self->vote > 1 || arg[1] >= (uint64_t)self->rounds ||
+        task_of(&heard.least) >= ZC_TASK_COUNT || task_of(&heard.greatest) >= ZC_TASK_COUNT)
         return false;
     self->heard[arg[0] % 2][arg[1]] = heard;
     return true;

@@ -22,8 +22,8 @@ typedef struct zc_rule {
     float keep;       /* 1 - lr * decoupled weight decay */
     float step;       /* the learning rate, with the first moment's bias correction */
     float beta1, gain1, beta2, gain2;
-    float root_scale;                /* the second moment's bias correction */
-    float inner_eps, eps;            /* under the root, and beside it */
+    float root_scale;                 /* the second moment's bias correction */
+    float inner_eps, eps;             /* under the root, and beside it */
     float grad_share, momentum_share; /* of SGD's direction */
 } zc_rule;
 

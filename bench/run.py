@@ -46,7 +46,9 @@ def speed(flags: argparse.Namespace) -> list[str]:
         medians, target = alternate(commands, flags), targets[not HAS_BF16]
         for name in ("stage 2", "stage 3"):
             ratio = medians["PyTorch DDP"] / medians[name]
-            results.append(f"{model}, {name}: {ratio:.2f} times as fast as DDP; {verdict(ratio >= target, str(target))}")
+            results.append(
+                f"{model}, {name}: {ratio:.2f} times as fast as DDP; {verdict(ratio >= target, str(target))}"
+            )
     return results
 
 
@@ -54,7 +56,9 @@ def memory(_: argparse.Namespace) -> list[str]:
     results = [f"wide, 2 ranks, fp32, DDP: {peak_mib(in_pytorch('ddp', 'wide', 2, False)):.0f} MiB a rank"]
     for stage, target in MEMORY_TARGETS_MIB.items():
         peak = peak_mib(ours("wide", 2, stage, True))
-        results.append(f"wide, 2 ranks, bf16, stage {stage}: {peak:.0f} MiB; {verdict(0 < peak <= target, str(target))}")
+        results.append(
+            f"wide, 2 ranks, bf16, stage {stage}: {peak:.0f} MiB; {verdict(0 < peak <= target, str(target))}"
+        )
     peaks = [peak_mib(ours("wide", 4, stage, True, NO_SHORTCUTS)) for stage in range(4)]
     falls = all(a > b for a, b in itertools.pairwise(peaks)) and peaks[2] - peaks[3] >= STAGE_3_SAVING_MIB
     results.append(

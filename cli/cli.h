@@ -21,9 +21,10 @@ typedef struct zc_flag {
     zc_config_flags *sets;
 } zc_flag;
 
-#define ZC_CONFIG_FLAGS(flags)                                                              \
-    {"--config", "FILE", "a DeepSpeed or FairScale config, or a preset's name", .text = &(flags).path}, \
-    {"--set", "KEY=VALUE", "overrides a dotted key, such as zero_optimization.stage=3", .sets = &(flags)}
+#define ZC_CONFIG_FLAGS(flags)                                                                              \
+    {"--config", "FILE", "a DeepSpeed or FairScale config, or a preset's name", .text = &(flags).path}, {   \
+        "--set", "KEY=VALUE", "overrides a dotted key, such as zero_optimization.stage=3", .sets = &(flags) \
+    }
 
 /* Returns the index of the first argument that is no flag, which only a command that `takes_program` accepts.
  * A negative result means that the command is over, with zc_flags_exit_status of it. */

@@ -1,4 +1,5 @@
-/* Hjson as DeepSpeed reads it, and the Python spellings that people paste in: True, False, None and tuples. */
+/* Hjson as DeepSpeed reads it, and the Python spellings that people paste in: True, False, None and tuples.
+ */
 #include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
@@ -142,7 +143,8 @@ static const char *read_literal(const char *at, zc_value *value) {
 static zc_status read_unquoted(parser *p, zc_value *value) {
     if (!*p->at || strchr(",:]}", *p->at))
         return refuse(p, "a value is missing");
-    const char *begin = p->at, *end = read_literal(begin, value), *rest = end ? skip_blanks(end, " \t") : NULL;
+    const char *begin = p->at, *end = read_literal(begin, value),
+               *rest = end ? skip_blanks(end, " \t") : NULL;
     if (!rest || (*rest && !strchr(",]})\r\n", *rest) && !starts_comment(rest))) {
         end = begin + strcspn(begin, "\r\n");
         value->kind = ZC_VALUE_TEXT;
@@ -166,8 +168,8 @@ static zc_status read_key(parser *p, const zc_value *map, zc_value *member) {
     }
     const zc_value *earlier = zc_value_find(map, member->key);
     if (earlier != member)
-        return ZC_FAIL(ZC_ERR_INPUT, "%s:%d:%d: the key \"%.200s\" is repeated; it first stands on line %d", p->name,
-                       p->line, p->column, member->key, earlier->line);
+        return ZC_FAIL(ZC_ERR_INPUT, "%s:%d:%d: the key \"%.200s\" is repeated; it first stands on line %d",
+                       p->name, p->line, p->column, member->key, earlier->line);
     ZC_TRY(skip_space(p));
     if (*p->at != ':')
         return refuse(p, "a colon must follow the key");
@@ -199,7 +201,8 @@ static zc_status read_members(parser *p, zc_value *container, char closer, int d
         if (!*p->at)
             return refuse_unclosed(p, container, closer);
         if (++p->values > ZC_MAX_CONFIG_VALUES)
-            return ZC_FAIL(ZC_ERR_INPUT, "%s has more than %d values, the limit", p->name, ZC_MAX_CONFIG_VALUES);
+            return ZC_FAIL(ZC_ERR_INPUT, "%s has more than %d values, the limit", p->name,
+                           ZC_MAX_CONFIG_VALUES);
         *link = calloc(1, sizeof **link);
         if (!*link)
             return ZC_NO_MEMORY();

@@ -87,14 +87,17 @@ static void append_range(const zc_key *key, zc_text *out) {
         zc_text_printf(out, ", 0 or more");
         return;
     }
-    zc_text_printf(out, " %s %s", key->flags & ZC_ABOVE_MIN ? "above" : "from", zc_number_label(key->min).text);
+    zc_text_printf(out, " %s %s", key->flags & ZC_ABOVE_MIN ? "above" : "from",
+                   zc_number_label(key->min).text);
     if (!isinf(key->max))
-        zc_text_printf(out, " %s %s", key->flags & ZC_BELOW_MAX ? "to below" : "to", zc_number_label(key->max).text);
+        zc_text_printf(out, " %s %s", key->flags & ZC_BELOW_MAX ? "to below" : "to",
+                       zc_number_label(key->max).text);
 }
 
 void zc_key_append_domain(const zc_key *key, zc_text *out) {
-    static const char *const names[] = {"true or false", "a whole number", "a number", "one or a list of numbers",
-                                        "one of",        "text",           "anything"};
+    static const char *const names[] = {
+        "true or false", "a whole number", "a number", "one or a list of numbers",
+        "one of",        "text",           "anything"};
     zc_text_printf(out, "%s", names[key->type]);
     if (key->type == ZC_KEY_INT || key->type == ZC_KEY_NUMBER || key->type == ZC_KEY_NUMBERS)
         append_range(key, out);

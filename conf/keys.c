@@ -19,12 +19,18 @@
 #define NONE NAN
 
 #define INTO(member) .field = offsetof(zc_settings, member) + 1
-#define USED(key, text, ...) {.path = (key), .fate = ZC_HONOURED, .doc = (text), __VA_ARGS__}
-#define IDLE(key, text, ...) {.path = (key), .fate = ZC_NO_EFFECT, .doc = (text), __VA_ARGS__}
-#define PLANNED(key, text, ...) {.path = (key), .fate = ZC_PLANNED, .doc = (text), __VA_ARGS__}
-#define TUNES(key, text, ...) {.path = (key), .fate = ZC_TUNES_PLANNED, .doc = (text), __VA_ARGS__}
-#define REFUSED(key, text, ...) {.path = (key), .fate = ZC_REFUSED, .doc = (text), __VA_ARGS__}
-#define IGNORED(key, text) {.path = (key), .fate = ZC_IGNORED, .doc = (text), ANY}
+#define USED(key, text, ...) \
+    { .path = (key), .fate = ZC_HONOURED, .doc = (text), __VA_ARGS__ }
+#define IDLE(key, text, ...) \
+    { .path = (key), .fate = ZC_NO_EFFECT, .doc = (text), __VA_ARGS__ }
+#define PLANNED(key, text, ...) \
+    { .path = (key), .fate = ZC_PLANNED, .doc = (text), __VA_ARGS__ }
+#define TUNES(key, text, ...) \
+    { .path = (key), .fate = ZC_TUNES_PLANNED, .doc = (text), __VA_ARGS__ }
+#define REFUSED(key, text, ...) \
+    { .path = (key), .fate = ZC_REFUSED, .doc = (text), __VA_ARGS__ }
+#define IGNORED(key, text) \
+    { .path = (key), .fate = ZC_IGNORED, .doc = (text), ANY }
 #define SOURCE .flags = ZC_TRANSLATED
 #define FAIRSCALE .dialect = ZC_FAIRSCALE
 #define TRUSTFORMERS .dialect = ZC_TRUSTFORMERS
@@ -34,8 +40,9 @@
 #define ZERO "zero_optimization."
 #define OFFLOAD_OPTIMIZER ZERO "offload_optimizer."
 #define OFFLOAD_PARAM ZERO "offload_param."
-#define DTYPES "fp32=float32=float=torch.float32=torch.float|bf16=bfloat16=torch.bfloat16|" \
-               "fp16=float16=half=torch.float16=torch.half"
+#define DTYPES                                                                   \
+    "fp32=float32=float=torch.float32=torch.float|bf16=bfloat16=torch.bfloat16|" \
+    "fp16=float16=half=torch.float16=torch.half"
 #define TIERS "none|cpu|nvme"
 #define LARGEST_BATCH 2147483647.0
 
@@ -55,9 +62,11 @@ enum {
 
 static const char averaged[] = "backward starts from an averaged seed, and sums are kept in fp32";
 static const char one_gather[] = "there is one way to gather, a bucket at a time";
-static const char one_reduce[] = "gradients are always packed into buckets, and reduce-scattered during backward";
+static const char one_reduce[] =
+    "gradients are always packed into buckets, and reduce-scattered during backward";
 static const char no_limit[] = "every optimizer works at every stage";
-static const char for_model_code[] = "it tunes DeepSpeed's checkpoint function, and turns no recomputation on";
+static const char for_model_code[] =
+    "it tunes DeepSpeed's checkpoint function, and turns no recomputation on";
 static const char no_service[] = "nothing is reported to it";
 static const char no_debugging[] = "it is a debugging aid of DeepSpeed's";
 static const char for_tensor_parallelism[] = "it matters with tensor or sequence parallelism only";
@@ -377,7 +386,8 @@ const zc_key zc_keys[] = {
 /* clang-format on */
 const size_t zc_key_count = ZC_COUNT_OF(zc_keys);
 
-#define UNPREFIXED(name) {ZERO name, ZERO "stage3_" name}
+#define UNPREFIXED(name) \
+    { ZERO name, ZERO "stage3_" name }
 
 const zc_alias zc_aliases[] = {
     {"bfloat16", "bf16"},

@@ -28,8 +28,8 @@ static void take(zc_resolved *draft, const zc_key *key, zc_entry entry) {
     zc_entry *present = &draft->entries[key - zc_keys];
     zc_origin origin = entry.origin;
     if (origin == ZC_FROM_FILE && present->origin == ZC_FROM_FILE) {
-        zc_draft_error(draft, &entry, "%s is repeated under another name; it first stands on line %d", key->path,
-                       present->written->line);
+        zc_draft_error(draft, &entry, "%s is repeated under another name; it first stands on line %d",
+                       key->path, present->written->line);
     } else if (!zc_draft_convert(draft, key, &entry)) {
         present->written = entry.written;
     } else if (entry.origin != ZC_FROM_NOWHERE) {
@@ -78,10 +78,12 @@ static void read_members(zc_resolved *draft, const char *section, const zc_value
         snprintf(typed, sizeof typed, "%s%s%s", section, *section ? "." : "", value->key);
         const char *path = current_name(typed);
         const zc_key *key = zc_key_find(path);
-        const zc_value *newer = path != typed && origin == ZC_FROM_FILE ? zc_value_find(draft->config->root, path) : NULL;
+        const zc_value *newer =
+            path != typed && origin == ZC_FROM_FILE ? zc_value_find(draft->config->root, path) : NULL;
         zc_entry entry = {.origin = origin, .written = value};
         if (newer && newer->kind != ZC_VALUE_NULL)
-            zc_draft_warn(draft, &entry, "%s is ignored, because there is also its new name, %s", typed, path);
+            zc_draft_warn(draft, &entry, "%s is ignored, because there is also its new name, %s", typed,
+                          path);
         else if (key && speaks(draft, key))
             take(draft, key, entry);
         else if (is_section(draft, path) && value->kind == ZC_VALUE_MAP)

@@ -85,7 +85,8 @@ zc_status zc_resolved_check_runnable(const zc_resolved *resolved) {
     for (const zc_key *key = zc_keys; key < zc_keys + zc_key_count; key++) {
         if (key->fate != ZC_PLANNED || !zc_resolved_changes(resolved, key))
             continue;
-        zc_text_printf(&refusals, "%sZerocast %s cannot run %s = ", refusals.length ? "\n" : "", zc_version(), key->path);
+        zc_text_printf(&refusals, "%sZerocast %s cannot run %s = ", refusals.length ? "\n" : "", zc_version(),
+                       key->path);
         zc_resolved_append_value(resolved, key, &refusals);
         zc_text_printf(&refusals, " (");
         zc_resolved_append_origin(resolved, key, &refusals);

@@ -1,4 +1,5 @@
-/* A config after resolving: one plain struct, whatever dialect it came from. conf/keys.c says what fills it. */
+/* A config after resolving: one plain struct, whatever dialect it came from. conf/keys.c says what fills it.
+ */
 #pragma once
 
 #include "base/status.h"
@@ -51,7 +52,7 @@ typedef enum zc_warmup_kind { ZC_WARMUP_LOG, ZC_WARMUP_LINEAR } zc_warmup_kind;
 
 typedef struct zc_scheduler_settings {
     zc_scheduler_kind kind;
-    int64_t last_iteration; /* -1 starts at the beginning */
+    int64_t last_iteration;         /* -1 starts at the beginning */
     zc_list warmup_min, warmup_max; /* an empty maximum is the group's own rate */
     int64_t warmup_steps, total_steps;
     zc_warmup_kind warmup;

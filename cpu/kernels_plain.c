@@ -42,7 +42,8 @@ static float updated_weight(zc_rule_kind kind, const zc_update_span *span, size_
     case ZC_RULE_LION:
         return zc_rule_lion(rule, weight, grad, &span->state[0][i]);
     case ZC_RULE_LAMB_APPLY:
-        return weight - rule->step * zc_rule_lamb_direction(rule, weight, span->state[0][i], span->state[1][i]);
+        return weight -
+               rule->step * zc_rule_lamb_direction(rule, weight, span->state[0][i], span->state[1][i]);
     default:
         return weight;
     }

@@ -6,14 +6,14 @@
 enum { VECTORS = ZC_BLOCK / LANES, SQUARE_VECTORS = ZC_SQUARE_LANES / LANES };
 
 /* Calls `function` with a constant last argument, so that no test of the type is left in its loop. */
-#define FOR_DTYPE(dtype, function, ...)      \
-    do {                                     \
-        if ((dtype) == ZC_F32)               \
-            function(__VA_ARGS__, ZC_F32);   \
-        else if ((dtype) == ZC_BF16)         \
-            function(__VA_ARGS__, ZC_BF16);  \
-        else                                 \
-            function(__VA_ARGS__, ZC_F16);   \
+#define FOR_DTYPE(dtype, function, ...)     \
+    do {                                    \
+        if ((dtype) == ZC_F32)              \
+            function(__VA_ARGS__, ZC_F32);  \
+        else if ((dtype) == ZC_BF16)        \
+            function(__VA_ARGS__, ZC_BF16); \
+        else                                \
+            function(__VA_ARGS__, ZC_F16);  \
     } while (0)
 
 ALWAYS_INLINE void convert_from(void *out, zc_dtype out_dtype, const void *in, size_t count, zc_dtype dtype) {
@@ -128,7 +128,8 @@ static void update(const zc_update_job *job, const zc_update_span *span, size_t 
         }
         update_block(job->kind, &rule, master, grad, m, v);
         if (span->weights)
-            FOR_DTYPE(job->weight_dtype, convert_to, (uint16_t *)span->weights + at, master, ZC_F32, ZC_BLOCK);
+            FOR_DTYPE(job->weight_dtype, convert_to, (uint16_t *)span->weights + at, master, ZC_F32,
+                      ZC_BLOCK);
     }
 }
 

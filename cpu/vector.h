@@ -22,7 +22,7 @@ typedef __m256 vector;
 #define WIDEN_F16(from) _mm256_cvtph_ps(_mm_loadu_si128((const void *)(from)))
 #define NARROW_F16(to, v) _mm_storeu_si128((void *)(to), _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT))
 #define WIDEN_U16(from) _mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)(from)))
-#define NARROW_U16(to, v)                                                               \
+#define NARROW_U16(to, v)                                                                 \
     _mm_storeu_si128((void *)(to), _mm_packus_epi32(_mm256_castsi256_si128((__m256i)(v)), \
                                                     _mm256_extracti128_si256((__m256i)(v), 1)))
 #else

@@ -13,26 +13,30 @@ zc_status zc_arenas_check_fit(const zc_engine *engine) {
         need += footprint.by_kind[kind];
     int ranks = engine->world->place.local_size, stage = (int)engine->settings.zero_stage;
     if (limit && need > limit)
-        return ZC_FAIL(ZC_ERR_MEMORY,
-                       "at stage %d a rank needs %s of memory, but zerocast.memory_limit is %s; `zerocast plan "
-                       "--memory` says what would fit",
-                       stage, zc_bytes_label(need).text, zc_bytes_label(limit).text);
+        return ZC_FAIL(
+            ZC_ERR_MEMORY,
+            "at stage %d a rank needs %s of memory, but zerocast.memory_limit is %s; `zerocast plan "
+            "--memory` says what would fit",
+            stage, zc_bytes_label(need).text, zc_bytes_label(limit).text);
     if (need * (uint64_t)ranks > available)
-        return ZC_FAIL(ZC_ERR_MEMORY,
-                       "at stage %d the %d ranks of this node need %s of memory, but it has %s available; `zerocast "
-                       "plan --memory` says what would fit",
-                       stage, ranks, zc_bytes_label(need * (uint64_t)ranks).text, zc_bytes_label(available).text);
+        return ZC_FAIL(
+            ZC_ERR_MEMORY,
+            "at stage %d the %d ranks of this node need %s of memory, but it has %s available; `zerocast "
+            "plan --memory` says what would fit",
+            stage, ranks, zc_bytes_label(need * (uint64_t)ranks).text, zc_bytes_label(available).text);
     return ZC_OK;
 }
 
 static zc_status reserve_shared(zc_engine *engine, const zc_arena *arena, void **memory) {
     zc_reservation reservation = {.bytes = arena->bytes, .common = arena->sharing == ZC_COMMON};
-    ZC_TRY(zc_meet(engine->world, ZC_TASK_NEW_ENGINE, arena->bytes, (zc_errand){.reservation = &reservation}));
+    ZC_TRY(
+        zc_meet(engine->world, ZC_TASK_NEW_ENGINE, arena->bytes, (zc_errand){.reservation = &reservation}));
     *memory = reservation.memory;
     if (reservation.error)
-        return ZC_FAIL(ZC_ERR_MEMORY, "rank %d cannot have %s of shared memory: %s", reservation.failed_rank,
-                       zc_bytes_label(arena->bytes * (reservation.common ? 1 : (size_t)engine->plan->ranks)).text,
-                       strerror(reservation.error));
+        return ZC_FAIL(
+            ZC_ERR_MEMORY, "rank %d cannot have %s of shared memory: %s", reservation.failed_rank,
+            zc_bytes_label(arena->bytes * (reservation.common ? 1 : (size_t)engine->plan->ranks)).text,
+            strerror(reservation.error));
     return ZC_OK;
 }
 
@@ -67,9 +71,11 @@ static void initialize_tensor(const zc_engine *engine, int tensor) {
         float values[INITIAL_RUN];
         size_t count = zc_min(INITIAL_RUN, slice.count - done);
         memset(values, 0, count * sizeof values[0]);
-        engine->model->initializer(engine->model->initializer_context, tensor, slice.first + done, count, values);
+        engine->model->initializer(engine->model->initializer_context, tensor, slice.first + done, count,
+                                   values);
         for (size_t i = copies[0].data == copies[1].data; i < ZC_COUNT_OF(copies); i++)
-            rig->device->convert(rig->device, NULL, zc_element(copies[i].data, copies[i].dtype, slice.at + done),
+            rig->device->convert(rig->device, NULL,
+                                 zc_element(copies[i].data, copies[i].dtype, slice.at + done),
                                  copies[i].dtype, values, ZC_F32, count);
     }
 }

@@ -56,7 +56,8 @@ static zc_status await_planned(zc_buffers *buffers, zc_engine *engine, int bucke
     while ((*index = first_free(buffers, from, to)) == to)
         ZC_TRY(zc_await_reply(engine->world));
     size_t at = plan->bucket_homes ? plan->buckets[bucket].whole_at : (size_t)*index * plan->buffer_elements;
-    buffers->items[*index].memory = zc_element(engine->rig.arenas[ZC_ARENA_BUCKETS], engine->settings.wire_dtype, at);
+    buffers->items[*index].memory =
+        zc_element(engine->rig.arenas[ZC_ARENA_BUCKETS], engine->settings.wire_dtype, at);
     buffers->filling++;
     return ZC_OK;
 }

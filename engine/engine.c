@@ -47,7 +47,8 @@ static zc_status prepare(zc_engine *engine, const zc_config *config, const zc_mo
         return ZC_FAIL(ZC_ERR_USAGE, "a world has at most %d engines at a time", ZC_MAX_ENGINES);
     ZC_TRY(zc_model_copy(model, &engine->model));
     ZC_TRY(resolve_config(engine, config));
-    ZC_TRY(zc_plan_new(&engine->settings, engine->model, world->comm->size, world->comm->one_memory, &engine->plan));
+    ZC_TRY(zc_plan_new(&engine->settings, engine->model, world->comm->size, world->comm->one_memory,
+                       &engine->plan));
     engine->rig = (zc_rig){.engine = slot,
                            .plan = engine->plan,
                            .device = world->device,
@@ -88,7 +89,8 @@ static zc_status build(zc_engine *engine, const zc_config *config, const zc_mode
     world->engines[engine->rig.engine] = engine;
     engine->attached = true;
     ZC_TRY(seat_actors(engine, true));
-    ZC_TRY(zc_ask(world, ZC_MESSAGE(START, zc_engine_address(engine, ZC_OPTIMIZER), zc_pointer_arg(&engine->ledger))));
+    ZC_TRY(zc_ask(
+        world, ZC_MESSAGE(START, zc_engine_address(engine, ZC_OPTIMIZER), zc_pointer_arg(&engine->ledger))));
     adopt_timeouts(world, &engine->settings);
     return ZC_OK;
 }

@@ -28,7 +28,8 @@ static inline uint32_t zc_engine_address(const zc_engine *engine, zc_role role) 
 }
 
 static inline bool zc_engine_window_ends(const zc_engine *engine) {
-    return !engine->settings.managed_accumulation || engine->micro_batches + 1 == engine->settings.accumulation;
+    return !engine->settings.managed_accumulation ||
+           engine->micro_batches + 1 == engine->settings.accumulation;
 }
 
 zc_status zc_engine_check_tensor(const zc_engine *engine, int tensor);

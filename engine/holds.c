@@ -13,13 +13,15 @@ typedef struct gathered_unit {
 struct zc_holds {
     int *counts; /* of each of the host's units */
     int total;
-    /* A joined unit is released only when the host turns elsewhere, since its next part is likely to follow. */
+    /* A joined unit is released only when the host turns elsewhere, since its next part is likely to follow.
+     */
     int lingering;
     gathered_unit units[];
 };
 
 zc_status zc_holds_new(zc_engine *engine) {
-    zc_holds *holds = engine->holds = calloc(1, sizeof *holds + (size_t)engine->plan->unit_count * sizeof(gathered_unit));
+    zc_holds *holds = engine->holds =
+        calloc(1, sizeof *holds + (size_t)engine->plan->unit_count * sizeof(gathered_unit));
     if (!holds)
         return ZC_NO_MEMORY();
     holds->lingering = NONE;
@@ -39,7 +41,8 @@ void zc_engine_take_grant(zc_engine *engine, int unit, void *memory) {
 
 static zc_status give_back(zc_engine *engine, int unit) {
     engine->holds->units[unit].granted = NULL;
-    return zc_tell(engine->world, ZC_MESSAGE(RELEASE, zc_engine_address(engine, ZC_PARAM_OWNER), (uint64_t)unit));
+    return zc_tell(engine->world,
+                   ZC_MESSAGE(RELEASE, zc_engine_address(engine, ZC_PARAM_OWNER), (uint64_t)unit));
 }
 
 static zc_status end_lingering(zc_engine *engine) {
@@ -51,14 +54,15 @@ static zc_status end_lingering(zc_engine *engine) {
 zc_status zc_holds_settle(zc_engine *engine) {
     for (int unit = 0; engine->holds->total; unit++)
         if (engine->holds->counts[unit])
-            return ZC_FAIL(ZC_ERR_USAGE, "%s: unit %s is still acquired; release it first", engine->world->call,
-                           engine->model->unit_names[unit]);
+            return ZC_FAIL(ZC_ERR_USAGE, "%s: unit %s is still acquired; release it first",
+                           engine->world->call, engine->model->unit_names[unit]);
     return end_lingering(engine);
 }
 
 static zc_status check_unit(const zc_engine *engine, int unit) {
     if (unit < 0 || unit >= engine->model->unit_count)
-        return ZC_FAIL(ZC_ERR_INPUT, "there is no unit %d; the model has %d", unit, engine->model->unit_count);
+        return ZC_FAIL(ZC_ERR_INPUT, "there is no unit %d; the model has %d", unit,
+                       engine->model->unit_count);
     return ZC_OK;
 }
 
@@ -69,7 +73,8 @@ static zc_status fetch(zc_engine *engine, int unit) {
         return ZC_OK;
     }
     ZC_TRY(end_lingering(engine));
-    ZC_TRY(zc_tell(engine->world, ZC_MESSAGE(ACQUIRE, zc_engine_address(engine, ZC_PARAM_OWNER), (uint64_t)unit)));
+    ZC_TRY(zc_tell(engine->world,
+                   ZC_MESSAGE(ACQUIRE, zc_engine_address(engine, ZC_PARAM_OWNER), (uint64_t)unit)));
     while (!holds->units[unit].granted)
         ZC_TRY(zc_await_reply(engine->world));
     return ZC_OK;
@@ -91,7 +96,8 @@ static zc_status release(zc_engine *engine, int host_unit) {
     ZC_TRY(check_unit(engine, host_unit));
     zc_holds *holds = engine->holds;
     if (!holds->counts[host_unit])
-        return ZC_FAIL(ZC_ERR_USAGE, "zc_release: unit %s is not acquired", engine->model->unit_names[host_unit]);
+        return ZC_FAIL(ZC_ERR_USAGE, "zc_release: unit %s is not acquired",
+                       engine->model->unit_names[host_unit]);
     int unit = engine->plan->unit_of[host_unit];
     holds->counts[host_unit]--;
     holds->total--;
@@ -123,7 +129,8 @@ zc_status zc_weights(zc_engine *engine, int tensor, const void **weights) {
         return ZC_FAIL(ZC_ERR_USAGE, "zc_weights: acquire unit %s before reading %s",
                        engine->model->unit_names[spec->unit], spec->name);
     const zc_bucket *bucket = zc_rig_bucket_of(&engine->rig, tensor);
-    void *base = bucket->resident ? engine->rig.arenas[ZC_ARENA_RESIDENT] : engine->holds->units[bucket->unit].granted;
+    void *base =
+        bucket->resident ? engine->rig.arenas[ZC_ARENA_RESIDENT] : engine->holds->units[bucket->unit].granted;
     size_t at = bucket->resident ? bucket->weights_at : bucket->gathered_at;
     *weights = zc_element(base, engine->settings.dtype, at + engine->plan->places[tensor].at);
     return ZC_OK;

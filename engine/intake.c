@@ -1,8 +1,8 @@
 /* Takes gradients in any order, packs them into buckets, and sends each bucket off when it is full.
  *
- * When the buffers run out, the oldest bucket goes off as it is, with zeros for what it lacks; the rest follows in
- * a second filling. A reproducible engine may not split a bucket's sum like that. It sends buckets in one order
- * that all ranks share, and reserves extra buffers until it has learnt the host's order. */
+ * When the buffers run out, the oldest bucket goes off as it is, with zeros for what it lacks; the rest
+ * follows in a second filling. A reproducible engine may not split a bucket's sum like that. It sends buckets
+ * in one order that all ranks share, and reserves extra buffers until it has learnt the host's order. */
 #include <stdlib.h>
 
 #include "engine/buffers.h"
@@ -99,8 +99,9 @@ static zc_status send_bucket(zc_engine *engine, int index) {
     zc_buffers_mark_sent(&intake->buffers, bucket->buffer);
     bucket->buffer = NONE;
     uint64_t priority = (intake->pass - intake->first_pass) << PASS_SHIFT | (uint64_t)bucket->position;
-    return zc_tell(engine->world, ZC_MESSAGE(BUCKET, zc_engine_address(engine, ZC_GRAD_BUCKETER), (uint64_t)index,
-                                             zc_pointer_arg(memory), zc_engine_window_ends(engine), priority));
+    return zc_tell(engine->world,
+                   ZC_MESSAGE(BUCKET, zc_engine_address(engine, ZC_GRAD_BUCKETER), (uint64_t)index,
+                              zc_pointer_arg(memory), zc_engine_window_ends(engine), priority));
 }
 
 static zc_status send_in_order(zc_engine *engine, bool even_if_partial) {
@@ -108,7 +109,8 @@ static zc_status send_in_order(zc_engine *engine, bool even_if_partial) {
     for (; intake->next < engine->plan->bucket_count; intake->next++) {
         int index = intake->order[intake->next];
         const bucket_intake *bucket = &intake->buckets[index];
-        if (!even_if_partial && engine->plan->buckets[index].trainable && bucket->completed_in != intake->pass)
+        if (!even_if_partial && engine->plan->buckets[index].trainable &&
+            bucket->completed_in != intake->pass)
             break;
         if (bucket->buffer != NONE)
             ZC_TRY(send_bucket(engine, index));
@@ -184,7 +186,8 @@ static zc_status commit_gradient(zc_engine *engine, int tensor) {
     ZC_TRY(zc_engine_check_tensor(engine, tensor));
     zc_intake *intake = engine->intake;
     if (!intake->tensors[tensor].open)
-        return ZC_FAIL(ZC_ERR_USAGE, "the gradient of %s is not open", engine->model->tensors[tensor].spec.name);
+        return ZC_FAIL(ZC_ERR_USAGE, "the gradient of %s is not open",
+                       engine->model->tensors[tensor].spec.name);
     int index = engine->plan->places[tensor].bucket;
     engine->ledger.has_gradient[engine->model->tensors[tensor].original] = 1;
     intake->tensors[tensor].open = false;
@@ -208,8 +211,8 @@ zc_status zc_intake_flush(zc_engine *engine) {
     zc_intake *intake = engine->intake;
     for (int tensor = 0; intake->open; tensor++)
         if (intake->tensors[tensor].open)
-            return ZC_FAIL(ZC_ERR_USAGE, "%s: the gradient of %s is still open; commit it first", engine->world->call,
-                           engine->model->tensors[tensor].spec.name);
+            return ZC_FAIL(ZC_ERR_USAGE, "%s: the gradient of %s is still open; commit it first",
+                           engine->world->call, engine->model->tensors[tensor].spec.name);
     ZC_TRY(send_in_order(engine, true));
     intake->next = 0;
     intake->pass++;

@@ -4,7 +4,8 @@
 
 zc_status zc_engine_check_trains(const zc_engine *engine) {
     if (!engine->plan->trains)
-        return ZC_FAIL(ZC_ERR_USAGE, "this engine has no optimizer, so it is for evaluation only; set optimizer.type");
+        return ZC_FAIL(ZC_ERR_USAGE,
+                       "this engine has no optimizer, so it is for evaluation only; set optimizer.type");
     return ZC_OK;
 }
 
@@ -16,8 +17,8 @@ double zc_backward_seed(const zc_engine *engine) {
 }
 
 static zc_status settle(zc_engine *engine, zc_task task, uint64_t signature) {
-    return zc_ask(engine->world, ZC_MESSAGE(SETTLE, zc_engine_address(engine, ZC_GRAD_BUCKETER), task, signature,
-                                            zc_pointer_arg(&engine->ledger)));
+    return zc_ask(engine->world, ZC_MESSAGE(SETTLE, zc_engine_address(engine, ZC_GRAD_BUCKETER), task,
+                                            signature, zc_pointer_arg(&engine->ledger)));
 }
 
 static void log_step(const zc_engine *engine) {
@@ -25,7 +26,8 @@ static void log_step(const zc_engine *engine) {
     uint64_t period = (uint64_t)engine->settings.steps_per_print;
     unsigned long long step = report->steps;
     if (report->skipped)
-        zc_log("step %llu was skipped on all ranks, for an Inf or NaN in the gradients; the loss scale is now %g",
+        zc_log("step %llu was skipped on all ranks, for an Inf or NaN in the gradients; the loss scale is "
+               "now %g",
                step, report->loss_scale);
     if (period && step % period == 0)
         zc_log("step %llu, %llu skipped, lr %g", step, (unsigned long long)report->skipped_steps,
@@ -87,7 +89,8 @@ zc_status zc_zero_grads(zc_engine *engine) {
 static zc_status check_group(const zc_engine *engine, int group) {
     ZC_NEED(engine);
     if (group < 0 || group >= engine->model->group_count)
-        return ZC_FAIL(ZC_ERR_INPUT, "there is no group %d; the model has %d", group, engine->model->group_count);
+        return ZC_FAIL(ZC_ERR_INPUT, "there is no group %d; the model has %d", group,
+                       engine->model->group_count);
     return zc_engine_check_trains(engine);
 }
 

@@ -27,8 +27,9 @@ static int watch_launcher(void) {
 
 static zc_status start_supervisor(zc_world *world, const zc_rendezvous *meeting, zc_loop_options *loop) {
     const zc_world_options *place = &world->place;
-    ZC_TRY(zc_supervisor_new(&(zc_supervisor_options){place->rank, place->world_size, meeting->pids, world->launcher,
-                                                      place->timeout_s, &world->fault, &world->ballots},
+    ZC_TRY(zc_supervisor_new(&(zc_supervisor_options){place->rank, place->world_size, meeting->pids,
+                                                      world->launcher, place->timeout_s, &world->fault,
+                                                      &world->ballots},
                              &world->supervisor));
     loop->name = "zc-watch";
     ZC_TRY(zc_loop_start(loop, ZC_TO_SUPERVISOR, world->supervisor, &world->watch));
@@ -46,7 +47,8 @@ static zc_status start_cast(zc_world *world, zc_rendezvous *meeting) {
                             .device = world->device,
                             .fault = &world->fault};
     ZC_TRY(start_supervisor(world, meeting, &loop));
-    ZC_TRY(zc_shm_open(&meeting->board, place->rank, place->world_size, world->device, &world->fault, &world->comm));
+    ZC_TRY(zc_shm_open(&meeting->board, place->rank, place->world_size, world->device, &world->fault,
+                       &world->comm));
     ZC_TRY(zc_sequencer_new(world->comm, world->stream, &world->fault, &world->ballots, &world->sequencer));
     loop.name = "zc-work";
     ZC_TRY(zc_loop_start(&loop, ZC_TO_SEQUENCER, world->sequencer, &world->work));
@@ -66,8 +68,8 @@ static zc_status join(zc_world *world, const zc_world_options *options) {
     size_t bytes = zc_shm_board_bytes(world->place.world_size);
     int error = world->place.rank == 0 ? zc_region_make(bytes, &board) : 0;
     if (error)
-        return ZC_FAIL(ZC_ERR_MEMORY, "rank 0 cannot have %s of shared memory: %s", zc_bytes_label(bytes).text,
-                       strerror(error));
+        return ZC_FAIL(ZC_ERR_MEMORY, "rank 0 cannot have %s of shared memory: %s",
+                       zc_bytes_label(bytes).text, strerror(error));
     meeting.board = board;
     zc_status status = start_cast(world, &meeting);
     zc_region_close_ticket(&board);
@@ -123,6 +125,12 @@ zc_status zc_world_leave(zc_world **handle) {
         if (world->engines[i])
             zc_engine_end(world->engines[i]);
     zc_status status = zc_meet(world, ZC_TASK_LEAVE, 0, (zc_errand){0});
+    if (status == ZC_OK) {
+        /* The second meeting keeps the links open for the goodbyes, which would otherwise linger undelivered.
+         */
+        zc_channel_send(zc_loop_channel(world->watch), NULL, ZC_MESSAGE(LEAVE, ZC_TO_SUPERVISOR, 0));
+        status = zc_meet(world, ZC_TASK_LEAVE, 0, (zc_errand){0});
+    }
     dismantle(world);
     *handle = NULL;
     return status;

@@ -33,16 +33,17 @@ void zc_call_halt(zc_world *world);
 zc_status zc_call_end(zc_world *world, zc_status status);
 
 /* The body of a public function that talks to the actors. */
-#define ZC_RETURN_CALL(world, work)            \
-    do {                                       \
+#define ZC_RETURN_CALL(world, work)             \
+    do {                                        \
         ZC_TRY(zc_call_begin(world, __func__)); \
-        return zc_call_end(world, (work));     \
+        return zc_call_end(world, (work));      \
     } while (0)
 
 zc_status zc_tell(zc_world *world, const zc_message *message);
 /* Takes in the actors' replies without waiting. True if there was one. */
 bool zc_read_replies(zc_world *world);
-/* Waits a while for a reply. Call it in a loop on the condition awaited; it fails once the wait is too long. */
+/* Waits a while for a reply. Call it in a loop on the condition awaited; it fails once the wait is too long.
+ */
 zc_status zc_await_reply(zc_world *world);
 /* Sends, and waits for DONE. */
 zc_status zc_ask(zc_world *world, const zc_message *message);

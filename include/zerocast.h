@@ -176,9 +176,9 @@ typedef struct zc_step_report {
 } zc_step_report;
 
 typedef enum zc_tensor_part {
-    ZC_WEIGHTS = 0,       /* the fp32 master copy */
-    ZC_GRADIENT = 1,      /* averaged and unscaled, of this window so far; read only */
-    ZC_FIRST_MOMENT = 2,  /* or whatever the optimizer keeps first */
+    ZC_WEIGHTS = 0,      /* the fp32 master copy */
+    ZC_GRADIENT = 1,     /* averaged and unscaled, of this window so far; read only */
+    ZC_FIRST_MOMENT = 2, /* or whatever the optimizer keeps first */
     ZC_SECOND_MOMENT = 3
 } zc_tensor_part;
 

@@ -3,8 +3,8 @@
 #include "base/exact_sum.h"
 #include "base/numbers.h"
 
-/* Elements kept gathered for reuse, beyond what is in use and on its way. A model below this is gathered once a
- * step; a larger one hides its gathers behind compute, and more memory would buy nothing. */
+/* Elements kept gathered for reuse, beyond what is in use and on its way. A model below this is gathered once
+ * a step; a larger one hides its gathers behind compute, and more memory would buy nothing. */
 enum { LARGEST_USEFUL_REUSE = 1 << 20 };
 
 typedef struct totals {
@@ -45,24 +45,24 @@ static totals assign_offsets(zc_plan *plan) {
     return all;
 }
 
-static size_t pool_elements(const zc_plan *plan) {
+static void size_pool(zc_plan *plan) {
     const zc_settings *settings = plan->settings;
     size_t largest = 0, all = 0;
     for (int i = 0; i < plan->unit_count; i++) {
         largest = zc_max(largest, plan->units[i].gathered);
         all += plan->units[i].gathered;
     }
-    if (!settings->reshard_after_forward)
-        return all;
     size_t wanted = largest + zc_min((size_t)settings->prefetch_limit, largest) +
                     zc_min((size_t)settings->reuse_limit, LARGEST_USEFUL_REUSE);
-    return zc_max(largest, zc_min(zc_min(wanted, all), (size_t)settings->live_limit));
+    wanted = settings->reshard_after_forward ? zc_min(wanted, all) : all;
+    plan->pool_elements = zc_max(largest, zc_min(wanted, (size_t)settings->live_limit));
+    plan->pool_holds_all = plan->pool_elements == all;
 }
 
 void zc_plan_size_arenas(zc_plan *plan) {
     const zc_settings *settings = plan->settings;
     totals all = assign_offsets(plan);
-    plan->pool_elements = pool_elements(plan);
+    size_pool(plan);
     plan->buffer_elements = all.largest_bucket;
     plan->buffer_count =
         plan->bucket_homes ? 0 : (int)zc_min((size_t)settings->bucket_buffers, (size_t)all.trainable_buckets);
@@ -86,15 +86,17 @@ void zc_plan_size_arenas(zc_plan *plan) {
     for (int i = 0; i < 2; i++)
         arenas[ZC_ARENA_STATE0 + i] =
             (zc_arena){i < plan->states ? state : 0, ZC_KIND_OPTIMIZER, ZC_PRIVATE, update_tier};
-    zc_tier sum_tier = settings->offload_param.tier == ZC_TIER_DISK ? ZC_TIER_DISK
-                                                                    : (zc_tier)zc_min(update_tier, ZC_TIER_HOST);
-    arenas[ZC_ARENA_SUMS] = (zc_arena){all.sums * sum, ZC_KIND_GRADIENTS, stage0 ? sent : ZC_PRIVATE, sum_tier};
+    zc_tier sum_tier = settings->offload_param.tier == ZC_TIER_DISK
+                           ? ZC_TIER_DISK
+                           : (zc_tier)zc_min(update_tier, ZC_TIER_HOST);
+    arenas[ZC_ARENA_SUMS] =
+        (zc_arena){all.sums * sum, ZC_KIND_GRADIENTS, stage0 ? sent : ZC_PRIVATE, sum_tier};
     arenas[ZC_ARENA_LOCAL_SUMS] =
         (zc_arena){plan->local_sums ? all.whole * sum : 0, ZC_KIND_GRADIENTS, sent, ZC_TIER_DEVICE};
-    arenas[ZC_ARENA_BUCKETS] =
-        plan->bucket_homes ? (zc_arena){all.whole * wire, ZC_KIND_GRADIENTS, sent, ZC_TIER_DEVICE}
-                           : (zc_arena){(size_t)plan->buffer_count * plan->buffer_elements * wire,
-                                        ZC_KIND_BUFFERS, sent, ZC_TIER_DEVICE};
+    arenas[ZC_ARENA_BUCKETS] = plan->bucket_homes
+                                   ? (zc_arena){all.whole * wire, ZC_KIND_GRADIENTS, sent, ZC_TIER_DEVICE}
+                                   : (zc_arena){(size_t)plan->buffer_count * plan->buffer_elements * wire,
+                                                ZC_KIND_BUFFERS, sent, ZC_TIER_DEVICE};
     arenas[ZC_ARENA_GATHERED] =
         (zc_arena){plan->pool_elements * weight, ZC_KIND_BUFFERS, ZC_PRIVATE, ZC_TIER_DEVICE};
     arenas[ZC_ARENA_SQUARES] =
@@ -132,11 +134,11 @@ zc_footprint zc_plan_footprint(const zc_plan *plan) {
 
 zc_traffic zc_plan_traffic(const zc_plan *plan) {
     const zc_settings *settings = plan->settings;
-    uint64_t micro_batches = (uint64_t)settings->accumulation, gathered = 0;
+    uint64_t micro_batches = (uint64_t)settings->accumulation;
     size_t weight = zc_dtype_size(settings->dtype), sum = zc_dtype_size(settings->sum_dtype);
-    for (int i = 0; i < plan->unit_count; i++)
-        gathered += plan->units[i].gathered;
-    uint64_t gathers = micro_batches * (plan->trains && plan->pool_elements < gathered ? 2 : 1);
+    bool gathers_once = plan->pool_holds_all && (!settings->reshard_after_forward ||
+                                                 (size_t)settings->reuse_limit >= 2 * plan->pool_elements);
+    uint64_t gathers = gathers_once ? 1 : micro_batches * (plan->trains ? 2 : 1);
 
     zc_traffic traffic = {0};
     for (int i = 0; i < plan->bucket_count; i++) {

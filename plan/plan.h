@@ -1,7 +1,7 @@
 /* Where everything lives. A pure function of the settings, the model and the number of ranks.
  *
- * A unit is a run of buckets, and a bucket a run of whole tensors, each starting on a block. A bucket is padded
- * and cut into one equal shard per rank; it is what one collective moves. Offsets are in elements. */
+ * A unit is a run of buckets, and a bucket a run of whole tensors, each starting on a block. A bucket is
+ * padded and cut into one equal shard per rank; it is what one collective moves. Offsets are in elements. */
 #pragma once
 
 #include "base/dtype.h"
@@ -77,6 +77,7 @@ typedef struct zc_plan {
     bool common_weights; /* the shortcut: nothing is ever gathered */
     bool bucket_homes;   /* each bucket has a buffer of its own, so backward never waits for a peer */
     bool local_sums;     /* micro-batches are summed on the rank, and reduced once a window */
+    bool pool_holds_all; /* every unit can be gathered at once */
     int states;          /* fp32 values that the optimizer keeps per weight */
 
     zc_unit *units;

@@ -10,8 +10,8 @@ void zc_schedule_betas(const zc_scheduler_settings *scheduler, uint64_t updates,
 
 typedef struct zc_scaler {
     double scale;
-    int64_t credit;        /* overflows until the scale falls */
-    int64_t clean_steps;   /* since the last overflow */
+    int64_t credit;         /* overflows until the scale falls */
+    int64_t clean_steps;    /* since the last overflow */
     int64_t hopeless_skips; /* in a row, that a smaller scale was not going to cure */
 } zc_scaler;
 

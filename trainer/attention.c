@@ -38,8 +38,13 @@ size_t zc_attention_saved(const zc_shape *shape) {
 static head head_at(const zc_shape *shape, size_t index) {
     size_t heads = (size_t)shape->heads, width = (size_t)shape->width, length = (size_t)shape->sequence;
     size_t size = width / heads, first_row = index / heads * length, column = index % heads * size;
-    return (head){size, width, length, first_row * 3 * width + column, first_row * width + column,
-                  index * length * length, 1 / sqrtf((float)size)};
+    return (head){size,
+                  width,
+                  length,
+                  first_row * 3 * width + column,
+                  first_row * width + column,
+                  index * length * length,
+                  1 / sqrtf((float)size)};
 }
 
 static bool forward_head(head h, zc_span span, const float *qkv, float *saved, float *out) {
@@ -78,14 +83,15 @@ static bool backward_head(head h, const float *qkv, const float *saved, const fl
             zc_row_softmax_backward(dp + row * end, p + row * end, end);
         good &= product(rows, h.size, end, h.scale, (matrix){dp, end, 'N'}, (matrix){k, stride, 'N'}, 0,
                         dq + first * stride, stride);
-        good &= product(end, h.size, rows, h.scale, (matrix){dp, end, 'T'}, (matrix){q + first * stride, stride, 'N'},
-                        keep, dk, stride);
+        good &= product(end, h.size, rows, h.scale, (matrix){dp, end, 'T'},
+                        (matrix){q + first * stride, stride, 'N'}, keep, dk, stride);
     }
     free(dp);
     return good;
 }
 
-zc_status zc_attention_forward(const zc_shape *shape, zc_span span, const float *qkv, float *saved, float *out) {
+zc_status zc_attention_forward(const zc_shape *shape, zc_span span, const float *qkv, float *saved,
+                               float *out) {
     int failures = 0;
 #pragma omp parallel for reduction(+ : failures)
     for (size_t index = 0; index < span.batch * (size_t)shape->heads; index++)

@@ -13,8 +13,8 @@
 /* What backward needs of half a block. The head has the first two only. */
 typedef struct saved {
     float *unit, *scales;
-    float *hidden;                 /* attention's queries, keys and values, or the MLP's input to GELU */
-    float *probabilities, *mixed;  /* attention's */
+    float *hidden;                /* attention's queries, keys and values, or the MLP's input to GELU */
+    float *probabilities, *mixed; /* attention's */
 } saved;
 
 struct zc_gpt2 {
@@ -27,10 +27,10 @@ struct zc_gpt2 {
     int halves;
     void *memory;
     size_t floats;
-    float *residual;     /* [rows, width]; in backward, its gradient */
-    float *narrow[2];    /* [rows, width] */
-    float *broad[2];     /* [rows, 4 width] */
-    float *vectors[2];   /* [4 width] */
+    float *residual;   /* [rows, width]; in backward, its gradient */
+    float *narrow[2];  /* [rows, width] */
+    float *broad[2];   /* [rows, 4 width] */
+    float *vectors[2]; /* [4 width] */
     float *logits, *table;
     saved *saved;
 };
@@ -68,7 +68,8 @@ static void lay_out(zc_gpt2 *net) {
 }
 
 static zc_gpt2 outline(const zc_shape *shape, size_t batch) {
-    zc_gpt2 net = {.shape = *shape, .batch = batch, .width = (size_t)shape->width, .halves = 2 * shape->layers};
+    zc_gpt2 net = {
+        .shape = *shape, .batch = batch, .width = (size_t)shape->width, .halves = 2 * shape->layers};
     lay_out(&net);
     return net;
 }
@@ -86,12 +87,13 @@ static zc_status equip(zc_gpt2 *net, const zc_engine_info *info, int threads) {
     omp_set_num_threads(threads);
     size_t broadest = zc_max(4 * net->width, ZC_VOCABULARY);
     /* oneDNN's way of sharing out a product, and so its rounding, depends on the thread count. */
-    return zc_products_new(&(zc_products_options){.dtype = info->dtype,
-                                                  .in_bf16 = info->dtype == ZC_BF16 && zc_cpu_multiplies_bf16(),
-                                                  .threads = info->reproducible ? 1 : threads,
-                                                  .largest_activation = net->batch * (size_t)net->shape.sequence * broadest,
-                                                  .largest_matrix = net->width * broadest},
-                           &net->products);
+    return zc_products_new(
+        &(zc_products_options){.dtype = info->dtype,
+                               .in_bf16 = info->dtype == ZC_BF16 && zc_cpu_multiplies_bf16(),
+                               .threads = info->reproducible ? 1 : threads,
+                               .largest_activation = net->batch * (size_t)net->shape.sequence * broadest,
+                               .largest_matrix = net->width * broadest},
+        &net->products);
 }
 
 zc_status zc_gpt2_new(const zc_shape *shape, zc_engine *engine, int threads, zc_gpt2 **out) {
@@ -207,7 +209,8 @@ static zc_status forward(zc_gpt2 *net, const uint8_t *text, zc_span span) {
     return enter_half(net, net->halves, rows_in(span), net->logits);
 }
 
-zc_status zc_gpt2_predict(zc_gpt2 *net, const uint8_t *text, size_t first, size_t end, float logits[ZC_VOCABULARY]) {
+zc_status zc_gpt2_predict(zc_gpt2 *net, const uint8_t *text, size_t first, size_t end,
+                          float logits[ZC_VOCABULARY]) {
     ZC_TRY(forward(net, text, (zc_span){1, first, end}));
     memcpy(logits, net->logits + (end - first - 1) * ZC_VOCABULARY, ZC_VOCABULARY * sizeof *logits);
     return zc_release(net->engine, zc_half_unit(net->halves));
@@ -230,7 +233,8 @@ static double cross_entropy(const zc_gpt2 *net, const uint8_t *text, size_t rows
     return total / (double)rows;
 }
 
-static zc_status hand_in_sum(zc_gpt2 *net, int tensor, const float *a, const float *b, size_t rows, size_t width) {
+static zc_status hand_in_sum(zc_gpt2 *net, int tensor, const float *a, const float *b, size_t rows,
+                             size_t width) {
     zc_rows_sum(net->vectors[1], a, b, rows, width);
     return zc_grad_put(net->engine, tensor, net->vectors[1], ZC_F32);
 }
@@ -255,7 +259,8 @@ static zc_status leave_half(zc_gpt2 *net, int half, size_t rows, const float *d_
     ZC_TRY(hand_in_matrix(net, zc_half_tensor(half, ZC_IN_MATRIX), &in, net->narrow[0]));
     ZC_TRY(hand_in_sum(net, zc_half_tensor(half, ZC_NORM_BIAS), d_normed, NULL, rows, net->width));
     ZC_TRY(hand_in_sum(net, zc_half_tensor(half, ZC_NORM_GAIN), d_normed, kept->unit, rows, net->width));
-    zc_rows_norm_backward(net->residual, d_normed, kept->unit, kept->scales, net->vectors[0], rows, net->width);
+    zc_rows_norm_backward(net->residual, d_normed, kept->unit, kept->scales, net->vectors[0], rows,
+                          net->width);
     return ZC_OK;
 }
 
@@ -270,10 +275,11 @@ static zc_status backward_half(zc_gpt2 *net, int half, size_t rows) {
     if (half % 2)
         zc_rows_gelu_backward(d_hidden, net->broad[0], kept->hidden, rows, hidden_width);
     else
-        ZC_TRY(zc_attention_backward(&net->shape, net->batch, kept->hidden, kept->probabilities, net->narrow[1],
-                                     d_hidden));
+        ZC_TRY(zc_attention_backward(&net->shape, net->batch, kept->hidden, kept->probabilities,
+                                     net->narrow[1], d_hidden));
     ZC_TRY(hand_in_sum(net, zc_half_tensor(half, ZC_OUT_BIAS), net->residual, NULL, rows, net->width));
-    ZC_TRY(hand_in_matrix(net, zc_half_tensor(half, ZC_OUT_MATRIX), &out, half % 2 ? net->broad[0] : kept->mixed));
+    ZC_TRY(hand_in_matrix(net, zc_half_tensor(half, ZC_OUT_MATRIX), &out,
+                          half % 2 ? net->broad[0] : kept->mixed));
     ZC_TRY(hand_in_sum(net, zc_half_tensor(half, ZC_IN_BIAS), d_hidden, NULL, rows, hidden_width));
     return leave_half(net, half, rows, d_hidden);
 }

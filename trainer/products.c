@@ -11,10 +11,10 @@
 
 enum { KEPT_PRIMITIVES = 48 };
 
-#define DNNL_TRY(call)                                                                             \
-    do {                                                                                           \
-        dnnl_status_t outcome = (call);                                                            \
-        if (outcome != dnnl_success)                                                               \
+#define DNNL_TRY(call)                                                                                    \
+    do {                                                                                                  \
+        dnnl_status_t outcome = (call);                                                                   \
+        if (outcome != dnnl_success)                                                                      \
             return ZC_FAIL(ZC_ERR_SYSTEM, "oneDNN failed in %s: %s", __func__, dnnl_status2str(outcome)); \
     } while (0)
 
@@ -101,7 +101,8 @@ void zc_products_destroy(zc_products **handle) {
 
 static zc_status make_primitive(const zc_products *products, form f, primitive *item) {
     dnnl_dims_t dims[] = {{f.m, f.k}, {f.k, f.n}, {f.m, f.n}};
-    dnnl_format_tag_t tags[] = {f.a_transposed ? dnnl_ba : dnnl_ab, f.b_transposed ? dnnl_ba : dnnl_ab, dnnl_ab};
+    dnnl_format_tag_t tags[] = {f.a_transposed ? dnnl_ba : dnnl_ab, f.b_transposed ? dnnl_ba : dnnl_ab,
+                                dnnl_ab};
     dnnl_data_type_t types[] = {dnnl_bf16, dnnl_bf16, f.out_is_bf16 ? dnnl_bf16 : dnnl_f32};
     dnnl_memory_desc_t layouts[3];
     dnnl_primitive_desc_t description;
@@ -139,8 +140,9 @@ static zc_status multiply_bf16(zc_products *products, form f, const void *a, con
         forget(item);
         ZC_TRY(make_primitive(products, f, item));
     }
-    dnnl_exec_arg_t arguments[] = {
-        {DNNL_ARG_SRC, item->operands[0]}, {DNNL_ARG_WEIGHTS, item->operands[1]}, {DNNL_ARG_DST, item->operands[2]}};
+    dnnl_exec_arg_t arguments[] = {{DNNL_ARG_SRC, item->operands[0]},
+                                   {DNNL_ARG_WEIGHTS, item->operands[1]},
+                                   {DNNL_ARG_DST, item->operands[2]}};
     void *data[] = {(void *)a, (void *)b, out};
     for (int i = 0; i < 3; i++)
         DNNL_TRY(dnnl_memory_set_data_handle(item->operands[i], data[i]));
@@ -158,7 +160,8 @@ static zc_status multiply_f32(form f, const float *a, const float *b, float *out
 static zc_status multiply(zc_products *products, form f, const void *a, const void *b, void *out) {
     int usual = omp_get_max_threads();
     omp_set_num_threads(products->options.threads);
-    zc_status status = products->options.in_bf16 ? multiply_bf16(products, f, a, b, out) : multiply_f32(f, a, b, out);
+    zc_status status =
+        products->options.in_bf16 ? multiply_bf16(products, f, a, b, out) : multiply_f32(f, a, b, out);
     omp_set_num_threads(usual);
     return status;
 }
@@ -196,8 +199,8 @@ zc_status zc_linear_weight_grad(zc_products *products, const zc_linear *layer, c
                                 zc_dtype dtype) {
     const void *input = as_operand(products, products->x, x, ZC_F32, layer->rows * layer->inputs);
     bool flipped = layer->transposed, direct = dtype == ZC_F32 || dtype == products->operand_dtype;
-    form f = form_of(flipped ? layer->outputs : layer->inputs, flipped ? layer->inputs : layer->outputs, layer->rows,
-                     true, false);
+    form f = form_of(flipped ? layer->outputs : layer->inputs, flipped ? layer->inputs : layer->outputs,
+                     layer->rows, true, false);
     f.out_is_bf16 = direct && dtype == ZC_BF16;
     ZC_TRY(multiply(products, f, flipped ? products->last_dy : input, flipped ? input : products->last_dy,
                     direct ? dw : products->matrix));

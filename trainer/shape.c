@@ -24,11 +24,15 @@ const zc_shape *zc_shape_find(const char *name) {
 }
 
 /* A vector has no rows. */
-static zc_status add(zc_model *model, int unit, const char *prefix, const char *suffix, int rows, int columns) {
+static zc_status add(zc_model *model, int unit, const char *prefix, const char *suffix, int rows,
+                     int columns) {
     char name[2 * NAME_MAX_BYTES];
     snprintf(name, sizeof name, "%s.%s", prefix, suffix);
-    zc_tensor_spec spec = {
-        .size = sizeof spec, .name = name, .unit = unit, .dims = rows ? 2 : 1, .shape = {rows ? rows : columns}};
+    zc_tensor_spec spec = {.size = sizeof spec,
+                           .name = name,
+                           .unit = unit,
+                           .dims = rows ? 2 : 1,
+                           .shape = {rows ? rows : columns}};
     spec.shape[1] = rows ? columns : 0;
     return zc_model_add_tensor(model, &spec, NULL);
 }
@@ -71,8 +75,10 @@ static float normal(uint64_t key) {
 
 void zc_shape_initialize(void *context, int tensor, size_t first, size_t count, float *values) {
     const zc_shape_seed *start = context;
-    int role = tensor < ZC_FIRST_HALF_TENSOR ? ZC_IN_MATRIX : (tensor - ZC_FIRST_HALF_TENSOR) % ZC_HALF_TENSORS;
-    float deviation = INITIAL_DEVIATION / (role == ZC_OUT_MATRIX ? sqrtf(2 * (float)start->shape->layers) : 1);
+    int role =
+        tensor < ZC_FIRST_HALF_TENSOR ? ZC_IN_MATRIX : (tensor - ZC_FIRST_HALF_TENSOR) % ZC_HALF_TENSORS;
+    float deviation =
+        INITIAL_DEVIATION / (role == ZC_OUT_MATRIX ? sqrtf(2 * (float)start->shape->layers) : 1);
     uint64_t key = zc_mix(zc_mix(0, start->seed), (uint64_t)tensor);
     for (size_t i = 0; i < count; i++)
         values[i] = role == ZC_IN_MATRIX || role == ZC_OUT_MATRIX ? deviation * normal(zc_mix(key, first + i))

@@ -44,11 +44,12 @@ static zc_status make_room(run *r) {
     size_t micro_batch = (size_t)r->info.micro_batch_size;
     uint64_t need = zc_gpt2_bytes(r->training->shape, micro_batch);
     if (need > (uint64_t)(available / r->place.local_size))
-        return ZC_FAIL(ZC_ERR_MEMORY,
-                       "a micro-batch of %zu needs %s of memory for activations on each of %d ranks, but %s is "
-                       "available; lower train_micro_batch_size_per_gpu",
-                       micro_batch, zc_bytes_label(need).text, r->place.local_size,
-                       zc_bytes_label((uint64_t)available).text);
+        return ZC_FAIL(
+            ZC_ERR_MEMORY,
+            "a micro-batch of %zu needs %s of memory for activations on each of %d ranks, but %s is "
+            "available; lower train_micro_batch_size_per_gpu",
+            micro_batch, zc_bytes_label(need).text, r->place.local_size,
+            zc_bytes_label((uint64_t)available).text);
     r->sample_bytes = (size_t)r->training->shape->sequence + 1;
     r->micro_batches = (size_t)r->info.batch_size / micro_batch;
     r->text = calloc(micro_batch, r->sample_bytes);
@@ -91,15 +92,17 @@ static zc_status take_step(run *r, uint64_t step, zc_step_report *report) {
     size_t samples = (size_t)r->info.micro_batch_size;
     memset(r->losses, 0, r->micro_batches * sizeof *r->losses);
     for (size_t k = (size_t)r->place.rank; k < r->micro_batches; k += (size_t)r->place.world_size) {
-        zc_corpus_draw(r->training->corpus, r->training->seed, (step * r->micro_batches + k) * samples, samples,
-                       r->sample_bytes, r->text);
+        zc_corpus_draw(r->training->corpus, r->training->seed, (step * r->micro_batches + k) * samples,
+                       samples, r->sample_bytes, r->text);
         ZC_TRY(zc_gpt2_learn(r->gpt2, r->text, &r->losses[k]));
         ZC_TRY(zc_step(r->engine, report));
     }
     ZC_TRY(zc_all_reduce(r->world, r->losses, r->micro_batches, ZC_F64, ZC_SUM));
     for (size_t k = 0; k < r->micro_batches; k++)
         loss += r->losses[k];
-    return r->place.rank ? ZC_OK : zc_progress_step(&r->progress, report, loss / (double)r->micro_batches, zc_now() - start);
+    return r->place.rank
+               ? ZC_OK
+               : zc_progress_step(&r->progress, report, loss / (double)r->micro_batches, zc_now() - start);
 }
 
 static zc_status hash_tensor(const run *r, int tensor, uint64_t *hash) {

@@ -38,7 +38,8 @@ static void set_option(void *socket, int option, int value) {
     zmq_setsockopt(socket, option, &value, sizeof value);
 }
 
-static zc_status open_channel(zc_network *network, int type, const char *endpoint, bool binds, zc_channel **out) {
+static zc_status open_channel(zc_network *network, int type, const char *endpoint, bool binds,
+                              zc_channel **out) {
     zc_channel *channel = calloc(1, sizeof *channel);
     if (!channel)
         return ZC_NO_MEMORY();

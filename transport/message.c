@@ -42,8 +42,8 @@ size_t zc_message_encode(const zc_message *message, uint64_t key, char frame[ZC_
     return out.length <= ZC_MAX_MESSAGE ? out.length : 0;
 }
 
-/* msgpack-c allocates whatever count a frame declares, so only short arrays, whole numbers and one closing run
- * of bytes may reach it. */
+/* msgpack-c allocates whatever count a frame declares, so only short arrays, whole numbers and one closing
+ * run of bytes may reach it. */
 static bool is_safe_to_unpack(const unsigned char *frame, size_t size) {
     size_t at = 0;
     for (int items = 0; at < size && items <= FIELD_COUNT + ZC_MAX_ARGUMENTS; items++) {
@@ -94,8 +94,8 @@ bool zc_message_decode(const char *frame, size_t size, uint64_t key, bool remote
     msgpack_unpacked unpacked;
     msgpack_unpacked_init(&unpacked);
     size_t used = 0;
-    bool good = msgpack_unpack_next(&unpacked, frame, size, &used) == MSGPACK_UNPACK_SUCCESS && used == size &&
-                read_fields(&unpacked.data, key, remote, message);
+    bool good = msgpack_unpack_next(&unpacked, frame, size, &used) == MSGPACK_UNPACK_SUCCESS &&
+                used == size && read_fields(&unpacked.data, key, remote, message);
     msgpack_unpacked_destroy(&unpacked);
     return good;
 }

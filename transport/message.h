@@ -2,7 +2,8 @@
  *
  *     [version, job key, type, addressee, [arguments...], bytes]
  *
- * Each type fixes its number of arguments, whether it has bytes, and whether it may come from another process. */
+ * Each type fixes its number of arguments, whether it has bytes, and whether it may come from another
+ * process. */
 #pragma once
 
 #include "base/status.h"
@@ -10,40 +11,41 @@
 enum { ZC_PROTOCOL_VERSION = 1, ZC_MAX_ARGUMENTS = 10, ZC_MAX_MESSAGE = 32 << 10 };
 
 /* X(name, arguments, has bytes, between processes). The numbers are on the wire, so add at the end. */
-#define ZC_MESSAGE_TYPES(X) \
-    X(HELLO, 3, false, true) /* rank, world size, pid */ \
-    X(WELCOME, 5, true, true) /* job key, job name, the board's ticket; every rank's pid */ \
-    X(REFUSED, 0, true, true) /* sentence */ \
-    X(HEARTBEAT, 1, false, true) /* rank */ \
-    X(INQUIRY, 1, true, true) /* ballots that the waiting rank has cast; what it waits in */ \
-    X(VERDICT, 1, true, true) /* status; sentence */ \
-    X(GOODBYE, 1, false, true) /* rank */ \
-    X(VOTE, 10, false, true) /* vote, round, least ballot, greatest ballot */ \
-    X(START, 1, false, false) /* ledger, if the actor belongs to an engine */ \
-    X(STOP, 0, false, false) /* to a loop, and from it to its actors */ \
-    X(ATTACH, 2, false, false) /* address, actor or 0 to detach */ \
-    X(DONE, 0, false, false) /* to the host: its call is over */ \
-    X(TICK, 0, false, false) /* a heartbeat is due */ \
-    X(FAULT, 0, false, false) /* the world's fault was raised */ \
-    X(EXITED, 1, false, false) /* which of the watched processes */ \
-    X(MOURN, 1, false, false) /* the same, once its last messages had time to arrive */ \
-    X(OVERDUE, 0, true, false) /* what the host waits in */ \
-    X(UNANSWERED, 0, false, false) /* no rank owned up to an inquiry */ \
-    X(SET_TIMEOUT, 1, false, false) /* seconds */ \
-    X(PROPOSE, 6, false, false) /* task, index, actor, priority, signature, cargo */ \
-    X(TURN, 4, false, false) /* task, index, whether this rank proposed it, cargo */ \
-    X(ACQUIRE, 1, false, false) /* unit */ \
-    X(RELEASE, 1, false, false) /* unit */ \
-    X(PASS_OVER, 0, false, false) /* the micro-batch has ended */ \
-    X(GATHERED, 2, false, false) /* unit, ticket */ \
-    X(GRANT, 3, false, false) /* engine, unit, memory or 0 to take it back */ \
-    X(PUBLISH, 1, false, false) /* which weights changed */ \
-    X(BUCKET, 4, false, false) /* bucket, memory, whether the window ends, priority */ \
-    X(CREDIT, 3, false, false) /* engine, bucket, memory */ \
-    X(SETTLE, 4, false, false) /* task, signature, cargo, next bucket */ \
-    X(ACCESS, 2, false, false) /* signature, request */ \
-    X(GRADS_READY, 1, false, false) /* ledger */ \
-    X(MEASURED, 0, false, false) /* LAMB has its norms */
+#define ZC_MESSAGE_TYPES(X)                                                                        \
+    X(HELLO, 3, false, true)        /* rank, world size, pid */                                    \
+    X(WELCOME, 5, true, true)       /* job key, job name, the board's ticket; every rank's pid */  \
+    X(REFUSED, 0, true, true)       /* sentence */                                                 \
+    X(HEARTBEAT, 1, false, true)    /* rank */                                                     \
+    X(INQUIRY, 1, true, true)       /* ballots that the waiting rank has cast; what it waits in */ \
+    X(VERDICT, 1, true, true)       /* status; sentence */                                         \
+    X(GOODBYE, 1, false, true)      /* rank */                                                     \
+    X(VOTE, 10, false, true)        /* vote, round, least ballot, greatest ballot */               \
+    X(START, 1, false, false)       /* ledger, if the actor belongs to an engine */                \
+    X(STOP, 0, false, false)        /* to a loop, and from it to its actors */                     \
+    X(ATTACH, 2, false, false)      /* address, actor or 0 to detach */                            \
+    X(DONE, 0, false, false)        /* to the host: its call is over */                            \
+    X(TICK, 0, false, false)        /* a heartbeat is due */                                       \
+    X(FAULT, 0, false, false)       /* the world's fault was raised */                             \
+    X(EXITED, 1, false, false)      /* which of the watched processes */                           \
+    X(MOURN, 1, false, false)       /* the same, once its last messages had time to arrive */      \
+    X(OVERDUE, 0, true, false)      /* what the host waits in */                                   \
+    X(UNANSWERED, 0, false, false)  /* no rank owned up to an inquiry */                           \
+    X(LEAVE, 0, false, false)       /* all ranks have agreed to */                                 \
+    X(SET_TIMEOUT, 1, false, false) /* seconds */                                                  \
+    X(PROPOSE, 6, false, false)     /* task, index, actor, priority, signature, cargo */           \
+    X(TURN, 4, false, false)        /* task, index, whether this rank proposed it, cargo */        \
+    X(ACQUIRE, 1, false, false)     /* unit */                                                     \
+    X(RELEASE, 1, false, false)     /* unit */                                                     \
+    X(PASS_OVER, 0, false, false)   /* the micro-batch has ended */                                \
+    X(GATHERED, 2, false, false)    /* unit, ticket */                                             \
+    X(GRANT, 3, false, false)       /* engine, unit, memory or 0 to take it back */                \
+    X(PUBLISH, 1, false, false)     /* which weights changed */                                    \
+    X(BUCKET, 4, false, false)      /* bucket, memory, whether the window ends, priority */        \
+    X(CREDIT, 3, false, false)      /* engine, bucket, memory */                                   \
+    X(SETTLE, 4, false, false)      /* task, signature, cargo, next bucket */                      \
+    X(ACCESS, 2, false, false)      /* signature, request */                                       \
+    X(GRADS_READY, 1, false, false) /* ledger */                                                   \
+    X(MEASURED, 0, false, false)    /* LAMB has its norms */
 
 typedef enum zc_message_type {
 #define ZC_ENUMERATE(name, arguments, has_bytes, remote) ZC_MSG_##name,
@@ -69,5 +71,6 @@ static inline void *zc_arg_pointer(uint64_t argument) {
 
 /* Returns the length, or 0 if the message is too long. */
 size_t zc_message_encode(const zc_message *message, uint64_t key, char frame[ZC_MAX_MESSAGE]);
-/* False unless the frame is exactly one well-formed message under `key`. `bytes` then points into the frame. */
+/* False unless the frame is exactly one well-formed message under `key`. `bytes` then points into the frame.
+ */
 bool zc_message_decode(const char *frame, size_t size, uint64_t key, bool remote, zc_message *message);

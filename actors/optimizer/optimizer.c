@@ -1,5 +1,6 @@
 /* The optimizer judges a window's gradients, and updates this rank's master weights and state in one pass. It
- * keeps the schedule and the loss scale. As in PyTorch, a tensor that no rank gave a gradient stands still. */
+ * keeps the schedule and the loss scale. As in PyTorch, a tensor that no rank gave a gradient stands still.
+ */
 #include <stdlib.h>
 
 #include "actors/optimizer/rules.h"
@@ -52,8 +53,8 @@ static void begin(const optimizer *self, zc_ledger *ledger) {
 static void *span_in(const zc_rig *rig, const zc_bucket *bucket, zc_shard shard, zc_slice slice) {
     if (!shard.data)
         return NULL;
-    return zc_element(zc_plan_updates_all(rig->plan) ? zc_rig_whole(rig, bucket, shard) : shard.data, shard.dtype,
-                      slice.at);
+    return zc_element(zc_plan_updates_all(rig->plan) ? zc_rig_whole(rig, bucket, shard) : shard.data,
+                      shard.dtype, slice.at);
 }
 
 static zc_exact_sum *trust_squares(const zc_rig *rig, int tensor) {
@@ -73,7 +74,8 @@ static void add_span(optimizer *self, int tensor, const zc_rule_inputs *inputs, 
         .grad = span_in(rig, bucket, zc_rig_sums(rig, bucket), slice),
         .state = {span_in(rig, bucket, zc_rig_state(rig, bucket, 0), slice),
                   span_in(rig, bucket, zc_rig_state(rig, bucket, 1), slice)},
-        .weights = rig->arenas[ZC_ARENA_MASTERS] ? span_in(rig, bucket, zc_rig_weights(rig, bucket), slice) : NULL,
+        .weights =
+            rig->arenas[ZC_ARENA_MASTERS] ? span_in(rig, bucket, zc_rig_weights(rig, bucket), slice) : NULL,
         .count = slice.padded,
         .rule = rule,
         .squares = zc_plan_lamb_squares(plan) ? trust_squares(rig, tensor) : NULL,
@@ -87,7 +89,8 @@ static void add_span(optimizer *self, int tensor, const zc_rule_inputs *inputs, 
 static void list_spans(optimizer *self, const zc_ledger *ledger, double grad_scale) {
     const zc_model *model = self->rig->plan->model;
     const zc_settings *settings = self->rig->plan->settings;
-    zc_rule_inputs inputs = {.betas = {settings->optimizer.betas.values[0], settings->optimizer.betas.values[1]}};
+    zc_rule_inputs inputs = {
+        .betas = {settings->optimizer.betas.values[0], settings->optimizer.betas.values[1]}};
     zc_schedule_betas(&settings->scheduler, self->updates, inputs.betas);
     zc_rule rule = {0};
     self->span_count = 0;
@@ -123,8 +126,9 @@ static void run_update(const optimizer *self, zc_rule_kind kind) {
 static void apply_trust_ratios(const optimizer *self) {
     const zc_rig *rig = self->rig;
     for (zc_update_span *span = self->spans; span < self->spans + self->span_count; span++)
-        span->rule.step *= (float)zc_trust_ratio(&rig->plan->settings->optimizer, zc_exact_value(&span->squares[0]),
-                                                 zc_exact_value(&span->squares[1]));
+        span->rule.step *=
+            (float)zc_trust_ratio(&rig->plan->settings->optimizer, zc_exact_value(&span->squares[0]),
+                                  zc_exact_value(&span->squares[1]));
     run_update(self, ZC_RULE_LAMB_APPLY);
     rig->device->zero(rig->device, rig->stream, trust_squares(rig, 0),
                       zc_plan_lamb_squares(rig->plan) * sizeof(zc_exact_sum));
@@ -134,7 +138,8 @@ static void apply_trust_ratios(const optimizer *self) {
 static void update(optimizer *self, zc_ledger *ledger, double loss_scale) {
     const zc_rig *rig = self->rig;
     const zc_settings *settings = rig->plan->settings;
-    double excess = settings->clipping > 0 ? (ledger->report.grad_norm + CLIPPING_EPS) / settings->clipping : 1;
+    double excess =
+        settings->clipping > 0 ? (ledger->report.grad_norm + CLIPPING_EPS) / settings->clipping : 1;
     list_spans(self, ledger, 1 / (loss_scale * fmax(1, excess)));
     self->updates++;
     if (settings->scheduler.kind != ZC_SCHED_NONE)
@@ -145,8 +150,8 @@ static void update(optimizer *self, zc_ledger *ledger, double loss_scale) {
         return;
     }
     if (!zc_plan_updates_all(rig->plan))
-        zc_rig_all_reduce(rig, trust_squares(rig, 0), zc_plan_lamb_squares(rig->plan) * ZC_EXACT_WORDS, ZC_I64,
-                          ZC_SUM);
+        zc_rig_all_reduce(rig, trust_squares(rig, 0), zc_plan_lamb_squares(rig->plan) * ZC_EXACT_WORDS,
+                          ZC_I64, ZC_SUM);
     zc_send_when_done(&self->actor, rig->stream, ZC_MESSAGE(MEASURED, own_address(self), 0));
 }
 
@@ -171,8 +176,9 @@ static void judge(optimizer *self, zc_ledger *ledger) {
 static void serve(const optimizer *self, const zc_access *access) {
     const zc_rig *rig = self->rig;
     const zc_bucket *bucket = zc_rig_bucket_of(rig, access->tensor);
-    zc_shard shard = access->part == ZC_WEIGHTS ? zc_rig_masters(rig, bucket)
-                                                : zc_rig_state(rig, bucket, (int)access->part - ZC_FIRST_MOMENT);
+    zc_shard shard = access->part == ZC_WEIGHTS
+                         ? zc_rig_masters(rig, bucket)
+                         : zc_rig_state(rig, bucket, (int)access->part - ZC_FIRST_MOMENT);
     if (!access->writes) {
         zc_rig_read(rig, access->tensor, shard, access->values);
         zc_send_when_done(&self->actor, rig->stream, ZC_MESSAGE(DONE, ZC_TO_HOST, 0));

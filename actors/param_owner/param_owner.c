@@ -1,7 +1,7 @@
 /* The param-owner gathers units into a pool, ahead of the host where it can, and grants them to the host.
  *
- * A grant lets the host acquire a unit without waiting for this thread. It lasts until the unit's release, and is
- * taken back earlier only while the host is known to be waiting, so the two never race. */
+ * A grant lets the host acquire a unit without waiting for this thread. It lasts until the unit's release,
+ * and is taken back earlier only while the host is known to be waiting, so the two never race. */
 #include <stdlib.h>
 
 #include "actors/param_owner/trace.h"
@@ -60,7 +60,8 @@ static bool place_in_pool(param_owner *self, int unit) {
     return true;
 }
 
-/* A gather into this place may still be queued. It is harmless: whatever comes here next is queued behind it. */
+/* A gather into this place may still be queued. It is harmless: whatever comes here next is queued behind it.
+ */
 static void drop(param_owner *self, int unit) {
     unit_state *state = &self->units[unit];
     if (state->outside_pool) {
@@ -86,7 +87,8 @@ static bool evict_one(param_owner *self) {
 }
 
 static void ask_for_gather(const param_owner *self, int unit) {
-    zc_propose(&self->actor, zc_proposal(ZC_TASK_GATHER, unit, own_address(self), 0, 0, self->units[unit].ticket));
+    zc_propose(&self->actor,
+               zc_proposal(ZC_TASK_GATHER, unit, own_address(self), 0, 0, self->units[unit].ticket));
 }
 
 static void prefetch(param_owner *self) {
@@ -113,8 +115,9 @@ static void make_present(param_owner *self, int unit) {
         if (evict_one(self))
             continue;
         if (rig->device->reserve(rig->device, unit_bytes(self, unit), &state->memory) != ZC_OK) {
-            zc_fault_raise(rig->fault, ZC_ERR_MEMORY, "rank %d has no %s for one more unit; hold fewer at a time",
-                           rig->comm->rank, zc_bytes_label(unit_bytes(self, unit)).text);
+            zc_fault_raise(rig->fault, ZC_ERR_MEMORY,
+                           "rank %d has no %s for one more unit; hold fewer at a time", rig->comm->rank,
+                           zc_bytes_label(unit_bytes(self, unit)).text);
             return;
         }
         state->outside_pool = true;
@@ -133,9 +136,10 @@ static void acquire(param_owner *self, int unit) {
 
 static void release(param_owner *self, int unit) {
     const zc_plan *plan = self->rig->plan;
-    size_t room = plan->pool_elements - unit_elements(self, unit) + 1;
-    bool keeps = !plan->settings->reshard_after_forward ||
-                 zc_trace_returns_within(&self->trace, unit, zc_min((size_t)plan->settings->reuse_limit, room));
+    size_t room = plan->pool_holds_all ? SIZE_MAX : plan->pool_elements - unit_elements(self, unit) + 1;
+    bool keeps =
+        !plan->settings->reshard_after_forward ||
+        zc_trace_returns_within(&self->trace, unit, zc_min((size_t)plan->settings->reuse_limit, room));
     self->units[unit].held = false;
     if (keeps && !self->units[unit].outside_pool)
         grant(self, unit);
@@ -171,7 +175,8 @@ static void publish(param_owner *self, zc_change change) {
     const zc_plan *plan = rig->plan;
     while (evict_one(self)) {
     }
-    bool copies_are_stale = change == ZC_CHANGED_ALL || (change == ZC_CHANGED_TRAINABLE && !zc_plan_updates_all(plan));
+    bool copies_are_stale =
+        change == ZC_CHANGED_ALL || (change == ZC_CHANGED_TRAINABLE && !zc_plan_updates_all(plan));
     for (int i = 0; copies_are_stale && i < plan->bucket_count; i++) {
         const zc_bucket *bucket = &plan->buckets[i];
         if (bucket->original == i && (bucket->trainable || change == ZC_CHANGED_ALL))

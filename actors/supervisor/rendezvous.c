@@ -51,8 +51,8 @@ static zc_status admit(zc_rendezvous *meeting, const zc_message *hello) {
         return ZC_FAIL(ZC_ERR_INPUT, "rank %llu has a world size of %llu, but rank 0 has %d", rank, ranks,
                        meeting->place->world_size);
     if (meeting->pids[rank])
-        return ZC_FAIL(ZC_ERR_INPUT, "processes %lld and %lld both claim rank %llu", (long long)meeting->pids[rank],
-                       (long long)hello->arg[2], rank);
+        return ZC_FAIL(ZC_ERR_INPUT, "processes %lld and %lld both claim rank %llu",
+                       (long long)meeting->pids[rank], (long long)hello->arg[2], rank);
     meeting->pids[rank] = (int64_t)hello->arg[2];
     return ZC_OK;
 }
@@ -117,10 +117,12 @@ static zc_status ask_to_join(zc_rendezvous *meeting, zc_network *network, zc_cha
         ZC_TRY(status);
         if (reply.type == ZC_MSG_REFUSED)
             return ZC_FAIL(ZC_ERR_PEER, "rank 0 refused the job: %.*s", (int)reply.size, reply.bytes);
-        if (reply.type == ZC_MSG_WELCOME && reply.size == (size_t)place->world_size * sizeof meeting->pids[0]) {
+        if (reply.type == ZC_MSG_WELCOME &&
+            reply.size == (size_t)place->world_size * sizeof meeting->pids[0]) {
             network->key = reply.arg[0];
             meeting->job_name = reply.arg[1];
-            meeting->board = (zc_region_ticket){(int64_t)reply.arg[2], (int64_t)reply.arg[3], (int64_t)reply.arg[4]};
+            meeting->board =
+                (zc_region_ticket){(int64_t)reply.arg[2], (int64_t)reply.arg[3], (int64_t)reply.arg[4]};
             memcpy(meeting->pids, reply.bytes, reply.size);
             return ZC_OK;
         }

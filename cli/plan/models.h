@@ -5,7 +5,7 @@
 
 typedef struct zc_sized_model {
     zc_model *model;
-    zc_shape shape;        /* what the trainer would suggest; only the width unless it is built in */
+    zc_shape shape; /* what the trainer would suggest; only the width unless it is built in */
     bool built_in;
     const char *caveat; /* or NULL, if the tensors are exact */
 } zc_sized_model;

@@ -49,9 +49,12 @@ static void transfer(zc_comm *comm, zc_stream *stream, const zc_transfer *transf
 /* Gives all ranks the error of the highest rank that has one. */
 static void share_outcome(zc_shm *shm, zc_reservation *reservation, int error) {
     int64_t worst = error ? (int64_t)shm->interface.rank << 32 | error : 0;
-    zc_shm_run_collective(
-        shm, &(zc_collective){
-                 .kind = ZC_ALL_REDUCE, .send = &worst, .receive = &worst, .count = 1, .dtype = ZC_I64, .op = ZC_MAX});
+    zc_shm_run_collective(shm, &(zc_collective){.kind = ZC_ALL_REDUCE,
+                                                .send = &worst,
+                                                .receive = &worst,
+                                                .count = 1,
+                                                .dtype = ZC_I64,
+                                                .op = ZC_MAX});
     reservation->error = zc_fault_raised(shm->fault) ? ECANCELED : (int)(worst & INT32_MAX);
     reservation->failed_rank = (int)(worst >> 32);
 }
@@ -71,9 +74,11 @@ static void run_reservation(void *payload) {
     zc_region_ticket ticket = {.fd = -1};
     if (rank == 0 && !error)
         error = zc_region_make(part * ranks, &ticket);
-    zc_shm_run_collective(
-        shm, &(zc_collective){
-                 .kind = ZC_BROADCAST, .send = &ticket, .receive = &ticket, .count = sizeof ticket, .dtype = ZC_U8});
+    zc_shm_run_collective(shm, &(zc_collective){.kind = ZC_BROADCAST,
+                                                .send = &ticket,
+                                                .receive = &ticket,
+                                                .count = sizeof ticket,
+                                                .dtype = ZC_U8});
     void *base = NULL;
     if (ticket.fd >= 0 && !zc_fault_raised(shm->fault))
         error = zc_region_map(&ticket, part * ranks, &base);

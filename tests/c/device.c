@@ -1,0 +1,90 @@
+/* The CPU device: kernels, threads, streams and events. */
+#include "cpu/device.h"
+
+#include "tests/support/kernel_twins.h"
+#include "tests/support/suite.h"
+
+TEST(vector_kernels_give_the_bits_of_the_plain_ones) {
+    const zc_kernels *tables[ZC_MAX_KERNEL_TABLES];
+    size_t count = zc_kernels_usable(tables);
+    if (count == 1) {
+        print_message("this CPU has no vector kernels\n");
+        skip();
+    }
+    for (size_t i = 1; i < count; i++)
+        if (kernel_that_differs(tables[i]))
+            FAIL("%s differs in %s", tables[i]->name, kernel_that_differs(tables[i]));
+}
+
+TEST(sixteen_bit_types_round_to_the_nearest_even) {
+    assert_int_equal(zc_bf16_narrow(1 + 0x1p-8F), 0x3f80);
+    assert_int_equal(zc_bf16_narrow(1 + 0x3p-8F), 0x3f82);
+    assert_int_equal(zc_f16_narrow(65519), 0x7bff);
+    assert_int_equal(zc_f16_narrow(65520), 0x7c00);
+    assert_int_equal(zc_f16_narrow(0x1p-25F), 0);
+    assert_int_equal(zc_f16_narrow(-0x3p-25F), 0x8002);
+    assert_true(isnan(zc_bf16_widen(zc_bf16_narrow(zc_bits_float(0x7f800001)))));
+}
+
+TEST(an_exact_sum_loses_nothing) {
+    zc_exact_sum sum = {{0}};
+    zc_exact_add(&sum, 0x1p30F);
+    for (int i = 0; i < 1024; i++)
+        zc_exact_add(&sum, 0x1p-10F);
+    assert_true(zc_exact_value(&sum) == 0x1p30 + 1);
+    zc_exact_add(&sum, NAN);
+    assert_true(isinf(zc_exact_value(&sum)));
+}
+
+enum { COUNT = 4099 * ZC_BLOCK };
+
+/* A sum on one stream, and an update that waits for it on another. */
+static uint64_t digest_with(int threads) {
+    static float grads[COUNT], sums[COUNT], master[COUNT], m[COUNT], v[COUNT];
+    for (size_t i = 0; i < COUNT; i++) {
+        grads[i] = master[i] = (float)(zc_mix(0, i) >> 40) * 0x1p-24F;
+        sums[i] = m[i] = v[i] = 0;
+    }
+    zc_fault fault;
+    zc_device *cpu;
+    zc_stream *streams[2];
+    zc_event *summed;
+    zc_exact_sum squares = {{0}};
+    assert_ok(zc_fault_open(&fault));
+    assert_ok(zc_cpu_device_new(zc_kernels_best(), threads, &fault, &cpu));
+    assert_ok(cpu->stream_new(cpu, &streams[0]));
+    assert_ok(cpu->stream_new(cpu, &streams[1]));
+    assert_ok(cpu->event_new(cpu, &summed));
+    cpu->sum(cpu, streams[0],
+             &(zc_sum_job){sums, ZC_F32, ZC_F32, (const void *[]){grads, grads}, 2, COUNT, false, &squares});
+    cpu->record(summed, streams[0]);
+    cpu->wait(streams[1], summed);
+    zc_rule rule = {
+        .grad_scale = 1, .keep = 1, .step = 0.1F, .gain1 = 0.1F, .gain2 = 0.01F, .root_scale = 1, .eps = 1};
+    size_t cut = (size_t)3 * ZC_BLOCK;
+    zc_update_span spans[] = {{master, sums, {m, v}, NULL, cut, rule},
+                              {master + cut, sums + cut, {m + cut, v + cut}, NULL, COUNT - cut, rule}};
+    cpu->update(cpu, streams[1], &(zc_update_job){ZC_RULE_ADAM, .spans = spans, .span_count = 2});
+    cpu->stream_drain(streams[1]);
+    assert_true(cpu->is_done(summed));
+    uint64_t digest = zc_double_bits(zc_exact_value(&squares));
+    for (size_t i = 0; i < COUNT; i++) {
+        assert_true(m[i] == 0.1F * (2 * grads[i]));
+        digest = zc_mix(digest, zc_float_bits(master[i]));
+    }
+    cpu->event_destroy(summed);
+    cpu->stream_destroy(streams[1]);
+    cpu->stream_destroy(streams[0]);
+    cpu->destroy(cpu);
+    zc_fault_close(&fault);
+    return digest;
+}
+
+TEST(events_order_streams_and_threads_change_no_bit) {
+    uint64_t alone = digest_with(1);
+    assert_int_equal(digest_with(2), alone);
+    assert_int_equal(digest_with(5), alone);
+}
+
+SUITE(T(vector_kernels_give_the_bits_of_the_plain_ones), T(sixteen_bit_types_round_to_the_nearest_even),
+      T(an_exact_sum_loses_nothing), T(events_order_streams_and_threads_change_no_bit))

@@ -1,0 +1,169 @@
+/* Collectives, sends and receives, and control messages. */
+#include <stdlib.h>
+#include <unistd.h>
+#include <zmq.h>
+
+#include "base/dtype.h"
+#include "engine/world.h"
+#include "tests/fuzz/checks.h"
+#include "tests/support/job.h"
+#include "tests/support/suite.h"
+
+enum { RANKS = 4, LONG_COUNT = 2100 * ZC_BLOCK /* takes several pieces when staged */ };
+
+static float value_of(int rank, size_t index) {
+    return (float)(zc_mix((uint64_t)rank, index) % 32);
+}
+
+static void finish(const test_rank *me) {
+    me->world->device->stream_drain(me->world->stream);
+    OK(zc_fault_check(&me->world->fault));
+}
+
+static float expected_at(const zc_collective *op, int position, size_t index) {
+    const int *members = op->group.members;
+    size_t part = index / op->count, own = (size_t)position * op->count + index % op->count;
+    if (op->kind == ZC_BROADCAST)
+        return value_of(members[op->root], index);
+    if (op->kind == ZC_ALL_GATHER || op->kind == ZC_ALL_TO_ALL)
+        return value_of(members[part], op->kind == ZC_ALL_GATHER ? index % op->count : own);
+    float total = 0;
+    for (int i = 0; i < op->group.count; i++)
+        total += value_of(members[i], op->kind == ZC_ALL_REDUCE ? index : own);
+    return total;
+}
+
+static void check_collective(const test_rank *me, zc_collective op, int position, void *send) {
+    size_t members = (size_t)op.group.count;
+    size_t sent = op.kind == ZC_REDUCE_SCATTER || op.kind == ZC_ALL_TO_ALL ? members * op.count : op.count;
+    size_t received = op.kind == ZC_ALL_GATHER || op.kind == ZC_ALL_TO_ALL ? members * op.count : op.count;
+    for (size_t i = 0; i < sent; i++)
+        zc_store(send, op.dtype, i, value_of(me->rank, i));
+    op.send = send;
+    me->world->comm->run(me->world->comm, me->world->stream, &op);
+    finish(me);
+    for (size_t i = 0; i < received; i += 1 + i % 61)
+        EXPECT(zc_load(op.receive, op.kind == ZC_REDUCE_SCATTER ? ZC_F32 : op.dtype, i) ==
+               expected_at(&op, position, i));
+}
+
+static void runs_collectives(test_rank *me) {
+    static const int groups[][RANKS + 1] = {{4, 0, 1, 2, 3}, {2, 3, 1}, {2, 0, 2}, {3, 2, 0, 3}, {1, 1}};
+    static float private_send[RANKS][RANKS * LONG_COUNT], receive[RANKS][RANKS * LONG_COUNT];
+    zc_reservation shared = {.bytes = sizeof private_send[0]};
+    me->world->comm->reserve(me->world->comm, me->world->stream, &shared);
+    finish(me);
+    EXPECT(shared.memory);
+    uint64_t seed = 1;
+    for (size_t g = 0; g < ZC_COUNT_OF(groups); g++) {
+        zc_ranks group = {groups[g] + 1, groups[g][0]};
+        for (int round = 0; round < 3 * ZC_ALL_TO_ALL; round++) {
+            zc_collective op = {.kind = (zc_collective_kind)(ZC_BROADCAST + round / 3),
+                                .group = group,
+                                .receive = receive[me->rank],
+                                .count = round % 3 ? ZC_BLOCK : LONG_COUNT,
+                                .dtype = (zc_dtype)draw_below(&seed, 3),
+                                .root = (int)draw_below(&seed, (uint64_t)group.count)};
+            uint64_t in_place = draw_below(&seed, 2) ? UINT64_MAX : seed >> 8;
+            for (int position = 0; position < group.count; position++)
+                if (group.members[position] == me->rank)
+                    check_collective(me, op, position,
+                                     in_place >> me->rank & 1 ? shared.memory : private_send[me->rank]);
+        }
+    }
+    me->world->comm->run(me->world->comm, me->world->stream, &(zc_collective){.kind = ZC_BARRIER});
+    finish(me);
+}
+
+TEST(every_collective_works_on_any_group_from_any_memory) {
+    run_job(RANKS, runs_collectives, NULL);
+}
+
+static void passes_around(test_rank *me) {
+    static float out[RANKS][LONG_COUNT], in[RANKS][LONG_COUNT];
+    int next = (me->rank + 1) % me->ranks, previous = (me->rank + me->ranks - 1) % me->ranks;
+    for (size_t i = 0; i < LONG_COUNT; i++)
+        out[me->rank][i] = value_of(me->rank, i);
+    zc_transfer transfers[] = {{true, next, out[me->rank], 5, ZC_F32},
+                               {true, next, out[me->rank] + 5, LONG_COUNT - 5, ZC_F32},
+                               {false, previous, in[me->rank], 5, ZC_F32},
+                               {false, previous, in[me->rank] + 5, LONG_COUNT - 5, ZC_F32}};
+    me->world->comm->transfer(me->world->comm, me->world->stream, transfers, ZC_COUNT_OF(transfers));
+    finish(me);
+    for (size_t i = 0; i < LONG_COUNT; i++)
+        EXPECT(in[me->rank][i] == value_of(previous, i));
+}
+
+TEST(grouped_sends_and_receives_may_cross) {
+    for (int ranks = 1; ranks <= 3; ranks++)
+        run_job(ranks, passes_around, NULL);
+}
+
+static void disagrees(test_rank *me) {
+    float values[2] = {0};
+    zc_collective op = {
+        .kind = ZC_BROADCAST, .send = values, .receive = values, .count = 1 + (size_t)me->rank};
+    zc_transfer transfer = {me->rank == 0, 1 - me->rank, values, op.count, ZC_F32};
+    if (me->context)
+        me->world->comm->transfer(me->world->comm, me->world->stream, &transfer, 1);
+    else
+        me->world->comm->run(me->world->comm, me->world->stream, &op);
+    me->world->device->stream_drain(me->world->stream);
+    FAILS(zc_world_leave(&me->world), ZC_ERR_USAGE,
+          me->context ? "rank 1 expects 2" : "rank 1 a broadcast of 2");
+}
+
+TEST(sizes_that_differ_are_a_fault) {
+    run_job(2, disagrees, NULL);
+    run_job(2, disagrees, "with a send");
+}
+
+TEST(messages_survive_the_wire_and_damage_is_refused) {
+    uint64_t seed = 1;
+    for (int round = 0; round < 20000; round++) {
+        zc_message message = {.type = (zc_message_type)draw_below(&seed, ZC_MESSAGE_TYPE_COUNT), .to = 7},
+                   back;
+        for (size_t i = 0; i < ZC_MAX_ARGUMENTS; i++)
+            message.arg[i] = seed >> draw_below(&seed, 64);
+        char frame[ZC_MAX_MESSAGE];
+        size_t size = zc_message_encode(&message, FUZZ_KEY, frame);
+        assert_true(zc_message_decode(frame, size, FUZZ_KEY, false, &back));
+        assert_true(back.type == message.type && back.to == 7 &&
+                    (!back.arg[0] || back.arg[0] == message.arg[0]));
+        assert_false(zc_message_decode(frame, size, FUZZ_KEY + 1, false, &back));
+        assert_false(zc_message_decode(frame, draw_below(&seed, size), FUZZ_KEY, false, &back));
+        assert_false(zc_message_decode(frame, size + 1, FUZZ_KEY, false, &back));
+        frame[draw_below(&seed, size)] = (char)(seed >> 32);
+        assert_true(message_decoder_holds(frame, size));
+    }
+}
+
+TEST(a_channel_drops_and_counts_what_it_cannot_read) {
+    zc_network network = {.key = 5};
+    zc_channel *in, *out;
+    char endpoint[ZC_MAX_ENDPOINT];
+    snprintf(endpoint, sizeof endpoint, "ipc://@zc-test-%d", getpid());
+    assert_ok(zc_network_open(&network));
+    assert_ok(zc_channel_bind(&network, ZMQ_PULL, endpoint, &in));
+    assert_ok(zc_channel_connect(&network, ZMQ_PUSH, endpoint, &out));
+    static const char oversized[4 * ZC_MAX_MESSAGE];
+    zmq_send(zc_channel_socket(out), "nonsense", 8, 0);
+    zmq_send(zc_channel_socket(out), oversized, sizeof oversized, 0);
+    zmq_send(zc_channel_socket(out), "two", 3, ZMQ_SNDMORE);
+    zmq_send(zc_channel_socket(out), "parts", 5, 0);
+    assert_true(
+        zc_channel_send(out, NULL, ZC_MESSAGE(ATTACH, ZC_TO_LOOP, 1, 2))); /* not for another process */
+    assert_true(zc_channel_send(out, NULL, ZC_MESSAGE(HEARTBEAT, ZC_TO_SUPERVISOR, 9)));
+    zc_message message = {0};
+    for (int tries = 0; tries < 100 && !zc_channel_receive(in, NULL, &message); tries++)
+        zc_channel_await(in, -1, 0.1);
+    assert_true(message.type == ZC_MSG_HEARTBEAT && message.arg[0] == 9);
+    assert_int_equal(network.dropped, 4);
+    zc_channel_close(&in);
+    zc_channel_close(&out);
+    zc_network_close(&network);
+}
+
+SUITE(T(every_collective_works_on_any_group_from_any_memory), T(grouped_sends_and_receives_may_cross),
+      T(sizes_that_differ_are_a_fault), T(messages_survive_the_wire_and_damage_is_refused),
+      T(a_channel_drops_and_counts_what_it_cannot_read))

@@ -1,0 +1,23 @@
+support = static_library('support', 'support/job.c', 'support/kernel_twins.c', 'support/reference.c', 'support/toy.c',
+                         'fuzz/checks.c', dependencies: [internal, cmocka], build_by_default: false)
+programs = []
+foreach suite : ['actors', 'api', 'config', 'device', 'misuse', 'training', 'transport']
+  programs += executable(suite, 'c' / suite + '.c', link_with: support, dependencies: [internal, cmocka],
+                         build_by_default: false)
+endforeach
+if has_command
+  programs += executable('trainer', 'c/trainer.c', link_with: support, dependencies: [trainer, cmocka],
+                         build_by_default: false)
+  foreach name : ['gpt2', 'memory']
+    programs += executable(name + '-probe', 'programs' / name + '_probe.c', dependencies: trainer,
+                           build_by_default: false)
+  endforeach
+endif
+programs += executable('best-kernels', 'programs/best_kernels.c', link_with: support, dependencies: internal,
+                       build_by_default: false)
+alias_target('test-programs', programs)
+
+foreach name, check : {'config': 'config_reader_holds', 'message': 'message_decoder_holds'}
+  executable('fuzz-' + name, 'fuzz/target.c', c_args: '-DFUZZ_CHECK=' + check, link_args: '-fsanitize=fuzzer',
+             link_with: support, dependencies: internal, build_by_default: false)
+endforeach

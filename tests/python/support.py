@@ -1,0 +1,49 @@
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = ROOT / "build"
+COMMAND = BUILD / "zerocast"
+TEXT = ROOT / "LICENSE"
+
+
+def shared(name):
+    path = ROOT.parent / "shared" / name
+    if not path.exists():
+        pytest.skip(f"../shared/{name} is not there")
+    return path
+
+
+def run(*command, status=0, timeout=600, **options):
+    done = subprocess.run([*map(str, command)], capture_output=True, text=True, timeout=timeout, **options)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def sets(*assignments):
+    return [f"--set={assignment}" for assignment in assignments]
+
+
+def train(folder, *flags, data=TEXT):
+    """The events of a run that must succeed."""
+    log = folder / "log.json"
+    run(COMMAND, "train", "--data", data, "--log-json", log, *flags)
+    return [json.loads(line) for line in log.read_text().splitlines()]
+
+
+def losses(events):
+    return [event["loss"] for event in events if event["event"] == "step"]
+
+
+def plan(*flags):
+    return json.loads(run(COMMAND, "plan", "--json", *flags).stdout)
+
+
+def flatten(tree, prefix=""):
+    flat = {}
+    for key, value in tree.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat

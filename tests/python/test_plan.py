@@ -1,0 +1,89 @@
+"""`zerocast plan`: its bytes are those of a real run, and its advice holds."""
+
+import json
+import resource
+
+import pytest
+from support import BUILD, COMMAND, plan, run, sets
+
+LLAMA_2_7B = {"model_type": "llama", "hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
+LLAMA_2_7B |= {"intermediate_size": 11008, "vocab_size": 32000, "tie_word_embeddings": False}
+MIXTRAL = LLAMA_2_7B | {
+    "model_type": "mixtral",
+    "intermediate_size": 14336,
+    "num_key_value_heads": 8,
+    "num_local_experts": 8,
+}
+GPT_2 = {"model_type": "gpt2", "n_embd": 768, "n_layer": 12, "n_head": 12, "n_positions": 1024, "vocab_size": 50257}
+QUICK = {(0, 2, True), (1, 4, False), (2, 1, True), (3, 2, True), (3, 4, False)}
+
+
+@pytest.mark.parametrize(
+    ("stage", "ranks", "shortcuts"),
+    [
+        pytest.param(stage, ranks, shortcuts, marks=[] if (stage, ranks, shortcuts) in QUICK else pytest.mark.slow)
+        for stage in range(4)
+        for ranks in (1, 2, 4)
+        for shortcuts in (True, False)
+    ],
+)
+def test_planned_bytes_are_what_the_system_reports(tmp_path, stage, ranks, shortcuts):
+    config = {"optimizer": {"type": "Adam"}, "zero_optimization": {"stage": stage}, "bf16": {"enabled": stage != ranks}}
+    path = tmp_path / "c.json"
+    path.write_text(json.dumps(config | {"zerocast": {"shortcuts": shortcuts}}))
+    planned = sum(plan("--config", path, "--model=wide", "--ranks", ranks)["memory"]["total"].values())
+    grown = float(run(COMMAND, "run", "--ranks", ranks, BUILD / "tests" / "memory-probe", path).stdout)
+    print(f"planned / grown = {planned / grown:.4f}")
+    assert planned == pytest.approx(grown, rel=0.05)
+
+
+def test_a_huge_job_is_planned_in_little_memory():
+    def limit_memory():
+        resource.setrlimit(resource.RLIMIT_DATA, (64 << 20,) * 2)
+
+    flags = ["--model=70B", "--ranks=1024", "--json", "--config=zero3", *sets("bf16.enabled=true")]
+    report = json.loads(run(COMMAND, "plan", *flags, preexec_fn=limit_memory).stdout)
+    assert report["parameters"] == 70e9
+    for kind, size in {"parameters": 2, "gradients": 4, "optimizer": 12}.items():
+        assert report["memory"][kind]["device"] == pytest.approx(size * 70e9 / 1024, rel=0.05)
+    assert report["traffic"] == pytest.approx({"gradients": 2 * 70e9, "parameters": 4 * 70e9}, rel=0.01)
+
+
+@pytest.mark.parametrize(("config", "count"), [(GPT_2, 124439808), (LLAMA_2_7B, 6738415616), (MIXTRAL, 46702792704)])
+def test_a_hugging_face_folder_gives_the_published_count(tmp_path, config, count):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert plan("--model", tmp_path)["parameters"] == count
+
+
+@pytest.mark.parametrize(
+    ("job", "change"),
+    [
+        (["--model=7B", "--ranks=8", "--memory=80GiB"], "zero_optimization.stage=1"),
+        (["--model=70B", "--ranks=64", "--memory=80GB"], "zero_optimization.stage=3"),
+        (["--model=70B", "--ranks=4", "--memory=80G"], "offload_optimizer.device=cpu"),
+        (["--model=xl", "--ranks=2", "--memory=2 GiB"], "offload_param.device=nvme"),
+        (["--model=small", "--ranks=4", "--memory=160MiB"], "train_micro_batch_size_per_gpu="),
+    ],
+)
+def test_the_advised_change_makes_the_job_fit(job, change):
+    report = plan("--config=bf16", *sets("zero_optimization.stage=0"), *job)
+    assert not report["fits"]
+    assert change in report["advice"]
+    assert plan("--config=bf16", *job, *report["advice"].split(" with ")[1].split())["fits"]
+
+
+def test_offload_moves_bytes_between_tiers():
+    kept, moved = (plan("--model=7B", "--ranks=8", "--config", name)["memory"] for name in ("zero3", "nvme-offload"))
+    assert moved["optimizer"] == {"device": 0, "host": 0, "disk": kept["optimizer"]["device"]}
+
+
+def test_the_report_for_people():
+    text = run(COMMAND, "plan", "--model=7B", "--ranks=8", "--config=zero3", "--memory=80GiB").stdout
+    assert all(words in text for words in ("stage = 3", "zero3:3", "optimizer", "Traffic a step", "fits in 80.0 GiB"))
+
+
+@pytest.mark.parametrize(
+    "flag", ["--model=7Q", "--model=1e30", "--model=bert", "--model=/", "--memory=lots", "--ranks=0"]
+)
+def test_bad_flags_are_named(flag):
+    assert flag.split("=")[1] in run(COMMAND, "plan", flag, status=2).stderr

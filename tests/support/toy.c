@@ -1,0 +1,183 @@
+#include "tests/support/toy.h"
+
+#include <stdlib.h>
+
+#include "base/dtype.h"
+#include "tests/support/suite.h"
+
+const toy_tensor toy_tensors[TOY_TENSORS] = {
+    {"table", 1000, 0, 0},    {"scalar", 1, 0, 1},         {"h.0.a.matrix", 5000, 1, 0},
+    {"h.0.a.pair", 2, 1, 1},  {"h.0.a.frozen", 700, 1, 0}, {"h.0.b.block", 128, 2, 0},
+    {"h.0.b.odd", 129, 2, 1}, {"h.0.b.unused", 300, 2, 0}, {"h.1.matrix", 3333, 3, 0},
+    {"h.1.empty", 0, 3, 0},   {"h.1.bias", 77, 3, 1},      {"norm", 255, 4, 0},
+    {"head", 1000, 4, 0}};
+
+static double noise(uint64_t key) {
+    return (double)(key >> 40) * 0x1p-23 - 1;
+}
+
+void toy_initialize(void *seed, int tensor, size_t first, size_t count, float *values) {
+    for (size_t i = 0; i < count; i++) {
+        double value = noise(zc_mix(zc_mix(*(uint64_t *)seed, (uint64_t)tensor), first + i));
+        /* A frozen tensor has no fp32 copy, so its values must suit every type. */
+        values[i] = (float)(tensor == TOY_FROZEN ? (int)(64 * value) / 64.0 : 0.1 * value);
+    }
+}
+
+static uint64_t key_of(int step, int micro_batch, int tensor) {
+    return zc_mix(zc_mix((uint64_t)step, (uint64_t)micro_batch), (uint64_t)tensor);
+}
+
+bool toy_has_gradient(const toy_run *run, int step, int micro_batch, int tensor) {
+    bool left_out = run->has_gaps && key_of(step, micro_batch, tensor) % 3 == 0;
+    return tensor != TOY_FROZEN && tensor != TOY_UNUSED && !left_out;
+}
+
+double toy_gradient(int step, int micro_batch, int tensor, size_t index, double weight) {
+    return 0.5 * weight + 0.02 * noise(zc_mix(key_of(step, micro_batch, tensor), index));
+}
+
+static void own_optimizer(void *context, const zc_optimizer_run *run) {
+    (void)context;
+    for (size_t i = 0; i < run->count; i++) {
+        run->state[0][i] =
+            (float)(TOY_MOMENTUM * run->state[0][i] + run->grads[i] + run->weight_decay * run->weights[i]);
+        run->weights[i] -= (float)run->lr * run->state[0][i];
+    }
+}
+
+static int pair_units(void *context, int unit, const char *name, size_t elements) {
+    (void)context, (void)name, (void)elements;
+    return unit / 2;
+}
+
+zc_model *toy_model(toy_run *run) {
+    static const char *const units[TOY_UNITS] = {"embedding", "h.0.a", "h.0.b", "h.1", "head"};
+    zc_model *model;
+    bool good = zc_model_new(&model) == ZC_OK &&
+                zc_model_add_group(model, TOY_GROUP_LR, TOY_GROUP_DECAY, NULL) == ZC_OK;
+    for (int i = 0; i < TOY_UNITS; i++)
+        good &= zc_model_add_unit(model, units[i], NULL) == ZC_OK;
+    for (const toy_tensor *t = toy_tensors; t < toy_tensors + TOY_TIED; t++) {
+        zc_tensor_spec spec = {
+            sizeof spec, t->name, t->unit, t->group, 1, {(int64_t)t->count}, t == &toy_tensors[TOY_FROZEN]};
+        good &= zc_model_add_tensor(model, &spec, NULL) == ZC_OK;
+    }
+    good &= zc_model_tie(model, toy_tensors[TOY_TIED].name, toy_tensors[TOY_TIED].unit, 0, NULL) == ZC_OK;
+    good &= zc_model_set_initializer(model, toy_initialize, &run->seed) == ZC_OK;
+    good &= zc_model_set_unit_policy(model, pair_units, NULL) == ZC_OK;
+    if (!good || (run->own_optimizer && zc_model_set_optimizer(model, own_optimizer, 1, NULL) != ZC_OK))
+        abort();
+    return model;
+}
+
+static zc_engine *make_engine(const test_rank *me, toy_run *run, const char *text) {
+    zc_config *config;
+    zc_engine *engine;
+    OK(zc_config_parse(text, &config));
+    OK(zc_config_suggest(config, "optimizer.type", "AdamW"));
+    zc_model *model = toy_model(run);
+    zc_status status = zc_engine_new(me->world, config, model, &engine);
+    zc_model_destroy(&model);
+    zc_config_destroy(&config);
+    OK(status);
+    return engine;
+}
+
+zc_engine *toy_engine(const test_rank *me, const char *config) {
+    static toy_run plain;
+    return make_engine(me, &plain, config);
+}
+
+static void hand_in(const toy_run *run, zc_engine *engine, int step, int micro_batch, int tensor) {
+    zc_engine_info info = {.size = sizeof info};
+    const void *weights;
+    float grad[TOY_LARGEST];
+    OK(zc_engine_describe(engine, &info));
+    OK(zc_weights(engine, tensor, &weights));
+    for (size_t i = 0; i < toy_tensors[tensor].count; i++)
+        grad[i] = (float)(toy_gradient(step, micro_batch, tensor, i, zc_load(weights, info.dtype, i)) *
+                          zc_backward_seed(engine) / (1 + run->halves));
+    for (int part = 0; part <= run->halves; part++)
+        OK(zc_grad_put(engine, tensor, grad, ZC_F32));
+}
+
+static void backward_at_random(const toy_run *run, zc_engine *engine, int step, int micro_batch,
+                               uint64_t seed) {
+    int order[TOY_TENSORS] = {0};
+    for (int i = 0; i < TOY_TENSORS; i++) {
+        size_t other = draw_below(&seed, (uint64_t)i + 1);
+        order[i] = order[other];
+        order[other] = i;
+    }
+    for (int i = 0; i < TOY_TENSORS; i++) {
+        int unit = toy_tensors[order[i]].unit, also = (int)draw_below(&seed, TOY_UNITS);
+        OK(zc_acquire(engine, unit));
+        OK(zc_acquire(engine, also));
+        if (toy_has_gradient(run, step, micro_batch, order[i]))
+            hand_in(run, engine, step, micro_batch, order[i]);
+        OK(zc_release(engine, unit));
+        OK(zc_release(engine, also));
+    }
+}
+
+void toy_backward(const toy_run *run, const test_rank *me, zc_engine *engine, int step, int micro_batch) {
+    if (run->shuffles) {
+        backward_at_random(run, engine, step, micro_batch, key_of(step, micro_batch, me->ranks));
+        return;
+    }
+    for (int unit = 0; unit < TOY_UNITS; unit++) {
+        OK(zc_acquire(engine, unit));
+        OK(zc_release(engine, unit));
+    }
+    for (int unit = TOY_UNITS - 1; unit >= 0; unit--) {
+        OK(zc_acquire(engine, unit));
+        for (int tensor = TOY_TENSORS - 1; tensor >= 0; tensor--)
+            if (toy_tensors[tensor].unit == unit && toy_has_gradient(run, step, micro_batch, tensor))
+                hand_in(run, engine, step, micro_batch, tensor);
+        OK(zc_release(engine, unit));
+    }
+}
+
+static void read_all(const test_rank *me, zc_engine *engine, zc_tensor_part part, toy_weights *out) {
+    for (int tensor = 0; tensor < TOY_TIED; tensor++) {
+        float values[TOY_LARGEST];
+        size_t count = toy_tensors[tensor].count;
+        if (part == ZC_GRADIENT && tensor == TOY_FROZEN)
+            continue;
+        OK(zc_tensor_read(engine, tensor, part, values, count));
+        float first[TOY_LARGEST];
+        memcpy(first, values, count * sizeof *values);
+        OK(zc_broadcast(me->world, first, count * sizeof *values, 0));
+        EXPECT(memcmp(first, values, count * sizeof *values) == 0);
+        if (me->rank == 0)
+            memcpy(out->of[tensor], values, count * sizeof *values);
+    }
+}
+
+void toy_train(test_rank *me) {
+    toy_run *run = me->context;
+    zc_engine *engine = make_engine(me, run, run->config);
+    zc_engine_info info = {.size = sizeof info};
+    zc_step_report report = {.size = sizeof report};
+    OK(zc_engine_describe(engine, &info));
+    for (int step = 0; step < run->steps; step++) {
+        for (int round = 0; round < info.accumulation_steps; round++) {
+            bool last = round + 1 == info.accumulation_steps;
+            toy_backward(run, me, engine, step, round * me->ranks + me->rank);
+            if (step == 0 && last)
+                read_all(me, engine, ZC_GRADIENT, &run->first_grads);
+            OK(zc_step(engine, &report));
+            EXPECT(report.boundary == last);
+        }
+    }
+    read_all(me, engine, ZC_WEIGHTS, &run->weights);
+    if (me->rank == 0) {
+        run->memory.size = sizeof run->memory;
+        OK(zc_engine_memory(engine, &run->memory));
+        OK(zc_engine_describe(engine, &info));
+        run->gathers = info.gathers;
+        run->report = report;
+    }
+    OK(zc_engine_destroy(&engine));
+}

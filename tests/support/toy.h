@@ -1,0 +1,51 @@
+/* A model of awkward tensors, with made-up gradients that depend on the weights, and a host that trains it.
+ */
+#pragma once
+
+#include "tests/support/job.h"
+
+enum { TOY_UNITS = 5, TOY_TENSORS = 13, TOY_LARGEST = 5000, TOY_FROZEN = 4, TOY_UNUSED = 7, TOY_TIED = 12 };
+
+typedef struct toy_tensor {
+    const char *name;
+    size_t count;
+    int unit, group;
+} toy_tensor;
+
+/* TOY_TIED is a second use of tensor 0. Group 1 has these values. */
+extern const toy_tensor toy_tensors[TOY_TENSORS];
+#define TOY_GROUP_LR 0.003
+#define TOY_GROUP_DECAY 0.2
+
+typedef struct toy_weights {
+    float of[TOY_TENSORS][TOY_LARGEST];
+} toy_weights;
+
+typedef struct toy_run {
+    char config[1024];
+    int steps;
+    uint64_t seed;
+    bool shuffles; /* each rank takes its own random path through the tensors */
+    bool has_gaps; /* some micro-batches leave some tensors out */
+    bool halves;   /* each gradient is handed in as two halves */
+    bool own_optimizer;
+    /* Results, from rank 0. The others check that theirs are the same. */
+    toy_weights weights, first_grads;
+    zc_step_report report;
+    uint64_t gathers;
+    zc_memory memory;
+} toy_run;
+
+/* An initializer. */
+void toy_initialize(void *seed, int tensor, size_t first, size_t count, float *values);
+bool toy_has_gradient(const toy_run *run, int step, int micro_batch, int tensor);
+/* Of one micro-batch's loss. */
+double toy_gradient(int step, int micro_batch, int tensor, size_t index, double weight);
+/* The host's own optimizer is SGD with this momentum. */
+#define TOY_MOMENTUM 0.5
+
+zc_model *toy_model(toy_run *run);
+/* These three run within a rank. */
+zc_engine *toy_engine(const test_rank *me, const char *config);
+void toy_backward(const toy_run *run, const test_rank *me, zc_engine *engine, int step, int micro_batch);
+void toy_train(test_rank *me);
