@@ -191,9 +191,10 @@ static zc_status read_value(parser *p, zc_value *value, int depth);
 
 /* NOLINTNEXTLINE(misc-no-recursion): ZC_MAX_CONFIG_DEPTH bounds it */
 static zc_status read_members(parser *p, zc_value *container, char closer, int depth) {
-    if (depth > ZC_MAX_CONFIG_DEPTH)
-        return ZC_FAIL(refuse(p, "the nesting is deeper than"), "%s %d levels, the limit", zc_last_error(),
-                       ZC_MAX_CONFIG_DEPTH);
+    if (depth > ZC_MAX_CONFIG_DEPTH) {
+        refuse(p, "the nesting is deeper than");
+        return ZC_FAIL(ZC_ERR_INPUT, "%s %d levels, the limit", zc_last_error(), ZC_MAX_CONFIG_DEPTH);
+    }
     for (zc_value **link = &container->first;; link = &(*link)->next) {
         ZC_TRY(skip_space(p));
         if (*p->at == closer)

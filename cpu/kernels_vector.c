@@ -17,11 +17,11 @@ enum { VECTORS = ZC_BLOCK / LANES, SQUARE_VECTORS = ZC_SQUARE_LANES / LANES };
     } while (0)
 
 ALWAYS_INLINE void convert_from(void *out, zc_dtype out_dtype, const void *in, size_t count, zc_dtype dtype) {
-    size_t i = 0;
-    for (; i + LANES <= count; i += LANES)
+    size_t whole = count - count % LANES;
+    for (size_t i = 0; i < whole; i += LANES)
         vector_store(out, out_dtype, i, vector_load(in, dtype, i));
-    for (; i < count; i++)
-        zc_store(out, out_dtype, i, zc_load(in, dtype, i));
+    for (size_t i = 0; i < count % LANES; i++)
+        zc_store(out, out_dtype, whole + i, zc_load(in, dtype, whole + i));
 }
 
 ALWAYS_INLINE void convert_to(void *out, const void *in, zc_dtype in_dtype, size_t count, zc_dtype dtype) {

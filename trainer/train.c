@@ -23,6 +23,7 @@ typedef struct run {
     double *losses; /* of each micro-batch of the global batch */
     size_t micro_batches, sample_bytes;
     bool began;
+    bool may_fail_alone; /* until then, all ranks come to the same error by themselves */
 } run;
 
 static zc_status make_engine(run *r) {
@@ -50,6 +51,7 @@ static zc_status make_room(run *r) {
             "available; lower train_micro_batch_size_per_gpu",
             micro_batch, zc_bytes_label(need).text, r->place.local_size,
             zc_bytes_label((uint64_t)available).text);
+    r->may_fail_alone = true;
     r->sample_bytes = (size_t)r->training->shape->sequence + 1;
     r->micro_batches = (size_t)r->info.batch_size / micro_batch;
     r->text = calloc(micro_batch, r->sample_bytes);
@@ -154,7 +156,8 @@ int zc_train(const zc_training *training) {
         /* Rank 0 learns of every failure and speaks for all, unless it may be the one that is lost. */
         if (r.place.rank == 0 || status == ZC_ERR_PEER)
             zc_log("%s", zc_last_error());
-        zc_world_abort(r.world, zc_last_error());
+        if (r.may_fail_alone)
+            zc_world_abort(r.world, zc_last_error());
         zc_world_leave(&r.world);
     }
     zc_gpt2_destroy(&r.gpt2);

@@ -48,8 +48,10 @@ static bool is_safe_to_unpack(const unsigned char *frame, size_t size) {
     size_t at = 0;
     for (int items = 0; at < size && items <= FIELD_COUNT + ZC_MAX_ARGUMENTS; items++) {
         unsigned tag = frame[at++];
-        if (tag == 0xc4 || tag == 0xc5)
-            return true;
+        if (tag == 0xc4)
+            return at < size && at + 1 + frame[at] == size;
+        if (tag == 0xc5)
+            return at + 1 < size && at + 2 + (size_t)(frame[at] << 8 | frame[at + 1]) == size;
         if (tag >= 0xcc && tag <= 0xcf)
             at += (size_t)1 << (tag - 0xcc);
         else if (tag > 0x7f && (tag & 0xf0) != 0x90)

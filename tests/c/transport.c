@@ -138,6 +138,14 @@ TEST(messages_survive_the_wire_and_damage_is_refused) {
     }
 }
 
+TEST(a_frame_cannot_make_the_decoder_allocate_what_it_declares) {
+    static const char frames[][9] = {"\x96\xdd\xff\xff\xff\xff\x01\x01", "\x96\xc4\x00\xdd\xff\xff\xff\xff"};
+    zc_message message;
+    /* A sanitizer ends the test at an allocation of this size. */
+    for (size_t i = 0; i < ZC_COUNT_OF(frames); i++)
+        assert_false(zc_message_decode(frames[i], sizeof frames[i] - 1, 0, true, &message));
+}
+
 TEST(a_channel_drops_and_counts_what_it_cannot_read) {
     zc_network network = {.key = 5};
     zc_channel *in, *out;
@@ -166,4 +174,5 @@ TEST(a_channel_drops_and_counts_what_it_cannot_read) {
 
 SUITE(T(every_collective_works_on_any_group_from_any_memory), T(grouped_sends_and_receives_may_cross),
       T(sizes_that_differ_are_a_fault), T(messages_survive_the_wire_and_damage_is_refused),
+      T(a_frame_cannot_make_the_decoder_allocate_what_it_declares),
       T(a_channel_drops_and_counts_what_it_cannot_read))

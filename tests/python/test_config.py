@@ -6,7 +6,12 @@ import pytest
 from support import COMMAND, ROOT, flatten, plan, run, sets
 
 Z = "zero_optimization."
-PLAIN = '{\n  "train_batch_size": 16,\n  "bf16": {"enabled": true},\n  "zero_optimization": {"stage": 2, "reduce_bucket_size": 5000}\n}\n'
+PLAIN = """{
+  "train_batch_size": 16,
+  "bf16": {"enabled": true},
+  "zero_optimization": {"stage": 2, "reduce_bucket_size": 5000}
+}
+"""
 
 
 @pytest.fixture
@@ -37,7 +42,8 @@ def resolved(*flags):
         PLAIN.replace("5000", "5e3").replace("16,", '"16",').replace("2,", "2.0,"),
         PLAIN.replace("5000", '"5e3"').replace("true", '"True"').replace("2,", '"Stage2",'),
         repr(json.loads(PLAIN) | {"fp16": None, "gradient_clipping": None, "prescale_gradients": False}),
-        "# no braces\ntrain_batch_size: 16 /* c */\nbfloat16: {\nenabled: yes\n}\nzero_optimization: {stage: 2, reduce_bucket_size: 5000,},",
+        "# no braces\ntrain_batch_size: 16 /* c */\nbfloat16: {\nenabled: yes\n}\n"
+        "zero_optimization: {stage: 2, reduce_bucket_size: 5000,},",
     ],
 )
 def test_ways_of_saving_and_typing_give_one_config(config, content):

@@ -42,6 +42,7 @@ def test_a_huge_job_is_planned_in_little_memory():
         resource.setrlimit(resource.RLIMIT_DATA, (64 << 20,) * 2)
 
     flags = ["--model=70B", "--ranks=1024", "--json", "--config=zero3", *sets("bf16.enabled=true")]
+    flags += sets("zero_optimization.stage3_param_persistence_threshold=0")
     report = json.loads(run(COMMAND, "plan", *flags, preexec_fn=limit_memory).stdout)
     assert report["parameters"] == 70e9
     for kind, size in {"parameters": 2, "gradients": 4, "optimizer": 12}.items():

@@ -64,7 +64,7 @@ def test_public_config(name):
     expected = dict(DEFAULTS)
     for key, value in written.items():
         warned = re.search(
-            rf"{re.escape(key.replace('cpu_offload_pin', 'cpu_offload_use_pin'))}\S* is (unknown and )?ignored",
+            rf"{re.escape(key.replace('cpu_offload_pin', 'cpu_offload_use_pin'))}(\.\w+)? is (unknown and )?ignored",
             warnings,
         )
         stray = key.startswith("offload_optimizer.")
