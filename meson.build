@@ -12,7 +12,7 @@ includes = include_directories('.', 'include')
 math = cc.find_library('m')
 cc.check_header('xxhash.h', required: true)
 libraries = [dependency('libzmq', include_type: 'system'), dependency('msgpack-c', 'msgpack'),
-             dependency('threads'), math]
+             dependency('threads'), dependency('dl'), math]
 
 presets = ''
 foreach name : ['zero1', 'zero2', 'zero3', 'fp16', 'bf16', 'cpu-offload', 'nvme-offload', 'fsdp', 'fsdp-mixed',
@@ -32,7 +32,7 @@ foreach name, flags : instruction_sets.get(host_machine.cpu_family(), {})
 endforeach
 
 library_sources = files(
-  'base/fault.c', 'base/machine.c', 'base/status.c', 'base/text.c',
+  'base/fault.c', 'base/library.c', 'base/machine.c', 'base/queue.c', 'base/status.c', 'base/text.c',
   'conf/batch.c', 'conf/config.c', 'conf/convert.c', 'conf/dialects.c', 'conf/draft.c', 'conf/encoding.c',
   'conf/hjson.c', 'conf/key_lookup.c', 'conf/keys.c', 'conf/read.c', 'conf/resolve.c', 'conf/rules.c',
   'conf/write.c',
@@ -43,13 +43,39 @@ library_sources = files(
   'actors/grad_bucketer.c', 'actors/loop.c', 'actors/optimizer/optimizer.c', 'actors/optimizer/rules.c',
   'actors/param_owner/param_owner.c', 'actors/param_owner/trace.c', 'actors/rig.c', 'actors/sequencer.c',
   'actors/supervisor/rendezvous.c', 'actors/supervisor/supervisor.c',
-  'engine/agreement.c', 'engine/arenas.c', 'engine/buffers.c', 'engine/calls.c', 'engine/engine.c',
+  'engine/agreement.c', 'engine/arenas.c', 'engine/backend.c', 'engine/buffers.c', 'engine/calls.c', 'engine/engine.c',
   'engine/holds.c', 'engine/intake.c', 'engine/place.c', 'engine/step.c', 'engine/tensors.c', 'engine/world.c',
 )
+nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: get_option('cuda'))
+has_cuda = nvcc.found()
+if has_cuda
+  toolkit = fs.parent(fs.parent(run_command('realpath', nvcc.full_path(), check: true).stdout().strip()))
+  toolkit_headers = ['-isystem', toolkit / 'include']
+  has_cuda = cc.has_header('nccl.h', args: toolkit_headers, required: get_option('cuda'))
+endif
+if has_cuda
+  # The static runtime loads the driver only when asked, so one build starts on a machine that has none.
+  cudart = cc.find_library('cudart_static', dirs: [toolkit / 'lib64', toolkit / 'lib'], static: true)
+  libraries += [declare_dependency(compile_args: toolkit_headers), cudart, cc.find_library('rt')]
+  nvcc_command = [nvcc, '-c', '@INPUT@', '-o', '@OUTPUT@', '-MD', '-MF', '@DEPFILE@', '-O3', '-std=c++17',
+                  '-I@SOURCE_ROOT@', '-I@SOURCE_ROOT@/include', '--threads=2',
+                  '-Xcompiler=-fPIC,-fvisibility=hidden,-fno-exceptions,-fno-threadsafe-statics',
+                  '-gencode=arch=compute_80,code=sm_80', '-gencode=arch=compute_90,code=[sm_90,compute_90]',
+                  '-gencode=arch=compute_100,code=sm_100', get_option('werror') ? '-Werror=all-warnings' : []]
+  nvcc_object = {'output': '@BASENAME@.cu.o', 'depfile': '@BASENAME@.cu.d'}
+  library_sources += files('gpu/device.c', 'gpu/stream.c', 'gpu/work.c', 'transport/nccl/collectives.c',
+                           'transport/nccl/session.c')
+  library_sources += custom_target(input: 'gpu/kernels.cu', kwargs: nvcc_object,
+                                   command: [nvcc_command, '--fmad=false', '-Xptxas=-warn-spills,-Werror'])
+else
+  library_sources += files('engine/without_cuda.c')
+endif
+
 libzerocast = both_libraries(
   'zerocast', library_sources,
   configure_file(input: 'conf/presets.c.in', output: 'presets.c', configuration: {'PRESETS': presets}),
   link_whole: kernels, include_directories: includes, dependencies: libraries,
+  link_args: '-Wl,--exclude-libs,libcudart_static.a',
   gnu_symbol_visibility: 'hidden', version: meson.project_version(), install: true)
 install_headers('include/zerocast.h')
 import('pkgconfig').generate(libzerocast, description: 'Sharded training state for trainers written in C')
@@ -59,20 +85,33 @@ internal = declare_dependency(link_with: libzerocast.get_static_lib(), include_d
                               dependencies: libraries)
 
 executable('example-regression', 'examples/regression.c', dependencies: public)
+if has_cuda
+  executable('example-regression-cuda',
+             custom_target(input: 'examples/regression.cu', kwargs: nvcc_object, command: nvcc_command),
+             dependencies: [public, libraries])
+endif
 executable('config-page', 'docs/config_page.c', dependencies: internal)
 
 onednn = cc.find_library('dnnl', has_headers: 'oneapi/dnnl/dnnl.h', required: get_option('command'))
 openmp = dependency('openmp', required: get_option('command'))
 has_command = onednn.found() and openmp.found()
 if has_command
-  trainer_library = static_library(
-    'trainer', 'trainer/attention.c', 'trainer/corpus.c', 'trainer/gpt2.c', 'trainer/products.c',
-    'trainer/progress.c', 'trainer/rows.c', 'trainer/sample.c', 'trainer/shape.c', 'trainer/train.c',
-    c_args: '-fno-trapping-math', dependencies: [internal, onednn, openmp])
+  trainer_sources = files(
+    'trainer/corpus.c', 'trainer/gpt2.c', 'trainer/progress.c', 'trainer/sample.c', 'trainer/shape.c', 'trainer/train.c',
+    'trainer/cpu/attention.c', 'trainer/cpu/gpt2.c', 'trainer/cpu/products.c', 'trainer/cpu/rows.c')
+  if has_cuda
+    trainer_sources += files('trainer/cuda/gpt2.c', 'trainer/cuda/memory.c', 'trainer/cuda/products.c')
+    foreach source : ['trainer/cuda/attention.cu', 'trainer/cuda/layers.cu']
+      trainer_sources += custom_target(input: source, kwargs: nvcc_object, command: nvcc_command)
+    endforeach
+  endif
+  trainer_library = static_library('trainer', trainer_sources, dependencies: [internal, onednn, openmp],
+                                   c_args: ['-fno-trapping-math', has_cuda ? '-DZC_HAS_CUDA' : []])
   trainer = declare_dependency(link_with: trainer_library, dependencies: [internal, onednn, openmp])
-  executable('zerocast', 'cli/flags.c', 'cli/launch.c', 'cli/main.c', 'cli/run.c', 'cli/train.c',
-             'cli/plan/command.c', 'cli/plan/forecast.c', 'cli/plan/models.c', 'cli/plan/report.c',
-             dependencies: trainer, install: true)
+  command_library = static_library(
+    'command', 'cli/flags.c', 'cli/launch.c', 'cli/main.c', 'cli/run.c', 'cli/train.c',
+    'cli/plan/command.c', 'cli/plan/forecast.c', 'cli/plan/models.c', 'cli/plan/report.c', dependencies: trainer)
+  executable('zerocast', link_whole: command_library, dependencies: trainer, install: true)
 endif
 
 cmocka = dependency('cmocka', required: get_option('tests'))

@@ -7,11 +7,7 @@
 /* Addresses. An engine's actors follow those of the world, at zc_address(engine, role). */
 enum { ZC_TO_LOOP, ZC_TO_HOST, ZC_TO_SEQUENCER, ZC_TO_SUPERVISOR };
 typedef enum zc_role { ZC_PARAM_OWNER, ZC_GRAD_BUCKETER, ZC_OPTIMIZER, ZC_ROLE_COUNT } zc_role;
-enum {
-    ZC_ADDRESS_STRIDE = 8,
-    ZC_MAX_ENGINES = 256,
-    ZC_ADDRESS_COUNT = ZC_ADDRESS_STRIDE * (ZC_MAX_ENGINES + 1)
-};
+enum { ZC_ADDRESS_STRIDE = 8, ZC_MAX_ENGINES = 256, ZC_ADDRESS_COUNT = ZC_ADDRESS_STRIDE * (ZC_MAX_ENGINES + 1) };
 
 static inline uint32_t zc_address(int engine, zc_role role) {
     return (uint32_t)(engine + 1) * ZC_ADDRESS_STRIDE + role;
@@ -35,7 +31,7 @@ struct zc_post {
     void (*send_peer)(zc_post *post, int link, const zc_message *message);
     /* These three deliver once, later. Their messages have no bytes. */
     void (*after)(zc_post *post, double seconds, const zc_message *message);
-    void (*when_done)(zc_post *post, zc_stream *stream, const zc_message *message);
+    void (*when_passed)(zc_post *post, zc_stream *stream, const zc_message *message);
     void (*when_readable)(zc_post *post, int fd, const zc_message *message);
 };
 
@@ -48,13 +44,17 @@ struct zc_actor {
     zc_post *post;
 };
 
-#define ZC_MESSAGE(name, addressee, ...) \
-    (&(zc_message){.type = ZC_MSG_##name, .to = (addressee), .arg = {__VA_ARGS__}})
+#define ZC_MESSAGE(name, addressee, ...) (&(zc_message){.type = ZC_MSG_##name, .to = (addressee), .arg = {__VA_ARGS__}})
 
 static inline void zc_send(const zc_actor *from, const zc_message *message) {
     from->post->send(from->post, message);
 }
 
+static inline void zc_send_when_passed(const zc_actor *from, zc_stream *stream, const zc_message *message) {
+    from->post->when_passed(from->post, stream, message);
+}
+
 static inline void zc_send_when_done(const zc_actor *from, zc_stream *stream, const zc_message *message) {
-    from->post->when_done(from->post, stream, message);
+    stream->device->finish(stream);
+    zc_send_when_passed(from, stream, message);
 }

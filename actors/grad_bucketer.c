@@ -24,15 +24,14 @@ static uint32_t own_address(const bucketer *self) {
 }
 
 static void return_buffer(const bucketer *self, int index, const void *buffer) {
-    zc_send_when_done(
-        &self->actor, self->rig->stream,
-        ZC_MESSAGE(CREDIT, ZC_TO_HOST, (uint64_t)self->rig->engine, (uint64_t)index, zc_pointer_arg(buffer)));
+    zc_send_when_passed(&self->actor, self->rig->stream,
+                        ZC_MESSAGE(CREDIT, ZC_TO_HOST, (uint64_t)self->rig->engine, (uint64_t)index,
+                                   zc_pointer_arg(buffer), zc_rig_mark(self->rig)));
 }
 
 static void *local_sum(const bucketer *self, int index) {
     const zc_plan *plan = self->rig->plan;
-    return zc_element(self->rig->arenas[ZC_ARENA_LOCAL_SUMS], plan->settings->sum_dtype,
-                      plan->buckets[index].whole_at);
+    return zc_element(self->rig->arenas[ZC_ARENA_LOCAL_SUMS], plan->settings->sum_dtype, plan->buckets[index].whole_at);
 }
 
 static void add_locally(bucketer *self, int index, const void *buffer) {
@@ -88,11 +87,8 @@ static void reduce(bucketer *self, int index, bool mine, const void *buffer) {
 
 static void take_bucket(bucketer *self, int index, const void *buffer, bool window_ends, uint64_t priority) {
     self->buckets[index].unannounced = self->rig->plan->local_sums && !window_ends;
-    if (self->buckets[index].unannounced)
-        add_locally(self, index, buffer);
-    else
-        zc_propose(&self->actor, zc_proposal(ZC_TASK_REDUCE, index, own_address(self), priority, 0,
-                                             zc_pointer_arg(buffer)));
+    zc_task task = self->buckets[index].unannounced ? ZC_TASK_LOCAL : ZC_TASK_REDUCE;
+    zc_propose(&self->actor, zc_proposal(task, index, own_address(self), priority, 0, zc_pointer_arg(buffer)));
 }
 
 /* Proposes what only the local sums hold, one bucket a message so that no mailbox fills, and then a meeting.
@@ -102,8 +98,7 @@ static void settle(bucketer *self, const zc_message *message) {
     for (int index = (int)arg[3]; index < self->rig->plan->bucket_count; index++) {
         if (self->buckets[index].unannounced) {
             take_bucket(self, index, NULL, true, LAST_PRIORITY);
-            zc_send(&self->actor,
-                    ZC_MESSAGE(SETTLE, own_address(self), arg[0], arg[1], arg[2], (uint64_t)index));
+            zc_send(&self->actor, ZC_MESSAGE(SETTLE, own_address(self), arg[0], arg[1], arg[2], (uint64_t)index));
             return;
         }
     }
@@ -156,8 +151,7 @@ static void close_window(bucketer *self, zc_ledger *ledger) {
 static void read_gradient(const bucketer *self, const zc_access *access) {
     const zc_rig *rig = self->rig;
     if (self->buckets[rig->plan->places[access->tensor].bucket].summed)
-        zc_rig_read(rig, access->tensor, zc_rig_sums(rig, zc_rig_bucket_of(rig, access->tensor)),
-                    access->values);
+        zc_rig_read(rig, access->tensor, zc_rig_sums(rig, zc_rig_bucket_of(rig, access->tensor)), access->values);
     else
         rig->device->zero(rig->device, rig->stream, access->values,
                           rig->plan->model->tensors[access->tensor].count * sizeof(float));
@@ -166,6 +160,8 @@ static void read_gradient(const bucketer *self, const zc_access *access) {
 static void take_turn(bucketer *self, zc_task task, int index, bool mine, void *cargo) {
     if (task == ZC_TASK_REDUCE) {
         reduce(self, index, mine, cargo);
+    } else if (task == ZC_TASK_LOCAL) {
+        add_locally(self, index, cargo);
     } else if (task == ZC_TASK_STEP) {
         close_window(self, cargo);
     } else {

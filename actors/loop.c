@@ -25,7 +25,8 @@ typedef struct alarm_entry {
 
 typedef struct completion {
     struct completion *next;
-    zc_event *event;
+    const zc_queue *queue;
+    uint64_t position;
     zc_message message;
 } completion;
 
@@ -39,7 +40,7 @@ struct zc_loop {
     bool running, stopping;
     alarm_entry alarms[MAX_ALARMS];
     int alarm_count;
-    completion *awaited, **last_awaited, *spare;
+    completion *awaited, **last_awaited;
     zc_actor *actors[ZC_ADDRESS_COUNT];
 };
 
@@ -76,22 +77,16 @@ static void when_readable(zc_post *post, int fd, const zc_message *message) {
     add_alarm((zc_loop *)post, (alarm_entry){INFINITY, fd, *message});
 }
 
-static void when_done(zc_post *post, zc_stream *stream, const zc_message *message) {
+static void when_passed(zc_post *post, zc_stream *stream, const zc_message *message) {
     zc_loop *loop = (zc_loop *)post;
-    zc_device *device = loop->options.device;
-    completion *item = loop->spare ? loop->spare : calloc(1, sizeof *item);
-    if (!item || (!item->event && device->event_new(device, &item->event) != ZC_OK)) {
-        free(item == loop->spare ? NULL : item);
-        fail(loop, ZC_ERR_MEMORY, "out of memory for an event");
+    completion *item = malloc(sizeof *item);
+    if (!item) {
+        fail(loop, ZC_ERR_MEMORY, "out of memory for a message");
         return;
     }
-    loop->spare = item->next;
-    item->next = NULL;
-    item->message = *message;
+    *item = (completion){NULL, stream->queue, zc_queue_ring(stream->queue, loop->bell), *message};
     *loop->last_awaited = item;
     loop->last_awaited = &item->next;
-    device->record(item->event, stream);
-    device->ring(stream, loop->bell);
 }
 
 static bool obey(zc_loop *loop, const zc_message *message) {
@@ -137,16 +132,16 @@ static void read_channel(zc_loop *loop, zc_channel *channel) {
 static void finish_completions(zc_loop *loop) {
     eventfd_t rings;
     eventfd_read(loop->bell, &rings);
-    while (loop->awaited && loop->options.device->is_done(loop->awaited->event)) {
+    while (loop->awaited && zc_queue_has_passed(loop->awaited->queue, loop->awaited->position)) {
         completion *item = loop->awaited;
         loop->awaited = item->next;
         if (!loop->awaited)
             loop->last_awaited = &loop->awaited;
-        item->next = loop->spare;
-        loop->spare = item;
+
         /* After a fault, the work that was awaited has left undefined results. */
         if (!zc_fault_raised(loop->options.fault))
             send_message(&loop->post, &item->message);
+        free(item);
         empty_mailbox(loop);
     }
 }
@@ -166,9 +161,7 @@ static void turn_once(zc_loop *loop) {
     zmq_pollitem_t items[FIXED_ITEMS + MAX_ALARMS] = {
         {.socket = zc_channel_socket(loop->loop_end), .events = ZMQ_POLLIN},
         {.fd = loop->bell, .events = ZMQ_POLLIN},
-        {.socket = loop->peers_in ? zc_channel_socket(loop->peers_in) : NULL,
-         .fd = -1,
-         .events = ZMQ_POLLIN}};
+        {.socket = loop->peers_in ? zc_channel_socket(loop->peers_in) : NULL, .fd = -1, .events = ZMQ_POLLIN}};
     double due = INFINITY;
     for (int i = 0; i < loop->alarm_count; i++) {
         items[FIXED_ITEMS + i] = (zmq_pollitem_t){.fd = loop->alarms[i].fd, .events = ZMQ_POLLIN};
@@ -227,7 +220,7 @@ zc_status zc_loop_start(const zc_loop_options *options, uint32_t address, zc_act
     zc_loop *loop = calloc(1, sizeof *loop);
     if (!loop)
         return ZC_NO_MEMORY();
-    loop->post = (zc_post){send_message, send_peer, after, when_done, when_readable};
+    loop->post = (zc_post){send_message, send_peer, after, when_passed, when_readable};
     loop->options = *options;
     loop->last_awaited = &loop->awaited;
     loop->actors[address] = actor;
@@ -253,10 +246,10 @@ void zc_loop_stop(zc_loop *loop) {
     loop->running = false;
 }
 
-static void free_completions(const zc_device *device, completion *item) {
+static void free_completions(completion *item) {
     while (item) {
         completion *next = item->next;
-        device->event_destroy(item->event);
+
         free(item);
         item = next;
     }
@@ -267,14 +260,12 @@ void zc_loop_destroy(zc_loop **handle) {
     if (!loop)
         return;
     zc_loop_stop(loop);
-    zc_channel **channels[] = {&loop->host_end, &loop->loop_end, &loop->mail_in, &loop->mail_out,
-                               &loop->peers_in};
+    zc_channel **channels[] = {&loop->host_end, &loop->loop_end, &loop->mail_in, &loop->mail_out, &loop->peers_in};
     for (size_t i = 0; i < ZC_COUNT_OF(channels); i++)
         zc_channel_close(channels[i]);
     for (int link = 0; link < ZC_MAX_LINKS; link++)
         zc_channel_close(&loop->peers_out[link]);
-    free_completions(loop->options.device, loop->awaited);
-    free_completions(loop->options.device, loop->spare);
+    free_completions(loop->awaited);
     if (loop->bell >= 0)
         close(loop->bell);
     free(loop);

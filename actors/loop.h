@@ -12,7 +12,7 @@ typedef struct zc_loop_options {
     uint64_t job_name;
     int rank, ranks;
     zc_network *network;
-    zc_device *device;
+
     zc_fault *fault;
 } zc_loop_options;
 

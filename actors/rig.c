@@ -1,16 +1,15 @@
 #include "actors/rig.h"
 
-static zc_shard shard_in(const zc_rig *rig, const zc_bucket *bucket, zc_arena_id arena, zc_dtype dtype,
-                         size_t at, bool within_whole) {
+static zc_shard shard_in(const zc_rig *rig, const zc_bucket *bucket, zc_arena_id arena, zc_dtype dtype, size_t at,
+                         bool within_whole) {
     size_t own = within_whole ? (size_t)rig->comm->rank * bucket->shard : 0;
     bool copied = within_whole && rig->comm->size > 1 && rig->plan->arenas[arena].sharing != ZC_COMMON;
-    return (zc_shard){rig->arenas[arena] ? zc_element(rig->arenas[arena], dtype, at + own) : NULL, dtype,
-                      copied};
+    return (zc_shard){rig->arenas[arena] ? zc_element(rig->arenas[arena], dtype, at + own) : NULL, dtype, copied};
 }
 
 zc_shard zc_rig_weights(const zc_rig *rig, const zc_bucket *bucket) {
-    return shard_in(rig, bucket, bucket->resident ? ZC_ARENA_RESIDENT : ZC_ARENA_SHARDS,
-                    rig->plan->settings->dtype, bucket->weights_at, bucket->resident);
+    return shard_in(rig, bucket, bucket->resident ? ZC_ARENA_RESIDENT : ZC_ARENA_SHARDS, rig->plan->settings->dtype,
+                    bucket->weights_at, bucket->resident);
 }
 
 zc_shard zc_rig_masters(const zc_rig *rig, const zc_bucket *bucket) {
@@ -71,7 +70,6 @@ void zc_rig_write(const zc_rig *rig, int tensor, zc_shard shard, const float *va
                          values + slice.first, ZC_F32, slice.count);
     if (shard.replicated) {
         void *bucket = zc_rig_whole(rig, zc_rig_bucket_of(rig, tensor), shard);
-        spread_slices(rig, tensor, zc_element(bucket, shard.dtype, rig->plan->places[tensor].at),
-                      shard.dtype);
+        spread_slices(rig, tensor, zc_element(bucket, shard.dtype, rig->plan->places[tensor].at), shard.dtype);
     }
 }

@@ -58,15 +58,19 @@ void zc_rig_read(const zc_rig *rig, int tensor, zc_shard shard, float *values);
 void zc_rig_write(const zc_rig *rig, int tensor, zc_shard shard, const float *values);
 
 static inline void zc_rig_run(const zc_rig *rig, zc_collective collective) {
+    collective.scratch = rig->arenas[ZC_ARENA_EXCHANGE];
     rig->comm->run(rig->comm, rig->stream, &collective);
 }
 
-static inline void zc_rig_all_reduce(const zc_rig *rig, void *data, size_t count, zc_dtype dtype,
-                                     zc_reduce_op op) {
-    zc_rig_run(
-        rig,
-        (zc_collective){
-            .kind = ZC_ALL_REDUCE, .send = data, .receive = data, .count = count, .dtype = dtype, .op = op});
+/* Send it when the stream has passed, so that the host's stream can wait for it instead of the host. */
+static inline zc_mark zc_rig_mark(const zc_rig *rig) {
+    return rig->device->mark(rig->stream);
+}
+
+static inline void zc_rig_all_reduce(const zc_rig *rig, void *data, size_t count, zc_dtype dtype, zc_reduce_op op) {
+    zc_rig_run(rig,
+               (zc_collective){
+                   .kind = ZC_ALL_REDUCE, .send = data, .receive = data, .count = count, .dtype = dtype, .op = op});
 }
 
 static inline const zc_bucket *zc_rig_bucket_of(const zc_rig *rig, int tensor) {

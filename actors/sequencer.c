@@ -63,15 +63,18 @@ static void report_mismatch(const sequencer *self) {
     const ballot *a = least->words[VOTER] < greatest->words[VOTER] ? least : greatest,
                  *b = a == least ? greatest : least;
     if (task_of(a) == task_of(b))
-        zc_fault_raise(self->fault, ZC_ERR_USAGE, "ranks %d and %d called %s with different %s",
-                       (int)a->words[VOTER], (int)b->words[VOTER], task_words[task_of(a)].call,
-                       task_words[task_of(a)].arguments);
+        zc_fault_raise(self->fault, ZC_ERR_USAGE, "ranks %d and %d called %s with different %s", (int)a->words[VOTER],
+                       (int)b->words[VOTER], task_words[task_of(a)].call, task_words[task_of(a)].arguments);
     else
-        zc_fault_raise(
-            self->fault, ZC_ERR_USAGE,
-            "rank %d called %s while rank %d called %s; all ranks must make collective calls in one order",
-            (int)a->words[VOTER], task_words[task_of(a)].call, (int)b->words[VOTER],
-            task_words[task_of(b)].call);
+        zc_fault_raise(self->fault, ZC_ERR_USAGE,
+                       "rank %d called %s while rank %d called %s; all ranks must make collective calls in one order",
+                       (int)a->words[VOTER], task_words[task_of(a)].call, (int)b->words[VOTER],
+                       task_words[task_of(b)].call);
+}
+
+static void follow_host(const sequencer *self, zc_mark mark) {
+    zc_device *device = self->stream->device;
+    device->wait(self->stream, device->host_stream, mark);
 }
 
 static void run_errand(const sequencer *self, const zc_errand *errand) {
@@ -82,23 +85,26 @@ static void run_errand(const sequencer *self, const zc_errand *errand) {
     zc_send_when_done(&self->actor, self->stream, ZC_MESSAGE(DONE, ZC_TO_HOST, 0));
 }
 
+static void give_turn(sequencer *self, const ballot *winner, bool mine) {
+    proposal *oldest = self->first;
+    uint64_t subject = winner->words[SUBJECT];
+    zc_send(&self->actor, ZC_MESSAGE(TURN, (uint32_t)(subject >> ACTOR_SHIFT), task_of(winner), subject & UINT32_MAX,
+                                     mine, mine ? oldest->cargo : 0));
+    if (!mine)
+        return;
+    self->first = oldest->next;
+    if (!self->first)
+        self->last = &self->first;
+    free(oldest);
+}
+
 static void close_vote(sequencer *self) {
     const ballot *winner = &self->running.least;
     if (task_of(winner) >= ZC_TASK_STEP && !same_work(winner, &self->running.greatest)) {
         report_mismatch(self);
         return;
     }
-    proposal *oldest = self->first;
-    bool mine = same_work(winner, &oldest->ballot);
-    uint64_t subject = winner->words[SUBJECT];
-    zc_send(&self->actor, ZC_MESSAGE(TURN, (uint32_t)(subject >> ACTOR_SHIFT), task_of(winner),
-                                     subject & UINT32_MAX, mine, mine ? oldest->cargo : 0));
-    if (mine) {
-        self->first = oldest->next;
-        if (!self->first)
-            self->last = &self->first;
-        free(oldest);
-    }
+    give_turn(self, winner, same_work(winner, &self->first->ballot));
     self->running.present = false;
     self->vote++;
 }
@@ -114,6 +120,10 @@ static void tell_peer(const sequencer *self) {
 
 static void advance(sequencer *self) {
     while (self->first && !zc_fault_raised(self->fault)) {
+        if (task_of(&self->first->ballot) <= ZC_TASK_LOCAL) {
+            give_turn(self, &self->first->ballot, true);
+            continue;
+        }
         if (!self->running.present) {
             self->running = (tally){self->first->ballot, self->first->ballot, true};
             self->round = 0;
@@ -156,8 +166,8 @@ static bool hear(sequencer *self, const uint64_t *arg) {
     tally heard = {.present = true};
     memcpy(&heard.least, &arg[2], sizeof(ballot));
     memcpy(&heard.greatest, &arg[2 + BALLOT_WORDS], sizeof(ballot));
-    if (arg[0] - self->vote > 1 || arg[1] >= (uint64_t)self->rounds ||
-        task_of(&heard.least) >= ZC_TASK_COUNT || task_of(&heard.greatest) >= ZC_TASK_COUNT)
+    if (arg[0] - self->vote > 1 || arg[1] >= (uint64_t)self->rounds || task_of(&heard.least) >= ZC_TASK_COUNT ||
+        task_of(&heard.greatest) >= ZC_TASK_COUNT)
         return false;
     self->heard[arg[0] % 2][arg[1]] = heard;
     return true;
@@ -167,6 +177,8 @@ static bool handle(zc_actor *actor, const zc_message *message) {
     sequencer *self = (sequencer *)actor;
     if (message->type == ZC_MSG_PROPOSE)
         enqueue(self, message->arg);
+    else if (message->type == ZC_MSG_TURN && message->arg[0] == ZC_TASK_FOLLOW)
+        follow_host(self, message->arg[3]);
     else if (message->type == ZC_MSG_TURN && message->arg[2])
         run_errand(self, zc_arg_pointer(message->arg[3]));
     else if (message->type != ZC_MSG_VOTE || !hear(self, message->arg))

@@ -9,20 +9,22 @@
 /* X(name, the host's call, what ranks can disagree on). From STEP on, a task is a meeting: every rank
  * proposes it, and its host waits. So until DONE, the actors may issue further collectives without another
  * turn. */
-#define ZC_TASKS(X)                                                        \
-    X(GATHER, "", "")                                                      \
-    X(REDUCE, "", "")                                                      \
-    X(STEP, "zc_step", "engines or learning rates")                        \
-    X(ZERO_GRADS, "zc_zero_grads", "engines")                              \
-    X(READ_GRADIENT, "zc_tensor_read of a gradient", "engines or tensors") \
-    X(READ, "zc_tensor_read", "engines, tensors or parts")                 \
-    X(WRITE, "zc_tensor_write", "engines, tensors or parts")               \
-    X(JOIN, "zc_world_join", "options")                                    \
-    X(NEW_ENGINE, "zc_engine_new", "plans")                                \
-    X(DESTROY_ENGINE, "zc_engine_destroy", "engines")                      \
-    X(BARRIER, "zc_barrier", "arguments")                                  \
-    X(BROADCAST, "zc_broadcast", "sizes or roots")                         \
-    X(ALL_REDUCE, "zc_all_reduce", "counts, types or operations")          \
+#define ZC_TASKS(X)                                                                       \
+    X(FOLLOW, "", "") /* the stream waits for a mark of the host's, which is the cargo */ \
+    X(LOCAL, "", "")  /* like FOLLOW, it keeps its place in line but needs no vote */     \
+    X(GATHER, "", "")                                                                     \
+    X(REDUCE, "", "")                                                                     \
+    X(STEP, "zc_step", "engines or learning rates")                                       \
+    X(ZERO_GRADS, "zc_zero_grads", "engines")                                             \
+    X(READ_GRADIENT, "zc_tensor_read of a gradient", "engines or tensors")                \
+    X(READ, "zc_tensor_read", "engines, tensors or parts")                                \
+    X(WRITE, "zc_tensor_write", "engines, tensors or parts")                              \
+    X(JOIN, "zc_world_join", "options")                                                   \
+    X(NEW_ENGINE, "zc_engine_new", "plans")                                               \
+    X(DESTROY_ENGINE, "zc_engine_destroy", "engines")                                     \
+    X(BARRIER, "zc_barrier", "arguments")                                                 \
+    X(BROADCAST, "zc_broadcast", "sizes or roots")                                        \
+    X(ALL_REDUCE, "zc_all_reduce", "counts, types or operations")                         \
     X(LEAVE, "zc_world_leave", "arguments")
 
 typedef enum zc_task {
@@ -42,8 +44,8 @@ zc_status zc_sequencer_new(zc_comm *comm, zc_stream *stream, zc_fault *fault, _A
 
 /* Of two reductions, the lower `priority` goes first. A meeting's `signature` must be the same on all ranks.
  */
-static inline zc_message zc_proposal(zc_task task, int index, uint32_t actor, uint64_t priority,
-                                     uint64_t signature, uint64_t cargo) {
+static inline zc_message zc_proposal(zc_task task, int index, uint32_t actor, uint64_t priority, uint64_t signature,
+                                     uint64_t cargo) {
     return *ZC_MESSAGE(PROPOSE, ZC_TO_SEQUENCER, task, (uint64_t)index, actor, priority, signature, cargo);
 }
 

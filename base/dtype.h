@@ -3,6 +3,7 @@
 
 #include <string.h>
 
+#include "base/numbers.h"
 #include "zerocast.h"
 
 /* Elements. Tensors start on a block, shards hold whole blocks, and norms are summed block by block. A block
@@ -28,30 +29,30 @@ static inline void *zc_element(const void *array, zc_dtype dtype, size_t index) 
     return (char *)array + index * zc_dtype_size(dtype);
 }
 
-static inline uint32_t zc_float_bits(float value) {
+ZC_MATHS uint32_t zc_float_bits(float value) {
     uint32_t bits;
     memcpy(&bits, &value, sizeof bits);
     return bits;
 }
 
-static inline float zc_bits_float(uint32_t bits) {
+ZC_MATHS float zc_bits_float(uint32_t bits) {
     float value;
     memcpy(&value, &bits, sizeof value);
     return value;
 }
 
-static inline float zc_bf16_widen(uint16_t value) {
+ZC_MATHS float zc_bf16_widen(uint16_t value) {
     return zc_bits_float((uint32_t)value << 16);
 }
 
 /* To nearest, ties to even. A NaN stays a NaN. */
-static inline uint16_t zc_bf16_narrow(float value) {
+ZC_MATHS uint16_t zc_bf16_narrow(float value) {
     uint32_t bits = zc_float_bits(value);
     uint32_t rounded = bits + 0x7fff + ((bits >> 16) & 1);
     return (uint16_t)(((int32_t)(bits & 0x7fffffff) > 0x7f800000 ? bits | 0x400000 : rounded) >> 16);
 }
 
-static inline float zc_f16_widen(uint16_t value) {
+ZC_MATHS float zc_f16_widen(uint16_t value) {
     uint32_t sign = (uint32_t)(value & 0x8000) << 16, magnitude = value & 0x7fffU;
     if (magnitude >= 0x7c00)
         return zc_bits_float(sign | 0x7f800000 | magnitude << 13 | (magnitude > 0x7c00 ? 0x400000 : 0));
@@ -60,7 +61,7 @@ static inline float zc_f16_widen(uint16_t value) {
     return zc_bits_float(sign | ((magnitude << 13) + (112U << 23)));
 }
 
-static inline uint16_t zc_f16_narrow(float value) {
+ZC_MATHS uint16_t zc_f16_narrow(float value) {
     uint32_t bits = zc_float_bits(value), sign = (bits >> 16) & 0x8000, magnitude = bits & 0x7fffffff;
     if (magnitude > 0x7f800000)
         return (uint16_t)(sign | 0x7e00 | ((magnitude >> 13) & 0x3ff));
@@ -72,14 +73,14 @@ static inline uint16_t zc_f16_narrow(float value) {
     return (uint16_t)(sign | (magnitude - (112U << 23) + 0xfff + ((magnitude >> 13) & 1)) >> 13);
 }
 
-static inline float zc_load(const void *array, zc_dtype dtype, size_t index) {
+ZC_MATHS float zc_load(const void *array, zc_dtype dtype, size_t index) {
     if (dtype == ZC_F32)
         return ((const float *)array)[index];
     uint16_t value = ((const uint16_t *)array)[index];
     return dtype == ZC_BF16 ? zc_bf16_widen(value) : zc_f16_widen(value);
 }
 
-static inline void zc_store(void *array, zc_dtype dtype, size_t index, float value) {
+ZC_MATHS void zc_store(void *array, zc_dtype dtype, size_t index, float value) {
     if (dtype == ZC_F32)
         ((float *)array)[index] = value;
     else

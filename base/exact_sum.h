@@ -14,19 +14,25 @@ typedef struct zc_exact_sum {
     int64_t words[ZC_EXACT_WORDS]; /* the last counts Infs and NaNs */
 } zc_exact_sum;
 
-static inline void zc_exact_add(zc_exact_sum *sum, float value) {
+typedef struct zc_exact_term {
+    uint32_t word, amount;
+} zc_exact_term;
+
+ZC_MATHS zc_exact_term zc_exact_term_of(float value) {
     uint32_t bits = zc_float_bits(value), exponent = (bits >> 23) & 0xff, mantissa = bits & 0x7fffff;
-    if (exponent == 0xff)
-        sum->words[ZC_EXACT_BINS]++;
-    else if (exponent == 0)
-        sum->words[0] += (int64_t)mantissa << 1;
-    else
-        sum->words[exponent / 4] += (int64_t)(mantissa | 0x800000) << (exponent % 4);
+    zc_exact_term term = {exponent / 4, exponent ? (mantissa | 0x800000) << (exponent % 4) : mantissa << 1};
+    zc_exact_term not_finite = {ZC_EXACT_BINS, 1};
+    return exponent == 0xff ? not_finite : term;
+}
+
+static inline void zc_exact_add(zc_exact_sum *sum, float value) {
+    zc_exact_term term = zc_exact_term_of(value);
+    sum->words[term.word] += term.amount;
 }
 
 /* Infinity if an Inf or NaN was added. */
 static inline double zc_exact_value(const zc_exact_sum *sum) {
-    double total = sum->words[ZC_EXACT_BINS] ? INFINITY : 0;
+    double total = sum->words[ZC_EXACT_BINS] ? HUGE_VAL : 0;
     for (int bin = 0; bin < ZC_EXACT_BINS; bin++)
         total += ldexp((double)sum->words[bin], 4 * bin - 150);
     return total;

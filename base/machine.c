@@ -112,8 +112,7 @@ void zc_thread_prefer_latency(void) {
         uint64_t runtime, deadline, period;
     } attributes = {0};
     /* Linux 6.12 and later take `runtime` as the slice of an ordinary thread. Older ones ignore it. */
-    if (syscall(SYS_sched_getattr, 0, &attributes, sizeof attributes, 0) == 0 &&
-        attributes.policy == SCHED_OTHER) {
+    if (syscall(SYS_sched_getattr, 0, &attributes, sizeof attributes, 0) == 0 && attributes.policy == SCHED_OTHER) {
         attributes.runtime = SHORT_SLICE_NS;
         syscall(SYS_sched_setattr, 0, &attributes, 0);
     }
@@ -155,4 +154,12 @@ void zc_pages_release(void *memory, size_t bytes) {
 int zc_process_watch(int64_t pid) {
     int watch = (int)syscall(SYS_pidfd_open, (pid_t)pid, 0);
     return watch < 0 && errno == ESRCH ? eventfd(1, EFD_CLOEXEC) : watch;
+}
+
+zc_status zc_check_device_name(const char *name) {
+    const char *digits = strncmp(name, "cuda:", strlen("cuda:")) == 0 ? name + strlen("cuda:") : "";
+    bool numbered = *digits && strlen(digits) < 4 && strspn(digits, "0123456789") == strlen(digits);
+    if (numbered || strcmp(name, "cpu") == 0 || strcmp(name, "cuda") == 0 || strcmp(name, "auto") == 0)
+        return ZC_OK;
+    return ZC_FAIL(ZC_ERR_INPUT, "there is no device \"%.80s\"; the devices are auto, cpu, cuda and cuda:N", name);
 }

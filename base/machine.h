@@ -25,3 +25,6 @@ bool zc_pages_populate(void *memory, size_t bytes);
 
 /* A descriptor that becomes readable when the process ends, or -1 where the system cannot give one. */
 int zc_process_watch(int64_t pid);
+
+/* Whether this is "cpu", "auto", "cuda" or "cuda:N". */
+zc_status zc_check_device_name(const char *name);

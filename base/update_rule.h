@@ -3,7 +3,8 @@
 #pragma once
 
 #include <math.h>
-#include <stdbool.h>
+
+#include "base/dtype.h"
 
 typedef enum zc_rule_kind {
     ZC_RULE_ADAM,
@@ -27,43 +28,61 @@ typedef struct zc_rule {
     float grad_share, momentum_share; /* of SGD's direction */
 } zc_rule;
 
-static inline float zc_rule_gradient(const zc_rule *rule, float grad, float weight) {
+ZC_MATHS float zc_rule_gradient(const zc_rule *rule, float grad, float weight) {
     return grad * rule->grad_scale + rule->l2 * weight;
 }
 
-static inline void zc_rule_moments(const zc_rule *rule, float g, float *m, float *v) {
+ZC_MATHS void zc_rule_moments(const zc_rule *rule, float g, float *m, float *v) {
     *m = rule->beta1 * *m + rule->gain1 * g;
     *v = rule->beta2 * *v + rule->gain2 * (g * g);
 }
 
-static inline float zc_rule_adam(const zc_rule *rule, float weight, float grad, float *m, float *v) {
+ZC_MATHS float zc_rule_adam(const zc_rule *rule, float weight, float grad, float *m, float *v) {
     zc_rule_moments(rule, zc_rule_gradient(rule, grad, weight), m, v);
     return weight * rule->keep - rule->step * (*m / (sqrtf(*v) * rule->root_scale + rule->eps));
 }
 
-static inline float zc_rule_sgd(const zc_rule *rule, float weight, float grad) {
+ZC_MATHS float zc_rule_sgd(const zc_rule *rule, float weight, float grad) {
     return weight - rule->step * zc_rule_gradient(rule, grad, weight);
 }
 
-static inline float zc_rule_momentum(const zc_rule *rule, float weight, float grad, float *m) {
+ZC_MATHS float zc_rule_momentum(const zc_rule *rule, float weight, float grad, float *m) {
     float g = zc_rule_gradient(rule, grad, weight);
     *m = rule->beta1 * *m + rule->gain1 * g;
     return weight - rule->step * (rule->grad_share * g + rule->momentum_share * *m);
 }
 
 /* `inner_eps` carries the initial accumulator value, so that all state can start at zero. */
-static inline float zc_rule_adagrad(const zc_rule *rule, float weight, float grad, float *squares) {
+ZC_MATHS float zc_rule_adagrad(const zc_rule *rule, float weight, float grad, float *squares) {
     float g = zc_rule_gradient(rule, grad, weight);
     *squares += g * g;
     return weight - rule->step * (g / (sqrtf(*squares + rule->inner_eps) + rule->eps));
 }
 
-static inline float zc_rule_lion(const zc_rule *rule, float weight, float grad, float *m) {
+ZC_MATHS float zc_rule_lion(const zc_rule *rule, float weight, float grad, float *m) {
     float g = grad * rule->grad_scale, blend = rule->beta1 * *m + rule->gain1 * g;
     *m = rule->beta2 * *m + rule->gain2 * g;
     return weight * rule->keep - rule->step * (float)((blend > 0) - (blend < 0));
 }
 
-static inline float zc_rule_lamb_direction(const zc_rule *rule, float weight, float m, float v) {
+ZC_MATHS float zc_rule_lamb_direction(const zc_rule *rule, float weight, float m, float v) {
     return m / (sqrtf(v + rule->inner_eps) + rule->eps) + rule->l2 * weight;
+}
+
+/* The new weight, for every kind that makes one. */
+ZC_MATHS float zc_rule_apply(zc_rule_kind kind, const zc_rule *rule, float weight, float grad, float *m, float *v) {
+    switch (kind) {
+    case ZC_RULE_ADAM:
+        return zc_rule_adam(rule, weight, grad, m, v);
+    case ZC_RULE_SGD:
+        return zc_rule_sgd(rule, weight, grad);
+    case ZC_RULE_MOMENTUM:
+        return zc_rule_momentum(rule, weight, grad, m);
+    case ZC_RULE_ADAGRAD:
+        return zc_rule_adagrad(rule, weight, grad, m);
+    case ZC_RULE_LION:
+        return zc_rule_lion(rule, weight, grad, m);
+    default:
+        return weight - rule->step * zc_rule_lamb_direction(rule, weight, *m, *v);
+    }
 }

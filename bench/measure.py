@@ -20,7 +20,16 @@ SAMPLE_PERIOD_S = 0.05
 
 def ours(model: str, ranks: int, stage: int, bf16: bool, *settings: str) -> list[str]:
     sets = [f"zero_optimization.stage={stage}", f"bf16.enabled={bf16}", *settings]
-    return [COMMAND, "train", "--model", model, "--ranks", str(ranks), *(f"--set={item}" for item in sets)]
+    return [
+        COMMAND,
+        "train",
+        "--device=cpu",
+        "--model",
+        model,
+        "--ranks",
+        str(ranks),
+        *(f"--set={item}" for item in sets),
+    ]
 
 
 def in_pytorch(engine: str, model: str, ranks: int, bf16: bool, *flags: str) -> list[str]:

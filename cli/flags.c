@@ -28,8 +28,8 @@ static zc_status store(const zc_flag *flag, const char *value) {
         errno = 0;
         *flag->number = strtoll(value, &end, 10);
         if (errno || end == value || *end || *flag->number < flag->least || *flag->number > flag->most)
-            return ZC_FAIL(ZC_ERR_INPUT, "%s is \"%.80s\"; it must be a whole number from %lld to %lld",
-                           flag->name, value, (long long)flag->least, (long long)flag->most);
+            return ZC_FAIL(ZC_ERR_INPUT, "%s is \"%.80s\"; it must be a whole number from %lld to %lld", flag->name,
+                           value, (long long)flag->least, (long long)flag->most);
     }
     return ZC_OK;
 }
@@ -40,8 +40,7 @@ static zc_status take_flag(char **argv, int *at, const zc_flag *flag) {
     while (flag->name && (strlen(flag->name) != length || strncmp(flag->name, word, length) != 0))
         flag++;
     if (!flag->name)
-        return ZC_FAIL(ZC_ERR_INPUT, "%s does not take \"%.200s\"; see zerocast %s --help", argv[0], word,
-                       argv[0]);
+        return ZC_FAIL(ZC_ERR_INPUT, "%s does not take \"%.200s\"; see zerocast %s --help", argv[0], word, argv[0]);
     if (flag->present) {
         *flag->present = true;
         return word[length] ? ZC_FAIL(ZC_ERR_INPUT, "%s takes no value", flag->name) : ZC_OK;

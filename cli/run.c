@@ -18,8 +18,7 @@ static int become_program(void *context) {
 
 int zc_command_run(int argc, char **argv) {
     int64_t ranks = 1;
-    zc_flag flags[] = {{"--ranks", "N", "processes to start (1)", .number = &ranks, 1, ZC_MAX_LOCAL_RANKS},
-                       {NULL}};
+    zc_flag flags[] = {{"--ranks", "N", "processes to start (1)", .number = &ranks, 1, ZC_MAX_LOCAL_RANKS}, {NULL}};
     int program = zc_flags_parse(argc, argv, "zerocast run [--ranks N] -- PROGRAM [ARG]...", flags, true);
     if (program < 0)
         return zc_flags_exit_status(program);

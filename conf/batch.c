@@ -13,10 +13,10 @@ static int64_t whole(const zc_resolved *draft, const char *path) {
 
 /* The largest highly composite number up to `limit`, among those that DeepSpeed knows. */
 static int64_t highly_composite(int64_t limit) {
-    static const int numbers[] = {
-        1,     2,     4,     6,      12,     24,     36,     48,     60,     120,    180,    240,   360,
-        720,   840,   1260,  1680,   2520,   5040,   7560,   10080,  15120,  20160,  25200,  27720, 45360,
-        50400, 55440, 83160, 110880, 166320, 221760, 277200, 332640, 498960, 554400, 665280, 720720};
+    static const int numbers[] = {1,      2,      4,      6,      12,     24,     36,     48,    60,    120,
+                                  180,    240,    360,    720,    840,    1260,   1680,   2520,  5040,  7560,
+                                  10080,  15120,  20160,  25200,  27720,  45360,  50400,  55440, 83160, 110880,
+                                  166320, 221760, 277200, 332640, 498960, 554400, 665280, 720720};
     size_t i = ZC_COUNT_OF(numbers) - 1;
     while (i && numbers[i] > limit)
         i--;
@@ -82,10 +82,9 @@ static void solve_elastically(zc_resolved *draft, int64_t replicas) {
     const zc_entry *enabled = zc_draft_entry(draft, "elasticity.enabled");
     for (size_t i = 0; i < ZC_COUNT_OF(batch_keys); i++)
         if (zc_draft_given(draft, batch_keys[i]) && !whole(draft, "elasticity.ignore_non_elastic_batch_info"))
-            zc_draft_error(
-                draft, zc_draft_entry(draft, batch_keys[i]),
-                "elasticity chooses %s; remove it, or set elasticity.ignore_non_elastic_batch_info",
-                batch_keys[i]);
+            zc_draft_error(draft, zc_draft_entry(draft, batch_keys[i]),
+                           "elasticity chooses %s; remove it, or set elasticity.ignore_non_elastic_batch_info",
+                           batch_keys[i]);
     bool by_nodes = zc_draft_number(draft, "elasticity.version") > 0.15;
     int64_t node = by_nodes ? whole(draft, "elasticity.num_gpus_per_node") : 1;
     int64_t limit = whole(draft, "elasticity.max_train_batch_size");

@@ -67,8 +67,7 @@ static bool to_number(const zc_key *key, const zc_value *value, double *number) 
     }
     *number += 0.0; /* no negative zero */
     /* A count without a limit may be infinite, which is how Accelerate says "never". */
-    return in_range(key, *number) &&
-           (key->type == ZC_KEY_INT ? *number == floor(*number) : isfinite(*number));
+    return in_range(key, *number) && (key->type == ZC_KEY_INT ? *number == floor(*number) : isfinite(*number));
 }
 
 static bool to_numbers(const zc_key *key, const zc_value *value, zc_list *list) {
@@ -99,8 +98,8 @@ static bool is_switched_on(const zc_key *key, const zc_value *value) {
         bool is_switch = length >= ending && strcmp(member->key + length - ending, key->words) == 0;
         if (member->kind == ZC_VALUE_MAP && !zc_value_find(value, "enabled") && is_switched_on(key, member))
             return true;
-        if (is_switch && (strcmp(key->words, "enabled") == 0 ? to_bool(member, &number) && number != 0
-                                                             : member->number > 1))
+        if (is_switch &&
+            (strcmp(key->words, "enabled") == 0 ? to_bool(member, &number) && number != 0 : member->number > 1))
             return true;
     }
     return false;
@@ -152,9 +151,8 @@ static void append_found(const zc_value *value, zc_text *out) {
 
 bool zc_draft_convert(zc_resolved *draft, const zc_key *key, zc_entry *entry) {
     const zc_value *value = entry->written;
-    if (value->kind == ZC_VALUE_NULL ||
-        (value->kind == ZC_VALUE_TEXT && !strcasecmp(word_of(value).text, "auto") &&
-         (key->type != ZC_KEY_CHOICE || zc_key_choice(key, "auto") < 0))) {
+    if (value->kind == ZC_VALUE_NULL || (value->kind == ZC_VALUE_TEXT && !strcasecmp(word_of(value).text, "auto") &&
+                                         (key->type != ZC_KEY_CHOICE || zc_key_choice(key, "auto") < 0))) {
         entry->automatic = value->kind != ZC_VALUE_NULL;
         entry->origin = ZC_FROM_NOWHERE;
         return true;
@@ -168,8 +166,7 @@ bool zc_draft_convert(zc_resolved *draft, const zc_key *key, zc_entry *entry) {
     bool forgiven = key->flags & ZC_LENIENT && value->kind == ZC_VALUE_TEXT && !placeholder;
     if (forgiven) {
         entry->number = key->type == ZC_KEY_BOOL ? 1 : key->fallback;
-        zc_draft_warn(draft, entry, "%s is %s, which counts as %s, as in DeepSpeed", key->path,
-                      zc_text_string(&found),
+        zc_draft_warn(draft, entry, "%s is %s, which counts as %s, as in DeepSpeed", key->path, zc_text_string(&found),
                       key->type == ZC_KEY_BOOL ? "true" : zc_key_choice_name(key, 0).text);
     } else {
         zc_draft_error(draft, entry, "%s is %s%s; it must be %s%s", key->path, zc_text_string(&found),

@@ -27,8 +27,7 @@ static bool has_only_trustformers_keys(const zc_value *map) {
 zc_dialect zc_dialect_of(const zc_config *config) {
     static const char *const fairscale[] = {"fsdp", "oss", "sharded_grad_scaler", "pipeline_parallelism",
                                             "memory_optimization"};
-    static const char *const trustformers[] = {"stage", "bucket_size_mb", "prefetch_depth",
-                                               "max_memory_usage_mb"};
+    static const char *const trustformers[] = {"stage", "bucket_size_mb", "prefetch_depth", "max_memory_usage_mb"};
     const zc_value *root = config->root;
     if (zc_value_find(root, "zero_optimization"))
         return ZC_DEEPSPEED;
@@ -94,8 +93,7 @@ static void translate_fsdp(zc_resolved *draft) {
     if (!zc_draft_given(draft, "fsdp.compute_dtype"))
         switch_on(draft, "fp16.enabled", "fsdp.mixed_precision", 1);
     else if (zc_draft_number(draft, "fsdp.compute_dtype") != ZC_F32)
-        derive(draft,
-               zc_draft_number(draft, "fsdp.compute_dtype") == ZC_BF16 ? "bf16.enabled" : "fp16.enabled",
+        derive(draft, zc_draft_number(draft, "fsdp.compute_dtype") == ZC_BF16 ? "bf16.enabled" : "fp16.enabled",
                "fsdp.compute_dtype", 1);
     derive(draft, ZERO "reduce_bucket_size", "fsdp.bucket_cap_mb", elements_in(draft, "fsdp.bucket_cap_mb"));
     switch_on(draft, ZERO "offload_param.device", "fsdp.move_params_to_cpu", ZC_TIER_HOST);
@@ -126,8 +124,7 @@ static void translate_scaler(zc_resolved *draft) {
     bool scales = has_section(draft, "sharded_grad_scaler") && is_on(draft, enabled);
     if (zc_draft_dtype(draft) != ZC_F16) {
         if (scales)
-            zc_draft_warn(draft, zc_draft_entry(draft, enabled),
-                          "sharded_grad_scaler is ignored: only fp16 is scaled");
+            zc_draft_warn(draft, zc_draft_entry(draft, enabled), "sharded_grad_scaler is ignored: only fp16 is scaled");
     } else if (scales) {
         derive(draft, "zerocast.loss_scaler.type", enabled, ZC_SCALER_FAIRSCALE);
         carry(draft, "zerocast.loss_scaler.init_scale", "sharded_grad_scaler.init_scale");
@@ -175,8 +172,7 @@ static void translate_fairscale(zc_resolved *draft) {
     switch_on(draft, ZERO "offload_param.device", "memory_optimization.cpu_offloading", ZC_TIER_HOST);
     switch_on(draft, ZERO "offload_optimizer.device", "memory_optimization.cpu_offloading", ZC_TIER_HOST);
     switch_on(draft, ZERO "offload_param.device", "memory_optimization.parameter_offloading", ZC_TIER_HOST);
-    switch_on(draft, ZERO "offload_optimizer.device", "memory_optimization.optimizer_offloading",
-              ZC_TIER_HOST);
+    switch_on(draft, ZERO "offload_optimizer.device", "memory_optimization.optimizer_offloading", ZC_TIER_HOST);
     switch_on(draft, "zerocast.compress_gradients", "memory_optimization.gradient_compression", 1);
 }
 
@@ -191,8 +187,7 @@ static void translate_trustformers(zc_resolved *draft) {
     carry(draft, ZERO "offload_optimizer.pin_memory", "pin_memory");
     carry(draft, "zerocast.compress_gradients", "gradient_compression");
     carry(draft, "zerocast.prefetch_depth", "prefetch_depth");
-    derive(draft, ZERO "stage3_max_live_parameters", "max_memory_usage_mb",
-           elements_in(draft, "max_memory_usage_mb"));
+    derive(draft, ZERO "stage3_max_live_parameters", "max_memory_usage_mb", elements_in(draft, "max_memory_usage_mb"));
 }
 
 static void translate_old_deepspeed(zc_resolved *draft) {

@@ -27,9 +27,8 @@ void zc_draft_offer(zc_resolved *draft, const char *path, zc_entry entry) {
 }
 
 void zc_draft_solve(zc_resolved *draft, const char *path, double number, const char *reason) {
-    zc_draft_offer(
-        draft, path,
-        (zc_entry){.origin = ZC_FROM_RULE, .reason = reason, .number = number, .list = {1, {number}}});
+    zc_draft_offer(draft, path,
+                   (zc_entry){.origin = ZC_FROM_RULE, .reason = reason, .number = number, .list = {1, {number}}});
 }
 
 void zc_draft_force(zc_resolved *draft, const char *path, double number, const char *reason) {

@@ -59,8 +59,7 @@ zc_status zc_decode_text(const char *name, const char *bytes, size_t size, zc_te
     if (form.width == 1)
         zc_text_append(text, bytes + mark, size - mark);
     else if (!widen((const unsigned char *)bytes, size, form, text))
-        return ZC_FAIL(ZC_ERR_INPUT, "%s starts as UTF-%zu, but is cut short or damaged", name,
-                       8 * form.width);
+        return ZC_FAIL(ZC_ERR_INPUT, "%s starts as UTF-%zu, but is cut short or damaged", name, 8 * form.width);
     if (text->failed)
         return ZC_NO_MEMORY();
     if (strlen(zc_text_string(text)) != text->length)

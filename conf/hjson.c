@@ -143,8 +143,7 @@ static const char *read_literal(const char *at, zc_value *value) {
 static zc_status read_unquoted(parser *p, zc_value *value) {
     if (!*p->at || strchr(",:]}", *p->at))
         return refuse(p, "a value is missing");
-    const char *begin = p->at, *end = read_literal(begin, value),
-               *rest = end ? skip_blanks(end, " \t") : NULL;
+    const char *begin = p->at, *end = read_literal(begin, value), *rest = end ? skip_blanks(end, " \t") : NULL;
     if (!rest || (*rest && !strchr(",]})\r\n", *rest) && !starts_comment(rest))) {
         end = begin + strcspn(begin, "\r\n");
         value->kind = ZC_VALUE_TEXT;
@@ -168,8 +167,8 @@ static zc_status read_key(parser *p, const zc_value *map, zc_value *member) {
     }
     const zc_value *earlier = zc_value_find(map, member->key);
     if (earlier != member)
-        return ZC_FAIL(ZC_ERR_INPUT, "%s:%d:%d: the key \"%.200s\" is repeated; it first stands on line %d",
-                       p->name, p->line, p->column, member->key, earlier->line);
+        return ZC_FAIL(ZC_ERR_INPUT, "%s:%d:%d: the key \"%.200s\" is repeated; it first stands on line %d", p->name,
+                       p->line, p->column, member->key, earlier->line);
     ZC_TRY(skip_space(p));
     if (*p->at != ':')
         return refuse(p, "a colon must follow the key");
@@ -179,8 +178,8 @@ static zc_status read_key(parser *p, const zc_value *map, zc_value *member) {
 
 static zc_status refuse_unclosed(parser *p, const zc_value *container, char closer) {
     locate(p);
-    zc_set_error("%s:%d:%d: the text ends, but the bracket on line %d still lacks its %c", p->name, p->line,
-                 p->column, container->line, closer);
+    zc_set_error("%s:%d:%d: the text ends, but the bracket on line %d still lacks its %c", p->name, p->line, p->column,
+                 container->line, closer);
     if (p->last_bare && strchr(p->last_bare->text, closer))
         zc_set_error("%s; the value on line %d has no quotation marks, so it runs to the end of its line",
                      zc_last_error(), p->last_bare->line);
@@ -202,8 +201,7 @@ static zc_status read_members(parser *p, zc_value *container, char closer, int d
         if (!*p->at)
             return refuse_unclosed(p, container, closer);
         if (++p->values > ZC_MAX_CONFIG_VALUES)
-            return ZC_FAIL(ZC_ERR_INPUT, "%s has more than %d values, the limit", p->name,
-                           ZC_MAX_CONFIG_VALUES);
+            return ZC_FAIL(ZC_ERR_INPUT, "%s has more than %d values, the limit", p->name, ZC_MAX_CONFIG_VALUES);
         *link = calloc(1, sizeof **link);
         if (!*link)
             return ZC_NO_MEMORY();

@@ -46,8 +46,8 @@ void zc_key_append_nearest(const char *path, zc_text *out) {
         for (size_t start = 0, end = 0; key->path[end]; start = end + 1) {
             end = start + strcspn(key->path + start, ".");
             /* A right name in the wrong section counts like a slip or two. */
-            size_t score = zc_min(edit_distance(path, key->path, end),
-                                  edit_distance(leaf, key->path + start, end - start) + 2);
+            size_t score =
+                zc_min(edit_distance(path, key->path, end), edit_distance(leaf, key->path + start, end - start) + 2);
             if (score < best_score) {
                 best_score = score;
                 best = key->path;
@@ -87,17 +87,14 @@ static void append_range(const zc_key *key, zc_text *out) {
         zc_text_printf(out, ", 0 or more");
         return;
     }
-    zc_text_printf(out, " %s %s", key->flags & ZC_ABOVE_MIN ? "above" : "from",
-                   zc_number_label(key->min).text);
+    zc_text_printf(out, " %s %s", key->flags & ZC_ABOVE_MIN ? "above" : "from", zc_number_label(key->min).text);
     if (!isinf(key->max))
-        zc_text_printf(out, " %s %s", key->flags & ZC_BELOW_MAX ? "to below" : "to",
-                       zc_number_label(key->max).text);
+        zc_text_printf(out, " %s %s", key->flags & ZC_BELOW_MAX ? "to below" : "to", zc_number_label(key->max).text);
 }
 
 void zc_key_append_domain(const zc_key *key, zc_text *out) {
-    static const char *const names[] = {
-        "true or false", "a whole number", "a number", "one or a list of numbers",
-        "one of",        "text",           "anything"};
+    static const char *const names[] = {"true or false", "a whole number", "a number", "one or a list of numbers",
+                                        "one of",        "text",           "anything"};
     zc_text_printf(out, "%s", names[key->type]);
     if (key->type == ZC_KEY_INT || key->type == ZC_KEY_NUMBER || key->type == ZC_KEY_NUMBERS)
         append_range(key, out);

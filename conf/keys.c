@@ -62,11 +62,9 @@ enum {
 
 static const char averaged[] = "backward starts from an averaged seed, and sums are kept in fp32";
 static const char one_gather[] = "there is one way to gather, a bucket at a time";
-static const char one_reduce[] =
-    "gradients are always packed into buckets, and reduce-scattered during backward";
+static const char one_reduce[] = "gradients are always packed into buckets, and reduce-scattered during backward";
 static const char no_limit[] = "every optimizer works at every stage";
-static const char for_model_code[] =
-    "it tunes DeepSpeed's checkpoint function, and turns no recomputation on";
+static const char for_model_code[] = "it tunes DeepSpeed's checkpoint function, and turns no recomputation on";
 static const char no_service[] = "nothing is reported to it";
 static const char no_debugging[] = "it is a debugging aid of DeepSpeed's";
 static const char for_tensor_parallelism[] = "it matters with tensor or sequence parallelism only";
@@ -270,7 +268,7 @@ const zc_key zc_keys[] = {
     REFUSED("elasticity.model_parallel_size", "there is no tensor parallelism", COUNT(1)),
 
     USED("zerocast.reproducible", "The same bits at any world size, stage and bucket size", BOOL(0), INTO(reproducible)),
-    PLANNED("zerocast.transport", "`auto` and `shm` use shared memory", CHOICE(0, "auto=shm|nccl|mpi")),
+    USED("zerocast.transport", "An engine refuses to start on any other; CPUs use `shm`, and GPUs `nccl`", CHOICE(0, "auto|shm|nccl|mpi")),
     USED("zerocast.timeout_s", "Silence after which a rank counts as lost; if absent the world's, 10", NUMBER(NONE, 0.01, 1e9), INTO(timeout_s)),
     USED("zerocast.op_timeout_s", "Limit on any one wait; if absent the world's, 600", NUMBER(NONE, 0.01, 1e9), INTO(op_timeout_s)),
     USED("zerocast.memory_limit", "Bytes, or a size such as `\"2GiB\"`, that an engine may take on a rank; 0 is no limit", SIZE(0), INTO(memory_limit)),

@@ -28,8 +28,8 @@ static void take(zc_resolved *draft, const zc_key *key, zc_entry entry) {
     zc_entry *present = &draft->entries[key - zc_keys];
     zc_origin origin = entry.origin;
     if (origin == ZC_FROM_FILE && present->origin == ZC_FROM_FILE) {
-        zc_draft_error(draft, &entry, "%s is repeated under another name; it first stands on line %d",
-                       key->path, present->written->line);
+        zc_draft_error(draft, &entry, "%s is repeated under another name; it first stands on line %d", key->path,
+                       present->written->line);
     } else if (!zc_draft_convert(draft, key, &entry)) {
         present->written = entry.written;
     } else if (entry.origin != ZC_FROM_NOWHERE) {
@@ -50,8 +50,7 @@ static void warn_of_unknown(zc_resolved *draft, const char *path, const zc_entry
     if (strcmp(path, zc_text_string(&nearest)) == 0)
         zc_draft_warn(draft, entry, "%s is ignored: it is FairScale's, and this is a DeepSpeed config", path);
     else
-        zc_draft_warn(draft, entry, "%s is unknown and ignored; the nearest key is %s", path,
-                      zc_text_string(&nearest));
+        zc_draft_warn(draft, entry, "%s is unknown and ignored; the nearest key is %s", path, zc_text_string(&nearest));
     zc_text_free(&nearest);
 }
 
@@ -82,8 +81,7 @@ static void read_members(zc_resolved *draft, const char *section, const zc_value
             path != typed && origin == ZC_FROM_FILE ? zc_value_find(draft->config->root, path) : NULL;
         zc_entry entry = {.origin = origin, .written = value};
         if (newer && newer->kind != ZC_VALUE_NULL)
-            zc_draft_warn(draft, &entry, "%s is ignored, because there is also its new name, %s", typed,
-                          path);
+            zc_draft_warn(draft, &entry, "%s is ignored, because there is also its new name, %s", typed, path);
         else if (key && speaks(draft, key))
             take(draft, key, entry);
         else if (is_section(draft, path) && value->kind == ZC_VALUE_MAP)

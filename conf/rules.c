@@ -19,15 +19,13 @@ static void solve_auto(zc_resolved *draft, const char *path, double number, cons
 }
 
 static void settle_precision(zc_resolved *draft) {
-    const zc_entry *fp16 = zc_draft_entry(draft, "fp16.enabled"),
-                   *bf16 = zc_draft_entry(draft, "bf16.enabled");
+    const zc_entry *fp16 = zc_draft_entry(draft, "fp16.enabled"), *bf16 = zc_draft_entry(draft, "bf16.enabled");
     if (fp16->number != 0 && bf16->number != 0) {
         if (fp16->origin != bf16->origin && (fp16->origin == ZC_FROM_HOST || bf16->origin == ZC_FROM_HOST))
             zc_draft_force(draft, fp16->origin == ZC_FROM_HOST ? "fp16.enabled" : "bf16.enabled", 0,
                            "the config asks for the other 16-bit type");
         else
-            zc_draft_error(draft, bf16,
-                           "fp16.enabled and bf16.enabled are both true; set one of them to false");
+            zc_draft_error(draft, bf16, "fp16.enabled and bf16.enabled are both true; set one of them to false");
     }
     zc_dtype dtype = zc_draft_dtype(draft);
     zc_draft_solve(draft, "communication_data_type", dtype, "the model's type");
@@ -45,11 +43,10 @@ static void settle_optimizer(zc_resolved *draft) {
     if (kind == ZC_OPT_CUSTOM && !draft->job.custom_optimizer)
         zc_draft_error(draft, type, "optimizer.type is custom, but the host has no optimizer of its own");
     if (kind == ZC_OPT_NONE && (stage == 1 || stage == 2) && !draft->error_count)
-        zc_draft_error(
-            draft, zc_draft_entry(draft, ZERO "stage"),
-            "stage %.0f shards an optimizer, and there is none; add optimizer.type, or evaluate at "
-            "stage 0 or 3",
-            stage);
+        zc_draft_error(draft, zc_draft_entry(draft, ZERO "stage"),
+                       "stage %.0f shards an optimizer, and there is none; add optimizer.type, or evaluate at "
+                       "stage 0 or 3",
+                       stage);
     if (kind == ZC_OPT_ADAGRAD) {
         zc_draft_solve(draft, OPT "lr", 1e-2, "Adagrad's default");
         zc_draft_solve(draft, OPT "eps", 1e-10, "Adagrad's default");
@@ -63,10 +60,8 @@ static void settle_optimizer(zc_resolved *draft) {
         zc_draft_error(draft, betas, OPT "betas has %d numbers; it must have two", betas->list.count);
     if (kind == ZC_OPT_SGD && is_on(draft, OPT "nesterov") &&
         (!is_on(draft, OPT "momentum") || is_on(draft, OPT "dampening")))
-        zc_draft_error(draft, zc_draft_entry(draft, OPT "nesterov"),
-                       OPT "nesterov needs a momentum, and no dampening");
-    if (kind == ZC_OPT_LAMB &&
-        zc_draft_number(draft, OPT "min_coeff") > zc_draft_number(draft, OPT "max_coeff"))
+        zc_draft_error(draft, zc_draft_entry(draft, OPT "nesterov"), OPT "nesterov needs a momentum, and no dampening");
+    if (kind == ZC_OPT_LAMB && zc_draft_number(draft, OPT "min_coeff") > zc_draft_number(draft, OPT "max_coeff"))
         zc_draft_error(draft, zc_draft_entry(draft, OPT "min_coeff"), OPT "min_coeff is above max_coeff");
 }
 
@@ -75,28 +70,24 @@ static void settle_scheduler(zc_resolved *draft) {
     if (kind == ZC_SCHED_WARMUP_DECAY && !zc_draft_entry(draft, SCHED "warmup_max_lr")->automatic)
         zc_draft_solve(draft, SCHED "warmup_max_lr", 1e-3, "WarmupDecayLR's default");
     else if (!draft->job.own_rates)
-        zc_draft_solve(draft, SCHED "warmup_max_lr", zc_draft_number(draft, OPT "lr"),
-                       "the optimizer's rate");
+        zc_draft_solve(draft, SCHED "warmup_max_lr", zc_draft_number(draft, OPT "lr"), "the optimizer's rate");
     solve_auto(draft, SCHED "warmup_num_steps", 0, "\"auto\" is no warm-up");
-    zc_draft_solve(draft, SCHED "cycle_second_step_size",
-                   zc_draft_number(draft, SCHED "cycle_first_step_size"), "as the first");
-    zc_draft_solve(draft, SCHED "cycle_second_stair_count",
-                   zc_draft_number(draft, SCHED "cycle_first_stair_count"), "as the first");
+    zc_draft_solve(draft, SCHED "cycle_second_step_size", zc_draft_number(draft, SCHED "cycle_first_step_size"),
+                   "as the first");
+    zc_draft_solve(draft, SCHED "cycle_second_stair_count", zc_draft_number(draft, SCHED "cycle_first_stair_count"),
+                   "as the first");
 }
 
 static void check_parameter(zc_resolved *draft, const zc_key *key) {
     const zc_entry *entry = &draft->entries[key - zc_keys];
-    const zc_key *type_key =
-        zc_key_find(zc_key_is_under(key, "optimizer") ? "optimizer.type" : "scheduler.type");
+    const zc_key *type_key = zc_key_find(zc_key_is_under(key, "optimizer") ? "optimizer.type" : "scheduler.type");
     const zc_entry *type = &draft->entries[type_key - zc_keys];
     zc_label name = zc_key_choice_name(type_key, (int)type->number);
     if (!zc_draft_applies(draft, key)) {
         if (entry->origin >= ZC_FROM_FILE && type->origin != ZC_FROM_RULE)
-            zc_draft_warn(draft, entry, "%s is ignored, because %s is %s", key->path, type_key->path,
-                          name.text);
+            zc_draft_warn(draft, entry, "%s is ignored, because %s is %s", key->path, type_key->path, name.text);
     } else if (key->flags & ZC_REQUIRED && entry->origin == ZC_FROM_NOWHERE && !entry->written) {
-        zc_draft_error(draft, type, "%s needs %s, and neither the config nor the host gives it", name.text,
-                       key->path);
+        zc_draft_error(draft, type, "%s needs %s, and neither the config nor the host gives it", name.text, key->path);
     } else if (key->type == ZC_KEY_NUMBERS && zc_key_is_under(key, "scheduler") && entry->list.count > 1 &&
                draft->job.groups && entry->list.count != draft->job.groups) {
         zc_draft_error(draft, entry, "%s has %d rates, but the model has %d parameter groups", key->path,
@@ -120,8 +111,7 @@ static void ignore_below(zc_resolved *draft, const char *path, int stage) {
     const zc_key *key = zc_key_find(path);
     if (zc_draft_number(draft, ZERO "stage") >= stage || !zc_resolved_changes(draft, key))
         return;
-    zc_draft_warn(draft, zc_draft_entry(draft, path), "%s is ignored below stage %d, as in DeepSpeed", path,
-                  stage);
+    zc_draft_warn(draft, zc_draft_entry(draft, path), "%s is ignored below stage %d, as in DeepSpeed", path, stage);
     zc_draft_force(draft, path, key->fallback, "the stage is too low for it");
 }
 
@@ -139,8 +129,7 @@ static void settle_offload(zc_resolved *draft, const char *device, const char *f
     ignore_below(draft, device, stage);
     const char *path = zc_draft_entry(draft, folder)->text;
     if (zc_draft_number(draft, device) == ZC_TIER_DISK && (!path || !*path))
-        zc_draft_error(draft, zc_draft_entry(draft, device), "%s is nvme, so %s must name a folder", device,
-                       folder);
+        zc_draft_error(draft, zc_draft_entry(draft, device), "%s is nvme, so %s must name a folder", device, folder);
 }
 
 static int64_t count_replicas(zc_resolved *draft) {
@@ -159,17 +148,13 @@ static int64_t count_replicas(zc_resolved *draft) {
 }
 
 static void check_reproducible(zc_resolved *draft) {
-    static const char *const lossy[] = {"data_types.grad_accum_dtype",
-                                        ZERO "zero_quantized_weights",
-                                        ZERO "zero_quantized_nontrainable_weights",
-                                        ZERO "zero_quantized_gradients",
-                                        "zerocast.compress_gradients",
-                                        "gradient_allreduce_op"};
+    static const char *const lossy[] = {
+        "data_types.grad_accum_dtype",   ZERO "zero_quantized_weights", ZERO "zero_quantized_nontrainable_weights",
+        ZERO "zero_quantized_gradients", "zerocast.compress_gradients", "gradient_allreduce_op"};
     for (size_t i = 0; is_on(draft, "zerocast.reproducible") && i < ZC_COUNT_OF(lossy); i++)
         if (is_on(draft, lossy[i]))
             zc_draft_error(draft, zc_draft_entry(draft, lossy[i]),
-                           "%s makes the result depend on the layout; remove it or zerocast.reproducible",
-                           lossy[i]);
+                           "%s makes the result depend on the layout; remove it or zerocast.reproducible", lossy[i]);
 }
 
 void zc_draft_apply_rules(zc_resolved *draft) {
@@ -194,7 +179,6 @@ void zc_draft_apply_rules(zc_resolved *draft) {
             check_parameter(draft, key);
         if (key->fate == ZC_REFUSED && zc_resolved_changes(draft, key))
             zc_draft_error(draft, &draft->entries[key - zc_keys],
-                           "%s is not supported, and would change the results: %s; remove it", key->path,
-                           key->doc);
+                           "%s is not supported, and would change the results: %s; remove it", key->path, key->doc);
     }
 }

@@ -88,13 +88,7 @@ typedef struct zc_offload_settings {
     double ratio;
 } zc_offload_settings;
 
-typedef enum zc_unit_rule {
-    ZC_UNITS_HOST,
-    ZC_UNITS_NONE,
-    ZC_UNITS_SIZE,
-    ZC_UNITS_BLOCK,
-    ZC_UNITS_CUSTOM
-} zc_unit_rule;
+typedef enum zc_unit_rule { ZC_UNITS_HOST, ZC_UNITS_NONE, ZC_UNITS_SIZE, ZC_UNITS_BLOCK, ZC_UNITS_CUSTOM } zc_unit_rule;
 
 typedef enum zc_average { ZC_AVERAGE_MEAN, ZC_AVERAGE_SUM } zc_average;
 

@@ -61,8 +61,7 @@ void zc_resolved_append_json(const zc_resolved *resolved, int indent, zc_text *o
         if (!zc_resolved_has(resolved, key))
             continue;
         const char *rest = key->path;
-        while (strchr(rest, '.') &&
-               strncmp(previous, key->path, (size_t)(strchr(rest, '.') - key->path) + 1) == 0)
+        while (strchr(rest, '.') && strncmp(previous, key->path, (size_t)(strchr(rest, '.') - key->path) + 1) == 0)
             rest = strchr(rest, '.') + 1;
         int depth = count_dots(key->path, (size_t)(rest - key->path));
         close_sections(count_dots(previous, strlen(previous)), depth, indent, out);

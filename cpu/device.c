@@ -3,9 +3,9 @@
 
 #include <stdlib.h>
 
+#include "base/host_optimizer.h"
 #include "base/machine.h"
 #include "base/numbers.h"
-#include "cpu/stream.h"
 #include "cpu/team.h"
 
 /* Elements that a host's optimizer gets at a time: few enough to stay in the first cache. */
@@ -15,7 +15,6 @@ typedef struct cpu_device {
     zc_device interface;
     const zc_kernels *kernels;
     zc_team *team;
-    zc_fault *fault;
 } cpu_device;
 
 typedef struct work {
@@ -55,7 +54,7 @@ static void run_work(void *payload) {
 static void submit(zc_device *device, zc_stream *stream, work job) {
     job.cpu = (cpu_device *)device;
     if (stream)
-        zc_cpu_enqueue(stream, run_work, &job, sizeof job, NULL, 0);
+        zc_queue_add(stream->queue, run_work, &job, sizeof job, NULL, 0);
     else
         run_work(&job);
 }
@@ -82,8 +81,7 @@ static void convert_part(void *context, size_t part, size_t parts) {
 static void convert(zc_device *device, zc_stream *stream, void *out, zc_dtype out_dtype, const void *in,
                     zc_dtype in_dtype, size_t count) {
     if (count && out != in)
-        submit(device, stream,
-               (work){.task = convert_part, .elements = count, .copy = {out, in, out_dtype, in_dtype}});
+        submit(device, stream, (work){.task = convert_part, .elements = count, .copy = {out, in, out_dtype, in_dtype}});
 }
 
 static void sum_part(void *context, size_t part, size_t parts) {
@@ -104,8 +102,8 @@ static void run_queued_sum(void *payload) {
 static void sum(zc_device *device, zc_stream *stream, const zc_sum_job *sum_job) {
     work job = {.cpu = (cpu_device *)device, .task = sum_part, .elements = sum_job->count, .sum = *sum_job};
     if (stream)
-        zc_cpu_enqueue(stream, run_queued_sum, &job, sizeof job, sum_job->sources,
-                       sum_job->source_count * sizeof(void *));
+        zc_queue_add(stream->queue, run_queued_sum, &job, sizeof job, sum_job->sources,
+                     sum_job->source_count * sizeof(void *));
     else
         run_work(&job);
 }
@@ -115,24 +113,15 @@ static void update_by_host(const work *job, const zc_update_span *span, size_t b
     float grads[CUSTOM_RUN];
     end = zc_min(end, span->real_count);
     for (size_t at = begin; at < end; at += CUSTOM_RUN) {
-        zc_optimizer_run run = {.size = sizeof run,
-                                .count = zc_min(CUSTOM_RUN, end - at),
-                                .weights = span->master + at,
-                                .grads = grads,
-                                .group = span->group,
-                                .updates = span->updates,
-                                .lr = span->lr,
-                                .weight_decay = span->weight_decay};
+        zc_optimizer_run run = {.count = zc_min(CUSTOM_RUN, end - at), .weights = span->master + at};
         for (size_t i = 0; i < 2; i++)
             run.state[i] = span->state[i] ? span->state[i] + at : NULL;
-        job->cpu->kernels->convert(grads, ZC_F32, zc_element(span->grad, update->grad_dtype, at),
-                                   update->grad_dtype, run.count);
-        for (size_t i = 0; i < run.count; i++)
-            grads[i] *= span->rule.grad_scale;
-        update->custom(update->custom_context, &run);
+        job->cpu->kernels->convert(grads, ZC_F32, zc_element(span->grad, update->grad_dtype, at), update->grad_dtype,
+                                   run.count);
+        zc_call_host_optimizer(update, span, run, grads);
         if (span->weights)
-            job->cpu->kernels->convert(zc_element(span->weights, update->weight_dtype, at),
-                                       update->weight_dtype, run.weights, ZC_F32, run.count);
+            job->cpu->kernels->convert(zc_element(span->weights, update->weight_dtype, at), update->weight_dtype,
+                                       run.weights, ZC_F32, run.count);
     }
 }
 
@@ -174,8 +163,7 @@ static void collect_all(void *context, size_t part, size_t parts) {
     }
 }
 
-static void collect(zc_device *device, zc_stream *stream, zc_exact_sum *total, zc_exact_sum *parts,
-                    size_t count) {
+static void collect(zc_device *device, zc_stream *stream, zc_exact_sum *total, zc_exact_sum *parts, size_t count) {
     submit(device, stream, (work){.task = collect_all, .collect = {total, parts, count}});
 }
 
@@ -189,8 +177,14 @@ static void release(zc_device *device, void *memory, size_t bytes) {
     zc_pages_release(memory, bytes);
 }
 
-static zc_status stream_new(zc_device *device, zc_stream **stream) {
-    return zc_cpu_stream_new(((cpu_device *)device)->fault, stream);
+static uint64_t available(zc_device *device) {
+    (void)device;
+    return zc_available_memory();
+}
+
+static bool reaches(zc_device *device, const void *memory) {
+    (void)device;
+    return memory != NULL;
 }
 
 static void destroy(zc_device *device) {
@@ -203,20 +197,19 @@ zc_status zc_cpu_device_new(const zc_kernels *kernels, int threads, zc_fault *fa
     if (!cpu)
         return ZC_NO_MEMORY();
     *cpu = (cpu_device){.interface = {.name = "cpu",
+                                      .fault = fault,
                                       .destroy = destroy,
                                       .reserve = reserve,
                                       .release = release,
-                                      .stream_new = stream_new,
-                                      .stream_destroy = zc_cpu_stream_destroy,
-                                      .stream_drain = zc_cpu_stream_drain,
+                                      .available = available,
+                                      .reaches = reaches,
                                       .zero = zero,
                                       .convert = convert,
                                       .sum = sum,
                                       .update = update,
                                       .collect = collect},
-                        .kernels = kernels,
-                        .fault = fault};
-    zc_cpu_bind_events(&cpu->interface);
+                        .kernels = kernels};
+    zc_cpu_bind_streams(&cpu->interface);
     zc_status status = zc_team_new(threads, &cpu->team);
     if (status == ZC_OK)
         *device = &cpu->interface;

@@ -27,40 +27,19 @@ static void sum(const zc_sum_job *job, size_t begin, size_t end, zc_exact_sum *s
     }
 }
 
-static float updated_weight(zc_rule_kind kind, const zc_update_span *span, size_t i, float grad) {
-    const zc_rule *rule = &span->rule;
-    float weight = span->master[i];
-    switch (kind) {
-    case ZC_RULE_ADAM:
-        return zc_rule_adam(rule, weight, grad, &span->state[0][i], &span->state[1][i]);
-    case ZC_RULE_SGD:
-        return zc_rule_sgd(rule, weight, grad);
-    case ZC_RULE_MOMENTUM:
-        return zc_rule_momentum(rule, weight, grad, &span->state[0][i]);
-    case ZC_RULE_ADAGRAD:
-        return zc_rule_adagrad(rule, weight, grad, &span->state[0][i]);
-    case ZC_RULE_LION:
-        return zc_rule_lion(rule, weight, grad, &span->state[0][i]);
-    case ZC_RULE_LAMB_APPLY:
-        return weight -
-               rule->step * zc_rule_lamb_direction(rule, weight, span->state[0][i], span->state[1][i]);
-    default:
-        return weight;
-    }
-}
-
 static void update(const zc_update_job *job, const zc_update_span *span, size_t begin, size_t end,
                    zc_exact_sum squares[2]) {
     float direction[ZC_BLOCK] = {0};
     for (size_t i = begin; i < end; i++) {
-        float grad = zc_load(span->grad, job->grad_dtype, i);
+        float grad = zc_load(span->grad, job->grad_dtype, i), unused = 0;
+        float *m = span->state[0] ? &span->state[0][i] : &unused, *v = span->state[1] ? &span->state[1][i] : &unused;
         if (job->kind != ZC_RULE_LAMB_MEASURE) {
-            span->master[i] = updated_weight(job->kind, span, i, grad);
+            span->master[i] = zc_rule_apply(job->kind, &span->rule, span->master[i], grad, m, v);
             if (span->weights)
                 zc_store(span->weights, job->weight_dtype, i, span->master[i]);
             continue;
         }
-        float *m = &span->state[0][i], *v = &span->state[1][i];
+
         zc_rule_moments(&span->rule, grad * span->rule.grad_scale, m, v);
         direction[i % ZC_BLOCK] = zc_rule_lamb_direction(&span->rule, span->master[i], *m, *v);
         if ((i + 1) % ZC_BLOCK == 0) {
@@ -80,8 +59,7 @@ size_t zc_kernels_usable(const zc_kernels *tables[ZC_MAX_KERNEL_TABLES]) {
     __get_cpuid(1, &eax, &ebx, &ecx, &edx);
     if (__builtin_cpu_supports("avx2") && (ecx & bit_F16C))
         tables[count++] = &zc_kernels_avx2;
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512vl"))
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl"))
         tables[count++] = &zc_kernels_avx512;
 #elif defined(__aarch64__)
     tables[count++] = &zc_kernels_neon;

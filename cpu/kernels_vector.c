@@ -49,8 +49,8 @@ ALWAYS_INLINE float block_squares(const void *array, zc_dtype dtype, size_t at) 
     return (folded[0] + folded[2]) + (folded[1] + folded[3]);
 }
 
-ALWAYS_INLINE void sum_from(const zc_sum_job *job, size_t begin, size_t end, zc_exact_sum *squares,
-                            zc_dtype out_dtype, zc_dtype dtype) {
+ALWAYS_INLINE void sum_from(const zc_sum_job *job, size_t begin, size_t end, zc_exact_sum *squares, zc_dtype out_dtype,
+                            zc_dtype dtype) {
     enum { GROUP = 8 }; /* vectors that stay in registers while the sources pass */
     void *out = job->out;
     for (size_t block = begin; block < end; block += ZC_BLOCK) {
@@ -69,8 +69,7 @@ ALWAYS_INLINE void sum_from(const zc_sum_job *job, size_t begin, size_t end, zc_
     }
 }
 
-ALWAYS_INLINE void sum_to(const zc_sum_job *job, size_t begin, size_t end, zc_exact_sum *squares,
-                          zc_dtype dtype) {
+ALWAYS_INLINE void sum_to(const zc_sum_job *job, size_t begin, size_t end, zc_exact_sum *squares, zc_dtype dtype) {
     FOR_DTYPE(job->source_dtype, sum_from, job, begin, end, squares, dtype);
 }
 
@@ -90,8 +89,8 @@ static void measure_block(zc_rule rule, const float *restrict w, const float *re
 }
 
 /* The compiler turns these loops into vector code. */
-ALWAYS_INLINE void update_block(zc_rule_kind kind, const zc_rule *rule, float *restrict w,
-                                const float *restrict g, float *restrict m, float *restrict v) {
+ALWAYS_INLINE void update_block(zc_rule_kind kind, const zc_rule *rule, float *restrict w, const float *restrict g,
+                                float *restrict m, float *restrict v) {
 #define EACH_WEIGHT(value)                \
     for (size_t i = 0; i < ZC_BLOCK; i++) \
     w[i] = (value)
@@ -112,7 +111,7 @@ ALWAYS_INLINE void update_block(zc_rule_kind kind, const zc_rule *rule, float *r
 static void update(const zc_update_job *job, const zc_update_span *span, size_t begin, size_t end,
                    zc_exact_sum squares[2]) {
     const zc_rule rule = span->rule;
-    float widened[ZC_BLOCK], no_state[2][ZC_BLOCK];
+    float widened[ZC_BLOCK], no_state[2][ZC_BLOCK] = {{0}};
     for (size_t at = begin; at < end; at += ZC_BLOCK) {
         const float *grad = zc_element(span->grad, job->grad_dtype, at);
         if (job->grad_dtype != ZC_F32) {
@@ -128,8 +127,7 @@ static void update(const zc_update_job *job, const zc_update_span *span, size_t 
         }
         update_block(job->kind, &rule, master, grad, m, v);
         if (span->weights)
-            FOR_DTYPE(job->weight_dtype, convert_to, (uint16_t *)span->weights + at, master, ZC_F32,
-                      ZC_BLOCK);
+            FOR_DTYPE(job->weight_dtype, convert_to, (uint16_t *)span->weights + at, master, ZC_F32, ZC_BLOCK);
     }
 }
 

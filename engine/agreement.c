@@ -6,26 +6,20 @@
 #include "engine/engine.h"
 
 static zc_status share(zc_world *world, void *data, size_t bytes, int root) {
-    return zc_meet_for(world, ZC_TASK_NEW_ENGINE,
-                       (zc_collective){.kind = ZC_BROADCAST,
-                                       .send = data,
-                                       .receive = data,
-                                       .count = bytes,
-                                       .dtype = ZC_U8,
-                                       .root = root});
+    return zc_meet_for(
+        world, ZC_TASK_NEW_ENGINE,
+        (zc_collective){
+            .kind = ZC_BROADCAST, .send = data, .receive = data, .count = bytes, .dtype = ZC_U8, .root = root});
 }
 
 zc_status zc_agree_on_status(zc_world *world, zc_status mine) {
     char sentence[ZC_ERROR_MAX] = "";
     snprintf(sentence, sizeof sentence, "%s", zc_last_error());
     int64_t first = mine == ZC_OK ? INT64_MAX : (int64_t)world->place.rank << 8 | mine;
-    ZC_TRY(zc_meet_for(world, ZC_TASK_NEW_ENGINE,
-                       (zc_collective){.kind = ZC_ALL_REDUCE,
-                                       .send = &first,
-                                       .receive = &first,
-                                       .count = 1,
-                                       .dtype = ZC_I64,
-                                       .op = ZC_MIN}));
+    ZC_TRY(zc_meet_for(
+        world, ZC_TASK_NEW_ENGINE,
+        (zc_collective){
+            .kind = ZC_ALL_REDUCE, .send = &first, .receive = &first, .count = 1, .dtype = ZC_I64, .op = ZC_MIN}));
     if (first == INT64_MAX)
         return mine;
     int culprit = (int)(first >> 8);
@@ -52,11 +46,10 @@ static zc_status compare_tensors(const zc_engine *engine, const uint64_t *hashes
     int rank = engine->world->place.rank;
     for (size_t i = 0; i < zc_min(count, (size_t)model->tensor_count); i++)
         if (hashes[i] != zc_tensor_hash(&model->tensors[i]))
-            return ZC_FAIL(
-                ZC_ERR_INPUT,
-                "the models differ: tensor %zu of rank %d, %s with %zu elements, has another name, shape, "
-                "unit, group or role on rank 0",
-                i, rank, model->tensors[i].spec.name, model->tensors[i].count);
+            return ZC_FAIL(ZC_ERR_INPUT,
+                           "the models differ: tensor %zu of rank %d, %s with %zu elements, has another name, shape, "
+                           "unit, group or role on rank 0",
+                           i, rank, model->tensors[i].spec.name, model->tensors[i].count);
     if (count != (size_t)model->tensor_count)
         return ZC_FAIL(ZC_ERR_INPUT, "the models differ: rank %d has %d tensors, and rank 0 has %zu", rank,
                        model->tensor_count, count);
@@ -79,15 +72,14 @@ static zc_status compare_with_first(const zc_engine *engine, summary mine, summa
     ZC_TRY(compare_tensors(engine, details, first.tensors));
     ZC_TRY(compare_configs(rank, engine->config.data, config));
     if (mine.model_hash != first.model_hash || mine.plan_hash != first.plan_hash)
-        return ZC_FAIL(ZC_ERR_INPUT, "the models differ: rank %d has other groups or units than rank 0",
-                       rank);
+        return ZC_FAIL(ZC_ERR_INPUT, "the models differ: rank %d has other groups or units than rank 0", rank);
     return ZC_OK;
 }
 
 zc_status zc_agree_on_plan(const zc_engine *engine) {
     zc_world *world = engine->world;
-    summary mine = {zc_model_hash(engine->model), zc_plan_hash(engine->plan),
-                    (uint64_t)engine->model->tensor_count, engine->config.length + 1};
+    summary mine = {zc_model_hash(engine->model), zc_plan_hash(engine->plan), (uint64_t)engine->model->tensor_count,
+                    engine->config.length + 1};
     summary first = mine;
     ZC_TRY(share(world, &first, sizeof first, 0));
     uint64_t *details = calloc(1, first.tensors * sizeof *details + first.config_bytes);

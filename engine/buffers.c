@@ -56,9 +56,9 @@ static zc_status await_planned(zc_buffers *buffers, zc_engine *engine, int bucke
     while ((*index = first_free(buffers, from, to)) == to)
         ZC_TRY(zc_await_reply(engine->world));
     size_t at = plan->bucket_homes ? plan->buckets[bucket].whole_at : (size_t)*index * plan->buffer_elements;
-    buffers->items[*index].memory =
-        zc_element(engine->rig.arenas[ZC_ARENA_BUCKETS], engine->settings.wire_dtype, at);
+    buffers->items[*index].memory = zc_element(engine->rig.arenas[ZC_ARENA_BUCKETS], engine->settings.wire_dtype, at);
     buffers->filling++;
+    zc_host_follows(engine->world, buffers->items[*index].read);
     return ZC_OK;
 }
 
@@ -77,9 +77,10 @@ void zc_buffers_mark_sent(zc_buffers *buffers, int index) {
     buffers->filling -= index < buffers->planned;
 }
 
-void zc_buffers_return(zc_buffers *buffers, const zc_engine *engine, int bucket, const void *memory) {
+void zc_buffers_return(zc_buffers *buffers, const zc_engine *engine, int bucket, const void *memory, zc_mark read) {
     zc_buffer *buffer = &buffers->items[engine->plan->bucket_homes ? bucket : 0];
     while (buffer->memory != memory)
         buffer++;
     free_buffer(buffer, engine->rig.device);
+    buffer->read = read;
 }

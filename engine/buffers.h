@@ -10,6 +10,7 @@ typedef struct zc_buffer {
     int bucket;
     enum { ZC_BUFFER_FREE, ZC_BUFFER_FILLING, ZC_BUFFER_SENT } state;
     uint64_t taken_at;
+    zc_mark read; /* its last contents have been, at this point of the actors' stream */
 } zc_buffer;
 
 typedef struct zc_buffers {
@@ -25,4 +26,4 @@ bool zc_buffers_exhausted(const zc_buffers *buffers, const zc_engine *engine);
 /* Waits for a credit if it must. When they are exhausted, it reserves one more. */
 zc_status zc_buffers_take(zc_buffers *buffers, zc_engine *engine, int bucket, int *buffer);
 void zc_buffers_mark_sent(zc_buffers *buffers, int buffer);
-void zc_buffers_return(zc_buffers *buffers, const zc_engine *engine, int bucket, const void *memory);
+void zc_buffers_return(zc_buffers *buffers, const zc_engine *engine, int bucket, const void *memory, zc_mark read);

@@ -13,8 +13,7 @@
 zc_status zc_call_claim(zc_world *world, const char *name) {
     const char *running = NULL;
     if (!atomic_compare_exchange_strong(&world->call, &running, name))
-        return ZC_FAIL(ZC_ERR_USAGE, "%s was called during %s; a world takes one call at a time", name,
-                       running);
+        return ZC_FAIL(ZC_ERR_USAGE, "%s was called during %s; a world takes one call at a time", name, running);
     world->waited = 0;
     return ZC_OK;
 }
@@ -26,7 +25,7 @@ zc_status zc_call_begin(zc_world *world, const char *name) {
 
 void zc_call_halt(zc_world *world) {
     zc_loop_stop(world->work);
-    world->device->stream_drain(world->stream);
+    zc_stream_drain(world->stream);
 }
 
 zc_status zc_call_end(zc_world *world, zc_status status) {
@@ -37,17 +36,22 @@ zc_status zc_call_end(zc_world *world, zc_status status) {
     return status;
 }
 
+static void take_done(zc_world *world, zc_mark mark) {
+    world->done = true;
+    world->done_mark = mark;
+}
+
 bool zc_read_replies(zc_world *world) {
     bool any = false;
     for (zc_message reply; zc_channel_receive(zc_loop_channel(world->work), NULL, &reply); any = true) {
         if (reply.type == ZC_MSG_GRANT)
-            zc_engine_take_grant(world->engines[reply.arg[0]], (int)reply.arg[1],
-                                 zc_arg_pointer(reply.arg[2]));
+            zc_engine_take_grant(world->engines[reply.arg[0]], (int)reply.arg[1], zc_arg_pointer(reply.arg[2]),
+                                 reply.arg[3]);
         else if (reply.type == ZC_MSG_CREDIT)
-            zc_engine_take_credit(world->engines[reply.arg[0]], (int)reply.arg[1],
-                                  zc_arg_pointer(reply.arg[2]));
+            zc_engine_take_credit(world->engines[reply.arg[0]], (int)reply.arg[1], zc_arg_pointer(reply.arg[2]),
+                                  reply.arg[3]);
         else
-            world->done = true;
+            take_done(world, reply.arg[0]);
         world->waited = 0;
     }
     return any;
@@ -57,9 +61,8 @@ static void report_overdue(zc_world *world) {
     char sentence[ZC_FAULT_MAX / 4];
     zc_message *message = ZC_MESSAGE(OVERDUE, ZC_TO_SUPERVISOR, 0);
     message->bytes = sentence;
-    message->size =
-        (size_t)snprintf(sentence, sizeof sentence, "rank %d waited %g s (zerocast.op_timeout_s) in %s",
-                         world->place.rank, world->place.op_timeout_s, world->call);
+    message->size = (size_t)snprintf(sentence, sizeof sentence, "rank %d waited %g s (zerocast.op_timeout_s) in %s",
+                                     world->place.rank, world->place.op_timeout_s, world->call);
     world->overdue = zc_channel_send(zc_loop_channel(world->watch), NULL, message);
 }
 
@@ -106,6 +109,18 @@ zc_status zc_meet(zc_world *world, zc_task task, uint64_t signature, zc_errand e
 
 zc_status zc_meet_for(zc_world *world, zc_task task, zc_collective collective) {
     uint64_t signature = zc_mix(zc_mix(collective.count, collective.dtype), collective.op);
-    return zc_meet(world, task, zc_mix(signature, (uint64_t)collective.root),
-                   (zc_errand){.collective = &collective});
+    return zc_meet(world, task, zc_mix(signature, (uint64_t)collective.root), (zc_errand){.collective = &collective});
+}
+
+void zc_mark_host(zc_world *world) {
+    world->host_mark = world->device->mark(world->device->host_stream);
+}
+
+zc_status zc_follow_host(zc_world *world) {
+    zc_message proposal = zc_proposal(ZC_TASK_FOLLOW, 0, ZC_TO_SEQUENCER, 0, 0, world->host_mark);
+    return world->host_mark ? zc_tell(world, &proposal) : ZC_OK;
+}
+
+void zc_host_follows(const zc_world *world, zc_mark mark) {
+    world->device->wait(world->device->host_stream, world->stream, mark);
 }

@@ -21,6 +21,11 @@ static zc_status resolve_config(zc_engine *engine, const zc_config *config) {
     if (engine->world->place.rank == 0)
         zc_resolved_log(resolved);
     zc_status status = zc_resolved_check_runnable(resolved);
+    const zc_key *key = zc_key_find("zerocast.transport");
+    zc_label transport = zc_key_choice_name(key, (int)resolved->entries[key - zc_keys].number);
+    if (zc_resolved_changes(resolved, key) && strcmp(transport.text, engine->world->comm->name) != 0)
+        status = ZC_FAIL(ZC_ERR_INPUT, "%s is %s, but ranks on %s use %s", key->path, transport.text,
+                         engine->world->device->name, engine->world->comm->name);
     zc_resolved_destroy(&resolved);
     return engine->config.failed ? ZC_NO_MEMORY() : status;
 }
@@ -47,8 +52,7 @@ static zc_status prepare(zc_engine *engine, const zc_config *config, const zc_mo
         return ZC_FAIL(ZC_ERR_USAGE, "a world has at most %d engines at a time", ZC_MAX_ENGINES);
     ZC_TRY(zc_model_copy(model, &engine->model));
     ZC_TRY(resolve_config(engine, config));
-    ZC_TRY(zc_plan_new(&engine->settings, engine->model, world->comm->size, world->comm->one_memory,
-                       &engine->plan));
+    ZC_TRY(zc_plan_new(&engine->settings, engine->model, world->comm->size, world->comm->one_memory, &engine->plan));
     engine->rig = (zc_rig){.engine = slot,
                            .plan = engine->plan,
                            .device = world->device,
@@ -85,12 +89,11 @@ static zc_status build(zc_engine *engine, const zc_config *config, const zc_mode
     ZC_TRY(zc_agree_on_status(world, prepare(engine, config, model)));
     ZC_TRY(zc_agree_on_plan(engine));
     ZC_TRY(zc_agree_on_status(world, zc_arenas_reserve(engine)));
-    zc_arenas_initialize(engine);
+    ZC_TRY(zc_agree_on_status(world, zc_arenas_initialize(engine)));
     world->engines[engine->rig.engine] = engine;
     engine->attached = true;
     ZC_TRY(seat_actors(engine, true));
-    ZC_TRY(zc_ask(
-        world, ZC_MESSAGE(START, zc_engine_address(engine, ZC_OPTIMIZER), zc_pointer_arg(&engine->ledger))));
+    ZC_TRY(zc_ask(world, ZC_MESSAGE(START, zc_engine_address(engine, ZC_OPTIMIZER), zc_pointer_arg(&engine->ledger))));
     adopt_timeouts(world, &engine->settings);
     return ZC_OK;
 }

@@ -28,8 +28,7 @@ static inline uint32_t zc_engine_address(const zc_engine *engine, zc_role role) 
 }
 
 static inline bool zc_engine_window_ends(const zc_engine *engine) {
-    return !engine->settings.managed_accumulation ||
-           engine->micro_batches + 1 == engine->settings.accumulation;
+    return !engine->settings.managed_accumulation || engine->micro_batches + 1 == engine->settings.accumulation;
 }
 
 zc_status zc_engine_check_tensor(const zc_engine *engine, int tensor);
@@ -43,7 +42,7 @@ zc_status zc_agree_on_plan(const zc_engine *engine);
 zc_status zc_arenas_check_fit(const zc_engine *engine);
 /* Collective; only this rank's own shortage may differ between ranks. */
 zc_status zc_arenas_reserve(zc_engine *engine);
-void zc_arenas_initialize(const zc_engine *engine);
+zc_status zc_arenas_initialize(const zc_engine *engine);
 void zc_arenas_release(zc_engine *engine);
 
 /* holds.c: the units that the host has acquired. */

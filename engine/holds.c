@@ -7,6 +7,7 @@ enum { NONE = -1 };
 
 typedef struct gathered_unit {
     void *granted;
+    zc_mark gathered;
     int holds;
 } gathered_unit;
 
@@ -35,14 +36,15 @@ void zc_holds_free(zc_engine *engine) {
     free(engine->holds);
 }
 
-void zc_engine_take_grant(zc_engine *engine, int unit, void *memory) {
+void zc_engine_take_grant(zc_engine *engine, int unit, void *memory, zc_mark gathered) {
+    engine->holds->units[unit].gathered = gathered;
     engine->holds->units[unit].granted = memory;
 }
 
 static zc_status give_back(zc_engine *engine, int unit) {
     engine->holds->units[unit].granted = NULL;
-    return zc_tell(engine->world,
-                   ZC_MESSAGE(RELEASE, zc_engine_address(engine, ZC_PARAM_OWNER), (uint64_t)unit));
+    ZC_TRY(zc_follow_host(engine->world));
+    return zc_tell(engine->world, ZC_MESSAGE(RELEASE, zc_engine_address(engine, ZC_PARAM_OWNER), (uint64_t)unit));
 }
 
 static zc_status end_lingering(zc_engine *engine) {
@@ -54,15 +56,14 @@ static zc_status end_lingering(zc_engine *engine) {
 zc_status zc_holds_settle(zc_engine *engine) {
     for (int unit = 0; engine->holds->total; unit++)
         if (engine->holds->counts[unit])
-            return ZC_FAIL(ZC_ERR_USAGE, "%s: unit %s is still acquired; release it first",
-                           engine->world->call, engine->model->unit_names[unit]);
+            return ZC_FAIL(ZC_ERR_USAGE, "%s: unit %s is still acquired; release it first", engine->world->call,
+                           engine->model->unit_names[unit]);
     return end_lingering(engine);
 }
 
 static zc_status check_unit(const zc_engine *engine, int unit) {
     if (unit < 0 || unit >= engine->model->unit_count)
-        return ZC_FAIL(ZC_ERR_INPUT, "there is no unit %d; the model has %d", unit,
-                       engine->model->unit_count);
+        return ZC_FAIL(ZC_ERR_INPUT, "there is no unit %d; the model has %d", unit, engine->model->unit_count);
     return ZC_OK;
 }
 
@@ -73,10 +74,10 @@ static zc_status fetch(zc_engine *engine, int unit) {
         return ZC_OK;
     }
     ZC_TRY(end_lingering(engine));
-    ZC_TRY(zc_tell(engine->world,
-                   ZC_MESSAGE(ACQUIRE, zc_engine_address(engine, ZC_PARAM_OWNER), (uint64_t)unit)));
+    ZC_TRY(zc_tell(engine->world, ZC_MESSAGE(ACQUIRE, zc_engine_address(engine, ZC_PARAM_OWNER), (uint64_t)unit)));
     while (!holds->units[unit].granted)
         ZC_TRY(zc_await_reply(engine->world));
+    zc_host_follows(engine->world, holds->units[unit].gathered);
     return ZC_OK;
 }
 
@@ -96,9 +97,9 @@ static zc_status release(zc_engine *engine, int host_unit) {
     ZC_TRY(check_unit(engine, host_unit));
     zc_holds *holds = engine->holds;
     if (!holds->counts[host_unit])
-        return ZC_FAIL(ZC_ERR_USAGE, "zc_release: unit %s is not acquired",
-                       engine->model->unit_names[host_unit]);
+        return ZC_FAIL(ZC_ERR_USAGE, "zc_release: unit %s is not acquired", engine->model->unit_names[host_unit]);
     int unit = engine->plan->unit_of[host_unit];
+    zc_mark_host(engine->world);
     holds->counts[host_unit]--;
     holds->total--;
     if (--holds->units[unit].holds || !engine->plan->units[unit].gathered)
@@ -110,14 +111,14 @@ static zc_status release(zc_engine *engine, int host_unit) {
     return ZC_OK;
 }
 
-zc_status zc_acquire(zc_engine *engine, int unit) {
+zc_status zc_acquire(zc_engine *engine, int unit, void *stream) {
     ZC_NEED(engine);
-    ZC_RETURN_CALL(engine->world, acquire(engine, unit));
+    ZC_RETURN_STREAM_CALL(engine->world, stream, acquire(engine, unit));
 }
 
-zc_status zc_release(zc_engine *engine, int unit) {
+zc_status zc_release(zc_engine *engine, int unit, void *stream) {
     ZC_NEED(engine);
-    ZC_RETURN_CALL(engine->world, release(engine, unit));
+    ZC_RETURN_STREAM_CALL(engine->world, stream, release(engine, unit));
 }
 
 zc_status zc_weights(zc_engine *engine, int tensor, const void **weights) {
@@ -129,8 +130,7 @@ zc_status zc_weights(zc_engine *engine, int tensor, const void **weights) {
         return ZC_FAIL(ZC_ERR_USAGE, "zc_weights: acquire unit %s before reading %s",
                        engine->model->unit_names[spec->unit], spec->name);
     const zc_bucket *bucket = zc_rig_bucket_of(&engine->rig, tensor);
-    void *base =
-        bucket->resident ? engine->rig.arenas[ZC_ARENA_RESIDENT] : engine->holds->units[bucket->unit].granted;
+    void *base = bucket->resident ? engine->rig.arenas[ZC_ARENA_RESIDENT] : engine->holds->units[bucket->unit].granted;
     size_t at = bucket->resident ? bucket->weights_at : bucket->gathered_at;
     *weights = zc_element(base, engine->settings.dtype, at + engine->plan->places[tensor].at);
     return ZC_OK;

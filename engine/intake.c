@@ -66,8 +66,8 @@ void zc_intake_free(zc_engine *engine) {
     free(intake);
 }
 
-void zc_engine_take_credit(zc_engine *engine, int bucket, void *memory) {
-    zc_buffers_return(&engine->intake->buffers, engine, bucket, memory);
+void zc_engine_take_credit(zc_engine *engine, int bucket, void *memory, zc_mark read) {
+    zc_buffers_return(&engine->intake->buffers, engine, bucket, memory, read);
 }
 
 static const zc_buffer *buffer_of(const zc_intake *intake, int bucket) {
@@ -85,8 +85,8 @@ static void zero_the_gaps(const zc_engine *engine, int index) {
         if (tensor != NONE && engine->intake->tensors[tensor].filling != buffer->taken_at)
             continue;
         size_t at = tensor == NONE ? bucket->count : plan->places[tensor].at;
-        engine->rig.device->zero(engine->rig.device, NULL, zc_element(buffer->memory, dtype, clean),
-                                 (at - clean) * zc_dtype_size(dtype));
+        engine->rig.device->zero(engine->rig.device, engine->rig.device->host_stream,
+                                 zc_element(buffer->memory, dtype, clean), (at - clean) * zc_dtype_size(dtype));
         clean = at + (tensor == NONE ? 0 : plan->model->tensors[tensor].count);
     }
 }
@@ -95,13 +95,14 @@ static zc_status send_bucket(zc_engine *engine, int index) {
     zc_intake *intake = engine->intake;
     bucket_intake *bucket = &intake->buckets[index];
     zero_the_gaps(engine, index);
+    zc_mark_host(engine->world);
+    ZC_TRY(zc_follow_host(engine->world));
     const void *memory = buffer_of(intake, index)->memory;
     zc_buffers_mark_sent(&intake->buffers, bucket->buffer);
     bucket->buffer = NONE;
     uint64_t priority = (intake->pass - intake->first_pass) << PASS_SHIFT | (uint64_t)bucket->position;
-    return zc_tell(engine->world,
-                   ZC_MESSAGE(BUCKET, zc_engine_address(engine, ZC_GRAD_BUCKETER), (uint64_t)index,
-                              zc_pointer_arg(memory), zc_engine_window_ends(engine), priority));
+    return zc_tell(engine->world, ZC_MESSAGE(BUCKET, zc_engine_address(engine, ZC_GRAD_BUCKETER), (uint64_t)index,
+                                             zc_pointer_arg(memory), zc_engine_window_ends(engine), priority));
 }
 
 static zc_status send_in_order(zc_engine *engine, bool even_if_partial) {
@@ -109,8 +110,7 @@ static zc_status send_in_order(zc_engine *engine, bool even_if_partial) {
     for (; intake->next < engine->plan->bucket_count; intake->next++) {
         int index = intake->order[intake->next];
         const bucket_intake *bucket = &intake->buckets[index];
-        if (!even_if_partial && engine->plan->buckets[index].trainable &&
-            bucket->completed_in != intake->pass)
+        if (!even_if_partial && engine->plan->buckets[index].trainable && bucket->completed_in != intake->pass)
             break;
         if (bucket->buffer != NONE)
             ZC_TRY(send_bucket(engine, index));
@@ -186,8 +186,7 @@ static zc_status commit_gradient(zc_engine *engine, int tensor) {
     ZC_TRY(zc_engine_check_tensor(engine, tensor));
     zc_intake *intake = engine->intake;
     if (!intake->tensors[tensor].open)
-        return ZC_FAIL(ZC_ERR_USAGE, "the gradient of %s is not open",
-                       engine->model->tensors[tensor].spec.name);
+        return ZC_FAIL(ZC_ERR_USAGE, "the gradient of %s is not open", engine->model->tensors[tensor].spec.name);
     int index = engine->plan->places[tensor].bucket;
     engine->ledger.has_gradient[engine->model->tensors[tensor].original] = 1;
     intake->tensors[tensor].open = false;
@@ -201,9 +200,13 @@ static zc_status commit_gradient(zc_engine *engine, int tensor) {
 
 static zc_status put_gradient(zc_engine *engine, int tensor, const void *grad, zc_dtype dtype) {
     void *place;
+    ZC_TRY(zc_engine_check_tensor(engine, tensor));
+    if (engine->model->tensors[tensor].count && !engine->rig.device->reaches(engine->rig.device, grad))
+        return ZC_FAIL(ZC_ERR_INPUT, "the gradient of %s is not in device memory",
+                       engine->model->tensors[tensor].spec.name);
     ZC_TRY(open_gradient(engine, tensor, &place));
-    engine->rig.device->convert(engine->rig.device, NULL, place, engine->settings.wire_dtype, grad, dtype,
-                                engine->model->tensors[tensor].count);
+    engine->rig.device->convert(engine->rig.device, engine->rig.device->host_stream, place, engine->settings.wire_dtype,
+                                grad, dtype, engine->model->tensors[tensor].count);
     return commit_gradient(engine, tensor);
 }
 
@@ -211,8 +214,8 @@ zc_status zc_intake_flush(zc_engine *engine) {
     zc_intake *intake = engine->intake;
     for (int tensor = 0; intake->open; tensor++)
         if (intake->tensors[tensor].open)
-            return ZC_FAIL(ZC_ERR_USAGE, "%s: the gradient of %s is still open; commit it first",
-                           engine->world->call, engine->model->tensors[tensor].spec.name);
+            return ZC_FAIL(ZC_ERR_USAGE, "%s: the gradient of %s is still open; commit it first", engine->world->call,
+                           engine->model->tensors[tensor].spec.name);
     ZC_TRY(send_in_order(engine, true));
     intake->next = 0;
     intake->pass++;
@@ -242,21 +245,21 @@ void zc_intake_start_window(zc_engine *engine) {
     engine->micro_batches = 0;
 }
 
-zc_status zc_grad_open(zc_engine *engine, int tensor, void **grad) {
+zc_status zc_grad_open(zc_engine *engine, int tensor, void **grad, void *stream) {
     ZC_NEED(engine);
     ZC_NEED(grad);
-    ZC_RETURN_CALL(engine->world, open_gradient(engine, tensor, grad));
+    ZC_RETURN_STREAM_CALL(engine->world, stream, open_gradient(engine, tensor, grad));
 }
 
-zc_status zc_grad_commit(zc_engine *engine, int tensor) {
+zc_status zc_grad_commit(zc_engine *engine, int tensor, void *stream) {
     ZC_NEED(engine);
-    ZC_RETURN_CALL(engine->world, commit_gradient(engine, tensor));
+    ZC_RETURN_STREAM_CALL(engine->world, stream, commit_gradient(engine, tensor));
 }
 
-zc_status zc_grad_put(zc_engine *engine, int tensor, const void *grad, zc_dtype dtype) {
+zc_status zc_grad_put(zc_engine *engine, int tensor, const void *grad, zc_dtype dtype, void *stream) {
     ZC_NEED(engine);
     ZC_NEED(grad);
     if (!zc_dtype_is_trainable(dtype))
         return ZC_FAIL(ZC_ERR_INPUT, "zc_grad_put: a gradient is fp32, bf16 or fp16, not type %d", dtype);
-    ZC_RETURN_CALL(engine->world, put_gradient(engine, tensor, grad, dtype));
+    ZC_RETURN_STREAM_CALL(engine->world, stream, put_gradient(engine, tensor, grad, dtype));
 }

@@ -4,9 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "actors/supervisor/rendezvous.h"
 #include "base/machine.h"
 #include "engine/world.h"
-#include "transport/shm/shm.h"
 
 enum { DEFAULT_PORT = 29501, LAST_PORT = 65535, MOST_THREADS = 1024 };
 #define DEFAULT_TIMEOUT_S 10
@@ -25,8 +25,7 @@ static zc_status read_variable(const char *name, int least, int most, int *value
     char *end;
     long number = strtol(text, &end, 10);
     if (*end || number < least || number > most)
-        return ZC_FAIL(ZC_ERR_INPUT,
-                       "the environment's %s is \"%.40s\"; it must be a whole number from %d to %d", name,
+        return ZC_FAIL(ZC_ERR_INPUT, "the environment's %s is \"%.40s\"; it must be a whole number from %d to %d", name,
                        text, least, most);
     *value = (int)number;
     return ZC_OK;
@@ -48,17 +47,16 @@ static zc_status read_ranks(zc_world_options *place) {
 static zc_status check(const zc_world_options *place) {
     if (place->rank < 0 || place->rank >= place->world_size || place->local_rank < 0 ||
         place->local_rank >= place->local_size || place->local_size > place->world_size)
-        return ZC_FAIL(ZC_ERR_INPUT, "rank %d of %d, with local rank %d of %d, is no place in a job",
-                       place->rank, place->world_size, place->local_rank, place->local_size);
-    if (place->local_size != place->world_size || place->world_size > ZC_SHM_MAX_RANKS)
+        return ZC_FAIL(ZC_ERR_INPUT, "rank %d of %d, with local rank %d of %d, is no place in a job", place->rank,
+                       place->world_size, place->local_rank, place->local_size);
+    if (place->local_size != place->world_size || place->world_size > ZC_MAX_RANKS)
         return ZC_FAIL(ZC_ERR_INPUT,
                        "the job has %d ranks, %d on this node; Zerocast %s runs up to %d, all on one node",
-                       place->world_size, place->local_size, zc_version(), ZC_SHM_MAX_RANKS);
+                       place->world_size, place->local_size, zc_version(), ZC_MAX_RANKS);
     if (place->port < 0 || place->port > LAST_PORT || place->threads < 0 || place->threads > MOST_THREADS)
         return ZC_FAIL(ZC_ERR_INPUT, "port %d must be from 0 to %d, and threads %d from 0 to %d", place->port,
                        LAST_PORT, place->threads, MOST_THREADS);
-    if (!(place->timeout_s >= 0 && place->op_timeout_s >= 0 &&
-          isfinite(place->timeout_s + place->op_timeout_s)))
+    if (!(place->timeout_s >= 0 && place->op_timeout_s >= 0 && isfinite(place->timeout_s + place->op_timeout_s)))
         return ZC_FAIL(ZC_ERR_INPUT, "the timeouts %g and %g must be finite, and 0 or more", place->timeout_s,
                        place->op_timeout_s);
     return ZC_OK;

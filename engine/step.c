@@ -4,8 +4,7 @@
 
 zc_status zc_engine_check_trains(const zc_engine *engine) {
     if (!engine->plan->trains)
-        return ZC_FAIL(ZC_ERR_USAGE,
-                       "this engine has no optimizer, so it is for evaluation only; set optimizer.type");
+        return ZC_FAIL(ZC_ERR_USAGE, "this engine has no optimizer, so it is for evaluation only; set optimizer.type");
     return ZC_OK;
 }
 
@@ -17,8 +16,8 @@ double zc_backward_seed(const zc_engine *engine) {
 }
 
 static zc_status settle(zc_engine *engine, zc_task task, uint64_t signature) {
-    return zc_ask(engine->world, ZC_MESSAGE(SETTLE, zc_engine_address(engine, ZC_GRAD_BUCKETER), task,
-                                            signature, zc_pointer_arg(&engine->ledger)));
+    return zc_ask(engine->world, ZC_MESSAGE(SETTLE, zc_engine_address(engine, ZC_GRAD_BUCKETER), task, signature,
+                                            zc_pointer_arg(&engine->ledger)));
 }
 
 static void log_step(const zc_engine *engine) {
@@ -39,7 +38,9 @@ static zc_status update(zc_engine *engine) {
     for (int group = 0; group < engine->model->group_count; group++)
         signature = zc_mix(signature, zc_double_bits(engine->ledger.rates[group]));
     zc_intake_offer_order(engine);
+    ZC_TRY(zc_follow_host(engine->world));
     ZC_TRY(settle(engine, ZC_TASK_STEP, signature));
+    zc_host_follows(engine->world, engine->world->done_mark);
     zc_intake_adopt_order(engine);
     zc_intake_start_window(engine);
     if (engine->world->place.rank == 0)
@@ -67,9 +68,9 @@ static zc_status step(zc_engine *engine, zc_step_report *report) {
     return report ? zc_struct_write(report, &ours, sizeof ours, "zc_step_report") : ZC_OK;
 }
 
-zc_status zc_step(zc_engine *engine, zc_step_report *report) {
+zc_status zc_step(zc_engine *engine, zc_step_report *report, void *stream) {
     ZC_NEED(engine);
-    ZC_RETURN_CALL(engine->world, step(engine, report));
+    ZC_RETURN_STREAM_CALL(engine->world, stream, step(engine, report));
 }
 
 static zc_status zero_grads(zc_engine *engine) {
@@ -81,16 +82,15 @@ static zc_status zero_grads(zc_engine *engine) {
     return ZC_OK;
 }
 
-zc_status zc_zero_grads(zc_engine *engine) {
+zc_status zc_zero_grads(zc_engine *engine, void *stream) {
     ZC_NEED(engine);
-    ZC_RETURN_CALL(engine->world, zero_grads(engine));
+    ZC_RETURN_STREAM_CALL(engine->world, stream, zero_grads(engine));
 }
 
 static zc_status check_group(const zc_engine *engine, int group) {
     ZC_NEED(engine);
     if (group < 0 || group >= engine->model->group_count)
-        return ZC_FAIL(ZC_ERR_INPUT, "there is no group %d; the model has %d", group,
-                       engine->model->group_count);
+        return ZC_FAIL(ZC_ERR_INPUT, "there is no group %d; the model has %d", group, engine->model->group_count);
     return zc_engine_check_trains(engine);
 }
 

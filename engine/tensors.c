@@ -6,8 +6,7 @@
 
 zc_status zc_engine_check_tensor(const zc_engine *engine, int tensor) {
     if (tensor < 0 || tensor >= engine->model->tensor_count)
-        return ZC_FAIL(ZC_ERR_INPUT, "there is no tensor %d; the model has %d", tensor,
-                       engine->model->tensor_count);
+        return ZC_FAIL(ZC_ERR_INPUT, "there is no tensor %d; the model has %d", tensor, engine->model->tensor_count);
     return ZC_OK;
 }
 
@@ -32,8 +31,7 @@ static zc_status check_access(const zc_engine *engine, const zc_access *access, 
     if (count != tensor->count)
         return ZC_FAIL(ZC_ERR_INPUT, "%s has %zu elements, not %zu", tensor->spec.name, tensor->count, count);
     if ((unsigned)access->part > ZC_SECOND_MOMENT || (access->writes && access->part == ZC_GRADIENT))
-        return ZC_FAIL(ZC_ERR_INPUT, "%s does not take part %d of a tensor", engine->world->call,
-                       access->part);
+        return ZC_FAIL(ZC_ERR_INPUT, "%s does not take part %d of a tensor", engine->world->call, access->part);
     if (access->part == ZC_WEIGHTS)
         return ZC_OK;
     ZC_TRY(zc_engine_check_trains(engine));
@@ -50,16 +48,14 @@ static zc_status ask_for(zc_engine *engine, const zc_access *access) {
     if (access->part == ZC_GRADIENT)
         return zc_ask(engine->world, ZC_MESSAGE(SETTLE, zc_engine_address(engine, ZC_GRAD_BUCKETER),
                                                 ZC_TASK_READ_GRADIENT, signature, request));
-    return zc_ask(engine->world,
-                  ZC_MESSAGE(ACCESS, zc_engine_address(engine, ZC_OPTIMIZER), signature, request));
+    return zc_ask(engine->world, ZC_MESSAGE(ACCESS, zc_engine_address(engine, ZC_OPTIMIZER), signature, request));
 }
 
 /* A reproducible engine keeps the sums of a tied tensor's uses apart until the step. */
 static zc_status add_tied_uses(zc_engine *engine, const zc_access *total, size_t count) {
     zc_access use = {.part = ZC_GRADIENT, .values = calloc(count + 1, sizeof(float))};
     zc_status status = use.values ? ZC_OK : ZC_NO_MEMORY();
-    for (use.tensor = total->tensor + 1; status == ZC_OK && use.tensor < engine->model->tensor_count;
-         use.tensor++) {
+    for (use.tensor = total->tensor + 1; status == ZC_OK && use.tensor < engine->model->tensor_count; use.tensor++) {
         if (engine->model->tensors[use.tensor].original != total->tensor)
             continue;
         status = ask_for(engine, &use);
@@ -73,8 +69,10 @@ static zc_status add_tied_uses(zc_engine *engine, const zc_access *total, size_t
 static zc_status serve(zc_engine *engine, zc_access access, size_t count) {
     ZC_TRY(check_access(engine, &access, count));
     access.tensor = engine->model->tensors[access.tensor].original;
-    if (access.writes)
+    if (access.writes) {
         ZC_TRY(zc_holds_settle(engine));
+        ZC_TRY(zc_follow_host(engine->world));
+    }
     if (access.part != ZC_GRADIENT)
         return ask_for(engine, &access);
     ZC_TRY(zc_intake_flush(engine));
@@ -92,8 +90,7 @@ zc_status zc_tensor_read(zc_engine *engine, int tensor, zc_tensor_part part, flo
     ZC_RETURN_CALL(engine->world, serve(engine, (zc_access){tensor, part, false, values}, count));
 }
 
-zc_status zc_tensor_write(zc_engine *engine, int tensor, zc_tensor_part part, const float *values,
-                          size_t count) {
+zc_status zc_tensor_write(zc_engine *engine, int tensor, zc_tensor_part part, const float *values, size_t count) {
     ZC_NEED(engine);
     ZC_NEED(values);
     ZC_RETURN_CALL(engine->world, serve(engine, (zc_access){tensor, part, true, (float *)values}, count));

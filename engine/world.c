@@ -8,8 +8,6 @@
 #include "actors/supervisor/supervisor.h"
 #include "base/machine.h"
 #include "base/numbers.h"
-#include "base/text.h"
-#include "cpu/device.h"
 
 /* Keeps a stray process of another job out of the rendezvous. */
 static uint64_t key_from_launcher(void) {
@@ -27,10 +25,10 @@ static int watch_launcher(void) {
 
 static zc_status start_supervisor(zc_world *world, const zc_rendezvous *meeting, zc_loop_options *loop) {
     const zc_world_options *place = &world->place;
-    ZC_TRY(zc_supervisor_new(&(zc_supervisor_options){place->rank, place->world_size, meeting->pids,
-                                                      world->launcher, place->timeout_s, &world->fault,
-                                                      &world->ballots},
-                             &world->supervisor));
+    ZC_TRY(
+        zc_supervisor_new(&(zc_supervisor_options){place->rank, place->world_size, meeting->roll.pids, world->launcher,
+                                                   place->timeout_s, &world->fault, &world->ballots},
+                          &world->supervisor));
     loop->name = "zc-watch";
     ZC_TRY(zc_loop_start(loop, ZC_TO_SUPERVISOR, world->supervisor, &world->watch));
     zc_channel_send(zc_loop_channel(world->watch), NULL, ZC_MESSAGE(START, ZC_TO_SUPERVISOR, 0));
@@ -44,11 +42,10 @@ static zc_status start_cast(zc_world *world, zc_rendezvous *meeting) {
                             .rank = place->rank,
                             .ranks = place->world_size,
                             .network = &world->network,
-                            .device = world->device,
+
                             .fault = &world->fault};
     ZC_TRY(start_supervisor(world, meeting, &loop));
-    ZC_TRY(zc_shm_open(&meeting->board, place->rank, place->world_size, world->device, &world->fault,
-                       &world->comm));
+    ZC_TRY(zc_backend_open_transport(world, &meeting->roll.ticket));
     ZC_TRY(zc_sequencer_new(world->comm, world->stream, &world->fault, &world->ballots, &world->sequencer));
     loop.name = "zc-work";
     ZC_TRY(zc_loop_start(&loop, ZC_TO_SEQUENCER, world->sequencer, &world->work));
@@ -59,25 +56,25 @@ static zc_status start_cast(zc_world *world, zc_rendezvous *meeting) {
 static zc_status join(zc_world *world, const zc_world_options *options) {
     ZC_TRY(zc_fault_open(&world->fault));
     ZC_TRY(zc_place_resolve(options, &world->place));
-    ZC_TRY(zc_cpu_device_new(zc_kernels_best(), world->place.threads, &world->fault, &world->device));
-    ZC_TRY(world->device->stream_new(world->device, &world->stream));
+    ZC_TRY(zc_backend_open_device(world));
     ZC_TRY(zc_network_open(&world->network));
     world->network.key = key_from_launcher();
-    zc_rendezvous meeting = {.place = &world->place, .launcher = world->launcher};
-    zc_region_ticket board = {.fd = -1};
-    size_t bytes = zc_shm_board_bytes(world->place.world_size);
-    int error = world->place.rank == 0 ? zc_region_make(bytes, &board) : 0;
-    if (error)
-        return ZC_FAIL(ZC_ERR_MEMORY, "rank 0 cannot have %s of shared memory: %s",
-                       zc_bytes_label(bytes).text, strerror(error));
-    meeting.board = board;
+    zc_rendezvous meeting = {
+        .place = &world->place, .launcher = world->launcher, .has_gpu = world->device->host_stream != NULL};
+    if (world->place.rank == 0)
+        ZC_TRY(zc_backend_make_ticket(world, &meeting.roll.ticket));
     zc_status status = start_cast(world, &meeting);
-    zc_region_close_ticket(&board);
+    if (world->place.rank == 0)
+        zc_backend_close_ticket(world, &meeting.roll.ticket);
     return status;
 }
 
 static void dismantle(zc_world *world) {
     zc_loop_stop(world->work);
+    if (world->comm) {
+        zc_stream_drain(world->stream);
+        world->comm->destroy(world->comm);
+    }
     if (world->stream)
         world->device->stream_destroy(world->stream);
     zc_loop_destroy(&world->work);
@@ -86,8 +83,7 @@ static void dismantle(zc_world *world) {
         world->sequencer->destroy(world->sequencer);
     if (world->supervisor)
         world->supervisor->destroy(world->supervisor);
-    if (world->comm)
-        world->comm->destroy(world->comm);
+
     if (world->device)
         world->device->destroy(world->device);
     zc_network_close(&world->network);
@@ -153,7 +149,9 @@ zc_status zc_world_describe(const zc_world *world, zc_world_info *info) {
                           .address = place->address,
                           .port = place->port,
                           .threads = place->threads,
-                          .dropped_messages = world->network.dropped};
+                          .dropped_messages = world->network.dropped,
+                          .device = world->device->name,
+                          .device_index = world->device->index};
     return zc_struct_write(info, &ours, sizeof ours, "zc_world_info");
 }
 

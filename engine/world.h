@@ -20,10 +20,18 @@ struct zc_world {
     _Atomic(const char *) call; /* the one in progress */
     double waited;              /* since that call last heard from an actor */
     bool done, overdue;
+    zc_mark done_mark; /* that came with DONE */
+    zc_mark host_mark; /* behind all that the host's streams had been given at its last call */
 };
 
 /* Fills in what `options` leaves open, from the environment. The caller frees `place->address`. */
 zc_status zc_place_resolve(const zc_world_options *options, zc_world_options *place);
+
+/* backend.c, in the order of joining. The ticket is rank 0's to make and to close. */
+zc_status zc_backend_open_device(zc_world *world);
+zc_status zc_backend_make_ticket(const zc_world *world, zc_ticket *ticket);
+zc_status zc_backend_open_transport(zc_world *world, const zc_ticket *ticket);
+void zc_backend_close_ticket(const zc_world *world, const zc_ticket *ticket);
 
 /* Both fail during another call. Only the second fails after a fault. */
 zc_status zc_call_claim(zc_world *world, const char *name);
@@ -39,6 +47,21 @@ zc_status zc_call_end(zc_world *world, zc_status status);
         return zc_call_end(world, (work));      \
     } while (0)
 
+/* The same for a call that takes the host's stream. */
+#define ZC_RETURN_STREAM_CALL(world, stream, work)                           \
+    do {                                                                     \
+        ZC_TRY(zc_call_begin(world, __func__));                              \
+        zc_status outcome = (world)->device->adopt((world)->device, stream); \
+        outcome = outcome == ZC_OK ? (work) : outcome;                       \
+        zc_mark_host(world);                                                 \
+        return zc_call_end(world, outcome);                                  \
+    } while (0)
+
+/* These three order streams, and make no thread wait. What the actors queue from now on follows the mark. */
+void zc_mark_host(zc_world *world);
+zc_status zc_follow_host(zc_world *world);
+void zc_host_follows(const zc_world *world, zc_mark mark);
+
 zc_status zc_tell(zc_world *world, const zc_message *message);
 /* Takes in the actors' replies without waiting. True if there was one. */
 bool zc_read_replies(zc_world *world);
@@ -52,7 +75,7 @@ zc_status zc_meet(zc_world *world, zc_task task, uint64_t signature, zc_errand e
 zc_status zc_meet_for(zc_world *world, zc_task task, zc_collective collective);
 
 /* Engines receive these replies. */
-void zc_engine_take_grant(zc_engine *engine, int unit, void *memory);
-void zc_engine_take_credit(zc_engine *engine, int bucket, void *memory);
+void zc_engine_take_grant(zc_engine *engine, int unit, void *memory, zc_mark gathered);
+void zc_engine_take_credit(zc_engine *engine, int bucket, void *memory, zc_mark read);
 /* zc_engine_destroy, within a call. */
 zc_status zc_engine_end(zc_engine *engine);

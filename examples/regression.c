@@ -58,12 +58,12 @@ int main(void) {
     for (int step = 1; step <= STEPS; step++) {
         const void *weights;
         float grad[FEATURES] = {0};
-        check(zc_acquire(engine, spec.unit));
+        check(zc_acquire(engine, spec.unit, NULL));
         check(zc_weights(engine, tensor, &weights));
         double loss = backward(weights, grad, zc_backward_seed(engine), &random);
-        check(zc_release(engine, spec.unit));
-        check(zc_grad_put(engine, tensor, grad, ZC_F32));
-        check(zc_step(engine, NULL));
+        check(zc_release(engine, spec.unit, NULL));
+        check(zc_grad_put(engine, tensor, grad, ZC_F32, NULL));
+        check(zc_step(engine, NULL, NULL));
 
         check(zc_all_reduce(world, &loss, 1, ZC_F64, ZC_SUM));
         if (place.rank == 0 && step % 50 == 0)

@@ -10,7 +10,9 @@
  *  - A call that fails returns a status, and zc_last_error() has the sentence.
  *  - A struct that starts with `size` may grow. Set `size` to its sizeof and zero what you do not use.
  *  - Calls on a world and its engines may come from any thread, one at a time.
- *  - Every rank makes the calls marked "collective", in the same order. */
+ *  - Every rank makes the calls marked "collective", in the same order.
+ *  - `stream` is the cudaStream_t of the host's work on the tensors concerned, and NULL on the CPU. On a GPU,
+ *    weights and gradients are device memory, ready in that stream's order; see docs/gpu.md. */
 #ifndef ZEROCAST_H
 #define ZEROCAST_H
 
@@ -61,6 +63,7 @@ typedef struct zc_world_options {
     int threads;         /* for this rank's kernels; 0 takes its share of the cores */
     double timeout_s;    /* silence after which a rank counts as lost; 0 means 10 */
     double op_timeout_s; /* limit on any one wait, joining included; 0 means 600 */
+    const char *device;  /* "cpu" (or NULL), "cuda" for the local rank's GPU, "cuda:N", or "auto" */
 } zc_world_options;
 
 typedef struct zc_world_info {
@@ -69,6 +72,8 @@ typedef struct zc_world_info {
     const char *address;
     int port, threads;
     uint64_t dropped_messages; /* malformed, oversized or foreign control messages */
+    const char *device;        /* "cpu" or "cuda" */
+    int device_index;
 } zc_world_info;
 
 /* Collective. `options` may be NULL. Without a launcher, the process is a job of one rank. */
@@ -183,8 +188,7 @@ typedef enum zc_tensor_part {
 } zc_tensor_part;
 
 /* Collective. Copies what it needs of `config` and `model`, which must be the same on all ranks. */
-ZC_API zc_status zc_engine_new(zc_world *world, const zc_config *config, const zc_model *model,
-                               zc_engine **engine);
+ZC_API zc_status zc_engine_new(zc_world *world, const zc_config *config, const zc_model *model, zc_engine **engine);
 /* Collective. Frees the engine even on failure, and clears the pointer. */
 ZC_API zc_status zc_engine_destroy(zc_engine **engine);
 /* Strings that these return live as long as the engine. */
@@ -194,34 +198,33 @@ ZC_API zc_status zc_tensor_describe(const zc_engine *engine, int tensor, zc_tens
 ZC_API zc_status zc_tensor_find(const zc_engine *engine, const char *name, int *tensor);
 
 /* Makes a unit's weights readable until the matching release. Calls nest. Ranks may take different paths. */
-ZC_API zc_status zc_acquire(zc_engine *engine, int unit);
+ZC_API zc_status zc_acquire(zc_engine *engine, int unit, void *stream);
 ZC_API zc_status zc_weights(zc_engine *engine, int tensor, const void **weights);
-ZC_API zc_status zc_release(zc_engine *engine, int unit);
+ZC_API zc_status zc_release(zc_engine *engine, int unit, void *stream);
 
 /* Start backward from this gradient of the micro-batch's mean loss. It holds the loss scale and the averaging
  * over micro-batches and ranks, so divide by nothing else. */
 ZC_API double zc_backward_seed(const zc_engine *engine);
 /* Hands in a tensor's gradient for this micro-batch, in any order. A tensor may be left out. */
-ZC_API zc_status zc_grad_put(zc_engine *engine, int tensor, const void *grad, zc_dtype dtype);
+ZC_API zc_status zc_grad_put(zc_engine *engine, int tensor, const void *grad, zc_dtype dtype, void *stream);
 /* The same without a copy: write every element of `*grad`, then commit. */
-ZC_API zc_status zc_grad_open(zc_engine *engine, int tensor, void **grad);
-ZC_API zc_status zc_grad_commit(zc_engine *engine, int tensor);
+ZC_API zc_status zc_grad_open(zc_engine *engine, int tensor, void **grad, void *stream);
+ZC_API zc_status zc_grad_commit(zc_engine *engine, int tensor, void *stream);
 
 /* Ends a micro-batch. At the end of a window it is collective: it updates the weights and clears the
  * gradients. All units must have been released. `report` may be NULL. */
-ZC_API zc_status zc_step(zc_engine *engine, zc_step_report *report);
+ZC_API zc_status zc_step(zc_engine *engine, zc_step_report *report, void *stream);
 /* Collective. Drops the gradients of this window and starts it again. */
-ZC_API zc_status zc_zero_grads(zc_engine *engine);
+ZC_API zc_status zc_zero_grads(zc_engine *engine, void *stream);
 
 ZC_API zc_status zc_get_lr(const zc_engine *engine, int group, double *lr);
 /* Set the same value on every rank. A scheduler replaces it after the next update. */
 ZC_API zc_status zc_set_lr(zc_engine *engine, int group, double lr);
 
-/* Collective. `values` holds the whole tensor, `count` floats in host memory, on every rank. */
-ZC_API zc_status zc_tensor_read(zc_engine *engine, int tensor, zc_tensor_part part, float *values,
-                                size_t count);
-ZC_API zc_status zc_tensor_write(zc_engine *engine, int tensor, zc_tensor_part part, const float *values,
-                                 size_t count);
+/* Collective. `values` holds the whole tensor, `count` floats in host memory, on every rank. Reading a gradient may
+ * use the stream of the last call. */
+ZC_API zc_status zc_tensor_read(zc_engine *engine, int tensor, zc_tensor_part part, float *values, size_t count);
+ZC_API zc_status zc_tensor_write(zc_engine *engine, int tensor, zc_tensor_part part, const float *values, size_t count);
 
 #ifdef __cplusplus
 }

@@ -42,10 +42,9 @@ static zc_status join_units(zc_plan *plan) {
         int previous = answer;
         if (rule == ZC_UNITS_CUSTOM)
             answer = model->unit_policy(model->unit_policy_context, i, model->unit_names[i], sizes[i]);
-        bool joins =
-            i > 0 && (rule == ZC_UNITS_NONE || (rule == ZC_UNITS_CUSTOM && answer == previous) ||
-                      (rule == ZC_UNITS_SIZE && joined < (size_t)plan->settings->unit_min_elements) ||
-                      (rule == ZC_UNITS_BLOCK && same_block(model->unit_names[i - 1], model->unit_names[i])));
+        bool joins = i > 0 && (rule == ZC_UNITS_NONE || (rule == ZC_UNITS_CUSTOM && answer == previous) ||
+                               (rule == ZC_UNITS_SIZE && joined < (size_t)plan->settings->unit_min_elements) ||
+                               (rule == ZC_UNITS_BLOCK && same_block(model->unit_names[i - 1], model->unit_names[i])));
         joined = sizes[i] + (joins ? joined : 0);
         plan->unit_count += !joins;
         plan->unit_of[i] = plan->unit_count - 1;
@@ -76,8 +75,7 @@ static void classify(const zc_plan *plan, int *classes) {
 }
 
 static size_t sort_key(const zc_plan *plan, const int *classes, int tensor) {
-    return (size_t)plan->unit_of[plan->model->tensors[tensor].spec.unit] * CLASS_COUNT +
-           (size_t)classes[tensor];
+    return (size_t)plan->unit_of[plan->model->tensors[tensor].spec.unit] * CLASS_COUNT + (size_t)classes[tensor];
 }
 
 /* A counting sort, by unit and class, that keeps the host's order otherwise. */
@@ -181,8 +179,7 @@ static int optimizer_states(const zc_optimizer_settings *optimizer, const zc_mod
     }
 }
 
-zc_status zc_plan_new(const zc_settings *settings, const zc_model *model, int ranks, bool one_memory,
-                      zc_plan **out) {
+zc_status zc_plan_new(const zc_settings *settings, const zc_model *model, int ranks, bool one_memory, zc_plan **out) {
     if (model->tensor_count == 0)
         return ZC_FAIL(ZC_ERR_INPUT, "the model has no tensors");
     zc_plan *plan = malloc(sizeof *plan);
@@ -192,10 +189,10 @@ zc_status zc_plan_new(const zc_settings *settings, const zc_model *model, int ra
     *plan = (zc_plan){.settings = settings,
                       .model = model,
                       .ranks = ranks,
+                      .one_memory = one_memory,
                       .trains = settings->optimizer.kind != ZC_OPT_NONE,
                       .common_weights = one_memory && settings->shortcuts && settings->zero_stage > 0,
-                      .local_sums =
-                          keeps_whole_gradients && settings->accumulation > 1 && !settings->reproducible,
+                      .local_sums = keeps_whole_gradients && settings->accumulation > 1 && !settings->reproducible,
                       .states = optimizer_states(&settings->optimizer, model)};
     plan->bucket_homes = keeps_whole_gradients && settings->zero_stage == 1 && !plan->local_sums;
     zc_status status = lay_out(plan);

@@ -8,7 +8,7 @@
 enum { LARGEST_USEFUL_REUSE = 1 << 20 };
 
 typedef struct totals {
-    size_t resident, shards, state, sums, whole, largest_bucket;
+    size_t resident, shards, state, sums, whole, largest_bucket, largest_gathered;
     int trainable_buckets;
 } totals;
 
@@ -24,6 +24,8 @@ static totals assign_offsets(zc_plan *plan) {
         if (bucket->original == i)
             bucket->weights_at =
                 bucket->resident ? take(&all.resident, bucket->count) : take(&all.shards, bucket->shard);
+        if (!bucket->resident)
+            all.largest_gathered = zc_max(all.largest_gathered, bucket->count);
         if (!bucket->trainable)
             continue;
         if (bucket->original == i) {
@@ -71,42 +73,40 @@ void zc_plan_size_arenas(zc_plan *plan) {
     size_t sum = zc_dtype_size(settings->sum_dtype), state = all.state * sizeof(float);
     size_t squares = plan->trains ? (size_t)plan->bucket_count + zc_plan_lamb_squares(plan) : 0;
     bool stage0 = zc_plan_updates_all(plan);
-    zc_sharing sent = plan->ranks > 1 ? ZC_PEERS_READ : ZC_PRIVATE;
+    zc_sharing sent = plan->ranks > 1 && plan->one_memory ? ZC_PEERS_READ : ZC_PRIVATE;
     zc_sharing resident = plan->common_weights && plan->ranks > 1 ? ZC_COMMON : sent;
     zc_tier update_tier = settings->offload_optimizer.tier;
 
     zc_arena *arenas = plan->arenas;
     arenas[ZC_ARENA_RESIDENT] =
         (zc_arena){all.resident * weight, ZC_KIND_PARAMETERS, stage0 ? ZC_PRIVATE : resident, ZC_TIER_DEVICE};
-    arenas[ZC_ARENA_SHARDS] =
-        (zc_arena){all.shards * weight, ZC_KIND_PARAMETERS, sent, settings->offload_param.tier};
+    arenas[ZC_ARENA_SHARDS] = (zc_arena){all.shards * weight, ZC_KIND_PARAMETERS, sent, settings->offload_param.tier};
     /* In fp32 the weights are their own master copy, unless the update runs on another tier. */
     bool masters = settings->dtype != ZC_F32 || update_tier != settings->offload_param.tier;
     arenas[ZC_ARENA_MASTERS] = (zc_arena){masters ? state : 0, ZC_KIND_OPTIMIZER, ZC_PRIVATE, update_tier};
     for (int i = 0; i < 2; i++)
         arenas[ZC_ARENA_STATE0 + i] =
             (zc_arena){i < plan->states ? state : 0, ZC_KIND_OPTIMIZER, ZC_PRIVATE, update_tier};
-    zc_tier sum_tier = settings->offload_param.tier == ZC_TIER_DISK
-                           ? ZC_TIER_DISK
-                           : (zc_tier)zc_min(update_tier, ZC_TIER_HOST);
-    arenas[ZC_ARENA_SUMS] =
-        (zc_arena){all.sums * sum, ZC_KIND_GRADIENTS, stage0 ? sent : ZC_PRIVATE, sum_tier};
+    zc_tier sum_tier =
+        settings->offload_param.tier == ZC_TIER_DISK ? ZC_TIER_DISK : (zc_tier)zc_min(update_tier, ZC_TIER_HOST);
+    arenas[ZC_ARENA_SUMS] = (zc_arena){all.sums * sum, ZC_KIND_GRADIENTS, stage0 ? sent : ZC_PRIVATE, sum_tier};
     arenas[ZC_ARENA_LOCAL_SUMS] =
         (zc_arena){plan->local_sums ? all.whole * sum : 0, ZC_KIND_GRADIENTS, sent, ZC_TIER_DEVICE};
     arenas[ZC_ARENA_BUCKETS] = plan->bucket_homes
                                    ? (zc_arena){all.whole * wire, ZC_KIND_GRADIENTS, sent, ZC_TIER_DEVICE}
                                    : (zc_arena){(size_t)plan->buffer_count * plan->buffer_elements * wire,
                                                 ZC_KIND_BUFFERS, sent, ZC_TIER_DEVICE};
-    arenas[ZC_ARENA_GATHERED] =
-        (zc_arena){plan->pool_elements * weight, ZC_KIND_BUFFERS, ZC_PRIVATE, ZC_TIER_DEVICE};
-    arenas[ZC_ARENA_SQUARES] =
-        (zc_arena){squares * sizeof(zc_exact_sum), ZC_KIND_BUFFERS, ZC_PRIVATE, ZC_TIER_DEVICE};
+    arenas[ZC_ARENA_GATHERED] = (zc_arena){plan->pool_elements * weight, ZC_KIND_BUFFERS, ZC_PRIVATE, ZC_TIER_DEVICE};
+    size_t exchange = zc_max(all.largest_bucket * (plan->local_sums ? sum : wire), all.largest_gathered * weight);
+    arenas[ZC_ARENA_EXCHANGE] =
+        (zc_arena){plan->one_memory || plan->ranks == 1 ? 0 : exchange, ZC_KIND_BUFFERS, ZC_PRIVATE, ZC_TIER_DEVICE};
+    arenas[ZC_ARENA_SQUARES] = (zc_arena){squares * sizeof(zc_exact_sum), ZC_KIND_BUFFERS, ZC_PRIVATE, ZC_TIER_DEVICE};
 }
 
 static uint64_t unsharded_bytes(const zc_plan *plan) {
     const zc_settings *settings = plan->settings;
-    size_t per_trainable = zc_dtype_size(settings->sum_dtype) +
-                           sizeof(float) * ((size_t)plan->states + (settings->dtype != ZC_F32));
+    size_t per_trainable =
+        zc_dtype_size(settings->sum_dtype) + sizeof(float) * ((size_t)plan->states + (settings->dtype != ZC_F32));
     return plan->model->elements * zc_dtype_size(settings->dtype) + plan->trainable_elements * per_trainable;
 }
 
@@ -136,8 +136,8 @@ zc_traffic zc_plan_traffic(const zc_plan *plan) {
     const zc_settings *settings = plan->settings;
     uint64_t micro_batches = (uint64_t)settings->accumulation;
     size_t weight = zc_dtype_size(settings->dtype), sum = zc_dtype_size(settings->sum_dtype);
-    bool gathers_once = plan->pool_holds_all && (!settings->reshard_after_forward ||
-                                                 (size_t)settings->reuse_limit >= 2 * plan->pool_elements);
+    bool gathers_once = plan->pool_holds_all &&
+                        (!settings->reshard_after_forward || (size_t)settings->reuse_limit >= 2 * plan->pool_elements);
     uint64_t gathers = gathers_once ? 1 : micro_batches * (plan->trains ? 2 : 1);
 
     zc_traffic traffic = {0};

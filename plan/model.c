@@ -97,8 +97,7 @@ zc_status zc_model_add_unit(zc_model *model, const char *name, int *unit) {
 zc_status zc_model_add_group(zc_model *model, double lr, double weight_decay, int *group) {
     ZC_NEED(model);
     if (!isfinite(lr) || !isfinite(weight_decay))
-        return ZC_FAIL(ZC_ERR_INPUT, "a group's lr (%g) and weight decay (%g) must be finite", lr,
-                       weight_decay);
+        return ZC_FAIL(ZC_ERR_INPUT, "a group's lr (%g) and weight decay (%g) must be finite", lr, weight_decay);
     if (model->group_count == ZC_MAX_GROUPS)
         return ZC_FAIL(ZC_ERR_INPUT, "a model has at most %d parameter groups", ZC_MAX_GROUPS);
     zc_group *groups = with_room(model->groups, model->group_count, sizeof *groups);
@@ -115,8 +114,8 @@ zc_status zc_model_add_group(zc_model *model, double lr, double weight_decay, in
 static zc_status append_tensor(zc_model *model, zc_tensor tensor, int *number) {
     const char *name = tensor.spec.name;
     if (tensor.spec.unit < 0 || tensor.spec.unit >= model->unit_count)
-        return ZC_FAIL(ZC_ERR_INPUT, "tensor %s names unit %d, but the model has %d units", name,
-                       tensor.spec.unit, model->unit_count);
+        return ZC_FAIL(ZC_ERR_INPUT, "tensor %s names unit %d, but the model has %d units", name, tensor.spec.unit,
+                       model->unit_count);
     if (zc_model_find(model, name) >= 0)
         return ZC_FAIL(ZC_ERR_INPUT, "the model already has a tensor named %s", name);
     if (model->tensor_count == ZC_MAX_TENSORS)
@@ -164,8 +163,8 @@ zc_status zc_model_add_tensor(zc_model *model, const zc_tensor_spec *spec, int *
     ZC_TRY(check_name(tensor.spec.name, "tensor"));
     ZC_TRY(count_elements(model, &tensor.spec, &tensor.count));
     if (tensor.spec.group < 0 || tensor.spec.group >= model->group_count)
-        return ZC_FAIL(ZC_ERR_INPUT, "tensor %s names group %d, but the model has %d groups",
-                       tensor.spec.name, tensor.spec.group, model->group_count);
+        return ZC_FAIL(ZC_ERR_INPUT, "tensor %s names group %d, but the model has %d groups", tensor.spec.name,
+                       tensor.spec.group, model->group_count);
     ZC_TRY(append_tensor(model, tensor, number));
     model->elements += tensor.count;
     return ZC_OK;

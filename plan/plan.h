@@ -45,6 +45,7 @@ typedef enum zc_arena_id {
     ZC_ARENA_BUCKETS,
     ZC_ARENA_GATHERED,
     ZC_ARENA_SQUARES,
+    ZC_ARENA_EXCHANGE,
     ZC_ARENA_COUNT
 } zc_arena_id;
 
@@ -73,7 +74,7 @@ typedef struct zc_plan {
     const zc_settings *settings;
     const zc_model *model;
     int ranks;
-    bool trains;
+    bool trains, one_memory;
     bool common_weights; /* the shortcut: nothing is ever gathered */
     bool bucket_homes;   /* each bucket has a buffer of its own, so backward never waits for a peer */
     bool local_sums;     /* micro-batches are summed on the rank, and reduced once a window */
@@ -93,8 +94,7 @@ typedef struct zc_plan {
 } zc_plan;
 
 /* `settings` and `model` must outlive the plan. `one_memory` says that ranks can map each other's memory. */
-zc_status zc_plan_new(const zc_settings *settings, const zc_model *model, int ranks, bool one_memory,
-                      zc_plan **plan);
+zc_status zc_plan_new(const zc_settings *settings, const zc_model *model, int ranks, bool one_memory, zc_plan **plan);
 void zc_plan_destroy(zc_plan **plan);
 uint64_t zc_plan_hash(const zc_plan *plan);
 

@@ -39,8 +39,8 @@ static double steps_past_cycle(const zc_scheduler_settings *scheduler, double k)
 
 static double cycle_height(const zc_scheduler_settings *scheduler, double k) {
     bool rising = k <= (double)scheduler->rise_steps;
-    double height = rising ? k / (double)scheduler->rise_steps
-                           : -steps_past_cycle(scheduler, k) / (double)scheduler->fall_steps;
+    double height =
+        rising ? k / (double)scheduler->rise_steps : -steps_past_cycle(scheduler, k) / (double)scheduler->fall_steps;
     double stairs = (double)(rising ? scheduler->rise_stairs : scheduler->fall_stairs);
     return stairs > 0 ? floor(height * stairs) / stairs : height;
 }
@@ -97,8 +97,7 @@ zc_scaler zc_scaler_start(const zc_settings *settings) {
     const zc_scaler_settings *rules = &settings->scaler;
     zc_scaler scaler = {.scale = settings->fp16 ? rules->fixed_scale : 1, .credit = rules->hysteresis};
     if (is_dynamic(settings))
-        scaler.scale =
-            rules->kind == ZC_SCALER_FAIRSCALE ? rules->initial_scale : ldexp(1, (int)rules->initial_power);
+        scaler.scale = rules->kind == ZC_SCALER_FAIRSCALE ? rules->initial_scale : ldexp(1, (int)rules->initial_power);
     return scaler;
 }
 
@@ -142,11 +141,10 @@ zc_status zc_scaler_advance(zc_scaler *scaler, const zc_settings *settings, bool
     bool may_recover = is_dynamic(settings) && scaler->scale > rules->min_scale;
     scaler->hopeless_skips = overflow && !may_recover ? scaler->hopeless_skips + 1 : 0;
     if (scaler->hopeless_skips >= rules->max_skipped)
-        return ZC_FAIL(
-            ZC_ERR_NUMERIC,
-            "%lld steps in a row were skipped for an Inf or NaN in the gradients, at a loss scale of "
-            "%g (the limit is zerocast.max_skipped_steps)",
-            (long long)scaler->hopeless_skips, scaler->scale);
+        return ZC_FAIL(ZC_ERR_NUMERIC,
+                       "%lld steps in a row were skipped for an Inf or NaN in the gradients, at a loss scale of "
+                       "%g (the limit is zerocast.max_skipped_steps)",
+                       (long long)scaler->hopeless_skips, scaler->scale);
     if (!is_dynamic(settings))
         return ZC_OK;
     if (rules->kind == ZC_SCALER_DEEPSPEED)

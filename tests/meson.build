@@ -15,6 +15,9 @@ if has_command
 endif
 programs += executable('best-kernels', 'programs/best_kernels.c', link_with: support, dependencies: internal,
                        build_by_default: false)
+if has_cuda
+  subdir('gpu')
+endif
 alias_target('test-programs', programs)
 
 foreach name, check : {'config': 'config_reader_holds', 'message': 'message_decoder_holds'}

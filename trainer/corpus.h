@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/text.h"
+#include "trainer/shape.h"
 
 typedef struct zc_corpus {
     const uint8_t *bytes;
@@ -12,5 +13,5 @@ typedef struct zc_corpus {
 /* Fails unless the file has a sample of `sample_bytes`. */
 zc_status zc_corpus_open(const char *path, size_t sample_bytes, zc_corpus *corpus);
 void zc_corpus_close(zc_corpus *corpus);
-void zc_corpus_draw(const zc_corpus *corpus, uint64_t seed, uint64_t first_sample, size_t samples,
-                    size_t sample_bytes, uint8_t *out);
+void zc_corpus_draw(const zc_corpus *corpus, uint64_t seed, uint64_t first_sample, size_t samples, size_t sample_bytes,
+                    zc_token *out);

@@ -1,19 +1,35 @@
-/* GPT-2's forward and backward passes, on weights that an engine owns. Activations are fp32. */
+/* GPT-2's forward and backward passes, on weights that an engine owns, and on that engine's device. */
 #pragma once
 
 #include "trainer/shape.h"
 
 typedef struct zc_gpt2 zc_gpt2;
 
-/* What zc_gpt2_new reserves for activations. */
-uint64_t zc_gpt2_bytes(const zc_shape *shape, size_t micro_batch);
-/* `engine` must hold the model of zc_shape_declare. */
-zc_status zc_gpt2_new(const zc_shape *shape, zc_engine *engine, int threads, zc_gpt2 **gpt2);
-void zc_gpt2_destroy(zc_gpt2 **gpt2);
+struct zc_gpt2 {
+    /* One micro-batch, forward and backward: hands in every gradient. `text` has sequence + 1
+     * tokens for each sample. `*loss` gets the mean loss by the time that `settle` returns. */
+    zc_status (*learn)(zc_gpt2 *gpt2, const zc_token *text, double *loss);
+    /* zc_step, on the stream of the passes. */
+    zc_status (*step)(zc_gpt2 *gpt2, zc_step_report *report);
+    zc_status (*settle)(zc_gpt2 *gpt2);
+    /* The logits of the token after text[0, end). Those before `first` must be the previous call's. */
+    zc_status (*predict)(zc_gpt2 *gpt2, const zc_token *text, size_t first, size_t end, float *logits);
+    void (*destroy)(zc_gpt2 *gpt2);
+};
 
-/* One micro-batch, forward and backward: hands in every gradient, and gives the mean loss.
- * `text` has sequence + 1 bytes for each sample. */
-zc_status zc_gpt2_learn(zc_gpt2 *gpt2, const uint8_t *text, double *loss);
-/* The logits of the byte after text[0, end). The bytes before `first` must be those of the previous call. */
-zc_status zc_gpt2_predict(zc_gpt2 *gpt2, const uint8_t *text, size_t first, size_t end,
-                          float logits[ZC_VOCABULARY]);
+/* `engine` must hold the model of zc_shape_declare. The caller destroys `*gpt2` if it is set, also on failure. */
+zc_status zc_gpt2_new(const zc_shape *shape, zc_world *world, zc_engine *engine, zc_gpt2 **gpt2);
+zc_status zc_gpt2_new_on_cpu(const zc_shape *shape, zc_engine *engine, int threads, zc_gpt2 **gpt2);
+zc_status zc_gpt2_new_on_cuda(const zc_shape *shape, zc_engine *engine, int device, zc_gpt2 **gpt2);
+/* What the first of these reserves for activations. */
+uint64_t zc_gpt2_bytes_on_cpu(const zc_shape *shape, size_t micro_batch);
+
+/* y[rows, outputs] = x[rows, inputs] w */
+typedef struct zc_linear {
+    size_t rows, inputs, outputs;
+    const void *weights; /* [inputs, outputs] */
+    bool transposed;     /* they are [outputs, inputs], and so is their gradient */
+} zc_linear;
+
+/* The ZC_IN_MATRIX or ZC_OUT_MATRIX of a half whose unit is acquired. */
+zc_status zc_gpt2_linear(const zc_shape *shape, zc_engine *engine, int half, int role, size_t rows, zc_linear *layer);

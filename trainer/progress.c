@@ -38,9 +38,9 @@ static void show(zc_progress *progress, int64_t step, double loss) {
     if (step < progress->steps && now - progress->shown_at < (terminal ? TERMINAL_PERIOD_S : FILE_PERIOD_S))
         return;
     long long left = llround(fmin(1e15, (double)(progress->steps - step) * progress->typical_s));
-    printf("%sstep %lld/%lld  loss %.4f  %.0f tokens/s  %lld:%02lld left%s", terminal ? "\r" : "",
-           (long long)step, (long long)progress->steps, loss, progress->tokens_per_step / progress->typical_s,
-           left / 60, left % 60, terminal ? "\033[K" : "\n");
+    printf("%sstep %lld/%lld  loss %.4f  %.0f tokens/s  %lld:%02lld left%s", terminal ? "\r" : "", (long long)step,
+           (long long)progress->steps, loss, progress->tokens_per_step / progress->typical_s, left / 60, left % 60,
+           terminal ? "\033[K" : "\n");
     fflush(stdout);
     progress->shown_at = now;
     progress->line_is_open = terminal;
@@ -72,7 +72,6 @@ zc_status zc_progress_end(const zc_progress *progress, uint64_t weights_hash) {
     printf("weights_hash %016llx\n", (unsigned long long)weights_hash);
     if (!progress->log)
         return ZC_OK;
-    fprintf(progress->log, "{\"event\":\"end\",\"weights_hash\":\"%016llx\"}\n",
-            (unsigned long long)weights_hash);
+    fprintf(progress->log, "{\"event\":\"end\",\"weights_hash\":\"%016llx\"}\n", (unsigned long long)weights_hash);
     return flush_log(progress);
 }

@@ -8,10 +8,10 @@
 enum { NAME_MAX_BYTES = 64 };
 #define INITIAL_DEVIATION 0.02F
 
-static const zc_shape shapes[] = {{"tiny", 4, 128, 4, 128, 8},
-                                  {"small", 6, 384, 6, 256, 4},
-                                  {"wide", 12, 768, 12, 64, 1},
-                                  {"xl", 48, 1600, 25, 64, 1}};
+static const zc_shape shapes[] = {{"tiny", 4, 128, 4, 128, 8, ZC_BYTE_TOKENS},
+                                  {"small", 6, 384, 6, 256, 4, ZC_BYTE_TOKENS},
+                                  {"wide", 12, 768, 12, 64, 1, ZC_BYTE_TOKENS},
+                                  {"xl", 48, 1600, 25, 64, 1, ZC_BYTE_TOKENS}};
 
 const zc_shape *zc_shape_find(const char *name) {
     for (size_t i = 0; i < ZC_COUNT_OF(shapes); i++)
@@ -24,15 +24,11 @@ const zc_shape *zc_shape_find(const char *name) {
 }
 
 /* A vector has no rows. */
-static zc_status add(zc_model *model, int unit, const char *prefix, const char *suffix, int rows,
-                     int columns) {
+static zc_status add(zc_model *model, int unit, const char *prefix, const char *suffix, int rows, int columns) {
     char name[2 * NAME_MAX_BYTES];
     snprintf(name, sizeof name, "%s.%s", prefix, suffix);
-    zc_tensor_spec spec = {.size = sizeof spec,
-                           .name = name,
-                           .unit = unit,
-                           .dims = rows ? 2 : 1,
-                           .shape = {rows ? rows : columns}};
+    zc_tensor_spec spec = {
+        .size = sizeof spec, .name = name, .unit = unit, .dims = rows ? 2 : 1, .shape = {rows ? rows : columns}};
     spec.shape[1] = rows ? columns : 0;
     return zc_model_add_tensor(model, &spec, NULL);
 }
@@ -58,7 +54,7 @@ static zc_status add_half(zc_model *model, int half, int width) {
 zc_status zc_shape_declare(const zc_shape *shape, zc_model *model) {
     int unit;
     ZC_TRY(zc_model_add_unit(model, "embedding", &unit));
-    ZC_TRY(add(model, unit, "wte", "weight", ZC_VOCABULARY, shape->width));
+    ZC_TRY(add(model, unit, "wte", "weight", shape->vocabulary, shape->width));
     ZC_TRY(add(model, unit, "wpe", "weight", shape->sequence, shape->width));
     for (int half = 0; half < 2 * shape->layers; half++)
         ZC_TRY(add_half(model, half, shape->width));
@@ -75,10 +71,8 @@ static float normal(uint64_t key) {
 
 void zc_shape_initialize(void *context, int tensor, size_t first, size_t count, float *values) {
     const zc_shape_seed *start = context;
-    int role =
-        tensor < ZC_FIRST_HALF_TENSOR ? ZC_IN_MATRIX : (tensor - ZC_FIRST_HALF_TENSOR) % ZC_HALF_TENSORS;
-    float deviation =
-        INITIAL_DEVIATION / (role == ZC_OUT_MATRIX ? sqrtf(2 * (float)start->shape->layers) : 1);
+    int role = tensor < ZC_FIRST_HALF_TENSOR ? ZC_IN_MATRIX : (tensor - ZC_FIRST_HALF_TENSOR) % ZC_HALF_TENSORS;
+    float deviation = INITIAL_DEVIATION / (role == ZC_OUT_MATRIX ? sqrtf(2 * (float)start->shape->layers) : 1);
     uint64_t key = zc_mix(zc_mix(0, start->seed), (uint64_t)tensor);
     for (size_t i = 0; i < count; i++)
         values[i] = role == ZC_IN_MATRIX || role == ZC_OUT_MATRIX ? deviation * normal(zc_mix(key, first + i))

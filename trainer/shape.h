@@ -3,11 +3,12 @@
 
 #include "base/status.h"
 
-enum { ZC_VOCABULARY = 256 };
+typedef uint16_t zc_token;
+enum { ZC_BYTE_TOKENS = 256 };
 
 typedef struct zc_shape {
     const char *name;
-    int layers, width, heads, sequence, micro_batch;
+    int layers, width, heads, sequence, micro_batch, vocabulary;
 } zc_shape;
 
 /* A block is two units, attention and then the MLP, with the same six tensors each. Matrices are [in, out].

@@ -19,7 +19,7 @@ typedef struct run {
     zc_engine_info info;
     zc_gpt2 *gpt2;
     zc_progress progress;
-    uint8_t *text;
+    zc_token *text;
     double *losses; /* of each micro-batch of the global batch */
     size_t micro_batches, sample_bytes;
     bool began;
@@ -43,30 +43,29 @@ static zc_status make_room(run *r) {
     int64_t available = (int64_t)zc_min(zc_available_memory(), INT64_MAX);
     ZC_TRY(zc_all_reduce(r->world, &available, 1, ZC_I64, ZC_MIN));
     size_t micro_batch = (size_t)r->info.micro_batch_size;
-    uint64_t need = zc_gpt2_bytes(r->training->shape, micro_batch);
+    uint64_t need = strcmp(r->place.device, "cpu") == 0 ? zc_gpt2_bytes_on_cpu(r->training->shape, micro_batch) : 0;
     if (need > (uint64_t)(available / r->place.local_size))
-        return ZC_FAIL(
-            ZC_ERR_MEMORY,
-            "a micro-batch of %zu needs %s of memory for activations on each of %d ranks, but %s is "
-            "available; lower train_micro_batch_size_per_gpu",
-            micro_batch, zc_bytes_label(need).text, r->place.local_size,
-            zc_bytes_label((uint64_t)available).text);
+        return ZC_FAIL(ZC_ERR_MEMORY,
+                       "a micro-batch of %zu needs %s of memory for activations on each of %d ranks, but %s is "
+                       "available; lower train_micro_batch_size_per_gpu",
+                       micro_batch, zc_bytes_label(need).text, r->place.local_size,
+                       zc_bytes_label((uint64_t)available).text);
     r->may_fail_alone = true;
     r->sample_bytes = (size_t)r->training->shape->sequence + 1;
     r->micro_batches = (size_t)r->info.batch_size / micro_batch;
-    r->text = calloc(micro_batch, r->sample_bytes);
+    r->text = calloc(micro_batch * r->sample_bytes, sizeof *r->text);
     r->losses = calloc(r->micro_batches, sizeof *r->losses);
     if (!r->text || !r->losses)
         return ZC_NO_MEMORY();
-    return zc_gpt2_new(r->training->shape, r->engine, r->place.threads, &r->gpt2);
+    return zc_gpt2_new(r->training->shape, r->world, r->engine, &r->gpt2);
 }
 
 static zc_status introduce(const run *r) {
     zc_memory memory = {.size = sizeof memory};
     ZC_TRY(zc_engine_memory(r->engine, &memory));
-    printf("GPT-2 %s on %d rank%s (%s), ZeRO stage %d, %s, batch %lld\n", r->training->shape->name,
-           r->place.world_size, r->place.world_size > 1 ? "s" : "", r->info.backend, r->info.zero_stage,
-           zc_dtype_name(r->info.dtype), (long long)r->info.batch_size);
+    printf("GPT-2 %s on %d rank%s (%s), ZeRO stage %d, %s, batch %lld\n", r->training->shape->name, r->place.world_size,
+           r->place.world_size > 1 ? "s" : "", r->info.backend, r->info.zero_stage, zc_dtype_name(r->info.dtype),
+           (long long)r->info.batch_size);
     printf("each rank holds %s of model state; sharding saves it %s\n",
            zc_bytes_label(memory.parameters + memory.gradients + memory.optimizer).text,
            zc_bytes_label(memory.saved).text);
@@ -94,17 +93,17 @@ static zc_status take_step(run *r, uint64_t step, zc_step_report *report) {
     size_t samples = (size_t)r->info.micro_batch_size;
     memset(r->losses, 0, r->micro_batches * sizeof *r->losses);
     for (size_t k = (size_t)r->place.rank; k < r->micro_batches; k += (size_t)r->place.world_size) {
-        zc_corpus_draw(r->training->corpus, r->training->seed, (step * r->micro_batches + k) * samples,
-                       samples, r->sample_bytes, r->text);
-        ZC_TRY(zc_gpt2_learn(r->gpt2, r->text, &r->losses[k]));
-        ZC_TRY(zc_step(r->engine, report));
+        zc_corpus_draw(r->training->corpus, r->training->seed, (step * r->micro_batches + k) * samples, samples,
+                       r->sample_bytes, r->text);
+        ZC_TRY(r->gpt2->learn(r->gpt2, r->text, &r->losses[k]));
+        ZC_TRY(r->gpt2->step(r->gpt2, report));
     }
+    ZC_TRY(r->gpt2->settle(r->gpt2));
     ZC_TRY(zc_all_reduce(r->world, r->losses, r->micro_batches, ZC_F64, ZC_SUM));
     for (size_t k = 0; k < r->micro_batches; k++)
         loss += r->losses[k];
-    return r->place.rank
-               ? ZC_OK
-               : zc_progress_step(&r->progress, report, loss / (double)r->micro_batches, zc_now() - start);
+    return r->place.rank ? ZC_OK
+                         : zc_progress_step(&r->progress, report, loss / (double)r->micro_batches, zc_now() - start);
 }
 
 static zc_status hash_tensor(const run *r, int tensor, uint64_t *hash) {
@@ -134,7 +133,7 @@ static zc_status conclude(run *r, const zc_step_report *report) {
 }
 
 static zc_status train(run *r) {
-    ZC_TRY(zc_world_join(NULL, &r->world));
+    ZC_TRY(zc_world_join(&(zc_world_options){sizeof(zc_world_options), .device = r->training->device}, &r->world));
     ZC_TRY(zc_world_describe(r->world, &r->place));
     ZC_TRY(make_engine(r));
     ZC_TRY(zc_engine_describe(r->engine, &r->info));
@@ -160,7 +159,8 @@ int zc_train(const zc_training *training) {
             zc_world_abort(r.world, zc_last_error());
         zc_world_leave(&r.world);
     }
-    zc_gpt2_destroy(&r.gpt2);
+    if (r.gpt2)
+        r.gpt2->destroy(r.gpt2);
     free(r.text);
     free(r.losses);
     if (status == ZC_OK)

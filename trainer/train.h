@@ -10,6 +10,7 @@ typedef struct zc_training {
     const zc_shape *shape;
     const zc_config *config;
     const zc_corpus *corpus;
+    const char *device;
     int64_t steps;
     uint64_t seed;
     FILE *log; /* rank 0 writes JSON lines here, if it is not NULL */

@@ -38,8 +38,7 @@ static void set_option(void *socket, int option, int value) {
     zmq_setsockopt(socket, option, &value, sizeof value);
 }
 
-static zc_status open_channel(zc_network *network, int type, const char *endpoint, bool binds,
-                              zc_channel **out) {
+static zc_status open_channel(zc_network *network, int type, const char *endpoint, bool binds, zc_channel **out) {
     zc_channel *channel = calloc(1, sizeof *channel);
     if (!channel)
         return ZC_NO_MEMORY();
@@ -124,8 +123,8 @@ bool zc_channel_receive(zc_channel *channel, zc_sender *sender, zc_message *mess
             receive_frame(channel);
         }
         if (!zmq_msg_more(&channel->frame) &&
-            zc_message_decode(zmq_msg_data(&channel->frame), zmq_msg_size(&channel->frame),
-                              channel->network->key, channel->remote, message))
+            zc_message_decode(zmq_msg_data(&channel->frame), zmq_msg_size(&channel->frame), channel->network->key,
+                              channel->remote, message))
             return true;
         while (zmq_msg_more(&channel->frame) && receive_frame(channel)) {
         }
@@ -135,8 +134,7 @@ bool zc_channel_receive(zc_channel *channel, zc_sender *sender, zc_message *mess
 }
 
 void zc_channel_await(zc_channel *channel, int bell, double seconds) {
-    zmq_pollitem_t items[] = {{.socket = channel->socket, .events = ZMQ_POLLIN},
-                              {.fd = bell, .events = ZMQ_POLLIN}};
+    zmq_pollitem_t items[] = {{.socket = channel->socket, .events = ZMQ_POLLIN}, {.fd = bell, .events = ZMQ_POLLIN}};
     zmq_poll(items, bell < 0 ? 1 : 2, seconds > 0 ? (long)(seconds * 1000) + 1 : 0);
 }
 

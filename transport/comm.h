@@ -2,12 +2,18 @@
  *
  * Operations are queued on a stream, like kernels, and their structs are copied. All members of a group issue
  * its operations in one order, from one thread. Trouble is raised on the world's fault, after which queued
- * operations return at once and leave their buffers undefined. */
+ * operations return at once and leave their buffers undefined. Buffers are the device's memory; those of a
+ * broadcast or an all-reduce may be the host's. */
 #pragma once
 
 #include "base/device.h"
 
 typedef struct zc_comm zc_comm;
+
+/* What rank 0 tells the others, so that they can open the transport. */
+typedef struct zc_ticket {
+    char bytes[128];
+} zc_ticket;
 
 /* A list of ranks, which must outlive the operation. {0} is the whole world. */
 typedef struct zc_ranks {
@@ -37,6 +43,8 @@ typedef struct zc_collective {
     zc_dtype receive_dtype;
     bool accumulate;
     zc_exact_sum *squares;
+    /* Without `one_memory`: room for all members' parts, for a reduce-scatter or a NULL `receive`. */
+    void *scratch;
 } zc_collective;
 
 /* One send or receive. Those between two ranks pair up in order, and a send ends only when it is received. */
@@ -60,12 +68,14 @@ typedef struct zc_reservation {
 struct zc_comm {
     const char *name;
     int rank, size;
-    bool one_memory; /* `common` reservations work */
+    bool one_memory; /* ranks can map each other's memory */
     void (*destroy)(zc_comm *comm);
     void (*run)(zc_comm *comm, zc_stream *stream, const zc_collective *collective);
     /* The transfers of one call progress together, so they may cross. */
     void (*transfer)(zc_comm *comm, zc_stream *stream, const zc_transfer *transfers, size_t count);
-    /* Collective over the world. */
+    /* Collective over the world, before a group is used: each rank names the one that it is in, or {0}. */
+    void (*form_group)(zc_comm *comm, zc_stream *stream, zc_ranks mine);
+    /* These two only with `one_memory`. This one is collective over the world. */
     void (*reserve)(zc_comm *comm, zc_stream *stream, zc_reservation *reservation);
     /* Only while no operation is queued. */
     void (*release)(zc_comm *comm, void *memory);

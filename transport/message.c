@@ -96,8 +96,8 @@ bool zc_message_decode(const char *frame, size_t size, uint64_t key, bool remote
     msgpack_unpacked unpacked;
     msgpack_unpacked_init(&unpacked);
     size_t used = 0;
-    bool good = msgpack_unpack_next(&unpacked, frame, size, &used) == MSGPACK_UNPACK_SUCCESS &&
-                used == size && read_fields(&unpacked.data, key, remote, message);
+    bool good = msgpack_unpack_next(&unpacked, frame, size, &used) == MSGPACK_UNPACK_SUCCESS && used == size &&
+                read_fields(&unpacked.data, key, remote, message);
     msgpack_unpacked_destroy(&unpacked);
     return good;
 }

@@ -12,8 +12,8 @@ enum { ZC_PROTOCOL_VERSION = 1, ZC_MAX_ARGUMENTS = 10, ZC_MAX_MESSAGE = 32 << 10
 
 /* X(name, arguments, has bytes, between processes). The numbers are on the wire, so add at the end. */
 #define ZC_MESSAGE_TYPES(X)                                                                        \
-    X(HELLO, 3, false, true)        /* rank, world size, pid */                                    \
-    X(WELCOME, 5, true, true)       /* job key, job name, the board's ticket; every rank's pid */  \
+    X(HELLO, 4, false, true)        /* rank, world size, pid, whether it has a GPU */              \
+    X(WELCOME, 2, true, true)       /* job key, job name; the ticket and every rank's pid */       \
     X(REFUSED, 0, true, true)       /* sentence */                                                 \
     X(HEARTBEAT, 1, false, true)    /* rank */                                                     \
     X(INQUIRY, 1, true, true)       /* ballots that the waiting rank has cast; what it waits in */ \
@@ -23,7 +23,7 @@ enum { ZC_PROTOCOL_VERSION = 1, ZC_MAX_ARGUMENTS = 10, ZC_MAX_MESSAGE = 32 << 10
     X(START, 1, false, false)       /* ledger, if the actor belongs to an engine */                \
     X(STOP, 0, false, false)        /* to a loop, and from it to its actors */                     \
     X(ATTACH, 2, false, false)      /* address, actor or 0 to detach */                            \
-    X(DONE, 0, false, false)        /* to the host: its call is over */                            \
+    X(DONE, 1, false, false)        /* to the host, whose call is over: mark */                    \
     X(TICK, 0, false, false)        /* a heartbeat is due */                                       \
     X(FAULT, 0, false, false)       /* the world's fault was raised */                             \
     X(EXITED, 1, false, false)      /* which of the watched processes */                           \
@@ -37,11 +37,11 @@ enum { ZC_PROTOCOL_VERSION = 1, ZC_MAX_ARGUMENTS = 10, ZC_MAX_MESSAGE = 32 << 10
     X(ACQUIRE, 1, false, false)     /* unit */                                                     \
     X(RELEASE, 1, false, false)     /* unit */                                                     \
     X(PASS_OVER, 0, false, false)   /* the micro-batch has ended */                                \
-    X(GATHERED, 2, false, false)    /* unit, ticket */                                             \
-    X(GRANT, 3, false, false)       /* engine, unit, memory or 0 to take it back */                \
+    X(GATHERED, 3, false, false)    /* unit, ticket, mark */                                       \
+    X(GRANT, 4, false, false)       /* engine, unit, memory or 0 to take it back, mark */          \
     X(PUBLISH, 1, false, false)     /* which weights changed */                                    \
     X(BUCKET, 4, false, false)      /* bucket, memory, whether the window ends, priority */        \
-    X(CREDIT, 3, false, false)      /* engine, bucket, memory */                                   \
+    X(CREDIT, 4, false, false)      /* engine, bucket, memory, mark */                             \
     X(SETTLE, 4, false, false)      /* task, signature, cargo, next bucket */                      \
     X(ACCESS, 2, false, false)      /* signature, request */                                       \
     X(GRADS_READY, 1, false, false) /* ledger */                                                   \

@@ -18,6 +18,7 @@ typedef struct optimizer {
     uint64_t *tensor_updates;
     zc_update_span *spans;
     size_t span_count;
+    zc_exact_sum *trust; /* LAMB's squares, in host memory */
 } optimizer;
 
 static uint32_t own_address(const optimizer *self) {
@@ -53,8 +54,8 @@ static void begin(const optimizer *self, zc_ledger *ledger) {
 static void *span_in(const zc_rig *rig, const zc_bucket *bucket, zc_shard shard, zc_slice slice) {
     if (!shard.data)
         return NULL;
-    return zc_element(zc_plan_updates_all(rig->plan) ? zc_rig_whole(rig, bucket, shard) : shard.data,
-                      shard.dtype, slice.at);
+    return zc_element(zc_plan_updates_all(rig->plan) ? zc_rig_whole(rig, bucket, shard) : shard.data, shard.dtype,
+                      slice.at);
 }
 
 static zc_exact_sum *trust_squares(const zc_rig *rig, int tensor) {
@@ -74,8 +75,7 @@ static void add_span(optimizer *self, int tensor, const zc_rule_inputs *inputs, 
         .grad = span_in(rig, bucket, zc_rig_sums(rig, bucket), slice),
         .state = {span_in(rig, bucket, zc_rig_state(rig, bucket, 0), slice),
                   span_in(rig, bucket, zc_rig_state(rig, bucket, 1), slice)},
-        .weights =
-            rig->arenas[ZC_ARENA_MASTERS] ? span_in(rig, bucket, zc_rig_weights(rig, bucket), slice) : NULL,
+        .weights = rig->arenas[ZC_ARENA_MASTERS] ? span_in(rig, bucket, zc_rig_weights(rig, bucket), slice) : NULL,
         .count = slice.padded,
         .rule = rule,
         .squares = zc_plan_lamb_squares(plan) ? trust_squares(rig, tensor) : NULL,
@@ -89,8 +89,7 @@ static void add_span(optimizer *self, int tensor, const zc_rule_inputs *inputs, 
 static void list_spans(optimizer *self, const zc_ledger *ledger, double grad_scale) {
     const zc_model *model = self->rig->plan->model;
     const zc_settings *settings = self->rig->plan->settings;
-    zc_rule_inputs inputs = {
-        .betas = {settings->optimizer.betas.values[0], settings->optimizer.betas.values[1]}};
+    zc_rule_inputs inputs = {.betas = {settings->optimizer.betas.values[0], settings->optimizer.betas.values[1]}};
     zc_schedule_betas(&settings->scheduler, self->updates, inputs.betas);
     zc_rule rule = {0};
     self->span_count = 0;
@@ -125,10 +124,11 @@ static void run_update(const optimizer *self, zc_rule_kind kind) {
 
 static void apply_trust_ratios(const optimizer *self) {
     const zc_rig *rig = self->rig;
-    for (zc_update_span *span = self->spans; span < self->spans + self->span_count; span++)
-        span->rule.step *=
-            (float)zc_trust_ratio(&rig->plan->settings->optimizer, zc_exact_value(&span->squares[0]),
-                                  zc_exact_value(&span->squares[1]));
+    for (zc_update_span *span = self->spans; span < self->spans + self->span_count; span++) {
+        const zc_exact_sum *squares = self->trust + (span->squares - trust_squares(rig, 0));
+        span->rule.step *= (float)zc_trust_ratio(&rig->plan->settings->optimizer, zc_exact_value(&squares[0]),
+                                                 zc_exact_value(&squares[1]));
+    }
     run_update(self, ZC_RULE_LAMB_APPLY);
     rig->device->zero(rig->device, rig->stream, trust_squares(rig, 0),
                       zc_plan_lamb_squares(rig->plan) * sizeof(zc_exact_sum));
@@ -138,8 +138,7 @@ static void apply_trust_ratios(const optimizer *self) {
 static void update(optimizer *self, zc_ledger *ledger, double loss_scale) {
     const zc_rig *rig = self->rig;
     const zc_settings *settings = rig->plan->settings;
-    double excess =
-        settings->clipping > 0 ? (ledger->report.grad_norm + CLIPPING_EPS) / settings->clipping : 1;
+    double excess = settings->clipping > 0 ? (ledger->report.grad_norm + CLIPPING_EPS) / settings->clipping : 1;
     list_spans(self, ledger, 1 / (loss_scale * fmax(1, excess)));
     self->updates++;
     if (settings->scheduler.kind != ZC_SCHED_NONE)
@@ -149,9 +148,10 @@ static void update(optimizer *self, zc_ledger *ledger, double loss_scale) {
         publish(self, ZC_CHANGED_TRAINABLE);
         return;
     }
+    size_t words = zc_plan_lamb_squares(rig->plan) * ZC_EXACT_WORDS;
     if (!zc_plan_updates_all(rig->plan))
-        zc_rig_all_reduce(rig, trust_squares(rig, 0), zc_plan_lamb_squares(rig->plan) * ZC_EXACT_WORDS,
-                          ZC_I64, ZC_SUM);
+        zc_rig_all_reduce(rig, trust_squares(rig, 0), words, ZC_I64, ZC_SUM);
+    rig->device->convert(rig->device, rig->stream, self->trust, ZC_I64, trust_squares(rig, 0), ZC_I64, words);
     zc_send_when_done(&self->actor, rig->stream, ZC_MESSAGE(MEASURED, own_address(self), 0));
 }
 
@@ -176,9 +176,8 @@ static void judge(optimizer *self, zc_ledger *ledger) {
 static void serve(const optimizer *self, const zc_access *access) {
     const zc_rig *rig = self->rig;
     const zc_bucket *bucket = zc_rig_bucket_of(rig, access->tensor);
-    zc_shard shard = access->part == ZC_WEIGHTS
-                         ? zc_rig_masters(rig, bucket)
-                         : zc_rig_state(rig, bucket, (int)access->part - ZC_FIRST_MOMENT);
+    zc_shard shard = access->part == ZC_WEIGHTS ? zc_rig_masters(rig, bucket)
+                                                : zc_rig_state(rig, bucket, (int)access->part - ZC_FIRST_MOMENT);
     if (!access->writes) {
         zc_rig_read(rig, access->tensor, shard, access->values);
         zc_send_when_done(&self->actor, rig->stream, ZC_MESSAGE(DONE, ZC_TO_HOST, 0));
@@ -224,6 +223,7 @@ static void destroy(zc_actor *actor) {
     optimizer *self = (optimizer *)actor;
     free(self->tensor_updates);
     free(self->spans);
+    free(self->trust);
     free(self);
 }
 
@@ -237,7 +237,8 @@ zc_status zc_optimizer_new(zc_rig *rig, zc_actor **actor) {
                         .scaler = zc_scaler_start(rig->plan->settings),
                         .updates = (uint64_t)(rig->plan->settings->scheduler.last_iteration + 1),
                         .tensor_updates = calloc(tensors, sizeof(uint64_t)),
-                        .spans = calloc(tensors, sizeof(zc_update_span))};
+                        .spans = calloc(tensors, sizeof(zc_update_span)),
+                        .trust = calloc(zc_plan_lamb_squares(rig->plan) + 1, sizeof(zc_exact_sum))};
     *actor = &self->actor;
-    return self->tensor_updates && self->spans ? ZC_OK : ZC_NO_MEMORY();
+    return self->tensor_updates && self->spans && self->trust ? ZC_OK : ZC_NO_MEMORY();
 }

@@ -25,8 +25,7 @@ static double correction(const zc_optimizer_settings *optimizer, const zc_rule_i
 
 zc_rule zc_rule_for(const zc_optimizer_settings *optimizer, const zc_rule_inputs *inputs) {
     zc_optimizer_kind kind = optimizer->kind;
-    bool decoupled =
-        kind == ZC_OPT_ADAMW || kind == ZC_OPT_LION || (kind == ZC_OPT_ADAM && optimizer->adam_w_mode);
+    bool decoupled = kind == ZC_OPT_ADAMW || kind == ZC_OPT_LION || (kind == ZC_OPT_ADAM && optimizer->adam_w_mode);
     zc_rule rule = {.l2 = decoupled ? 0 : (float)inputs->weight_decay,
                     .keep = decoupled ? (float)(1 - inputs->lr * inputs->weight_decay) : 1,
                     .step = (float)inputs->lr,
@@ -40,8 +39,7 @@ zc_rule zc_rule_for(const zc_optimizer_settings *optimizer, const zc_rule_inputs
         rule.step = (float)(inputs->lr / correction(optimizer, inputs, 0));
         rule.root_scale = (float)(1 / sqrt(correction(optimizer, inputs, 1)));
     } else if (kind == ZC_OPT_LAMB) {
-        rule.step =
-            (float)(inputs->lr * sqrt(correction(optimizer, inputs, 1)) / correction(optimizer, inputs, 0));
+        rule.step = (float)(inputs->lr * sqrt(correction(optimizer, inputs, 1)) / correction(optimizer, inputs, 0));
         rule.inner_eps = optimizer->eps_inside_sqrt ? rule.eps : 0;
         rule.eps -= rule.inner_eps;
     } else if (kind == ZC_OPT_ADAGRAD) {
@@ -56,8 +54,7 @@ zc_rule zc_rule_for(const zc_optimizer_settings *optimizer, const zc_rule_inputs
     return rule;
 }
 
-double zc_trust_ratio(const zc_optimizer_settings *optimizer, double weight_squares,
-                      double direction_squares) {
+double zc_trust_ratio(const zc_optimizer_settings *optimizer, double weight_squares, double direction_squares) {
     if (weight_squares == 0 || direction_squares == 0)
         return 1;
     return fmin(optimizer->max_coeff, fmax(optimizer->min_coeff, sqrt(weight_squares / direction_squares)));

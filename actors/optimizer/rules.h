@@ -13,5 +13,4 @@ typedef struct zc_rule_inputs {
 zc_rule_kind zc_rule_kind_for(const zc_optimizer_settings *optimizer);
 zc_rule zc_rule_for(const zc_optimizer_settings *optimizer, const zc_rule_inputs *inputs);
 /* LAMB's factor on a tensor's step, from the squares of its weights and of its direction. */
-double zc_trust_ratio(const zc_optimizer_settings *optimizer, double weight_squares,
-                      double direction_squares);
+double zc_trust_ratio(const zc_optimizer_settings *optimizer, double weight_squares, double direction_squares);

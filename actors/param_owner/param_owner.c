@@ -39,9 +39,9 @@ static size_t unit_bytes(const param_owner *self, int unit) {
     return unit_elements(self, unit) * zc_dtype_size(self->rig->plan->settings->dtype);
 }
 
-static void grant(const param_owner *self, int unit) {
+static void grant(const param_owner *self, int unit, zc_mark gathered) {
     zc_send(&self->actor, ZC_MESSAGE(GRANT, ZC_TO_HOST, (uint64_t)self->rig->engine, (uint64_t)unit,
-                                     zc_pointer_arg(self->units[unit].memory)));
+                                     zc_pointer_arg(self->units[unit].memory), gathered));
 }
 
 static bool place_in_pool(param_owner *self, int unit) {
@@ -79,7 +79,7 @@ static bool evict_one(param_owner *self) {
     for (int unit = self->first_pooled; unit != NONE; unit = self->units[unit].next) {
         if (!self->units[unit].held) {
             drop(self, unit);
-            grant(self, unit);
+            grant(self, unit, 0);
             return true;
         }
     }
@@ -87,8 +87,7 @@ static bool evict_one(param_owner *self) {
 }
 
 static void ask_for_gather(const param_owner *self, int unit) {
-    zc_propose(&self->actor,
-               zc_proposal(ZC_TASK_GATHER, unit, own_address(self), 0, 0, self->units[unit].ticket));
+    zc_propose(&self->actor, zc_proposal(ZC_TASK_GATHER, unit, own_address(self), 0, 0, self->units[unit].ticket));
 }
 
 static void prefetch(param_owner *self) {
@@ -115,9 +114,8 @@ static void make_present(param_owner *self, int unit) {
         if (evict_one(self))
             continue;
         if (rig->device->reserve(rig->device, unit_bytes(self, unit), &state->memory) != ZC_OK) {
-            zc_fault_raise(rig->fault, ZC_ERR_MEMORY,
-                           "rank %d has no %s for one more unit; hold fewer at a time", rig->comm->rank,
-                           zc_bytes_label(unit_bytes(self, unit)).text);
+            zc_fault_raise(rig->fault, ZC_ERR_MEMORY, "rank %d has no %s for one more unit; hold fewer at a time",
+                           rig->comm->rank, zc_bytes_label(unit_bytes(self, unit)).text);
             return;
         }
         state->outside_pool = true;
@@ -137,12 +135,11 @@ static void acquire(param_owner *self, int unit) {
 static void release(param_owner *self, int unit) {
     const zc_plan *plan = self->rig->plan;
     size_t room = plan->pool_holds_all ? SIZE_MAX : plan->pool_elements - unit_elements(self, unit) + 1;
-    bool keeps =
-        !plan->settings->reshard_after_forward ||
-        zc_trace_returns_within(&self->trace, unit, zc_min((size_t)plan->settings->reuse_limit, room));
+    bool keeps = !plan->settings->reshard_after_forward ||
+                 zc_trace_returns_within(&self->trace, unit, zc_min((size_t)plan->settings->reuse_limit, room));
     self->units[unit].held = false;
     if (keeps && !self->units[unit].outside_pool)
-        grant(self, unit);
+        grant(self, unit, 0);
     else
         drop(self, unit);
     prefetch(self);
@@ -165,8 +162,9 @@ static void gather(const param_owner *self, int unit, bool wanted) {
     }
     rig->gathers++;
     if (wanted)
-        zc_send_when_done(&self->actor, rig->stream,
-                          ZC_MESSAGE(GATHERED, own_address(self), (uint64_t)unit, self->units[unit].ticket));
+        zc_send_when_passed(
+            &self->actor, rig->stream,
+            ZC_MESSAGE(GATHERED, own_address(self), (uint64_t)unit, self->units[unit].ticket, zc_rig_mark(rig)));
 }
 
 /* Ends a meeting in which owners changed their shards. */
@@ -175,8 +173,7 @@ static void publish(param_owner *self, zc_change change) {
     const zc_plan *plan = rig->plan;
     while (evict_one(self)) {
     }
-    bool copies_are_stale =
-        change == ZC_CHANGED_ALL || (change == ZC_CHANGED_TRAINABLE && !zc_plan_updates_all(plan));
+    bool copies_are_stale = change == ZC_CHANGED_ALL || (change == ZC_CHANGED_TRAINABLE && !zc_plan_updates_all(plan));
     for (int i = 0; copies_are_stale && i < plan->bucket_count; i++) {
         const zc_bucket *bucket = &plan->buckets[i];
         if (bucket->original == i && (bucket->trainable || change == ZC_CHANGED_ALL))
@@ -184,7 +181,10 @@ static void publish(param_owner *self, zc_change change) {
     }
     if (plan->arenas[ZC_ARENA_RESIDENT].sharing == ZC_COMMON)
         zc_rig_run(rig, (zc_collective){.kind = ZC_BARRIER});
-    zc_send_when_done(&self->actor, rig->stream, ZC_MESSAGE(DONE, ZC_TO_HOST, 0));
+    if (change == ZC_CHANGED_TRAINABLE)
+        zc_send_when_passed(&self->actor, rig->stream, ZC_MESSAGE(DONE, ZC_TO_HOST, zc_rig_mark(rig)));
+    else
+        zc_send_when_done(&self->actor, rig->stream, ZC_MESSAGE(DONE, ZC_TO_HOST, 0));
 }
 
 static bool handle(zc_actor *actor, const zc_message *message) {
@@ -205,7 +205,7 @@ static bool handle(zc_actor *actor, const zc_message *message) {
         return true;
     case ZC_MSG_GATHERED:
         if (arg[1] == self->units[arg[0]].ticket)
-            grant(self, (int)arg[0]);
+            grant(self, (int)arg[0], arg[2]);
         return true;
     case ZC_MSG_PUBLISH:
         publish(self, (zc_change)arg[0]);

@@ -19,22 +19,20 @@ static zc_status find_endpoint(const zc_world_options *place, char endpoint[ENDP
     struct addrinfo *found;
     int error = getaddrinfo(place->address, NULL, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &found);
     if (error)
-        return ZC_FAIL(ZC_ERR_INPUT, "cannot resolve rank 0's address \"%s\": %s", place->address,
-                       gai_strerror(error));
+        return ZC_FAIL(ZC_ERR_INPUT, "cannot resolve rank 0's address \"%s\": %s", place->address, gai_strerror(error));
     const struct addrinfo *chosen = found;
     while (chosen->ai_family != AF_INET && chosen->ai_next)
         chosen = chosen->ai_next;
     char host[NI_MAXHOST] = "";
     getnameinfo(chosen->ai_addr, chosen->ai_addrlen, host, sizeof host, NULL, 0, NI_NUMERICHOST);
-    snprintf(endpoint, ENDPOINT_MAX, chosen->ai_family == AF_INET ? "tcp://%s:%d" : "tcp://[%s]:%d", host,
-             place->port);
+    snprintf(endpoint, ENDPOINT_MAX, chosen->ai_family == AF_INET ? "tcp://%s:%d" : "tcp://[%s]:%d", host, place->port);
     freeaddrinfo(found);
     return ZC_OK;
 }
 
 /* ZC_ERR_TIMEOUT comes back without a sentence, since only the caller knows who is missing. */
-static zc_status next_message(const zc_rendezvous *meeting, zc_channel *channel, double deadline,
-                              zc_sender *sender, zc_message *message) {
+static zc_status next_message(const zc_rendezvous *meeting, zc_channel *channel, double deadline, zc_sender *sender,
+                              zc_message *message) {
     while (!zc_channel_receive(channel, sender, message)) {
         if (zc_now() > deadline)
             return ZC_ERR_TIMEOUT;
@@ -50,17 +48,19 @@ static zc_status admit(zc_rendezvous *meeting, const zc_message *hello) {
     if (ranks != (uint64_t)meeting->place->world_size || rank >= ranks)
         return ZC_FAIL(ZC_ERR_INPUT, "rank %llu has a world size of %llu, but rank 0 has %d", rank, ranks,
                        meeting->place->world_size);
-    if (meeting->pids[rank])
+    if (meeting->roll.pids[rank])
         return ZC_FAIL(ZC_ERR_INPUT, "processes %lld and %lld both claim rank %llu",
-                       (long long)meeting->pids[rank], (long long)hello->arg[2], rank);
-    meeting->pids[rank] = (int64_t)hello->arg[2];
+                       (long long)meeting->roll.pids[rank], (long long)hello->arg[2], rank);
+    if (hello->arg[3] != meeting->has_gpu)
+        return ZC_FAIL(ZC_ERR_INPUT, "of ranks 0 and %llu, one runs on a GPU and the other on the CPU", rank);
+    meeting->roll.pids[rank] = (int64_t)hello->arg[2];
     return ZC_OK;
 }
 
 static zc_status name_the_missing(const zc_rendezvous *meeting, const char *endpoint) {
     zc_text missing = {0};
     for (int rank = 1; rank < meeting->place->world_size; rank++)
-        if (!meeting->pids[rank])
+        if (!meeting->roll.pids[rank])
             zc_text_printf(&missing, "%s%d", missing.length ? ", " : "", rank);
     zc_set_error("after %g s, these of the %d ranks have not joined at %s: %s", meeting->place->op_timeout_s,
                  meeting->place->world_size, endpoint, zc_text_string(&missing));
@@ -68,8 +68,7 @@ static zc_status name_the_missing(const zc_rendezvous *meeting, const char *endp
     return ZC_ERR_TIMEOUT;
 }
 
-static zc_status welcome_all(zc_rendezvous *meeting, zc_network *network, zc_channel *channel,
-                             const char *endpoint) {
+static zc_status welcome_all(zc_rendezvous *meeting, zc_network *network, zc_channel *channel, const char *endpoint) {
     int ranks = meeting->place->world_size, guests = 0;
     zc_sender *senders = calloc((size_t)ranks, sizeof *senders);
     if (!senders)
@@ -89,12 +88,10 @@ static zc_status welcome_all(zc_rendezvous *meeting, zc_network *network, zc_cha
         }
     }
     uint64_t key = zc_random();
-    const zc_region_ticket *board = &meeting->board;
-    zc_message reply = *ZC_MESSAGE(WELCOME, ZC_TO_SUPERVISOR, key, meeting->job_name, (uint64_t)board->pid,
-                                   (uint64_t)board->fd, (uint64_t)board->inode);
+    zc_message reply = *ZC_MESSAGE(WELCOME, ZC_TO_SUPERVISOR, key, meeting->job_name);
     reply.type = status == ZC_OK ? ZC_MSG_WELCOME : ZC_MSG_REFUSED;
-    reply.bytes = status == ZC_OK ? (const char *)meeting->pids : zc_last_error();
-    reply.size = status == ZC_OK ? (size_t)ranks * sizeof meeting->pids[0] : strlen(zc_last_error());
+    reply.bytes = status == ZC_OK ? (const char *)&meeting->roll : zc_last_error();
+    reply.size = status == ZC_OK ? sizeof meeting->roll : strlen(zc_last_error());
     for (int i = 0; i < guests; i++)
         zc_channel_send(channel, &senders[i], &reply);
     free(senders);
@@ -102,12 +99,11 @@ static zc_status welcome_all(zc_rendezvous *meeting, zc_network *network, zc_cha
     return status;
 }
 
-static zc_status ask_to_join(zc_rendezvous *meeting, zc_network *network, zc_channel *channel,
-                             const char *endpoint) {
+static zc_status ask_to_join(zc_rendezvous *meeting, zc_network *network, zc_channel *channel, const char *endpoint) {
     const zc_world_options *place = meeting->place;
     zc_channel_send(channel, NULL,
                     ZC_MESSAGE(HELLO, ZC_TO_SUPERVISOR, (uint64_t)place->rank, (uint64_t)place->world_size,
-                               (uint64_t)getpid()));
+                               (uint64_t)getpid(), meeting->has_gpu));
     for (double deadline = zc_now() + place->op_timeout_s;; network->dropped++) {
         zc_message reply;
         zc_status status = next_message(meeting, channel, deadline, NULL, &reply);
@@ -117,13 +113,10 @@ static zc_status ask_to_join(zc_rendezvous *meeting, zc_network *network, zc_cha
         ZC_TRY(status);
         if (reply.type == ZC_MSG_REFUSED)
             return ZC_FAIL(ZC_ERR_PEER, "rank 0 refused the job: %.*s", (int)reply.size, reply.bytes);
-        if (reply.type == ZC_MSG_WELCOME &&
-            reply.size == (size_t)place->world_size * sizeof meeting->pids[0]) {
+        if (reply.type == ZC_MSG_WELCOME && reply.size == sizeof meeting->roll) {
             network->key = reply.arg[0];
             meeting->job_name = reply.arg[1];
-            meeting->board =
-                (zc_region_ticket){(int64_t)reply.arg[2], (int64_t)reply.arg[3], (int64_t)reply.arg[4]};
-            memcpy(meeting->pids, reply.bytes, reply.size);
+            memcpy(&meeting->roll, reply.bytes, reply.size);
             return ZC_OK;
         }
     }
@@ -141,7 +134,7 @@ static zc_status listen_at(zc_network *network, const char *endpoint, zc_channel
 
 zc_status zc_rendezvous_run(zc_rendezvous *meeting, zc_network *network) {
     bool leads = meeting->place->rank == 0;
-    meeting->pids[meeting->place->rank] = getpid();
+    meeting->roll.pids[meeting->place->rank] = getpid();
     meeting->job_name = zc_random();
     if (meeting->place->world_size == 1)
         return ZC_OK;

@@ -2,14 +2,19 @@
 #pragma once
 
 #include "transport/channel.h"
-#include "transport/shm/shm.h"
+#include "transport/comm.h"
+
+enum { ZC_MAX_RANKS = 256 };
 
 typedef struct zc_rendezvous {
     const zc_world_options *place; /* with nothing left at its default */
     int launcher;                  /* a descriptor that becomes readable when it ends, or -1 */
-    zc_region_ticket board;        /* given by rank 0, and learnt by the others */
+    bool has_gpu;
     uint64_t job_name;
-    int64_t pids[ZC_SHM_MAX_RANKS];
+    struct {
+        zc_ticket ticket; /* given by rank 0, and learnt by the others */
+        int64_t pids[ZC_MAX_RANKS];
+    } roll;
 } zc_rendezvous;
 
 /* Ranks must arrive with one `network->key`, and leave with a new and secret one. */

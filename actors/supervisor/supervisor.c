@@ -76,12 +76,10 @@ static void start(supervisor *self) {
 
 static void mourn(const supervisor *self, uint64_t which) {
     if (which == LAUNCHER)
-        zc_fault_raise(self->options.fault, ZC_ERR_PEER, "the launcher of rank %d has ended",
-                       self->options.rank);
+        zc_fault_raise(self->options.fault, ZC_ERR_PEER, "the launcher of rank %d has ended", self->options.rank);
     else if (!self->neighbours[which].left)
-        zc_fault_raise(self->options.fault, ZC_ERR_PEER,
-                       "rank %d (process %lld) ended without leaving the job", self->neighbours[which].rank,
-                       (long long)self->neighbours[which].pid);
+        zc_fault_raise(self->options.fault, ZC_ERR_PEER, "rank %d (process %lld) ended without leaving the job",
+                       self->neighbours[which].rank, (long long)self->neighbours[which].pid);
 }
 
 static bool hear_from(supervisor *self, const zc_message *message) {
@@ -103,19 +101,16 @@ static void inquire(supervisor *self, uint64_t ballots, const zc_message *messag
     self->inquiry_sent = true;
     snprintf(self->overdue, sizeof self->overdue, "%.*s", (int)message->size, message->bytes);
     if (*self->options.ballots < ballots)
-        zc_fault_raise(self->options.fault, ZC_ERR_TIMEOUT,
-                       "%s: rank %d is alive, but has made no matching call", self->overdue,
-                       self->options.rank);
+        zc_fault_raise(self->options.fault, ZC_ERR_TIMEOUT, "%s: rank %d is alive, but has made no matching call",
+                       self->overdue, self->options.rank);
     tell_neighbours(self, ZC_MESSAGE(INQUIRY, ZC_TO_SUPERVISOR, ballots), self->overdue);
-    self->actor.post->after(self->actor.post, self->links ? INQUIRY_S : 0,
-                            ZC_MESSAGE(UNANSWERED, ZC_TO_SUPERVISOR, 0));
+    self->actor.post->after(self->actor.post, self->links ? INQUIRY_S : 0, ZC_MESSAGE(UNANSWERED, ZC_TO_SUPERVISOR, 0));
 }
 
 static bool accept_verdict(const supervisor *self, const zc_message *message) {
     if (message->arg[0] == ZC_OK || message->arg[0] > ZC_ERR_NUMERIC)
         return false;
-    zc_fault_raise(self->options.fault, (zc_status)message->arg[0], "%.*s", (int)message->size,
-                   message->bytes);
+    zc_fault_raise(self->options.fault, (zc_status)message->arg[0], "%.*s", (int)message->size, message->bytes);
     return true;
 }
 
@@ -148,8 +143,7 @@ static bool handle(zc_actor *actor, const zc_message *message) {
         inquire(self, message->type == ZC_MSG_INQUIRY ? message->arg[0] : *self->options.ballots, message);
         return true;
     case ZC_MSG_UNANSWERED:
-        zc_fault_raise(self->options.fault, ZC_ERR_TIMEOUT, "%s, although no rank is behind it",
-                       self->overdue);
+        zc_fault_raise(self->options.fault, ZC_ERR_TIMEOUT, "%s, although no rank is behind it", self->overdue);
         return true;
     case ZC_MSG_VERDICT:
         return accept_verdict(self, message);
@@ -178,13 +172,12 @@ zc_status zc_supervisor_new(const zc_supervisor_options *options, zc_actor **act
     supervisor *self = malloc(sizeof *self);
     if (!self)
         return ZC_NO_MEMORY();
-    *self = (supervisor){.actor = {.handle = handle, .destroy = destroy},
-                         .options = *options,
-                         .links = zc_link_count(options->ranks)};
+    *self = (supervisor){
+        .actor = {.handle = handle, .destroy = destroy}, .options = *options, .links = zc_link_count(options->ranks)};
     for (int link = 0; link < self->links; link++) {
         int rank = (options->rank + options->ranks - (1 << link)) % options->ranks;
-        self->neighbours[link] = (neighbour){
-            .rank = rank, .pid = options->pids[rank], .watch = zc_process_watch(options->pids[rank])};
+        self->neighbours[link] =
+            (neighbour){.rank = rank, .pid = options->pids[rank], .watch = zc_process_watch(options->pids[rank])};
     }
     *actor = &self->actor;
     return ZC_OK;

@@ -31,9 +31,8 @@ static zc_status make_report(request *r) {
     /* The host's function is not at hand, and the units that it would join are the nearest thing. */
     if (r->resolved->settings.unit_rule == ZC_UNITS_CUSTOM)
         r->resolved->settings.unit_rule = ZC_UNITS_HOST;
-    r->forecast =
-        (zc_forecast){r->resolved, &r->sized,
-                      .limit = r->memory ? (uint64_t)limit : (uint64_t)r->resolved->settings.memory_limit};
+    r->forecast = (zc_forecast){r->resolved, &r->sized,
+                                .limit = r->memory ? (uint64_t)limit : (uint64_t)r->resolved->settings.memory_limit};
     ZC_TRY(zc_forecast_make(&r->forecast));
     (r->json ? zc_forecast_append_json : zc_forecast_append_text)(&r->forecast, &r->report);
     return r->report.failed ? ZC_NO_MEMORY() : ZC_OK;
@@ -41,17 +40,15 @@ static zc_status make_report(request *r) {
 
 int zc_command_plan(int argc, char **argv) {
     request r = {.model = "tiny", .ranks = 1, .steps = ZC_DEFAULT_STEPS};
-    zc_flag flags[] = {ZC_CONFIG_FLAGS(r.config_flags),
-                       {"--model", "MODEL",
-                        "one of train's, a count such as 70B, or a folder with a config.json (tiny)",
-                        .text = &r.model},
-                       {"--ranks", "N", "of the job (1)", .number = &r.ranks, 1, MOST_RANKS},
-                       {"--steps", "N", "of the run, for a schedule that says \"auto\" (200)",
-                        .number = &r.steps, 1, INT32_MAX},
-                       {"--memory", "SIZE", "says whether a rank fits in this, such as 80GiB, and what would",
-                        .text = &r.memory},
-                       {"--json", "", "prints JSON", .present = &r.json},
-                       {NULL}};
+    zc_flag flags[] = {
+        ZC_CONFIG_FLAGS(r.config_flags),
+        {"--model", "MODEL", "one of train's, a count such as 70B, or a folder with a config.json (tiny)",
+         .text = &r.model},
+        {"--ranks", "N", "of the job (1)", .number = &r.ranks, 1, MOST_RANKS},
+        {"--steps", "N", "of the run, for a schedule that says \"auto\" (200)", .number = &r.steps, 1, INT32_MAX},
+        {"--memory", "SIZE", "says whether a rank fits in this, such as 80GiB, and what would", .text = &r.memory},
+        {"--json", "", "prints JSON", .present = &r.json},
+        {NULL}};
     int parsed = zc_flags_parse(argc, argv, "zerocast plan [OPTION]...", flags, false);
     if (parsed < 0)
         return zc_flags_exit_status(parsed);

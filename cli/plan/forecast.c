@@ -18,12 +18,11 @@ static zc_status estimate(zc_forecast *forecast, const zc_settings *settings, in
     const zc_sized_model *sized = forecast->sized;
     forecast->one_node = sized->built_in && ranks <= ZC_MAX_LOCAL_RANKS;
     zc_plan *plan;
-    ZC_TRY(
-        zc_plan_new(settings, sized->model, ranks / (int)settings->pipe_stages, forecast->one_node, &plan));
+    ZC_TRY(zc_plan_new(settings, sized->model, ranks / (int)settings->pipe_stages, forecast->one_node, &plan));
     forecast->footprint = zc_plan_footprint(plan);
     forecast->traffic = zc_plan_traffic(plan);
     zc_plan_destroy(&plan);
-    forecast->activations = sized->built_in ? zc_gpt2_bytes(&sized->shape, (size_t)settings->micro_batch) : 0;
+    forecast->activations = sized->built_in ? zc_gpt2_bytes_on_cpu(&sized->shape, (size_t)settings->micro_batch) : 0;
     forecast->need = forecast->activations + forecast->footprint.by_tier[ZC_TIER_DEVICE] +
                      (forecast->one_node ? forecast->footprint.by_tier[ZC_TIER_HOST] : 0);
     return ZC_OK;
@@ -31,8 +30,7 @@ static zc_status estimate(zc_forecast *forecast, const zc_settings *settings, in
 
 static void append_offload(zc_text *out, const char *section, zc_tier was, zc_tier tier) {
     if (tier != was)
-        zc_text_printf(out, " --set zero_optimization.%s.device=%s", section,
-                       tier == ZC_TIER_HOST ? "cpu" : "nvme");
+        zc_text_printf(out, " --set zero_optimization.%s.device=%s", section, tier == ZC_TIER_HOST ? "cpu" : "nvme");
     if (tier != was && tier == ZC_TIER_DISK)
         zc_text_printf(out, " --set zero_optimization.%s.nvme_path=FOLDER", section);
 }
@@ -51,8 +49,7 @@ static zc_status try_out(zc_forecast *forecast, const zc_settings *settings, int
     if (settings->zero_stage != given->zero_stage)
         zc_text_printf(out, " --set zero_optimization.stage=%d", (int)settings->zero_stage);
     if (settings->micro_batch != given->micro_batch)
-        zc_text_printf(out,
-                       " --set train_micro_batch_size_per_gpu=%lld --set gradient_accumulation_steps=%lld",
+        zc_text_printf(out, " --set train_micro_batch_size_per_gpu=%lld --set gradient_accumulation_steps=%lld",
                        (long long)settings->micro_batch, (long long)settings->accumulation);
     append_offload(out, "offload_optimizer", given->offload_optimizer.tier, settings->offload_optimizer.tier);
     append_offload(out, "offload_param", given->offload_param.tier, settings->offload_param.tier);

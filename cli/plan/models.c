@@ -21,11 +21,8 @@ typedef struct transformer {
 static zc_status add(zc_model *model, int64_t rows, int64_t columns) {
     char name[32];
     snprintf(name, sizeof name, "%d", model->tensor_count);
-    zc_tensor_spec spec = {.size = sizeof spec,
-                           .name = name,
-                           .unit = model->unit_count - 1,
-                           .dims = 2,
-                           .shape = {rows, columns}};
+    zc_tensor_spec spec = {
+        .size = sizeof spec, .name = name, .unit = model->unit_count - 1, .dims = 2, .shape = {rows, columns}};
     return rows && columns ? zc_model_add_tensor(model, &spec, NULL) : ZC_OK;
 }
 
@@ -61,8 +58,7 @@ static zc_status add_transformer(zc_model *model, const transformer *t) {
         ZC_TRY(add_layer(model, t, layer));
     ZC_TRY(zc_model_add_unit(model, "head", NULL));
     ZC_TRY(add_linear(model, 1, t->width, t->biased));
-    return t->tied ? zc_model_tie(model, "head", model->unit_count - 1, 0, NULL)
-                   : add(model, t->vocabulary, t->width);
+    return t->tied ? zc_model_tie(model, "head", model->unit_count - 1, 0, NULL) : add(model, t->vocabulary, t->width);
 }
 
 /* Blocks of the usual proportions, and one more unit for what they leave over. */
@@ -73,10 +69,9 @@ static zc_status size_count(const char *name, zc_sized_model *sized) {
     const char *unit = *end ? strchr(units, toupper((unsigned char)*end)) : NULL;
     count = round(count * (unit ? pow(1000, (double)(unit - units + 1)) : 1));
     if (end[unit != NULL] || !(count >= 1 && count <= (double)ZC_MAX_ELEMENTS))
-        return ZC_FAIL(ZC_ERR_INPUT, "--model \"%.80s\" is no count such as 350M or 70B, from 1 to %llu",
-                       name, ZC_MAX_ELEMENTS);
-    int64_t width =
-        WIDTH_PER_LAYER * (int64_t)fmax(1, round(cbrt(count * WIDTH_PER_LAYER / 12) / WIDTH_PER_LAYER));
+        return ZC_FAIL(ZC_ERR_INPUT, "--model \"%.80s\" is no count such as 350M or 70B, from 1 to %llu", name,
+                       ZC_MAX_ELEMENTS);
+    int64_t width = WIDTH_PER_LAYER * (int64_t)fmax(1, round(cbrt(count * WIDTH_PER_LAYER / 12) / WIDTH_PER_LAYER));
     transformer t = {.width = width, .inner = 4 * width, .queries = width, .keys = width};
     int64_t block = 12 * width * width + 2 * width;
     for (int64_t layer = 0; layer < (int64_t)count / block; layer++)
@@ -110,27 +105,23 @@ static bool is_one_of(const char *type, const char *names) {
 static zc_status size_config(const char *path, const zc_value *config, zc_sized_model *sized) {
     if (zc_value_find(zc_value_find(config, "text_config"), "hidden_size"))
         config = zc_value_find(config, "text_config");
-    const zc_value *named = zc_value_find(config, "model_type"),
-                   *tied = zc_value_find(config, "tie_word_embeddings");
+    const zc_value *named = zc_value_find(config, "model_type"), *tied = zc_value_find(config, "tie_word_embeddings");
     const char *type = named && named->text ? named->text : "";
-    transformer t = {
-        .layers = number_in(config, "num_hidden_layers n_layer n_layers num_layers", MOST_LAYERS, 0),
-        .width = number_in(config, "hidden_size n_embd d_model", LARGEST_EXTENT, 0),
-        .vocabulary = number_in(config, "vocab_size", LARGEST_EXTENT, 0),
-        .experts = number_in(config, "num_local_experts num_experts n_routed_experts", MOST_EXPERTS, 0),
-        .gated = zc_value_find(config, "rms_norm_eps") || is_one_of(type, "llama|mistral|mixtral|qwen2")};
+    transformer t = {.layers = number_in(config, "num_hidden_layers n_layer n_layers num_layers", MOST_LAYERS, 0),
+                     .width = number_in(config, "hidden_size n_embd d_model", LARGEST_EXTENT, 0),
+                     .vocabulary = number_in(config, "vocab_size", LARGEST_EXTENT, 0),
+                     .experts = number_in(config, "num_local_experts num_experts n_routed_experts", MOST_EXPERTS, 0),
+                     .gated = zc_value_find(config, "rms_norm_eps") || is_one_of(type, "llama|mistral|mixtral|qwen2")};
     if (!t.layers || !t.width || !t.vocabulary)
-        return ZC_FAIL(
-            ZC_ERR_INPUT,
-            "%s must give num_hidden_layers (up to %d), hidden_size and vocab_size (up to %d); or give "
-            "--model a parameter count",
-            path, MOST_LAYERS, LARGEST_EXTENT);
+        return ZC_FAIL(ZC_ERR_INPUT,
+                       "%s must give num_hidden_layers (up to %d), hidden_size and vocab_size (up to %d); or give "
+                       "--model a parameter count",
+                       path, MOST_LAYERS, LARGEST_EXTENT);
     int64_t heads = number_in(config, "num_attention_heads n_head", t.width, 1);
     int64_t head = number_in(config, "head_dim", LARGEST_EXTENT, t.width / heads);
     t.queries = heads * head;
     t.keys = number_in(config, "num_key_value_heads", heads, heads) * head;
-    t.inner = number_in(config, "moe_intermediate_size intermediate_size n_inner ffn_dim", LARGEST_EXTENT,
-                        4 * t.width);
+    t.inner = number_in(config, "moe_intermediate_size intermediate_size n_inner ffn_dim", LARGEST_EXTENT, 4 * t.width);
     t.biased = !t.gated;
     t.attention_biased = t.biased || is_one_of(type, "qwen2") || number_in(config, "attention_bias", 1, 0);
     t.tied = tied ? tied->number != 0 : !is_one_of(type, "llama|mistral|mixtral|qwen2|qwen3");
@@ -155,8 +146,7 @@ zc_status zc_size_model(const char *name, zc_sized_model *sized) {
     if (stat(name, &file) != 0) {
         if (isdigit((unsigned char)name[0]))
             return size_count(name, sized);
-        return ZC_FAIL(ZC_ERR_INPUT, "%s, or a count such as 70B, or a folder with a config.json",
-                       zc_last_error());
+        return ZC_FAIL(ZC_ERR_INPUT, "%s, or a count such as 70B, or a folder with a config.json", zc_last_error());
     }
     char path[PATH_MAX];
     snprintf(path, sizeof path, S_ISDIR(file.st_mode) ? "%s/config.json" : "%s", name);

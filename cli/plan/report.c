@@ -8,17 +8,16 @@ static const char *const tier_names[] = {"device", "host", "disk"};
 static const char *const dialect_names[] = {"DeepSpeed", "FairScale", "TrustformeRS"};
 
 static bool is_worth_showing(const zc_resolved *resolved, const zc_key *key) {
-    bool dormant = ((zc_key_is_under(key, "fp16") || zc_key_is_under(key, "zerocast.loss_scaler")) &&
-                    !resolved->settings.fp16) ||
-                   (strstr(key->path, "stage3_") && resolved->settings.zero_stage < 3);
-    return zc_resolved_has(resolved, key) && (resolved->entries[key - zc_keys].origin >= ZC_FROM_HOST ||
-                                              (key->fate == ZC_HONOURED && !dormant));
+    bool dormant =
+        ((zc_key_is_under(key, "fp16") || zc_key_is_under(key, "zerocast.loss_scaler")) && !resolved->settings.fp16) ||
+        (strstr(key->path, "stage3_") && resolved->settings.zero_stage < 3);
+    return zc_resolved_has(resolved, key) &&
+           (resolved->entries[key - zc_keys].origin >= ZC_FROM_HOST || (key->fate == ZC_HONOURED && !dormant));
 }
 
 static void append_config(const zc_resolved *resolved, zc_text *out) {
     enum { ORIGIN_COLUMN = 68 };
-    zc_text_printf(out, "Config, read as %s's; --json has the remaining defaults\n",
-                   dialect_names[resolved->dialect]);
+    zc_text_printf(out, "Config, read as %s's; --json has the remaining defaults\n", dialect_names[resolved->dialect]);
     for (const zc_key *key = zc_keys; key < zc_keys + zc_key_count; key++) {
         if (!is_worth_showing(resolved, key))
             continue;
@@ -54,13 +53,11 @@ void zc_forecast_append_text(const zc_forecast *forecast, zc_text *out) {
     append_row("total", footprint->by_tier, out);
     zc_text_printf(out, "Sharding saves it %s. ", zc_bytes_label(footprint->saved).text);
     if (sized->built_in)
-        zc_text_printf(out, "The trainer's activations add %s.\n",
-                       zc_bytes_label(forecast->activations).text);
+        zc_text_printf(out, "The trainer's activations add %s.\n", zc_bytes_label(forecast->activations).text);
     else
         zc_text_printf(out, "Activations are the host's, and come on top.\n");
     zc_text_printf(out, "Traffic a step: it receives %s of gradients and %s of parameters.\n",
-                   zc_bytes_label(forecast->traffic.gradients).text,
-                   zc_bytes_label(forecast->traffic.parameters).text);
+                   zc_bytes_label(forecast->traffic.gradients).text, zc_bytes_label(forecast->traffic.parameters).text);
     if (forecast->resolved->settings.pipe_stages > 1)
         zc_text_printf(out, "These are upper bounds: they give each pipeline stage the whole model.\n");
     if (forecast->limit)
@@ -88,8 +85,7 @@ static void append_origins(const zc_resolved *resolved, zc_text *out) {
 static void append_tiers(const char *name, const uint64_t *by_tier, zc_text *out) {
     zc_text_printf(out, "\n    \"%s\": ", name);
     for (int tier = 0; tier < ZC_TIER_COUNT; tier++)
-        zc_text_printf(out, "%s\"%s\": %llu", tier ? ", " : "{", tier_names[tier],
-                       (unsigned long long)by_tier[tier]);
+        zc_text_printf(out, "%s\"%s\": %llu", tier ? ", " : "{", tier_names[tier], (unsigned long long)by_tier[tier]);
     zc_text_printf(out, "},");
 }
 
@@ -98,10 +94,9 @@ void zc_forecast_append_json(const zc_forecast *forecast, zc_text *out) {
     zc_resolved_append_json(forecast->resolved, 2, out);
     zc_text_printf(out, ",\n  \"origins\": {");
     append_origins(forecast->resolved, out);
-    zc_text_printf(
-        out, "\n  },\n  \"dialect\": \"%s\",\n  \"ranks\": %d,\n  \"parameters\": %zu,\n  \"memory\": {",
-        dialect_names[forecast->resolved->dialect], forecast->resolved->job.ranks,
-        forecast->sized->model->elements);
+    zc_text_printf(out, "\n  },\n  \"dialect\": \"%s\",\n  \"ranks\": %d,\n  \"parameters\": %zu,\n  \"memory\": {",
+                   dialect_names[forecast->resolved->dialect], forecast->resolved->job.ranks,
+                   forecast->sized->model->elements);
     for (int kind = 0; kind < ZC_KIND_COUNT; kind++)
         append_tiers(kind_names[kind], forecast->footprint.bytes[kind], out);
     append_tiers("total", forecast->footprint.by_tier, out);
@@ -109,8 +104,7 @@ void zc_forecast_append_json(const zc_forecast *forecast, zc_text *out) {
     if (forecast->sized->built_in)
         zc_text_printf(out, ",\n    \"activations\": %llu", (unsigned long long)forecast->activations);
     zc_text_printf(out, "\n  },\n  \"traffic\": {\"gradients\": %llu, \"parameters\": %llu}",
-                   (unsigned long long)forecast->traffic.gradients,
-                   (unsigned long long)forecast->traffic.parameters);
+                   (unsigned long long)forecast->traffic.gradients, (unsigned long long)forecast->traffic.parameters);
     if (forecast->limit)
         zc_text_printf(out, ",\n  \"fits\": %s", forecast->need <= forecast->limit ? "true" : "false");
     if (forecast->advice.length) {

@@ -48,14 +48,13 @@ static fake_post posts[RANKS];
 
 static void plug_in(zc_actor *actor, int rank) {
     memset(&posts[rank], 0, sizeof posts[rank]);
-    posts[rank].post =
-        (zc_post){.send = send_local, .send_peer = send_peer, .after = after, .when_readable = never};
+    posts[rank].post = (zc_post){.send = send_local, .send_peer = send_peer, .after = after, .when_readable = never};
     actor->post = &posts[rank].post;
 }
 
 static zc_message proposal_of(int rank, int number) {
     uint64_t key = zc_mix((uint64_t)(rank % 3), (uint64_t)number);
-    zc_task task = number == PROPOSALS - 1 ? ZC_TASK_STEP : (zc_task)(key % 2);
+    zc_task task = number == PROPOSALS - 1 ? ZC_TASK_STEP : (zc_task)(ZC_TASK_GATHER + key % 2);
     return zc_proposal(task, task == ZC_TASK_STEP ? 0 : (int)(key >> 8 & 3), CLIENT, 0, 0, (uint64_t)number);
 }
 
@@ -110,7 +109,8 @@ TEST(the_sequencer_drops_votes_that_cannot_be) {
     zc_fault fault;
     zc_comm comm = {.size = 2};
     assert_ok(zc_fault_open(&fault));
-    assert_ok(zc_sequencer_new(&comm, NULL, &fault, &(_Atomic uint64_t){0}, &actor));
+    static _Atomic uint64_t ballots;
+    assert_ok(zc_sequencer_new(&comm, NULL, &fault, &ballots, &actor));
     plug_in(actor, 0);
     assert_false(actor->handle(actor, ZC_MESSAGE(VOTE, ZC_TO_SEQUENCER, 2, 0)));
     assert_false(actor->handle(actor, ZC_MESSAGE(VOTE, ZC_TO_SEQUENCER, 0, 1)));
@@ -132,8 +132,7 @@ static void start_watch(watch *w) {
     int64_t pid = getpid(), pids[] = {pid, pid, pid, pid};
     w->ballots = 0;
     assert_ok(zc_fault_open(&w->fault));
-    assert_ok(
-        zc_supervisor_new(&(zc_supervisor_options){0, 4, pids, -1, 10, &w->fault, &w->ballots}, &w->actor));
+    assert_ok(zc_supervisor_new(&(zc_supervisor_options){0, 4, pids, -1, 10, &w->fault, &w->ballots}, &w->actor));
     plug_in(w->actor, 0);
     w->actor->handle(w->actor, ZC_MESSAGE(START, ZC_TO_SUPERVISOR, 0));
 }
@@ -159,8 +158,7 @@ TEST(the_supervisor_names_a_silent_neighbour_and_spreads_the_verdict) {
     w.actor->handle(w.actor, ZC_MESSAGE(FAULT, ZC_TO_SUPERVISOR, 0));
     for (int link = 0; link < 2; link++) {
         const zc_message *last = &posts[0].links[link].messages[posts[0].links[link].count - 1];
-        assert_true(last->type == ZC_MSG_VERDICT && last->arg[0] == ZC_ERR_PEER &&
-                    last->bytes == w.fault.sentence);
+        assert_true(last->type == ZC_MSG_VERDICT && last->arg[0] == ZC_ERR_PEER && last->bytes == w.fault.sentence);
     }
     end_watch(&w);
 }
@@ -178,5 +176,4 @@ TEST(an_exit_is_a_fault_unless_a_goodbye_came) {
 }
 
 SUITE(T(timing_never_chooses_the_order_of_collectives), T(the_sequencer_drops_votes_that_cannot_be),
-      T(the_supervisor_names_a_silent_neighbour_and_spreads_the_verdict),
-      T(an_exit_is_a_fault_unless_a_goodbye_came))
+      T(the_supervisor_names_a_silent_neighbour_and_spreads_the_verdict), T(an_exit_is_a_fault_unless_a_goodbye_came))

@@ -18,25 +18,24 @@ static const char *const layouts[] = {"zero_optimization.stage: 0, bf16.enabled:
 
 static void one_step(const test_rank *me, zc_engine *engine, zc_step_report *report) {
     toy_backward(&plain, me, engine, 0, me->rank);
-    OK(zc_step(engine, report));
+    OK(zc_step(engine, report, NULL));
 }
 
 static float weight_at(zc_engine *engine, int tensor, size_t index) {
     zc_engine_info info = {.size = sizeof info};
     const void *weights;
     OK(zc_engine_describe(engine, &info));
-    OK(zc_acquire(engine, toy_tensors[tensor].unit));
+    OK(zc_acquire(engine, toy_tensors[tensor].unit, NULL));
     OK(zc_weights(engine, tensor, &weights));
     float weight = zc_load(weights, info.dtype, index);
-    OK(zc_release(engine, toy_tensors[tensor].unit));
+    OK(zc_release(engine, toy_tensors[tensor].unit, NULL));
     return weight;
 }
 
 static void describes(test_rank *me) {
     zc_world_info place = {.size = sizeof place};
     OK(zc_world_describe(me->world, &place));
-    EXPECT(place.rank == me->rank && place.world_size == 3 && place.local_rank == me->rank &&
-           place.local_size == 3);
+    EXPECT(place.rank == me->rank && place.world_size == 3 && place.local_rank == me->rank && place.local_size == 3);
     EXPECT(strcmp(place.address, "127.0.0.1") == 0 && place.port > 0 && place.dropped_messages == 0);
 
     zc_engine *engine =
@@ -110,9 +109,9 @@ TEST(written_tensors_reach_every_rank) {
 static void zeroes(test_rank *me) {
     zc_engine *engines[] = {toy_engine(me, me->context), toy_engine(me, me->context)};
     toy_backward(&plain, me, engines[0], 5, me->rank);
-    OK(zc_step(engines[0], NULL));
+    OK(zc_step(engines[0], NULL, NULL));
     toy_backward(&plain, me, engines[0], 6, me->rank);
-    OK(zc_zero_grads(engines[0]));
+    OK(zc_zero_grads(engines[0], NULL));
     zc_step_report reports[] = {{.size = sizeof reports[0]}, {.size = sizeof reports[0]}};
     for (int i = 0; i < 4; i++)
         one_step(me, engines[i % 2], &reports[i % 2]);
@@ -122,8 +121,7 @@ static void zeroes(test_rank *me) {
 
 TEST(zeroing_the_gradients_starts_the_window_again) {
     run_job(2, zeroes, "gradient_accumulation_steps: 2, zero_optimization.stage: 1");
-    run_job(2, zeroes,
-            "gradient_accumulation_steps: 2, zero_optimization.stage: 3, zerocast.reproducible: true");
+    run_job(2, zeroes, "gradient_accumulation_steps: 2, zero_optimization.stage: 3, zerocast.reproducible: true");
 }
 
 static void sets_rates(test_rank *me) {
@@ -138,9 +136,8 @@ static void sets_rates(test_rank *me) {
         one_step(me, engine, &report);
     EXPECT(report.lr == 0 && weight_at(engine, MATRIX, 0) == still && weight_at(engine, 1, 0) != moving);
 
-    engine =
-        toy_engine(me, "scheduler: {type: 'WarmupLR', params: {warmup_max_lr: [1, 2], warmup_num_steps: 4, "
-                       "warmup_type: 'linear'}}");
+    engine = toy_engine(me, "scheduler: {type: 'WarmupLR', params: {warmup_max_lr: [1, 2], warmup_num_steps: 4, "
+                            "warmup_type: 'linear'}}");
     static const double expected[] = {0, 0, 0.25, 0.5};
     for (size_t i = 0; i < ZC_COUNT_OF(expected); i++) {
         OK(zc_get_lr(engine, 1, &lr));
@@ -157,8 +154,8 @@ static zc_status poisoned_step(const test_rank *me, zc_engine *engine, float poi
     toy_backward(&plain, me, engine, 0, me->rank);
     float grad[300] = {[299] = poison};
     if (me->rank == 1)
-        OK(zc_grad_put(engine, TOY_UNUSED, grad, ZC_F32));
-    return zc_step(engine, report);
+        OK(zc_grad_put(engine, TOY_UNUSED, grad, ZC_F32, NULL));
+    return zc_step(engine, report, NULL);
 }
 
 static void skips(test_rank *me) {
@@ -171,8 +168,8 @@ static void skips(test_rank *me) {
         one_step(me, engine, &report);
         EXPECT(!report.skipped && weight_at(engine, MATRIX, 3) == weight_at(twin, MATRIX, 3));
     }
-    zc_engine *engine = toy_engine(
-        me, "fp16: {enabled: true, initial_scale_power: 4, hysteresis: 1}, zero_optimization.stage: 1");
+    zc_engine *engine =
+        toy_engine(me, "fp16: {enabled: true, initial_scale_power: 4, hysteresis: 1}, zero_optimization.stage: 1");
     OK(poisoned_step(me, engine, 70000, &report));
     EXPECT(report.skipped && report.loss_scale == 8 && zc_backward_seed(engine) == 8.0 / me->ranks);
 
@@ -200,8 +197,8 @@ static void evaluates(test_rank *me) {
         EXPECT(weight_at(engine, tensor, last) == expected);
     }
     OK(zc_barrier(me->world));
-    FAILS(zc_step(engine, NULL), ZC_ERR_USAGE, "evaluation only");
-    FAILS(zc_grad_put(engine, 1, &(float){0}, ZC_F32), ZC_ERR_USAGE, "evaluation only");
+    FAILS(zc_step(engine, NULL, NULL), ZC_ERR_USAGE, "evaluation only");
+    FAILS(zc_grad_put(engine, 1, &(float){0}, ZC_F32, NULL), ZC_ERR_USAGE, "evaluation only");
 }
 
 TEST(an_engine_without_an_optimizer_evaluates) {
@@ -209,8 +206,7 @@ TEST(an_engine_without_an_optimizer_evaluates) {
 }
 
 static void steps_by_hand(test_rank *me) {
-    zc_engine *engine =
-        toy_engine(me, "gradient_accumulation_steps: 2, managed_gradient_accumulation: false");
+    zc_engine *engine = toy_engine(me, "gradient_accumulation_steps: 2, managed_gradient_accumulation: false");
     zc_engine *managed = toy_engine(me, "gradient_accumulation_steps: 2");
     zc_step_report report = {.size = sizeof report}, expected = report;
     toy_backward(&plain, me, engine, 0, me->rank);

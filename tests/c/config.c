@@ -43,9 +43,7 @@ TEST(schedulers_give_the_specified_rates) {
          "cycle_first_stair_count: 2}",
          9,
          {0, 0, 0.5, 0.5, 1, 0.5, 0.5, 0, 0}},
-        {"type: 'LRRangeTest', params: {lr_range_test_min_lr: 1, lr_range_test_step_size: 2}",
-         4,
-         {1, 1.5, 2, 2.5}},
+        {"type: 'LRRangeTest', params: {lr_range_test_min_lr: 1, lr_range_test_step_size: 2}", 4, {1, 1.5, 2, 2.5}},
         {"type: 'LRRangeTest', params: {lr_range_test_min_lr: 1, lr_range_test_step_size: 2, "
          "lr_range_test_staircase: true}",
          4,
@@ -61,8 +59,7 @@ TEST(schedulers_give_the_specified_rates) {
 
 TEST(one_cycle_drives_the_betas) {
     zc_settings settings = settings_of(
-        "scheduler: {type: 'OneCycle', params: {cycle_min_lr: 0, cycle_max_lr: 1, cycle_first_step_size: 2}}",
-        1);
+        "scheduler: {type: 'OneCycle', params: {cycle_min_lr: 0, cycle_max_lr: 1, cycle_first_step_size: 2}}", 1);
     static const double expected[] = {0.8, 0.85, 0.8, 0.85, 0.9, 0.9};
     for (size_t k = 0; k < ZC_COUNT_OF(expected); k++) {
         double betas[2] = {0};
@@ -78,14 +75,14 @@ TEST(loss_scalers_give_the_specified_scales) {
     static const struct {
         const char *config;
         double scales[sizeof steps - 1];
-    } vectors[] = {{FP16 "}, zero_optimization: true", {16, 16, 8, 4, 4, 4, 8, 8, 4, 4, 4}},
-                   {FP16 ", consecutive_hysteresis: true}, zero_optimization: true",
-                    {16, 16, 16, 8, 8, 8, 16, 16, 8, 8, 8}},
-                   {FP16 "}", {8, 8, 4, 2, 2, 2, 4, 2, 1, 1, 1}},
-                   {FP16 ", loss_scale: 3}", {3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3}},
-                   {"fsdp: {mixed_precision: true}, sharded_grad_scaler: {init_scale: 16, growth_interval: "
-                    "2, backoff_factor: 0.25}",
-                    {4, 4, 1, 0.25, 0.25, 0.5, 0.5, 0.125, 0.03125, 0.03125, 0.0625}}};
+    } vectors[] = {
+        {FP16 "}, zero_optimization: true", {16, 16, 8, 4, 4, 4, 8, 8, 4, 4, 4}},
+        {FP16 ", consecutive_hysteresis: true}, zero_optimization: true", {16, 16, 16, 8, 8, 8, 16, 16, 8, 8, 8}},
+        {FP16 "}", {8, 8, 4, 2, 2, 2, 4, 2, 1, 1, 1}},
+        {FP16 ", loss_scale: 3}", {3, 3, 3, 3, 3, 3, 3, 3, 3, 3, 3}},
+        {"fsdp: {mixed_precision: true}, sharded_grad_scaler: {init_scale: 16, growth_interval: "
+         "2, backoff_factor: 0.25}",
+         {4, 4, 1, 0.25, 0.25, 0.5, 0.5, 0.125, 0.03125, 0.03125, 0.0625}}};
     for (size_t i = 0; i < ZC_COUNT_OF(vectors); i++) {
         zc_settings settings = settings_of(vectors[i].config, 1);
         zc_scaler scaler = zc_scaler_start(&settings);
@@ -94,8 +91,7 @@ TEST(loss_scalers_give_the_specified_scales) {
             assert_true(scaler.scale == vectors[i].scales[k]);
         }
     }
-    zc_settings settings =
-        settings_of(FP16 ", min_loss_scale: 16, hysteresis: 1}, zero_optimization: true", 1);
+    zc_settings settings = settings_of(FP16 ", min_loss_scale: 16, hysteresis: 1}, zero_optimization: true", 1);
     zc_scaler scaler = zc_scaler_start(&settings);
     assert_int_equal(zc_scaler_advance(&scaler, &settings, true), ZC_ERR_NUMERIC);
 }
@@ -122,10 +118,9 @@ TEST(the_table_is_sound) {
 TEST(a_suggestion_fills_only_what_the_config_leaves_open) {
     zc_config *config;
     zc_resolved *resolved;
-    assert_ok(zc_config_parse(
-        "{optimizer: {type: 'SGD', params: {lr: 'auto', momentum: 0.5}}, fp16: {enabled: 1}}", &config));
-    assert_ok(
-        zc_config_suggest(config, "optimizer", "{type: 'Adam', params: {lr: 0.25, momentum: 0.75, eps: 1}}"));
+    assert_ok(zc_config_parse("{optimizer: {type: 'SGD', params: {lr: 'auto', momentum: 0.5}}, fp16: {enabled: 1}}",
+                              &config));
+    assert_ok(zc_config_suggest(config, "optimizer", "{type: 'Adam', params: {lr: 0.25, momentum: 0.75, eps: 1}}"));
     assert_ok(zc_config_suggest(config, "bf16.enabled", "true"));
     assert_ok(zc_config_resolve(config, (zc_job){.ranks = 1}, &resolved));
     const zc_optimizer_settings *optimizer = &resolved->settings.optimizer;
@@ -156,8 +151,8 @@ TEST(random_configs_are_refused_or_read_back_unchanged) {
         zc_text_printf(&text, "%s\n", starts[round % 3]);
         for (uint64_t keys = draw_below(&seed, 5); keys > 0; keys--) {
             const zc_key *key = &zc_keys[draw_below(&seed, zc_key_count)];
-            zc_label choice = key->type == ZC_KEY_CHOICE ? zc_key_choice_name(key, (int)draw_below(&seed, 4))
-                                                         : (zc_label){""};
+            zc_label choice =
+                key->type == ZC_KEY_CHOICE ? zc_key_choice_name(key, (int)draw_below(&seed, 4)) : (zc_label){""};
             zc_text_printf(&text, "%s: %s\n", key->path,
                            choice.text[0] ? choice.text : values[draw_below(&seed, ZC_COUNT_OF(values))]);
         }
@@ -182,9 +177,7 @@ TEST(damaged_presets_are_refused_or_read_back_unchanged) {
     }
 }
 
-SUITE(T(schedulers_give_the_specified_rates), T(one_cycle_drives_the_betas),
-      T(loss_scalers_give_the_specified_scales), T(elasticity_finds_the_specified_batch),
-      T(the_table_is_sound), T(a_suggestion_fills_only_what_the_config_leaves_open),
-      T(without_an_optimizer_stages_1_and_2_are_refused),
-      T(random_configs_are_refused_or_read_back_unchanged),
-      T(damaged_presets_are_refused_or_read_back_unchanged))
+SUITE(T(schedulers_give_the_specified_rates), T(one_cycle_drives_the_betas), T(loss_scalers_give_the_specified_scales),
+      T(elasticity_finds_the_specified_batch), T(the_table_is_sound),
+      T(a_suggestion_fills_only_what_the_config_leaves_open), T(without_an_optimizer_stages_1_and_2_are_refused),
+      T(random_configs_are_refused_or_read_back_unchanged), T(damaged_presets_are_refused_or_read_back_unchanged))

@@ -48,31 +48,30 @@ static uint64_t digest_with(int threads) {
     zc_fault fault;
     zc_device *cpu;
     zc_stream *streams[2];
-    zc_event *summed;
+
     zc_exact_sum squares = {{0}};
     assert_ok(zc_fault_open(&fault));
     assert_ok(zc_cpu_device_new(zc_kernels_best(), threads, &fault, &cpu));
     assert_ok(cpu->stream_new(cpu, &streams[0]));
     assert_ok(cpu->stream_new(cpu, &streams[1]));
-    assert_ok(cpu->event_new(cpu, &summed));
+
     cpu->sum(cpu, streams[0],
              &(zc_sum_job){sums, ZC_F32, ZC_F32, (const void *[]){grads, grads}, 2, COUNT, false, &squares});
-    cpu->record(summed, streams[0]);
-    cpu->wait(streams[1], summed);
-    zc_rule rule = {
-        .grad_scale = 1, .keep = 1, .step = 0.1F, .gain1 = 0.1F, .gain2 = 0.01F, .root_scale = 1, .eps = 1};
+    zc_mark summed = cpu->mark(streams[0]);
+    cpu->wait(streams[1], streams[0], summed);
+    zc_rule rule = {.grad_scale = 1, .keep = 1, .step = 0.1F, .gain1 = 0.1F, .gain2 = 0.01F, .root_scale = 1, .eps = 1};
     size_t cut = (size_t)3 * ZC_BLOCK;
     zc_update_span spans[] = {{master, sums, {m, v}, NULL, cut, rule},
                               {master + cut, sums + cut, {m + cut, v + cut}, NULL, COUNT - cut, rule}};
     cpu->update(cpu, streams[1], &(zc_update_job){ZC_RULE_ADAM, .spans = spans, .span_count = 2});
-    cpu->stream_drain(streams[1]);
-    assert_true(cpu->is_done(summed));
+    zc_stream_drain(streams[1]);
+    assert_true(zc_queue_has_passed(streams[0]->queue, summed));
     uint64_t digest = zc_double_bits(zc_exact_value(&squares));
     for (size_t i = 0; i < COUNT; i++) {
         assert_true(m[i] == 0.1F * (2 * grads[i]));
         digest = zc_mix(digest, zc_float_bits(master[i]));
     }
-    cpu->event_destroy(summed);
+
     cpu->stream_destroy(streams[1]);
     cpu->stream_destroy(streams[0]);
     cpu->destroy(cpu);

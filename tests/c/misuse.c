@@ -15,35 +15,35 @@ static void calls_out_of_order(test_rank *me) {
     void *grad;
     float values[2] = {0};
     FAILS(zc_weights(engine, 0, &weights), ZC_ERR_USAGE, "acquire unit embedding");
-    FAILS(zc_release(engine, 1), ZC_ERR_USAGE, "h.0.a is not acquired");
-    FAILS(zc_acquire(engine, 99), ZC_ERR_INPUT, "no unit 99");
-    FAILS(zc_acquire(NULL, 0), ZC_ERR_INPUT, "NULL");
-    FAILS(zc_grad_commit(engine, 1), ZC_ERR_USAGE, "not open");
-    FAILS(zc_grad_put(engine, TOY_FROZEN, values, ZC_F32), ZC_ERR_USAGE, "frozen");
-    FAILS(zc_grad_put(engine, -1, values, ZC_F32), ZC_ERR_INPUT, "no tensor -1");
-    FAILS(zc_grad_put(engine, 1, values, ZC_I64), ZC_ERR_INPUT, "fp32, bf16 or fp16");
+    FAILS(zc_release(engine, 1, NULL), ZC_ERR_USAGE, "h.0.a is not acquired");
+    FAILS(zc_acquire(engine, 99, NULL), ZC_ERR_INPUT, "no unit 99");
+    FAILS(zc_acquire(NULL, 0, NULL), ZC_ERR_INPUT, "NULL");
+    FAILS(zc_grad_commit(engine, 1, NULL), ZC_ERR_USAGE, "not open");
+    FAILS(zc_grad_put(engine, TOY_FROZEN, values, ZC_F32, NULL), ZC_ERR_USAGE, "frozen");
+    FAILS(zc_grad_put(engine, -1, values, ZC_F32, NULL), ZC_ERR_INPUT, "no tensor -1");
+    FAILS(zc_grad_put(engine, 1, values, ZC_I64, NULL), ZC_ERR_INPUT, "fp32, bf16 or fp16");
     FAILS(zc_tensor_read(engine, 1, ZC_WEIGHTS, values, 2), ZC_ERR_INPUT, "has 1 elements, not 2");
     FAILS(zc_tensor_read(engine, 1, ZC_SECOND_MOMENT, values, 1), ZC_ERR_USAGE, "no such moment");
     FAILS(zc_tensor_write(engine, 1, ZC_GRADIENT, values, 1), ZC_ERR_INPUT, "does not take");
     FAILS(zc_tensor_find(engine, "nothing\033", &(int){0}), ZC_ERR_INPUT, "named nothing?");
     FAILS(zc_set_lr(engine, 0, NAN), ZC_ERR_INPUT, "finite");
     FAILS(zc_set_lr(engine, 2, 1), ZC_ERR_INPUT, "no group 2");
-    FAILS(zc_step(engine, &(zc_step_report){0}), ZC_ERR_INPUT, "sizeof");
+    FAILS(zc_step(engine, &(zc_step_report){0}, NULL), ZC_ERR_INPUT, "sizeof");
     FAILS(zc_broadcast(me->world, values, 1, 2), ZC_ERR_INPUT, "root is 2");
 
-    OK(zc_acquire(engine, 3));
-    FAILS(zc_step(engine, NULL), ZC_ERR_USAGE, "h.1 is still acquired");
+    OK(zc_acquire(engine, 3, NULL));
+    FAILS(zc_step(engine, NULL, NULL), ZC_ERR_USAGE, "h.1 is still acquired");
     FAILS(zc_tensor_write(engine, 1, ZC_WEIGHTS, values, 1), ZC_ERR_USAGE, "h.1 is still acquired");
-    OK(zc_release(engine, 3));
-    OK(zc_grad_open(engine, 1, &grad));
-    FAILS(zc_grad_open(engine, 1, &grad), ZC_ERR_USAGE, "already open");
-    FAILS(zc_step(engine, NULL), ZC_ERR_USAGE, "scalar is still open");
+    OK(zc_release(engine, 3, NULL));
+    OK(zc_grad_open(engine, 1, &grad, NULL));
+    FAILS(zc_grad_open(engine, 1, &grad, NULL), ZC_ERR_USAGE, "already open");
+    FAILS(zc_step(engine, NULL, NULL), ZC_ERR_USAGE, "scalar is still open");
     *(float *)grad = 3;
-    OK(zc_grad_commit(engine, 1));
-    FAILS(zc_grad_put(engine, 1, values, ZC_F32), ZC_ERR_USAGE, "two gradients");
+    OK(zc_grad_commit(engine, 1, NULL));
+    FAILS(zc_grad_put(engine, 1, values, ZC_F32, NULL), ZC_ERR_USAGE, "two gradients");
 
     zc_step_report report = {.size = sizeof report};
-    OK(zc_step(engine, &report));
+    OK(zc_step(engine, &report, NULL));
     EXPECT(report.steps == 1 && report.grad_norm == 6);
 }
 
@@ -65,8 +65,7 @@ TEST(a_bad_model_is_refused) {
 }
 
 /* The last rank has the odd config, and perhaps one more tensor, of `extra` elements on the others. */
-static void refuse_engine(const test_rank *me, const char *odd, int extra, zc_status status,
-                          const char *words) {
+static void refuse_engine(const test_rank *me, const char *odd, int extra, zc_status status, const char *words) {
     bool last = me->rank == me->ranks - 1;
     zc_config *config;
     zc_engine *engine;
@@ -97,9 +96,9 @@ TEST(ranks_that_differ_all_get_the_error_and_may_try_again) {
 
 static void other_calls(test_rank *me) {
     zc_engine *engine = toy_engine(me, "{}");
-    FAILS(me->rank ? zc_barrier(me->world) : zc_step(engine, NULL), ZC_ERR_USAGE,
+    FAILS(me->rank ? zc_barrier(me->world) : zc_step(engine, NULL, NULL), ZC_ERR_USAGE,
           "rank 0 called zc_step while rank 1 called zc_barrier");
-    FAILS(zc_acquire(engine, 0), ZC_ERR_USAGE, "in one order");
+    FAILS(zc_acquire(engine, 0, NULL), ZC_ERR_USAGE, "in one order");
     FAILS(zc_engine_destroy(&engine), ZC_ERR_USAGE, "in one order");
     FAILS(zc_world_leave(&me->world), ZC_ERR_USAGE, "in one order");
 }
@@ -107,14 +106,13 @@ static void other_calls(test_rank *me) {
 static void other_rates(test_rank *me) {
     zc_engine *engine = toy_engine(me, "{}");
     OK(zc_set_lr(engine, 0, me->rank));
-    FAILS(zc_step(engine, NULL), ZC_ERR_USAGE, "learning rates");
+    FAILS(zc_step(engine, NULL, NULL), ZC_ERR_USAGE, "learning rates");
     zc_world_leave(&me->world);
 }
 
 static void other_counts(test_rank *me) {
     float values[2] = {0};
-    FAILS(zc_all_reduce(me->world, values, 1 + (size_t)me->rank, ZC_F32, ZC_SUM), ZC_ERR_USAGE,
-          "different counts");
+    FAILS(zc_all_reduce(me->world, values, 1 + (size_t)me->rank, ZC_F32, ZC_SUM), ZC_ERR_USAGE, "different counts");
     zc_world_leave(&me->world);
 }
 
@@ -128,8 +126,7 @@ static void dawdles(test_rank *me) {
     toy_engine(me, "zerocast.op_timeout_s: 2");
     while (me->rank == 3 && !zc_fault_raised(&me->world->fault))
         usleep(1000);
-    FAILS(zc_barrier(me->world), ZC_ERR_TIMEOUT,
-          "in zc_barrier: rank 3 is alive, but has made no matching call");
+    FAILS(zc_barrier(me->world), ZC_ERR_TIMEOUT, "in zc_barrier: rank 3 is alive, but has made no matching call");
     zc_world_leave(&me->world);
 }
 
@@ -138,9 +135,9 @@ TEST(a_wait_past_its_deadline_names_the_rank_that_lags) {
 }
 
 static void gives_up(test_rank *me) {
-    zc_engine *engine = toy_engine(
-        me, "zero_optimization: {stage: 3, param_persistence_threshold: 0}, zerocast.shortcuts: false");
-    zc_status status = zc_acquire(engine, 0);
+    zc_engine *engine =
+        toy_engine(me, "zero_optimization: {stage: 3, param_persistence_threshold: 0}, zerocast.shortcuts: false");
+    zc_status status = zc_acquire(engine, 0, NULL);
     if (me->rank == 1)
         zc_world_abort(me->world, "no more data");
     FAILS(status == ZC_OK ? zc_barrier(me->world) : status, ZC_ERR_PEER, "rank 1 gave up: no more data");
@@ -178,6 +175,6 @@ TEST(joining_refuses_a_bad_place_and_names_missing_ranks) {
 }
 
 SUITE(T(calls_out_of_order_fail_and_lose_nothing), T(a_bad_model_is_refused),
-      T(ranks_that_differ_all_get_the_error_and_may_try_again),
-      T(collective_calls_that_differ_name_both_ranks), T(a_wait_past_its_deadline_names_the_rank_that_lags),
-      T(a_host_that_gives_up_tells_all_ranks_why), T(joining_refuses_a_bad_place_and_names_missing_ranks))
+      T(ranks_that_differ_all_get_the_error_and_may_try_again), T(collective_calls_that_differ_name_both_ranks),
+      T(a_wait_past_its_deadline_names_the_rank_that_lags), T(a_host_that_gives_up_tells_all_ranks_why),
+      T(joining_refuses_a_bad_place_and_names_missing_ranks))

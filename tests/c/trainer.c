@@ -4,8 +4,8 @@
 #include "base/dtype.h"
 #include "tests/support/job.h"
 #include "tests/support/suite.h"
+#include "trainer/cpu/products.h"
 #include "trainer/gpt2.h"
-#include "trainer/products.h"
 
 enum { ROWS = 70, INPUTS = 96, OUTPUTS = 160, MATRIX = INPUTS * OUTPUTS };
 
@@ -15,8 +15,7 @@ static float small_number(uint64_t salt, size_t index) {
 }
 
 static void check_linear(zc_products *products, zc_dtype dtype, zc_dtype grad_dtype, bool transposed) {
-    static float x[ROWS * INPUTS], dx[ROWS * INPUTS], y[ROWS * OUTPUTS], dy[ROWS * OUTPUTS], w[MATRIX],
-        dw[MATRIX];
+    static float x[ROWS * INPUTS], dx[ROWS * INPUTS], y[ROWS * OUTPUTS], dy[ROWS * OUTPUTS], w[MATRIX], dw[MATRIX];
     for (size_t i = 0; i < MATRIX; i++) {
         zc_store(w, dtype, i, small_number(1, i));
         x[i % ZC_COUNT_OF(x)] = small_number(2, i);
@@ -42,8 +41,7 @@ static void check_linear(zc_products *products, zc_dtype dtype, zc_dtype grad_dt
 
 static void check_products(zc_dtype dtype, bool in_bf16) {
     zc_products *products;
-    assert_ok(zc_products_new(&(zc_products_options){dtype, in_bf16, 2, (size_t)ROWS * OUTPUTS, MATRIX},
-                              &products));
+    assert_ok(zc_products_new(&(zc_products_options){dtype, in_bf16, 2, (size_t)ROWS * OUTPUTS, MATRIX}, &products));
     for (int round = 0; round < 6; round++)
         check_linear(products, dtype, (zc_dtype)(round / 2), round % 2);
     zc_products_destroy(&products);
@@ -67,7 +65,7 @@ TEST(bf16_products_match_plain_loops) {
 }
 
 static void predicts(test_rank *me) {
-    static const zc_shape shape = {"test", 2, 32, 2, 80, 1};
+    static const zc_shape shape = {"test", 2, 32, 2, 80, 1, ZC_BYTE_TOKENS};
     zc_shape_seed start = {&shape, 0};
     zc_model *model;
     zc_config *config;
@@ -80,21 +78,21 @@ static void predicts(test_rank *me) {
     OK(zc_engine_new(me->world, config, model, &engine));
     zc_model_destroy(&model);
     zc_config_destroy(&config);
-    OK(zc_gpt2_new(&shape, engine, 1, &gpt2));
-    uint8_t text[81];
-    for (size_t i = 0; i < sizeof text; i++)
+    OK(zc_gpt2_new(&shape, me->world, engine, &gpt2));
+    zc_token text[81];
+    for (size_t i = 0; i < ZC_COUNT_OF(text); i++)
         text[i] = (uint8_t)zc_mix(0, i);
     double whole, stepwise = 0;
-    for (size_t end = 1; end < sizeof text; end++) {
-        float logits[ZC_VOCABULARY];
+    for (size_t end = 1; end < ZC_COUNT_OF(text); end++) {
+        float logits[ZC_BYTE_TOKENS];
         double sum = 0;
-        OK(zc_gpt2_predict(gpt2, text, end - 1, end, logits));
-        for (size_t i = 0; i < ZC_VOCABULARY; i++)
+        OK(gpt2->predict(gpt2, text, end - 1, end, logits));
+        for (size_t i = 0; i < ZC_BYTE_TOKENS; i++)
             sum += expf(logits[i]);
         stepwise += (log(sum) - logits[text[end]]) / shape.sequence;
     }
-    OK(zc_gpt2_learn(gpt2, text, &whole));
-    zc_gpt2_destroy(&gpt2);
+    OK(gpt2->learn(gpt2, text, &whole));
+    gpt2->destroy(gpt2);
     EXPECT(fabs(whole - stepwise) < 1e-5);
 }
 

@@ -16,7 +16,7 @@ static float value_of(int rank, size_t index) {
 }
 
 static void finish(const test_rank *me) {
-    me->world->device->stream_drain(me->world->stream);
+    zc_stream_drain(me->world->stream);
     OK(zc_fault_check(&me->world->fault));
 }
 
@@ -101,16 +101,14 @@ TEST(grouped_sends_and_receives_may_cross) {
 
 static void disagrees(test_rank *me) {
     float values[2] = {0};
-    zc_collective op = {
-        .kind = ZC_BROADCAST, .send = values, .receive = values, .count = 1 + (size_t)me->rank};
+    zc_collective op = {.kind = ZC_BROADCAST, .send = values, .receive = values, .count = 1 + (size_t)me->rank};
     zc_transfer transfer = {me->rank == 0, 1 - me->rank, values, op.count, ZC_F32};
     if (me->context)
         me->world->comm->transfer(me->world->comm, me->world->stream, &transfer, 1);
     else
         me->world->comm->run(me->world->comm, me->world->stream, &op);
-    me->world->device->stream_drain(me->world->stream);
-    FAILS(zc_world_leave(&me->world), ZC_ERR_USAGE,
-          me->context ? "rank 1 expects 2" : "rank 1 a broadcast of 2");
+    zc_stream_drain(me->world->stream);
+    FAILS(zc_world_leave(&me->world), ZC_ERR_USAGE, me->context ? "rank 1 expects 2" : "rank 1 a broadcast of 2");
 }
 
 TEST(sizes_that_differ_are_a_fault) {
@@ -121,15 +119,13 @@ TEST(sizes_that_differ_are_a_fault) {
 TEST(messages_survive_the_wire_and_damage_is_refused) {
     uint64_t seed = 1;
     for (int round = 0; round < 20000; round++) {
-        zc_message message = {.type = (zc_message_type)draw_below(&seed, ZC_MESSAGE_TYPE_COUNT), .to = 7},
-                   back;
+        zc_message message = {.type = (zc_message_type)draw_below(&seed, ZC_MESSAGE_TYPE_COUNT), .to = 7}, back;
         for (size_t i = 0; i < ZC_MAX_ARGUMENTS; i++)
             message.arg[i] = seed >> draw_below(&seed, 64);
         char frame[ZC_MAX_MESSAGE];
         size_t size = zc_message_encode(&message, FUZZ_KEY, frame);
         assert_true(zc_message_decode(frame, size, FUZZ_KEY, false, &back));
-        assert_true(back.type == message.type && back.to == 7 &&
-                    (!back.arg[0] || back.arg[0] == message.arg[0]));
+        assert_true(back.type == message.type && back.to == 7 && (!back.arg[0] || back.arg[0] == message.arg[0]));
         assert_false(zc_message_decode(frame, size, FUZZ_KEY + 1, false, &back));
         assert_false(zc_message_decode(frame, draw_below(&seed, size), FUZZ_KEY, false, &back));
         assert_false(zc_message_decode(frame, size + 1, FUZZ_KEY, false, &back));
@@ -159,8 +155,7 @@ TEST(a_channel_drops_and_counts_what_it_cannot_read) {
     zmq_send(zc_channel_socket(out), oversized, sizeof oversized, 0);
     zmq_send(zc_channel_socket(out), "two", 3, ZMQ_SNDMORE);
     zmq_send(zc_channel_socket(out), "parts", 5, 0);
-    assert_true(
-        zc_channel_send(out, NULL, ZC_MESSAGE(ATTACH, ZC_TO_LOOP, 1, 2))); /* not for another process */
+    assert_true(zc_channel_send(out, NULL, ZC_MESSAGE(ATTACH, ZC_TO_LOOP, 1, 2))); /* not for another process */
     assert_true(zc_channel_send(out, NULL, ZC_MESSAGE(HEARTBEAT, ZC_TO_SUPERVISOR, 9)));
     zc_message message = {0};
     for (int tries = 0; tries < 100 && !zc_channel_receive(in, NULL, &message); tries++)
@@ -174,5 +169,4 @@ TEST(a_channel_drops_and_counts_what_it_cannot_read) {
 
 SUITE(T(every_collective_works_on_any_group_from_any_memory), T(grouped_sends_and_receives_may_cross),
       T(sizes_that_differ_are_a_fault), T(messages_survive_the_wire_and_damage_is_refused),
-      T(a_frame_cannot_make_the_decoder_allocate_what_it_declares),
-      T(a_channel_drops_and_counts_what_it_cannot_read))
+      T(a_frame_cannot_make_the_decoder_allocate_what_it_declares), T(a_channel_drops_and_counts_what_it_cannot_read))

@@ -36,8 +36,7 @@ bool config_reader_holds(const char *bytes, size_t size) {
     zc_status status = resolve_to_json(bytes, size, &first);
     if (status != ZC_OK)
         return status == ZC_ERR_INPUT && strncmp(zc_last_error(), "fuzz", strlen("fuzz")) == 0;
-    bool holds =
-        resolve_to_json(first.data, first.length, &second) == ZC_OK && strcmp(first.data, second.data) == 0;
+    bool holds = resolve_to_json(first.data, first.length, &second) == ZC_OK && strcmp(first.data, second.data) == 0;
     if (!holds)
         fprintf(stderr, "%s\nbecame\n%s\n", first.data, second.data ? second.data : zc_last_error());
     zc_text_free(&first);

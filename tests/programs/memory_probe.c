@@ -21,10 +21,10 @@ static zc_status touch_tensor(zc_engine *engine, int tensor, zc_dtype dtype) {
     zc_tensor_spec spec = {.size = sizeof spec};
     const void *weights;
     ZC_TRY(zc_tensor_describe(engine, tensor, &spec));
-    ZC_TRY(zc_acquire(engine, spec.unit));
+    ZC_TRY(zc_acquire(engine, spec.unit, NULL));
     ZC_TRY(zc_weights(engine, tensor, &weights));
-    ZC_TRY(zc_grad_put(engine, tensor, weights, dtype));
-    return zc_release(engine, spec.unit);
+    ZC_TRY(zc_grad_put(engine, tensor, weights, dtype, NULL));
+    return zc_release(engine, spec.unit, NULL);
 }
 
 static zc_status measure(zc_world *world, const zc_config *config, const zc_model *model) {
@@ -37,7 +37,7 @@ static zc_status measure(zc_world *world, const zc_config *config, const zc_mode
     ZC_TRY(zc_engine_describe(engine, &info));
     for (int tensor = info.tensor_count - 1; tensor >= 0; tensor--)
         ZC_TRY(touch_tensor(engine, tensor, info.dtype));
-    ZC_TRY(zc_step(engine, NULL));
+    ZC_TRY(zc_step(engine, NULL, NULL));
     ZC_TRY(zc_barrier(world));
     double growth = proportional_bytes() - before;
     ZC_TRY(zc_all_reduce(world, &growth, 1, ZC_F64, ZC_SUM));

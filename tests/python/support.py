@@ -19,7 +19,7 @@ def shared(name):
 
 def run(*command, status=0, timeout=600, **options):
     done = subprocess.run([*map(str, command)], capture_output=True, text=True, timeout=timeout, **options)
-    assert done.returncode == status, done.stdout + done.stderr
+    assert status in (None, done.returncode), done.stdout + done.stderr
     return done
 
 
@@ -30,7 +30,7 @@ def sets(*assignments):
 def train(folder, *flags, data=TEXT):
     """The events of a run that must succeed."""
     log = folder / "log.json"
-    run(COMMAND, "train", "--data", data, "--log-json", log, *flags)
+    run(COMMAND, "train", "--device=cpu", "--data", data, "--log-json", log, *flags)
     return [json.loads(line) for line in log.read_text().splitlines()]
 
 

@@ -72,7 +72,7 @@ def test_training_matches(tmp_path, optimizer, stage, ranks, micro_batch):
         "zerocast": {"shortcuts": False},
     }
     (tmp_path / "samples").write_bytes(SAMPLES.numpy().tobytes())
-    probe = [BUILD / "tests" / "gpt2-probe", json.dumps(config), tmp_path / "samples", STEPS, tmp_path]
+    probe = [BUILD / "tests" / "gpt2-probe", json.dumps(config), tmp_path / "samples", STEPS, tmp_path, "cpu"]
     printed = run(COMMAND, "run", "--ranks", ranks, "--", *probe).stdout.split()
     start, grads, end = (read_dump(tmp_path, ending) for ending in ("start", "grad", "end"))
 

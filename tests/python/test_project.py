@@ -19,7 +19,7 @@ def symbols(*flags):
 
 
 def test_the_libraries_export_zc_names_only():
-    assert all(name.startswith("zc_") for name in symbols("-g", BUILD / "libzerocast.a"))
+    assert {name for name in symbols("-g", BUILD / "libzerocast.a") if not name.startswith("zc_")} == set()
     header = (ROOT / "include" / "zerocast.h").read_text()
     declared = {line.split("(")[0].split()[-1].lstrip("*") for line in header.splitlines() if line.startswith("ZC_API")}
     assert symbols("-D", BUILD / "libzerocast.so") == declared
@@ -55,7 +55,12 @@ def test_neon_kernels_agree_under_emulation(tmp_path):
 @needs_aarch64
 def test_the_source_compiles_for_aarch64():
     folders = ["base", "conf", "plan", "cpu", "transport", "actors", "engine", "trainer", "cli"]
-    sources = [source for folder in folders for source in (ROOT / folder).rglob("*.c")]
+    sources = [
+        source
+        for folder in folders
+        for source in (ROOT / folder).rglob("*.c")
+        if not {"cuda", "nccl"} & {*source.parts}
+    ]
     assert not run(
         CROSS_COMPILER, *CROSS_FLAGS, "-fopenmp", "-fsyntax-only", "-idirafter", "/usr/include", *sources
     ).stderr

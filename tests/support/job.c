@@ -12,7 +12,7 @@ typedef struct thread {
     pthread_t handle;
     test_rank me;
     rank_main main;
-    int port;
+    zc_world_options options;
     jmp_buf escape;
     char failure[ZC_ERROR_MAX];
 } thread;
@@ -34,18 +34,25 @@ void expect_error(const char *file, int line, zc_status found, zc_status wanted,
 static void *run_rank(void *context) {
     self = context;
     if (!setjmp(self->escape)) {
-        OK(zc_world_join(&(zc_world_options){.size = sizeof(zc_world_options),
-                                             .rank = self->me.rank,
-                                             .world_size = self->me.ranks,
-                                             .address = "127.0.0.1",
-                                             .port = self->port,
-                                             .op_timeout_s = OP_TIMEOUT_S},
-                         &self->me.world));
+        zc_world_info place = {.size = sizeof place};
+        OK(zc_world_join(&self->options, &self->me.world));
+        OK(zc_world_describe(self->me.world, &place));
+        self->me.rank = place.rank;
+        self->me.ranks = place.world_size;
         self->main(&self->me);
         OK(zc_world_leave(&self->me.world));
     }
     zc_world_leave(&self->me.world);
     return NULL;
+}
+
+int run_launched_rank(const char *device, rank_main main, void *context) {
+    static thread only;
+    only = (thread){.me.context = context,
+                    .main = main,
+                    .options = {sizeof(zc_world_options), .op_timeout_s = OP_TIMEOUT_S, .device = device}};
+    run_rank(&only);
+    return only.failure[0] && fprintf(stderr, "%s\n", only.failure);
 }
 
 int hold_free_port(int *holder) {
@@ -61,7 +68,10 @@ void run_job(int ranks, rank_main main, void *context) {
     thread threads[MOST_RANKS];
     int holder, port = hold_free_port(&holder), failures = 0;
     for (int rank = 0; rank < ranks; rank++) {
-        threads[rank] = (thread){.me = {rank, ranks, NULL, context}, .main = main, .port = port};
+        threads[rank] = (thread){.me = {rank, ranks, NULL, context},
+                                 .main = main,
+                                 .options = {sizeof(zc_world_options), rank, ranks, .address = "127.0.0.1",
+                                             .port = port, .op_timeout_s = OP_TIMEOUT_S}};
         assert_int_equal(pthread_create(&threads[rank].handle, NULL, run_rank, &threads[rank]), 0);
     }
     for (int rank = 0; rank < ranks; rank++) {

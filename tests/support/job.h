@@ -14,6 +14,8 @@ typedef void (*rank_main)(test_rank *me);
 
 /* Fails the test if a rank's expectation fails. */
 void run_job(int ranks, rank_main main, void *context);
+/* For a process that a launcher started. Returns its exit status. */
+int run_launched_rank(const char *device, rank_main main, void *context);
 /* A free port of the loopback address, which stays ours until `*holder` is closed. */
 int hold_free_port(int *holder);
 

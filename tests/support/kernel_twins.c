@@ -34,8 +34,7 @@ static bool converts_alike(const zc_kernels *tables[2], zc_dtype out, zc_dtype i
         for (uint32_t i = 0; i < COUNT; i++) {
             uint32_t bits = (first + i) << 16 | (uint32_t)(zc_mix(first, i) & (i % 2 ? 0xffff : 0xf000));
             uint16_t half = (uint16_t)(first + i);
-            memcpy(zc_element(twins[0].arrays[0], in, i), in == ZC_F32 ? (void *)&bits : &half,
-                   zc_dtype_size(in));
+            memcpy(zc_element(twins[0].arrays[0], in, i), in == ZC_F32 ? (void *)&bits : &half, zc_dtype_size(in));
         }
         twins[1] = twins[0];
         for (size_t t = 0; t < 2; t++)
@@ -51,8 +50,7 @@ static bool sums_alike(const zc_kernels *tables[2], zc_dtype out, zc_dtype in) {
         fill(round, (zc_dtype[]){out, in, in, in, in});
         for (size_t t = 0; t < 2; t++) {
             float(*a)[COUNT] = twins[t].arrays;
-            zc_sum_job job = {a[0],      out,   in,       (const void *[]){a[1], a[2], a[3], a[4]},
-                              round / 2, COUNT, round % 2};
+            zc_sum_job job = {a[0], out, in, (const void *[]){a[1], a[2], a[3], a[4]}, round / 2, COUNT, round % 2};
             tables[t]->sum(&job, ZC_BLOCK, COUNT, twins[t].squares);
         }
         if (!twins_agree())

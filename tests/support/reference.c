@@ -1,6 +1,7 @@
 #include "tests/support/reference.h"
 
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 typedef struct tensor_state {
@@ -13,8 +14,7 @@ typedef struct tensor_state {
 /* Moves the state, and returns what the learning rate multiplies. */
 static double direction(const zc_optimizer_settings *o, tensor_state *s, size_t i, double decay) {
     double b1 = o->betas.values[0], b2 = o->betas.values[1], g = s->g[i], pull = decay * s->w[i];
-    double c1 = o->bias_correction ? 1 - pow(b1, s->updates) : 1,
-           c2 = o->bias_correction ? 1 - pow(b2, s->updates) : 1;
+    double c1 = o->bias_correction ? 1 - pow(b1, s->updates) : 1, c2 = o->bias_correction ? 1 - pow(b2, s->updates) : 1;
     if (o->kind == ZC_OPT_SGD) {
         g += pull;
         s->m[i] = s->updates == 1 ? g : o->momentum * s->m[i] + (1 - o->dampening) * g;
@@ -58,8 +58,7 @@ static void update(const zc_optimizer_settings *o, tensor_state *s, const toy_te
 }
 
 /* Returns the norm. */
-static double average_gradients(const toy_run *run, const reference_recipe *recipe, tensor_state *states,
-                                int step) {
+static double average_gradients(const toy_run *run, const reference_recipe *recipe, tensor_state *states, int step) {
     for (int tensor = 0; tensor < TOY_TIED; tensor++) {
         states[tensor].has_gradient = false;
         for (size_t i = 0; i < TOY_LARGEST; i++)
@@ -72,8 +71,7 @@ static double average_gradients(const toy_run *run, const reference_recipe *reci
                 continue;
             s->has_gradient = true;
             for (size_t i = 0; i < toy_tensors[tensor].count; i++)
-                s->g[i] +=
-                    toy_gradient(step, k, tensor, i, s->w[i]) * recipe->loss_factor / recipe->micro_batches;
+                s->g[i] += toy_gradient(step, k, tensor, i, s->w[i]) * recipe->loss_factor / recipe->micro_batches;
         }
     }
     double squares = 0;
@@ -122,4 +120,38 @@ reference_errors compare_with_reference(const toy_run *run, const reference_reci
     errors.change = worst_error(states, &run->weights, false);
     free(states);
     return errors;
+}
+
+#define ADAM_DEFAULTS .eps = 1e-8, .betas = {2, {0.9, 0.999}}, .bias_correction = true
+
+const toy_optimizer toy_optimizers[TOY_OPTIMIZERS] = {
+    {"type: 'AdamW', params: {lr: 0.002, weight_decay: 0.1}",
+     {ZC_OPT_ADAMW, 0.002, .weight_decay = 0.1, ADAM_DEFAULTS}},
+    {"type: 'SGD', params: {lr: 0.1}", {ZC_OPT_SGD, .lr = 0.1}},
+    {"type: 'Adam', params: {weight_decay: 0.1}",
+     {ZC_OPT_ADAM, 1e-3, .weight_decay = 0.1, ADAM_DEFAULTS, .adam_w_mode = true}},
+    {"type: 'Adam', params: {weight_decay: 0.1, adam_w_mode: false, bias_correction: false, betas: [0.8, "
+     "0.9]}",
+     {ZC_OPT_ADAM, 1e-3, 1e-8, 0.1, .betas = {2, {0.8, 0.9}}}},
+    {"type: 'SGD', params: {lr: 0.1, momentum: 0.9, dampening: 0.3, weight_decay: 0.1}",
+     {ZC_OPT_SGD, 0.1, .weight_decay = 0.1, .momentum = 0.9, .dampening = 0.3}},
+    {"type: 'SGD', params: {lr: 0.1, momentum: 0.9, nesterov: true}",
+     {ZC_OPT_SGD, 0.1, .momentum = 0.9, .nesterov = true}},
+    {"type: 'Adagrad', params: {weight_decay: 0.1, lr_decay: 0.05, initial_accumulator_value: 0.01}",
+     {ZC_OPT_ADAGRAD, 1e-2, 1e-10, 0.1, .lr_decay = 0.05, .initial_accumulator = 0.01}},
+    {"type: 'Lion', params: {weight_decay: 0.1}", {ZC_OPT_LION, 1e-3, .weight_decay = 0.1, ADAM_DEFAULTS}},
+    {"type: 'Lamb', params: {lr: 0.02, weight_decay: 0.1}",
+     {ZC_OPT_LAMB, 0.02, .weight_decay = 0.1, ADAM_DEFAULTS, .max_coeff = 10, .min_coeff = 0.01}},
+    {"type: 'Lamb', params: {lr: 0.02, eps_inside_sqrt: true, max_coeff: 0.05}",
+     {ZC_OPT_LAMB, 0.02, ADAM_DEFAULTS, .eps_inside_sqrt = true, .max_coeff = 0.05, .min_coeff = 0.01}},
+    {"params: {lr: 0.1}", {ZC_OPT_SGD, 0.1, .momentum = TOY_MOMENTUM}}};
+
+void toy_configure(toy_run *run, toy_layout l, const toy_optimizer *optimizer) {
+    snprintf(run->config, sizeof run->config,
+             "train_batch_size: %d, train_micro_batch_size_per_gpu: 1, optimizer: {%s}, zerocast: "
+             "{shortcuts: %d}, "
+             "zero_optimization: {stage: %d, reduce_bucket_size: %d, param_persistence_threshold: 0, "
+             "max_reuse_distance: 0}, %s",
+             l.micro_batches, optimizer->config, l.shortcuts, l.stage, l.bucket, l.more ? l.more : "");
+    run->own_optimizer = optimizer == &toy_optimizers[TOY_OPTIMIZERS - 1];
 }

@@ -6,35 +6,22 @@
 #include "tests/support/suite.h"
 
 const toy_tensor toy_tensors[TOY_TENSORS] = {
-    {"table", 1000, 0, 0},    {"scalar", 1, 0, 1},         {"h.0.a.matrix", 5000, 1, 0},
-    {"h.0.a.pair", 2, 1, 1},  {"h.0.a.frozen", 700, 1, 0}, {"h.0.b.block", 128, 2, 0},
-    {"h.0.b.odd", 129, 2, 1}, {"h.0.b.unused", 300, 2, 0}, {"h.1.matrix", 3333, 3, 0},
-    {"h.1.empty", 0, 3, 0},   {"h.1.bias", 77, 3, 1},      {"norm", 255, 4, 0},
+    {"table", 1000, 0, 0},       {"scalar", 1, 0, 1},        {"h.0.a.matrix", 5000, 1, 0}, {"h.0.a.pair", 2, 1, 1},
+    {"h.0.a.frozen", 700, 1, 0}, {"h.0.b.block", 128, 2, 0}, {"h.0.b.odd", 129, 2, 1},     {"h.0.b.unused", 300, 2, 0},
+    {"h.1.matrix", 3333, 3, 0},  {"h.1.empty", 0, 3, 0},     {"h.1.bias", 77, 3, 1},       {"norm", 255, 4, 0},
     {"head", 1000, 4, 0}};
-
-static double noise(uint64_t key) {
-    return (double)(key >> 40) * 0x1p-23 - 1;
-}
 
 void toy_initialize(void *seed, int tensor, size_t first, size_t count, float *values) {
     for (size_t i = 0; i < count; i++) {
-        double value = noise(zc_mix(zc_mix(*(uint64_t *)seed, (uint64_t)tensor), first + i));
+        double value = toy_noise(zc_mix(zc_mix(*(uint64_t *)seed, (uint64_t)tensor), first + i));
         /* A frozen tensor has no fp32 copy, so its values must suit every type. */
         values[i] = (float)(tensor == TOY_FROZEN ? (int)(64 * value) / 64.0 : 0.1 * value);
     }
 }
 
-static uint64_t key_of(int step, int micro_batch, int tensor) {
-    return zc_mix(zc_mix((uint64_t)step, (uint64_t)micro_batch), (uint64_t)tensor);
-}
-
 bool toy_has_gradient(const toy_run *run, int step, int micro_batch, int tensor) {
-    bool left_out = run->has_gaps && key_of(step, micro_batch, tensor) % 3 == 0;
+    bool left_out = run->has_gaps && toy_key(step, micro_batch, tensor) % 3 == 0;
     return tensor != TOY_FROZEN && tensor != TOY_UNUSED && !left_out;
-}
-
-double toy_gradient(int step, int micro_batch, int tensor, size_t index, double weight) {
-    return 0.5 * weight + 0.02 * noise(zc_mix(key_of(step, micro_batch, tensor), index));
 }
 
 static void own_optimizer(void *context, const zc_optimizer_run *run) {
@@ -54,8 +41,8 @@ static int pair_units(void *context, int unit, const char *name, size_t elements
 zc_model *toy_model(toy_run *run) {
     static const char *const units[TOY_UNITS] = {"embedding", "h.0.a", "h.0.b", "h.1", "head"};
     zc_model *model;
-    bool good = zc_model_new(&model) == ZC_OK &&
-                zc_model_add_group(model, TOY_GROUP_LR, TOY_GROUP_DECAY, NULL) == ZC_OK;
+    bool good =
+        zc_model_new(&model) == ZC_OK && zc_model_add_group(model, TOY_GROUP_LR, TOY_GROUP_DECAY, NULL) == ZC_OK;
     for (int i = 0; i < TOY_UNITS; i++)
         good &= zc_model_add_unit(model, units[i], NULL) == ZC_OK;
     for (const toy_tensor *t = toy_tensors; t < toy_tensors + TOY_TIED; t++) {
@@ -89,21 +76,26 @@ zc_engine *toy_engine(const test_rank *me, const char *config) {
     return make_engine(me, &plain, config);
 }
 
-static void hand_in(const toy_run *run, zc_engine *engine, int step, int micro_batch, int tensor) {
-    zc_engine_info info = {.size = sizeof info};
-    const void *weights;
-    float grad[TOY_LARGEST];
-    OK(zc_engine_describe(engine, &info));
-    OK(zc_weights(engine, tensor, &weights));
-    for (size_t i = 0; i < toy_tensors[tensor].count; i++)
-        grad[i] = (float)(toy_gradient(step, micro_batch, tensor, i, zc_load(weights, info.dtype, i)) *
-                          zc_backward_seed(engine) / (1 + run->halves));
-    for (int part = 0; part <= run->halves; part++)
-        OK(zc_grad_put(engine, tensor, grad, ZC_F32));
+static void *stream_for(const toy_run *run) {
+    return run->gpu ? run->gpu->pick_stream() : NULL;
 }
 
-static void backward_at_random(const toy_run *run, zc_engine *engine, int step, int micro_batch,
-                               uint64_t seed) {
+static void hand_in(const toy_run *run, zc_engine *engine, int step, int micro_batch, int tensor, void *stream) {
+    zc_engine_info info = {.size = sizeof info};
+    const void *weights;
+    float values[TOY_LARGEST];
+    OK(zc_engine_describe(engine, &info));
+    OK(zc_weights(engine, tensor, &weights));
+    toy_pass pass = {
+        step, micro_batch, tensor, toy_tensors[tensor].count, info.dtype, zc_backward_seed(engine) / (1 + run->halves)};
+    for (size_t i = 0; !run->gpu && i < pass.count; i++)
+        values[i] = toy_scaled_gradient(&pass, weights, i);
+    const float *grad = run->gpu ? run->gpu->compute(stream, &pass, weights) : values;
+    for (int part = 0; part <= run->halves; part++)
+        OK(zc_grad_put(engine, tensor, grad, ZC_F32, stream));
+}
+
+static void backward_at_random(const toy_run *run, zc_engine *engine, int step, int micro_batch, uint64_t seed) {
     int order[TOY_TENSORS] = {0};
     for (int i = 0; i < TOY_TENSORS; i++) {
         size_t other = draw_below(&seed, (uint64_t)i + 1);
@@ -112,30 +104,33 @@ static void backward_at_random(const toy_run *run, zc_engine *engine, int step, 
     }
     for (int i = 0; i < TOY_TENSORS; i++) {
         int unit = toy_tensors[order[i]].unit, also = (int)draw_below(&seed, TOY_UNITS);
-        OK(zc_acquire(engine, unit));
-        OK(zc_acquire(engine, also));
+        void *stream = stream_for(run);
+        OK(zc_acquire(engine, unit, stream));
+        OK(zc_acquire(engine, also, stream));
         if (toy_has_gradient(run, step, micro_batch, order[i]))
-            hand_in(run, engine, step, micro_batch, order[i]);
-        OK(zc_release(engine, unit));
-        OK(zc_release(engine, also));
+            hand_in(run, engine, step, micro_batch, order[i], stream);
+        OK(zc_release(engine, unit, stream));
+        OK(zc_release(engine, also, stream));
     }
 }
 
 void toy_backward(const toy_run *run, const test_rank *me, zc_engine *engine, int step, int micro_batch) {
     if (run->shuffles) {
-        backward_at_random(run, engine, step, micro_batch, key_of(step, micro_batch, me->ranks));
+        backward_at_random(run, engine, step, micro_batch, toy_key(step, micro_batch, me->ranks));
         return;
     }
     for (int unit = 0; unit < TOY_UNITS; unit++) {
-        OK(zc_acquire(engine, unit));
-        OK(zc_release(engine, unit));
+        void *stream = stream_for(run);
+        OK(zc_acquire(engine, unit, stream));
+        OK(zc_release(engine, unit, stream));
     }
     for (int unit = TOY_UNITS - 1; unit >= 0; unit--) {
-        OK(zc_acquire(engine, unit));
+        void *stream = stream_for(run);
+        OK(zc_acquire(engine, unit, stream));
         for (int tensor = TOY_TENSORS - 1; tensor >= 0; tensor--)
             if (toy_tensors[tensor].unit == unit && toy_has_gradient(run, step, micro_batch, tensor))
-                hand_in(run, engine, step, micro_batch, tensor);
-        OK(zc_release(engine, unit));
+                hand_in(run, engine, step, micro_batch, tensor, stream);
+        OK(zc_release(engine, unit, stream));
     }
 }
 
@@ -167,7 +162,7 @@ void toy_train(test_rank *me) {
             toy_backward(run, me, engine, step, round * me->ranks + me->rank);
             if (step == 0 && last)
                 read_all(me, engine, ZC_GRADIENT, &run->first_grads);
-            OK(zc_step(engine, &report));
+            OK(zc_step(engine, &report, stream_for(run)));
             EXPECT(report.boundary == last);
         }
     }

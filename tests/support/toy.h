@@ -3,6 +3,7 @@
 #pragma once
 
 #include "tests/support/job.h"
+#include "tests/support/toy_gradient.h"
 
 enum { TOY_UNITS = 5, TOY_TENSORS = 13, TOY_LARGEST = 5000, TOY_FROZEN = 4, TOY_UNUSED = 7, TOY_TIED = 12 };
 
@@ -21,7 +22,14 @@ typedef struct toy_weights {
     float of[TOY_TENSORS][TOY_LARGEST];
 } toy_weights;
 
+typedef struct toy_gpu {
+    void *(*pick_stream)(void);
+    /* Queues the kernel, and returns where it writes. */
+    const float *(*compute)(void *stream, const toy_pass *pass, const void *weights);
+} toy_gpu;
+
 typedef struct toy_run {
+    const toy_gpu *gpu; /* NULL on the CPU */
     char config[1024];
     int steps;
     uint64_t seed;
@@ -39,8 +47,6 @@ typedef struct toy_run {
 /* An initializer. */
 void toy_initialize(void *seed, int tensor, size_t first, size_t count, float *values);
 bool toy_has_gradient(const toy_run *run, int step, int micro_batch, int tensor);
-/* Of one micro-batch's loss. */
-double toy_gradient(int step, int micro_batch, int tensor, size_t index, double weight);
 /* The host's own optimizer is SGD with this momentum. */
 #define TOY_MOMENTUM 0.5
 

@@ -40,8 +40,8 @@ static const void *piece_from(const dance *d, int member, size_t first) {
 static void copy_piece(const dance *d, int member, size_t to, size_t first, size_t count) {
     const void *from = piece_from(d, member, first);
     if (d->op->receive && from)
-        d->shm->cpu->convert(d->shm->cpu, NULL, zc_element(d->op->receive, d->op->dtype, to + first),
-                             d->op->dtype, from, d->op->dtype, count);
+        d->shm->cpu->convert(d->shm->cpu, NULL, zc_element(d->op->receive, d->op->dtype, to + first), d->op->dtype,
+                             from, d->op->dtype, count);
 }
 
 static void sum_piece(const dance *d, size_t first, size_t count) {
@@ -114,13 +114,12 @@ static bool members_agree(const dance *d) {
         if (other->kind == first->kind && other->count == first->count && other->dtype == first->dtype &&
             other->detail == first->detail)
             continue;
-        zc_fault_raise(
-            d->shm->fault, ZC_ERR_USAGE,
-            "collectives differ in kind, size, group, root or operation: rank %d began a %s of %zu %s, "
-            "and rank %d a %s of %zu %s",
-            d->group.members[0], kind_names[first->kind], (size_t)first->count,
-            zc_dtype_name((zc_dtype)first->dtype), d->group.members[member], kind_names[other->kind],
-            (size_t)other->count, zc_dtype_name((zc_dtype)other->dtype));
+        zc_fault_raise(d->shm->fault, ZC_ERR_USAGE,
+                       "collectives differ in kind, size, group, root or operation: rank %d began a %s of %zu %s, "
+                       "and rank %d a %s of %zu %s",
+                       d->group.members[0], kind_names[first->kind], (size_t)first->count,
+                       zc_dtype_name((zc_dtype)first->dtype), d->group.members[member], kind_names[other->kind],
+                       (size_t)other->count, zc_dtype_name((zc_dtype)other->dtype));
         return false;
     }
     return true;
@@ -131,10 +130,8 @@ static zc_notice describe(const dance *d) {
     uint64_t detail = zc_mix(op->op, (uint64_t)op->root);
     for (int member = 0; member < d->group.count; member++)
         detail = zc_mix(detail, (uint64_t)d->group.members[member]);
-    zc_notice notice = {.count = op->count,
-                        .kind = (int32_t)op->kind,
-                        .dtype = (int32_t)op->dtype,
-                        .detail = (int32_t)detail};
+    zc_notice notice = {
+        .count = op->count, .kind = (int32_t)op->kind, .dtype = (int32_t)op->dtype, .detail = (int32_t)detail};
     bool gives = op->kind != ZC_BROADCAST || op->root == d->me;
     zc_board_locate(d->shm, gives ? op->send : NULL, d->parts * op->count * d->item, &notice);
     /* An all-reduce may overwrite its input while peers still read. */

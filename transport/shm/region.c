@@ -83,8 +83,7 @@ int zc_region_populate(void *part, size_t bytes) {
     /* Most systems give shared memory huge pages only when asked like this, and only where a page exists. */
     size_t first = zc_round_up((uintptr_t)part, HUGE_PAGE) - (uintptr_t)part;
     for (size_t at = first; at + HUGE_PAGE <= bytes; at += HUGE_PAGE)
-        if (!zc_pages_populate((char *)part + at, 1) ||
-            madvise((char *)part + at, HUGE_PAGE, MADV_COLLAPSE) != 0)
+        if (!zc_pages_populate((char *)part + at, 1) || madvise((char *)part + at, HUGE_PAGE, MADV_COLLAPSE) != 0)
             break;
     return zc_pages_populate(part, bytes) ? 0 : ENOMEM;
 }

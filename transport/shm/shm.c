@@ -4,7 +4,6 @@
 
 #include "base/numbers.h"
 #include "base/text.h"
-#include "cpu/stream.h"
 #include "transport/shm/board.h"
 
 enum { LARGEST_PAGE = 64 << 10, HUGE_PAGE = 2 << 20 };
@@ -33,7 +32,7 @@ static void run_collective(void *payload) {
 
 static void run(zc_comm *comm, zc_stream *stream, const zc_collective *collective) {
     queued item = {.shm = (zc_shm *)comm, .collective = *collective};
-    zc_cpu_enqueue(stream, run_collective, &item, sizeof item, NULL, 0);
+    zc_queue_add(stream->queue, run_collective, &item, sizeof item, NULL, 0);
 }
 
 static void run_transfers(void *payload) {
@@ -43,18 +42,20 @@ static void run_transfers(void *payload) {
 
 static void transfer(zc_comm *comm, zc_stream *stream, const zc_transfer *transfers, size_t count) {
     queued item = {.shm = (zc_shm *)comm, .transfer_count = count};
-    zc_cpu_enqueue(stream, run_transfers, &item, sizeof item, transfers, count * sizeof *transfers);
+    zc_queue_add(stream->queue, run_transfers, &item, sizeof item, transfers, count * sizeof *transfers);
+}
+
+/* On the board, any ranks can meet as they are. */
+static void form_group(zc_comm *comm, zc_stream *stream, zc_ranks mine) {
+    (void)comm, (void)stream, (void)mine;
 }
 
 /* Gives all ranks the error of the highest rank that has one. */
 static void share_outcome(zc_shm *shm, zc_reservation *reservation, int error) {
     int64_t worst = error ? (int64_t)shm->interface.rank << 32 | error : 0;
-    zc_shm_run_collective(shm, &(zc_collective){.kind = ZC_ALL_REDUCE,
-                                                .send = &worst,
-                                                .receive = &worst,
-                                                .count = 1,
-                                                .dtype = ZC_I64,
-                                                .op = ZC_MAX});
+    zc_shm_run_collective(
+        shm, &(zc_collective){
+                 .kind = ZC_ALL_REDUCE, .send = &worst, .receive = &worst, .count = 1, .dtype = ZC_I64, .op = ZC_MAX});
     reservation->error = zc_fault_raised(shm->fault) ? ECANCELED : (int)(worst & INT32_MAX);
     reservation->failed_rank = (int)(worst >> 32);
 }
@@ -74,11 +75,9 @@ static void run_reservation(void *payload) {
     zc_region_ticket ticket = {.fd = -1};
     if (rank == 0 && !error)
         error = zc_region_make(part * ranks, &ticket);
-    zc_shm_run_collective(shm, &(zc_collective){.kind = ZC_BROADCAST,
-                                                .send = &ticket,
-                                                .receive = &ticket,
-                                                .count = sizeof ticket,
-                                                .dtype = ZC_U8});
+    zc_shm_run_collective(
+        shm, &(zc_collective){
+                 .kind = ZC_BROADCAST, .send = &ticket, .receive = &ticket, .count = sizeof ticket, .dtype = ZC_U8});
     void *base = NULL;
     if (ticket.fd >= 0 && !zc_fault_raised(shm->fault))
         error = zc_region_map(&ticket, part * ranks, &base);
@@ -99,7 +98,7 @@ static void run_reservation(void *payload) {
 
 static void reserve(zc_comm *comm, zc_stream *stream, zc_reservation *reservation) {
     queued item = {.shm = (zc_shm *)comm, .reservation = reservation};
-    zc_cpu_enqueue(stream, run_reservation, &item, sizeof item, NULL, 0);
+    zc_queue_add(stream->queue, run_reservation, &item, sizeof item, NULL, 0);
 }
 
 static void release(zc_comm *comm, void *memory) {
@@ -128,14 +127,13 @@ zc_status zc_shm_open(const zc_region_ticket *ticket, int rank, int ranks, zc_de
         return ZC_FAIL(error == ENOMEM ? ZC_ERR_MEMORY : ZC_ERR_SYSTEM,
                        "rank %d cannot map the %s of shared memory of rank 0 (process %lld): %s; "
                        "the ranks must run as one user, in one process namespace",
-                       rank, zc_bytes_label(zc_shm_board_bytes(ranks)).text, (long long)ticket->pid,
-                       strerror(error));
+                       rank, zc_bytes_label(zc_shm_board_bytes(ranks)).text, (long long)ticket->pid, strerror(error));
     zc_shm *shm = calloc(1, sizeof *shm + ZC_STAGING_BYTES);
     if (!shm) {
         zc_region_unmap(board, zc_shm_board_bytes(ranks));
         return ZC_NO_MEMORY();
     }
-    shm->interface = (zc_comm){"shm", rank, ranks, true, destroy, run, transfer, reserve, release};
+    shm->interface = (zc_comm){"shm", rank, ranks, true, destroy, run, transfer, form_group, reserve, release};
     shm->cpu = cpu;
     shm->fault = fault;
     shm->board = board;

@@ -48,14 +48,14 @@ static bool advance_receive(const zc_shm *shm, const zc_transfer *receive, progr
         return false;
     const zc_notice *offer = &line->offer;
     if (offer->count != receive->count || offer->dtype != (int32_t)receive->dtype) {
-        zc_fault_raise(shm->fault, ZC_ERR_USAGE, "rank %d sends %zu %s, but rank %d expects %zu %s",
-                       receive->peer, (size_t)offer->count, zc_dtype_name((zc_dtype)offer->dtype), me,
-                       receive->count, zc_dtype_name(receive->dtype));
+        zc_fault_raise(shm->fault, ZC_ERR_USAGE, "rank %d sends %zu %s, but rank %d expects %zu %s", receive->peer,
+                       (size_t)offer->count, zc_dtype_name((zc_dtype)offer->dtype), me, receive->count,
+                       zc_dtype_name(receive->dtype));
         return false;
     }
     size_t bytes = piece_bytes(offer, state->bytes_done);
-    const char *from = offer->region == ZC_STAGED ? zc_board_pair_staging(shm, receive->peer, me)
-                                                  : zc_board_resolve(shm, offer);
+    const char *from =
+        offer->region == ZC_STAGED ? zc_board_pair_staging(shm, receive->peer, me) : zc_board_resolve(shm, offer);
     shm->cpu->convert(shm->cpu, NULL, (char *)receive->data + state->bytes_done, ZC_U8, from, ZC_U8, bytes);
     count_piece(receive, state, bytes);
     line->pieces_taken++;

@@ -1,12 +1,12 @@
 /* Queries go a block at a time, against only the keys up to the block's end, which nearly halves the work. */
-#include "trainer/attention.h"
+#include "trainer/cpu/attention.h"
 
 #include <math.h>
 #include <oneapi/dnnl/dnnl.h>
 #include <stdlib.h>
 
 #include "base/numbers.h"
-#include "trainer/rows.h"
+#include "trainer/cpu/rows.h"
 
 enum { QUERY_BLOCK = 64 };
 
@@ -26,9 +26,8 @@ typedef struct head {
 /* out[m, n] = scale a b + keep out */
 static bool product(size_t m, size_t n, size_t k, float scale, matrix a, matrix b, float keep, float *out,
                     size_t stride) {
-    return dnnl_sgemm(a.form, b.form, (dnnl_dim_t)m, (dnnl_dim_t)n, (dnnl_dim_t)k, scale, a.data,
-                      (dnnl_dim_t)a.stride, b.data, (dnnl_dim_t)b.stride, keep, out,
-                      (dnnl_dim_t)stride) == dnnl_success;
+    return dnnl_sgemm(a.form, b.form, (dnnl_dim_t)m, (dnnl_dim_t)n, (dnnl_dim_t)k, scale, a.data, (dnnl_dim_t)a.stride,
+                      b.data, (dnnl_dim_t)b.stride, keep, out, (dnnl_dim_t)stride) == dnnl_success;
 }
 
 size_t zc_attention_saved(const zc_shape *shape) {
@@ -54,8 +53,8 @@ static bool forward_head(head h, zc_span span, const float *qkv, float *saved, f
     for (size_t first = span.first; first < span.end; first += QUERY_BLOCK) {
         size_t end = zc_min(first + QUERY_BLOCK, span.end), rows = end - first;
         float *p = saved + h.saved_at + first * h.length; /* [rows, end] */
-        good &= product(rows, end, h.size, h.scale, (matrix){q + first * stride, stride, 'N'},
-                        (matrix){k, stride, 'T'}, 0, p, end);
+        good &= product(rows, end, h.size, h.scale, (matrix){q + first * stride, stride, 'N'}, (matrix){k, stride, 'T'},
+                        0, p, end);
         for (size_t row = 0; row < rows; row++)
             zc_row_softmax(p + row * end, first + row + 1, end);
         good &= product(rows, h.size, end, 1, (matrix){p, end, 'N'}, (matrix){v, stride, 'N'}, 0,
@@ -83,15 +82,14 @@ static bool backward_head(head h, const float *qkv, const float *saved, const fl
             zc_row_softmax_backward(dp + row * end, p + row * end, end);
         good &= product(rows, h.size, end, h.scale, (matrix){dp, end, 'N'}, (matrix){k, stride, 'N'}, 0,
                         dq + first * stride, stride);
-        good &= product(end, h.size, rows, h.scale, (matrix){dp, end, 'T'},
-                        (matrix){q + first * stride, stride, 'N'}, keep, dk, stride);
+        good &= product(end, h.size, rows, h.scale, (matrix){dp, end, 'T'}, (matrix){q + first * stride, stride, 'N'},
+                        keep, dk, stride);
     }
     free(dp);
     return good;
 }
 
-zc_status zc_attention_forward(const zc_shape *shape, zc_span span, const float *qkv, float *saved,
-                               float *out) {
+zc_status zc_attention_forward(const zc_shape *shape, zc_span span, const float *qkv, float *saved, float *out) {
     int failures = 0;
 #pragma omp parallel for reduction(+ : failures)
     for (size_t index = 0; index < span.batch * (size_t)shape->heads; index++)

@@ -10,8 +10,7 @@ typedef struct zc_span {
 
 /* Floats, for one sequence. */
 size_t zc_attention_saved(const zc_shape *shape);
-zc_status zc_attention_forward(const zc_shape *shape, zc_span span, const float *qkv, float *saved,
-                               float *out);
+zc_status zc_attention_forward(const zc_shape *shape, zc_span span, const float *qkv, float *saved, float *out);
 /* For whole sequences. */
 zc_status zc_attention_backward(const zc_shape *shape, size_t batch, const float *qkv, const float *saved,
                                 const float *d_out, float *d_qkv);

@@ -2,7 +2,7 @@
  * otherwise they are widened, and multiplied in fp32. Matrices are row-major. */
 #pragma once
 
-#include "base/status.h"
+#include "trainer/gpt2.h"
 
 typedef struct zc_products zc_products;
 
@@ -12,13 +12,6 @@ typedef struct zc_products_options {
     int threads;
     size_t largest_activation, largest_matrix; /* elements */
 } zc_products_options;
-
-/* y[rows, outputs] = x[rows, inputs] w */
-typedef struct zc_linear {
-    size_t rows, inputs, outputs;
-    const void *weights; /* [inputs, outputs] */
-    bool transposed;     /* they are [outputs, inputs], and so is their gradient */
-} zc_linear;
 
 bool zc_cpu_multiplies_bf16(void);
 zc_status zc_products_new(const zc_products_options *options, zc_products **products);

@@ -1,4 +1,4 @@
-#include "trainer/rows.h"
+#include "trainer/cpu/rows.h"
 
 #include <math.h>
 #include <omp.h>
@@ -11,8 +11,7 @@
 #else
 #define VECTORISED
 #endif
-#define EACH_ROW \
-    _Pragma("omp parallel for if (rows * width > 1 << 15)") for (size_t row = 0; row < rows; row++)
+#define EACH_ROW _Pragma("omp parallel for if (rows * width > 1 << 15)") for (size_t row = 0; row < rows; row++)
 
 enum { COLUMN_BLOCK = 128 };
 #define NORM_EPS 1e-5F
@@ -26,8 +25,7 @@ static inline __attribute__((always_inline)) float quick_exp(float x) {
     x = x > 50 ? 50 : x;
     float shifted = x * 1.442695041F + rounder, twos = shifted - rounder;
     float r = (x - twos * 0.693359375F) + twos * 2.12194440e-4F;
-    float series =
-        1 + r * (1 + r * (1.F / 2 + r * (1.F / 6 + r * (1.F / 24 + r * (1.F / 120 + r * (1.F / 720))))));
+    float series = 1 + r * (1 + r * (1.F / 2 + r * (1.F / 6 + r * (1.F / 24 + r * (1.F / 120 + r * (1.F / 720))))));
     return series * zc_bits_float((zc_float_bits(shifted) + 127) << 23);
 }
 
@@ -43,8 +41,8 @@ void zc_rows_add(float *out, const float *a, const float *bias, const float *b, 
     EACH_ROW add_row(out + row * width, a + row * width, bias, b ? b + row * width : NULL, width);
 }
 
-VECTORISED static void sum_columns(float *restrict out, const float *a, const float *b, size_t rows,
-                                   size_t count, size_t stride) {
+VECTORISED static void sum_columns(float *restrict out, const float *a, const float *b, size_t rows, size_t count,
+                                   size_t stride) {
     memset(out, 0, count * sizeof *out);
     for (size_t at = 0; at < rows * stride; at += stride) {
         if (b)
@@ -82,14 +80,13 @@ void zc_rows_normalize(float *unit, float *scales, const float *x, size_t rows, 
     EACH_ROW scales[row] = normalize_row(unit + row * width, x + row * width, width);
 }
 
-VECTORISED static void affine_row(float *restrict out, const float *unit, const float *gain,
-                                  const float *bias, size_t width) {
+VECTORISED static void affine_row(float *restrict out, const float *unit, const float *gain, const float *bias,
+                                  size_t width) {
     for (size_t i = 0; i < width; i++)
         out[i] = unit[i] * gain[i] + bias[i];
 }
 
-void zc_rows_affine(float *out, const float *unit, const float *gain, const float *bias, size_t rows,
-                    size_t width) {
+void zc_rows_affine(float *out, const float *unit, const float *gain, const float *bias, size_t rows, size_t width) {
     EACH_ROW affine_row(out + row * width, unit + row * width, gain, bias, width);
 }
 
@@ -107,10 +104,9 @@ VECTORISED static void norm_backward_row(float *restrict dx, const float *dy, co
         dx[i] += (dy[i] * gain[i] - sum - unit[i] * along) * scale;
 }
 
-void zc_rows_norm_backward(float *dx, const float *dy, const float *unit, const float *scales,
-                           const float *gain, size_t rows, size_t width) {
-    EACH_ROW norm_backward_row(dx + row * width, dy + row * width, unit + row * width, scales[row], gain,
-                               width);
+void zc_rows_norm_backward(float *dx, const float *dy, const float *unit, const float *scales, const float *gain,
+                           size_t rows, size_t width) {
+    EACH_ROW norm_backward_row(dx + row * width, dy + row * width, unit + row * width, scales[row], gain, width);
 }
 
 /* GPT-2's tanh form of GELU is x times this. */
@@ -129,8 +125,7 @@ void zc_rows_gelu(float *out, float *x, const float *bias, size_t rows, size_t w
     EACH_ROW gelu_row(out + row * width, x + row * width, bias, width);
 }
 
-VECTORISED static void gelu_backward_row(float *restrict grad, float *restrict out, const float *x,
-                                         size_t width) {
+VECTORISED static void gelu_backward_row(float *restrict grad, float *restrict out, const float *x, size_t width) {
     for (size_t i = 0; i < width; i++) {
         float gate = gelu_gate(x[i]);
         out[i] = x[i] * gate;

@@ -1,4 +1,4 @@
-#include "trainer/products.h"
+#include "trainer/cpu/products.h"
 
 #include <omp.h>
 #include <oneapi/dnnl/dnnl.h>
@@ -101,8 +101,7 @@ void zc_products_destroy(zc_products **handle) {
 
 static zc_status make_primitive(const zc_products *products, form f, primitive *item) {
     dnnl_dims_t dims[] = {{f.m, f.k}, {f.k, f.n}, {f.m, f.n}};
-    dnnl_format_tag_t tags[] = {f.a_transposed ? dnnl_ba : dnnl_ab, f.b_transposed ? dnnl_ba : dnnl_ab,
-                                dnnl_ab};
+    dnnl_format_tag_t tags[] = {f.a_transposed ? dnnl_ba : dnnl_ab, f.b_transposed ? dnnl_ba : dnnl_ab, dnnl_ab};
     dnnl_data_type_t types[] = {dnnl_bf16, dnnl_bf16, f.out_is_bf16 ? dnnl_bf16 : dnnl_f32};
     dnnl_memory_desc_t layouts[3];
     dnnl_primitive_desc_t description;
@@ -111,8 +110,8 @@ static zc_status make_primitive(const zc_products *products, form f, primitive *
         DNNL_TRY(dnnl_memory_desc_create_with_tag(&layouts[i], 2, dims[i], types[i], tags[i]));
         DNNL_TRY(dnnl_memory_create(&item->operands[i], layouts[i], products->engine, NULL));
     }
-    DNNL_TRY(dnnl_matmul_primitive_desc_create(&description, products->engine, layouts[0], layouts[1], NULL,
-                                               layouts[2], NULL));
+    DNNL_TRY(dnnl_matmul_primitive_desc_create(&description, products->engine, layouts[0], layouts[1], NULL, layouts[2],
+                                               NULL));
     for (int i = 0; i < 3; i++)
         dnnl_memory_desc_destroy(layouts[i]);
 #else
@@ -140,9 +139,8 @@ static zc_status multiply_bf16(zc_products *products, form f, const void *a, con
         forget(item);
         ZC_TRY(make_primitive(products, f, item));
     }
-    dnnl_exec_arg_t arguments[] = {{DNNL_ARG_SRC, item->operands[0]},
-                                   {DNNL_ARG_WEIGHTS, item->operands[1]},
-                                   {DNNL_ARG_DST, item->operands[2]}};
+    dnnl_exec_arg_t arguments[] = {
+        {DNNL_ARG_SRC, item->operands[0]}, {DNNL_ARG_WEIGHTS, item->operands[1]}, {DNNL_ARG_DST, item->operands[2]}};
     void *data[] = {(void *)a, (void *)b, out};
     for (int i = 0; i < 3; i++)
         DNNL_TRY(dnnl_memory_set_data_handle(item->operands[i], data[i]));
@@ -160,14 +158,12 @@ static zc_status multiply_f32(form f, const float *a, const float *b, float *out
 static zc_status multiply(zc_products *products, form f, const void *a, const void *b, void *out) {
     int usual = omp_get_max_threads();
     omp_set_num_threads(products->options.threads);
-    zc_status status =
-        products->options.in_bf16 ? multiply_bf16(products, f, a, b, out) : multiply_f32(f, a, b, out);
+    zc_status status = products->options.in_bf16 ? multiply_bf16(products, f, a, b, out) : multiply_f32(f, a, b, out);
     omp_set_num_threads(usual);
     return status;
 }
 
-static const void *as_operand(const zc_products *products, void *room, const void *data, zc_dtype dtype,
-                              size_t count) {
+static const void *as_operand(const zc_products *products, void *room, const void *data, zc_dtype dtype, size_t count) {
     if (dtype == products->operand_dtype)
         return data;
     products->kernels->convert(room, products->operand_dtype, data, dtype, count);
@@ -199,8 +195,8 @@ zc_status zc_linear_weight_grad(zc_products *products, const zc_linear *layer, c
                                 zc_dtype dtype) {
     const void *input = as_operand(products, products->x, x, ZC_F32, layer->rows * layer->inputs);
     bool flipped = layer->transposed, direct = dtype == ZC_F32 || dtype == products->operand_dtype;
-    form f = form_of(flipped ? layer->outputs : layer->inputs, flipped ? layer->inputs : layer->outputs,
-                     layer->rows, true, false);
+    form f = form_of(flipped ? layer->outputs : layer->inputs, flipped ? layer->inputs : layer->outputs, layer->rows,
+                     true, false);
     f.out_is_bf16 = direct && dtype == ZC_BF16;
     ZC_TRY(multiply(products, f, flipped ? products->last_dy : input, flipped ? input : products->last_dy,
                     direct ? dw : products->matrix));

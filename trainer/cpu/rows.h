@@ -12,11 +12,10 @@ void zc_rows_sum(float *out, const float *a, const float *b, size_t rows, size_t
 
 /* `unit` gets each row at mean 0 and variance 1, and `scales` the factor that it took. */
 void zc_rows_normalize(float *unit, float *scales, const float *x, size_t rows, size_t width);
-void zc_rows_affine(float *out, const float *unit, const float *gain, const float *bias, size_t rows,
-                    size_t width);
+void zc_rows_affine(float *out, const float *unit, const float *gain, const float *bias, size_t rows, size_t width);
 /* Adds to `dx`. */
-void zc_rows_norm_backward(float *dx, const float *dy, const float *unit, const float *scales,
-                           const float *gain, size_t rows, size_t width);
+void zc_rows_norm_backward(float *dx, const float *dy, const float *unit, const float *scales, const float *gain,
+                           size_t rows, size_t width);
 
 /* Adds the bias to `x` in place first. */
 void zc_rows_gelu(float *out, float *x, const float *bias, size_t rows, size_t width);

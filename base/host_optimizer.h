@@ -1,0 +1,18 @@
+/* The call to a host's own optimizer, which every device makes on host memory. */
+#pragma once
+
+#include "base/work.h"
+
+/* `run` has the count and the arrays, and `grads` the gradients as they were summed. */
+static inline void zc_call_host_optimizer(const zc_update_job *job, const zc_update_span *span, zc_optimizer_run run,
+                                          float *grads) {
+    for (size_t i = 0; i < run.count; i++)
+        grads[i] *= span->rule.grad_scale;
+    run.size = sizeof run;
+    run.grads = grads;
+    run.group = span->group;
+    run.updates = span->updates;
+    run.lr = span->lr;
+    run.weight_decay = span->weight_decay;
+    job->custom(job->custom_context, &run);
+}

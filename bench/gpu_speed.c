@@ -1,0 +1,108 @@
+/* On one GPU: the update kernel beside a plain copy, and the trainer on GPT-2 124M beside the GPU's peak.
+ * `gpu-speed quick` shrinks both, to try the program out. */
+#include <cuda_runtime_api.h>
+#include <stdio.h>
+
+#include "base/machine.h"
+#include "engine/world.h"
+#include "trainer/gpt2.h"
+
+/* The vocabulary is padded to a multiple of 128, as in llm.c. */
+static const zc_shape gpt2_124m = {"gpt2", 12, 768, 12, 1024, 16, 50304}, toy = {"quick", 1, 32, 1, 16, 1, 64};
+enum { WARM_UP_STEPS = 2, TIMED_STEPS = 8, ROUNDS = 10 };
+/* fp32 gradient in; master weight and two moments in and out; bf16 weight out. */
+enum { ADAM_BYTES = 4 + 3 * 8 + 2 };
+
+static zc_status time_update(zc_world *world, size_t count) {
+    zc_device *gpu = world->device;
+    float *memory;
+    ZC_TRY(gpu->reserve(gpu, 5 * count * sizeof *memory, (void **)&memory));
+    zc_update_span span = {memory,
+                           memory + count,
+                           {memory + 2 * count, memory + 3 * count},
+                           memory + 4 * count,
+                           count,
+                           {.grad_scale = 1, .keep = 1, .gain1 = 0.1F, .gain2 = 0.1F, .root_scale = 1, .eps = 1}};
+    /* Division takes a slow path on zeros, which real state is not. */
+    cudaMemsetAsync(memory, 0x3c, 4 * count * sizeof *memory, NULL);
+    cudaDeviceSynchronize();
+    double rates[2];
+    for (int updates = 0; updates < 2; updates++) {
+        double start = zc_now();
+        for (int round = 0; round < ROUNDS; round++)
+            if (updates)
+                gpu->update(gpu, world->stream, &(zc_update_job){ZC_RULE_ADAM, ZC_F32, ZC_BF16, &span, 1});
+            else
+                gpu->convert(gpu, world->stream, memory, ZC_F32, memory + 2 * count, ZC_F32, 2 * count);
+        zc_stream_drain(world->stream);
+        rates[updates] = 1e-9 * ROUNDS * (double)count * (updates ? ADAM_BYTES : 16) / (zc_now() - start);
+    }
+    gpu->release(gpu, memory, 0);
+    printf("update: %.0f GB/s, %.0f%% of a copy's %.0f GB/s (aim: 90%%)\n", rates[1], 100 * rates[1] / rates[0],
+           rates[0]);
+    return zc_fault_check(&world->fault);
+}
+
+/* Dense bf16 operations a second, from the tensor cores' rate per processor and clock; 0 if we do not know it. */
+static double peak_flops(int device) {
+    int major = 0, minor = 0, processors = 0, kilohertz = 0;
+    cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);
+    cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device);
+    cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device);
+    cudaDeviceGetAttribute(&kilohertz, cudaDevAttrClockRate, device);
+    double per_clock = major == 10 ? 8192 : major == 9 ? 4096 : major == 8 && minor == 0 ? 2048 : 0;
+    return per_clock * processors * kilohertz * 1e3;
+}
+
+static zc_status time_steps(zc_gpt2 *gpt2, const zc_shape *shape, double *seconds) {
+    static zc_token text[1 << 15];
+    for (size_t i = 0; i < ZC_COUNT_OF(text); i++)
+        text[i] = (zc_token)(zc_mix(0, i) % (uint64_t)shape->vocabulary);
+    double start = 0, loss;
+    for (int step = 0; step < WARM_UP_STEPS + TIMED_STEPS; step++) {
+        start = step == WARM_UP_STEPS ? zc_now() : start;
+        ZC_TRY(gpt2->learn(gpt2, text, &loss));
+        ZC_TRY(gpt2->step(gpt2, NULL));
+        ZC_TRY(gpt2->settle(gpt2));
+    }
+    *seconds = (zc_now() - start) / TIMED_STEPS;
+    return ZC_OK;
+}
+
+static zc_status time_trainer(zc_world *world, const zc_shape *shape) {
+    zc_shape_seed start = {shape, 0};
+    zc_model *model = NULL;
+    zc_config *config = NULL;
+    zc_engine *engine;
+    zc_gpt2 *gpt2 = NULL;
+    double seconds = 0;
+    bool failed = zc_model_new(&model) || zc_shape_declare(shape, model) ||
+                  zc_model_set_initializer(model, zc_shape_initialize, &start) || zc_config_load("bf16", &config) ||
+                  zc_shape_suggest(shape, 0, config) || zc_engine_new(world, config, model, &engine) ||
+                  zc_gpt2_new(shape, world, engine, &gpt2) || time_steps(gpt2, shape, &seconds);
+    if (gpt2)
+        gpt2->destroy(gpt2);
+    zc_config_destroy(&config);
+    zc_model_destroy(&model);
+    if (failed)
+        return ZC_ERR_SYSTEM;
+    double width = shape->width, tokens = (double)shape->micro_batch * shape->sequence / seconds;
+    /* Kaplan's count, which llm.c's MFU uses too. */
+    double flops = tokens * 6 * width * (shape->layers * (12 * width + shape->sequence) + shape->vocabulary);
+    double peak = peak_flops(world->device->index);
+    printf("trainer, %s in bf16: %.0f tokens/s, %.1f TFLOP/s", shape->name, tokens, flops * 1e-12);
+    printf(peak > 0 ? ", MFU %.0f%% (aim: 46-56%%)\n" : "; this GPU's peak is not known\n",
+           peak > 0 ? 100 * flops / peak : 0);
+    return ZC_OK;
+}
+
+int main(int argc, char **argv) {
+    bool quick = argc > 1 && strcmp(argv[1], "quick") == 0;
+    zc_world *world;
+    bool failed = zc_world_join(&(zc_world_options){sizeof(zc_world_options), .device = "cuda"}, &world) ||
+                  time_update(world, quick ? 1 << 12 : 1 << 27) || time_trainer(world, quick ? &toy : &gpt2_124m) ||
+                  zc_world_leave(&world);
+    if (failed)
+        fprintf(stderr, "%s\n", zc_last_error());
+    return failed;
+}

@@ -1,0 +1,131 @@
+/* Finds and opens a GPU, and reserves its memory. */
+#include <stdlib.h>
+
+#include "base/text.h"
+#include "gpu/kernels.h"
+#include "gpu/open.h"
+#include "gpu/stream.h"
+
+enum { OLDEST_ARCHITECTURE = 8 };
+
+typedef struct memory_task {
+    zc_cuda_stream *stream;
+    void **memory;
+    size_t *bytes;
+    cudaError_t *error;
+} memory_task;
+
+zc_status zc_cuda_count(int *count) {
+    int driver = 0;
+    *count = 0;
+    cudaError_t error = cudaGetDeviceCount(count);
+    cudaDriverGetVersion(&driver);
+    if (error == cudaErrorStubLibrary || (error == cudaErrorInsufficientDriver && driver == 0))
+        return ZC_FAIL(ZC_ERR_INPUT, "cuda cannot be used: this machine has no NVIDIA driver");
+    if (error == cudaErrorInsufficientDriver)
+        return ZC_FAIL(ZC_ERR_INPUT,
+                       "cuda cannot be used: the NVIDIA driver is too old; it supports CUDA %d.%d, and this build "
+                       "needs %d",
+                       driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
+    if (error == cudaErrorNoDevice || (error == cudaSuccess && *count == 0))
+        return ZC_FAIL(ZC_ERR_INPUT, "cuda cannot be used: the driver shows no GPU; see CUDA_VISIBLE_DEVICES");
+    return error == cudaSuccess ? ZC_OK : ZC_FAIL(ZC_ERR_INPUT, "cuda cannot be used: %s", cudaGetErrorString(error));
+}
+
+/* Allocation may wait for the whole device, so it happens only while none of our collectives is in flight. */
+static void reserve_now(void *payload) {
+    memory_task *task = payload;
+    zc_cuda_finish_now(task->stream);
+    *task->error = cudaMalloc(task->memory, *task->bytes);
+    if (*task->error != cudaSuccess) {
+        cudaGetLastError(); /* a refusal need not be the end */
+        return;
+    }
+    ZC_CUDA(task->stream, cudaMemsetAsync(*task->memory, 0, *task->bytes, task->stream->handle));
+    zc_cuda_finish_now(task->stream);
+}
+
+static void release_now(void *payload) {
+    memory_task *task = payload;
+    zc_cuda_finish_now(task->stream);
+    cudaDeviceSynchronize(); /* the host's kernels may still be reading it */
+    cudaFree(*task->memory);
+}
+
+static void measure_now(void *payload) {
+    memory_task *task = payload;
+    size_t total;
+    ZC_CUDA(task->stream, cudaMemGetInfo(task->bytes, &total));
+}
+
+static cudaError_t on_lead_stream(zc_device *device, zc_queue_task run, void **memory, size_t *bytes) {
+    zc_cuda_stream *lead = ((zc_cuda_device *)device)->lead;
+    cudaError_t error = cudaSuccess;
+    zc_cuda_submit(&lead->base, run, &(memory_task){lead, memory, bytes, &error}, sizeof(memory_task));
+    zc_queue_await(lead->base.queue, zc_queue_position(lead->base.queue));
+    return error;
+}
+
+static uint64_t available(zc_device *device) {
+    size_t bytes = 0;
+    on_lead_stream(device, measure_now, NULL, &bytes);
+    return bytes;
+}
+
+static zc_status reserve(zc_device *device, size_t bytes, void **memory) {
+    const zc_cuda_device *gpu = (zc_cuda_device *)device;
+    *memory = NULL;
+    cudaError_t error = bytes ? on_lead_stream(device, reserve_now, memory, &bytes) : cudaSuccess;
+    if (error == cudaErrorMemoryAllocation)
+        return ZC_FAIL(ZC_ERR_MEMORY, "GPU %d refused %s of memory; it has %s free", device->index,
+                       zc_bytes_label(bytes).text, zc_bytes_label(available(device)).text);
+    zc_cuda_check(gpu, error, "cudaMalloc");
+    return zc_fault_check(gpu->interface.fault);
+}
+
+static void release(zc_device *device, void *memory, size_t bytes) {
+    if (memory)
+        on_lead_stream(device, release_now, &memory, &bytes);
+}
+
+static bool reaches(zc_device *device, const void *memory) {
+    (void)device;
+    return zc_cuda_reaches(memory);
+}
+
+static void destroy(zc_device *device) {
+    zc_cuda_destroy_marks(&((zc_cuda_device *)device)->host);
+    free(device);
+}
+
+static zc_status open_gpu(zc_cuda_device *gpu) {
+    int index = gpu->interface.index, architecture = 0;
+    zc_cuda_stream *host = &gpu->host;
+    if (!ZC_CUDA(host, cudaSetDevice(index)) ||
+        !ZC_CUDA(host, cudaDeviceGetAttribute(&architecture, cudaDevAttrComputeCapabilityMajor, index)))
+        return zc_fault_check(gpu->interface.fault);
+    if (architecture < OLDEST_ARCHITECTURE)
+        return ZC_FAIL(ZC_ERR_INPUT, "GPU %d has compute capability %d; Zerocast needs %d or more", index, architecture,
+                       OLDEST_ARCHITECTURE);
+    ZC_CUDA(host, cudaDeviceGetAttribute(&gpu->processors, cudaDevAttrMultiProcessorCount, index));
+    ZC_CUDA(host, zc_cuda_load_kernels());
+    ZC_CUDA(host, zc_cuda_make_marks(host));
+    return zc_fault_check(gpu->interface.fault);
+}
+
+zc_status zc_cuda_device_new(int index, int rank, zc_fault *fault, zc_device **device) {
+    zc_cuda_device *gpu = calloc(1, sizeof *gpu);
+    if (!gpu)
+        return ZC_NO_MEMORY();
+    gpu->interface = (zc_device){"cuda", index, fault, &gpu->host.base, destroy, reserve, release, available, reaches};
+    zc_cuda_bind_streams(&gpu->interface);
+    zc_cuda_bind_kernels(&gpu->interface);
+    gpu->rank = rank;
+    gpu->host.base.device = &gpu->interface;
+    zc_status status = open_gpu(gpu);
+    if (status == ZC_OK)
+        *device = &gpu->interface;
+    else
+        destroy(&gpu->interface);
+    return status;
+}

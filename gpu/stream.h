@@ -1,0 +1,58 @@
+/* The inside of the CUDA device, which the NCCL transport shares.
+ *
+ * One thread, the stream's queue, issues all of a stream's work. So it alone calls NCCL, and it may wait where a
+ * handler may not. Functions that end in _now run on that thread. */
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "base/device.h"
+
+enum { ZC_CUDA_MARKS = 512, ZC_CUDA_STAGING_BYTES = 4 << 20 };
+
+typedef struct zc_cuda_stream {
+    zc_stream base;
+    cudaStream_t handle;
+    /* A ring. To wait for a mark that has been overwritten is to wait for a later point, which is safe. */
+    cudaEvent_t marks[ZC_CUDA_MARKS];
+    zc_mark last_mark;
+
+    /* The host's stream has none of the rest. */
+    cudaStream_t uploads, downloads;
+    cudaEvent_t event;
+    void *pinned, *staging;       /* on the host, and on the device */
+    void (*watch)(void *context); /* called while the queue waits or idles */
+    void *watch_context;
+} zc_cuda_stream;
+
+typedef struct zc_cuda_device {
+    zc_device interface;
+    int rank, processors;
+    zc_cuda_stream host;
+    zc_cuda_stream *lead; /* the first one made; memory comes and goes in its order */
+} zc_cuda_device;
+
+static inline zc_cuda_device *zc_cuda_of(const zc_cuda_stream *stream) {
+    return (zc_cuda_device *)stream->base.device;
+}
+
+/* Raises the fault on an error. False once the fault is raised, whoever raised it. */
+bool zc_cuda_check(const zc_cuda_device *gpu, cudaError_t error, const char *what);
+#define ZC_CUDA(stream, call) zc_cuda_check(zc_cuda_of(stream), call, #call)
+
+/* Runs `task` in the stream's order: on its queue, or at once on the host's stream. */
+void zc_cuda_submit(zc_stream *stream, zc_queue_task task, void *payload, size_t size);
+/* A short sleep between two polls; `polls` counts them. */
+void zc_cuda_pause(unsigned polls);
+bool zc_cuda_reaches(const void *memory);
+
+void zc_cuda_finish_now(zc_cuda_stream *stream);
+void zc_cuda_sum_now(zc_cuda_stream *stream, const zc_sum_job *job);
+/* Between any two kinds of memory. Host memory has been read or written when it returns. */
+void zc_cuda_copy_now(zc_cuda_stream *stream, void *out, const void *in, size_t bytes);
+
+/* Fill in the device's functions. */
+void zc_cuda_bind_streams(zc_device *device);
+void zc_cuda_bind_kernels(zc_device *device);
+cudaError_t zc_cuda_make_marks(zc_cuda_stream *stream);
+void zc_cuda_destroy_marks(zc_cuda_stream *stream);

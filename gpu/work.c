@@ -1,0 +1,152 @@
+/* Queues the kernels, and brings host memory to them through the staging buffer. */
+#include <stdlib.h>
+
+#include "base/host_optimizer.h"
+#include "base/numbers.h"
+#include "gpu/kernels.h"
+#include "gpu/stream.h"
+
+enum { STAGED_ELEMENTS = ZC_CUDA_STAGING_BYTES / sizeof(float) };
+
+typedef struct work {
+    zc_cuda_stream *stream;
+    void *out;
+    const void *in;
+    zc_dtype out_dtype, in_dtype;
+    size_t count;
+    union {
+        zc_sum_job sum; /* its sources follow, if it is queued */
+        zc_update_job update;
+    };
+} work;
+
+static zc_cuda_lane lane_of(const zc_cuda_stream *stream) {
+    return (zc_cuda_lane){stream->handle, zc_cuda_of(stream)->processors};
+}
+
+static bool is_sound(const zc_cuda_stream *stream) {
+    return !zc_fault_raised(stream->base.device->fault);
+}
+
+static void zero_now(void *payload) {
+    work *job = payload;
+    if (!job->stream->base.queue || zc_cuda_reaches(job->out))
+        ZC_CUDA(job->stream, cudaMemsetAsync(job->out, 0, job->count, job->stream->handle));
+    else if (ZC_CUDA(job->stream, cudaGetLastError()))
+        memset(job->out, 0, job->count);
+}
+
+static void zero(zc_device *device, zc_stream *stream, void *memory, size_t bytes) {
+    (void)device;
+    if (bytes)
+        zc_cuda_submit(stream, zero_now, &(work){(zc_cuda_stream *)stream, memory, .count = bytes}, sizeof(work));
+}
+
+/* One side at least is device memory. */
+static void convert_now(void *payload) {
+    const work *job = payload;
+    zc_cuda_stream *stream = job->stream;
+    if (job->out_dtype == job->in_dtype) {
+        zc_cuda_copy_now(stream, job->out, job->in, job->count * zc_dtype_size(job->in_dtype));
+        return;
+    }
+    bool uploads = stream->base.queue && !zc_cuda_reaches(job->in);
+    bool downloads = stream->base.queue && !zc_cuda_reaches(job->out);
+    for (size_t at = 0, count; at < job->count && is_sound(stream); at += count) {
+        count = uploads || downloads ? zc_min(job->count - at, STAGED_ELEMENTS) : job->count;
+        void *out = zc_element(job->out, job->out_dtype, at), *in = zc_element(job->in, job->in_dtype, at);
+        if (uploads)
+            zc_cuda_copy_now(stream, stream->staging, in, count * zc_dtype_size(job->in_dtype));
+        ZC_CUDA(stream, zc_cuda_convert(lane_of(stream), downloads ? stream->staging : out, job->out_dtype,
+                                        uploads ? stream->staging : in, job->in_dtype, count));
+        if (downloads)
+            zc_cuda_copy_now(stream, out, stream->staging, count * zc_dtype_size(job->out_dtype));
+    }
+}
+
+static void convert(zc_device *device, zc_stream *stream, void *out, zc_dtype out_dtype, const void *in,
+                    zc_dtype in_dtype, size_t count) {
+    (void)device;
+    zc_cuda_submit(stream, convert_now, &(work){(zc_cuda_stream *)stream, out, in, out_dtype, in_dtype, count},
+                   sizeof(work));
+}
+
+void zc_cuda_sum_now(zc_cuda_stream *stream, const zc_sum_job *job) {
+    if (is_sound(stream))
+        ZC_CUDA(stream, zc_cuda_sum(lane_of(stream), job));
+}
+
+static void queued_sum_now(void *payload) {
+    work *job = payload;
+    job->sum.sources = (const void *const *)(job + 1);
+    zc_cuda_sum_now(job->stream, &job->sum);
+}
+
+static void sum(zc_device *device, zc_stream *stream, const zc_sum_job *job) {
+    (void)device;
+    zc_queue_add(stream->queue, queued_sum_now, &(work){(zc_cuda_stream *)stream, .sum = *job}, sizeof(work),
+                 job->sources, job->source_count * sizeof(void *));
+}
+
+/* A host's optimizer is a C function, so its runs come to host memory and go back. */
+static void update_on_host(zc_cuda_stream *stream, const zc_update_job *job, const zc_update_span *span, size_t at,
+                           float (*arrays)[STAGED_ELEMENTS]) {
+    size_t count = zc_min(span->real_count - at, STAGED_ELEMENTS);
+    float *kept[] = {span->master, span->state[0], span->state[1]};
+    for (size_t i = 0; i < ZC_COUNT_OF(kept) && kept[i]; i++)
+        zc_cuda_copy_now(stream, arrays[i], kept[i] + at, count * sizeof(float));
+    convert_now(
+        &(work){stream, arrays[3], zc_element(span->grad, job->grad_dtype, at), ZC_F32, job->grad_dtype, count});
+    if (!is_sound(stream))
+        return;
+    zc_optimizer_run run = {
+        .count = count, .weights = arrays[0], .state = {kept[1] ? arrays[1] : NULL, kept[2] ? arrays[2] : NULL}};
+    zc_call_host_optimizer(job, span, run, arrays[3]);
+    for (size_t i = 0; i < ZC_COUNT_OF(kept) && kept[i]; i++)
+        zc_cuda_copy_now(stream, kept[i] + at, arrays[i], count * sizeof(float));
+    if (span->weights)
+        convert_now(&(work){stream, zc_element(span->weights, job->weight_dtype, at), span->master + at,
+                            job->weight_dtype, ZC_F32, count});
+}
+
+static void update_now(void *payload) {
+    const work *job = payload;
+    const zc_update_job *update = &job->update;
+    if (update->kind != ZC_RULE_CUSTOM) {
+        if (is_sound(job->stream))
+            ZC_CUDA(job->stream, zc_cuda_update(lane_of(job->stream), update));
+        return;
+    }
+    float(*arrays)[STAGED_ELEMENTS] = calloc(4, sizeof *arrays);
+    if (!arrays)
+        zc_fault_raise(job->stream->base.device->fault, ZC_ERR_MEMORY, "out of memory for the host's optimizer");
+    for (size_t i = 0; arrays && i < update->span_count; i++)
+        for (size_t at = 0; at < update->spans[i].real_count; at += STAGED_ELEMENTS)
+            update_on_host(job->stream, update, &update->spans[i], at, arrays);
+    free(arrays);
+}
+
+static void update(zc_device *device, zc_stream *stream, const zc_update_job *job) {
+    (void)device;
+    zc_cuda_submit(stream, update_now, &(work){(zc_cuda_stream *)stream, .update = *job}, sizeof(work));
+}
+
+static void collect_now(void *payload) {
+    const work *job = payload;
+    zc_cuda_stream *stream = job->stream;
+    ZC_CUDA(stream, zc_cuda_collect(lane_of(stream), stream->staging, (zc_exact_sum *)job->in, job->count));
+    zc_cuda_copy_now(stream, job->out, stream->staging, sizeof(zc_exact_sum));
+}
+
+static void collect(zc_device *device, zc_stream *stream, zc_exact_sum *total, zc_exact_sum *parts, size_t count) {
+    (void)device;
+    zc_cuda_submit(stream, collect_now, &(work){(zc_cuda_stream *)stream, total, parts, .count = count}, sizeof(work));
+}
+
+void zc_cuda_bind_kernels(zc_device *device) {
+    device->zero = zero;
+    device->convert = convert;
+    device->sum = sum;
+    device->update = update;
+    device->collect = collect;
+}

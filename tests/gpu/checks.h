@@ -1,0 +1,17 @@
+/* The parts of gpu-checks, which runs on a real GPU and on the simulated one alike. */
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "tests/support/job.h"
+
+#define CUDA_OK(call) EXPECT((call) == cudaSuccess)
+
+void check_kernels(test_rank *me);
+void check_collectives(test_rank *me);
+/* The context is two longs: the first seed, and how many. */
+void check_training(test_rank *me);
+/* Prints a digest of the weights of a reproducible run, which must not depend on the layout or the device. */
+void print_digest(test_rank *me);
+/* The context names a mistake for the simulator to report. */
+void make_mistake(test_rank *me);

@@ -1,0 +1,91 @@
+/* What training does not use of the NCCL transport: groups, all-to-all, sends and receives, and long host data. */
+#include "engine/world.h"
+#include "tests/gpu/checks.h"
+
+enum { PART = ZC_BLOCK, MOST_RANKS = 8, COUNT = MOST_RANKS * PART, LONG_COUNT = 600000 };
+
+static float *send, *receive;
+
+static void fetch(const zc_world *world, float *values) {
+    world->device->convert(world->device, world->stream, values, ZC_F32, receive, ZC_F32, COUNT);
+    zc_stream_drain(world->stream);
+    OK(zc_fault_check(&world->fault));
+}
+
+static float value_of(int rank, size_t index) {
+    return (float)rank * COUNT + (float)index;
+}
+
+/* The ranks of this one's parity, from the last to the first. */
+static void check_group(const test_rank *me) {
+    zc_world *world = me->world;
+    static int members[MOST_RANKS];
+    int count = 0;
+    size_t position = 0;
+    for (int rank = me->ranks - 1; rank >= 0; rank--) {
+        position = rank == me->rank ? (size_t)count : position;
+        if (rank % 2 == me->rank % 2)
+            members[count++] = rank;
+    }
+    zc_ranks group = {members, count};
+    float found[COUNT];
+    world->comm->form_group(world->comm, world->stream, me->rank % 2 ? (zc_ranks){0} : group);
+    world->comm->form_group(world->comm, world->stream, me->rank % 2 ? group : (zc_ranks){0});
+    world->comm->run(world->comm, world->stream, &(zc_collective){ZC_BARRIER, group});
+    world->comm->run(world->comm, world->stream, &(zc_collective){ZC_ALL_TO_ALL, group, send, receive, PART});
+    fetch(world, found);
+    for (size_t i = 0; i < (size_t)count * PART; i++)
+        EXPECT(found[i] == value_of(members[i / PART], position * PART + i % PART));
+}
+
+static void check_ring(const test_rank *me) {
+    int next = (me->rank + 1) % me->ranks, previous = (me->rank + me->ranks - 1) % me->ranks;
+    zc_transfer transfers[] = {{true, next, send, COUNT}, {false, previous, receive, COUNT}};
+    float found[COUNT];
+    me->world->comm->transfer(me->world->comm, me->world->stream, transfers, 2);
+    fetch(me->world, found);
+    EXPECT(found[COUNT - 1] == value_of(previous, COUNT - 1));
+}
+
+void check_collectives(test_rank *me) {
+    static double metrics[LONG_COUNT];
+    for (size_t i = 0; i < LONG_COUNT; i++)
+        metrics[i] = (double)i;
+    OK(zc_all_reduce(me->world, metrics, LONG_COUNT, ZC_F64, ZC_SUM));
+    EXPECT(metrics[1] == me->ranks && metrics[LONG_COUNT - 1] == (LONG_COUNT - 1.0) * me->ranks);
+
+    zc_device *gpu = me->world->device;
+    float values[COUNT];
+    for (size_t i = 0; i < COUNT; i++)
+        values[i] = value_of(me->rank, i);
+    OK(gpu->reserve(gpu, 2 * sizeof values, (void **)&send));
+    receive = send + COUNT;
+    gpu->convert(gpu, me->world->stream, send, ZC_F32, values, ZC_F32, COUNT);
+    check_group(me);
+    if (me->ranks > 1)
+        check_ring(me);
+    gpu->release(gpu, send, 0);
+}
+
+void make_mistake(test_rank *me) {
+    zc_world *world = me->world;
+    const char *mistake = me->context;
+    cudaEvent_t event;
+    OK(world->device->reserve(world->device, COUNT * sizeof(float), (void **)&send));
+    OK(zc_barrier(world));
+    if (strcmp(mistake, "touch") == 0)
+        *(volatile float *)send = 1;
+    if (strcmp(mistake, "unrecorded") == 0 && cudaEventCreateWithFlags(&event, cudaEventDisableTiming) == cudaSuccess)
+        cudaStreamWaitEvent(NULL, event, 0);
+    if (strcmp(mistake, "pageable") == 0)
+        cudaMemcpyAsync(send, &event, 1, cudaMemcpyDefault, NULL);
+    if (strcmp(mistake, "cycle") == 0)
+        world->comm->transfer(world->comm, world->stream, &(zc_transfer){true, 1 - me->rank, send, 1}, 1);
+    if (strcmp(mistake, "mismatch") == 0 || strcmp(mistake, "allocation") == 0)
+        world->comm->run(world->comm, world->stream,
+                         &(zc_collective){ZC_BROADCAST, {0}, send, send, mistake[0] == 'm' ? 1 + (size_t)me->rank : 1});
+    zc_queue_await(world->stream->queue, zc_queue_position(world->stream->queue));
+    if (strcmp(mistake, "allocation") == 0)
+        cudaMalloc((void **)&receive, 1);
+    zc_stream_drain(world->stream);
+}

@@ -1,0 +1,113 @@
+/* The GPU's kernels behind the table of the CPU's, so that the same comparison with the plain twins applies. */
+#include "base/numbers.h"
+#include "engine/world.h"
+#include "tests/gpu/checks.h"
+#include "tests/support/kernel_twins.h"
+
+enum { SLOT_BYTES = 1 << 16, SLOTS = 8 };
+
+static zc_device *gpu;
+static zc_stream *stream;
+static char *slots;
+static struct {
+    void *host;
+    size_t bytes;
+} lent[SLOTS];
+static size_t lent_count;
+
+static void *lend(const void *host, zc_dtype dtype, size_t begin, size_t end) {
+    if (!host)
+        return NULL;
+    lent[lent_count].host = zc_element(host, dtype, begin);
+    lent[lent_count].bytes = (end - begin) * zc_dtype_size(dtype);
+    char *slot = slots + lent_count * SLOT_BYTES;
+    gpu->convert(gpu, stream, slot, ZC_U8, lent[lent_count].host, ZC_U8, lent[lent_count].bytes);
+    lent_count++;
+    return slot;
+}
+
+static void take_back(void) {
+    for (size_t i = 0; i < lent_count; i++)
+        gpu->convert(gpu, stream, lent[i].host, ZC_U8, slots + i * SLOT_BYTES, ZC_U8, lent[i].bytes);
+    lent_count = 0;
+    zc_stream_drain(stream);
+}
+
+/* Now and then the first element goes alone, so that the rest is not aligned. */
+static void convert(void *out, zc_dtype out_dtype, const void *in, zc_dtype in_dtype, size_t count) {
+    static size_t calls;
+    void *to = lend(out, out_dtype, 0, count), *from = lend(in, in_dtype, 0, count);
+    size_t first = ++calls % 4 == 0;
+    gpu->convert(gpu, stream, to, out_dtype, from, in_dtype, first);
+    gpu->convert(gpu, stream, zc_element(to, out_dtype, first), out_dtype, zc_element(from, in_dtype, first), in_dtype,
+                 count - first);
+    take_back();
+}
+
+static void sum(const zc_sum_job *job, size_t begin, size_t end, zc_exact_sum *squares) {
+    const void *sources[SLOTS];
+    for (size_t i = 0; i < job->source_count; i++)
+        sources[i] = lend(job->sources[i], job->source_dtype, begin, end);
+    zc_sum_job there = *job;
+    there.sources = sources;
+    there.out = lend(job->out, job->out_dtype, begin, end);
+    there.count = end - begin;
+    there.squares = lend(squares, ZC_I64, 0, ZC_EXACT_WORDS);
+    gpu->sum(gpu, stream, &there);
+    take_back();
+}
+
+static void update(const zc_update_job *job, const zc_update_span *span, size_t begin, size_t end,
+                   zc_exact_sum squares[2]) {
+    zc_update_span there = *span;
+    there.master = lend(span->master, ZC_F32, begin, end);
+    there.grad = lend(span->grad, job->grad_dtype, begin, end);
+    there.weights = lend(span->weights, job->weight_dtype, begin, end);
+    for (size_t i = 0; i < 2; i++)
+        there.state[i] = lend(span->state[i], ZC_F32, begin, end);
+    there.squares = lend(squares, ZC_I64, 0, (size_t)2 * ZC_EXACT_WORDS);
+    there.count = end - begin;
+    gpu->update(gpu, stream, &(zc_update_job){job->kind, job->grad_dtype, job->weight_dtype, &there, 1});
+    take_back();
+}
+
+/* More than the staging buffer and a grid hold at once, in more spans than a launch takes. */
+static void check_large_work(void) {
+    enum { SPANS = 70, SPAN = 120 * ZC_BLOCK, COUNT = SPANS * SPAN };
+    static float values[COUNT], back[COUNT];
+    void *narrow, *wide;
+    OK(gpu->reserve(gpu, COUNT * sizeof(uint16_t), &narrow));
+    OK(gpu->reserve(gpu, sizeof values, &wide));
+    zc_exact_sum expected = {{0}}, found, *squares = (zc_exact_sum *)slots;
+    for (size_t i = 0; i < COUNT; i++)
+        values[i] = (float)(zc_mix(0, i) % 256);
+    for (size_t i = 0; i < COUNT; i += ZC_BLOCK)
+        zc_exact_add(&expected, zc_block_squares(values + i));
+    zc_update_span spans[SPANS];
+    for (size_t i = 0; i < SPANS; i++)
+        spans[i] = (zc_update_span){zc_element(wide, ZC_F32, i * SPAN), zc_element(narrow, ZC_BF16, i * SPAN),
+                                    .count = SPAN, .rule = {.grad_scale = 1, .step = (float)(i >> 1)}};
+    gpu->convert(gpu, stream, narrow, ZC_BF16, values, ZC_F32, COUNT);
+    gpu->zero(gpu, stream, squares, 2 * sizeof *squares);
+    gpu->sum(gpu, stream, &(zc_sum_job){wide, ZC_F32, ZC_BF16, (const void *[]){narrow}, 1, COUNT, false, squares + 1});
+    gpu->collect(gpu, stream, &found, squares, 2);
+    gpu->update(gpu, stream, &(zc_update_job){ZC_RULE_SGD, ZC_BF16, ZC_F32, spans, SPANS});
+    gpu->convert(gpu, stream, back, ZC_F32, wide, ZC_F32, COUNT);
+    zc_stream_drain(stream);
+    EXPECT(memcmp(&found, &expected, sizeof found) == 0);
+    for (size_t i = 0; i < COUNT; i++)
+        EXPECT(back[i] == values[i] * (1 - spans[i / SPAN].rule.step));
+    gpu->release(gpu, narrow, 0);
+    gpu->release(gpu, wide, 0);
+}
+
+void check_kernels(test_rank *me) {
+    gpu = me->world->device;
+    stream = me->world->stream;
+    OK(gpu->reserve(gpu, (size_t)SLOTS * SLOT_BYTES, (void **)&slots));
+    const char *culprit = kernel_that_differs(&(zc_kernels){"cuda", convert, sum, update});
+    if (culprit)
+        fail_rank(__FILE__, __LINE__, "a kernel differs from its plain twin", culprit);
+    check_large_work();
+    gpu->release(gpu, slots, 0);
+}

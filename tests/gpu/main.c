@@ -1,0 +1,26 @@
+/* gpu-checks DEVICE kernels | collectives | training FIRST_SEED SEEDS | digest | mistake NAME, under a launcher. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "tests/gpu/checks.h"
+
+int main(int argc, char **argv) {
+    static const struct {
+        const char *name;
+        int arguments;
+        rank_main run;
+    } checks[] = {{"kernels", 0, check_kernels},
+                  {"collectives", 0, check_collectives},
+                  {"training", 2, check_training},
+                  {"digest", 0, print_digest},
+                  {"mistake", 1, make_mistake}};
+    for (size_t i = 0; i < ZC_COUNT_OF(checks); i++) {
+        if (argc != 3 + checks[i].arguments || strcmp(argv[2], checks[i].name) != 0)
+            continue;
+        long seeds[] = {argc > 4 ? strtol(argv[3], NULL, 10) : 0, argc > 4 ? strtol(argv[4], NULL, 10) : 0};
+        return run_launched_rank(argv[1], checks[i].run, argc > 4 ? (void *)seeds : argv[3]);
+    }
+    fprintf(stderr, "gpu-checks: see the top of tests/gpu/main.c\n");
+    return 2;
+}

@@ -1,0 +1,297 @@
+/* NCCL's non-blocking communicators. A collective is an exchange of every member's input. */
+#include <algorithm>
+#include <cstring>
+#include <memory>
+#include <thread>
+
+#include "base/numbers.h"
+#include "wire.hpp"
+extern "C" {
+#include "transport/shm/region.h"
+}
+
+using namespace sim;
+
+struct ncclComm {
+    Board *board;
+    std::vector<int> members; /* as ranks of the world */
+    int me;
+    uint64_t name;
+    std::thread::id owner = std::this_thread::get_id();
+    std::function<bool()> unfinished; /* while the state is ncclInProgress */
+    ncclResult_t error = ncclSuccess;
+    bool aborted = false, finalized = false;
+    int splits = 0, in_flight = 0;
+    cudaStream_t stream = nullptr;
+};
+
+namespace {
+
+struct Operation {
+    ncclComm *comm;
+    cudaStream_t stream;
+    std::vector<Transfer> transfers;
+    std::vector<std::vector<char>> inputs; /* of a collective's members */
+    std::function<void(Operation &)> conclude;
+    bool hangs = false;
+};
+
+thread_local int group_depth = 0;
+thread_local std::shared_ptr<Operation> grouped;
+
+size_t size_of(ncclDataType_t type) {
+    return type == ncclUint8 ? 1 : type == ncclFloat16 || type == ncclBfloat16 ? 2 : type == ncclFloat32 ? 4 : 8;
+}
+
+void expect_owner(const ncclComm *comm) {
+    if (!comm || comm->aborted || comm->owner != std::this_thread::get_id())
+        report("an NCCL call on a communicator that has ended, or from a second thread");
+}
+
+void expect_ready(const ncclComm *comm) {
+    expect_owner(comm);
+    if (comm->unfinished || comm->finalized)
+        report("an NCCL call while the last one is still in progress, or after ncclCommFinalize");
+}
+
+bool run(Operation &operation) {
+    ncclComm *comm = operation.comm;
+    if (comm->aborted)
+        return true;
+    if (fault_strikes("async"))
+        comm->error = ncclRemoteError;
+    if (operation.hangs || comm->error || !comm->board->advance(comm->members[comm->me], operation.transfers))
+        return false;
+    if (operation.conclude)
+        operation.conclude(operation);
+    comm->in_flight--;
+    collectives_in_flight--;
+    return true;
+}
+
+void put_on_stream(const std::shared_ptr<Operation> &operation) {
+    static bool swaps = false;
+    static std::shared_ptr<Operation> previous;
+    operation->hangs = fault_strikes("stall");
+    /* Swapping needs the first of the two to be waiting still. */
+    if (swaps && previous.use_count() > 1) {
+        std::swap(*previous, *operation);
+        swaps = false;
+    }
+    swaps |= fault_strikes("swap");
+    previous = operation;
+    queue(operation->stream, [operation] { return run(*operation); });
+}
+
+ncclResult_t launch(const std::shared_ptr<Operation> &operation) {
+    ncclComm *comm = operation->comm;
+    comm->stream = operation->stream;
+    comm->in_flight++;
+    collectives_in_flight++;
+    if (draw(2)) {
+        put_on_stream(operation);
+        return ncclSuccess;
+    }
+    set_launch_pending(operation->stream, true);
+    comm->unfinished = [operation] {
+        if (draw(2))
+            return false;
+        set_launch_pending(operation->stream, false);
+        put_on_stream(operation);
+        return true;
+    };
+    return ncclInProgress;
+}
+
+ncclResult_t collective(ncclComm *comm, cudaStream_t stream, const void *send, size_t bytes, uint64_t signature,
+                        std::function<void(Operation &)> conclude) {
+    expect_ready(comm);
+    expect_device_memory(send, bytes, "a collective");
+    auto operation = std::make_shared<Operation>(Operation{comm, stream, {}, {}, std::move(conclude)});
+    operation->inputs.assign(comm->members.size(), std::vector<char>(bytes));
+    signature = zc_mix(zc_mix(signature, bytes), comm->name);
+    for (size_t i = 0; i < comm->members.size(); i++) {
+        operation->transfers.push_back({true, comm->members[i], (char *)send, bytes, signature});
+        operation->transfers.push_back({false, comm->members[i], operation->inputs[i].data(), bytes, signature});
+    }
+    return launch(operation);
+}
+
+ncclResult_t point_to_point(bool is_send, const void *data, size_t count, ncclDataType_t type, int peer, ncclComm *comm,
+                            cudaStream_t stream) {
+    Call call("ncclSend or ncclRecv");
+    expect_ready(comm);
+    expect_device_memory(data, count * size_of(type), "a send or receive");
+    ncclGroupStart();
+    if (!grouped)
+        grouped = std::make_shared<Operation>(Operation{comm, stream, {}, {}, {}});
+    grouped->transfers.push_back({is_send, comm->members.at(peer), (char *)data, count * size_of(type),
+                                  zc_mix(zc_mix(count, type), comm->name)});
+    return ncclGroupEnd();
+}
+
+template <typename T> void reduce(const Operation &operation, void *receive, ncclRedOp_t op) {
+    for (size_t i = 0; i < operation.inputs[0].size() / sizeof(T); i++) {
+        T total = ((const T *)operation.inputs.back().data())[i];
+        for (size_t member = 0; member + 1 < operation.inputs.size(); member++) {
+            T value = ((const T *)operation.inputs[member].data())[i];
+            total = op == ncclSum   ? (T)(total + value)
+                    : op == ncclMin ? std::min(total, value)
+                                    : std::max(total, value);
+        }
+        ((T *)receive)[i] = total;
+    }
+}
+
+} // namespace
+
+const char *ncclGetErrorString(ncclResult_t) {
+    return "remote process exited or there was a network error";
+}
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
+    zc_region_ticket ticket;
+    int error = zc_region_make(sizeof(Board), &ticket);
+    memcpy(id, &ticket, sizeof ticket);
+    return error ? ncclSystemError : ncclSuccess;
+}
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t *out, int ranks, ncclUniqueId id, int rank, ncclConfig_t *config) {
+    Call call(__func__);
+    zc_region_ticket ticket;
+    memcpy(&ticket, &id, sizeof ticket);
+    void *board;
+    if (config->blocking != 0 || ranks > MOST_RANKS)
+        report("a blocking communicator, or too many ranks");
+    if (zc_region_map(&ticket, sizeof(Board), &board))
+        return ncclSystemError;
+    ncclComm *comm = *out = new ncclComm{(Board *)board, {}, rank, 0};
+    for (int i = 0; i < ranks; i++)
+        comm->members.push_back(i);
+    comm->board->arrivals++;
+    comm->unfinished = [comm, ranks] { return comm->board->arrivals >= ranks && draw(2); };
+    return ncclInProgress;
+}
+
+ncclResult_t ncclCommSplit(ncclComm_t parent, int colour, int key, ncclComm_t *out, ncclConfig_t *) {
+    Call call(__func__);
+    expect_ready(parent);
+    if (parent->in_flight)
+        report("ncclCommSplit while the parent is busy");
+    Board *board = parent->board;
+    int row = ++parent->splits % 2, ranks = (int)parent->members.size();
+    board->colours[row][parent->me] = colour;
+    board->keys[row][parent->me] = key;
+    board->arrivals++;
+    *out = nullptr;
+    parent->unfinished = [=] {
+        if (board->arrivals < (parent->splits + 1) * ranks)
+            return false;
+        std::vector<int> members;
+        for (int rank = 0; rank < ranks; rank++)
+            if (board->colours[row][rank] == colour)
+                members.push_back(rank);
+        std::sort(members.begin(), members.end(),
+                  [=](int a, int b) { return board->keys[row][a] < board->keys[row][b]; });
+        int me = (int)(std::find(members.begin(), members.end(), parent->me) - members.begin());
+        if (colour != NCCL_SPLIT_NOCOLOR)
+            *out = new ncclComm{board, members, me, zc_mix((uint64_t)parent->splits, (uint64_t)colour)};
+        return true;
+    };
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state) {
+    Call call(__func__);
+    expect_owner(comm);
+    if (comm->unfinished && comm->unfinished())
+        comm->unfinished = nullptr;
+    /* A real GPU would have run it long ago. */
+    if (comm->in_flight && comm->board->someone_waits_for(comm->members[comm->me]))
+        run_stream(comm->stream);
+    *state = comm->error ? comm->error : comm->unfinished ? ncclInProgress : ncclSuccess;
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommFinalize(ncclComm_t comm) {
+    Call call(__func__);
+    expect_ready(comm);
+    comm->finalized = true;
+    comm->unfinished = [comm] { return !comm->in_flight && draw(2); };
+    return ncclInProgress;
+}
+
+/* A communicator is never freed, so that a later use can be reported. */
+ncclResult_t ncclCommAbort(ncclComm_t comm) {
+    Call call(__func__);
+    expect_owner(comm);
+    comm->aborted = true;
+    collectives_in_flight -= comm->in_flight;
+    if (comm->in_flight)
+        set_launch_pending(comm->stream, false);
+    comm->board->stalled_at[comm->members[comm->me]] = 0;
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t comm) {
+    if (!comm->finalized || comm->unfinished)
+        report("ncclCommDestroy before ncclCommFinalize has ended");
+    return ncclCommAbort(comm);
+}
+
+ncclResult_t ncclGroupStart() {
+    group_depth++;
+    return ncclSuccess;
+}
+
+ncclResult_t ncclGroupEnd() {
+    Call call(__func__);
+    return --group_depth || !grouped ? ncclSuccess : launch(std::shared_ptr<Operation>(std::move(grouped)));
+}
+
+ncclResult_t ncclSend(const void *data, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
+    return point_to_point(true, data, count, type, peer, comm, stream);
+}
+
+ncclResult_t ncclRecv(void *data, size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t stream) {
+    return point_to_point(false, data, count, type, peer, comm, stream);
+}
+
+ncclResult_t ncclBroadcast(const void *send, void *receive, size_t count, ncclDataType_t type, int root,
+                           ncclComm_t comm, cudaStream_t stream) {
+    Call call(__func__);
+    size_t bytes = count * size_of(type);
+    expect_device_memory(receive, bytes, __func__);
+    return collective(comm, stream, send, bytes, zc_mix(zc_mix(1, type), (uint64_t)root),
+                      [=](Operation &done) { memcpy(receive, done.inputs.at(root).data(), bytes); });
+}
+
+ncclResult_t ncclAllGather(const void *send, void *receive, size_t count, ncclDataType_t type, ncclComm_t comm,
+                           cudaStream_t stream) {
+    Call call(__func__);
+    expect_ready(comm);
+    size_t bytes = count * size_of(type), whole = bytes * comm->members.size();
+    expect_device_memory(receive, whole, __func__);
+    const char *from = (const char *)send, *to = (char *)receive;
+    if (from + bytes > to && from < to + whole && from != to + bytes * comm->me)
+        report("an all-gather whose input overlaps its output, but not in place");
+    return collective(comm, stream, send, bytes, zc_mix(2, type), [=](Operation &done) {
+        for (size_t i = 0; i < done.inputs.size(); i++)
+            memcpy((char *)receive + i * bytes, done.inputs[i].data(), bytes);
+    });
+}
+
+ncclResult_t ncclAllReduce(const void *send, void *receive, size_t count, ncclDataType_t type, ncclRedOp_t op,
+                           ncclComm_t comm, cudaStream_t stream) {
+    Call call(__func__);
+    expect_device_memory(receive, count * size_of(type), __func__);
+    auto *combine = type == ncclUint8      ? reduce<uint8_t>
+                    : type == ncclInt64    ? reduce<int64_t>
+                    : type == ncclFloat64  ? reduce<double>
+                    : type == ncclFloat32  ? reduce<float>
+                    : type == ncclBfloat16 ? reduce<__nv_bfloat16>
+                                           : reduce<__half>;
+    return collective(comm, stream, send, count * size_of(type), zc_mix(zc_mix(3, type), op),
+                      [=](Operation &done) { combine(done, receive, op); });
+}

@@ -1,0 +1,109 @@
+/* The toy on a GPU, against the plain reference. Its host changes streams as it goes, and never waits for one. */
+#include <math.h>
+
+#include "tests/gpu/checks.h"
+#include "tests/gpu/toy_kernel.h"
+#include "tests/support/reference.h"
+#include "tests/support/suite.h"
+
+enum { MATRIX = 2 };
+
+static cudaStream_t streams[2];
+static float *scratch; /* a gradient for each stream */
+static uint64_t choices;
+static toy_run run;
+
+static void *pick_stream(void) {
+    static size_t current;
+    current ^= draw_below(&choices, 4) == 0;
+    return streams[current];
+}
+
+static const float *compute(void *stream, const toy_pass *pass, const void *weights) {
+    float *grad = scratch + (stream == streams[1] ? TOY_LARGEST : 0);
+    CUDA_OK(launch_toy_gradient(stream, pass, weights, grad));
+    return grad;
+}
+
+static const toy_gpu gpu = {pick_stream, compute};
+
+static void prepare(void) {
+    for (size_t i = 0; i < ZC_COUNT_OF(streams); i++)
+        CUDA_OK(cudaStreamCreateWithPriority(&streams[i], cudaStreamNonBlocking, 0));
+    CUDA_OK(cudaMalloc((void **)&scratch, sizeof(float[2][TOY_LARGEST])));
+}
+
+static void train_at_random(test_rank *me, int stage, uint64_t seed) {
+    static const char *const extras[] = {"zerocast.bucket_buffers: 1", "zerocast.bucket_buffers: 2",
+                                         "zerocast.reproducible: true", "bf16.enabled: true"};
+    size_t extra = draw_below(&seed, ZC_COUNT_OF(extras));
+    bool narrow = extra == ZC_COUNT_OF(extras) - 1;
+    const toy_optimizer *optimizer = narrow ? toy_sgd : &toy_optimizers[draw_below(&seed, TOY_OPTIMIZERS)];
+    run = (toy_run){.steps = 3, .gpu = &gpu};
+    run.shuffles = draw_below(&seed, 3) == 0;
+    run.has_gaps = draw_below(&seed, 2);
+    toy_layout layout = {me->ranks, stage, me->ranks * (1 + (int)draw_below(&seed, 2)), .more = extras[extra]};
+    layout.bucket = draw_below(&seed, 4) ? 6000 : 1;
+    toy_configure(&run, layout, optimizer);
+    toy_train(&(test_rank){me->rank, me->ranks, me->world, &run});
+    if (me->rank)
+        return;
+    reference_errors errors =
+        compare_with_reference(&run, &(reference_recipe){layout.micro_batches, 1, 1, optimizer->settings});
+    if (!(errors.gradients + errors.change + errors.norm <= (narrow ? 0.03 : TOY_MATCH)))
+        fail_rank(__FILE__, __LINE__, "the result differs from the reference", run.config);
+}
+
+/* A kernel that reads weights after the last gradient must still see them before they change. */
+static void read_late(const test_rank *me, bool writes) {
+    zc_engine *engine = toy_engine(me, "zero_optimization.stage: 1");
+    static const toy_run plain = {.gpu = &gpu};
+    static float values[TOY_LARGEST];
+    const void *weights;
+    toy_pass pass = {.tensor = MATRIX, .count = 1, .scale = 1};
+    toy_backward(&plain, me, engine, 0, me->rank);
+    OK(zc_tensor_read(engine, MATRIX, ZC_GRADIENT, values, TOY_LARGEST));
+    OK(zc_acquire(engine, toy_tensors[MATRIX].unit, streams[0]));
+    OK(zc_weights(engine, MATRIX, &weights));
+    const float *seen = compute(streams[0], &pass, weights);
+    OK(zc_release(engine, toy_tensors[MATRIX].unit, streams[0]));
+    OK(writes ? zc_tensor_write(engine, MATRIX, ZC_WEIGHTS, values, TOY_LARGEST) : zc_step(engine, NULL, streams[0]));
+    OK(zc_engine_destroy(&engine));
+    float first, *found;
+    toy_initialize(&(uint64_t){0}, MATRIX, 0, 1, &first);
+    CUDA_OK(cudaHostAlloc((void **)&found, sizeof *found, cudaHostAllocDefault));
+    CUDA_OK(cudaMemcpyAsync(found, seen, sizeof *found, cudaMemcpyDefault, streams[0]));
+    CUDA_OK(cudaDeviceSynchronize());
+    EXPECT(*found == toy_scaled_gradient(&pass, &first, 0));
+    CUDA_OK(cudaFreeHost(found));
+}
+
+void check_training(test_rank *me) {
+    const long *seeds = me->context;
+    prepare();
+    for (long seed = seeds[0]; seed < seeds[0] + seeds[1]; seed++) {
+        choices = zc_mix((uint64_t)seed, (uint64_t)me->rank);
+        for (int stage = 0; stage <= 3; stage++)
+            train_at_random(me, stage, zc_mix((uint64_t)seed, (uint64_t)stage));
+        read_late(me, seed % 2);
+    }
+}
+
+void print_digest(test_rank *me) {
+    zc_world_info place = {.size = sizeof place};
+    OK(zc_world_describe(me->world, &place));
+    run = (toy_run){.steps = 3, .has_gaps = true, .gpu = strcmp(place.device, "cuda") == 0 ? &gpu : NULL};
+    if (run.gpu)
+        prepare();
+    for (int stage = 0; stage <= 3; stage++) {
+        toy_configure(
+            &run, (toy_layout){me->ranks, stage, 12, 6000, .more = "zerocast.reproducible: true, bf16.enabled: true"},
+            toy_adamw);
+        toy_train(&(test_rank){me->rank, me->ranks, me->world, &run});
+        uint64_t digest = 0;
+        for (size_t i = 0; i < (size_t)TOY_TENSORS * TOY_LARGEST; i++)
+            digest = zc_mix(digest, zc_float_bits(run.weights.of[i / TOY_LARGEST][i % TOY_LARGEST]));
+        if (me->rank == 0)
+            printf("%016llx\n", (unsigned long long)digest);
+    }
+}

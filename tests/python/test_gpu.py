@@ -1,0 +1,225 @@
+"""The CUDA and NCCL code on the simulated GPU of tests/gpu/sim, and the proof that the simulator sees faults."""
+
+import json
+import os
+import re
+import shlex
+
+import numpy
+import pytest
+from support import BUILD, COMMAND, ROOT, TEXT, run, sets
+
+PROGRAMS = BUILD / "tests" / "gpu"
+CHECKS, TRAINER, PROBE = (PROGRAMS / f"{name}-sim" for name in ("gpu-checks", "zerocast", "gpt2-probe"))
+pytestmark = pytest.mark.skipif(not CHECKS.exists(), reason="the simulated GPU needs the CUDA toolkit's headers")
+TRAIN = [TRAINER, "train", "--data", TEXT, "--device=cuda", *sets("train_micro_batch_size_per_gpu=1")]
+
+
+def machine(**settings):
+    return os.environ | {f"ZC_SIM_{name.upper()}": str(value) for name, value in settings.items()}
+
+
+def on(ranks, *command, status=0, **settings):
+    return run(COMMAND, "run", "--ranks", ranks, "--", *command, status=status, env=machine(**settings), timeout=1800)
+
+
+def test_kernels_give_the_bits_of_their_plain_twins():
+    assert not on(1, CHECKS, "cuda", "kernels").stderr
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+def test_groups_and_transfers(ranks):
+    assert not on(ranks, CHECKS, "cuda", "collectives").stderr
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+@pytest.mark.parametrize("seeds", [3, pytest.param(200, marks=pytest.mark.slow)])
+def test_every_stage_matches_the_reference(ranks, seeds):
+    assert not on(ranks, CHECKS, "cuda", "training", ranks * seeds, seeds, seed=ranks).stderr
+
+
+def test_reproducible_gives_the_cpus_bits_on_any_layout():
+    runs = [on(ranks, CHECKS, device, "digest") for ranks, device in [(1, "cpu"), (1, "cuda"), (3, "cuda")]]
+    digests = [digest for done in runs for digest in done.stdout.split()]
+    assert digests == digests[:1] * 12
+
+
+def probe(folder, device, ranks, steps, config, program=PROBE, **settings):
+    """Its losses, first gradients and final logits."""
+    config = {"train_micro_batch_size_per_gpu": 1, "optimizer": {"type": "SGD", "params": {"lr": 0.1}}} | config
+    losses = on(ranks, program, json.dumps(config), TEXT, steps, folder, device, **settings).stdout.split()
+    files = [*sorted(folder.glob("*.grad")), folder / "logits"]
+    return [numpy.array(losses, float), *(numpy.fromfile(file, numpy.float32) for file in files)]
+
+
+def worst_error(found, expected):
+    return max(
+        numpy.nan_to_num(numpy.linalg.norm(a - b) / numpy.linalg.norm(b), nan=1)
+        for a, b in zip(found, expected, strict=True)
+    )
+
+
+STAGE_3 = {"zero_optimization": {"stage": 3, "param_persistence_threshold": 0, "max_reuse_distance": 0}}
+
+
+@pytest.mark.parametrize(
+    ("ranks", "steps", "config", "fused", "limit"),
+    [
+        (2, 3, STAGE_3, 1, 1e-4),
+        (1, 1, {"gradient_accumulation_steps": 5}, 0, 1e-4),
+        (
+            1,
+            1,
+            {"train_micro_batch_size_per_gpu": 3, "bf16": {"enabled": True}, "communication_data_type": "fp32"},
+            1,
+            0.03,
+        ),
+        (2, 2, STAGE_3 | {"fp16": {"enabled": True, "loss_scale": 256}}, 0, 0.005),
+    ],
+)
+def test_the_trainer_gives_the_cpus_losses_gradients_and_logits(tmp_path, ranks, steps, config, fused, limit):
+    expected = probe(tmp_path, "cpu", ranks, steps, config)
+    assert worst_error(probe(tmp_path, "cuda", ranks, steps, config, fused_gelu=fused), expected) <= limit
+
+
+def test_the_example_learns():
+    assert on(2, PROGRAMS / "example-sim").stdout.count("are -1.00, 0.00, 1.00") == 2
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("sticky:1:30", "the GPU"),
+        ("sticky:0:90", "the GPU"),
+        ("async:2:1", "NCCL failed on rank 2"),
+        ("async:1:400", "NCCL failed on rank 1"),
+        ("stall:1:60", "op_timeout_s"),
+    ],
+)
+def test_a_fault_ends_every_rank_with_a_clear_error(fault, words):
+    script = '"$@"; echo "rank $RANK ended with $?"'
+    flags = ["--config=zero3", "--steps=50", *sets("zerocast.op_timeout_s=8")]
+    done = on(3, "sh", "-c", script, "sh", *TRAIN, *flags, fault=fault)
+    assert done.stdout.count("ended with 1") == 3
+    assert words in done.stderr
+    assert "simulated GPU of" not in done.stderr
+
+
+@pytest.mark.parametrize("nth", range(3, 13))
+def test_each_allocation_may_fail(nth):
+    done = run(
+        *TRAIN, "--ranks=2", "--steps=1", *sets("bf16.enabled=true"), status=None, env=machine(fault=f"oom:1:{nth}")
+    )
+    assert done.returncode in (1, 2)
+    assert re.search("refused .* of memory|out of memory", done.stderr)
+    assert "simulated GPU of" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("settings", "flags", "words"),
+    [
+        ({"driver": 0}, [], "no NVIDIA driver"),
+        ({"driver": 11040}, [], "too old; it supports CUDA 11.4"),
+        ({"gpus": 0}, [], "no GPU"),
+        ({"gpus": 2}, ["--ranks=3"], "3 ranks on this node, and 2 GPUs"),
+        ({"gpus": 2}, ["--device=cuda:2"], "there is no cuda:2"),
+        ({"mebibytes": 1000}, ["--model=wide", "--ranks=4"], "needs 1.3 GiB of device memory"),
+        ({"mebibytes": 1000}, ["--model=wide", "--ranks=4"], "zero_optimization.stage = 1 would fit"),
+        ({"mebibytes": 40}, [], "for activations"),
+        ({}, sets("zerocast.transport=shm"), "ranks on cuda use nccl"),
+    ],
+)
+def test_an_unusable_gpu_exits_with_2(settings, flags, words):
+    assert words in run(*TRAIN, *flags, status=2, env=machine(**settings)).stderr
+
+
+@pytest.mark.parametrize(("gpus", "backend"), [(0, "cpu/shm"), (1, "cpu/shm"), (2, "cuda/nccl")])
+def test_auto_takes_gpus_when_there_are_enough(gpus, backend):
+    done = run(*TRAIN, "--device=auto", "--ranks=2", "--steps=1", env=machine(gpus=gpus))
+    assert backend in done.stdout
+    assert ("runs on the CPU" in done.stderr) == (gpus == 1)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [
+        ("touch", "the host touched device memory"),
+        ("unrecorded", "never recorded"),
+        ("pageable", "pageable"),
+        ("cycle", "a wait cycle"),
+        ("mismatch", "mismatched collectives"),
+        ("allocation", "with a collective in flight"),
+    ],
+)
+def test_the_simulator_reports(mistake, words):
+    assert words in on(2, CHECKS, "cuda", "mistake", mistake, status=1).stderr
+
+
+@pytest.mark.parametrize("nth", [25, 45, 60])
+def test_swapping_two_collectives_on_one_rank_fails(nth):
+    done = on(2, CHECKS, "cuda", "training", 0, 1, status=1, fault=f"swap:1:{nth}")
+    assert re.search("mismatched collectives|differs from the reference", done.stderr)
+
+
+WAIT = re.compile(
+    r"(?<!^void )(?<!^zc_status )\b(cuda(StreamWaitEvent|EventSynchronize)|[\w>-]+->wait|zc_follow_host|zc_host_follows)\(",
+    re.M,
+)
+WAITS = [
+    pytest.param(
+        path, match.span(), id=f"{path.relative_to(ROOT)}:{path.read_text().count(chr(10), 0, match.start()) + 1}"
+    )
+    for folder in ("gpu", "transport", "actors", "engine", "trainer")
+    for path in sorted((ROOT / folder).rglob("*.c"))
+    for match in WAIT.finditer(path.read_text())
+]
+
+
+def build_without(path, span, program, folder):
+    """The program again, with one call in one file turned into nothing."""
+    text = path.read_text()
+    (folder / "mutant.c").write_text(f"#define NOTHING(...) 0\n{text[: span[0]]}NOTHING({text[span[1] :]}")
+    commands = json.loads((BUILD / "compile_commands.json").read_text())
+    compile_words = shlex.split(
+        next(entry["command"] for entry in commands if (BUILD / entry["file"]).resolve() == path)
+    )
+    run(
+        *compile_words[: compile_words.index("-MD")],
+        "-w",
+        "-O0",
+        "-c",
+        folder / "mutant.c",
+        "-o",
+        folder / "mutant.o",
+        cwd=BUILD,
+    )
+    link = shlex.split(run("ninja", "-t", "commands", "-s", program.relative_to(BUILD), cwd=BUILD).stdout)
+    link[link.index("-o") + 1] = folder / "mutant"
+    run(link[0], folder / "mutant.o", *link[1:], cwd=BUILD)
+    return folder / "mutant"
+
+
+@pytest.mark.parametrize(("path", "span"), WAITS)
+def test_removing_any_one_wait_fails(tmp_path, path, span):
+    if "trainer" in path.parts:
+        found = probe(tmp_path, "cuda", 1, 1, {}, build_without(path, span, PROBE, tmp_path))
+        assert worst_error(found, probe(tmp_path, "cpu", 1, 1, {})) > 0.01
+    else:
+        on(1, build_without(path, span, CHECKS, tmp_path), "cuda", "training", 0, 100, status=1)
+
+
+def test_the_runtimes_kernels_spill_no_registers():
+    command = shlex.split(run("ninja", "-t", "commands", "-s", "kernels.cu.o", cwd=BUILD).stdout)
+    command[command.index("-o") + 1] = command[command.index("-MF") + 1] = os.devnull
+    spills = re.findall(r"(\d+) bytes spill stores", run(*command, "--resource-usage", cwd=BUILD).stderr)
+    assert len(spills) >= 15
+    assert set(spills) == {"0"}
+
+
+@pytest.mark.slow
+def test_the_script_for_real_gpus_passes_on_the_simulated_one(tmp_path):
+    for name in ("zerocast", "gpu-checks", "gpu-speed"):
+        (tmp_path / name).symlink_to(PROGRAMS / f"{name}-sim")
+    script = [ROOT / "tests" / "gpu" / "on_hardware.sh", tmp_path, "quick"]
+    assert " 0 failed" in run(*script, env=os.environ | {"STEPS": "2"}).stdout
+    assert "no NVIDIA driver" in run(*script, status=1, env=machine(driver=0)).stdout

@@ -1,0 +1,118 @@
+/* NCCL's own reductions round to the wire's type at each hop, in an order that depends on the layout. So a
+ * reduce-scatter is an exchange of shards, which moves the same bytes, and then the owner's sum in fp32. */
+#include "base/numbers.h"
+#include "transport/nccl/session.h"
+
+static const ncclDataType_t types[] = {ncclFloat32, ncclBfloat16, ncclFloat16, ncclFloat64, ncclInt64, ncclUint8};
+static const ncclRedOp_t operations[] = {ncclSum, ncclMin, ncclMax};
+
+static const zc_nccl_group *find_group(const zc_nccl *nccl, zc_ranks ranks) {
+    static const zc_nccl_group alone = {.count = 1};
+    if (ranks.count <= 1)
+        return ranks.count ? &alone : &nccl->groups[0];
+    for (const zc_nccl_group *group = nccl->groups + 1; group < nccl->groups + nccl->group_count; group++)
+        if (group->count == ranks.count &&
+            memcmp(group->members, ranks.members, (size_t)ranks.count * sizeof(int)) == 0)
+            return group;
+    zc_fault_raise(nccl->fault, ZC_ERR_USAGE, "rank %d began a collective in a group that was never formed",
+                   nccl->interface.rank);
+    return NULL;
+}
+
+static ncclResult_t first_error(ncclResult_t earlier, ncclResult_t later) {
+    return earlier == ncclSuccess || earlier == ncclInProgress ? later : earlier;
+}
+
+/* Each other member gets `count` from `send`, which advances by `stride` from member to member. */
+static bool exchange(zc_nccl *nccl, const zc_nccl_group *group, const zc_collective *op, const void *send,
+                     size_t stride, void *receive) {
+    if (group->count == 1)
+        return true;
+    cudaStream_t stream = nccl->stream->handle;
+    ncclResult_t result = nccl->call.GroupStart();
+    for (int peer = 0; peer < group->count; peer++) {
+        if (peer == group->me)
+            continue;
+        void *from = zc_element(send, op->dtype, (size_t)peer * stride);
+        void *to = zc_element(receive, op->dtype, (size_t)peer * op->count);
+        result = first_error(result, nccl->call.Send(from, op->count, types[op->dtype], peer, group->handle, stream));
+        result = first_error(result, nccl->call.Recv(to, op->count, types[op->dtype], peer, group->handle, stream));
+    }
+    return zc_nccl_settle(nccl, group, first_error(result, nccl->call.GroupEnd()));
+}
+
+static void reduce_scatter(zc_nccl *nccl, const zc_nccl_group *group, const zc_collective *op) {
+    zc_cuda_stream *stream = nccl->stream;
+    void *own = zc_element(op->send ? op->send : op->scratch, op->dtype, (size_t)group->me * op->count);
+    if (!op->send)
+        ZC_CUDA(stream, cudaMemsetAsync(own, 0, op->count * zc_dtype_size(op->dtype), stream->handle));
+    if (!exchange(nccl, group, op, op->send ? op->send : own, op->send ? op->count : 0, op->scratch))
+        return;
+    for (int member = 0; member < group->count; member++)
+        nccl->sources[member] =
+            member == group->me ? own : zc_element(op->scratch, op->dtype, (size_t)member * op->count);
+    zc_cuda_sum_now(stream, &(zc_sum_job){op->receive, op->receive_dtype, op->dtype, nccl->sources,
+                                          (size_t)group->count, op->count, op->accumulate, op->squares});
+}
+
+/* In pieces of one size, since some members may bring host memory and others not. */
+static void in_pieces(zc_nccl *nccl, const zc_nccl_group *group, const zc_collective *op) {
+    zc_cuda_stream *stream = nccl->stream;
+    size_t item = zc_dtype_size(op->dtype);
+    bool gives = op->kind == ZC_ALL_REDUCE || op->root == group->me, on_host = !zc_cuda_reaches(op->receive);
+    for (size_t at = 0, count; at < op->count; at += count) {
+        count = zc_min(op->count - at, ZC_CUDA_STAGING_BYTES / item);
+        void *receive = zc_element(op->receive, op->dtype, at), *place = on_host ? stream->staging : receive;
+        if (gives)
+            zc_cuda_copy_now(stream, place, zc_element(op->send, op->dtype, at), count * item);
+        if (zc_fault_raised(nccl->fault))
+            return;
+        ncclResult_t result =
+            op->kind == ZC_BROADCAST
+                ? nccl->call.Broadcast(place, place, count, types[op->dtype], op->root, group->handle, stream->handle)
+                : nccl->call.AllReduce(place, place, count, types[op->dtype], operations[op->op], group->handle,
+                                       stream->handle);
+        zc_nccl_settle(nccl, group, result);
+        zc_cuda_copy_now(stream, receive, place, count * item);
+    }
+}
+
+void zc_nccl_run_collective(zc_nccl *nccl, const zc_collective *op) {
+    const zc_nccl_group *group = find_group(nccl, op->group);
+    zc_cuda_stream *stream = nccl->stream;
+    size_t bytes = op->count * zc_dtype_size(op->dtype);
+    if (!group || zc_fault_raised(nccl->fault))
+        return;
+    if (op->kind == ZC_REDUCE_SCATTER) {
+        reduce_scatter(nccl, group, op);
+    } else if (op->kind == ZC_ALL_TO_ALL) {
+        size_t own = (size_t)group->me * bytes;
+        if (exchange(nccl, group, op, op->send, op->count, op->receive))
+            zc_cuda_copy_now(stream, (char *)op->receive + own, (const char *)op->send + own, bytes);
+    } else if (group->count == 1) {
+        zc_cuda_copy_now(stream, op->receive, op->send, op->receive ? bytes : 0);
+    } else if (op->kind == ZC_ALL_GATHER) {
+        zc_nccl_settle(nccl, group,
+                       nccl->call.AllGather(op->send, op->receive ? op->receive : op->scratch, op->count,
+                                            types[op->dtype], group->handle, stream->handle));
+    } else if (op->kind == ZC_BARRIER) {
+        in_pieces(nccl, group, &(zc_collective){ZC_ALL_REDUCE, op->group, stream->staging, stream->staging, 1, ZC_U8});
+    } else {
+        in_pieces(nccl, group, op);
+    }
+}
+
+void zc_nccl_run_transfers(zc_nccl *nccl, const zc_transfer *transfers, size_t count) {
+    const zc_nccl_group *world = &nccl->groups[0];
+    if (world->count == 1)
+        zc_fault_raise(nccl->fault, ZC_ERR_USAGE, "a job of one GPU has nobody to send to");
+    if (zc_fault_raised(nccl->fault))
+        return;
+    cudaStream_t stream = nccl->stream->handle;
+    ncclResult_t result = nccl->call.GroupStart();
+    for (const zc_transfer *t = transfers; t < transfers + count; t++)
+        result = first_error(
+            result, t->is_send ? nccl->call.Send(t->data, t->count, types[t->dtype], t->peer, world->handle, stream)
+                               : nccl->call.Recv(t->data, t->count, types[t->dtype], t->peer, world->handle, stream));
+    zc_nccl_settle(nccl, world, first_error(result, nccl->call.GroupEnd()));
+}

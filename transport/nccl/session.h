@@ -1,0 +1,41 @@
+/* The NCCL transport's communicators. All that is here runs on the stream's queue. */
+#pragma once
+
+#include <nccl.h>
+
+#include "gpu/stream.h"
+#include "transport/comm.h"
+
+#define ZC_NCCL_FUNCTIONS(X)                                                                                 \
+    X(GetUniqueId)                                                                                           \
+    X(GetErrorString) X(CommInitRankConfig) X(CommSplit) X(CommGetAsyncError) X(CommFinalize) X(CommDestroy) \
+        X(CommAbort) X(GroupStart) X(GroupEnd) X(Send) X(Recv) X(Broadcast) X(AllGather) X(AllReduce)
+
+typedef struct zc_nccl_functions {
+#define ZC_DECLARE_NCCL(name) __typeof__(nccl##name) *name;
+    ZC_NCCL_FUNCTIONS(ZC_DECLARE_NCCL)
+} zc_nccl_functions;
+
+enum { ZC_NCCL_MAX_GROUPS = 32 };
+
+typedef struct zc_nccl_group {
+    ncclComm_t handle;
+    int *members; /* NULL for the world */
+    int count, me;
+} zc_nccl_group;
+
+typedef struct zc_nccl {
+    zc_comm interface;
+    zc_nccl_functions call;
+    zc_cuda_stream *stream;
+    zc_fault *fault;
+    zc_nccl_group groups[ZC_NCCL_MAX_GROUPS]; /* the world first */
+    int group_count;
+    const void **sources; /* room for a pointer to each rank's part */
+} zc_nccl;
+
+/* Waits until the call that gave `result` has put its work on the stream. False once the job has failed. */
+bool zc_nccl_settle(zc_nccl *nccl, const zc_nccl_group *group, ncclResult_t result);
+
+void zc_nccl_run_collective(zc_nccl *nccl, const zc_collective *collective);
+void zc_nccl_run_transfers(zc_nccl *nccl, const zc_transfer *transfers, size_t count);
