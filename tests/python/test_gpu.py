@@ -158,13 +158,11 @@ def test_the_simulator_reports(mistake, words):
 @pytest.mark.parametrize("nth", [25, 45, 60])
 def test_swapping_two_collectives_on_one_rank_fails(nth):
     done = on(2, CHECKS, "cuda", "training", 0, 1, status=1, fault=f"swap:1:{nth}")
-    assert re.search("mismatched collectives|differs from the reference", done.stderr)
+    assert re.search(r"mismatched collectives|tests/.*\.c:\d+: rank", done.stderr)
 
 
-WAIT = re.compile(
-    r"(?<!^void )(?<!^zc_status )\b(cuda(StreamWaitEvent|EventSynchronize)|[\w>-]+->wait|zc_follow_host|zc_host_follows)\(",
-    re.M,
-)
+WAIT_CALLS = r"cudaStreamWaitEvent|cudaEventSynchronize|[\w>-]+->wait|zc_follow_host|zc_host_follows"
+WAIT = re.compile(rf"(?<!^void )(?<!^zc_status )\b({WAIT_CALLS})\(", re.M)
 WAITS = [
     pytest.param(
         path, match.span(), id=f"{path.relative_to(ROOT)}:{path.read_text().count(chr(10), 0, match.start()) + 1}"
@@ -202,8 +200,9 @@ def build_without(path, span, program, folder):
 @pytest.mark.parametrize(("path", "span"), WAITS)
 def test_removing_any_one_wait_fails(tmp_path, path, span):
     if "trainer" in path.parts:
-        found = probe(tmp_path, "cuda", 1, 1, {}, build_without(path, span, PROBE, tmp_path))
-        assert worst_error(found, probe(tmp_path, "cpu", 1, 1, {})) > 0.01
+        config = {"gradient_accumulation_steps": 5}
+        found = probe(tmp_path, "cuda", 1, 1, config, build_without(path, span, PROBE, tmp_path))
+        assert worst_error(found, probe(tmp_path, "cpu", 1, 1, config)) > 0.01
     else:
         on(1, build_without(path, span, CHECKS, tmp_path), "cuda", "training", 0, 100, status=1)
 
