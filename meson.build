@@ -3,6 +3,7 @@ project('zerocast', 'c', version: '0.1.0', license: 'Apache-2.0', meson_version:
 
 cc = meson.get_compiler('c')
 fs = import('fs')
+for_wheel = get_option('wheel')
 # Contracted multiply-adds would make vector and plain code round differently.
 add_project_arguments('-D_GNU_SOURCE', '-DZC_VERSION="@0@"'.format(meson.project_version()),
                       '-ffp-contract=off', '-fno-math-errno', '-Wshadow', '-Wvla', '-Wstrict-prototypes',
@@ -76,9 +77,16 @@ libzerocast = both_libraries(
   configure_file(input: 'conf/presets.c.in', output: 'presets.c', configuration: {'PRESETS': presets}),
   link_whole: kernels, include_directories: includes, dependencies: libraries,
   link_args: '-Wl,--exclude-libs,libcudart_static.a',
-  gnu_symbol_visibility: 'hidden', version: meson.project_version(), install: true)
-install_headers('include/zerocast.h')
-import('pkgconfig').generate(libzerocast, description: 'Sharded training state for trainers written in C')
+  gnu_symbol_visibility: 'hidden', version: meson.project_version(), install: not for_wheel)
+if for_wheel
+  package = import('python').find_installation(pure: false).get_install_dir() / 'zerocast'
+  install_subdir('python/zerocast', install_dir: package, strip_directory: true, exclude_directories: '__pycache__')
+  shared_module('zerocast-core', link_whole: libzerocast.get_static_lib(), dependencies: libraries,
+                link_args: '-Wl,--exclude-libs,libcudart_static.a', install: true, install_dir: package)
+else
+  install_headers('include/zerocast.h')
+  import('pkgconfig').generate(libzerocast, description: 'Sharded training state for trainers written in C')
+endif
 
 public = declare_dependency(link_with: libzerocast.get_shared_lib(), include_directories: 'include')
 internal = declare_dependency(link_with: libzerocast.get_static_lib(), include_directories: includes,
@@ -111,7 +119,8 @@ if has_command
   command_library = static_library(
     'command', 'cli/flags.c', 'cli/launch.c', 'cli/main.c', 'cli/run.c', 'cli/train.c',
     'cli/plan/command.c', 'cli/plan/forecast.c', 'cli/plan/models.c', 'cli/plan/report.c', dependencies: trainer)
-  executable('zerocast', link_whole: command_library, dependencies: trainer, install: true)
+  executable('zerocast', link_whole: command_library, dependencies: trainer, install: true,
+             install_dir: for_wheel ? package / 'bin' : get_option('bindir'))
 endif
 
 cmocka = dependency('cmocka', required: get_option('tests'))

@@ -157,6 +157,24 @@ static void read_gradient(const bucketer *self, const zc_access *access) {
                           rig->plan->model->tensors[access->tensor].count * sizeof(float));
 }
 
+static void write_gradient(bucketer *self, const zc_access *access) {
+    const zc_rig *rig = self->rig;
+    int index = rig->plan->places[access->tensor].bucket;
+    const zc_bucket *bucket = &rig->plan->buckets[index];
+    zc_shard sums = zc_rig_sums(rig, bucket);
+    sums.replicated = false; /* not before the step */
+    if (!self->buckets[index].summed)
+        rig->device->zero(rig->device, rig->stream, sums.data, bucket->shard * zc_dtype_size(sums.dtype));
+    zc_rig_write(rig, access->tensor, sums, access->values);
+    rig->device->sum(rig->device, rig->stream,
+                     &(zc_sum_job){.out = sums.data,
+                                   .out_dtype = sums.dtype,
+                                   .count = bucket->shard,
+                                   .accumulate = true,
+                                   .squares = fresh_squares(self, index)});
+    self->buckets[index].summed = true;
+}
+
 static void take_turn(bucketer *self, zc_task task, int index, bool mine, void *cargo) {
     if (task == ZC_TASK_REDUCE) {
         reduce(self, index, mine, cargo);
@@ -167,6 +185,8 @@ static void take_turn(bucketer *self, zc_task task, int index, bool mine, void *
     } else {
         if (task == ZC_TASK_ZERO_GRADS)
             forget_window(self, cargo);
+        else if (((const zc_access *)cargo)->writes)
+            write_gradient(self, cargo);
         else
             read_gradient(self, cargo);
         zc_send_when_done(&self->actor, self->rig->stream, ZC_MESSAGE(DONE, ZC_TO_HOST, 0));

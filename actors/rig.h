@@ -1,6 +1,7 @@
 /* What an engine's actors are handed: the plan, the device, the transport and the reserved memory. */
 #pragma once
 
+#include "actors/optimizer/rules.h"
 #include "actors/sequencer.h"
 #include "plan/plan.h"
 
@@ -23,7 +24,7 @@ typedef struct zc_ledger {
     int32_t *order;
     uint8_t *has_gradient;
     size_t merged_bytes;
-    double *rates; /* of each group; a scheduler replaces them */
+    zc_rule_inputs *groups; /* a scheduler replaces their rates */
     zc_step_report report;
 } zc_ledger;
 

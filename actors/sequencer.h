@@ -14,9 +14,9 @@
     X(LOCAL, "", "")  /* like FOLLOW, it keeps its place in line but needs no vote */     \
     X(GATHER, "", "")                                                                     \
     X(REDUCE, "", "")                                                                     \
-    X(STEP, "zc_step", "engines or learning rates")                                       \
+    X(STEP, "zc_step", "engines, batch sizes, decays or learning rates")                  \
     X(ZERO_GRADS, "zc_zero_grads", "engines")                                             \
-    X(READ_GRADIENT, "zc_tensor_read of a gradient", "engines or tensors")                \
+    X(GRADIENT, "zc_tensor_read or _write of a gradient", "engines, tensors or calls")    \
     X(READ, "zc_tensor_read", "engines, tensors or parts")                                \
     X(WRITE, "zc_tensor_write", "engines, tensors or parts")                              \
     X(JOIN, "zc_world_join", "options")                                                   \

@@ -3,13 +3,18 @@
 
 #include "base/work.h"
 
-/* `run` has the count and the arrays, and `grads` the gradients as they were summed. */
+/* Elements in a run: enough to hide the cost of a call into Python. */
+enum { ZC_HOST_RUN = 1 << 18 };
+
+/* `run` has the arrays, and their start in the span and count; `grads` has the gradients as they were summed. */
 static inline void zc_call_host_optimizer(const zc_update_job *job, const zc_update_span *span, zc_optimizer_run run,
                                           float *grads) {
     for (size_t i = 0; i < run.count; i++)
         grads[i] *= span->rule.grad_scale;
     run.size = sizeof run;
     run.grads = grads;
+    run.tensor = span->tensor;
+    run.first += span->first;
     run.group = span->group;
     run.updates = span->updates;
     run.lr = span->lr;

@@ -25,8 +25,8 @@ typedef struct zc_update_span {
     zc_rule rule;
     zc_exact_sum *squares; /* two, for ZC_RULE_LAMB_MEASURE: of the weights and of the direction */
     /* For ZC_RULE_CUSTOM, which must not see the padding. */
-    size_t real_count;
-    int group;
+    size_t real_count, first;
+    int tensor, group;
     uint64_t updates;
     double lr, weight_decay;
 } zc_update_span;

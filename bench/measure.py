@@ -40,6 +40,8 @@ def in_pytorch(engine: str, model: str, ranks: int, bf16: bool, *flags: str) -> 
 def start(command: list[str], steps: int, log: str) -> subprocess.Popen[bytes]:
     # A machine's own BLAS settings would slow the peer down.
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("OPENBLAS_", "OMP_"))}
+    environment |= {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT / "python")}
+    environment["PATH"] += f":{Path(sys.executable).parent}"  # DeepSpeed looks for ninja
     whole = [*command, "--data", DATA, "--steps", str(steps), "--log-json", log]
     return subprocess.Popen(whole, env=environment, stdout=subprocess.DEVNULL)
 

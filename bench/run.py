@@ -68,7 +68,39 @@ def memory(_: argparse.Namespace) -> list[str]:
     return results
 
 
-PARTS: dict[str, Callable[[argparse.Namespace], list[str]]] = {"speed": speed, "memory": memory}
+def pytorch(flags: argparse.Namespace) -> list[str]:
+    """One PyTorch model on every engine. Overhead is a step less forward and backward alone."""
+
+    def commands(model: str, *engines: str) -> dict[str, list[str]]:
+        parts = {name: name.split() for name in engines}
+        return {
+            name: in_pytorch(engine, model, 2, HAS_BF16, *(f"--stage={n}" for n in stage))
+            for name, (engine, *stage) in parts.items()
+        }
+
+    results, stages = [], ("zerocast 2", "zerocast 3")
+    print("wide in PyTorch, 2 ranks: a step", flush=True)
+    wide = commands("wide", "alone", *stages, "ddp", "fsdp2", "deepspeed 2", "deepspeed 3")
+    times = alternate(wide, flags)
+    for name in stages:
+        for peer, target in {name.replace("zerocast", "deepspeed"): 1 / 5, "fsdp2": 1 / 3, "ddp": 2 / 3}.items():
+            share = (times[name] - times["alone"]) / (times[peer] - times["alone"])
+            results.append(
+                f"wide, {name}: {share:.2f} of the overhead of {peer}; {verdict(share <= target, f'{target:.2f}')}"
+            )
+    print("small in PyTorch, 2 ranks: a step", flush=True)
+    times = alternate(commands("small", *stages, "ddp"), flags)
+    for name in stages:
+        ratio = times["ddp"] / times[name]
+        results.append(f"small, {name}: {ratio:.2f} times as fast as ddp; {verdict(ratio >= 1, '1')}")
+    peaks = {name: peak_mib(command) for name, command in wide.items()}
+    share = peaks["zerocast 3"] / peaks["deepspeed 3"]
+    results.append(f"wide, peak MiB a rank: {', '.join(f'{name} {peak:.0f}' for name, peak in peaks.items())}")
+    results.append(f"wide, zerocast 3: {share:.2f} of the memory of deepspeed 3; {verdict(share <= 0.65, '0.65')}")
+    return results
+
+
+PARTS: dict[str, Callable[[argparse.Namespace], list[str]]] = {"speed": speed, "memory": memory, "pytorch": pytorch}
 
 
 def main() -> None:
@@ -79,6 +111,7 @@ def main() -> None:
     flags = parser.parse_args()
     name = next((line.split(": ")[1] for line in CPU.splitlines() if line.startswith("model name")), "unnamed CPU")
     print(f"{name}, {'with' if HAS_BF16 else 'without'} bf16 instructions; PyTorch {version('torch')}")
+    print(f"DeepSpeed {version('deepspeed')}")
     results = [line for part, run in PARTS.items() if flags.part in (None, part) for line in run(flags)]
     print("\n" + "\n".join(results))
     sys.exit(any("MISSES" in line for line in results))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import json
 import os
 import time
@@ -12,22 +13,20 @@ from pathlib import Path
 import torch
 import torch.distributed as distributed
 from gpt2 import SHAPES, Gpt2
-from torch import Tensor
+from torch import Tensor, nn
 
 Step = Callable[[Tensor], Tensor]
 
 
-def ddp_step(model: Gpt2, bf16: bool) -> Step:
-    """DDP at its best: gradients as views of the buckets, a fused AdamW, and a foreach clip."""
-    distributed.init_process_group("gloo")
-    wrapped = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, weight_decay=0, fused=True)
+def plain_step(wrapped: nn.Module, autocast: bool) -> Step:
+    """PyTorch at its best, with a fused AdamW."""
+    optimizer = torch.optim.AdamW(wrapped.parameters(), lr=1e-3, weight_decay=0, fused=True)
 
     def step(text: Tensor) -> Tensor:
-        with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
             loss: Tensor = wrapped(text)
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+        torch.nn.utils.clip_grad_norm_(wrapped.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         return loss
@@ -35,7 +34,57 @@ def ddp_step(model: Gpt2, bf16: bool) -> Step:
     return step
 
 
-ENGINES = {"ddp": ddp_step}
+def ddp(model: Gpt2, flags: argparse.Namespace) -> Step:
+    distributed.init_process_group("gloo")
+    return plain_step(nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True), flags.bf16)
+
+
+def fsdp2(model: Gpt2, flags: argparse.Namespace) -> Step:
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    distributed.init_process_group("gloo")
+    mesh = distributed.init_device_mesh("cpu", (distributed.get_world_size(),))
+    for module in (*model.h, model):
+        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16 if flags.bf16 else None))
+    return plain_step(model, autocast=False)
+
+
+def alone(model: Gpt2, flags: argparse.Namespace) -> Step:
+    """Forward and backward, and nothing else. Gradients are dropped as they come, which is the fastest way."""
+    model.to(torch.bfloat16 if flags.bf16 else torch.float32)
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(lambda done: setattr(done, "grad", None))
+
+    def step(text: Tensor) -> Tensor:
+        loss: Tensor = model(text)
+        loss.backward()
+        return loss
+
+    return step
+
+
+def like_deepspeed(model: Gpt2, flags: argparse.Namespace) -> Step:
+    """The same lines for DeepSpeed and for Zerocast."""
+    config = {
+        "train_micro_batch_size_per_gpu": SHAPES[flags.model].micro_batch,
+        "gradient_clipping": 1.0,
+        "bf16": {"enabled": flags.bf16},
+        "zero_optimization": {"stage": flags.stage, "reduce_bucket_size": 5e6, "allgather_bucket_size": 5e6},
+        "zerocast": {"shortcuts": not flags.no_shortcuts},
+    }
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, weight_decay=0, fused=True)
+    engine, *_ = importlib.import_module(flags.engine).initialize(model=model, optimizer=optimizer, config=config)
+
+    def step(text: Tensor) -> Tensor:
+        loss: Tensor = engine(text)
+        engine.backward(loss)
+        engine.step()
+        return loss
+
+    return step
+
+
+ENGINES = {"alone": alone, "ddp": ddp, "fsdp2": fsdp2, "deepspeed": like_deepspeed, "zerocast": like_deepspeed}
 
 
 def main() -> None:
@@ -45,12 +94,14 @@ def main() -> None:
     parser.add_argument("--model", choices=SHAPES, required=True)
     parser.add_argument("--steps", type=int, required=True)
     parser.add_argument("--bf16", action="store_true")
+    parser.add_argument("--stage", type=int, default=0)
+    parser.add_argument("--no-shortcuts", action="store_true")
     parser.add_argument("--log-json", type=Path, required=True)
     flags = parser.parse_args()
 
     shape, rank = SHAPES[flags.model], int(os.environ["RANK"])
     torch.manual_seed(0)
-    step = ENGINES[flags.engine](Gpt2(shape), flags.bf16)
+    step = ENGINES[flags.engine](Gpt2(shape), flags)
     windows = torch.tensor(list(flags.data.read_bytes())).unfold(0, shape.sequence + 1, 1)
     torch.manual_seed(1 + rank)
     events = []

@@ -95,3 +95,22 @@ void zc_config_destroy(zc_config **handle) {
     free(config);
     *handle = NULL;
 }
+
+zc_status zc_config_describe(const zc_config *config, int ranks, char *json, size_t capacity) {
+    ZC_NEED(config);
+    ZC_NEED(json);
+    if (ranks < 1)
+        return ZC_FAIL(ZC_ERR_INPUT, "a job has 1 rank or more, not %d", ranks);
+    zc_resolved *resolved;
+    ZC_TRY(zc_config_resolve(config, (zc_job){.ranks = ranks}, &resolved));
+    zc_text text = {0};
+    zc_resolved_append_json(resolved, 0, &text);
+    zc_resolved_destroy(&resolved);
+    zc_status status = text.failed ? ZC_NO_MEMORY() : ZC_OK;
+    if (text.length >= capacity)
+        status = ZC_FAIL(ZC_ERR_INPUT, "the resolved config needs %zu bytes, not %zu", text.length + 1, capacity);
+    if (status == ZC_OK)
+        memcpy(json, text.data, text.length + 1);
+    zc_text_free(&text);
+    return status;
+}

@@ -88,6 +88,7 @@ static void translate_fsdp(zc_resolved *draft) {
     derive(draft, "zerocast.unit_policy", policy, ZC_UNITS_NONE + zc_draft_number(draft, policy));
     zc_draft_offer(draft, ZERO "stage", (zc_entry){.origin = ZC_FROM_DIALECT, .reason = "fsdp", .number = 3});
     zc_draft_solve(draft, ZERO "stage3_param_persistence_threshold", 0, "FSDP shards every tensor");
+    carry(draft, "data_types.buffer_dtype", "fsdp.buffer_dtype");
     carry(draft, "zerocast.unit_min_parameters", "fsdp.min_num_params");
     carry(draft, "zerocast.reshard_after_forward", "fsdp.reshard_after_forward");
     if (!zc_draft_given(draft, "fsdp.compute_dtype"))
@@ -103,6 +104,7 @@ static void translate_fsdp(zc_resolved *draft) {
 
 static void translate_oss(zc_resolved *draft) {
     require(draft, "oss", "oss.optimizer");
+    carry(draft, "zerocast.broadcast_buffers", "oss.broadcast_buffers");
     if (!has_section(draft, "fsdp"))
         switch_on(draft, ZERO "stage", "oss.partition_optimizer", 1);
     double kind = ZC_OPT_ADAM + zc_draft_number(draft, "oss.optimizer");

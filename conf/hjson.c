@@ -53,6 +53,8 @@ static zc_status skip_space(parser *p) {
     }
     if (starts(p->at, "\xe2\x80\x9c") || starts(p->at, "\xe2\x80\x9d") || starts(p->at, "\xe2\x80\x98"))
         return refuse(p, "this is a typographic quotation mark; use a plain \"");
+    if (starts(p->at, "```"))
+        return refuse(p, "this is a Markdown fence; remove it");
     if (starts(p->at, "{{") || starts(p->at, "{%"))
         return refuse(p, "this is an unfilled template; put a value in its place");
     return ZC_OK;

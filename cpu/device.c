@@ -8,9 +8,6 @@
 #include "base/numbers.h"
 #include "cpu/team.h"
 
-/* Elements that a host's optimizer gets at a time: few enough to stay in the first cache. */
-enum { CUSTOM_RUN = 16 * ZC_BLOCK };
-
 typedef struct cpu_device {
     zc_device interface;
     const zc_kernels *kernels;
@@ -110,10 +107,15 @@ static void sum(zc_device *device, zc_stream *stream, const zc_sum_job *sum_job)
 
 static void update_by_host(const work *job, const zc_update_span *span, size_t begin, size_t end) {
     const zc_update_job *update = &job->update;
-    float grads[CUSTOM_RUN];
-    end = zc_min(end, span->real_count);
-    for (size_t at = begin; at < end; at += CUSTOM_RUN) {
-        zc_optimizer_run run = {.count = zc_min(CUSTOM_RUN, end - at), .weights = span->master + at};
+    float *grads = malloc(zc_min(ZC_HOST_RUN, span->count) * sizeof *grads);
+    if (!grads) {
+        zc_fault_raise(job->cpu->interface.fault, ZC_ERR_MEMORY, "out of memory for the host's optimizer");
+        return;
+    }
+    /* A run belongs to the part in which it starts. */
+    for (size_t at = zc_round_up(begin, ZC_HOST_RUN); at < zc_min(end, span->real_count); at += ZC_HOST_RUN) {
+        zc_optimizer_run run = {
+            .first = at, .count = zc_min(ZC_HOST_RUN, span->real_count - at), .weights = span->master + at};
         for (size_t i = 0; i < 2; i++)
             run.state[i] = span->state[i] ? span->state[i] + at : NULL;
         job->cpu->kernels->convert(grads, ZC_F32, zc_element(span->grad, update->grad_dtype, at), update->grad_dtype,
@@ -123,6 +125,7 @@ static void update_by_host(const work *job, const zc_update_span *span, size_t b
             job->cpu->kernels->convert(zc_element(span->weights, update->weight_dtype, at), update->weight_dtype,
                                        run.weights, ZC_F32, run.count);
     }
+    free(grads);
 }
 
 static void update_range(const work *job, const zc_update_span *span, size_t begin, size_t end) {

@@ -75,6 +75,10 @@ static zc_status await_within(zc_world *world, double slice) {
     double start = zc_now();
     zc_channel_await(zc_loop_channel(world->work), world->fault.bell, slice);
     world->waited += fmin(zc_now() - start, 2 * SLICE_S);
+    if (!zc_read_replies(world) && world->waited > SLICE_S / 2 && world->place.interrupted &&
+        world->place.interrupted(world->place.context))
+        zc_fault_raise(&world->fault, ZC_ERR_INTERRUPTED, "rank %d was interrupted in %s", world->place.rank,
+                       world->call);
     return ZC_OK;
 }
 

@@ -35,8 +35,8 @@ static zc_status make_ledger(zc_engine *engine) {
     size_t buckets = (size_t)engine->plan->bucket_count;
     ledger->merged_bytes = buckets * sizeof *ledger->order + (size_t)engine->model->tensor_count;
     ledger->order = calloc(1, ledger->merged_bytes);
-    ledger->rates = calloc((size_t)engine->model->group_count, sizeof *ledger->rates);
-    if (!ledger->order || !ledger->rates)
+    ledger->groups = calloc((size_t)engine->model->group_count, sizeof *ledger->groups);
+    if (!ledger->order || !ledger->groups)
         return ZC_NO_MEMORY();
     ledger->has_gradient = (uint8_t *)(ledger->order + buckets);
     return ZC_OK;
@@ -119,7 +119,7 @@ zc_status zc_engine_end(zc_engine *engine) {
     zc_holds_free(engine);
     zc_arenas_release(engine);
     free(engine->ledger.order);
-    free(engine->ledger.rates);
+    free(engine->ledger.groups);
     zc_plan_destroy(&engine->plan);
     zc_text_free(&engine->config);
     zc_text_free(&engine->backend);
@@ -178,7 +178,8 @@ zc_status zc_engine_describe(const zc_engine *engine, zc_engine_info *info) {
                            .reproducible = settings->reproducible,
                            .trains = engine->plan->trains,
                            .gathers = engine->rig.gathers,
-                           .reductions = engine->rig.reductions};
+                           .reductions = engine->rig.reductions,
+                           .window_ends = zc_engine_window_ends(engine)};
     return zc_struct_write(info, &ours, sizeof ours, "zc_engine_info");
 }
 

@@ -20,7 +20,8 @@ struct zc_engine {
     zc_ledger ledger;
     zc_holds *holds;
     zc_intake *intake;
-    int64_t micro_batches; /* ended in this window */
+    int64_t micro_batches;          /* ended in this window */
+    bool boundary_is_set, boundary; /* by the host, in place of counting */
 };
 
 static inline uint32_t zc_engine_address(const zc_engine *engine, zc_role role) {
@@ -28,7 +29,9 @@ static inline uint32_t zc_engine_address(const zc_engine *engine, zc_role role) 
 }
 
 static inline bool zc_engine_window_ends(const zc_engine *engine) {
-    return !engine->settings.managed_accumulation || engine->micro_batches + 1 == engine->settings.accumulation;
+    if (engine->boundary_is_set)
+        return engine->boundary;
+    return !engine->settings.managed_accumulation || engine->micro_batches + 1 >= engine->settings.accumulation;
 }
 
 zc_status zc_engine_check_tensor(const zc_engine *engine, int tensor);

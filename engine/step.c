@@ -30,13 +30,18 @@ static void log_step(const zc_engine *engine) {
                step, report->loss_scale);
     if (period && step % period == 0)
         zc_log("step %llu, %llu skipped, lr %g", step, (unsigned long long)report->skipped_steps,
-               engine->ledger.rates[0]);
+               engine->ledger.groups[0].lr);
 }
 
 static zc_status update(zc_engine *engine) {
-    uint64_t signature = 0;
-    for (int group = 0; group < engine->model->group_count; group++)
-        signature = zc_mix(signature, zc_double_bits(engine->ledger.rates[group]));
+    uint64_t signature = (uint64_t)engine->settings.accumulation;
+    for (const zc_rule_inputs *group = engine->ledger.groups;
+         group < engine->ledger.groups + engine->model->group_count; group++) {
+        const double values[] = {group->lr, group->weight_decay, group->betas[0], group->betas[1]};
+        for (size_t i = 0; i < ZC_COUNT_OF(values); i++)
+            signature = zc_mix(signature, zc_double_bits(values[i]));
+    }
+    zc_mark_host(engine->world);
     zc_intake_offer_order(engine);
     ZC_TRY(zc_follow_host(engine->world));
     ZC_TRY(settle(engine, ZC_TASK_STEP, signature));
@@ -97,7 +102,7 @@ static zc_status check_group(const zc_engine *engine, int group) {
 zc_status zc_get_lr(const zc_engine *engine, int group, double *lr) {
     ZC_NEED(lr);
     ZC_TRY(check_group(engine, group));
-    *lr = engine->ledger.rates[group];
+    *lr = engine->ledger.groups[group].lr;
     return ZC_OK;
 }
 
@@ -105,6 +110,46 @@ zc_status zc_set_lr(zc_engine *engine, int group, double lr) {
     ZC_TRY(check_group(engine, group));
     if (!isfinite(lr) || lr < 0)
         return ZC_FAIL(ZC_ERR_INPUT, "a learning rate must be finite, and 0 or more, not %g", lr);
-    engine->ledger.rates[group] = lr;
+    engine->ledger.groups[group].lr = lr;
+    return ZC_OK;
+}
+
+zc_status zc_set_decays(zc_engine *engine, int group, double weight_decay, double beta1, double beta2) {
+    ZC_TRY(check_group(engine, group));
+    if (!(isfinite(weight_decay) && weight_decay >= 0 && beta1 >= 0 && beta1 < 1 && beta2 >= 0 && beta2 < 1))
+        return ZC_FAIL(ZC_ERR_INPUT, "the weight decay %g must be 0 or more, and the betas %g and %g from 0 to below 1",
+                       weight_decay, beta1, beta2);
+    if (engine->settings.optimizer.kind == ZC_OPT_SGD && !engine->plan->states && beta1 != 0)
+        return ZC_FAIL(ZC_ERR_USAGE, "this SGD began without momentum, and has no memory for one");
+    zc_rule_inputs *inputs = &engine->ledger.groups[group];
+    *inputs = (zc_rule_inputs){inputs->lr, weight_decay, {beta1, beta2}};
+    return ZC_OK;
+}
+
+zc_status zc_end_backward(zc_engine *engine, void *stream) {
+    ZC_NEED(engine);
+    ZC_RETURN_STREAM_CALL(engine->world, stream, zc_intake_flush(engine));
+}
+
+zc_status zc_set_boundary(zc_engine *engine, int boundary) {
+    ZC_NEED(engine);
+    if (boundary < -1 || boundary > 1)
+        return ZC_FAIL(ZC_ERR_INPUT, "zc_set_boundary takes 1, 0 or -1, not %d", boundary);
+    engine->boundary_is_set = boundary >= 0;
+    engine->boundary = boundary > 0;
+    return ZC_OK;
+}
+
+zc_status zc_set_batch(zc_engine *engine, int64_t micro_batch_size, int64_t accumulation_steps) {
+    ZC_NEED(engine);
+    double batch = (double)micro_batch_size * (double)accumulation_steps * engine->plan->ranks;
+    if (micro_batch_size < 1 || accumulation_steps < 1 || batch > INT32_MAX)
+        return ZC_FAIL(ZC_ERR_INPUT, "a micro-batch of %lld, %lld times on %d ranks, is no batch of 1 to %d",
+                       (long long)micro_batch_size, (long long)accumulation_steps, engine->plan->ranks, INT32_MAX);
+    if (engine->micro_batches)
+        return ZC_FAIL(ZC_ERR_USAGE, "the batch cannot change in the middle of an accumulation window");
+    engine->settings.micro_batch = micro_batch_size;
+    engine->settings.accumulation = accumulation_steps;
+    engine->settings.batch = (int64_t)batch;
     return ZC_OK;
 }

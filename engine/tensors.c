@@ -14,7 +14,9 @@ zc_status zc_tensor_describe(const zc_engine *engine, int tensor, zc_tensor_spec
     ZC_NEED(engine);
     ZC_NEED(spec);
     ZC_TRY(zc_engine_check_tensor(engine, tensor));
-    return zc_struct_write(spec, &engine->model->tensors[tensor].spec, sizeof *spec, "zc_tensor_spec");
+    zc_tensor_spec ours = engine->model->tensors[tensor].spec;
+    ours.resident = zc_rig_bucket_of(&engine->rig, tensor)->resident;
+    return zc_struct_write(spec, &ours, sizeof *spec, "zc_tensor_spec");
 }
 
 zc_status zc_tensor_find(const zc_engine *engine, const char *name, int *tensor) {
@@ -30,7 +32,7 @@ static zc_status check_access(const zc_engine *engine, const zc_access *access, 
     const zc_tensor *tensor = &engine->model->tensors[access->tensor];
     if (count != tensor->count)
         return ZC_FAIL(ZC_ERR_INPUT, "%s has %zu elements, not %zu", tensor->spec.name, tensor->count, count);
-    if ((unsigned)access->part > ZC_SECOND_MOMENT || (access->writes && access->part == ZC_GRADIENT))
+    if ((unsigned)access->part > ZC_SECOND_MOMENT)
         return ZC_FAIL(ZC_ERR_INPUT, "%s does not take part %d of a tensor", engine->world->call, access->part);
     if (access->part == ZC_WEIGHTS)
         return ZC_OK;
@@ -44,44 +46,57 @@ static zc_status check_access(const zc_engine *engine, const zc_access *access, 
 }
 
 static zc_status ask_for(zc_engine *engine, const zc_access *access) {
-    uint64_t signature = zc_mix((uint64_t)access->tensor, access->part), request = zc_pointer_arg(access);
+    uint64_t signature = zc_mix(zc_mix((uint64_t)access->tensor, access->part), access->writes),
+             request = zc_pointer_arg(access);
     if (access->part == ZC_GRADIENT)
-        return zc_ask(engine->world, ZC_MESSAGE(SETTLE, zc_engine_address(engine, ZC_GRAD_BUCKETER),
-                                                ZC_TASK_READ_GRADIENT, signature, request));
+        return zc_ask(engine->world, ZC_MESSAGE(SETTLE, zc_engine_address(engine, ZC_GRAD_BUCKETER), ZC_TASK_GRADIENT,
+                                                signature, request));
     return zc_ask(engine->world, ZC_MESSAGE(ACCESS, zc_engine_address(engine, ZC_OPTIMIZER), signature, request));
 }
 
-/* A reproducible engine keeps the sums of a tied tensor's uses apart until the step. */
-static zc_status add_tied_uses(zc_engine *engine, const zc_access *total, size_t count) {
-    zc_access use = {.part = ZC_GRADIENT, .values = calloc(count + 1, sizeof(float))};
-    zc_status status = use.values ? ZC_OK : ZC_NO_MEMORY();
-    for (use.tensor = total->tensor + 1; status == ZC_OK && use.tensor < engine->model->tensor_count; use.tensor++) {
-        if (engine->model->tensors[use.tensor].original != total->tensor)
+/* A reproducible engine keeps the sums of a tied tensor's uses apart until the step. Reading adds them to `total`,
+ * and writing clears them. `room` is zero at first. */
+static zc_status visit_tied_uses(zc_engine *engine, const zc_access *total, float *room, size_t count) {
+    if (!engine->settings.reproducible || !engine->model->tensors[total->tensor].has_ties)
+        return ZC_OK;
+    for (int use = total->tensor + 1; use < engine->model->tensor_count; use++) {
+        if (engine->model->tensors[use].original != total->tensor)
             continue;
-        status = ask_for(engine, &use);
-        for (size_t i = 0; i < count; i++)
-            total->values[i] += use.values[i];
+        ZC_TRY(ask_for(engine, &(zc_access){use, ZC_GRADIENT, total->writes, room}));
+        for (size_t i = 0; !total->writes && i < count; i++)
+            total->values[i] += room[i];
     }
-    free(use.values);
-    return status;
+    return ZC_OK;
+}
+
+static zc_status serve_gradient(zc_engine *engine, zc_access access, float *room, size_t count) {
+    double scale = engine->ledger.report.loss_scale;
+    ZC_TRY(zc_intake_flush(engine));
+    if (!access.writes)
+        ZC_TRY(ask_for(engine, &access));
+    ZC_TRY(visit_tied_uses(engine, &access, room, count));
+    float *out = access.writes ? room : access.values;
+    for (size_t i = 0; i < count; i++)
+        out[i] = (float)(access.writes ? access.values[i] * scale : access.values[i] / scale);
+    access.values = out;
+    engine->ledger.has_gradient[access.tensor] |= access.writes;
+    return access.writes ? ask_for(engine, &access) : ZC_OK;
 }
 
 static zc_status serve(zc_engine *engine, zc_access access, size_t count) {
     ZC_TRY(check_access(engine, &access, count));
     access.tensor = engine->model->tensors[access.tensor].original;
+    if (access.part == ZC_GRADIENT) {
+        float *room = calloc(count + 1, sizeof *room);
+        zc_status status = room ? serve_gradient(engine, access, room, count) : ZC_NO_MEMORY();
+        free(room);
+        return status;
+    }
     if (access.writes) {
         ZC_TRY(zc_holds_settle(engine));
         ZC_TRY(zc_follow_host(engine->world));
     }
-    if (access.part != ZC_GRADIENT)
-        return ask_for(engine, &access);
-    ZC_TRY(zc_intake_flush(engine));
-    ZC_TRY(ask_for(engine, &access));
-    if (engine->settings.reproducible && engine->model->tensors[access.tensor].has_ties)
-        ZC_TRY(add_tied_uses(engine, &access, count));
-    for (size_t i = 0; i < count; i++)
-        access.values[i] = (float)(access.values[i] / engine->ledger.report.loss_scale);
-    return ZC_OK;
+    return ask_for(engine, &access);
 }
 
 zc_status zc_tensor_read(zc_engine *engine, int tensor, zc_tensor_part part, float *values, size_t count) {

@@ -90,8 +90,8 @@ static void sum(zc_device *device, zc_stream *stream, const zc_sum_job *job) {
 
 /* A host's optimizer is a C function, so its runs come to host memory and go back. */
 static void update_on_host(zc_cuda_stream *stream, const zc_update_job *job, const zc_update_span *span, size_t at,
-                           float (*arrays)[STAGED_ELEMENTS]) {
-    size_t count = zc_min(span->real_count - at, STAGED_ELEMENTS);
+                           float (*arrays)[ZC_HOST_RUN]) {
+    size_t count = zc_min(span->real_count - at, ZC_HOST_RUN);
     float *kept[] = {span->master, span->state[0], span->state[1]};
     for (size_t i = 0; i < ZC_COUNT_OF(kept) && kept[i]; i++)
         zc_cuda_copy_now(stream, arrays[i], kept[i] + at, count * sizeof(float));
@@ -99,8 +99,10 @@ static void update_on_host(zc_cuda_stream *stream, const zc_update_job *job, con
         &(work){stream, arrays[3], zc_element(span->grad, job->grad_dtype, at), ZC_F32, job->grad_dtype, count});
     if (!is_sound(stream))
         return;
-    zc_optimizer_run run = {
-        .count = count, .weights = arrays[0], .state = {kept[1] ? arrays[1] : NULL, kept[2] ? arrays[2] : NULL}};
+    zc_optimizer_run run = {.first = at,
+                            .count = count,
+                            .weights = arrays[0],
+                            .state = {kept[1] ? arrays[1] : NULL, kept[2] ? arrays[2] : NULL}};
     zc_call_host_optimizer(job, span, run, arrays[3]);
     for (size_t i = 0; i < ZC_COUNT_OF(kept) && kept[i]; i++)
         zc_cuda_copy_now(stream, kept[i] + at, arrays[i], count * sizeof(float));
@@ -117,11 +119,11 @@ static void update_now(void *payload) {
             ZC_CUDA(job->stream, zc_cuda_update(lane_of(job->stream), update));
         return;
     }
-    float(*arrays)[STAGED_ELEMENTS] = calloc(4, sizeof *arrays);
+    float(*arrays)[ZC_HOST_RUN] = calloc(4, sizeof *arrays);
     if (!arrays)
         zc_fault_raise(job->stream->base.device->fault, ZC_ERR_MEMORY, "out of memory for the host's optimizer");
     for (size_t i = 0; arrays && i < update->span_count; i++)
-        for (size_t at = 0; at < update->spans[i].real_count; at += STAGED_ELEMENTS)
+        for (size_t at = 0; at < update->spans[i].real_count; at += ZC_HOST_RUN)
             update_on_host(job->stream, update, &update->spans[i], at, arrays);
     free(arrays);
 }

@@ -29,13 +29,14 @@ extern "C" {
 
 typedef enum zc_status {
     ZC_OK = 0,
-    ZC_ERR_INPUT = 1,   /* a bad config, model or argument */
-    ZC_ERR_USAGE = 2,   /* a call out of order */
-    ZC_ERR_MEMORY = 3,  /* the job does not fit */
-    ZC_ERR_SYSTEM = 4,  /* the operating system refused */
-    ZC_ERR_PEER = 5,    /* another rank died or failed */
-    ZC_ERR_TIMEOUT = 6, /* a wait passed its deadline */
-    ZC_ERR_NUMERIC = 7  /* every step overflows */
+    ZC_ERR_INPUT = 1,      /* a bad config, model or argument */
+    ZC_ERR_USAGE = 2,      /* a call out of order */
+    ZC_ERR_MEMORY = 3,     /* the job does not fit */
+    ZC_ERR_SYSTEM = 4,     /* the operating system refused */
+    ZC_ERR_PEER = 5,       /* another rank died or failed */
+    ZC_ERR_TIMEOUT = 6,    /* a wait passed its deadline */
+    ZC_ERR_NUMERIC = 7,    /* every step overflows */
+    ZC_ERR_INTERRUPTED = 8 /* by the host */
 } zc_status;
 
 typedef enum zc_dtype { ZC_F32 = 0, ZC_BF16 = 1, ZC_F16 = 2, ZC_F64 = 3, ZC_I64 = 4, ZC_U8 = 5 } zc_dtype;
@@ -64,6 +65,9 @@ typedef struct zc_world_options {
     double timeout_s;    /* silence after which a rank counts as lost; 0 means 10 */
     double op_timeout_s; /* limit on any one wait, joining included; 0 means 600 */
     const char *device;  /* "cpu" (or NULL), "cuda" for the local rank's GPU, "cuda:N", or "auto" */
+    /* Asked a few times a second during a long wait, on the waiting thread. True fails the job. */
+    bool (*interrupted)(void *context);
+    void *context;
 } zc_world_options;
 
 typedef struct zc_world_info {
@@ -98,6 +102,8 @@ ZC_API zc_status zc_config_parse(const char *text, zc_config **config);
 ZC_API zc_status zc_config_set(zc_config *config, const char *key, const char *value);
 /* The host's value for a key that the config leaves out or sets to "auto". */
 ZC_API zc_status zc_config_suggest(zc_config *config, const char *key, const char *value);
+/* Writes the config as it resolves for so many ranks, as JSON. 16 KiB is room enough. */
+ZC_API zc_status zc_config_describe(const zc_config *config, int ranks, char *json, size_t capacity);
 ZC_API void zc_config_destroy(zc_config **config);
 
 /* ---- The model: named tensors, in units that are gathered together ---- */
@@ -110,6 +116,8 @@ typedef struct zc_tensor_spec {
     int dims;
     int64_t shape[ZC_MAX_DIMS];
     bool frozen; /* has no gradient and no optimizer state */
+    /* Only from zc_tensor_describe: the weights keep their address, and may be read without an acquire. */
+    bool resident;
 } zc_tensor_spec;
 
 /* Writes the initial values of elements [first, first + count) of a tensor. Each rank is asked for its own
@@ -126,6 +134,8 @@ typedef struct zc_optimizer_run {
     int group;
     uint64_t updates; /* of this tensor, this one included */
     double lr, weight_decay;
+    int tensor;
+    size_t first; /* a tensor is cut into the same runs at every step */
 } zc_optimizer_run;
 typedef void (*zc_optimizer)(void *context, const zc_optimizer_run *run);
 
@@ -161,6 +171,7 @@ typedef struct zc_engine_info {
     bool reproducible;
     bool trains; /* false without an optimizer: the engine is for evaluation */
     uint64_t gathers, reductions;
+    bool window_ends; /* the next zc_step updates */
 } zc_engine_info;
 
 /* Bytes on this rank. Memory that the ranks of a node share is split evenly among them. */
@@ -182,7 +193,7 @@ typedef struct zc_step_report {
 
 typedef enum zc_tensor_part {
     ZC_WEIGHTS = 0,      /* the fp32 master copy */
-    ZC_GRADIENT = 1,     /* averaged and unscaled, of this window so far; read only */
+    ZC_GRADIENT = 1,     /* averaged and unscaled, of this window so far */
     ZC_FIRST_MOMENT = 2, /* or whatever the optimizer keeps first */
     ZC_SECOND_MOMENT = 3
 } zc_tensor_part;
@@ -214,12 +225,20 @@ ZC_API zc_status zc_grad_commit(zc_engine *engine, int tensor, void *stream);
 /* Ends a micro-batch. At the end of a window it is collective: it updates the weights and clears the
  * gradients. All units must have been released. `report` may be NULL. */
 ZC_API zc_status zc_step(zc_engine *engine, zc_step_report *report, void *stream);
+/* Ends a backward pass that no zc_step follows directly, so that its gradients go on their way. */
+ZC_API zc_status zc_end_backward(zc_engine *engine, void *stream);
+/* From now on zc_step always updates (1), never does (0), or counts micro-batches again (-1). */
+ZC_API zc_status zc_set_boundary(zc_engine *engine, int boundary);
+/* Between windows, and the same on every rank. */
+ZC_API zc_status zc_set_batch(zc_engine *engine, int64_t micro_batch_size, int64_t accumulation_steps);
 /* Collective. Drops the gradients of this window and starts it again. */
 ZC_API zc_status zc_zero_grads(zc_engine *engine, void *stream);
 
 ZC_API zc_status zc_get_lr(const zc_engine *engine, int group, double *lr);
 /* Set the same value on every rank. A scheduler replaces it after the next update. */
 ZC_API zc_status zc_set_lr(zc_engine *engine, int group, double lr);
+/* Likewise. SGD's momentum is `beta1`, if the config has one. */
+ZC_API zc_status zc_set_decays(zc_engine *engine, int group, double weight_decay, double beta1, double beta2);
 
 /* Collective. `values` holds the whole tensor, `count` floats in host memory, on every rank. Reading a gradient may
  * use the stream of the last call. */

@@ -33,8 +33,8 @@ static void schedule_rates(const optimizer *self, zc_ledger *ledger) {
     const zc_plan *plan = self->rig->plan;
     for (int group = 0; group < plan->model->group_count; group++) {
         double own = plan->model->groups[group].lr;
-        ledger->rates[group] = zc_schedule_lr(&plan->settings->scheduler, group,
-                                              own < 0 ? plan->settings->optimizer.lr : own, self->updates);
+        ledger->groups[group].lr = zc_schedule_lr(&plan->settings->scheduler, group,
+                                                  own < 0 ? plan->settings->optimizer.lr : own, self->updates);
     }
 }
 
@@ -45,6 +45,14 @@ static void begin(const optimizer *self, zc_ledger *ledger) {
         const zc_bucket *bucket = &rig->plan->buckets[i];
         if (bucket->trainable && bucket->original == i)
             zc_rig_replicate(rig, bucket, zc_rig_masters(rig, bucket));
+    }
+    const zc_optimizer_settings *settings = &rig->plan->settings->optimizer;
+    for (int group = 0; group < rig->plan->model->group_count; group++) {
+        double own = rig->plan->model->groups[group].weight_decay;
+        ledger->groups[group] =
+            (zc_rule_inputs){.weight_decay = own < 0 ? settings->weight_decay : own,
+                             .betas = {settings->kind == ZC_OPT_SGD ? settings->momentum : settings->betas.values[0],
+                                       settings->betas.values[1]}};
     }
     schedule_rates(self, ledger);
     ledger->report.loss_scale = self->scaler.scale;
@@ -80,6 +88,8 @@ static void add_span(optimizer *self, int tensor, const zc_rule_inputs *inputs, 
         .rule = rule,
         .squares = zc_plan_lamb_squares(plan) ? trust_squares(rig, tensor) : NULL,
         .real_count = slice.count,
+        .tensor = tensor,
+        .first = slice.first,
         .group = plan->model->tensors[tensor].spec.group,
         .updates = inputs->updates,
         .lr = inputs->lr,
@@ -89,8 +99,7 @@ static void add_span(optimizer *self, int tensor, const zc_rule_inputs *inputs, 
 static void list_spans(optimizer *self, const zc_ledger *ledger, double grad_scale) {
     const zc_model *model = self->rig->plan->model;
     const zc_settings *settings = self->rig->plan->settings;
-    zc_rule_inputs inputs = {.betas = {settings->optimizer.betas.values[0], settings->optimizer.betas.values[1]}};
-    zc_schedule_betas(&settings->scheduler, self->updates, inputs.betas);
+    zc_rule_inputs inputs = {0};
     zc_rule rule = {0};
     self->span_count = 0;
     for (int tensor = 0, last_group = -1; tensor < model->tensor_count; tensor++) {
@@ -98,9 +107,9 @@ static void list_spans(optimizer *self, const zc_ledger *ledger, double grad_sca
             continue;
         int group = model->tensors[tensor].spec.group;
         if (++self->tensor_updates[tensor] != inputs.updates || group != last_group) {
-            double decay = model->groups[group].weight_decay;
-            inputs.lr = ledger->rates[group];
-            inputs.weight_decay = decay < 0 ? settings->optimizer.weight_decay : decay;
+            inputs = ledger->groups[group];
+            if (settings->optimizer.kind != ZC_OPT_SGD)
+                zc_schedule_betas(&settings->scheduler, self->updates, inputs.betas);
             inputs.updates = self->tensor_updates[tensor];
             rule = zc_rule_for(&settings->optimizer, &inputs);
             rule.grad_scale = (float)grad_scale;
@@ -162,7 +171,7 @@ static void judge(optimizer *self, zc_ledger *ledger) {
     report->skipped = !isfinite(report->grad_norm);
     report->steps++;
     report->skipped_steps += report->skipped;
-    report->lr = ledger->rates[0];
+    report->lr = ledger->groups[0].lr;
     zc_status status = zc_scaler_advance(&self->scaler, self->rig->plan->settings, report->skipped);
     report->loss_scale = self->scaler.scale;
     if (status != ZC_OK)

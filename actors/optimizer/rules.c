@@ -46,7 +46,7 @@ zc_rule zc_rule_for(const zc_optimizer_settings *optimizer, const zc_rule_inputs
         rule.step = (float)(inputs->lr / (1 + (double)(inputs->updates - 1) * optimizer->lr_decay));
         rule.inner_eps = (float)optimizer->initial_accumulator;
     } else if (kind == ZC_OPT_SGD) {
-        rule.beta1 = (float)optimizer->momentum;
+
         rule.gain1 = inputs->updates == 1 ? 1 : (float)(1 - optimizer->dampening);
         rule.grad_share = optimizer->nesterov ? 1 : 0;
         rule.momentum_share = optimizer->nesterov ? rule.beta1 : 1;

@@ -1,5 +1,6 @@
 #include "actors/supervisor/rendezvous.h"
 
+#include <math.h>
 #include <netdb.h>
 #include <poll.h>
 #include <stdio.h>
@@ -12,6 +13,7 @@
 #include "base/machine.h"
 #include "base/text.h"
 
+#define LONGEST_SLEEP_S 0.25
 enum { ENDPOINT_MAX = NI_MAXHOST + 32, BIND_TRIES = 50, BIND_PAUSE_US = 10000 };
 
 /* ZeroMQ binds to numbers only. IPv4 comes first, so that all ranks pick the same one of several. */
@@ -38,7 +40,9 @@ static zc_status next_message(const zc_rendezvous *meeting, zc_channel *channel,
             return ZC_ERR_TIMEOUT;
         if (poll(&(struct pollfd){.fd = meeting->launcher, .events = POLLIN}, 1, 0) > 0)
             return ZC_FAIL(ZC_ERR_PEER, "the launcher of rank %d has ended", meeting->place->rank);
-        zc_channel_await(channel, meeting->launcher, deadline - zc_now());
+        if (meeting->place->interrupted && meeting->place->interrupted(meeting->place->context))
+            return ZC_FAIL(ZC_ERR_INTERRUPTED, "rank %d was interrupted in zc_world_join", meeting->place->rank);
+        zc_channel_await(channel, meeting->launcher, fmin(LONGEST_SLEEP_S, deadline - zc_now()));
     }
     return ZC_OK;
 }

@@ -108,7 +108,7 @@ static void inquire(supervisor *self, uint64_t ballots, const zc_message *messag
 }
 
 static bool accept_verdict(const supervisor *self, const zc_message *message) {
-    if (message->arg[0] == ZC_OK || message->arg[0] > ZC_ERR_NUMERIC)
+    if (message->arg[0] == ZC_OK || message->arg[0] > ZC_ERR_INTERRUPTED)
         return false;
     zc_fault_raise(self->options.fault, (zc_status)message->arg[0], "%.*s", (int)message->size, message->bytes);
     return true;

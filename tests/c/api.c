@@ -11,7 +11,7 @@ enum { MATRIX = 2, MATRIX_COUNT = 5000 };
 
 static const toy_run plain;
 static const char *const layouts[] = {"zero_optimization.stage: 0, bf16.enabled: true",
-                                      "zero_optimization.stage: 1, zerocast.shortcuts: false",
+                                      "zero_optimization.stage: 1, zerocast: {shortcuts: false, reproducible: true}",
                                       "zero_optimization.stage: 2, fp16: {enabled: true, loss_scale: 64}",
                                       "zero_optimization: {stage: 3, param_persistence_threshold: 0}, "
                                       "zerocast.shortcuts: false, bf16.enabled: true"};
@@ -98,6 +98,12 @@ static void writes(test_rank *me) {
         OK(zc_tensor_write(engine, MATRIX, ZC_SECOND_MOMENT, values, MATRIX_COUNT));
         OK(zc_tensor_read(engine, MATRIX, ZC_SECOND_MOMENT, back, MATRIX_COUNT));
         EXPECT(back[1] == 1 && back[MATRIX_COUNT - 1] == 199);
+        zc_step_report report = {.size = sizeof report};
+        float grad[1000] = {3, [999] = 4};
+        OK(zc_grad_put(engine, TOY_TIED, values, ZC_F32, NULL));
+        OK(zc_tensor_write(engine, 0, ZC_GRADIENT, grad, 1000));
+        OK(zc_step(engine, &report, NULL));
+        EXPECT(report.grad_norm == 5);
         OK(zc_engine_destroy(&engine));
     }
 }

@@ -24,7 +24,7 @@ static void calls_out_of_order(test_rank *me) {
     FAILS(zc_grad_put(engine, 1, values, ZC_I64, NULL), ZC_ERR_INPUT, "fp32, bf16 or fp16");
     FAILS(zc_tensor_read(engine, 1, ZC_WEIGHTS, values, 2), ZC_ERR_INPUT, "has 1 elements, not 2");
     FAILS(zc_tensor_read(engine, 1, ZC_SECOND_MOMENT, values, 1), ZC_ERR_USAGE, "no such moment");
-    FAILS(zc_tensor_write(engine, 1, ZC_GRADIENT, values, 1), ZC_ERR_INPUT, "does not take");
+    FAILS(zc_tensor_write(engine, 1, (zc_tensor_part)9, values, 1), ZC_ERR_INPUT, "does not take");
     FAILS(zc_tensor_find(engine, "nothing\033", &(int){0}), ZC_ERR_INPUT, "named nothing?");
     FAILS(zc_set_lr(engine, 0, NAN), ZC_ERR_INPUT, "finite");
     FAILS(zc_set_lr(engine, 2, 1), ZC_ERR_INPUT, "no group 2");

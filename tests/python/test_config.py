@@ -54,6 +54,7 @@ def test_ways_of_saving_and_typing_give_one_config(config, content):
     ("content", "words"),
     [
         ("", "is empty"),
+        (f"```json\n{PLAIN}```", "1:1: this is a Markdown fence"),
         ("[]", "1:1: a config is an object"),
         (PLAIN[:-3], "still lacks its }"),
         (PLAIN + "}", "6:1: there is more text"),

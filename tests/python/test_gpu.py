@@ -155,7 +155,7 @@ def test_the_simulator_reports(mistake, words):
     assert words in on(2, CHECKS, "cuda", "mistake", mistake, status=1).stderr
 
 
-@pytest.mark.parametrize("nth", [25, 45, 60])
+@pytest.mark.parametrize("nth", [35, 40, 70])
 def test_swapping_two_collectives_on_one_rank_fails(nth):
     done = on(2, CHECKS, "cuda", "training", 0, 1, status=1, fault=f"swap:1:{nth}")
     assert re.search(r"mismatched collectives|tests/.*\.c:\d+: rank", done.stderr)

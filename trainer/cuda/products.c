@@ -9,7 +9,8 @@
 
 #define FUNCTIONS(X)                                                                                                \
     X(Create)                                                                                                       \
-    X(Destroy) X(Matmul) X(MatmulDescCreate) X(MatmulDescDestroy) X(MatmulDescSetAttribute) X(MatrixLayoutCreate)   \
+    X(Destroy)                                                                                                      \
+    X(Matmul) X(MatmulDescCreate) X(MatmulDescDestroy) X(MatmulDescSetAttribute) X(MatrixLayoutCreate)              \
         X(MatrixLayoutDestroy) X(MatmulPreferenceCreate) X(MatmulPreferenceDestroy) X(MatmulPreferenceSetAttribute) \
             X(MatmulAlgoGetHeuristic)
 #define STRING_OF(number) #number

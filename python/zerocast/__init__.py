@@ -1,0 +1,31 @@
+"""ZeRO 0-3 for PyTorch. In a DeepSpeed script, `import zerocast as deepspeed`; see docs/pytorch.md."""
+
+from . import utils, zero
+from ._library import ZerocastError, version
+from .engine import Engine
+from .launch import spawn
+from .optimizers import decay_groups
+from .startup import add_config_arguments, initialize
+from .world import all_gather, barrier, get_rank, get_world_size, init_distributed, shutdown, sync_tensor
+
+__version__ = version()
+DeepSpeedEngine = Engine
+
+__all__ = [
+    "DeepSpeedEngine",
+    "Engine",
+    "ZerocastError",
+    "add_config_arguments",
+    "all_gather",
+    "barrier",
+    "decay_groups",
+    "get_rank",
+    "get_world_size",
+    "init_distributed",
+    "initialize",
+    "shutdown",
+    "spawn",
+    "sync_tensor",
+    "utils",
+    "zero",
+]

@@ -1,0 +1,166 @@
+"""zerocast.h through ctypes, which releases the GIL for each call."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Generator
+from ctypes import c_bool, c_char_p, c_double, c_int, c_int64, c_size_t, c_uint64, c_void_p
+from pathlib import Path
+from typing import Any
+
+import torch
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.uint8]
+WEIGHTS, GRADIENT, FIRST_MOMENT, SECOND_MOMENT = range(4)
+SUM, MIN, MAX = range(3)
+MAX_DIMS = 8
+
+
+class ZerocastError(RuntimeError):
+    """A failed call into the runtime. `status` is its zc_status."""
+
+    status = 0
+
+
+def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
+    return [("size", c_size_t), *((name, kind) for kind, names in groups for name in names.split())]
+
+
+class Sized(ctypes.Structure):
+    def __init__(self, **values: Any) -> None:
+        super().__init__(size=ctypes.sizeof(self), **values)
+
+
+Interrupted = ctypes.CFUNCTYPE(c_bool, c_void_p)
+
+
+class WorldOptions(Sized):
+    _fields_ = _fields(
+        (c_int, "rank world_size local_rank local_size"),
+        (c_char_p, "address"),
+        (c_int, "port threads"),
+        (c_double, "timeout_s op_timeout_s"),
+        (c_char_p, "device"),
+        (Interrupted, "interrupted"),
+        (c_void_p, "context"),
+    )
+
+
+class WorldInfo(Sized):
+    _fields_ = _fields((c_int, "rank world_size local_rank local_size"))
+
+
+class TensorSpec(Sized):
+    _fields_ = _fields(
+        (c_char_p, "name"), (c_int, "unit group dims"), (c_int64 * MAX_DIMS, "shape"), (c_bool, "frozen resident")
+    )
+
+
+class OptimizerRun(Sized):
+    _fields_ = _fields(
+        (c_size_t, "count"),
+        (c_void_p, "weights grads state0 state1"),
+        (c_int, "group"),
+        (c_uint64, "updates"),
+        (c_double, "lr weight_decay"),
+        (c_int, "tensor"),
+        (c_size_t, "first"),
+    )
+
+
+class EngineInfo(Sized):
+    _fields_ = _fields(
+        (c_int, "zero_stage"),
+        (c_char_p, "backend config"),
+        (c_int, "dtype grad_dtype unit_count tensor_count group_count"),
+        (c_int64, "batch_size micro_batch_size accumulation_steps"),
+        (c_bool, "reproducible trains"),
+        (c_uint64, "gathers reductions"),
+        (c_bool, "window_ends"),
+    )
+
+
+class Memory(Sized):
+    _fields_ = _fields((c_uint64, "parameters gradients optimizer buffers saved"))
+
+
+class StepReport(Sized):
+    _fields_ = _fields(
+        (c_bool, "boundary skipped"), (c_uint64, "steps skipped_steps"), (c_double, "grad_norm lr loss_scale")
+    )
+
+
+Optimizer = ctypes.CFUNCTYPE(None, c_void_p, ctypes.POINTER(OptimizerRun))
+
+_here = Path(__file__).parent
+_installed = _here / "libzerocast-core.so"
+raw = ctypes.CDLL(str(_installed if _installed.exists() else _here.parent.parent / "build" / "libzerocast.so"))
+raw.zc_version.restype = raw.zc_last_error.restype = c_char_p
+raw.zc_backward_seed.restype = c_double
+
+# Raised within a callback, where it cannot travel through C; the call that fails for it raises it instead.
+held_exceptions: list[BaseException] = []
+
+
+def _watch_for_signals() -> Generator[bool, None, None]:
+    """Python runs its signal handlers as this resumes, and a generator resumes inside its `try`."""
+    while True:
+        try:
+            while True:
+                yield False
+        except GeneratorExit:
+            return
+        except BaseException as error:
+            held_exceptions.append(error)
+            yield True
+
+
+_watcher = _watch_for_signals()
+next(_watcher)
+interrupted = Interrupted(_watcher.send)
+
+
+def _check(status: int, *_: Any) -> Any:
+    if not status:
+        return None
+    if held_exceptions:
+        raise held_exceptions.pop()
+    error = ZerocastError(raw.zc_last_error().decode())
+    error.status = status
+    raise error
+
+
+class _Checked:
+    """`call.step(...)` is zc_step, with a failure as an exception. Wrap whatever is no int in its ctypes type."""
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        function = raw[f"zc_{name}"]
+        function.errcheck = _check
+        setattr(self, name, function)
+        return function
+
+
+call = _Checked()
+
+
+def version() -> str:
+    return raw.zc_version().decode()
+
+
+def address_of(tensor: torch.Tensor) -> c_void_p:
+    # An empty tensor has no address, and the runtime takes none for a mistake.
+    return c_void_p(tensor.data_ptr() or ctypes.addressof(interrupted))
+
+
+class _DeviceBytes:
+    def __init__(self, address: int, count: int) -> None:
+        self.__cuda_array_interface__ = {"shape": (count,), "typestr": "|u1", "data": (address, False), "version": 2}
+
+
+def borrow(address: int, count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A flat tensor on the runtime's memory, without a copy."""
+    if not count:
+        return torch.empty(0, dtype=dtype, device=device)
+    if device.type == "cuda":
+        return torch.as_tensor(_DeviceBytes(address, count * dtype.itemsize), device=device).view(dtype)
+    return torch.frombuffer((ctypes.c_char * (count * dtype.itemsize)).from_address(address), dtype=dtype)

@@ -1,0 +1,233 @@
+"""DeepSpeed's engine, on the runtime."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+from collections.abc import Iterator
+from ctypes import byref, c_double, c_int64, c_void_p
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from ._library import DTYPES, Memory, StepReport, address_of, call, raw
+from .optimizers import ConfiguredScheduler, OnShards
+from .state import Slot, State
+from .units import Gatherer
+
+BUFFER_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+COUNTING = -1
+
+
+class Engine(nn.Module):
+    """Made by `initialize`. Attributes that it lacks are its module's."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        state: State,
+        paths: list[str],
+        optimizer: Any,
+        scheduler: Any,
+        on_shards: OnShards | None,
+    ) -> None:
+        super().__init__()
+        self.module = module
+        self.config: dict[str, Any] = json.loads(state.describe().config)
+        self.optimizer = optimizer
+        self.training_dataloader: Any = None
+        self.lr_scheduler = ConfiguredScheduler(optimizer) if "scheduler" in self.config else scheduler
+        self.device, self.world_size = state.world.device, state.world.size
+        self.global_rank, self.local_rank = state.world.rank, state.world.local_rank
+        self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
+        self._state, self._on_shards, self._report = state, on_shards, StepReport()
+        self._boundary, self._in_backward, self._in_no_sync, self._has_gradients = COUNTING, False, False, False
+
+        self._gatherer = Gatherer(module, paths, state)
+        trained = {
+            parameter for group in (optimizer.param_groups if optimizer else ()) for parameter in group["params"]
+        }
+        self._hooks = self._gatherer.hooks + [
+            slot.parameter.register_post_accumulate_grad_hook(
+                functools.partial(self._hand_in, slot, slot.parameter in trained)
+            )
+            for slot in state.slots
+            if slot.parameter.requires_grad
+        ]
+        self._place_buffers()
+        if optimizer:
+            self._read_rates()
+        state.world.farewells.append(self._let_go)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return getattr(super().__getattr__("module"), name)
+
+    def _place_buffers(self) -> None:
+        dtype = BUFFER_DTYPES.get(self.config["data_types"].get("buffer_dtype"), self._state.dtype)
+        whole_numbers = [parameter for parameter in self.module.parameters() if not parameter.is_floating_point()]
+        for tensor in (*self.module.buffers(), *whole_numbers):
+            tensor.data = tensor.data.to(self.device, dtype if tensor.is_floating_point() else None)
+        self._broadcast_buffers()
+
+    def _broadcast_buffers(self) -> None:
+        for buffer in self.module.buffers() if self.world_size > 1 else ():
+            values = buffer.detach().to("cpu", copy=True).contiguous()
+            self._state.world.broadcast(values, 0)
+            buffer.data.copy_(values)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.config["zerocast"]["broadcast_buffers"] and self.module.training and torch.is_grad_enabled():
+            self._broadcast_buffers()
+        if self.fp16_enabled() and self.config["fp16"]["auto_cast"]:
+            args, kwargs = tree_map_only(Tensor, lambda x: x.half() if x.is_floating_point() else x, (args, kwargs))
+        return self.module(*args, **kwargs)
+
+    def _hand_in(self, slot: Slot, trained: bool, parameter: Tensor) -> None:
+        grad, parameter.grad = parameter.grad, None
+        if not self._in_backward:
+            raise RuntimeError(
+                "call engine.backward(loss), not loss.backward(): the engine scales and averages the loss"
+            )
+        if trained and grad is not None:
+            dense = (grad.to_dense() if grad.is_sparse else grad).contiguous()
+            state = self._state
+            call.grad_put(state.handle, slot.index, address_of(dense), DTYPES.index(dense.dtype), state.world.stream())
+
+    def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
+        """Adds the gradient of `loss`, divided by the accumulation steps, and returns the loss so divided."""
+        if not self._state.describe().trains:
+            raise RuntimeError("this engine has no optimizer, so it is for evaluation only")
+        steps = self.gradient_accumulation_steps()
+        seed = raw.zc_backward_seed(self._state.handle) * (1 if scale_wrt_gas else steps)
+        self._in_backward = self._has_gradients = True
+        try:
+            (loss.float() * seed).backward(retain_graph=retain_graph)
+        finally:
+            self._in_backward = False
+            self._gatherer.end_backward()
+        call.end_backward(self._state.handle, self._state.world.stream())
+        return loss / steps if scale_wrt_gas else loss
+
+    def _read_rates(self) -> None:
+        for number, group in enumerate(self.optimizer.param_groups, 1) if "scheduler" in self.config else ():
+            rate = c_double()
+            call.get_lr(self._state.handle, number, byref(rate))
+            group["lr"] = rate.value
+
+    def _write_groups(self) -> None:
+        for number, group in enumerate(self.optimizer.param_groups, 1):
+            call.set_lr(self._state.handle, number, c_double(group.get("lr", 0)))
+            if not self._on_shards:
+                betas = group.get("betas", (group.get("momentum", 0), 0))
+                call.set_decays(self._state.handle, number, *map(c_double, (group["weight_decay"], *betas)))
+
+    def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
+        """Call it after every micro-batch. It updates when an accumulation window ends."""
+        if self._in_no_sync:
+            raise RuntimeError("step cannot be called inside no_sync")
+        if self.optimizer:
+            self._write_groups()
+        call.step(self._state.handle, byref(self._report), self._state.world.stream())
+        self.micro_steps += 1
+        if not self._report.boundary:
+            return
+        self.global_steps, self.skipped_steps = self._report.steps, self._report.skipped_steps
+        self.global_samples += self.train_batch_size()
+        self._has_gradients = False
+        self._read_rates()
+        if self.lr_scheduler is not None and "scheduler" not in self.config and not self._report.skipped:
+            self.optimizer._opt_called = True  # or PyTorch's schedulers warn of a missing optimizer.step()
+            self.lr_scheduler.step(**(lr_kwargs or {}))
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Collective. Drops the window's gradients, and starts it again. A step has done so already."""
+        if self._has_gradients:
+            call.zero_grads(self._state.handle, self._state.world.stream())
+        self._has_gradients = False
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Keeps gradients on the rank where the stage and the config let it; the result is the same either way."""
+        if self._in_no_sync:
+            raise RuntimeError("no_sync cannot be nested")
+        self._in_no_sync = True
+        call.set_boundary(self._state.handle, 0)
+        try:
+            yield
+        finally:
+            self._in_no_sync = False
+            call.set_boundary(self._state.handle, self._boundary)
+
+    def is_gradient_accumulation_boundary(self) -> bool:
+        return self._state.describe().window_ends
+
+    def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
+        self._boundary = COUNTING if is_boundary is None else int(is_boundary)
+        call.set_boundary(self._state.handle, self._boundary)
+
+    def train_batch_size(self) -> int:
+        return self._state.describe().batch_size
+
+    def train_micro_batch_size_per_gpu(self) -> int:
+        return self._state.describe().micro_batch_size
+
+    def gradient_accumulation_steps(self) -> int:
+        return self._state.describe().accumulation_steps
+
+    def set_train_batch_size(self, train_batch_size: int) -> None:
+        micro = self.train_micro_batch_size_per_gpu()
+        steps, rest = divmod(train_batch_size, micro * self.world_size)
+        if rest:
+            raise ValueError(
+                f"a batch of {train_batch_size} is no multiple of {micro} samples x {self.world_size} ranks"
+            )
+        call.set_batch(self._state.handle, c_int64(micro), c_int64(steps))
+
+    def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
+        call.set_batch(self._state.handle, c_int64(micro_batch_size), c_int64(self.gradient_accumulation_steps()))
+
+    def zero_optimization_stage(self) -> int:
+        return self.config["zero_optimization"]["stage"]
+
+    def gradient_clipping(self) -> float:
+        return self.config["gradient_clipping"]
+
+    def fp16_enabled(self) -> bool:
+        return self._state.dtype == torch.float16
+
+    def bfloat16_enabled(self) -> bool:
+        return self._state.dtype == torch.bfloat16
+
+    def get_lr(self) -> list[float]:
+        return [group["lr"] for group in self.optimizer.param_groups] if self.optimizer else []
+
+    def get_global_grad_norm(self) -> float | None:
+        return self._report.grad_norm if self._report.steps else None
+
+    def was_step_applied(self) -> bool:
+        return self._report.boundary and not self._report.skipped
+
+    def memory(self) -> dict[str, int]:
+        """This rank's bytes of parameters, gradients, optimizer and buffers, and those that sharding saved."""
+        memory = Memory()
+        call.engine_memory(self._state.handle, byref(memory))
+        return {field[0]: getattr(memory, field[0]) for field in Memory._fields_[1:]}
+
+    def _let_go(self, keep_weights: bool) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        self._state.let_go(keep_weights)
+        self._state.world.farewells.remove(self._let_go)
+        self._state.handle = c_void_p()  # the caller frees the runtime's engine
+
+    def destroy(self) -> None:
+        """Collective. Frees the runtime's memory. The module keeps the weights that were whole on this rank."""
+        if handle := self._state.handle:
+            self._let_go(keep_weights=True)
+            call.engine_destroy(byref(handle))

@@ -1,0 +1,153 @@
+"""A module's parameters as the tensors of a runtime engine."""
+
+from __future__ import annotations
+
+import ctypes
+from ctypes import byref, c_double, c_size_t, c_void_p
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import _library as library
+from ._library import DTYPES, WEIGHTS, EngineInfo, TensorSpec, address_of, call, raw
+from .homes import Stash, fill, home_of, label, move_in, stash
+from .world import World
+
+
+class Slot:
+    """One parameter's place in an engine."""
+
+    def __init__(self, state: State, index: int, unit: int, parameter: nn.Parameter, shape: torch.Size) -> None:
+        self.state, self.index, self.unit, self.parameter, self.shape = state, index, unit, parameter, shape
+        self.resident, self.lent = False, 0
+
+    def read(self, part: int = WEIGHTS) -> Tensor:
+        whole = torch.empty(self.shape, dtype=torch.float32, device="cpu")
+        call.tensor_read(self.state.handle, self.index, part, address_of(whole), c_size_t(whole.numel()))
+        return whole
+
+    def write(self, whole: Tensor, part: int = WEIGHTS) -> None:
+        values = whole.detach().to("cpu", torch.float32).contiguous()
+        # The runtime learns from a call with our stream that earlier kernels may be reading the weights.
+        call.end_backward(self.state.handle, self.state.world.stream())
+        call.tensor_write(self.state.handle, self.index, part, address_of(values), c_size_t(values.numel()))
+
+    def borrow(self) -> Tensor:
+        """The weights in the runtime's memory. The unit must be acquired."""
+        address = c_void_p()
+        call.weights(self.state.handle, self.index, byref(address))
+        flat = library.borrow(address.value or 0, self.shape.numel(), self.state.dtype, self.state.world.device)
+        return flat.view(self.shape)
+
+
+def return_freed_memory() -> None:
+    """The C library keeps what PyTorch frees, and a model's worth of it would count against the peak."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+class State:
+    def __init__(self, world: World, dtype: torch.dtype) -> None:
+        self.world, self.dtype, self.handle = world, dtype, c_void_p()
+        self.slots: list[Slot] = []
+
+    def describe(self) -> EngineInfo:
+        info = EngineInfo()
+        call.engine_describe(self.handle, byref(info))
+        return info
+
+    def _declare(
+        self, model: c_void_p, units: dict[str, dict[str, nn.Parameter]], groups: list[dict[str, Any]]
+    ) -> None:
+        group_of = {}
+        for number, group in enumerate(groups, 1):
+            call.model_add_group(model, c_double(group.get("lr", -1)), c_double(group.get("weight_decay", -1)), None)
+            group_of |= dict.fromkeys(group["params"], number)
+        for unit, (unit_name, parameters) in enumerate(units.items()):
+            call.model_add_unit(model, (unit_name or "root").encode(), None)
+            for name, parameter in parameters.items():
+                home = home_of(parameter)
+                if isinstance(home, Slot):
+                    raise ValueError(f"{name} already belongs to an engine; destroy that one first")
+                shape = home.shape if home else parameter.shape
+                extents = shape if len(shape) <= library.MAX_DIMS else [shape.numel()]
+                spec = TensorSpec(name=name.encode(), unit=unit, group=group_of.get(parameter, 0), dims=len(extents))
+                spec.shape[: len(extents)] = extents
+                spec.frozen = not parameter.requires_grad or parameter not in group_of
+                call.model_add_tensor(model, byref(spec), None)
+                self.slots.append(Slot(self, len(self.slots), unit, parameter, shape))
+
+    def _check_sizes_agree(self) -> None:
+        """Stashing moves whole tensors, before the runtime gets to compare the models."""
+        mine = torch.tensor([len(self.slots), sum(slot.shape.numel() for slot in self.slots)])
+        extremes = torch.cat([mine, -mine])
+        call.all_reduce(self.world.handle, address_of(extremes), c_size_t(4), DTYPES.index(torch.int64), library.MAX)
+        if not torch.equal(extremes[:2], -extremes[2:]):
+            raise library.ZerocastError(
+                f"the models differ: ranks have from {-extremes[2]} to {extremes[0]} tensors, and from {-extremes[3]} "
+                f"to {extremes[1]} parameters"
+            )
+
+    def build(
+        self, config: c_void_p, units: dict[str, dict[str, nn.Parameter]], groups: list[dict[str, Any]], optimizer: Any
+    ) -> None:
+        """Moves rank 0's weights into a new engine. On failure the parameters have them still."""
+        model = c_void_p()
+        call.model_new(byref(model))
+        were_whole = []
+        try:
+            self._declare(model, units, groups)
+            if optimizer:
+                call.model_set_optimizer(model, optimizer, 0, None)
+            self._check_sizes_agree()
+            for slot in self.slots:
+                if not home_of(slot.parameter):
+                    stash(self.world, slot.parameter, self.dtype)
+                    were_whole.append(slot.parameter)
+            return_freed_memory()
+            call.engine_new(self.world.handle, config, model, byref(self.handle))
+        except library.ZerocastError:
+            for parameter in were_whole:
+                fill(parameter, home_of(parameter).read().to(parameter))
+                move_in(parameter, None)
+            raise
+        finally:
+            raw.zc_model_destroy(byref(model))
+        sharded = self.describe().zero_stage == 3
+        for slot in self.slots:
+            self._settle(slot, home_of(slot.parameter), sharded)
+        return_freed_memory()
+
+    def _settle(self, slot: Slot, stashed: Stash, sharded: bool) -> None:
+        slot.write(stashed.read().to(self.dtype))
+        move_in(slot.parameter, slot)
+        spec = TensorSpec()
+        call.tensor_describe(self.handle, slot.index, byref(spec))
+        slot.resident, slot.parameter.grad = spec.resident, None
+        slot.parameter.data = torch.empty(0, dtype=self.dtype, device=self.world.device)
+        if sharded:
+            label(slot.parameter, slot.shape)
+        if not slot.resident:
+            fill(slot.parameter, None)
+            return
+        call.acquire(self.handle, slot.unit, self.world.stream())
+        fill(slot.parameter, slot.borrow())
+        call.release(self.handle, slot.unit, self.world.stream())
+
+    def let_go(self, keep_weights: bool) -> None:
+        """Leaves no parameter pointing into the runtime's memory."""
+        for slot in self.slots:
+            parameter = slot.parameter
+            if slot.resident and keep_weights:
+                copy = parameter.detach().clone()
+                # Where PyTorch can, this also rescues the views that others hold, such as a state_dict.
+                swap = getattr(parameter.untyped_storage(), "_swap_data_ptr_", None)
+                if swap and parameter.numel():
+                    swap(copy.untyped_storage())
+                else:
+                    parameter.data = copy
+            else:
+                fill(parameter, None)
+            move_in(parameter, None)
+        self.slots = []

@@ -1,0 +1,91 @@
+"""Whole fp32 values of a parameter, however it is sharded. All of these are collective."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ._library import FIRST_MOMENT, GRADIENT, SECOND_MOMENT, WEIGHTS
+from .homes import home_of
+from .state import Slot
+from .world import all_gather
+
+_STATES = {"exp_avg": FIRST_MOMENT, "momentum_buffer": FIRST_MOMENT, "sum": FIRST_MOMENT, "exp_avg_sq": SECOND_MOMENT}
+
+
+def _slot(param: Tensor) -> Slot:
+    if not isinstance(slot := home_of(param), Slot):
+        raise ValueError("this parameter belongs to no engine")
+    return slot
+
+
+def _state(key: str) -> int:
+    if key not in _STATES:
+        raise ValueError(f"there is no optimizer state {key!r}; the names are {', '.join(_STATES)}")
+    return _STATES[key]
+
+
+def _get(param: Tensor, part: int) -> Tensor:
+    return _slot(param).read(part).to(param.device)
+
+
+def _local(whole: Tensor, param: Tensor) -> Tensor:
+    """DeepSpeed's shard: the rank's equal part of the flat tensor, padded with zeros."""
+    world = _slot(param).state.world
+    padded = whole.new_zeros(-(-whole.numel() // world.size) * world.size)
+    padded[: whole.numel()] = whole.flatten()
+    return padded.view(world.size, -1)[world.rank].clone()
+
+
+def _set_local(param: Tensor, part: int, value: Tensor) -> None:
+    slot = _slot(param)
+    slot.write(torch.cat(all_gather(value.flatten()))[: slot.shape.numel()], part)
+
+
+def safe_get_full_fp32_param(param: Tensor) -> Tensor:
+    return _get(param, WEIGHTS)
+
+
+def safe_get_full_grad(param: Tensor) -> Tensor | None:
+    """Between backward and step: averaged over the ranks, and unscaled."""
+    return _get(param, GRADIENT) if param.requires_grad else None
+
+
+def safe_get_full_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor:
+    return _get(param, _state(optim_state_key))
+
+
+def safe_set_full_fp32_param(param: Tensor, value: Tensor) -> None:
+    _slot(param).write(value)
+
+
+def safe_set_full_grad(param: Tensor, value: Tensor) -> None:
+    _slot(param).write(value, GRADIENT)
+
+
+def safe_set_full_optimizer_state(param: Tensor, value: Tensor, optim_state_key: str) -> None:
+    _slot(param).write(value, _state(optim_state_key))
+
+
+def safe_get_local_fp32_param(param: Tensor) -> Tensor:
+    return _local(_get(param, WEIGHTS), param)
+
+
+def safe_get_local_grad(param: Tensor) -> Tensor:
+    return _local(_get(param, GRADIENT), param)
+
+
+def safe_get_local_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor:
+    return _local(_get(param, _state(optim_state_key)), param)
+
+
+def safe_set_local_fp32_param(param: Tensor, value: Tensor) -> None:
+    _set_local(param, WEIGHTS, value)
+
+
+def safe_set_local_grad(param: Tensor, value: Tensor) -> None:
+    _set_local(param, GRADIENT, value)
+
+
+def safe_set_local_optimizer_state(param: Tensor, value: Tensor, optim_state_key: str) -> None:
+    _set_local(param, _state(optim_state_key), value)

@@ -1,0 +1,168 @@
+"""This process's place in the job, and the collectives that a framework needs for its metrics."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import io
+import os
+import socket
+import sys
+from collections.abc import Callable
+from ctypes import byref, c_size_t, c_void_p
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as distributed
+
+from ._library import DTYPES, SUM, WorldInfo, WorldOptions, ZerocastError, address_of, call, interrupted, raw
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _choose_device() -> torch.device:
+    if os.environ.get("DS_ACCELERATOR") == "cpu" or not torch.cuda.is_available():
+        return torch.device("cpu")
+    if "LOCAL_RANK" in os.environ:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+class World:
+    def __init__(self, timeout_s: float = 0) -> None:
+        self.device, self.pid, self.handle = _choose_device(), os.getpid(), c_void_p()
+        # Each engine's way to let go of the runtime's memory; the argument says whether to keep the weights.
+        self.farewells: list[Callable[[bool], None]] = []
+        options = WorldOptions(device=str(self.device).encode(), threads=torch.get_num_threads())
+        options.op_timeout_s, options.interrupted = timeout_s, interrupted
+        if distributed.is_initialized() and "ZEROCAST_PORT" not in os.environ:
+            port = [free_port()]
+            distributed.broadcast_object_list(port)
+            options.port = port[0]
+            if "WORLD_SIZE" not in os.environ:
+                options.rank, options.world_size = distributed.get_rank(), distributed.get_world_size()
+        call.world_join(byref(options), byref(self.handle))
+        place = WorldInfo()
+        call.world_describe(self.handle, byref(place))
+        self.rank: int = place.rank
+        self.size: int = place.world_size
+        self.local_rank: int = place.local_rank
+
+    def stream(self) -> c_void_p | None:
+        return c_void_p(torch.cuda.current_stream(self.device).cuda_stream) if self.device.type == "cuda" else None
+
+    def broadcast(self, tensor: torch.Tensor, root: int) -> None:
+        """In place, on a contiguous tensor in host memory."""
+        call.broadcast(self.handle, address_of(tensor), c_size_t(tensor.nbytes), root)
+
+    def abort(self, reason: object) -> None:
+        raw.zc_world_abort(self.handle, repr(reason).encode())
+
+
+_world: World | None = None
+_owns_process_group = False
+
+
+def current() -> World:
+    """Joins the job on first use."""
+    global _world
+    _world = _world or World()
+    return _world
+
+
+def init_distributed(
+    dist_backend: str | None = None,
+    auto_mpi_discovery: bool = True,
+    distributed_port: int = 29500,
+    verbose: bool = True,
+    timeout: timedelta | None = None,
+    init_method: str | None = None,
+    dist_init_required: bool | None = None,
+    config: Any = None,
+    rank: int = -1,
+    world_size: int = -1,
+) -> None:
+    """Joins the job. Like DeepSpeed it also sets up torch.distributed for the script, which Zerocast does not need."""
+    global _world, _owns_process_group
+    if dist_init_required is not False and not distributed.is_initialized():
+        on_gpu = _choose_device().type == "cuda"
+        backend = (dist_backend or "nccl") if on_gpu else "gloo"
+        if init_method or world_size > 0 or "WORLD_SIZE" in os.environ:
+            os.environ.setdefault("MASTER_PORT", str(distributed_port))
+            distributed.init_process_group(backend, init_method, timeout, world_size, rank)
+        else:
+            distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
+        _owns_process_group = True
+    _world = _world or World(timeout.total_seconds() if timeout else 0)
+
+
+def _leave(keep_weights: bool) -> None:
+    global _world, _owns_process_group
+    world, _world = _world, None
+    if world and world.pid == os.getpid():
+        for farewell in list(world.farewells):
+            farewell(keep_weights)
+        call.world_leave(byref(world.handle))
+        if _owns_process_group and distributed.is_initialized():
+            distributed.destroy_process_group()
+        _owns_process_group = False
+
+
+def shutdown() -> None:
+    """Collective. Destroys the engines that are left, and leaves the job. It also happens at exit."""
+    _leave(keep_weights=True)
+
+
+def leave_at_exit(failure: BaseException | None) -> None:
+    if _world and failure:
+        _world.abort(failure)
+    # A failed job has raised its verdict already, or this rank's work was done.
+    with contextlib.suppress(ZerocastError):
+        _leave(keep_weights=False)
+
+
+atexit.register(lambda: leave_at_exit(getattr(sys, "last_value", None)))
+
+
+def get_rank() -> int:
+    return current().rank
+
+
+def get_world_size() -> int:
+    return current().size
+
+
+def barrier() -> None:
+    call.barrier(current().handle)
+
+
+def sync_tensor(tensor: torch.Tensor, mode: str = "mean") -> torch.Tensor:
+    """The sum or the mean over the ranks, as a new tensor."""
+    if mode not in ("sum", "mean"):
+        raise ValueError(f"mode is {mode!r}; it must be 'sum' or 'mean'")
+    wide = torch.float64 if tensor.is_floating_point() else torch.int64
+    total = tensor.detach().to("cpu", wide, copy=True).contiguous()
+    call.all_reduce(current().handle, address_of(total), c_size_t(total.numel()), DTYPES.index(wide), SUM)
+    result = total / current().size if mode == "mean" else total
+    return result.to(tensor) if tensor.is_floating_point() else result.to(tensor.device)
+
+
+def all_gather(value: Any) -> list[Any]:
+    """Every rank's tensor or other picklable value, in rank order. Shapes may differ."""
+    world, gathered = current(), []
+    for root in range(world.size):
+        stream = io.BytesIO()
+        if root == world.rank:
+            torch.save(value.detach().clone() if isinstance(value, torch.Tensor) else value, stream)
+        length = torch.tensor(stream.tell())
+        world.broadcast(length, root)
+        data = bytearray(stream.getvalue().ljust(int(length)))
+        world.broadcast(torch.frombuffer(data, dtype=torch.uint8), root)
+        device = value.device if isinstance(value, torch.Tensor) else None
+        gathered.append(torch.load(io.BytesIO(data), map_location=device, weights_only=False))
+    return gathered

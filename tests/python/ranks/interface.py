@@ -1,0 +1,216 @@
+"""The package's calls, on two ranks. Rank 0 prints the name of each check that passed."""
+
+import argparse
+import gc
+import os
+from pathlib import Path
+
+import models
+import pytest
+import torch
+import zerocast
+from torch import nn
+from zerocast import utils
+from zerocast.zero import GatheredParameters, ZeroParamStatus
+
+ADAM = {"optimizer": {"type": "AdamW"}}
+SHARDED = {"zero_optimization": {"stage": 3, "param_persistence_threshold": 0}, "zerocast": {"shortcuts": False}}
+
+
+def make(config, model=None, **arguments):
+    torch.manual_seed(0)
+    return zerocast.initialize(model=model or models.Tied(), config=config, **arguments)[0]
+
+
+def learn(engine, step=0):
+    engine.backward(engine(models.batch_for(step, engine.global_rank)))
+    engine.step()
+
+
+def check_counters_and_batch_calls():
+    schedule = {
+        "scheduler": {
+            "type": "WarmupLR",
+            "params": {"warmup_max_lr": 1, "warmup_num_steps": 2, "warmup_type": "linear"},
+        }
+    }
+    config = ADAM | schedule | {"train_batch_size": 8, "gradient_accumulation_steps": 2, "zero_optimization": True}
+    engine, optimizer, loader, scheduler = zerocast.initialize(
+        model=models.Tied(), config=config, training_data=range(12)
+    )
+    assert (engine.zero_optimization_stage(), engine.config["train_micro_batch_size_per_gpu"]) == (1, 2)
+    assert sorted(torch.cat(zerocast.all_gather(torch.cat(list(loader)))).tolist()) == list(range(12))
+    seen = []
+    for step in range(4):
+        boundary = engine.is_gradient_accumulation_boundary()
+        learn(engine, step)
+        seen.append((boundary, engine.was_step_applied(), engine.global_steps))
+    assert seen == [(False, False, 0), (True, True, 1), (False, False, 1), (True, True, 2)]
+    assert engine.get_lr() == scheduler.get_last_lr() == [optimizer.param_groups[0]["lr"]] == [0.5]
+    assert engine.global_samples == 16 and engine.get_global_grad_norm() > 0
+    engine.set_train_batch_size(12)
+    engine.set_train_micro_batch_size(1)
+    assert (engine.gradient_accumulation_steps(), engine.train_batch_size()) == (3, 6)
+    engine.set_gradient_accumulation_boundary(True)
+    learn(engine)
+    assert engine.global_steps == 3
+
+
+def check_no_sync_and_zero_grad():
+    config = ADAM | {
+        "gradient_accumulation_steps": 2,
+        "managed_gradient_accumulation": False,
+        "zero_optimization": True,
+    }
+    engine, twin = make(config), make(config)
+    twin.backward(twin(models.batch_for(9, 0)))
+    twin.zero_grad()
+    twin.backward(twin(models.batch_for(1, 0)))
+    with engine.no_sync():
+        engine.backward(engine(models.batch_for(1, 0)))
+        assert engine._state.describe().reductions == 0
+        with pytest.raises(RuntimeError, match="inside no_sync"):
+            engine.step()
+    learn(engine)
+    learn(twin)
+    assert engine.get_global_grad_norm() == pytest.approx(twin.get_global_grad_norm())
+
+
+def check_whole_and_local_values():
+    engine = make(
+        SHARDED | {"optimizer": {"type": "Adam"}, "fp16": {"enabled": True, "loss_scale": 8}, "gradient_clipping": 0}
+    )
+    weight, rank = engine.module.layers[0].up.weight, engine.global_rank
+    assert (weight.numel(), weight.ds_status, weight.ds_shape) == (0, ZeroParamStatus.NOT_AVAILABLE, (40, 24))
+    assert len({value.ds_id for value in engine.parameters()}) == len(list(engine.parameters()))
+    with GatheredParameters(weight, modifier_rank=1):
+        weight.data.fill_(rank)
+    with GatheredParameters([weight]):
+        assert weight.dtype == torch.float16 and weight.ds_status == ZeroParamStatus.AVAILABLE
+        weight.data.zero_()
+    assert utils.safe_get_full_fp32_param(weight).eq(1).all()
+    utils.safe_set_local_fp32_param(weight, torch.full([480], rank / 8))
+    assert (
+        utils.safe_get_full_fp32_param(weight).sum() == 60
+        and utils.safe_get_local_fp32_param(weight).eq(rank / 8).all()
+    )
+    engine.backward(engine(models.batch_for(0, rank)))
+    assert utils.safe_get_full_grad(weight).abs().sum() > 0
+    utils.safe_set_full_grad(weight, torch.full([40, 24], 5.0))
+    engine.step()
+    assert torch.allclose(utils.safe_get_full_optimizer_state(weight, "exp_avg"), torch.tensor(0.5))
+
+
+def check_init_shards_while_building():
+    class Big(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.Sequential(*(nn.Linear(64, 64) for _ in range(20)))
+            self.most_whole = 0
+            for layer in self.layers:
+                nn.init.normal_(layer.weight, std=0.1)
+                layer.bias.data.fill_(0.25)
+                whole = sum(
+                    getattr(value, "ds_status", None) != ZeroParamStatus.NOT_AVAILABLE for value in self.parameters()
+                )
+                self.most_whole = max(self.most_whole, whole)
+
+    torch.manual_seed(0)
+    expected = Big()
+    torch.manual_seed(zerocast.get_rank())
+    with zerocast.zero.Init():
+        model = Big()
+    assert model.most_whole <= 4 and all(value.numel() == 0 for value in model.parameters())
+    make(SHARDED, model)
+    assert all(map(torch.equal, map(utils.safe_get_full_fp32_param, model.parameters()), expected.parameters()))
+
+
+def check_generate_on_one_rank():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    torch.manual_seed(0)
+    model = GPT2LMHeadModel(GPT2Config(n_layer=2, n_embd=32, n_head=2, vocab_size=50, initializer_range=0.5)).eval()
+    options = {"inputs": torch.tensor([[1, 2, 3]]), "max_new_tokens": 9, "pad_token_id": 0}
+    expected = model.generate(**options)
+    engine = make(SHARDED | ADAM, model)
+    if engine.global_rank == 1:
+        with torch.inference_mode():
+            assert torch.equal(engine.generate(**options), expected)
+    engine.backward(engine(expected, labels=expected).loss)
+    engine.step()
+    assert engine.was_step_applied()
+
+
+def check_backward_holds_few_units():
+    for model in (models.Tied(), models.Checkpointed(True), models.Checkpointed(False)):
+        engine, whole = make(SHARDED | ADAM, model), []
+        model.layers[0].up.weight.register_hook(
+            lambda _, m=model, w=whole: w.append([layer.up.weight.numel() > 0 for layer in m.layers])
+        )
+        learn(engine)
+        assert whole[0][:3] == [True, False, False]
+
+
+def check_frozen_weights_and_buffers():
+    assert make(ADAM, models.lora()).memory()["optimizer"] < 0.5 * make(ADAM).memory()["optimizer"]
+    fairscale = {"fsdp": {"compute_dtype": "bfloat16", "buffer_dtype": "float16"}, "oss": {"optimizer": "AdamW"}}
+    model = models.Tied()
+    model.register_buffer("seen", torch.zeros(3))
+    engine = make(fairscale, model)
+    model.seen.fill_(engine.global_rank + 1)
+    learn(engine)
+    assert model.seen.dtype == torch.float16 and model.seen.eq(1).all() and model.head.weight.dtype == torch.bfloat16
+
+
+def check_collectives():
+    rank = zerocast.get_rank()
+    zerocast.barrier()
+    assert zerocast.sync_tensor(torch.tensor([rank + 1.0]), "mean") == 1.5
+    assert zerocast.sync_tensor(torch.tensor(rank + 1), "sum") == 3
+    assert zerocast.all_gather({"rank": [rank] * rank}) == [{"rank": []}, {"rank": [1]}]
+
+
+def check_refusals_lose_nothing():
+    model = models.Tied()
+    for optimizer in (torch.optim.LBFGS, torch.optim.Adafactor):
+        with pytest.raises(ValueError, match=f"{optimizer.__name__} cannot be sharded"):
+            make({}, model, optimizer=optimizer(model.parameters()))
+    with pytest.raises(zerocast.ZerocastError, match="stage is 5; it must be"):
+        make({"zero_optimization": {"stage": 5}}, model)
+    with pytest.raises(zerocast.ZerocastError, match="memory_limit"):
+        make({"zerocast": {"memory_limit": 1}}, model)
+    with pytest.raises(zerocast.ZerocastError, match="models differ"):
+        make({}, nn.Linear(2, 2 + zerocast.get_rank()))
+    with pytest.raises(ValueError, match="no such module"):
+        make({}, model, unit_classes=["Lair"])
+    flags = zerocast.add_config_arguments(argparse.ArgumentParser()).parse_args(["--deepspeed_config", "zero2"])
+    engine, *_ = zerocast.initialize(flags, model, torch.optim.SGD)
+    with pytest.raises(RuntimeError, match=r"call engine\.backward"):
+        engine(models.batch_for(0, 0)).backward()
+    weights = model.state_dict()
+    expected = weights["head.weight"].clone()
+    engine.destroy()
+    assert torch.equal(model.head.weight, expected) and expected.numel()
+    assert not hasattr(torch.UntypedStorage, "_swap_data_ptr_") or torch.equal(weights["head.weight"], expected)
+
+
+def check_fifty_engines_leak_nothing():
+    marks = []
+    for count in (10, 50):
+        for _ in range(count):
+            engine = make(SHARDED | ADAM)
+            learn(engine)
+            engine.destroy()
+        gc.collect()
+        pages = int(Path("/proc/self/statm").read_text().split()[1])
+        marks.append((len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task")), pages))
+    assert marks[1][:2] == marks[0][:2] and marks[1][2] - marks[0][2] < 256
+
+
+CHECKS = {name: check for name, check in globals().items() if name.startswith("check_")}
+
+if __name__ == "__main__":
+    for name, check in CHECKS.items():
+        check()
+        if zerocast.get_rank() == 0:
+            print(name, flush=True)
