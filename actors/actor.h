@@ -13,8 +13,7 @@ static inline uint32_t zc_address(int engine, zc_role role) {
     return (uint32_t)(engine + 1) * ZC_ADDRESS_STRIDE + role;
 }
 
-/* Link k leads to rank + 2^k and comes from rank - 2^k, so news reaches all ranks in as many hops as links.
- */
+/* Link k leads to rank + 2^k and comes from rank - 2^k, so news reaches all ranks in as many hops as links. */
 enum { ZC_MAX_LINKS = 16 };
 
 static inline int zc_link_count(int ranks) {

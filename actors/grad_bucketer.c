@@ -91,8 +91,7 @@ static void take_bucket(bucketer *self, int index, const void *buffer, bool wind
     zc_propose(&self->actor, zc_proposal(task, index, own_address(self), priority, 0, zc_pointer_arg(buffer)));
 }
 
-/* Proposes what only the local sums hold, one bucket a message so that no mailbox fills, and then a meeting.
- */
+/* Proposes what only the local sums hold, one bucket a message so that no mailbox fills, and then a meeting. */
 static void settle(bucketer *self, const zc_message *message) {
     const uint64_t *arg = message->arg;
     for (int index = (int)arg[3]; index < self->rig->plan->bucket_count; index++) {

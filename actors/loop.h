@@ -16,8 +16,7 @@ typedef struct zc_loop_options {
     zc_fault *fault;
 } zc_loop_options;
 
-/* `actor` is in place before the first message from another rank arrives. It stays the caller's to destroy.
- */
+/* `actor` is in place before the first message from another rank arrives. It stays the caller's to destroy. */
 zc_status zc_loop_start(const zc_loop_options *options, uint32_t address, zc_actor *actor, zc_loop **loop);
 /* The host's end: messages sent here reach the actors, and those for ZC_TO_HOST come out. */
 zc_channel *zc_loop_channel(const zc_loop *loop);

@@ -19,8 +19,7 @@ typedef struct zc_rig {
 /* The host lends this to the actors for the length of a step. */
 typedef struct zc_ledger {
     zc_exact_sum squares;
-    /* Merged over the ranks by their maximum: the order of buckets from rank 0, then a flag for each tensor.
-     */
+    /* Merged over the ranks by their maximum: the order of buckets from rank 0, then a flag for each tensor. */
     int32_t *order;
     uint8_t *has_gradient;
     size_t merged_bytes;

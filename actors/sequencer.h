@@ -42,8 +42,7 @@ typedef struct zc_errand {
 zc_status zc_sequencer_new(zc_comm *comm, zc_stream *stream, zc_fault *fault, _Atomic uint64_t *ballots,
                            zc_actor **actor);
 
-/* Of two reductions, the lower `priority` goes first. A meeting's `signature` must be the same on all ranks.
- */
+/* Of two reductions, the lower `priority` goes first. A meeting's `signature` must be the same on all ranks. */
 static inline zc_message zc_proposal(zc_task task, int index, uint32_t actor, uint64_t priority, uint64_t signature,
                                      uint64_t cargo) {
     return *ZC_MESSAGE(PROPOSE, ZC_TO_SEQUENCER, task, (uint64_t)index, actor, priority, signature, cargo);

@@ -40,10 +40,11 @@ def ddp(model: Gpt2, flags: argparse.Namespace) -> Step:
 
 
 def fsdp2(model: Gpt2, flags: argparse.Namespace) -> Step:
+    from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     distributed.init_process_group("gloo")
-    mesh = distributed.init_device_mesh("cpu", (distributed.get_world_size(),))
+    mesh = init_device_mesh("cpu", (distributed.get_world_size(),))
     for module in (*model.h, model):
         fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16 if flags.bf16 else None))
     return plain_step(model, autocast=False)

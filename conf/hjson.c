@@ -1,5 +1,4 @@
-/* Hjson as DeepSpeed reads it, and the Python spellings that people paste in: True, False, None and tuples.
- */
+/* Hjson as DeepSpeed reads it, and the Python spellings that people paste in: True, False, None and tuples. */
 #include <ctype.h>
 #include <stdlib.h>
 #include <string.h>

@@ -10,23 +10,29 @@
 enum { LONGEST_COMPARED = 96 };
 
 const zc_key *zc_key_find(const char *path) {
+    size_t length = strlen(path);
     for (size_t i = 0; i < zc_key_count; i++)
-        if (strcmp(zc_keys[i].path, path) == 0)
+        if (zc_keys[i].length == length && zc_keys[i].path[length - 1] == path[length - 1] &&
+            strcmp(zc_keys[i].path, path) == 0)
             return &zc_keys[i];
     return NULL;
 }
 
 bool zc_key_is_under(const zc_key *key, const char *section) {
     size_t length = strlen(section);
-    return strncmp(key->path, section, length) == 0 && key->path[length] == '.';
+    return key->length > length && key->path[length] == '.' && strncmp(key->path, section, length) == 0;
 }
 
-static size_t edit_distance(const char *a, const char *b, size_t b_length) {
+/* Exact only below `enough`. */
+static size_t edit_distance(const char *a, const char *b, size_t b_length, size_t enough) {
+    size_t a_length = strnlen(a, LONGEST_COMPARED);
+    if (zc_max(a_length, b_length) - zc_min(a_length, b_length) >= enough)
+        return enough;
     size_t row[LONGEST_COMPARED + 1];
     b_length = zc_min(b_length, LONGEST_COMPARED);
     for (size_t j = 0; j <= b_length; j++)
         row[j] = j;
-    for (size_t i = 0; a[i] && i < LONGEST_COMPARED; i++) {
+    for (size_t i = 0; i < a_length; i++) {
         size_t diagonal = row[0]++;
         for (size_t j = 1; j <= b_length; j++) {
             size_t replaced = diagonal + ((a[i] | 0x20) != (b[j - 1] | 0x20));
@@ -39,15 +45,17 @@ static size_t edit_distance(const char *a, const char *b, size_t b_length) {
 
 void zc_key_append_nearest(const char *path, zc_text *out) {
     const char *dot = strrchr(path, '.'), *leaf = dot ? dot + 1 : path, *best = "";
-    size_t best_score = SIZE_MAX, best_length = 0;
+    size_t best_score = (size_t)2 * LONGEST_COMPARED, best_length = 0;
     for (const zc_key *key = zc_keys; key < zc_keys + zc_key_count; key++) {
         if (key->fate == ZC_IGNORED || key->dialect == ZC_TRUSTFORMERS)
             continue;
         for (size_t start = 0, end = 0; key->path[end]; start = end + 1) {
             end = start + strcspn(key->path + start, ".");
-            /* A right name in the wrong section counts like a slip or two. */
-            size_t score =
-                zc_min(edit_distance(path, key->path, end), edit_distance(leaf, key->path + start, end - start) + 2);
+            if (key > zc_keys && key->path[end] && strncmp(key[-1].path, key->path, end + 1) == 0)
+                continue; /* a section that has been tried */
+                          /* A right name in the wrong section counts like a slip or two. */
+            size_t score = zc_min(edit_distance(path, key->path, end, best_score),
+                                  edit_distance(leaf, key->path + start, end - start, best_score) + 2);
             if (score < best_score) {
                 best_score = score;
                 best = key->path;

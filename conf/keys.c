@@ -20,17 +20,17 @@
 
 #define INTO(member) .field = offsetof(zc_settings, member) + 1
 #define USED(key, text, ...) \
-    { .path = (key), .fate = ZC_HONOURED, .doc = (text), __VA_ARGS__ }
+    { .path = (key), .length = sizeof(key) - 1, .fate = ZC_HONOURED, .doc = (text), __VA_ARGS__ }
 #define IDLE(key, text, ...) \
-    { .path = (key), .fate = ZC_NO_EFFECT, .doc = (text), __VA_ARGS__ }
+    { .path = (key), .length = sizeof(key) - 1, .fate = ZC_NO_EFFECT, .doc = (text), __VA_ARGS__ }
 #define PLANNED(key, text, ...) \
-    { .path = (key), .fate = ZC_PLANNED, .doc = (text), __VA_ARGS__ }
+    { .path = (key), .length = sizeof(key) - 1, .fate = ZC_PLANNED, .doc = (text), __VA_ARGS__ }
 #define TUNES(key, text, ...) \
-    { .path = (key), .fate = ZC_TUNES_PLANNED, .doc = (text), __VA_ARGS__ }
+    { .path = (key), .length = sizeof(key) - 1, .fate = ZC_TUNES_PLANNED, .doc = (text), __VA_ARGS__ }
 #define REFUSED(key, text, ...) \
-    { .path = (key), .fate = ZC_REFUSED, .doc = (text), __VA_ARGS__ }
+    { .path = (key), .length = sizeof(key) - 1, .fate = ZC_REFUSED, .doc = (text), __VA_ARGS__ }
 #define IGNORED(key, text) \
-    { .path = (key), .fate = ZC_IGNORED, .doc = (text), ANY }
+    { .path = (key), .length = sizeof(key) - 1, .fate = ZC_IGNORED, .doc = (text), ANY }
 #define SOURCE .flags = ZC_TRANSLATED
 #define FAIRSCALE .dialect = ZC_FAIRSCALE
 #define TRUSTFORMERS .dialect = ZC_TRUSTFORMERS

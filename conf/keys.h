@@ -35,6 +35,7 @@ enum {
 
 typedef struct zc_key {
     const char *path;
+    size_t length;
     zc_fate fate;
     zc_key_type type;
     double fallback; /* NaN if there is no default; of a choice, its number */

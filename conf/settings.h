@@ -1,5 +1,4 @@
-/* A config after resolving: one plain struct, whatever dialect it came from. conf/keys.c says what fills it.
- */
+/* A config after resolving: one plain struct, whatever dialect it came from. conf/keys.c says what fills it. */
 #pragma once
 
 #include "base/status.h"

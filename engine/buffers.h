@@ -1,5 +1,4 @@
-/* The buffers that the host fills with gradients. One goes to the grad-bucketer, and comes back as a credit.
- */
+/* The buffers that the host fills with gradients. One goes to the grad-bucketer, and comes back as a credit. */
 #pragma once
 
 #include "engine/engine.h"

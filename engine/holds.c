@@ -14,8 +14,7 @@ typedef struct gathered_unit {
 struct zc_holds {
     int *counts; /* of each of the host's units */
     int total;
-    /* A joined unit is released only when the host turns elsewhere, since its next part is likely to follow.
-     */
+    /* A joined unit is released only when the host turns elsewhere, since its next part is likely to follow. */
     int lingering;
     gathered_unit units[];
 };

@@ -122,8 +122,7 @@ zc_status zc_world_leave(zc_world **handle) {
             zc_engine_end(world->engines[i]);
     zc_status status = zc_meet(world, ZC_TASK_LEAVE, 0, (zc_errand){0});
     if (status == ZC_OK) {
-        /* The second meeting keeps the links open for the goodbyes, which would otherwise linger undelivered.
-         */
+        /* The second meeting keeps the links open for the goodbyes, which would otherwise linger undelivered. */
         zc_channel_send(zc_loop_channel(world->watch), NULL, ZC_MESSAGE(LEAVE, ZC_TO_SUPERVISOR, 0));
         status = zc_meet(world, ZC_TASK_LEAVE, 0, (zc_errand){0});
     }

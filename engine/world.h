@@ -65,8 +65,7 @@ void zc_host_follows(const zc_world *world, zc_mark mark);
 zc_status zc_tell(zc_world *world, const zc_message *message);
 /* Takes in the actors' replies without waiting. True if there was one. */
 bool zc_read_replies(zc_world *world);
-/* Waits a while for a reply. Call it in a loop on the condition awaited; it fails once the wait is too long.
- */
+/* Waits a while for a reply. Call it in a loop on the condition awaited; it fails once the wait is too long. */
 zc_status zc_await_reply(zc_world *world);
 /* Sends, and waits for DONE. */
 zc_status zc_ask(zc_world *world, const zc_message *message);

@@ -11,8 +11,7 @@ typedef struct zc_shape {
     int layers, width, heads, sequence, micro_batch, vocabulary;
 } zc_shape;
 
-/* A block is two units, attention and then the MLP, with the same six tensors each. Matrices are [in, out].
- */
+/* A block is two units, attention and then the MLP, with the same six tensors each. Matrices are [in, out]. */
 enum { ZC_NORM_GAIN, ZC_NORM_BIAS, ZC_IN_MATRIX, ZC_IN_BIAS, ZC_OUT_MATRIX, ZC_OUT_BIAS, ZC_HALF_TENSORS };
 enum { ZC_TOKEN_TABLE, ZC_POSITION_TABLE, ZC_FIRST_HALF_TENSOR };
 

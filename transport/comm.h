@@ -56,8 +56,7 @@ typedef struct zc_transfer {
     zc_dtype dtype;
 } zc_transfer;
 
-/* Zeroed memory that collectives send from without a copy. The outcome is valid once the stream has passed.
- */
+/* Zeroed memory that collectives send from without a copy. The outcome is valid once the stream has passed. */
 typedef struct zc_reservation {
     size_t bytes;
     bool common; /* one copy for all ranks, instead of one each */

@@ -71,6 +71,5 @@ static inline void *zc_arg_pointer(uint64_t argument) {
 
 /* Returns the length, or 0 if the message is too long. */
 size_t zc_message_encode(const zc_message *message, uint64_t key, char frame[ZC_MAX_MESSAGE]);
-/* False unless the frame is exactly one well-formed message under `key`. `bytes` then points into the frame.
- */
+/* False unless the frame is exactly one well-formed message under `key`. `bytes` then points into the frame. */
 bool zc_message_decode(const char *frame, size_t size, uint64_t key, bool remote, zc_message *message);

@@ -1,6 +1,5 @@
 /* The optimizer judges a window's gradients, and updates this rank's master weights and state in one pass. It
- * keeps the schedule and the loss scale. As in PyTorch, a tensor that no rank gave a gradient stands still.
- */
+ * keeps the schedule and the loss scale. As in PyTorch, a tensor that no rank gave a gradient stands still. */
 #include <stdlib.h>
 
 #include "actors/optimizer/rules.h"

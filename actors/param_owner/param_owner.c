@@ -60,8 +60,7 @@ static bool place_in_pool(param_owner *self, int unit) {
     return true;
 }
 
-/* A gather into this place may still be queued. It is harmless: whatever comes here next is queued behind it.
- */
+/* A gather into this place may still be queued. It is harmless: whatever comes here next is queued behind it. */
 static void drop(param_owner *self, int unit) {
     unit_state *state = &self->units[unit];
     if (state->outside_pool) {

@@ -134,7 +134,7 @@ class _Checked:
     """`call.step(...)` is zc_step, with a failure as an exception. Wrap whatever is no int in its ctypes type."""
 
     def __getattr__(self, name: str) -> Callable[..., None]:
-        function = raw[f"zc_{name}"]
+        function: Any = raw[f"zc_{name}"]
         function.errcheck = _check
         setattr(self, name, function)
         return function

@@ -39,7 +39,7 @@ class Engine(nn.Module):
         self.config: dict[str, Any] = json.loads(state.describe().config)
         self.optimizer = optimizer
         self.training_dataloader: Any = None
-        self.lr_scheduler = ConfiguredScheduler(optimizer) if "scheduler" in self.config else scheduler
+        self.lr_scheduler: Any = ConfiguredScheduler(optimizer) if "scheduler" in self.config else scheduler
         self.device, self.world_size = state.world.device, state.world.size
         self.global_rank, self.local_rank = state.world.rank, state.world.local_rank
         self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0

@@ -60,7 +60,7 @@ class State:
     def _declare(
         self, model: c_void_p, units: dict[str, dict[str, nn.Parameter]], groups: list[dict[str, Any]]
     ) -> None:
-        group_of = {}
+        group_of: dict[Tensor, int] = {}
         for number, group in enumerate(groups, 1):
             call.model_add_group(model, c_double(group.get("lr", -1)), c_double(group.get("weight_decay", -1)), None)
             group_of |= dict.fromkeys(group["params"], number)

@@ -34,7 +34,8 @@ def find_units(root: nn.Module, classes: Collection[str]) -> dict[str, dict[str,
     """Each parameter goes to the innermost unit around all its uses. The root, named "", has the rest."""
     if unknown := set(classes) - {type(module).__name__ for module in root.modules()}:
         raise ValueError(f"unit_classes names {', '.join(sorted(unknown))}, but the model has no such module")
-    units: dict[str, dict[str, nn.Parameter]] = {"": {}} | {path: {} for path, _ in _unit_modules(root, "", classes)}
+    paths = ["", *(path for path, _ in _unit_modules(root, "", classes))]
+    units: dict[str, dict[str, nn.Parameter]] = {path: {} for path in paths}
     names: dict[nn.Parameter, list[str]] = {}
     for name, parameter in root.named_parameters(remove_duplicate=False):
         names.setdefault(parameter, []).append(name)
@@ -107,7 +108,7 @@ class Visit:
 
 
 class Gatherer:
-    """Backward runs later nodes first. So when it reaches a visit, it is done with all that began after that one ended."""
+    """Backward runs later nodes first. So on reaching a visit, it is done with all that began after that one ended."""
 
     def __init__(self, root: nn.Module, paths: list[str], state: State) -> None:
         self.clock = itertools.count()

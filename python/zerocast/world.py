@@ -96,7 +96,7 @@ def init_distributed(
             os.environ.setdefault("MASTER_PORT", str(distributed_port))
             distributed.init_process_group(backend, init_method, timeout, world_size, rank)
         else:
-            distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
+            distributed.init_process_group(backend, store=torch._C._distributed_c10d.HashStore(), rank=0, world_size=1)
         _owns_process_group = True
     _world = _world or World(timeout.total_seconds() if timeout else 0)
 

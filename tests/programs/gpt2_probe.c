@@ -1,6 +1,5 @@
 /* Trains `tiny` on given samples, and writes what PyTorch can check: gpt2-probe CONFIG SAMPLES STEPS FOLDER DEVICE.
- * The folder gets each tensor as raw floats, in NAME.start, NAME.grad and NAME.end; the losses are printed.
- */
+ * The folder gets each tensor as raw floats, in NAME.start, NAME.grad and NAME.end; the losses are printed. */
 #include <stdio.h>
 #include <stdlib.h>
 

@@ -1,5 +1,4 @@
-/* A model of awkward tensors, with made-up gradients that depend on the weights, and a host that trains it.
- */
+/* A model of awkward tensors, with made-up gradients that depend on the weights, and a host that trains it. */
 #pragma once
 
 #include "tests/support/job.h"

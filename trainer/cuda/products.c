@@ -10,9 +10,9 @@
 #define FUNCTIONS(X)                                                                                                \
     X(Create)                                                                                                       \
     X(Destroy)                                                                                                      \
-    X(Matmul) X(MatmulDescCreate) X(MatmulDescDestroy) X(MatmulDescSetAttribute) X(MatrixLayoutCreate)              \
-        X(MatrixLayoutDestroy) X(MatmulPreferenceCreate) X(MatmulPreferenceDestroy) X(MatmulPreferenceSetAttribute) \
-            X(MatmulAlgoGetHeuristic)
+    X(Matmul)                                                                                                       \
+    X(MatmulDescCreate) X(MatmulDescDestroy) X(MatmulDescSetAttribute) X(MatrixLayoutCreate) X(MatrixLayoutDestroy) \
+        X(MatmulPreferenceCreate) X(MatmulPreferenceDestroy) X(MatmulPreferenceSetAttribute) X(MatmulAlgoGetHeuristic)
 #define STRING_OF(number) #number
 #define SONAME(major) "libcublasLt.so." STRING_OF(major)
 
