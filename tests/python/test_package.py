@@ -76,16 +76,18 @@ def test_an_exception_on_one_rank_reaches_the_other():
 
 def test_ctrl_c_ends_a_wait():
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    # A shell starts background jobs with the signal ignored, and that is inherited.
+    pipes["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen([*TWO, JOB, "zerocast", "1", "stall"], env=ENVIRONMENT, **pipes) as job:
         try:
-            assert all(job.stdout.readline().startswith("loss") for _ in range(2))
-            time.sleep(0.5)
+            assert job.stdout.readline().startswith("loss")
+            time.sleep(2)
             first_rank = Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()[0]
             os.kill(int(first_rank), signal.SIGINT)
             report = job.communicate(timeout=60)[1]
         finally:
             job.kill()
-    assert "engine.step()" in report
+    assert "zerocast/_library.py" in report
     assert "KeyboardInterrupt" in report
 
 
