@@ -7,12 +7,12 @@
 
 #include "base/library.h"
 
-#define FUNCTIONS(X)                                                                                                \
-    X(Create)                                                                                                       \
-    X(Destroy)                                                                                                      \
-    X(Matmul)                                                                                                       \
-    X(MatmulDescCreate) X(MatmulDescDestroy) X(MatmulDescSetAttribute) X(MatrixLayoutCreate) X(MatrixLayoutDestroy) \
-        X(MatmulPreferenceCreate) X(MatmulPreferenceDestroy) X(MatmulPreferenceSetAttribute) X(MatmulAlgoGetHeuristic)
+/* clang-format off */
+#define FUNCTIONS(X) \
+    X(Create) X(Destroy) X(Matmul) X(MatmulDescCreate) X(MatmulDescDestroy) X(MatmulDescSetAttribute) \
+    X(MatrixLayoutCreate) X(MatrixLayoutDestroy) X(MatmulPreferenceCreate) X(MatmulPreferenceDestroy) \
+    X(MatmulPreferenceSetAttribute) X(MatmulAlgoGetHeuristic)
+/* clang-format on */
 #define STRING_OF(number) #number
 #define SONAME(major) "libcublasLt.so." STRING_OF(major)
 

@@ -6,12 +6,11 @@
 #include "gpu/stream.h"
 #include "transport/comm.h"
 
-#define ZC_NCCL_FUNCTIONS(X)                                                                                        \
-    X(GetUniqueId)                                                                                                  \
-    X(GetErrorString)                                                                                               \
-    X(CommInitRankConfig)                                                                                           \
-    X(CommSplit) X(CommGetAsyncError) X(CommFinalize) X(CommDestroy) X(CommAbort) X(GroupStart) X(GroupEnd) X(Send) \
-        X(Recv) X(Broadcast) X(AllGather) X(AllReduce)
+/* clang-format off */
+#define ZC_NCCL_FUNCTIONS(X) \
+    X(GetUniqueId) X(GetErrorString) X(CommInitRankConfig) X(CommSplit) X(CommGetAsyncError) X(CommFinalize) \
+    X(CommDestroy) X(CommAbort) X(GroupStart) X(GroupEnd) X(Send) X(Recv) X(Broadcast) X(AllGather) X(AllReduce)
+/* clang-format on */
 
 typedef struct zc_nccl_functions {
 #define ZC_DECLARE_NCCL(name) __typeof__(nccl##name) *name;
