@@ -3,7 +3,7 @@
 #include "gpu/kernels.h"
 #include "gpu/launch.cuh"
 
-namespace {
+/* Functions are static, because nvcc exports the launch stubs of kernels in an unnamed namespace. */
 
 constexpr unsigned THREADS = 256, BLOCKS_PER_PROCESSOR = 16;
 /* Four threads share a block of 128: each has four of zc_block_squares' lanes, in all of its rows. */
@@ -20,7 +20,7 @@ struct alignas(8) Halves {
     uint16_t at[QUAD];
 };
 
-__device__ __forceinline__ Floats load(const void *array, zc_dtype dtype, size_t index) {
+static __device__ __forceinline__ Floats load(const void *array, zc_dtype dtype, size_t index) {
     if (dtype == ZC_F32)
         return *(const Floats *)((const float *)array + index);
     Halves narrow = *(const Halves *)((const uint16_t *)array + index);
@@ -31,7 +31,7 @@ __device__ __forceinline__ Floats load(const void *array, zc_dtype dtype, size_t
 }
 
 /* Returns the values as they were stored. */
-__device__ __forceinline__ Floats store(void *array, zc_dtype dtype, size_t index, Floats wide) {
+static __device__ __forceinline__ Floats store(void *array, zc_dtype dtype, size_t index, Floats wide) {
     if (dtype == ZC_F32) {
         *(Floats *)((float *)array + index) = wide;
         return wide;
@@ -45,7 +45,7 @@ __device__ __forceinline__ Floats store(void *array, zc_dtype dtype, size_t inde
     return wide;
 }
 
-__device__ __forceinline__ void add_squares(Floats &lanes, const Floats &values) {
+static __device__ __forceinline__ void add_squares(Floats &lanes, const Floats &values) {
     for (unsigned i = 0; i < QUAD; i++)
         lanes.at[i] += values.at[i] * values.at[i];
 }
@@ -76,7 +76,7 @@ struct Bins {
     }
 };
 
-__device__ __forceinline__ size_t place_in_blocks() {
+static __device__ __forceinline__ size_t place_in_blocks() {
     return (size_t)(threadIdx.x / QUAD) * ZC_BLOCK + threadIdx.x % QUAD * QUAD;
 }
 
@@ -88,7 +88,7 @@ struct Convert {
     bool aligned;
 };
 
-__global__ void __launch_bounds__(THREADS) convert_kernel(Convert job) {
+static __global__ void __launch_bounds__(THREADS) convert_kernel(Convert job) {
     size_t at = global_thread() * QUAD;
     if (job.aligned && at + QUAD <= job.count)
         store(job.out, job.out_dtype, at, load(job.in, job.in_dtype, at));
@@ -102,7 +102,7 @@ struct Sum {
     const void *sources[MOST_SOURCES];
 };
 
-__global__ void __launch_bounds__(THREADS) sum_kernel(const __grid_constant__ Sum sum) {
+static __global__ void __launch_bounds__(THREADS) sum_kernel(const __grid_constant__ Sum sum) {
     __shared__ Bins bins;
     const zc_sum_job &job = sum.job;
     bins.clear();
@@ -151,7 +151,7 @@ struct Update {
     Span spans[MOST_SPANS];
 };
 
-__device__ __forceinline__ const Span &span_of_block(const Update &update) {
+static __device__ __forceinline__ const Span &span_of_block(const Update &update) {
     unsigned index = 0;
     for (unsigned step = MOST_SPANS / 2; step > 0; step /= 2)
         if (index + step < update.span_count && update.spans[index + step].first_block <= blockIdx.x)
@@ -159,7 +159,7 @@ __device__ __forceinline__ const Span &span_of_block(const Update &update) {
     return update.spans[index];
 }
 
-__global__ void __launch_bounds__(THREADS) update_kernel(const __grid_constant__ Update update) {
+static __global__ void __launch_bounds__(THREADS) update_kernel(const __grid_constant__ Update update) {
     const Span &span = span_of_block(update);
     size_t first = (blockIdx.x - span.first_block) * UPDATE_CHUNK;
     for (size_t at = first + threadIdx.x * QUAD; at < first + UPDATE_CHUNK && at < span.count; at += THREADS * QUAD) {
@@ -181,7 +181,7 @@ __global__ void __launch_bounds__(THREADS) update_kernel(const __grid_constant__
     }
 }
 
-__global__ void __launch_bounds__(THREADS) measure_kernel(const __grid_constant__ Update update) {
+static __global__ void __launch_bounds__(THREADS) measure_kernel(const __grid_constant__ Update update) {
     __shared__ Bins bins[2];
     const Span &span = span_of_block(update);
     size_t first = (blockIdx.x - span.first_block) * MEASURE_CHUNK + place_in_blocks();
@@ -212,7 +212,7 @@ struct Collect {
 };
 
 /* A thread block for each word. */
-__global__ void __launch_bounds__(WARP) collect_kernel(Collect job) {
+static __global__ void __launch_bounds__(WARP) collect_kernel(Collect job) {
     long long total = 0;
     for (size_t part = threadIdx.x; part < job.count; part += WARP) {
         total += job.parts[part].words[blockIdx.x];
@@ -225,14 +225,12 @@ __global__ void __launch_bounds__(WARP) collect_kernel(Collect job) {
 }
 
 /* Neighbouring tensors of one rule are one run of memory, in every array alike. */
-bool continues(const Span &last, const zc_update_span &next) {
+static bool continues(const Span &last, const zc_update_span &next) {
     return !last.squares && last.master + last.count == next.master &&
            !memcmp(&last.rule, &next.rule, sizeof next.rule) &&
            (!last.state[0] || last.state[0] + last.count == next.state[0]) &&
            (!last.weights || (uint16_t *)last.weights + last.count == next.weights);
 }
-
-} // namespace
 
 cudaError_t zc_cuda_load_kernels(void) {
     const void *kernels[] = {(const void *)convert_kernel, (const void *)sum_kernel, (const void *)update_kernel,
