@@ -13,7 +13,7 @@ includes = include_directories('.', 'include')
 math = cc.find_library('m')
 cc.check_header('xxhash.h', required: true)
 libraries = [dependency('libzmq', include_type: 'system'), dependency('msgpack-c', 'msgpack'),
-             dependency('threads'), dependency('dl'), math]
+             dependency('liburing'), dependency('threads'), dependency('dl'), math]
 
 presets = ''
 foreach name : ['zero1', 'zero2', 'zero3', 'fp16', 'bf16', 'cpu-offload', 'nvme-offload', 'fsdp', 'fsdp-mixed',
@@ -33,18 +33,21 @@ foreach name, flags : instruction_sets.get(host_machine.cpu_family(), {})
 endforeach
 
 library_sources = files(
-  'base/fault.c', 'base/library.c', 'base/machine.c', 'base/queue.c', 'base/status.c', 'base/text.c',
+  'base/fault.c', 'base/gate.c', 'base/library.c', 'base/machine.c', 'base/queue.c', 'base/status.c', 'base/text.c',
   'conf/batch.c', 'conf/config.c', 'conf/convert.c', 'conf/dialects.c', 'conf/draft.c', 'conf/encoding.c',
   'conf/hjson.c', 'conf/key_lookup.c', 'conf/keys.c', 'conf/read.c', 'conf/resolve.c', 'conf/rules.c',
   'conf/write.c',
-  'plan/layout.c', 'plan/memory.c', 'plan/model.c', 'plan/schedule.c',
+  'plan/homes.c', 'plan/layout.c', 'plan/memory.c', 'plan/model.c', 'plan/schedule.c',
   'cpu/device.c', 'cpu/kernels_plain.c', 'cpu/stream.c', 'cpu/team.c',
   'transport/channel.c', 'transport/message.c', 'transport/shm/board.c', 'transport/shm/collectives.c',
   'transport/shm/region.c', 'transport/shm/shm.c', 'transport/shm/transfers.c',
+  'storage/disk_ring.c', 'storage/disk_threads.c', 'storage/mover.c', 'storage/volume.c',
+  'actors/optimizer/sweep.c', 'actors/swapper/lane.c', 'actors/swapper/parking.c', 'actors/swapper/swapper.c',
   'actors/grad_bucketer.c', 'actors/loop.c', 'actors/optimizer/optimizer.c', 'actors/optimizer/rules.c',
   'actors/param_owner/param_owner.c', 'actors/param_owner/trace.c', 'actors/rig.c', 'actors/sequencer.c',
   'actors/supervisor/rendezvous.c', 'actors/supervisor/supervisor.c',
   'engine/agreement.c', 'engine/arenas.c', 'engine/backend.c', 'engine/buffers.c', 'engine/calls.c', 'engine/engine.c',
+  'engine/disks.c', 'engine/filling.c', 'engine/parking.c',
   'engine/holds.c', 'engine/intake.c', 'engine/place.c', 'engine/step.c', 'engine/tensors.c', 'engine/world.c',
 )
 nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: get_option('cuda'))
@@ -99,6 +102,7 @@ if has_cuda
              dependencies: [public, libraries])
 endif
 executable('config-page', 'docs/config_page.c', dependencies: internal)
+executable('swap-speed', 'bench/swap_speed.c', dependencies: internal)
 
 onednn = cc.find_library('dnnl', has_headers: 'oneapi/dnnl/dnnl.h', required: get_option('command'))
 openmp = dependency('openmp', required: get_option('command'))

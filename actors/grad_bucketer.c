@@ -16,6 +16,8 @@ typedef struct bucket_state {
 typedef struct bucketer {
     zc_actor actor;
     zc_rig *rig;
+    int *followers, last_reduced; /* the bucket that was reduced after each, the last time */
+    bool has_begun;
     bucket_state buckets[];
 } bucketer;
 
@@ -59,6 +61,28 @@ static zc_exact_sum *fresh_squares(const bucketer *self, int index) {
     return squares;
 }
 
+static zc_wish wish_for_sums(const bucketer *self, int index) {
+    unsigned sums = ZC_PART(ZC_PART_SUMS);
+    return (zc_wish){index, 0, self->rig->plan->buckets[index].shard, self->buckets[index].summed ? sums : 0, sums};
+}
+
+static void *borrow_sums(const bucketer *self, int index) {
+    return zc_lane_borrow(&self->rig->lanes[ZC_LANE_SUMS], wish_for_sums(self, index)).of[ZC_PART_SUMS];
+}
+
+static void give_sums_back(bucketer *self, int index) {
+    zc_lane_give_back(&self->rig->lanes[ZC_LANE_SUMS]);
+    self->buckets[index].summed = true;
+}
+
+static void read_sums_ahead(bucketer *self, int reduced) {
+    self->followers[self->last_reduced] = reduced;
+    self->last_reduced = reduced;
+    if (self->rig->plan->settings->accumulation > 1)
+        zc_lane_read_ahead(&self->rig->lanes[ZC_LANE_SUMS], wish_for_sums(self, self->followers[reduced]),
+                           ZC_PART(ZC_PART_SUMS));
+}
+
 static void reduce(bucketer *self, int index, bool mine, const void *buffer) {
     zc_rig *rig = self->rig;
     const zc_plan *plan = rig->plan;
@@ -70,22 +94,27 @@ static void reduce(bucketer *self, int index, bool mine, const void *buffer) {
         send = local_sum(self, index);
         self->buckets[index].held = false;
     }
-    zc_shard sums = zc_rig_sums(rig, bucket);
+    zc_dtype sum_dtype = plan->settings->sum_dtype;
+    void *sums = borrow_sums(self, bucket->summed_in);
     zc_rig_run(rig, (zc_collective){.kind = ZC_REDUCE_SCATTER,
                                     .send = send,
-                                    .receive = sums.data,
+                                    .receive = sums,
                                     .count = bucket->shard,
-                                    .dtype = plan->local_sums ? sums.dtype : plan->settings->wire_dtype,
-                                    .receive_dtype = sums.dtype,
+                                    .dtype = plan->local_sums ? sum_dtype : plan->settings->wire_dtype,
+                                    .receive_dtype = sum_dtype,
                                     .accumulate = self->buckets[bucket->summed_in].summed,
                                     .squares = fresh_squares(self, bucket->summed_in)});
-    self->buckets[bucket->summed_in].summed = true;
     rig->reductions++;
     if (buffer && !plan->local_sums)
         return_buffer(self, index, buffer);
+    give_sums_back(self, bucket->summed_in);
+    read_sums_ahead(self, bucket->summed_in);
 }
 
 static void take_bucket(bucketer *self, int index, const void *buffer, bool window_ends, uint64_t priority) {
+    if (!self->has_begun)
+        zc_send(&self->actor, ZC_MESSAGE(BACKWARD, zc_address(self->rig->engine, ZC_OPTIMIZER), 0));
+    self->has_begun = true;
     self->buckets[index].unannounced = self->rig->plan->local_sums && !window_ends;
     zc_task task = self->buckets[index].unannounced ? ZC_TASK_LOCAL : ZC_TASK_REDUCE;
     zc_propose(&self->actor, zc_proposal(task, index, own_address(self), priority, 0, zc_pointer_arg(buffer)));
@@ -112,9 +141,10 @@ static void fold_tied_uses(bucketer *self) {
         const zc_bucket *use = &rig->plan->buckets[index];
         if (use->original == index || !self->buckets[index].summed)
             continue;
-        zc_shard from = zc_rig_sums(rig, use);
+        zc_shard from = zc_rig_shard(rig, use, ZC_PART_SUMS);
+        void *sums = borrow_sums(self, use->original);
         rig->device->sum(rig->device, rig->stream,
-                         &(zc_sum_job){.out = zc_rig_sums(rig, &rig->plan->buckets[use->original]).data,
+                         &(zc_sum_job){.out = sums,
                                        .out_dtype = from.dtype,
                                        .source_dtype = from.dtype,
                                        .sources = (const void *[]){from.data},
@@ -122,7 +152,7 @@ static void fold_tied_uses(bucketer *self) {
                                        .count = use->shard,
                                        .accumulate = self->buckets[use->original].summed,
                                        .squares = fresh_squares(self, use->original)});
-        self->buckets[use->original].summed = true;
+        give_sums_back(self, use->original);
         self->buckets[index].summed = false;
     }
 }
@@ -132,6 +162,7 @@ static void forget_window(bucketer *self, zc_ledger *ledger) {
     size_t count = (size_t)rig->plan->bucket_count;
     rig->device->collect(rig->device, rig->stream, &ledger->squares, rig->arenas[ZC_ARENA_SQUARES], count);
     memset(self->buckets, 0, count * sizeof self->buckets[0]);
+    self->has_begun = false;
 }
 
 static void close_window(bucketer *self, zc_ledger *ledger) {
@@ -139,7 +170,7 @@ static void close_window(bucketer *self, zc_ledger *ledger) {
     fold_tied_uses(self);
     for (int i = 0; i < rig->plan->bucket_count; i++)
         if (self->buckets[i].summed)
-            zc_rig_replicate(rig, &rig->plan->buckets[i], zc_rig_sums(rig, &rig->plan->buckets[i]));
+            zc_rig_replicate(rig, &rig->plan->buckets[i], ZC_PART_SUMS);
     forget_window(self, ledger);
     zc_rig_all_reduce(rig, &ledger->squares, ZC_EXACT_WORDS, ZC_I64, ZC_SUM);
     zc_rig_all_reduce(rig, ledger->order, ledger->merged_bytes, ZC_U8, ZC_MAX);
@@ -148,30 +179,29 @@ static void close_window(bucketer *self, zc_ledger *ledger) {
 }
 
 static void read_gradient(const bucketer *self, const zc_access *access) {
-    const zc_rig *rig = self->rig;
+    zc_rig *rig = self->rig;
     if (self->buckets[rig->plan->places[access->tensor].bucket].summed)
-        zc_rig_read(rig, access->tensor, zc_rig_sums(rig, zc_rig_bucket_of(rig, access->tensor)), access->values);
+        zc_rig_read(rig, access->tensor, ZC_PART_SUMS, access->values);
     else
         rig->device->zero(rig->device, rig->stream, access->values,
                           rig->plan->model->tensors[access->tensor].count * sizeof(float));
 }
 
 static void write_gradient(bucketer *self, const zc_access *access) {
-    const zc_rig *rig = self->rig;
+    zc_rig *rig = self->rig;
     int index = rig->plan->places[access->tensor].bucket;
-    const zc_bucket *bucket = &rig->plan->buckets[index];
-    zc_shard sums = zc_rig_sums(rig, bucket);
-    sums.replicated = false; /* not before the step */
-    if (!self->buckets[index].summed)
-        rig->device->zero(rig->device, rig->stream, sums.data, bucket->shard * zc_dtype_size(sums.dtype));
-    zc_rig_write(rig, access->tensor, sums, access->values);
-    rig->device->sum(rig->device, rig->stream,
-                     &(zc_sum_job){.out = sums.data,
-                                   .out_dtype = sums.dtype,
-                                   .count = bucket->shard,
-                                   .accumulate = true,
-                                   .squares = fresh_squares(self, index)});
-    self->buckets[index].summed = true;
+    zc_sum_job squaring = {
+        .out_dtype = rig->plan->settings->sum_dtype, .count = rig->plan->buckets[index].shard, .accumulate = true};
+    if (!self->buckets[index].summed) {
+        rig->device->zero(rig->device, rig->stream, borrow_sums(self, index),
+                          squaring.count * zc_dtype_size(squaring.out_dtype));
+        give_sums_back(self, index);
+    }
+    zc_rig_write(rig, access->tensor, ZC_PART_SUMS, access->values, false); /* the step replicates it */
+    squaring.out = borrow_sums(self, index);
+    squaring.squares = fresh_squares(self, index);
+    rig->device->sum(rig->device, rig->stream, &squaring);
+    give_sums_back(self, index);
 }
 
 static void take_turn(bucketer *self, zc_task task, int index, bool mine, void *cargo) {
@@ -207,6 +237,7 @@ static bool handle(zc_actor *actor, const zc_message *message) {
 }
 
 static void destroy(zc_actor *actor) {
+    free(((bucketer *)actor)->followers);
     free(actor);
 }
 
@@ -216,6 +247,7 @@ zc_status zc_grad_bucketer_new(zc_rig *rig, zc_actor **actor) {
         return ZC_NO_MEMORY();
     self->actor = (zc_actor){.handle = handle, .destroy = destroy};
     self->rig = rig;
+    self->followers = calloc((size_t)rig->plan->bucket_count, sizeof *self->followers);
     *actor = &self->actor;
-    return ZC_OK;
+    return self->followers ? ZC_OK : ZC_NO_MEMORY();
 }

@@ -14,7 +14,7 @@
 
 #include "base/machine.h"
 
-enum { MAX_ALARMS = 2 * ZC_MAX_LINKS + 8, FIXED_ITEMS = 3, BURST = 64 };
+enum { MAX_ALARMS = 2 * ZC_MAX_LINKS + 8 + ZC_MAX_ENGINES, FIXED_ITEMS = 3, BURST = 64 };
 
 /* A message that waits for a time, or else for a descriptor. */
 typedef struct alarm_entry {
@@ -158,10 +158,10 @@ static void sound_alarms(zc_loop *loop) {
 }
 
 static void turn_once(zc_loop *loop) {
-    zmq_pollitem_t items[FIXED_ITEMS + MAX_ALARMS] = {
-        {.socket = zc_channel_socket(loop->loop_end), .events = ZMQ_POLLIN},
-        {.fd = loop->bell, .events = ZMQ_POLLIN},
-        {.socket = loop->peers_in ? zc_channel_socket(loop->peers_in) : NULL, .fd = -1, .events = ZMQ_POLLIN}};
+    zmq_pollitem_t items[FIXED_ITEMS + MAX_ALARMS];
+    items[0] = (zmq_pollitem_t){.socket = zc_channel_socket(loop->loop_end), .events = ZMQ_POLLIN};
+    items[1] = (zmq_pollitem_t){.fd = loop->bell, .events = ZMQ_POLLIN};
+    items[2] = (zmq_pollitem_t){loop->peers_in ? zc_channel_socket(loop->peers_in) : NULL, -1, ZMQ_POLLIN};
     double due = INFINITY;
     for (int i = 0; i < loop->alarm_count; i++) {
         items[FIXED_ITEMS + i] = (zmq_pollitem_t){.fd = loop->alarms[i].fd, .events = ZMQ_POLLIN};

@@ -1,38 +1,22 @@
 #include "actors/rig.h"
 
-static zc_shard shard_in(const zc_rig *rig, const zc_bucket *bucket, zc_arena_id arena, zc_dtype dtype, size_t at,
-                         bool within_whole) {
+zc_shard zc_rig_shard(const zc_rig *rig, const zc_bucket *bucket, zc_part part) {
+    const zc_home *home = &bucket->homes[part];
+    zc_dtype dtype = zc_plan_dtype(rig->plan, part);
+    bool within_whole = part == ZC_PART_WEIGHTS ? bucket->resident : zc_plan_updates_all(rig->plan);
     size_t own = within_whole ? (size_t)rig->comm->rank * bucket->shard : 0;
-    bool copied = within_whole && rig->comm->size > 1 && rig->plan->arenas[arena].sharing != ZC_COMMON;
-    return (zc_shard){rig->arenas[arena] ? zc_element(rig->arenas[arena], dtype, at + own) : NULL, dtype, copied};
-}
-
-zc_shard zc_rig_weights(const zc_rig *rig, const zc_bucket *bucket) {
-    return shard_in(rig, bucket, bucket->resident ? ZC_ARENA_RESIDENT : ZC_ARENA_SHARDS, rig->plan->settings->dtype,
-                    bucket->weights_at, bucket->resident);
-}
-
-zc_shard zc_rig_masters(const zc_rig *rig, const zc_bucket *bucket) {
-    if (!bucket->trainable || !rig->arenas[ZC_ARENA_MASTERS])
-        return zc_rig_weights(rig, bucket);
-    return shard_in(rig, bucket, ZC_ARENA_MASTERS, ZC_F32, bucket->state_at, zc_plan_updates_all(rig->plan));
-}
-
-zc_shard zc_rig_state(const zc_rig *rig, const zc_bucket *bucket, int which) {
-    return shard_in(rig, bucket, (zc_arena_id)(ZC_ARENA_STATE0 + which), ZC_F32, bucket->state_at,
-                    zc_plan_updates_all(rig->plan));
-}
-
-zc_shard zc_rig_sums(const zc_rig *rig, const zc_bucket *bucket) {
-    return shard_in(rig, bucket, ZC_ARENA_SUMS, rig->plan->settings->sum_dtype, bucket->sum_at,
-                    zc_plan_updates_all(rig->plan));
+    bool copied =
+        home->arena && within_whole && rig->comm->size > 1 && rig->plan->arenas[home->arena].sharing != ZC_COMMON;
+    char *arena = rig->arenas[home->arena];
+    return (zc_shard){arena ? zc_element(arena + home->at, dtype, own) : NULL, dtype, copied};
 }
 
 void *zc_rig_whole(const zc_rig *rig, const zc_bucket *bucket, zc_shard shard) {
     return (char *)shard.data - (size_t)rig->comm->rank * bucket->shard * zc_dtype_size(shard.dtype);
 }
 
-void zc_rig_replicate(const zc_rig *rig, const zc_bucket *bucket, zc_shard shard) {
+void zc_rig_replicate(const zc_rig *rig, const zc_bucket *bucket, zc_part part) {
+    zc_shard shard = zc_rig_shard(rig, bucket, part);
     if (shard.replicated)
         zc_rig_run(rig, (zc_collective){.kind = ZC_ALL_GATHER,
                                         .send = shard.data,
@@ -56,20 +40,24 @@ static void spread_slices(const zc_rig *rig, int tensor, void *whole, zc_dtype d
     }
 }
 
-void zc_rig_read(const zc_rig *rig, int tensor, zc_shard shard, float *values) {
+static zc_copy own_slice(const zc_rig *rig, int tensor, zc_part part, const float *values) {
     zc_slice slice = zc_plan_shard_slice(rig->plan, tensor, rig->comm->rank);
-    rig->device->convert(rig->device, rig->stream, values + slice.first, ZC_F32,
-                         zc_element(shard.data, shard.dtype, slice.at), shard.dtype, slice.count);
+    return (zc_copy){rig->plan->places[tensor].bucket, part,  slice.at, slice.count,
+                     (float *)values + slice.first,    ZC_F32};
+}
+
+void zc_rig_read(zc_rig *rig, int tensor, zc_part part, float *values) {
+    zc_lane_copy_out(&rig->lanes[ZC_LANE_UPDATE], own_slice(rig, tensor, part, values));
     spread_slices(rig, tensor, values, ZC_F32);
 }
 
 /* Copies come from the owners too, so they agree even if the hosts' values do not. */
-void zc_rig_write(const zc_rig *rig, int tensor, zc_shard shard, const float *values) {
-    zc_slice slice = zc_plan_shard_slice(rig->plan, tensor, rig->comm->rank);
-    rig->device->convert(rig->device, rig->stream, zc_element(shard.data, shard.dtype, slice.at), shard.dtype,
-                         values + slice.first, ZC_F32, slice.count);
-    if (shard.replicated) {
-        void *bucket = zc_rig_whole(rig, zc_rig_bucket_of(rig, tensor), shard);
-        spread_slices(rig, tensor, zc_element(bucket, shard.dtype, rig->plan->places[tensor].at), shard.dtype);
-    }
+void zc_rig_write(zc_rig *rig, int tensor, zc_part part, const float *values, bool everywhere) {
+    const zc_bucket *bucket = zc_rig_bucket_of(rig, tensor);
+    zc_shard shard = zc_rig_shard(rig, bucket, part);
+    zc_lane_copy_in(&rig->lanes[ZC_LANE_UPDATE], own_slice(rig, tensor, part, values));
+    if (shard.replicated && everywhere)
+        spread_slices(rig, tensor,
+                      zc_element(zc_rig_whole(rig, bucket, shard), shard.dtype, rig->plan->places[tensor].at),
+                      shard.dtype);
 }

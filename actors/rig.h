@@ -3,16 +3,22 @@
 
 #include "actors/optimizer/rules.h"
 #include "actors/sequencer.h"
+#include "actors/swapper/lane.h"
 #include "plan/plan.h"
 
 typedef struct zc_rig {
     int engine;
     const zc_plan *plan;
-    zc_device *device;
+    zc_device *device, *cpu; /* the same, on a CPU rank */
     zc_stream *stream;
     zc_comm *comm;
     zc_fault *fault;
     void *arenas[ZC_ARENA_COUNT];
+    zc_volume volumes[ZC_ARENA_COUNT]; /* of the arenas on disk */
+    struct zc_mover *mover;            /* the swapper's; the host makes it before the first move */
+    int disk_bell;
+    zc_lane lanes[ZC_GATE_COUNT];
+    zc_mark host_homes_copied; /* a GPU's last copy to or from an arena in host memory */
     _Atomic uint64_t gathers, reductions;
 } zc_rig;
 
@@ -33,6 +39,7 @@ typedef struct zc_access {
     zc_tensor_part part;
     bool writes;
     float *values;
+    bool without_masters; /* they are parked, so the model's own weights are read */
 } zc_access;
 
 typedef enum zc_change { ZC_CHANGED_ONE, ZC_CHANGED_TRAINABLE, ZC_CHANGED_ALL } zc_change;
@@ -44,18 +51,16 @@ typedef struct zc_shard {
     bool replicated; /* it lies within this rank's own copy of the whole bucket */
 } zc_shard;
 
-zc_shard zc_rig_weights(const zc_rig *rig, const zc_bucket *bucket);
-/* The weights themselves, where they need no fp32 copy. */
-zc_shard zc_rig_masters(const zc_rig *rig, const zc_bucket *bucket);
-zc_shard zc_rig_state(const zc_rig *rig, const zc_bucket *bucket, int which);
-zc_shard zc_rig_sums(const zc_rig *rig, const zc_bucket *bucket);
+/* Its data is NULL on a disk. Only a lane may touch what is not on the device. */
+zc_shard zc_rig_shard(const zc_rig *rig, const zc_bucket *bucket, zc_part part);
 /* The start of the whole bucket around a shard that lies within one. */
 void *zc_rig_whole(const zc_rig *rig, const zc_bucket *bucket, zc_shard shard);
 
 /* These queue collectives, so they need a meeting. The first brings a replicated bucket up to date. */
-void zc_rig_replicate(const zc_rig *rig, const zc_bucket *bucket, zc_shard shard);
-void zc_rig_read(const zc_rig *rig, int tensor, zc_shard shard, float *values);
-void zc_rig_write(const zc_rig *rig, int tensor, zc_shard shard, const float *values);
+void zc_rig_replicate(const zc_rig *rig, const zc_bucket *bucket, zc_part part);
+void zc_rig_read(zc_rig *rig, int tensor, zc_part part, float *values);
+/* With `everywhere`, it also changes the other ranks' copies of this shard. */
+void zc_rig_write(zc_rig *rig, int tensor, zc_part part, const float *values, bool everywhere);
 
 static inline void zc_rig_run(const zc_rig *rig, zc_collective collective) {
     collective.scratch = rig->arenas[ZC_ARENA_EXCHANGE];
@@ -80,3 +85,4 @@ static inline const zc_bucket *zc_rig_bucket_of(const zc_rig *rig, int tensor) {
 zc_status zc_param_owner_new(zc_rig *rig, zc_actor **actor);
 zc_status zc_grad_bucketer_new(zc_rig *rig, zc_actor **actor);
 zc_status zc_optimizer_new(zc_rig *rig, zc_actor **actor);
+zc_status zc_swapper_new(zc_rig *rig, zc_actor **actor);

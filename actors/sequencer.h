@@ -19,6 +19,8 @@
     X(GRADIENT, "zc_tensor_read or _write of a gradient", "engines, tensors or calls")    \
     X(READ, "zc_tensor_read", "engines, tensors or parts")                                \
     X(WRITE, "zc_tensor_write", "engines, tensors or parts")                              \
+    X(OFFLOAD, "zc_offload_states", "engines or kinds of state")                          \
+    X(RELOAD, "zc_reload_states", "engines")                                              \
     X(JOIN, "zc_world_join", "options")                                                   \
     X(NEW_ENGINE, "zc_engine_new", "plans")                                               \
     X(DESTROY_ENGINE, "zc_engine_destroy", "engines")                                     \

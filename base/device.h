@@ -28,12 +28,16 @@ struct zc_device {
     zc_stream *host_stream;
     void (*destroy)(zc_device *device);
 
-    /* Zeroed, and aligned to 256 bytes at least. On a GPU these two wait for all queued work. */
+    /* Zeroed, and aligned to 256 bytes at least. On a GPU it waits for all queued work, so no handler calls it. */
     zc_status (*reserve)(zc_device *device, size_t bytes, void **memory);
+    /* On a GPU it is queued, behind all work. */
     void (*release)(zc_device *device, void *memory, size_t bytes);
     uint64_t (*available)(zc_device *device);
     /* Whether kernels can use this address. */
     bool (*reaches)(zc_device *device, const void *memory);
+    /* Lets copies to and from this host memory run beside the queue. Unpinning is queued like a release. */
+    zc_status (*pin)(zc_device *device, void *memory, size_t bytes);
+    void (*unpin)(zc_device *device, void *memory);
 
     zc_status (*stream_new)(zc_device *device, zc_stream **stream);
     /* Waits for the queued work. */
@@ -45,9 +49,13 @@ struct zc_device {
     void (*wait)(zc_stream *stream, zc_stream *from, zc_mark mark);
     /* The queue passes this only when all before it is done. */
     void (*finish)(zc_stream *stream);
+    /* Likewise for the work before one of its own marks. */
+    void (*finish_up_to)(zc_stream *stream, zc_mark mark);
 
     /* On a stream with a queue, `memory`, `out`, `in` and `total` below may be host memory. */
     void (*zero)(zc_device *device, zc_stream *stream, void *memory, size_t bytes);
+    /* Between the device and host memory. If that is pinned, leave it alone until the copy is done. */
+    void (*copy)(zc_device *device, zc_stream *stream, void *out, const void *in, size_t bytes);
     /* Any count. */
     void (*convert)(zc_device *device, zc_stream *stream, void *out, zc_dtype out_dtype, const void *in,
                     zc_dtype in_dtype, size_t count);
@@ -56,6 +64,8 @@ struct zc_device {
     /* Sets `total` to the sum of `parts`, and clears them. */
     void (*collect)(zc_device *device, zc_stream *stream, zc_exact_sum *total, zc_exact_sum *parts, size_t count);
 };
+
+/* A CPU device's kernels need only a queue, so they can run on a GPU's stream too, between the calls that feed it. */
 
 /* Waits until the queued work is done. Handlers never call it. */
 static inline void zc_stream_drain(zc_stream *stream) {

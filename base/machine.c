@@ -118,6 +118,18 @@ void zc_thread_prefer_latency(void) {
     }
 }
 
+bool zc_wait_at_most(pthread_cond_t *condition, pthread_mutex_t *lock, double seconds) {
+    double due = zc_now() + seconds;
+    struct timespec when = {(time_t)due, (long)((due - (double)(time_t)due) * 1e9)};
+    return pthread_cond_clockwait(condition, lock, CLOCK_MONOTONIC, &when) != ETIMEDOUT;
+}
+
+void zc_pages_vacate(void *memory, size_t bytes) {
+    /* The first is for shared pages, and refuses private ones. */
+    if (madvise(memory, bytes, MADV_REMOVE) != 0)
+        madvise(memory, bytes, MADV_DONTNEED);
+}
+
 bool zc_pages_populate(void *memory, size_t bytes) {
     if (madvise(memory, bytes, MADV_POPULATE_WRITE) == 0)
         return true;

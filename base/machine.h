@@ -17,11 +17,16 @@ zc_status zc_thread_start(pthread_t *thread, const char *name, void *(*run)(void
 /* Asks the scheduler for short slices, so that this thread gets a busy core as soon as it wakes. */
 void zc_thread_prefer_latency(void);
 
+/* False if the time ran out. */
+bool zc_wait_at_most(pthread_cond_t *condition, pthread_mutex_t *lock, double seconds);
+
 /* Anonymous memory: zeroed, on huge pages where the system has them, and resident. */
 zc_status zc_pages_reserve(size_t bytes, void **memory);
 void zc_pages_release(void *memory, size_t bytes);
 /* Makes mapped pages resident. False if memory ran out. */
 bool zc_pages_populate(void *memory, size_t bytes);
+/* Gives the pages back, and keeps their addresses, at which zeros are read from then on. */
+void zc_pages_vacate(void *memory, size_t bytes);
 
 /* A descriptor that becomes readable when the process ends, or -1 where the system cannot give one. */
 int zc_process_watch(int64_t pid);

@@ -1,13 +1,12 @@
 #include "base/queue.h"
 
-#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
 
 #include "base/machine.h"
 
-enum { IDLE_PERIOD_NS = 50000000, SECOND_NS = 1000000000 };
+#define IDLE_PERIOD_S 0.05
 
 typedef struct queued {
     struct queued *next;
@@ -32,11 +31,7 @@ static void await_task(zc_queue *queue) {
         pthread_cond_wait(&queue->task_added, &queue->lock);
         return;
     }
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    long due_ns = now.tv_nsec + IDLE_PERIOD_NS;
-    struct timespec due = {now.tv_sec + due_ns / SECOND_NS, due_ns % SECOND_NS};
-    if (pthread_cond_clockwait(&queue->task_added, &queue->lock, CLOCK_MONOTONIC, &due) != ETIMEDOUT)
+    if (zc_wait_at_most(&queue->task_added, &queue->lock, IDLE_PERIOD_S))
         return;
     pthread_mutex_unlock(&queue->lock);
     queue->idle(queue->idle_context);

@@ -20,7 +20,7 @@ typedef struct zc_update_span {
     float *master;
     const void *grad;
     float *state[2];
-    void *weights; /* the 16-bit copy to refresh, or NULL */
+    void *weights; /* the copy to refresh, or NULL */
     size_t count;  /* whole blocks */
     zc_rule rule;
     zc_exact_sum *squares; /* two, for ZC_RULE_LAMB_MEASURE: of the weights and of the direction */

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import json
 import os
 import statistics
@@ -9,11 +10,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 COMMAND = str(ROOT / "build" / "zerocast")
 DATA = str(ROOT / "LICENSE")
+CPU = Path("/proc/cpuinfo").read_text()
+HAS_BF16 = "avx512_bf16" in CPU
 WARM_UP_STEPS = 3
 SAMPLE_PERIOD_S = 0.05
 
@@ -69,13 +73,29 @@ def children_pss_mib(parent: int) -> float:
         return 0
 
 
-def peak_mib(command: list[str], steps: int = WARM_UP_STEPS) -> float:
+def peak_mib(command: list[str], steps: int = WARM_UP_STEPS, also: Callable[[], object] = lambda: None) -> float:
     """Sampled in a run of its own, since reading a process's pages slows it down."""
     peak = 0.0
     with tempfile.NamedTemporaryFile("r") as log:
         job = start(command, steps, log.name)
         while job.poll() is None:
             peak = max(peak, children_pss_mib(job.pid))
+            also()
             time.sleep(SAMPLE_PERIOD_S)
         finish(job)
     return peak
+
+
+def verdict(met: bool, target: str) -> str:
+    return f"{'meets' if met else 'MISSES'} {target}"
+
+
+def alternate(commands: dict[str, list[str]], flags: argparse.Namespace) -> dict[str, float]:
+    """Prints and returns each command's median over the rounds."""
+    rounds = [{name: step_ms(command, flags.steps) for name, command in commands.items()} for _ in range(flags.rounds)]
+    medians = {}
+    for name in commands:
+        times = [one_round[name] for one_round in rounds]
+        medians[name] = statistics.median(times)
+        print(f"  {name:<32}{medians[name]:7.0f} ms  ({min(times):.0f}-{max(times):.0f})", flush=True)
+    return medians

@@ -4,36 +4,18 @@ from __future__ import annotations
 
 import argparse
 import itertools
-import statistics
 import sys
 from collections.abc import Callable
 from importlib.metadata import version
-from pathlib import Path
 
-from measure import in_pytorch, ours, peak_mib, step_ms
+import disk
+from measure import CPU, HAS_BF16, ROOT, alternate, in_pytorch, ours, peak_mib, verdict
 
-CPU = Path("/proc/cpuinfo").read_text()
-HAS_BF16 = "avx512_bf16" in CPU
 # How many times as fast as DDP, in bf16 and in fp32.
 SPEED_TARGETS = {"wide": (2.0, 1.25), "small": (1.3, 1.1)}
 MEMORY_TARGETS_MIB = {2: 1000, 3: 900}
 STAGE_3_SAVING_MIB = 100
 NO_SHORTCUTS = "zerocast.shortcuts=false"
-
-
-def verdict(met: bool, target: str) -> str:
-    return f"{'meets' if met else 'MISSES'} {target}"
-
-
-def alternate(commands: dict[str, list[str]], flags: argparse.Namespace) -> dict[str, float]:
-    """Prints and returns each command's median over the rounds."""
-    rounds = [{name: step_ms(command, flags.steps) for name, command in commands.items()} for _ in range(flags.rounds)]
-    medians = {}
-    for name in commands:
-        times = [one_round[name] for one_round in rounds]
-        medians[name] = statistics.median(times)
-        print(f"  {name:<32}{medians[name]:7.0f} ms  ({min(times):.0f}-{max(times):.0f})", flush=True)
-    return medians
 
 
 def speed(flags: argparse.Namespace) -> list[str]:
@@ -100,7 +82,14 @@ def pytorch(flags: argparse.Namespace) -> list[str]:
     return results
 
 
-PARTS: dict[str, Callable[[argparse.Namespace], list[str]]] = {"speed": speed, "memory": memory, "pytorch": pytorch}
+PARTS: dict[str, Callable[[argparse.Namespace], list[str]]] = {
+    "speed": speed,
+    "memory": memory,
+    "pytorch": pytorch,
+    "large": disk.large,
+    "swapper": disk.swapper,
+    "offload": disk.offload,
+}
 
 
 def main() -> None:
@@ -108,6 +97,7 @@ def main() -> None:
     parser.add_argument("part", nargs="?", choices=PARTS, help="run only this part")
     parser.add_argument("--rounds", type=int, default=3, help="runs of each engine")
     parser.add_argument("--steps", type=int, default=8, help="timed steps in a run")
+    parser.add_argument("--folder", default=ROOT / "build", help="on the drive to use, with 30 GB free")
     flags = parser.parse_args()
     name = next((line.split(": ")[1] for line in CPU.splitlines() if line.startswith("model name")), "unnamed CPU")
     print(f"{name}, {'with' if HAS_BF16 else 'without'} bf16 instructions; PyTorch {version('torch')}")

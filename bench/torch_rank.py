@@ -66,15 +66,24 @@ def alone(model: Gpt2, flags: argparse.Namespace) -> Step:
 
 def like_deepspeed(model: Gpt2, flags: argparse.Namespace) -> Step:
     """The same lines for DeepSpeed and for Zerocast."""
+    zero: dict[str, object] = {"stage": flags.stage, "reduce_bucket_size": 5e6, "allgather_bucket_size": 5e6}
     config = {
         "train_micro_batch_size_per_gpu": SHAPES[flags.model].micro_batch,
         "gradient_clipping": 1.0,
         "bf16": {"enabled": flags.bf16},
-        "zero_optimization": {"stage": flags.stage, "reduce_bucket_size": 5e6, "allgather_bucket_size": 5e6},
+        "zero_optimization": zero,
         "zerocast": {"shortcuts": not flags.no_shortcuts},
     }
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, weight_decay=0, fused=True)
-    engine, *_ = importlib.import_module(flags.engine).initialize(model=model, optimizer=optimizer, config=config)
+    if flags.nvme:
+        # DeepSpeed overlaps its swapping only when asked, and only between sub-groups.
+        overlapped = {"pipeline_read": flags.pipelined, "pipeline_write": flags.pipelined}
+        zero["offload_optimizer"] = {"device": "nvme", "nvme_path": flags.nvme, "pin_memory": False} | overlapped
+        zero["sub_group_size"] = 1e7
+        config["optimizer"] = {"type": "AdamW", "params": {"lr": 1e-3, "weight_decay": 0}}
+    engine, *_ = importlib.import_module(flags.engine).initialize(
+        model=model, model_parameters=model.parameters(), optimizer=None if flags.nvme else optimizer, config=config
+    )
 
     def step(text: Tensor) -> Tensor:
         loss: Tensor = engine(text)
@@ -97,6 +106,8 @@ def main() -> None:
     parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--stage", type=int, default=0)
     parser.add_argument("--no-shortcuts", action="store_true")
+    parser.add_argument("--nvme", help="a folder for the optimizer")
+    parser.add_argument("--pipelined", action="store_true")
     parser.add_argument("--log-json", type=Path, required=True)
     flags = parser.parse_args()
 

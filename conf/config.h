@@ -36,6 +36,7 @@ typedef struct zc_entry {
     double number;           /* also of a boolean or a choice */
     const char *text;
     zc_list list;
+    const zc_value *folders; /* a list, or one text */
 } zc_entry;
 
 /* What a config's meaning depends on. */

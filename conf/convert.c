@@ -88,6 +88,18 @@ static bool is_sound_text(const char *text) {
     return left == 0;
 }
 
+static bool are_folders(const zc_value *value) {
+    if (value->kind != ZC_VALUE_LIST)
+        return is_sound_text(value->text);
+    size_t count = 0, bytes = 0;
+    for (const zc_value *item = value->first; item; item = item->next, count++) {
+        if (item->kind != ZC_VALUE_TEXT || !*item->text || !is_sound_text(item->text))
+            return false;
+        bytes += strlen(item->text) + 1;
+    }
+    return count > 0 && count <= ZC_MAX_FOLDERS && bytes <= ZC_FOLDERS_BYTES;
+}
+
 /* NOLINTNEXTLINE(misc-no-recursion): ZC_MAX_CONFIG_DEPTH bounds it */
 static bool is_switched_on(const zc_key *key, const zc_value *value) {
     double number;
@@ -117,12 +129,19 @@ static bool convert(const zc_key *key, const zc_value *value, zc_entry *entry) {
     case ZC_KEY_TEXT:
         entry->text = value->text;
         return is_sound_text(value->text);
+    case ZC_KEY_FOLDERS:
+        entry->folders = value;
+        return are_folders(value);
     case ZC_KEY_ANY:
         entry->number = is_switched_on(key, value);
         return true;
     default:
         return to_number(key, value, &entry->number);
     }
+}
+
+static bool takes_text(const zc_key *key) {
+    return key->type == ZC_KEY_TEXT || key->type == ZC_KEY_FOLDERS;
 }
 
 static bool is_placeholder(const zc_key *key, const zc_value *value) {
@@ -133,7 +152,7 @@ static bool is_placeholder(const zc_key *key, const zc_value *value) {
     word typed = word_of(value);
     bool shouts = strchr(typed.text, '_') && isupper((unsigned char)typed.text[0]) &&
                   strspn(typed.text, "ABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_") == strlen(typed.text);
-    return key->type != ZC_KEY_TEXT && (shouts || (typed.text[0] && strchr("$<%@", typed.text[0])));
+    return !takes_text(key) && (shouts || (typed.text[0] && strchr("$<%@", typed.text[0])));
 }
 
 static void append_found(const zc_value *value, zc_text *out) {
@@ -171,7 +190,7 @@ bool zc_draft_convert(zc_resolved *draft, const zc_key *key, zc_entry *entry) {
     } else {
         zc_draft_error(draft, entry, "%s is %s%s; it must be %s%s", key->path, zc_text_string(&found),
                        placeholder ? ", an unfilled template" : "", zc_text_string(&domain),
-                       key->type == ZC_KEY_TEXT ? " in UTF-8, of at most 1024 bytes" : "");
+                       takes_text(key) ? " in UTF-8, of at most 1024 bytes" : "");
     }
     zc_text_free(&found);
     zc_text_free(&domain);

@@ -101,8 +101,14 @@ static void append_range(const zc_key *key, zc_text *out) {
 }
 
 void zc_key_append_domain(const zc_key *key, zc_text *out) {
-    static const char *const names[] = {"true or false", "a whole number", "a number", "one or a list of numbers",
-                                        "one of",        "text",           "anything"};
+    static const char *const names[] = {"true or false",
+                                        "a whole number",
+                                        "a number",
+                                        "one or a list of numbers",
+                                        "one of",
+                                        "text",
+                                        "a folder, or a list of up to 16",
+                                        "anything"};
     zc_text_printf(out, "%s", names[key->type]);
     if (key->type == ZC_KEY_INT || key->type == ZC_KEY_NUMBER || key->type == ZC_KEY_NUMBERS)
         append_range(key, out);

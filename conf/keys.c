@@ -15,6 +15,7 @@
 #define CHOICE(value, list) .type = ZC_KEY_CHOICE, .fallback = (value), .words = (list)
 #define TEXT(value) .type = ZC_KEY_TEXT, .fallback = NAN, .words = (value)
 #define ANY .type = ZC_KEY_ANY, .fallback = NAN
+#define FOLDERS .type = ZC_KEY_FOLDERS, .fallback = NAN
 #define SWITCHED ANY, .words = "enabled"
 #define NONE NAN
 
@@ -63,6 +64,7 @@ enum {
 static const char averaged[] = "backward starts from an averaged seed, and sums are kept in fp32";
 static const char one_gather[] = "there is one way to gather, a bucket at a time";
 static const char one_reduce[] = "gradients are always packed into buckets, and reduce-scattered during backward";
+static const char always_overlapped[] = "reads, updates and writes always overlap";
 static const char no_limit[] = "every optimizer works at every stage";
 static const char for_model_code[] = "it tunes DeepSpeed's checkpoint function, and turns no recomputation on";
 static const char no_service[] = "nothing is reported to it";
@@ -167,7 +169,7 @@ const zc_key zc_keys[] = {
     USED(ZERO "stage3_param_persistence_threshold", "Tensors up to this size stay gathered", SIZE(1e5), INTO(persist_limit)),
     USED(ZERO "stage3_model_persistence_threshold", "Limit on their total", SIZE(0x1p63), INTO(persist_total_limit)),
     TUNES(ZERO "stage3_gather_16bit_weights_on_model_save", "Permits saving whole 16-bit weights", BOOL(0)),
-    TUNES(ZERO "sub_group_size", "Most elements that are swapped and updated at a time", SIZE(1e9)),
+    USED(ZERO "sub_group_size", "Most elements in one of the optimizer's buffers", SIZE(1e9), INTO(offload_optimizer.buffer_limit)),
     IDLE(ZERO "overlap_comm", one_reduce, BOOL(0)),
     IDLE(ZERO "contiguous_gradients", one_reduce, BOOL(1)),
     IDLE(ZERO "reduce_scatter", one_reduce, BOOL(1)),
@@ -201,28 +203,28 @@ const zc_key zc_keys[] = {
     IGNORED(ZERO "cpu_offload_use_pin_memory", "it is left from old versions; use zero_optimization.offload_optimizer.pin_memory"),
     REFUSED(ZERO "legacy_stage1", "DeepSpeed has dropped it too", BOOL(0)),
     REFUSED(ZERO "zenflow", "there are no selective, delayed updates", ANY),
-    PLANNED(OFFLOAD_OPTIMIZER "device", "Where the optimizer's state lives, at stages 1-3", CHOICE(0, TIERS), INTO(offload_optimizer.tier)),
-    TUNES(OFFLOAD_OPTIMIZER "nvme_path", "A folder on the drive", TEXT(NULL)),
-    TUNES(OFFLOAD_OPTIMIZER "pin_memory", "Locks the host's pages", BOOL(1)),
-    TUNES(OFFLOAD_OPTIMIZER "buffer_count", "Most buffers for swapping", COUNT(4)),
-    TUNES(OFFLOAD_OPTIMIZER "ratio", "The share that is offloaded", NUMBER(1, 0, 1), INTO(offload_optimizer.ratio)),
-    TUNES(OFFLOAD_OPTIMIZER "fast_init", "Skips writing the first, empty state", BOOL(0)),
-    TUNES(OFFLOAD_OPTIMIZER "pipeline_read", "Reads while updating", BOOL(0)),
-    TUNES(OFFLOAD_OPTIMIZER "pipeline_write", "Writes while updating", BOOL(0)),
+    USED(OFFLOAD_OPTIMIZER "device", "Where the optimizer's state lives, at stages 1-3", CHOICE(0, TIERS), INTO(offload_optimizer.tier)),
+    USED(OFFLOAD_OPTIMIZER "nvme_path", "One on each drive", FOLDERS, INTO(offload_optimizer.folders)),
+    USED(OFFLOAD_OPTIMIZER "pin_memory", "Locks the host's pages", BOOL(1), INTO(offload_optimizer.pinned)),
+    USED(OFFLOAD_OPTIMIZER "buffer_count", "Most buffers for swapping", COUNT(4), INTO(offload_optimizer.buffer_count)),
+    USED(OFFLOAD_OPTIMIZER "ratio", "The share that is offloaded", NUMBER(1, 0, 1), INTO(offload_optimizer.ratio)),
+    USED(OFFLOAD_OPTIMIZER "fast_init", "Skips writing the first, empty state", BOOL(0), INTO(offload_optimizer.fast_init)),
+    IDLE(OFFLOAD_OPTIMIZER "pipeline_read", always_overlapped, BOOL(0)),
+    IDLE(OFFLOAD_OPTIMIZER "pipeline_write", always_overlapped, BOOL(0)),
     IDLE(OFFLOAD_OPTIMIZER "super_offload", "it picks one of DeepSpeed's implementations", ANY),
     IDLE(OFFLOAD_OPTIMIZER "cpuadam_cores_perc", "a rank's kernels use its share of the cores", ANY),
-    PLANNED(OFFLOAD_PARAM "device", "Where parameter shards live, at stage 3", CHOICE(0, TIERS), INTO(offload_param.tier)),
-    TUNES(OFFLOAD_PARAM "nvme_path", "A folder on the drive", TEXT(NULL)),
-    TUNES(OFFLOAD_PARAM "pin_memory", "Locks the host's pages", BOOL(1)),
-    TUNES(OFFLOAD_PARAM "buffer_count", "Most buffers for swapping", COUNT(5)),
-    TUNES(OFFLOAD_PARAM "buffer_size", "Most elements in one", SIZE(1e8)),
-    TUNES(OFFLOAD_PARAM "max_in_cpu", "Most elements that stay in host memory under `nvme`", SIZE(1e9)),
+    USED(OFFLOAD_PARAM "device", "Where parameter shards live, at stage 3", CHOICE(0, TIERS), INTO(offload_param.tier)),
+    USED(OFFLOAD_PARAM "nvme_path", "One on each drive", FOLDERS, INTO(offload_param.folders)),
+    USED(OFFLOAD_PARAM "pin_memory", "Locks the host's pages", BOOL(1), INTO(offload_param.pinned)),
+    USED(OFFLOAD_PARAM "buffer_count", "Most buffers for swapping", COUNT(5), INTO(offload_param.buffer_count)),
+    USED(OFFLOAD_PARAM "buffer_size", "Most elements in one", SIZE(1e8), INTO(offload_param.buffer_limit)),
+    USED(OFFLOAD_PARAM "max_in_cpu", "Most elements that stay in host memory under `nvme`", SIZE(1e9), INTO(offload_param.kept_limit)),
 
-    TUNES("aio.block_size", "Bytes in a request", COUNT(1048576)),
-    TUNES("aio.queue_depth", "Requests in flight", COUNT(8)),
-    TUNES("aio.intra_op_parallelism", "Queues side by side", COUNT(1)),
-    TUNES("aio.single_submit", "Submits requests one by one", BOOL(0)),
-    TUNES("aio.overlap_events", "Submits without awaiting earlier requests", BOOL(1)),
+    USED("aio.block_size", "Most bytes in a request; 4096 at least", COUNT(1048576), INTO(io.request_bytes)),
+    USED("aio.queue_depth", "Requests in flight; DeepSpeed's default is 8", COUNT(32), INTO(io.depth)),
+    USED("aio.intra_op_parallelism", "Multiplies that depth, up to 1024", COUNT(1), INTO(io.queues)),
+    USED("aio.single_submit", "Submits requests one by one", BOOL(0), INTO(io.single_submit)),
+    USED("aio.overlap_events", "Submits without awaiting earlier requests", BOOL(1), INTO(io.overlaps)),
     IDLE("aio.use_gds", "data on a drive passes through host memory", BOOL(0)),
     IGNORED("aio.thread_count", "DeepSpeed no longer reads it; its successor is aio.intra_op_parallelism"),
 
@@ -272,7 +274,7 @@ const zc_key zc_keys[] = {
     USED("zerocast.transport", "An engine refuses to start on any other; CPUs use `shm`, and GPUs `nccl`", CHOICE(0, "auto|shm|nccl|mpi")),
     USED("zerocast.timeout_s", "Silence after which a rank counts as lost; if absent the world's, 10", NUMBER(NONE, 0.01, 1e9), INTO(timeout_s)),
     USED("zerocast.op_timeout_s", "Limit on any one wait; if absent the world's, 600", NUMBER(NONE, 0.01, 1e9), INTO(op_timeout_s)),
-    USED("zerocast.memory_limit", "Bytes, or a size such as `\"2GiB\"`, that an engine may take on a rank; 0 is no limit", SIZE(0), INTO(memory_limit)),
+    USED("zerocast.memory_limit", "Bytes, or a size such as `\"2GiB\"`, that an engine may take on a rank's device; 0 is what it has free", SIZE(0), INTO(memory_limit)),
     USED("zerocast.shortcuts", "Lets the ranks of a node share one copy of the weights, so that nothing is gathered", BOOL(1), INTO(shortcuts)),
     USED("zerocast.bucket_buffers", "Buckets that may be filling or on their way at once", INT(4, 1, 1024), INTO(bucket_buffers)),
     USED("zerocast.max_skipped_steps", "Skips in a row, that no smaller loss scale can cure, which end the run", COUNT(20), INTO(scaler.max_skipped)),

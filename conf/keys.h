@@ -11,7 +11,8 @@ typedef enum zc_key_type {
     ZC_KEY_NUMBERS, /* a list, or one number */
     ZC_KEY_CHOICE,
     ZC_KEY_TEXT,
-    ZC_KEY_ANY /* a section or value that is not looked into, except for its switch */
+    ZC_KEY_FOLDERS, /* a list, or one text */
+    ZC_KEY_ANY      /* a section or value that is not looked into, except for its switch */
 } zc_key_type;
 
 typedef enum zc_fate {

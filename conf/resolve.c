@@ -5,6 +5,15 @@
 
 #include "conf/draft.h"
 
+static void store_folders(const zc_value *value, zc_folders *folders) {
+    bool listed = value && value->kind == ZC_VALUE_LIST;
+    char *end = folders->names;
+    for (const zc_value *item = listed ? value->first : value; item && *item->text; item = listed ? item->next : NULL) {
+        end = stpcpy(end, item->text) + 1;
+        folders->count++;
+    }
+}
+
 static void store(const zc_key *key, const zc_entry *entry, zc_settings *settings) {
     void *field = (char *)settings + key->field - 1;
     if (key->type == ZC_KEY_BOOL)
@@ -15,6 +24,8 @@ static void store(const zc_key *key, const zc_entry *entry, zc_settings *setting
         *(double *)field = entry->number;
     else if (key->type == ZC_KEY_NUMBERS)
         *(zc_list *)field = entry->list;
+    else if (key->type == ZC_KEY_FOLDERS)
+        store_folders(entry->folders, field);
     else
         *(unsigned *)field = (unsigned)entry->number;
 }

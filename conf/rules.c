@@ -127,8 +127,8 @@ static void fit_group(zc_resolved *draft, const char *path, int64_t replicas) {
 
 static void settle_offload(zc_resolved *draft, const char *device, const char *folder, int stage) {
     ignore_below(draft, device, stage);
-    const char *path = zc_draft_entry(draft, folder)->text;
-    if (zc_draft_number(draft, device) == ZC_TIER_DISK && (!path || !*path))
+    const zc_value *folders = zc_draft_entry(draft, folder)->folders;
+    if (zc_draft_number(draft, device) == ZC_TIER_DISK && (!folders || (folders->text && !*folders->text)))
         zc_draft_error(draft, zc_draft_entry(draft, device), "%s is nvme, so %s must name a folder", device, folder);
 }
 

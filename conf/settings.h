@@ -82,10 +82,27 @@ typedef struct zc_scaler_settings {
 
 typedef enum zc_tier { ZC_TIER_DEVICE, ZC_TIER_HOST, ZC_TIER_DISK, ZC_TIER_COUNT } zc_tier;
 
+enum { ZC_MAX_FOLDERS = 16, ZC_FOLDERS_BYTES = 4096 };
+
+typedef struct zc_folders {
+    int count;
+    char names[ZC_FOLDERS_BYTES]; /* one after another, each with its NUL */
+} zc_folders;
+
 typedef struct zc_offload_settings {
     zc_tier tier;
-    double ratio;
+    zc_folders folders;
+    bool pinned;
+    int64_t buffer_count, buffer_limit;
+    double ratio; /* these two are the optimizer's */
+    bool fast_init;
+    int64_t kept_limit; /* and this the parameters' */
 } zc_offload_settings;
+
+typedef struct zc_io_settings {
+    int64_t request_bytes, depth, queues;
+    bool single_submit, overlaps;
+} zc_io_settings;
 
 typedef enum zc_unit_rule { ZC_UNITS_HOST, ZC_UNITS_NONE, ZC_UNITS_SIZE, ZC_UNITS_BLOCK, ZC_UNITS_CUSTOM } zc_unit_rule;
 
@@ -113,6 +130,7 @@ typedef struct zc_settings {
     bool reshard_after_forward;
 
     zc_offload_settings offload_optimizer, offload_param;
+    zc_io_settings io;
     int64_t pipe_stages;
 
     bool reproducible, shortcuts;

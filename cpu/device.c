@@ -81,6 +81,10 @@ static void convert(zc_device *device, zc_stream *stream, void *out, zc_dtype ou
         submit(device, stream, (work){.task = convert_part, .elements = count, .copy = {out, in, out_dtype, in_dtype}});
 }
 
+static void copy(zc_device *device, zc_stream *stream, void *out, const void *in, size_t bytes) {
+    convert(device, stream, out, ZC_U8, in, ZC_U8, bytes);
+}
+
 static void sum_part(void *context, size_t part, size_t parts) {
     const work *job = context;
     zc_exact_sum squares = {{0}};
@@ -143,6 +147,9 @@ static void update_range(const work *job, const zc_update_span *span, size_t beg
 
 static void update_part(void *context, size_t part, size_t parts) {
     const work *job = context;
+    /* What was read from a disk may have been found damaged. */
+    if (zc_fault_raised(job->cpu->interface.fault))
+        return;
     size_t begin = cut(job, part, parts), end = cut(job, part + 1, parts), at = 0;
     for (const zc_update_span *span = job->update.spans; at < end; at += span->count, span++)
         if (at + span->count > begin)
@@ -190,6 +197,15 @@ static bool reaches(zc_device *device, const void *memory) {
     return memory != NULL;
 }
 
+static zc_status pin(zc_device *device, void *memory, size_t bytes) {
+    (void)device, (void)memory, (void)bytes;
+    return ZC_OK;
+}
+
+static void unpin(zc_device *device, void *memory) {
+    (void)device, (void)memory;
+}
+
 static void destroy(zc_device *device) {
     zc_team_destroy(&((cpu_device *)device)->team);
     free(device);
@@ -206,6 +222,9 @@ zc_status zc_cpu_device_new(const zc_kernels *kernels, int threads, zc_fault *fa
                                       .release = release,
                                       .available = available,
                                       .reaches = reaches,
+                                      .pin = pin,
+                                      .unpin = unpin,
+                                      .copy = copy,
                                       .zero = zero,
                                       .convert = convert,
                                       .sum = sum,

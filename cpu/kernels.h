@@ -10,6 +10,8 @@ typedef struct zc_kernels {
     void (*sum)(const zc_sum_job *job, size_t begin, size_t end, zc_exact_sum *squares);
     void (*update)(const zc_update_job *job, const zc_update_span *span, size_t begin, size_t end,
                    zc_exact_sum squares[2]);
+    /* XXH3, of 64 bits. */
+    uint64_t (*checksum)(const void *data, size_t bytes, uint64_t seed);
 } zc_kernels;
 
 extern const zc_kernels zc_kernels_plain, zc_kernels_avx2, zc_kernels_avx512, zc_kernels_neon;

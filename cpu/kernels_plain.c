@@ -1,4 +1,7 @@
 /* The plain twin of the vector kernels: one element at a time. Also the choice among the tables. */
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
 #include "cpu/kernels.h"
 
 #if defined(__x86_64__)
@@ -49,7 +52,7 @@ static void update(const zc_update_job *job, const zc_update_span *span, size_t 
     }
 }
 
-const zc_kernels zc_kernels_plain = {"plain", convert, sum, update};
+const zc_kernels zc_kernels_plain = {"plain", convert, sum, update, XXH3_64bits_withSeed};
 
 size_t zc_kernels_usable(const zc_kernels *tables[ZC_MAX_KERNEL_TABLES]) {
     size_t count = 0;

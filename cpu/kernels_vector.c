@@ -1,5 +1,8 @@
 /* The fused kernels, compiled once for each instruction set. Each makes one pass over memory; what lies
  * between loading a block and storing it stays in registers or the first cache. */
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
 #include "cpu/kernels.h"
 #include "cpu/vector.h"
 
@@ -127,8 +130,9 @@ static void update(const zc_update_job *job, const zc_update_span *span, size_t 
         }
         update_block(job->kind, &rule, master, grad, m, v);
         if (span->weights)
-            FOR_DTYPE(job->weight_dtype, convert_to, (uint16_t *)span->weights + at, master, ZC_F32, ZC_BLOCK);
+            FOR_DTYPE(job->weight_dtype, convert_to, zc_element(span->weights, job->weight_dtype, at), master, ZC_F32,
+                      ZC_BLOCK);
     }
 }
 
-const zc_kernels VECTOR_TABLE = {VECTOR_NAME, convert, sum, update};
+const zc_kernels VECTOR_TABLE = {VECTOR_NAME, convert, sum, update, XXH3_64bits_withSeed};

@@ -52,6 +52,10 @@ static void finish(zc_stream *stream) {
     (void)stream;
 }
 
+static void finish_up_to(zc_stream *stream, zc_mark point) {
+    (void)stream, (void)point;
+}
+
 void zc_cpu_bind_streams(zc_device *device) {
     device->stream_new = stream_new;
     device->stream_destroy = stream_destroy;
@@ -59,4 +63,5 @@ void zc_cpu_bind_streams(zc_device *device) {
     device->mark = mark;
     device->wait = wait_for;
     device->finish = finish;
+    device->finish_up_to = finish_up_to;
 }

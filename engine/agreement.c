@@ -29,6 +29,15 @@ zc_status zc_agree_on_status(zc_world *world, zc_status mine) {
     return ZC_FAIL((zc_status)(first & 0xff), "on rank %d: %s", culprit, sentence);
 }
 
+zc_status zc_agree_on_room(zc_world *world, zc_device *device, uint64_t *room) {
+    uint64_t sharers = device->host_stream ? 1 : (uint64_t)world->place.local_size;
+    *room = zc_max(1, zc_min(device->available(device) / sharers, INT64_MAX));
+    return zc_meet_for(
+        world, ZC_TASK_NEW_ENGINE,
+        (zc_collective){
+            .kind = ZC_ALL_REDUCE, .send = room, .receive = room, .count = 1, .dtype = ZC_I64, .op = ZC_MIN});
+}
+
 static zc_status compare_configs(int rank, const char *mine, const char *first) {
     size_t line = 0, at = 0;
     for (; mine[at] && mine[at] == first[at]; at++)

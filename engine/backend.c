@@ -38,8 +38,12 @@ zc_status zc_backend_open_device(zc_world *world) {
             zc_log("note: %s, so the job runs on the CPU", zc_last_error());
         on_gpu = false;
     }
-    ZC_TRY(on_gpu ? zc_cuda_device_new(index, place->rank, &world->fault, &world->device)
-                  : zc_cpu_device_new(zc_kernels_best(), place->threads, &world->fault, &world->device));
+    ZC_TRY(zc_cpu_device_new(zc_kernels_best(), place->threads, &world->fault, &world->cpu));
+    if (on_gpu)
+        ZC_TRY(zc_cuda_device_new(index, place->rank, &world->fault, &world->device));
+    else
+        world->device = world->cpu;
+    world->open_disk = zc_disk_open;
     return world->device->stream_new(world->device, &world->stream);
 }
 

@@ -50,7 +50,9 @@ bool zc_read_replies(zc_world *world) {
         else if (reply.type == ZC_MSG_CREDIT)
             zc_engine_take_credit(world->engines[reply.arg[0]], (int)reply.arg[1], zc_arg_pointer(reply.arg[2]),
                                   reply.arg[3]);
-        else
+        else if (reply.type == ZC_MSG_SHORTAGE)
+            zc_engine_take_shortage(world->engines[reply.arg[0]], (int)reply.arg[1]);
+        else if (reply.type == ZC_MSG_DONE)
             take_done(world, reply.arg[0]);
         world->waited = 0;
     }

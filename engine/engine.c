@@ -6,6 +6,7 @@
 #include "base/numbers.h"
 #include "conf/config.h"
 #include "plan/memory.h"
+#include "storage/mover.h"
 
 static zc_status resolve_config(zc_engine *engine, const zc_config *config) {
     const zc_model *model = engine->model;
@@ -20,6 +21,10 @@ static zc_status resolve_config(zc_engine *engine, const zc_config *config) {
     zc_resolved_append_json(resolved, 0, &engine->config);
     if (engine->world->place.rank == 0)
         zc_resolved_log(resolved);
+    if (engine->world->place.rank == 0 && engine->world->device == engine->world->cpu &&
+        (engine->settings.offload_optimizer.tier == ZC_TIER_HOST ||
+         engine->settings.offload_param.tier == ZC_TIER_HOST))
+        zc_log("note: these ranks compute in host memory, so offload to cpu moves nothing");
     zc_status status = zc_resolved_check_runnable(resolved);
     const zc_key *key = zc_key_find("zerocast.transport");
     zc_label transport = zc_key_choice_name(key, (int)resolved->entries[key - zc_keys].number);
@@ -43,7 +48,8 @@ static zc_status make_ledger(zc_engine *engine) {
 }
 
 /* All that a rank can do alone. */
-static zc_status prepare(zc_engine *engine, const zc_config *config, const zc_model *model) {
+static zc_status prepare(zc_engine *engine, const zc_config *config, const zc_model *model, zc_site site,
+                         uint64_t host_room) {
     zc_world *world = engine->world;
     int slot = 0;
     while (slot < ZC_MAX_ENGINES && world->engines[slot])
@@ -52,18 +58,20 @@ static zc_status prepare(zc_engine *engine, const zc_config *config, const zc_mo
         return ZC_FAIL(ZC_ERR_USAGE, "a world has at most %d engines at a time", ZC_MAX_ENGINES);
     ZC_TRY(zc_model_copy(model, &engine->model));
     ZC_TRY(resolve_config(engine, config));
-    ZC_TRY(zc_plan_new(&engine->settings, engine->model, world->comm->size, world->comm->one_memory, &engine->plan));
+    ZC_TRY(zc_plan_new(&engine->settings, engine->model, site, &engine->plan));
     engine->rig = (zc_rig){.engine = slot,
                            .plan = engine->plan,
                            .device = world->device,
+                           .cpu = world->cpu,
                            .stream = world->stream,
                            .comm = world->comm,
                            .fault = &world->fault};
     zc_text_printf(&engine->backend, "%s/%s", world->device->name, world->comm->name);
-    ZC_TRY(zc_arenas_check_fit(engine));
+    ZC_TRY(zc_arenas_check_fit(engine, site, host_room));
     ZC_TRY(make_ledger(engine));
     ZC_TRY(zc_holds_new(engine));
     ZC_TRY(zc_intake_new(engine));
+    ZC_TRY(zc_swapper_new(&engine->rig, &engine->actors[ZC_SWAPPER]));
     ZC_TRY(zc_param_owner_new(&engine->rig, &engine->actors[ZC_PARAM_OWNER]));
     ZC_TRY(zc_grad_bucketer_new(&engine->rig, &engine->actors[ZC_GRAD_BUCKETER]));
     return zc_optimizer_new(&engine->rig, &engine->actors[ZC_OPTIMIZER]);
@@ -86,13 +94,19 @@ static void adopt_timeouts(zc_world *world, const zc_settings *settings) {
 
 static zc_status build(zc_engine *engine, const zc_config *config, const zc_model *model) {
     zc_world *world = engine->world;
-    ZC_TRY(zc_agree_on_status(world, prepare(engine, config, model)));
+    zc_site site = {world->comm->size, world->comm->one_memory, world->device != world->cpu};
+    uint64_t host_room = 0;
+    ZC_TRY(zc_agree_on_room(world, world->device, &site.room));
+    if (site.on_gpu)
+        ZC_TRY(zc_agree_on_room(world, world->cpu, &host_room));
+    ZC_TRY(zc_agree_on_status(world, prepare(engine, config, model, site, host_room)));
     ZC_TRY(zc_agree_on_plan(engine));
     ZC_TRY(zc_agree_on_status(world, zc_arenas_reserve(engine)));
-    ZC_TRY(zc_agree_on_status(world, zc_arenas_initialize(engine)));
+
     world->engines[engine->rig.engine] = engine;
     engine->attached = true;
     ZC_TRY(seat_actors(engine, true));
+    ZC_TRY(zc_agree_on_status(world, zc_fill_initial_values(engine)));
     ZC_TRY(zc_ask(world, ZC_MESSAGE(START, zc_engine_address(engine, ZC_OPTIMIZER), zc_pointer_arg(&engine->ledger))));
     adopt_timeouts(world, &engine->settings);
     return ZC_OK;
@@ -101,6 +115,7 @@ static zc_status build(zc_engine *engine, const zc_config *config, const zc_mode
 static zc_status retire_actors(zc_engine *engine) {
     zc_world *world = engine->world;
     ZC_TRY(zc_meet(world, ZC_TASK_DESTROY_ENGINE, (uint64_t)engine->rig.engine, (zc_errand){0}));
+    ZC_TRY(zc_ask(world, ZC_MESSAGE(DRAIN, zc_engine_address(engine, ZC_SWAPPER), false)));
     ZC_TRY(seat_actors(engine, false));
     return zc_ask(world, ZC_MESSAGE(DONE, ZC_TO_LOOP, 0));
 }
@@ -115,9 +130,13 @@ zc_status zc_engine_end(zc_engine *engine) {
     for (int role = 0; role < ZC_ROLE_COUNT; role++)
         if (engine->actors[role])
             engine->actors[role]->destroy(engine->actors[role]);
+    zc_mover_destroy(engine->rig.mover);
+    engine->parked = 0;
+    zc_parking_tidy(engine);
     zc_intake_free(engine);
     zc_holds_free(engine);
     zc_arenas_release(engine);
+    zc_stream_drain(world->stream);
     free(engine->ledger.order);
     free(engine->ledger.groups);
     zc_plan_destroy(&engine->plan);
@@ -191,6 +210,9 @@ zc_status zc_engine_memory(const zc_engine *engine, zc_memory *memory) {
                       .gradients = footprint.by_kind[ZC_KIND_GRADIENTS],
                       .optimizer = footprint.by_kind[ZC_KIND_OPTIMIZER],
                       .buffers = footprint.by_kind[ZC_KIND_BUFFERS],
-                      .saved = footprint.saved};
+                      .saved = footprint.saved,
+                      .on_host = footprint.by_tier[ZC_TIER_HOST],
+                      .on_disk = footprint.by_tier[ZC_TIER_DISK]};
+    zc_parking_count(engine, &ours);
     return zc_struct_write(memory, &ours, sizeof ours, "zc_memory");
 }

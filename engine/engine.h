@@ -2,6 +2,7 @@
 #pragma once
 
 #include "actors/rig.h"
+#include "actors/swapper/parking.h"
 #include "base/text.h"
 #include "engine/world.h"
 
@@ -20,6 +21,9 @@ struct zc_engine {
     zc_ledger ledger;
     zc_holds *holds;
     zc_intake *intake;
+    unsigned parked; /* kinds of state */
+
+    zc_parcel parcels[ZC_ARENA_COUNT];
     int64_t micro_batches;          /* ended in this window */
     bool boundary_is_set, boundary; /* by the host, in place of counting */
 };
@@ -39,14 +43,32 @@ zc_status zc_engine_check_trains(const zc_engine *engine);
 
 /* agreement.c. Collective: one rank's failure becomes an error on all, and leaves the world usable. */
 zc_status zc_agree_on_status(zc_world *world, zc_status mine);
+/* The least memory that any rank can have of a device. */
+zc_status zc_agree_on_room(zc_world *world, zc_device *device, uint64_t *room);
 zc_status zc_agree_on_plan(const zc_engine *engine);
 
 /* arenas.c */
-zc_status zc_arenas_check_fit(const zc_engine *engine);
+zc_status zc_arenas_check_fit(const zc_engine *engine, zc_site site, uint64_t host_room);
 /* Collective; only this rank's own shortage may differ between ranks. */
 zc_status zc_arenas_reserve(zc_engine *engine);
-zc_status zc_arenas_initialize(const zc_engine *engine);
 void zc_arenas_release(zc_engine *engine);
+
+/* disks.c. The engine's one disk is opened when first needed. */
+zc_status zc_disks_start(zc_engine *engine);
+zc_status zc_disks_open_volume(zc_engine *engine, const zc_folders *folders, uint64_t bytes, size_t pieces,
+                               zc_volume *volume);
+
+/* filling.c: values for this rank's shards, a piece at a time. `values` is zero at first. */
+typedef zc_status (*zc_source)(void *context, int tensor, zc_part part, size_t first, size_t count, float *values);
+zc_status zc_fill_bucket(zc_engine *engine, int bucket, zc_part part, zc_source source, void *context);
+zc_status zc_fill_initial_values(zc_engine *engine);
+
+/* parking.c: state that the host has offloaded for a while. */
+zc_status zc_parking_check_present(const zc_engine *engine, unsigned kinds);
+zc_status zc_parking_restore_pool(zc_engine *engine);
+/* Frees the copies of state that is back. The stream must have finished with them. */
+void zc_parking_tidy(zc_engine *engine);
+void zc_parking_count(const zc_engine *engine, zc_memory *memory);
 
 /* holds.c: the units that the host has acquired. */
 zc_status zc_holds_new(zc_engine *engine);

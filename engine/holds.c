@@ -9,6 +9,7 @@ typedef struct gathered_unit {
     void *granted;
     zc_mark gathered;
     int holds;
+    bool lacks_room;
 } gathered_unit;
 
 struct zc_holds {
@@ -40,6 +41,10 @@ void zc_engine_take_grant(zc_engine *engine, int unit, void *memory, zc_mark gat
     engine->holds->units[unit].granted = memory;
 }
 
+void zc_engine_take_shortage(zc_engine *engine, int unit) {
+    engine->holds->units[unit].lacks_room = true;
+}
+
 static zc_status give_back(zc_engine *engine, int unit) {
     engine->holds->units[unit].granted = NULL;
     ZC_TRY(zc_follow_host(engine->world));
@@ -66,6 +71,26 @@ static zc_status check_unit(const zc_engine *engine, int unit) {
     return ZC_OK;
 }
 
+static zc_status ask_for(zc_engine *engine, int unit, const void *memory) {
+    gathered_unit *state = &engine->holds->units[unit];
+    state->lacks_room = false;
+    ZC_TRY(zc_tell(engine->world, ZC_MESSAGE(ACQUIRE, zc_engine_address(engine, ZC_PARAM_OWNER), (uint64_t)unit,
+                                             zc_pointer_arg(memory))));
+    while (!state->granted && !state->lacks_room)
+        ZC_TRY(zc_await_reply(engine->world));
+    return ZC_OK;
+}
+
+/* The param-owner releases this memory. */
+static zc_status ask_beyond_the_pool(zc_engine *engine, int unit) {
+    size_t bytes = engine->plan->units[unit].gathered * zc_dtype_size(engine->settings.dtype);
+    void *memory;
+    if (engine->rig.device->reserve(engine->rig.device, bytes, &memory) != ZC_OK)
+        return ZC_FAIL(ZC_ERR_MEMORY, "rank %d has no %s for one more unit; hold fewer at a time",
+                       engine->world->place.rank, zc_bytes_label(bytes).text);
+    return ask_for(engine, unit, memory);
+}
+
 static zc_status fetch(zc_engine *engine, int unit) {
     zc_holds *holds = engine->holds;
     if (holds->lingering == unit) {
@@ -73,15 +98,17 @@ static zc_status fetch(zc_engine *engine, int unit) {
         return ZC_OK;
     }
     ZC_TRY(end_lingering(engine));
-    ZC_TRY(zc_tell(engine->world, ZC_MESSAGE(ACQUIRE, zc_engine_address(engine, ZC_PARAM_OWNER), (uint64_t)unit)));
-    while (!holds->units[unit].granted)
-        ZC_TRY(zc_await_reply(engine->world));
+    ZC_TRY(zc_parking_restore_pool(engine));
+    ZC_TRY(ask_for(engine, unit, NULL));
+    if (holds->units[unit].lacks_room)
+        ZC_TRY(ask_beyond_the_pool(engine, unit));
     zc_host_follows(engine->world, holds->units[unit].gathered);
     return ZC_OK;
 }
 
 static zc_status acquire(zc_engine *engine, int host_unit) {
     ZC_TRY(check_unit(engine, host_unit));
+    ZC_TRY(zc_parking_check_present(engine, ZC_MODEL_WEIGHTS));
     zc_holds *holds = engine->holds;
     int unit = engine->plan->unit_of[host_unit];
     if (engine->plan->units[unit].gathered && holds->units[unit].holds == 0)
@@ -130,7 +157,8 @@ zc_status zc_weights(zc_engine *engine, int tensor, const void **weights) {
                        engine->model->unit_names[spec->unit], spec->name);
     const zc_bucket *bucket = zc_rig_bucket_of(&engine->rig, tensor);
     void *base = bucket->resident ? engine->rig.arenas[ZC_ARENA_RESIDENT] : engine->holds->units[bucket->unit].granted;
-    size_t at = bucket->resident ? bucket->weights_at : bucket->gathered_at;
+    size_t at = bucket->resident ? bucket->homes[ZC_PART_WEIGHTS].at / zc_dtype_size(engine->settings.dtype)
+                                 : bucket->gathered_at;
     *weights = zc_element(base, engine->settings.dtype, at + engine->plan->places[tensor].at);
     return ZC_OK;
 }

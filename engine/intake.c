@@ -132,6 +132,7 @@ static zc_status send_oldest(zc_engine *engine) {
 static zc_status check_gradient(const zc_engine *engine, int tensor) {
     ZC_TRY(zc_engine_check_tensor(engine, tensor));
     ZC_TRY(zc_engine_check_trains(engine));
+    ZC_TRY(zc_parking_check_present(engine, ZC_GRADIENTS | ZC_GRADIENT_BUFFERS));
     const zc_tensor_spec *spec = &engine->model->tensors[tensor].spec;
     const tensor_intake *state = &engine->intake->tensors[tensor];
     if (spec->frozen)

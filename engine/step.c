@@ -46,6 +46,7 @@ static zc_status update(zc_engine *engine) {
     ZC_TRY(zc_follow_host(engine->world));
     ZC_TRY(settle(engine, ZC_TASK_STEP, signature));
     zc_host_follows(engine->world, engine->world->done_mark);
+    zc_parking_tidy(engine);
     zc_intake_adopt_order(engine);
     zc_intake_start_window(engine);
     if (engine->world->place.rank == 0)
@@ -56,6 +57,7 @@ static zc_status update(zc_engine *engine) {
 static zc_status step(zc_engine *engine, zc_step_report *report) {
     zc_step_report ours = {0};
     ZC_TRY(zc_engine_check_trains(engine));
+    ZC_TRY(zc_parking_check_present(engine, ZC_ALL_STATES));
     /* A bad struct must fail the call before it has an effect. */
     if (report)
         ZC_TRY(zc_struct_write(report, &ours, sizeof ours, "zc_step_report"));

@@ -85,6 +85,9 @@ static zc_status serve_gradient(zc_engine *engine, zc_access access, float *room
 
 static zc_status serve(zc_engine *engine, zc_access access, size_t count) {
     ZC_TRY(check_access(engine, &access, count));
+    bool reads_weights = access.part == ZC_WEIGHTS && !access.writes;
+    ZC_TRY(zc_parking_check_present(engine, reads_weights ? ZC_MODEL_WEIGHTS : ZC_ALL_STATES));
+    access.without_masters = engine->parked & ZC_MASTER_WEIGHTS;
     access.tensor = engine->model->tensors[access.tensor].original;
     if (access.part == ZC_GRADIENT) {
         float *room = calloc(count + 1, sizeof *room);

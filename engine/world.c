@@ -84,8 +84,10 @@ static void dismantle(zc_world *world) {
     if (world->supervisor)
         world->supervisor->destroy(world->supervisor);
 
-    if (world->device)
+    if (world->device && world->device != world->cpu)
         world->device->destroy(world->device);
+    if (world->cpu)
+        world->cpu->destroy(world->cpu);
     zc_network_close(&world->network);
     zc_fault_close(&world->fault);
     if (world->launcher >= 0)

@@ -3,12 +3,15 @@
 
 #include "actors/loop.h"
 #include "actors/sequencer.h"
+#include "storage/disk.h"
 
 struct zc_world {
     zc_world_options place;
     zc_fault fault;
     zc_network network;
-    zc_device *device;
+    zc_device *device, *cpu; /* the same, on a CPU rank */
+    zc_disk_opener open_disk;
+    bool noted_threads, noted_buffering; /* the two fallbacks of disks */
     zc_stream *stream;
     zc_comm *comm;
     zc_actor *sequencer, *supervisor;
@@ -75,6 +78,7 @@ zc_status zc_meet_for(zc_world *world, zc_task task, zc_collective collective);
 
 /* Engines receive these replies. */
 void zc_engine_take_grant(zc_engine *engine, int unit, void *memory, zc_mark gathered);
+void zc_engine_take_shortage(zc_engine *engine, int unit);
 void zc_engine_take_credit(zc_engine *engine, int bucket, void *memory, zc_mark read);
 /* zc_engine_destroy, within a call. */
 zc_status zc_engine_end(zc_engine *engine);

@@ -45,11 +45,31 @@ static void reserve_now(void *payload) {
     zc_cuda_finish_now(task->stream);
 }
 
-static void release_now(void *payload) {
-    memory_task *task = payload;
+typedef struct farewell {
+    zc_cuda_stream *stream;
+    void *memory;
+    cudaError_t (*call)(void *memory);
+} farewell;
+
+static void let_go_now(void *payload) {
+    const farewell *task = payload;
     zc_cuda_finish_now(task->stream);
     cudaDeviceSynchronize(); /* the host's kernels may still be reading it */
-    cudaFree(*task->memory);
+    task->call(task->memory);
+}
+
+static void let_go(zc_device *device, void *memory, cudaError_t (*call)(void *memory)) {
+    zc_cuda_stream *lead = ((zc_cuda_device *)device)->lead;
+    if (memory)
+        zc_cuda_submit(&lead->base, let_go_now, &(farewell){lead, memory, call}, sizeof(farewell));
+}
+
+static void pin_now(void *payload) {
+    memory_task *task = payload;
+    zc_cuda_finish_now(task->stream);
+    *task->error = cudaHostRegister(*task->memory, *task->bytes, cudaHostRegisterDefault);
+    if (*task->error != cudaSuccess)
+        cudaGetLastError();
 }
 
 static void measure_now(void *payload) {
@@ -84,8 +104,20 @@ static zc_status reserve(zc_device *device, size_t bytes, void **memory) {
 }
 
 static void release(zc_device *device, void *memory, size_t bytes) {
-    if (memory)
-        on_lead_stream(device, release_now, &memory, &bytes);
+    (void)bytes;
+    let_go(device, memory, cudaFree);
+}
+
+static zc_status pin(zc_device *device, void *memory, size_t bytes) {
+    cudaError_t error = on_lead_stream(device, pin_now, &memory, &bytes);
+    if (error != cudaSuccess)
+        return ZC_FAIL(ZC_ERR_MEMORY, "the system refused to pin %s of memory for GPU %d (%s); set pin_memory to false",
+                       zc_bytes_label(bytes).text, device->index, cudaGetErrorString(error));
+    return ZC_OK;
+}
+
+static void unpin(zc_device *device, void *memory) {
+    let_go(device, memory, cudaHostUnregister);
 }
 
 static bool reaches(zc_device *device, const void *memory) {
@@ -117,7 +149,8 @@ zc_status zc_cuda_device_new(int index, int rank, zc_fault *fault, zc_device **d
     zc_cuda_device *gpu = calloc(1, sizeof *gpu);
     if (!gpu)
         return ZC_NO_MEMORY();
-    gpu->interface = (zc_device){"cuda", index, fault, &gpu->host.base, destroy, reserve, release, available, reaches};
+    gpu->interface =
+        (zc_device){"cuda", index, fault, &gpu->host.base, destroy, reserve, release, available, reaches, pin, unpin};
     zc_cuda_bind_streams(&gpu->interface);
     zc_cuda_bind_kernels(&gpu->interface);
     gpu->rank = rank;

@@ -225,11 +225,12 @@ static __global__ void __launch_bounds__(WARP) collect_kernel(Collect job) {
 }
 
 /* Neighbouring tensors of one rule are one run of memory, in every array alike. */
-static bool continues(const Span &last, const zc_update_span &next) {
+static bool continues(const Span &last, const zc_update_span &next, zc_dtype weight_dtype) {
     return !last.squares && last.master + last.count == next.master &&
            !memcmp(&last.rule, &next.rule, sizeof next.rule) &&
            (!last.state[0] || last.state[0] + last.count == next.state[0]) &&
-           (!last.weights || (uint16_t *)last.weights + last.count == next.weights);
+           (!last.state[1] || last.state[1] + last.count == next.state[1]) &&
+           (last.weights ? zc_element(last.weights, weight_dtype, last.count) : nullptr) == next.weights;
 }
 
 cudaError_t zc_cuda_load_kernels(void) {
@@ -279,7 +280,7 @@ cudaError_t zc_cuda_update(zc_cuda_lane lane, const zc_update_job *job) {
                     next->grad,    next->weights,
                     next->squares, next->count,
                     next->rule,    blocks};
-            for (next++; next < end && continues(span, *next) &&
+            for (next++; next < end && continues(span, *next, job->weight_dtype) &&
                          zc_element(span.grad, job->grad_dtype, span.count) == next->grad;
                  next++)
                 span.count += next->count;

@@ -45,10 +45,9 @@ static void watch(void *context) {
 }
 
 /* It polls, because a failed collective may never complete. */
-static bool await_handle(zc_cuda_stream *stream, cudaStream_t handle) {
-    cudaError_t state = cudaEventRecord(stream->event, handle);
+static bool await_event(zc_cuda_stream *stream, cudaEvent_t event, cudaError_t state) {
     for (unsigned polls = 0; state == cudaSuccess || state == cudaErrorNotReady; polls++) {
-        state = cudaEventQuery(stream->event);
+        state = cudaEventQuery(event);
         if (state != cudaErrorNotReady || zc_fault_raised(stream->base.device->fault))
             break;
         watch(stream);
@@ -57,6 +56,10 @@ static bool await_handle(zc_cuda_stream *stream, cudaStream_t handle) {
     zc_cuda_check(zc_cuda_of(stream), state == cudaErrorNotReady ? cudaSuccess : state, "a wait for its work");
     watch(stream);
     return !zc_fault_raised(stream->base.device->fault);
+}
+
+static bool await_handle(zc_cuda_stream *stream, cudaStream_t handle) {
+    return await_event(stream, stream->event, cudaEventRecord(stream->event, handle));
 }
 
 void zc_cuda_finish_now(zc_cuda_stream *stream) {
@@ -119,6 +122,18 @@ static void finish_now(void *payload) {
 
 static void finish(zc_stream *stream) {
     zc_cuda_submit(stream, finish_now, &(event_task){(zc_cuda_stream *)stream}, sizeof(event_task));
+}
+
+static void finish_event_now(void *payload) {
+    event_task *task = payload;
+    await_event(task->stream, task->event, cudaSuccess);
+}
+
+static void finish_up_to(zc_stream *base, zc_mark point) {
+    zc_cuda_stream *stream = (zc_cuda_stream *)base;
+    if (point)
+        zc_cuda_submit(base, finish_event_now, &(event_task){stream, stream->marks[point % ZC_CUDA_MARKS]},
+                       sizeof(event_task));
 }
 
 static zc_status adopt(zc_device *device, void *handle) {
@@ -207,4 +222,5 @@ void zc_cuda_bind_streams(zc_device *device) {
     device->mark = mark;
     device->wait = wait_for;
     device->finish = finish;
+    device->finish_up_to = finish_up_to;
 }

@@ -42,6 +42,25 @@ static void zero(zc_device *device, zc_stream *stream, void *memory, size_t byte
         zc_cuda_submit(stream, zero_now, &(work){(zc_cuda_stream *)stream, memory, .count = bytes}, sizeof(work));
 }
 
+static bool is_pageable(const void *memory) {
+    struct cudaPointerAttributes attributes;
+    return cudaPointerGetAttributes(&attributes, memory) != cudaSuccess ||
+           attributes.type == cudaMemoryTypeUnregistered;
+}
+
+static void copy_now(void *payload) {
+    const work *job = payload;
+    if (is_pageable(job->out) || is_pageable(job->in))
+        zc_cuda_copy_now(job->stream, job->out, job->in, job->count);
+    else if (is_sound(job->stream))
+        ZC_CUDA(job->stream, cudaMemcpyAsync(job->out, job->in, job->count, cudaMemcpyDefault, job->stream->handle));
+}
+
+static void copy(zc_device *device, zc_stream *stream, void *out, const void *in, size_t bytes) {
+    (void)device;
+    zc_cuda_submit(stream, copy_now, &(work){(zc_cuda_stream *)stream, out, in, .count = bytes}, sizeof(work));
+}
+
 /* One side at least is device memory. */
 static void convert_now(void *payload) {
     const work *job = payload;
@@ -147,6 +166,7 @@ static void collect(zc_device *device, zc_stream *stream, zc_exact_sum *total, z
 
 void zc_cuda_bind_kernels(zc_device *device) {
     device->zero = zero;
+    device->copy = copy;
     device->convert = convert;
     device->sum = sum;
     device->update = update;

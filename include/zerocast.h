@@ -178,7 +178,8 @@ typedef struct zc_engine_info {
 typedef struct zc_memory {
     size_t size;
     uint64_t parameters, gradients, optimizer, buffers;
-    uint64_t saved; /* by sharding, against stage 0 */
+    uint64_t saved;            /* by sharding, against stage 0 */
+    uint64_t on_host, on_disk; /* of the first four, what is offloaded; a CPU rank counts nothing as on the host */
 } zc_memory;
 
 typedef struct zc_step_report {
@@ -244,6 +245,33 @@ ZC_API zc_status zc_set_decays(zc_engine *engine, int group, double weight_decay
  * use the stream of the last call. */
 ZC_API zc_status zc_tensor_read(zc_engine *engine, int tensor, zc_tensor_part part, float *values, size_t count);
 ZC_API zc_status zc_tensor_write(zc_engine *engine, int tensor, zc_tensor_part part, const float *values, size_t count);
+
+/* ---- Lending an engine's memory between phases: see docs/offload.md ---- */
+
+typedef enum zc_state_kind {
+    ZC_OPTIMIZER_STATES = 1,
+    ZC_MASTER_WEIGHTS = 2,
+    ZC_MODEL_WEIGHTS = 4, /* resident ones may come back at another address */
+    ZC_GRADIENTS = 8,
+    ZC_GRADIENT_BUFFERS = 16,
+    ZC_ALL_STATES = 31
+} zc_state_kind;
+
+typedef struct zc_offload_options {
+    size_t size;
+    unsigned include;  /* of zc_state_kind; 0 is all */
+    bool to_disk;      /* rather than to host memory; on a CPU rank it always goes there */
+    bool pin_memory;   /* of that host memory */
+    bool non_blocking; /* returns once the move is queued */
+} zc_offload_options;
+
+/* Collective. Gives the memory back. All units must have been released, and a call that needs what is away fails.
+ * `options` may be NULL. */
+ZC_API zc_status zc_offload_states(zc_engine *engine, const zc_offload_options *options);
+/* Collective. */
+ZC_API zc_status zc_reload_states(zc_engine *engine, bool non_blocking);
+/* Gives back the memory of the gathered units, until the next acquire. */
+ZC_API zc_status zc_empty_partition_cache(zc_engine *engine);
 
 #ifdef __cplusplus
 }

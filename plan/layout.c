@@ -6,6 +6,7 @@
 
 /* Elements. Larger buckets only delay the first reduction and cost buffer memory. */
 enum { LARGEST_USEFUL_BUCKET = 4 << 20 };
+enum { MOST_THRIFT = 8 };
 
 /* A bucket holds one class. Backward meets the classes roughly from last to first. */
 enum { CLASS_FROZEN = 1, CLASS_GATHERED = 2, CLASS_COUNT = 4 };
@@ -101,7 +102,7 @@ static bool stands_alone(const zc_model *model, int tensor) {
 
 static void fill_buckets(zc_plan *plan, const int *classes) {
     const zc_model *model = plan->model;
-    size_t limit = zc_min((size_t)plan->settings->bucket_limit, LARGEST_USEFUL_BUCKET);
+    size_t limit = zc_min((size_t)plan->settings->bucket_limit, zc_plan_thrifty(plan, LARGEST_USEFUL_BUCKET));
     zc_bucket *bucket = NULL;
     for (int i = 0; i < model->tensor_count; i++) {
         int tensor = plan->members[i], before = plan->members[i ? i - 1 : 0];
@@ -179,19 +180,21 @@ static int optimizer_states(const zc_optimizer_settings *optimizer, const zc_mod
     }
 }
 
-zc_status zc_plan_new(const zc_settings *settings, const zc_model *model, int ranks, bool one_memory, zc_plan **out) {
-    if (model->tensor_count == 0)
-        return ZC_FAIL(ZC_ERR_INPUT, "the model has no tensors");
+static zc_status plan_with(const zc_settings *settings, const zc_model *model, zc_site site, int thrift,
+                           zc_plan **out) {
     zc_plan *plan = malloc(sizeof *plan);
     if (!plan)
         return ZC_NO_MEMORY();
-    bool keeps_whole_gradients = settings->zero_stage < 2 && ranks > 1;
+    bool keeps_whole_gradients = settings->zero_stage < 2 && site.ranks > 1;
     *plan = (zc_plan){.settings = settings,
                       .model = model,
-                      .ranks = ranks,
-                      .one_memory = one_memory,
+                      .ranks = site.ranks,
+                      .thrift = thrift,
+                      .one_memory = site.one_memory,
+                      .on_gpu = site.on_gpu,
                       .trains = settings->optimizer.kind != ZC_OPT_NONE,
-                      .common_weights = one_memory && settings->shortcuts && settings->zero_stage > 0,
+                      .common_weights = site.one_memory && settings->shortcuts && settings->zero_stage > 0 &&
+                                        settings->offload_param.tier != ZC_TIER_DISK,
                       .local_sums = keeps_whole_gradients && settings->accumulation > 1 && !settings->reproducible,
                       .states = optimizer_states(&settings->optimizer, model)};
     plan->bucket_homes = keeps_whole_gradients && settings->zero_stage == 1 && !plan->local_sums;
@@ -200,6 +203,19 @@ zc_status zc_plan_new(const zc_settings *settings, const zc_model *model, int ra
         zc_plan_destroy(&plan);
     *out = plan;
     return status;
+}
+
+zc_status zc_plan_new(const zc_settings *settings, const zc_model *model, zc_site site, zc_plan **plan) {
+    if (model->tensor_count == 0)
+        return ZC_FAIL(ZC_ERR_INPUT, "the model has no tensors");
+    uint64_t room = zc_min(site.room ? site.room : UINT64_MAX,
+                           settings->memory_limit ? (uint64_t)settings->memory_limit : UINT64_MAX);
+    for (int thrift = 0;; thrift++) {
+        ZC_TRY(plan_with(settings, model, site, thrift, plan));
+        if (thrift == MOST_THRIFT || zc_plan_footprint(*plan).by_tier[ZC_TIER_DEVICE] <= room)
+            return ZC_OK;
+        zc_plan_destroy(plan);
+    }
 }
 
 void zc_plan_destroy(zc_plan **handle) {

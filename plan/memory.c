@@ -8,41 +8,22 @@
 enum { LARGEST_USEFUL_REUSE = 1 << 20 };
 
 typedef struct totals {
-    size_t resident, shards, state, sums, whole, largest_bucket, largest_gathered;
-    int trainable_buckets;
+    size_t whole, largest_bucket, largest_gathered, trainable_buckets;
 } totals;
 
-static size_t take(size_t *total, size_t count) {
-    *total += count;
-    return *total - count;
-}
-
-static totals assign_offsets(zc_plan *plan) {
+static totals count_buckets(zc_plan *plan) {
     totals all = {0};
     for (int i = 0; i < plan->bucket_count; i++) {
         zc_bucket *bucket = &plan->buckets[i];
-        if (bucket->original == i)
-            bucket->weights_at =
-                bucket->resident ? take(&all.resident, bucket->count) : take(&all.shards, bucket->shard);
         if (!bucket->resident)
             all.largest_gathered = zc_max(all.largest_gathered, bucket->count);
         if (!bucket->trainable)
             continue;
-        if (bucket->original == i) {
-            bucket->state_at = take(&all.state, zc_plan_updated_count(plan, bucket));
-            plan->trainable_elements += bucket->count;
-        }
-        if (bucket->summed_in == i)
-            bucket->sum_at = take(&all.sums, zc_plan_updated_count(plan, bucket));
-        bucket->whole_at = take(&all.whole, bucket->count);
+        plan->trainable_elements += bucket->original == i ? bucket->count : 0;
+        bucket->whole_at = all.whole;
+        all.whole += bucket->count;
         all.largest_bucket = zc_max(all.largest_bucket, bucket->count);
         all.trainable_buckets++;
-    }
-    for (int i = 0; i < plan->bucket_count; i++) {
-        zc_bucket *bucket = &plan->buckets[i];
-        bucket->weights_at = plan->buckets[bucket->original].weights_at;
-        bucket->state_at = plan->buckets[bucket->original].state_at;
-        bucket->sum_at = plan->buckets[bucket->summed_in].sum_at;
     }
     return all;
 }
@@ -54,53 +35,65 @@ static void size_pool(zc_plan *plan) {
         largest = zc_max(largest, plan->units[i].gathered);
         all += plan->units[i].gathered;
     }
-    size_t wanted = largest + zc_min((size_t)settings->prefetch_limit, largest) +
-                    zc_min((size_t)settings->reuse_limit, LARGEST_USEFUL_REUSE);
+    size_t wanted = largest + zc_min((size_t)settings->prefetch_limit, zc_plan_thrifty(plan, largest)) +
+                    zc_min((size_t)settings->reuse_limit, zc_plan_thrifty(plan, LARGEST_USEFUL_REUSE));
     wanted = settings->reshard_after_forward ? zc_min(wanted, all) : all;
     plan->pool_elements = zc_max(largest, zc_min(wanted, (size_t)settings->live_limit));
     plan->pool_holds_all = plan->pool_elements == all;
 }
 
-void zc_plan_size_arenas(zc_plan *plan) {
-    const zc_settings *settings = plan->settings;
-    totals all = assign_offsets(plan);
-    size_pool(plan);
-    plan->buffer_elements = all.largest_bucket;
-    plan->buffer_count =
-        plan->bucket_homes ? 0 : (int)zc_min((size_t)settings->bucket_buffers, (size_t)all.trainable_buckets);
-
-    size_t weight = zc_dtype_size(settings->dtype), wire = zc_dtype_size(settings->wire_dtype);
-    size_t sum = zc_dtype_size(settings->sum_dtype), state = all.state * sizeof(float);
-    size_t squares = plan->trains ? (size_t)plan->bucket_count + zc_plan_lamb_squares(plan) : 0;
+static void describe_arenas(zc_plan *plan) {
+    const zc_offload_settings *optimizer = &plan->settings->offload_optimizer, *param = &plan->settings->offload_param;
     bool stage0 = zc_plan_updates_all(plan);
     zc_sharing sent = plan->ranks > 1 && plan->one_memory ? ZC_PEERS_READ : ZC_PRIVATE;
     zc_sharing resident = plan->common_weights && plan->ranks > 1 ? ZC_COMMON : sent;
-    zc_tier update_tier = settings->offload_optimizer.tier;
+    zc_tier lanes = plan->on_gpu ? ZC_TIER_HOST : ZC_TIER_DEVICE;
+    const zc_arena arenas[ZC_ARENA_COUNT] = {
+        [ZC_ARENA_RESIDENT] = {0, ZC_KIND_PARAMETERS, stage0 ? ZC_PRIVATE : resident},
+        [ZC_ARENA_SHARDS] = {0, ZC_KIND_PARAMETERS, sent},
+        [ZC_ARENA_MASTERS] = {0, ZC_KIND_OPTIMIZER},
+        [ZC_ARENA_STATE] = {0, ZC_KIND_OPTIMIZER},
+        [ZC_ARENA_SUMS] = {0, ZC_KIND_GRADIENTS, stage0 ? sent : ZC_PRIVATE},
+        [ZC_ARENA_LOCAL_SUMS] = {0, ZC_KIND_GRADIENTS, sent},
+        [ZC_ARENA_BUCKETS] = {0, plan->bucket_homes ? ZC_KIND_GRADIENTS : ZC_KIND_BUFFERS, sent},
+        [ZC_ARENA_GATHERED] = {0, ZC_KIND_BUFFERS},
+        [ZC_ARENA_SQUARES] = {0, ZC_KIND_BUFFERS},
+        [ZC_ARENA_EXCHANGE] = {0, ZC_KIND_BUFFERS},
+        [ZC_ARENA_HOST_SHARDS] = {0, ZC_KIND_PARAMETERS, ZC_PRIVATE, ZC_TIER_HOST, param->pinned},
+        [ZC_ARENA_HOST_STATE] = {0, ZC_KIND_OPTIMIZER, ZC_PRIVATE, ZC_TIER_HOST}, /* no GPU ever copies it */
+        [ZC_ARENA_HOST_SUMS] = {0, ZC_KIND_GRADIENTS, ZC_PRIVATE, ZC_TIER_HOST, optimizer->pinned},
+        [ZC_ARENA_DISK_SHARDS] = {0, ZC_KIND_PARAMETERS, ZC_PRIVATE, ZC_TIER_DISK},
+        [ZC_ARENA_DISK_STATE] = {0, ZC_KIND_OPTIMIZER, ZC_PRIVATE, ZC_TIER_DISK},
+        [ZC_ARENA_DISK_SUMS] = {0, ZC_KIND_GRADIENTS, ZC_PRIVATE, ZC_TIER_DISK},
+        [ZC_ARENA_STAGING] = {0, ZC_KIND_BUFFERS},
+        [ZC_ARENA_LANES + ZC_LANE_WEIGHTS] = {0, ZC_KIND_BUFFERS, sent, lanes, param->pinned},
+        [ZC_ARENA_LANES + ZC_LANE_SUMS] = {0, ZC_KIND_BUFFERS, ZC_PRIVATE, lanes, param->pinned},
+        [ZC_ARENA_LANES + ZC_LANE_UPDATE] = {0, ZC_KIND_BUFFERS, ZC_PRIVATE, lanes, optimizer->pinned}};
+    memcpy(plan->arenas, arenas, sizeof arenas);
+}
 
-    zc_arena *arenas = plan->arenas;
-    arenas[ZC_ARENA_RESIDENT] =
-        (zc_arena){all.resident * weight, ZC_KIND_PARAMETERS, stage0 ? ZC_PRIVATE : resident, ZC_TIER_DEVICE};
-    arenas[ZC_ARENA_SHARDS] = (zc_arena){all.shards * weight, ZC_KIND_PARAMETERS, sent, settings->offload_param.tier};
-    /* In fp32 the weights are their own master copy, unless the update runs on another tier. */
-    bool masters = settings->dtype != ZC_F32 || update_tier != settings->offload_param.tier;
-    arenas[ZC_ARENA_MASTERS] = (zc_arena){masters ? state : 0, ZC_KIND_OPTIMIZER, ZC_PRIVATE, update_tier};
-    for (int i = 0; i < 2; i++)
-        arenas[ZC_ARENA_STATE0 + i] =
-            (zc_arena){i < plan->states ? state : 0, ZC_KIND_OPTIMIZER, ZC_PRIVATE, update_tier};
-    zc_tier sum_tier =
-        settings->offload_param.tier == ZC_TIER_DISK ? ZC_TIER_DISK : (zc_tier)zc_min(update_tier, ZC_TIER_HOST);
-    arenas[ZC_ARENA_SUMS] = (zc_arena){all.sums * sum, ZC_KIND_GRADIENTS, stage0 ? sent : ZC_PRIVATE, sum_tier};
-    arenas[ZC_ARENA_LOCAL_SUMS] =
-        (zc_arena){plan->local_sums ? all.whole * sum : 0, ZC_KIND_GRADIENTS, sent, ZC_TIER_DEVICE};
-    arenas[ZC_ARENA_BUCKETS] = plan->bucket_homes
-                                   ? (zc_arena){all.whole * wire, ZC_KIND_GRADIENTS, sent, ZC_TIER_DEVICE}
-                                   : (zc_arena){(size_t)plan->buffer_count * plan->buffer_elements * wire,
-                                                ZC_KIND_BUFFERS, sent, ZC_TIER_DEVICE};
-    arenas[ZC_ARENA_GATHERED] = (zc_arena){plan->pool_elements * weight, ZC_KIND_BUFFERS, ZC_PRIVATE, ZC_TIER_DEVICE};
+void zc_plan_size_arenas(zc_plan *plan) {
+    const zc_settings *settings = plan->settings;
+    totals all = count_buckets(plan);
+    describe_arenas(plan);
+    zc_plan_assign_homes(plan);
+    zc_plan_size_lanes(plan);
+    size_pool(plan);
+    size_t buffers = zc_max(1, zc_plan_thrifty(plan, (size_t)settings->bucket_buffers));
+    plan->buffer_elements = all.largest_bucket;
+    plan->buffer_count = plan->bucket_homes ? 0 : (int)zc_min(buffers, all.trainable_buckets);
+
+    size_t weight = zc_dtype_size(settings->dtype), wire = zc_dtype_size(settings->wire_dtype);
+    size_t sum = zc_dtype_size(settings->sum_dtype);
+    size_t squares = plan->trains ? (size_t)plan->bucket_count + zc_plan_lamb_squares(plan) : 0;
     size_t exchange = zc_max(all.largest_bucket * (plan->local_sums ? sum : wire), all.largest_gathered * weight);
-    arenas[ZC_ARENA_EXCHANGE] =
-        (zc_arena){plan->one_memory || plan->ranks == 1 ? 0 : exchange, ZC_KIND_BUFFERS, ZC_PRIVATE, ZC_TIER_DEVICE};
-    arenas[ZC_ARENA_SQUARES] = (zc_arena){squares * sizeof(zc_exact_sum), ZC_KIND_BUFFERS, ZC_PRIVATE, ZC_TIER_DEVICE};
+    zc_arena *arenas = plan->arenas;
+    arenas[ZC_ARENA_LOCAL_SUMS].bytes = plan->local_sums ? all.whole * sum : 0;
+    arenas[ZC_ARENA_BUCKETS].bytes =
+        wire * (plan->bucket_homes ? all.whole : (size_t)plan->buffer_count * plan->buffer_elements);
+    arenas[ZC_ARENA_GATHERED].bytes = plan->pool_elements * weight;
+    arenas[ZC_ARENA_EXCHANGE].bytes = plan->one_memory || plan->ranks == 1 ? 0 : exchange;
+    arenas[ZC_ARENA_SQUARES].bytes = squares * sizeof(zc_exact_sum);
 }
 
 static uint64_t unsharded_bytes(const zc_plan *plan) {
@@ -114,11 +107,8 @@ zc_footprint zc_plan_footprint(const zc_plan *plan) {
     zc_footprint footprint = {0};
     for (int i = 0; i < ZC_ARENA_COUNT; i++) {
         const zc_arena *arena = &plan->arenas[i];
-        uint64_t bytes = arena->bytes / (arena->sharing == ZC_COMMON ? (size_t)plan->ranks : 1), kept = 0;
-        if (arena->kind == ZC_KIND_OPTIMIZER && arena->tier != ZC_TIER_DEVICE)
-            kept = (uint64_t)((double)bytes * (1 - plan->settings->offload_optimizer.ratio));
-        footprint.bytes[arena->kind][ZC_TIER_DEVICE] += kept;
-        footprint.bytes[arena->kind][arena->tier] += bytes - kept;
+        footprint.bytes[arena->kind][arena->tier] +=
+            arena->bytes / (arena->sharing == ZC_COMMON ? (size_t)plan->ranks : 1);
     }
     uint64_t state = 0;
     for (int kind = 0; kind < ZC_KIND_COUNT; kind++) {

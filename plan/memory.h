@@ -14,12 +14,22 @@ typedef struct zc_traffic {
     uint64_t gradients, parameters;
 } zc_traffic;
 
-/* The last step of planning: gives each bucket its offsets, and each arena its size. */
+/* The last step of planning: gives each bucket its homes, and each arena its size. */
 void zc_plan_size_arenas(zc_plan *plan);
+/* Its two halves that concern offload. */
+void zc_plan_assign_homes(zc_plan *plan);
+void zc_plan_size_lanes(zc_plan *plan);
 zc_footprint zc_plan_footprint(const zc_plan *plan);
 zc_traffic zc_plan_traffic(const zc_plan *plan);
 
 /* The squares arena holds a sum for each bucket's gradient, then for LAMB two for each tensor. */
 static inline size_t zc_plan_lamb_squares(const zc_plan *plan) {
     return plan->settings->optimizer.kind == ZC_OPT_LAMB ? 2 * (size_t)plan->model->tensor_count : 0;
+}
+
+/* The first steps of thrift shrink only what is read ahead from a disk. Later ones halve the other buffers. */
+enum { ZC_GENTLE_THRIFT = 2 };
+
+static inline size_t zc_plan_thrifty(const zc_plan *plan, size_t useful) {
+    return plan->thrift > ZC_GENTLE_THRIFT ? useful >> (plan->thrift - ZC_GENTLE_THRIFT) : useful;
 }

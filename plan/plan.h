@@ -8,6 +8,51 @@
 #include "conf/settings.h"
 #include "plan/model.h"
 
+/* Bytes. Direct I/O wants addresses, offsets and lengths in multiples of this. */
+enum { ZC_SECTOR = 4096 };
+
+/* The ways by which offloaded state comes and goes, from the most urgent to the least. */
+typedef enum zc_lane_id { ZC_LANE_WEIGHTS, ZC_LANE_SUMS, ZC_LANE_UPDATE, ZC_LANE_COUNT } zc_lane_id;
+
+typedef enum zc_arena_id {
+    ZC_ARENA_NONE,
+    ZC_ARENA_RESIDENT,
+    ZC_ARENA_SHARDS,
+    ZC_ARENA_MASTERS,
+    ZC_ARENA_STATE,
+    ZC_ARENA_SUMS,
+    ZC_ARENA_LOCAL_SUMS,
+    ZC_ARENA_BUCKETS,
+    ZC_ARENA_GATHERED,
+    ZC_ARENA_SQUARES,
+    ZC_ARENA_EXCHANGE,
+    ZC_ARENA_HOST_SHARDS,
+    ZC_ARENA_HOST_STATE, /* with the master weights, as on the disk */
+    ZC_ARENA_HOST_SUMS,
+    ZC_ARENA_DISK_SHARDS,
+    ZC_ARENA_DISK_STATE,
+    ZC_ARENA_DISK_SUMS,
+    ZC_ARENA_STAGING, /* where a GPU's kernels find what lives elsewhere */
+    ZC_ARENA_LANES,   /* one for each */
+    ZC_ARENA_COUNT = ZC_ARENA_LANES + ZC_LANE_COUNT
+} zc_arena_id;
+
+/* What a rank keeps of a bucket. */
+typedef enum zc_part {
+    ZC_PART_WEIGHTS,
+    ZC_PART_MASTERS,
+    ZC_PART_STATE0,
+    ZC_PART_STATE1,
+    ZC_PART_SUMS,
+    ZC_PART_COUNT
+} zc_part;
+
+typedef struct zc_home {
+    zc_arena_id arena;
+    size_t at;          /* in bytes */
+    size_t first_piece; /* on a disk, each piece has a checksum */
+} zc_home;
+
 typedef struct zc_bucket {
     int unit;
     int first_member, member_count; /* its tensors, in zc_plan.members */
@@ -16,11 +61,9 @@ typedef struct zc_bucket {
     bool trainable;
     bool resident;       /* every rank sees all its weights at all times */
     size_t count, shard; /* count = shard * ranks */
-    size_t weights_at;   /* in the resident arena, or in that of shards */
-    size_t gathered_at;  /* in its unit, when that is gathered */
-    size_t state_at;     /* in the optimizer's arenas */
-    size_t sum_at;
-    size_t whole_at; /* in the arenas that hold every gradient whole */
+    zc_home homes[ZC_PART_COUNT];
+    size_t gathered_at; /* in its unit, when that is gathered */
+    size_t whole_at;    /* in the arenas that hold every gradient whole */
 } zc_bucket;
 
 typedef struct zc_unit {
@@ -33,21 +76,6 @@ typedef struct zc_place {
     int bucket;
     size_t at;
 } zc_place;
-
-typedef enum zc_arena_id {
-    ZC_ARENA_RESIDENT,
-    ZC_ARENA_SHARDS,
-    ZC_ARENA_MASTERS,
-    ZC_ARENA_STATE0,
-    ZC_ARENA_STATE1,
-    ZC_ARENA_SUMS,
-    ZC_ARENA_LOCAL_SUMS,
-    ZC_ARENA_BUCKETS,
-    ZC_ARENA_GATHERED,
-    ZC_ARENA_SQUARES,
-    ZC_ARENA_EXCHANGE,
-    ZC_ARENA_COUNT
-} zc_arena_id;
 
 typedef enum zc_memory_kind {
     ZC_KIND_PARAMETERS,
@@ -68,13 +96,24 @@ typedef struct zc_arena {
     zc_memory_kind kind;
     zc_sharing sharing;
     zc_tier tier;
+    bool pinned;
+    size_t pieces; /* on a disk */
 } zc_arena;
+
+/* Where a plan is to run. */
+typedef struct zc_site {
+    int ranks;
+    bool one_memory; /* ranks can map each other's memory */
+    bool on_gpu;     /* if not, the host's memory is the device's */
+    uint64_t room;   /* free on each rank's device; 0 if unknown */
+} zc_site;
 
 typedef struct zc_plan {
     const zc_settings *settings;
     const zc_model *model;
     int ranks;
-    bool trains, one_memory;
+    int thrift; /* 0 takes the buffers that are fastest; each step more takes less, to fit the memory */
+    bool trains, one_memory, on_gpu;
     bool common_weights; /* the shortcut: nothing is ever gathered */
     bool bucket_homes;   /* each bucket has a buffer of its own, so backward never waits for a peer */
     bool local_sums;     /* micro-batches are summed on the rank, and reduced once a window */
@@ -90,11 +129,12 @@ typedef struct zc_plan {
 
     int buffer_count;
     size_t buffer_elements, pool_elements, trainable_elements;
+    size_t piece; /* elements of a shard that are swapped and updated at a time */
     zc_arena arenas[ZC_ARENA_COUNT];
 } zc_plan;
 
-/* `settings` and `model` must outlive the plan. `one_memory` says that ranks can map each other's memory. */
-zc_status zc_plan_new(const zc_settings *settings, const zc_model *model, int ranks, bool one_memory, zc_plan **plan);
+/* `settings` and `model` must outlive the plan. If no plan fits the memory, it is the smallest. */
+zc_status zc_plan_new(const zc_settings *settings, const zc_model *model, zc_site site, zc_plan **plan);
 void zc_plan_destroy(zc_plan **plan);
 uint64_t zc_plan_hash(const zc_plan *plan);
 
@@ -120,4 +160,22 @@ static inline bool zc_plan_updates_all(const zc_plan *plan) {
 
 static inline size_t zc_plan_updated_count(const zc_plan *plan, const zc_bucket *bucket) {
     return zc_plan_updates_all(plan) ? bucket->count : bucket->shard;
+}
+
+static inline zc_dtype zc_plan_dtype(const zc_plan *plan, zc_part part) {
+    return part == ZC_PART_WEIGHTS ? plan->settings->dtype : part == ZC_PART_SUMS ? plan->settings->sum_dtype : ZC_F32;
+}
+
+static inline zc_tier zc_plan_tier(const zc_plan *plan, const zc_bucket *bucket, zc_part part) {
+    return plan->arenas[bucket->homes[part].arena].tier;
+}
+
+/* The weights themselves, where they need no fp32 copy. */
+static inline zc_part zc_master_part(const zc_bucket *bucket) {
+    return bucket->homes[ZC_PART_MASTERS].arena ? ZC_PART_MASTERS : ZC_PART_WEIGHTS;
+}
+
+/* Whether a GPU leaves this bucket's update to the CPU. */
+static inline bool zc_plan_updates_on_host(const zc_plan *plan, const zc_bucket *bucket) {
+    return plan->on_gpu && zc_plan_tier(plan, bucket, zc_master_part(bucket)) != ZC_TIER_DEVICE;
 }

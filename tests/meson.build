@@ -1,7 +1,7 @@
 support = static_library('support', 'support/job.c', 'support/kernel_twins.c', 'support/reference.c', 'support/toy.c',
                          'fuzz/checks.c', dependencies: [internal, cmocka], build_by_default: false)
 programs = []
-foreach suite : ['actors', 'api', 'config', 'device', 'misuse', 'training', 'transport']
+foreach suite : ['actors', 'api', 'config', 'device', 'misuse', 'offload', 'training', 'transport']
   programs += executable(suite, 'c' / suite + '.c', link_with: support, dependencies: [internal, cmocka],
                          build_by_default: false)
 endforeach

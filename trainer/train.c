@@ -66,9 +66,13 @@ static zc_status introduce(const run *r) {
     printf("GPT-2 %s on %d rank%s (%s), ZeRO stage %d, %s, batch %lld\n", r->training->shape->name, r->place.world_size,
            r->place.world_size > 1 ? "s" : "", r->info.backend, r->info.zero_stage, zc_dtype_name(r->info.dtype),
            (long long)r->info.batch_size);
-    printf("each rank holds %s of model state; sharding saves it %s\n",
-           zc_bytes_label(memory.parameters + memory.gradients + memory.optimizer).text,
-           zc_bytes_label(memory.saved).text);
+    printf("each rank holds %s of model state",
+           zc_bytes_label(memory.parameters + memory.gradients + memory.optimizer).text);
+    if (memory.on_host)
+        printf(", with %s in host memory", zc_bytes_label(memory.on_host).text);
+    if (memory.on_disk)
+        printf(", with %s on disk", zc_bytes_label(memory.on_disk).text);
+    printf("; sharding saves it %s\n", zc_bytes_label(memory.saved).text);
     return ZC_OK;
 }
 

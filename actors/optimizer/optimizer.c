@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "actors/optimizer/rules.h"
-#include "actors/rig.h"
+#include "actors/optimizer/sweep.h"
 #include "plan/memory.h"
 #include "plan/schedule.h"
 
@@ -15,9 +15,9 @@ typedef struct optimizer {
     zc_scaler scaler;
     uint64_t updates; /* as the scheduler counts them */
     uint64_t *tensor_updates;
-    zc_update_span *spans;
-    size_t span_count;
-    zc_exact_sum *trust; /* LAMB's squares, in host memory */
+    zc_sweep sweep;
+    bool sweeping;
+    zc_exact_sum *trust; /* LAMB's squares in host memory: a copy of the device's, and then the CPU's own */
 } optimizer;
 
 static uint32_t own_address(const optimizer *self) {
@@ -40,11 +40,9 @@ static void schedule_rates(const optimizer *self, zc_ledger *ledger) {
 /* The hosts have filled in their own shards. */
 static void begin(const optimizer *self, zc_ledger *ledger) {
     const zc_rig *rig = self->rig;
-    for (int i = 0; rig->arenas[ZC_ARENA_MASTERS] && i < rig->plan->bucket_count; i++) {
-        const zc_bucket *bucket = &rig->plan->buckets[i];
-        if (bucket->trainable && bucket->original == i)
-            zc_rig_replicate(rig, bucket, zc_rig_masters(rig, bucket));
-    }
+    for (int i = 0; i < rig->plan->bucket_count; i++)
+        if (rig->plan->buckets[i].original == i)
+            zc_rig_replicate(rig, &rig->plan->buckets[i], ZC_PART_MASTERS);
     const zc_optimizer_settings *settings = &rig->plan->settings->optimizer;
     for (int group = 0; group < rig->plan->model->group_count; group++) {
         double own = rig->plan->model->groups[group].weight_decay;
@@ -58,109 +56,96 @@ static void begin(const optimizer *self, zc_ledger *ledger) {
     publish(self, ZC_CHANGED_ALL);
 }
 
-static void *span_in(const zc_rig *rig, const zc_bucket *bucket, zc_shard shard, zc_slice slice) {
-    if (!shard.data)
-        return NULL;
-    return zc_element(zc_plan_updates_all(rig->plan) ? zc_rig_whole(rig, bucket, shard) : shard.data, shard.dtype,
-                      slice.at);
+static zc_exact_sum *squares_on_device(const zc_rig *rig) {
+    return (zc_exact_sum *)rig->arenas[ZC_ARENA_SQUARES] + rig->plan->bucket_count;
 }
 
-static zc_exact_sum *trust_squares(const zc_rig *rig, int tensor) {
-    return (zc_exact_sum *)rig->arenas[ZC_ARENA_SQUARES] + rig->plan->bucket_count + 2 * (size_t)tensor;
+static bool is_updated_on_host(const optimizer *self, int tensor) {
+    return zc_plan_updates_on_host(self->rig->plan, zc_rig_bucket_of(self->rig, tensor));
 }
 
-static void add_span(optimizer *self, int tensor, const zc_rule_inputs *inputs, zc_rule rule) {
-    const zc_rig *rig = self->rig;
-    const zc_plan *plan = rig->plan;
-    const zc_bucket *bucket = zc_rig_bucket_of(rig, tensor);
-    zc_slice slice = zc_plan_updates_all(plan) ? zc_plan_slice(plan, tensor, 0, bucket->count)
-                                               : zc_plan_shard_slice(plan, tensor, rig->comm->rank);
-    if (!slice.count)
-        return;
-    self->spans[self->span_count++] = (zc_update_span){
-        .master = span_in(rig, bucket, zc_rig_masters(rig, bucket), slice),
-        .grad = span_in(rig, bucket, zc_rig_sums(rig, bucket), slice),
-        .state = {span_in(rig, bucket, zc_rig_state(rig, bucket, 0), slice),
-                  span_in(rig, bucket, zc_rig_state(rig, bucket, 1), slice)},
-        .weights = rig->arenas[ZC_ARENA_MASTERS] ? span_in(rig, bucket, zc_rig_weights(rig, bucket), slice) : NULL,
-        .count = slice.padded,
-        .rule = rule,
-        .squares = zc_plan_lamb_squares(plan) ? trust_squares(rig, tensor) : NULL,
-        .real_count = slice.count,
-        .tensor = tensor,
-        .first = slice.first,
-        .group = plan->model->tensors[tensor].spec.group,
-        .updates = inputs->updates,
-        .lr = inputs->lr,
-        .weight_decay = inputs->weight_decay};
+static zc_exact_sum *trust_of(const optimizer *self, int tensor) {
+    return self->trust + 2 * (size_t)tensor +
+           (is_updated_on_host(self, tensor) ? zc_plan_lamb_squares(self->rig->plan) : 0);
 }
 
-static void list_spans(optimizer *self, const zc_ledger *ledger, double grad_scale) {
-    const zc_model *model = self->rig->plan->model;
-    const zc_settings *settings = self->rig->plan->settings;
+static void choose_rules(optimizer *self, const zc_ledger *ledger, double grad_scale) {
+    const zc_plan *plan = self->rig->plan;
     zc_rule_inputs inputs = {0};
     zc_rule rule = {0};
-    self->span_count = 0;
-    for (int tensor = 0, last_group = -1; tensor < model->tensor_count; tensor++) {
+    for (int tensor = 0, last_group = -1; tensor < plan->model->tensor_count; tensor++) {
+        zc_update_span *span = &self->sweep.rules[tensor];
+        span->updates = 0;
         if (!ledger->has_gradient[tensor])
             continue;
-        int group = model->tensors[tensor].spec.group;
+        int group = plan->model->tensors[tensor].spec.group;
         if (++self->tensor_updates[tensor] != inputs.updates || group != last_group) {
             inputs = ledger->groups[group];
-            if (settings->optimizer.kind != ZC_OPT_SGD)
-                zc_schedule_betas(&settings->scheduler, self->updates, inputs.betas);
+            if (plan->settings->optimizer.kind != ZC_OPT_SGD)
+                zc_schedule_betas(&plan->settings->scheduler, self->updates, inputs.betas);
             inputs.updates = self->tensor_updates[tensor];
-            rule = zc_rule_for(&settings->optimizer, &inputs);
+            rule = zc_rule_for(&plan->settings->optimizer, &inputs);
             rule.grad_scale = (float)grad_scale;
             last_group = group;
         }
-        add_span(self, tensor, &inputs, rule);
+        *span = (zc_update_span){.rule = rule,
+                                 .tensor = tensor,
+                                 .group = group,
+                                 .updates = inputs.updates,
+                                 .lr = inputs.lr,
+                                 .weight_decay = inputs.weight_decay};
+        if (zc_plan_lamb_squares(plan))
+            span->squares = is_updated_on_host(self, tensor) ? trust_of(self, tensor)
+                                                             : squares_on_device(self->rig) + 2 * (size_t)tensor;
     }
 }
 
-static void run_update(const optimizer *self, zc_rule_kind kind) {
+static void add_up_trust(const optimizer *self) {
     const zc_rig *rig = self->rig;
-    rig->device->update(rig->device, rig->stream,
-                        &(zc_update_job){.kind = kind,
-                                         .grad_dtype = rig->plan->settings->sum_dtype,
-                                         .weight_dtype = rig->plan->settings->dtype,
-                                         .spans = self->spans,
-                                         .span_count = self->span_count,
-                                         .custom = rig->plan->model->optimizer,
-                                         .custom_context = rig->plan->model->optimizer_context});
+    size_t squares = zc_plan_lamb_squares(rig->plan), words = squares * ZC_EXACT_WORDS;
+    if (!zc_plan_updates_all(rig->plan))
+        zc_rig_all_reduce(rig, squares_on_device(rig), words, ZC_I64, ZC_SUM);
+    if (rig->plan->on_gpu && rig->plan->settings->offload_optimizer.tier != ZC_TIER_DEVICE)
+        zc_rig_all_reduce(rig, self->trust + squares, words, ZC_I64, ZC_SUM);
+    rig->device->convert(rig->device, rig->stream, self->trust, ZC_I64, squares_on_device(rig), ZC_I64, words);
+    rig->device->zero(rig->device, rig->stream, squares_on_device(rig), squares * sizeof(zc_exact_sum));
+    zc_send_when_done(&self->actor, rig->stream, ZC_MESSAGE(MEASURED, own_address(self), 0));
 }
 
-static void apply_trust_ratios(const optimizer *self) {
-    const zc_rig *rig = self->rig;
-    for (zc_update_span *span = self->spans; span < self->spans + self->span_count; span++) {
-        const zc_exact_sum *squares = self->trust + (span->squares - trust_squares(rig, 0));
-        span->rule.step *= (float)zc_trust_ratio(&rig->plan->settings->optimizer, zc_exact_value(&squares[0]),
-                                                 zc_exact_value(&squares[1]));
+static void sweep_on(optimizer *self) {
+    /* Sent ahead of this batch, so that the next is queued before the stream runs dry. */
+    if (self->rig->plan->settings->offload_optimizer.tier || self->rig->plan->settings->offload_param.tier)
+        zc_send_when_passed(&self->actor, self->rig->stream, ZC_MESSAGE(CONTINUE, own_address(self), 0));
+    self->sweeping = !zc_sweep_continue(&self->sweep);
+    if (self->sweeping)
+        return;
+    if (self->sweep.kind == ZC_RULE_LAMB_MEASURE)
+        add_up_trust(self);
+    else
+        publish(self, ZC_CHANGED_TRAINABLE);
+}
+
+static void apply_trust_ratios(optimizer *self) {
+    const zc_plan *plan = self->rig->plan;
+    for (int tensor = 0; tensor < plan->model->tensor_count; tensor++) {
+        const zc_exact_sum *squares = trust_of(self, tensor);
+        self->sweep.rules[tensor].rule.step *=
+            (float)zc_trust_ratio(&plan->settings->optimizer, zc_exact_value(&squares[0]), zc_exact_value(&squares[1]));
     }
-    run_update(self, ZC_RULE_LAMB_APPLY);
-    rig->device->zero(rig->device, rig->stream, trust_squares(rig, 0),
-                      zc_plan_lamb_squares(rig->plan) * sizeof(zc_exact_sum));
-    publish(self, ZC_CHANGED_TRAINABLE);
+    memset(self->trust, 0, 2 * zc_plan_lamb_squares(plan) * sizeof *self->trust);
+    zc_sweep_start(&self->sweep, ZC_RULE_LAMB_APPLY);
+    sweep_on(self);
 }
 
 static void update(optimizer *self, zc_ledger *ledger, double loss_scale) {
-    const zc_rig *rig = self->rig;
-    const zc_settings *settings = rig->plan->settings;
+    const zc_settings *settings = self->rig->plan->settings;
     double excess = settings->clipping > 0 ? (ledger->report.grad_norm + CLIPPING_EPS) / settings->clipping : 1;
-    list_spans(self, ledger, 1 / (loss_scale * fmax(1, excess)));
+    choose_rules(self, ledger, 1 / (loss_scale * fmax(1, excess)));
     self->updates++;
     if (settings->scheduler.kind != ZC_SCHED_NONE)
         schedule_rates(self, ledger);
-    run_update(self, zc_rule_kind_for(&settings->optimizer));
-    if (!zc_plan_lamb_squares(rig->plan)) {
-        publish(self, ZC_CHANGED_TRAINABLE);
-        return;
-    }
-    size_t words = zc_plan_lamb_squares(rig->plan) * ZC_EXACT_WORDS;
-    if (!zc_plan_updates_all(rig->plan))
-        zc_rig_all_reduce(rig, trust_squares(rig, 0), words, ZC_I64, ZC_SUM);
-    rig->device->convert(rig->device, rig->stream, self->trust, ZC_I64, trust_squares(rig, 0), ZC_I64, words);
-    zc_send_when_done(&self->actor, rig->stream, ZC_MESSAGE(MEASURED, own_address(self), 0));
+    zc_sweep_start(&self->sweep, zc_rule_kind_for(&settings->optimizer));
+    sweep_on(self);
 }
 
 static void judge(optimizer *self, zc_ledger *ledger) {
@@ -182,20 +167,29 @@ static void judge(optimizer *self, zc_ledger *ledger) {
 }
 
 static void serve(const optimizer *self, const zc_access *access) {
-    const zc_rig *rig = self->rig;
-    const zc_bucket *bucket = zc_rig_bucket_of(rig, access->tensor);
-    zc_shard shard = access->part == ZC_WEIGHTS ? zc_rig_masters(rig, bucket)
-                                                : zc_rig_state(rig, bucket, (int)access->part - ZC_FIRST_MOMENT);
+    zc_rig *rig = self->rig;
+    zc_part part = access->without_masters ? ZC_PART_WEIGHTS : zc_master_part(zc_rig_bucket_of(rig, access->tensor));
+    if (access->part != ZC_WEIGHTS)
+        part = (zc_part)(ZC_PART_STATE0 + access->part - ZC_FIRST_MOMENT);
     if (!access->writes) {
-        zc_rig_read(rig, access->tensor, shard, access->values);
+        zc_rig_read(rig, access->tensor, part, access->values);
         zc_send_when_done(&self->actor, rig->stream, ZC_MESSAGE(DONE, ZC_TO_HOST, 0));
         return;
     }
-    zc_rig_write(rig, access->tensor, shard, access->values);
-    zc_shard weights = zc_rig_weights(rig, bucket);
-    if (access->part == ZC_WEIGHTS && weights.data != shard.data)
-        zc_rig_write(rig, access->tensor, weights, access->values);
+    zc_rig_write(rig, access->tensor, part, access->values, true);
+    if (part == ZC_PART_MASTERS)
+        zc_rig_write(rig, access->tensor, ZC_PART_WEIGHTS, access->values, true);
     publish(self, ZC_CHANGED_ONE);
+}
+
+static void store(const optimizer *self, zc_copy copy) {
+    zc_lane *lane = &self->rig->lanes[ZC_LANE_UPDATE];
+    zc_lane_copy_in(lane, copy);
+    if (copy.part == ZC_PART_MASTERS) {
+        copy.part = ZC_PART_WEIGHTS;
+        zc_lane_copy_in(lane, copy);
+    }
+    zc_send_when_done(&self->actor, self->rig->stream, ZC_MESSAGE(DONE, ZC_TO_HOST, 0));
 }
 
 static bool handle(zc_actor *actor, const zc_message *message) {
@@ -216,6 +210,16 @@ static bool handle(zc_actor *actor, const zc_message *message) {
         else
             serve(self, zc_arg_pointer(arg[3]));
         return true;
+    case ZC_MSG_STORE:
+        store(self, *(const zc_copy *)zc_arg_pointer(arg[0]));
+        return true;
+    case ZC_MSG_BACKWARD:
+        zc_sweep_anticipate(&self->sweep, zc_rule_kind_for(&self->rig->plan->settings->optimizer));
+        return true;
+    case ZC_MSG_CONTINUE:
+        if (self->sweeping)
+            sweep_on(self);
+        return true;
     case ZC_MSG_GRADS_READY:
         judge(self, zc_arg_pointer(arg[0]));
         return true;
@@ -230,7 +234,7 @@ static bool handle(zc_actor *actor, const zc_message *message) {
 static void destroy(zc_actor *actor) {
     optimizer *self = (optimizer *)actor;
     free(self->tensor_updates);
-    free(self->spans);
+    zc_sweep_free(&self->sweep);
     free(self->trust);
     free(self);
 }
@@ -245,8 +249,8 @@ zc_status zc_optimizer_new(zc_rig *rig, zc_actor **actor) {
                         .scaler = zc_scaler_start(rig->plan->settings),
                         .updates = (uint64_t)(rig->plan->settings->scheduler.last_iteration + 1),
                         .tensor_updates = calloc(tensors, sizeof(uint64_t)),
-                        .spans = calloc(tensors, sizeof(zc_update_span)),
-                        .trust = calloc(zc_plan_lamb_squares(rig->plan) + 1, sizeof(zc_exact_sum))};
+
+                        .trust = calloc(2 * zc_plan_lamb_squares(rig->plan) + 1, sizeof(zc_exact_sum))};
     *actor = &self->actor;
-    return self->tensor_updates && self->spans && self->trust ? ZC_OK : ZC_NO_MEMORY();
+    return self->tensor_updates && self->trust ? zc_sweep_init(&self->sweep, rig) : ZC_NO_MEMORY();
 }

@@ -7,16 +7,15 @@
 #include "actors/param_owner/trace.h"
 #include "actors/rig.h"
 #include "base/numbers.h"
-#include "base/text.h"
 
-enum { NONE = -1, DEEPEST_PREFETCH = 8 };
+enum { NONE = -1, DEEPEST_PREFETCH = 8, DEEPEST_READ_AHEAD = 32 };
 
 typedef struct unit_state {
     void *memory; /* NULL while absent */
     size_t at;    /* in the pool */
     int next;     /* the pool's units form a list, by address */
-    uint64_t ticket;
-    bool held, outside_pool;
+    uint64_t ticket, walk;
+    bool held, outside_pool, gathered;
 } unit_state;
 
 typedef struct param_owner {
@@ -24,6 +23,7 @@ typedef struct param_owner {
     zc_rig *rig;
     zc_trace trace;
     int first_pooled;
+    uint64_t walks;
     unit_state units[];
 } param_owner;
 
@@ -89,6 +89,32 @@ static void ask_for_gather(const param_owner *self, int unit) {
     zc_propose(&self->actor, zc_proposal(ZC_TASK_GATHER, unit, own_address(self), 0, 0, self->units[unit].ticket));
 }
 
+static zc_wish wish_for_weights(const param_owner *self, int index) {
+    const zc_bucket *bucket = &self->rig->plan->buckets[index];
+    return (zc_wish){bucket->original, 0, bucket->shard, ZC_PART(ZC_PART_WEIGHTS)};
+}
+
+/* From the disk, along the trace. It stops where a unit comes again, since a loan serves one gather. */
+static void read_ahead(param_owner *self) {
+    const zc_trace *trace = &self->trace;
+    if (!self->rig->plan->arenas[ZC_ARENA_DISK_SHARDS].bytes)
+        return;
+    self->walks++;
+    int end = trace->cursor + DEEPEST_READ_AHEAD;
+    for (int at = trace->cursor - (trace->cursor > 0); at < end && at < trace->expected_count; at++) {
+        unit_state *state = &self->units[trace->expected[at]];
+        const zc_unit *unit = &self->rig->plan->units[trace->expected[at]];
+        if (state->walk == self->walks && !state->gathered)
+            return;
+        state->walk = self->walks;
+        bool wanted = !state->gathered && (at >= trace->cursor || state->memory);
+        for (int i = 0; wanted && i < unit->bucket_count; i++)
+            if (!zc_lane_read_ahead(&self->rig->lanes[ZC_LANE_WEIGHTS], wish_for_weights(self, unit->first_bucket + i),
+                                    ZC_PART(ZC_PART_WEIGHTS)))
+                return;
+    }
+}
+
 static void prefetch(param_owner *self) {
     const zc_settings *settings = self->rig->plan->settings;
     const zc_trace *trace = &self->trace;
@@ -105,30 +131,27 @@ static void prefetch(param_owner *self) {
     }
 }
 
-/* What the host needs now is gathered whatever the limits say. */
-static void make_present(param_owner *self, int unit) {
-    zc_rig *rig = self->rig;
-    unit_state *state = &self->units[unit];
-    while (!place_in_pool(self, unit)) {
-        if (evict_one(self))
-            continue;
-        if (rig->device->reserve(rig->device, unit_bytes(self, unit), &state->memory) != ZC_OK) {
-            zc_fault_raise(rig->fault, ZC_ERR_MEMORY, "rank %d has no %s for one more unit; hold fewer at a time",
-                           rig->comm->rank, zc_bytes_label(unit_bytes(self, unit)).text);
-            return;
+/* What the host needs now is gathered whatever the limits say; if need be, into memory that the host reserves. */
+static bool make_present(param_owner *self, int unit, void *memory) {
+    self->units[unit].memory = memory;
+    self->units[unit].outside_pool = memory != NULL;
+    while (!memory && !place_in_pool(self, unit)) {
+        if (!evict_one(self)) {
+            zc_send(&self->actor, ZC_MESSAGE(SHORTAGE, ZC_TO_HOST, (uint64_t)self->rig->engine, (uint64_t)unit));
+            return false;
         }
-        state->outside_pool = true;
-        break;
     }
     ask_for_gather(self, unit);
+    return true;
 }
 
-static void acquire(param_owner *self, int unit) {
+static void acquire(param_owner *self, int unit, void *memory) {
+    if (!self->units[unit].memory && !make_present(self, unit, memory))
+        return;
     zc_trace_follow(&self->trace, unit);
-    if (!self->units[unit].memory)
-        make_present(self, unit);
     self->units[unit].held = true;
     prefetch(self);
+    read_ahead(self);
 }
 
 static void release(param_owner *self, int unit) {
@@ -144,39 +167,47 @@ static void release(param_owner *self, int unit) {
     prefetch(self);
 }
 
-static void gather(const param_owner *self, int unit, bool wanted) {
+static void gather(param_owner *self, int unit, bool wanted) {
     zc_rig *rig = self->rig;
     const zc_unit *layout = &rig->plan->units[unit];
-    for (int i = 0; i < layout->bucket_count; i++) {
-        const zc_bucket *bucket = &rig->plan->buckets[layout->first_bucket + i];
+    zc_dtype dtype = rig->plan->settings->dtype;
+    zc_lane *lane = &rig->lanes[ZC_LANE_WEIGHTS];
+    for (int i = layout->first_bucket; i < layout->first_bucket + layout->bucket_count; i++) {
+        const zc_bucket *bucket = &rig->plan->buckets[i];
         if (bucket->resident)
             continue;
-        zc_shard shard = zc_rig_weights(rig, bucket);
-        void *place = wanted ? zc_element(self->units[unit].memory, shard.dtype, bucket->gathered_at) : NULL;
-        zc_rig_run(rig, (zc_collective){.kind = ZC_ALL_GATHER,
-                                        .send = shard.data,
-                                        .receive = place,
-                                        .count = bucket->shard,
-                                        .dtype = shard.dtype});
+        const void *shard = zc_lane_borrow(lane, wish_for_weights(self, i)).of[ZC_PART_WEIGHTS];
+        void *place = wanted ? zc_element(self->units[unit].memory, dtype, bucket->gathered_at) : NULL;
+        zc_rig_run(rig,
+                   (zc_collective){
+                       .kind = ZC_ALL_GATHER, .send = shard, .receive = place, .count = bucket->shard, .dtype = dtype});
+        zc_lane_give_back(lane);
     }
     rig->gathers++;
-    if (wanted)
-        zc_send_when_passed(
-            &self->actor, rig->stream,
-            ZC_MESSAGE(GATHERED, own_address(self), (uint64_t)unit, self->units[unit].ticket, zc_rig_mark(rig)));
+    if (!wanted)
+        return;
+    zc_send_when_passed(
+        &self->actor, rig->stream,
+        ZC_MESSAGE(GATHERED, own_address(self), (uint64_t)unit, self->units[unit].ticket, zc_rig_mark(rig)));
+    self->units[unit].gathered = true;
+    read_ahead(self);
+}
+
+static void empty_pool(param_owner *self) {
+    while (evict_one(self)) {
+    }
 }
 
 /* Ends a meeting in which owners changed their shards. */
 static void publish(param_owner *self, zc_change change) {
     const zc_rig *rig = self->rig;
     const zc_plan *plan = rig->plan;
-    while (evict_one(self)) {
-    }
+    empty_pool(self);
     bool copies_are_stale = change == ZC_CHANGED_ALL || (change == ZC_CHANGED_TRAINABLE && !zc_plan_updates_all(plan));
     for (int i = 0; copies_are_stale && i < plan->bucket_count; i++) {
         const zc_bucket *bucket = &plan->buckets[i];
         if (bucket->original == i && (bucket->trainable || change == ZC_CHANGED_ALL))
-            zc_rig_replicate(rig, bucket, zc_rig_weights(rig, bucket));
+            zc_rig_replicate(rig, bucket, ZC_PART_WEIGHTS);
     }
     if (plan->arenas[ZC_ARENA_RESIDENT].sharing == ZC_COMMON)
         zc_rig_run(rig, (zc_collective){.kind = ZC_BARRIER});
@@ -191,7 +222,7 @@ static bool handle(zc_actor *actor, const zc_message *message) {
     const uint64_t *arg = message->arg;
     switch (message->type) {
     case ZC_MSG_ACQUIRE:
-        acquire(self, (int)arg[0]);
+        acquire(self, (int)arg[0], zc_arg_pointer(arg[1]));
         return true;
     case ZC_MSG_RELEASE:
         release(self, (int)arg[0]);
@@ -205,6 +236,10 @@ static bool handle(zc_actor *actor, const zc_message *message) {
     case ZC_MSG_GATHERED:
         if (arg[1] == self->units[arg[0]].ticket)
             grant(self, (int)arg[0], arg[2]);
+        return true;
+    case ZC_MSG_EMPTY_POOL:
+        empty_pool(self);
+        zc_send_when_done(actor, self->rig->stream, ZC_MESSAGE(DONE, ZC_TO_HOST, 0));
         return true;
     case ZC_MSG_PUBLISH:
         publish(self, (zc_change)arg[0]);

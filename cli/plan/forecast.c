@@ -18,13 +18,13 @@ static zc_status estimate(zc_forecast *forecast, const zc_settings *settings, in
     const zc_sized_model *sized = forecast->sized;
     forecast->one_node = sized->built_in && ranks <= ZC_MAX_LOCAL_RANKS;
     zc_plan *plan;
-    ZC_TRY(zc_plan_new(settings, sized->model, ranks / (int)settings->pipe_stages, forecast->one_node, &plan));
+    zc_site site = {ranks / (int)settings->pipe_stages, forecast->one_node, !forecast->one_node};
+    ZC_TRY(zc_plan_new(settings, sized->model, site, &plan));
     forecast->footprint = zc_plan_footprint(plan);
     forecast->traffic = zc_plan_traffic(plan);
     zc_plan_destroy(&plan);
     forecast->activations = sized->built_in ? zc_gpt2_bytes_on_cpu(&sized->shape, (size_t)settings->micro_batch) : 0;
-    forecast->need = forecast->activations + forecast->footprint.by_tier[ZC_TIER_DEVICE] +
-                     (forecast->one_node ? forecast->footprint.by_tier[ZC_TIER_HOST] : 0);
+    forecast->need = forecast->activations + forecast->footprint.by_tier[ZC_TIER_DEVICE];
     return ZC_OK;
 }
 

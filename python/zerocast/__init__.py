@@ -4,6 +4,7 @@ from . import utils, zero
 from ._library import ZerocastError, version
 from .engine import Engine
 from .launch import spawn
+from .offload import OffloadDeviceEnum, OffloadStateTypeEnum
 from .optimizers import decay_groups
 from .startup import add_config_arguments, initialize
 from .world import all_gather, barrier, get_rank, get_world_size, init_distributed, shutdown, sync_tensor
@@ -14,6 +15,8 @@ DeepSpeedEngine = Engine
 __all__ = [
     "DeepSpeedEngine",
     "Engine",
+    "OffloadDeviceEnum",
+    "OffloadStateTypeEnum",
     "ZerocastError",
     "add_config_arguments",
     "all_gather",

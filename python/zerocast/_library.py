@@ -81,7 +81,11 @@ class EngineInfo(Sized):
 
 
 class Memory(Sized):
-    _fields_ = _fields((c_uint64, "parameters gradients optimizer buffers saved"))
+    _fields_ = _fields((c_uint64, "parameters gradients optimizer buffers saved on_host on_disk"))
+
+
+class OffloadOptions(Sized):
+    _fields_ = _fields((ctypes.c_uint, "include"), (c_bool, "to_disk pin_memory non_blocking"))
 
 
 class StepReport(Sized):

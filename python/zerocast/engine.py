@@ -5,17 +5,18 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
-from collections.abc import Iterator
-from ctypes import byref, c_double, c_int64, c_void_p
+from collections.abc import Iterable, Iterator
+from ctypes import byref, c_bool, c_double, c_int64, c_void_p
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from ._library import DTYPES, Memory, StepReport, address_of, call, raw
+from ._library import DTYPES, Memory, OffloadOptions, StepReport, address_of, call, raw
+from .offload import MODEL_WEIGHTS, OffloadDeviceEnum, kinds_of
 from .optimizers import ConfiguredScheduler, OnShards
-from .state import Slot, State
+from .state import Slot, State, return_freed_memory
 from .units import Gatherer
 
 BUFFER_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -60,6 +61,8 @@ class Engine(nn.Module):
         self._place_buffers()
         if optimizer:
             self._read_rates()
+            for name in ("offload_states", "reload_states", "empty_partition_cache"):
+                setattr(optimizer, name, getattr(self, name))
         state.world.farewells.append(self._let_go)
 
     def __getattr__(self, name: str) -> Any:
@@ -82,6 +85,8 @@ class Engine(nn.Module):
             buffer.data.copy_(values)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._state.weights_are_away:
+            raise RuntimeError("offload_states has taken the model's weights away; call reload_states first")
         if self.config["zerocast"]["broadcast_buffers"] and self.module.training and torch.is_grad_enabled():
             self._broadcast_buffers()
         if self.fp16_enabled() and self.config["fp16"]["auto_cast"]:
@@ -213,8 +218,44 @@ class Engine(nn.Module):
     def was_step_applied(self) -> bool:
         return self._report.boundary and not self._report.skipped
 
+    def offload_states(
+        self,
+        include: Iterable[Any] | None = None,
+        device: Any = "cpu",
+        pin_memory: bool = True,
+        non_blocking: bool = False,
+    ) -> None:
+        """Collective. Gives back the memory of these kinds of state, by default all, until `reload_states`."""
+        kinds, target = kinds_of(include), OffloadDeviceEnum(device)
+        if not kinds or target == OffloadDeviceEnum.none:
+            return
+        to_disk = target == OffloadDeviceEnum.nvme
+        options = OffloadOptions(include=kinds, to_disk=to_disk, pin_memory=pin_memory, non_blocking=non_blocking)
+        call.offload_states(self._state.handle, byref(options))
+        if kinds & MODEL_WEIGHTS:
+            self._state.hide_weights()
+        self._return_cached_memory()
+
+    def reload_states(self, non_blocking: bool = False) -> None:
+        """Collective."""
+        self._return_cached_memory()
+        call.reload_states(self._state.handle, c_bool(non_blocking))
+        if self._state.weights_are_away:
+            self._state.show_weights()
+
+    def empty_partition_cache(self) -> None:
+        call.empty_partition_cache(self._state.handle)
+        self._return_cached_memory()
+
+    def _return_cached_memory(self) -> None:
+        """PyTorch's allocator and the runtime's each hold on to what the other could use."""
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+        else:
+            return_freed_memory()
+
     def memory(self) -> dict[str, int]:
-        """This rank's bytes of parameters, gradients, optimizer and buffers, and those that sharding saved."""
+        """This rank's bytes, under the names of zc_memory."""
         memory = Memory()
         call.engine_memory(self._state.handle, byref(memory))
         return {field[0]: getattr(memory, field[0]) for field in Memory._fields_[1:]}
@@ -222,6 +263,8 @@ class Engine(nn.Module):
     def _let_go(self, keep_weights: bool) -> None:
         for hook in self._hooks:
             hook.remove()
+        if keep_weights and self._state.weights_are_away:
+            self.reload_states()
         self._state.let_go(keep_weights)
         self._state.world.farewells.remove(self._let_go)
         self._state.handle = c_void_p()  # the caller frees the runtime's engine

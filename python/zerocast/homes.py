@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import enum
 import itertools
+import os
+import tempfile
 from typing import Any, Protocol
 
 import torch
@@ -52,27 +55,58 @@ def fill(parameter: Any, values: Tensor | None) -> None:
         parameter.ds_status = ZeroParamStatus.NOT_AVAILABLE if values is None else ZeroParamStatus.AVAILABLE
 
 
+class Shelf:
+    """A nameless file for the slices of a model that is larger than memory. It goes with the last of them."""
+
+    def __init__(self, folder: str) -> None:
+        self.file, self.size = tempfile.TemporaryFile(dir=folder), 0  # noqa: SIM115
+
+    def claim(self, size: int) -> int:
+        self.size += size
+        return self.size - size
+
+    def move(self, flat: Tensor, at: int, writes: bool) -> None:
+        if not flat.numel():
+            return
+        data = memoryview((ctypes.c_char * flat.nbytes).from_address(flat.data_ptr()))
+        self.file.seek(at)
+        if (self.file.write(data) if writes else self.file.readinto(data)) != flat.nbytes:
+            raise OSError("the file that holds the model until initialize is too short")
+        self.file.flush()
+        os.posix_fadvise(self.file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 class Stash:
     """Before there is an engine: each rank keeps one slice of rank 0's values."""
 
-    def __init__(self, world: World, values: Tensor) -> None:
-        self.world, self.shape, self.lent = world, values.shape, 0
+    def __init__(self, world: World, values: Tensor, shelf: Shelf | None) -> None:
+        self.world, self.shape, self.dtype, self.lent = world, values.shape, values.dtype, 0
         whole = values.detach().cpu().contiguous()
         world.broadcast(whole, 0)
+        self.shelf, self.at = shelf, shelf.claim(self._mine(whole).nbytes) if shelf else 0
         self.write(whole)
 
+    def _mine(self, whole: Tensor) -> Tensor:
+        return whole.reshape(-1).tensor_split(self.world.size)[self.world.rank]
+
     def read(self) -> Tensor:
-        whole = self.slice.new_empty(self.shape)
+        whole = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        if self.shelf:
+            self.shelf.move(self._mine(whole), self.at, writes=False)
+        else:
+            self._mine(whole).copy_(self.slice)
         for rank, part in enumerate(whole.view(-1).tensor_split(self.world.size)):
-            if rank == self.world.rank:
-                part.copy_(self.slice)
             self.world.broadcast(part, rank)
         return whole
 
     def write(self, whole: Tensor) -> None:
-        self.slice = whole.reshape(-1).tensor_split(self.world.size)[self.world.rank].clone()
+        mine = self._mine(whole).to(self.dtype, copy=True)
+        if self.shelf:
+            self.shelf.move(mine, self.at, writes=True)
+        else:
+            self.slice = mine
 
 
-def stash(world: World, parameter: Tensor, dtype: torch.dtype) -> None:
-    move_in(parameter, Stash(world, parameter.detach().to(dtype)))
+def stash(world: World, parameter: Tensor, dtype: torch.dtype, shelf: Shelf | None = None) -> None:
+    move_in(parameter, Stash(world, parameter.detach().to(dtype), shelf))
     fill(parameter, None)

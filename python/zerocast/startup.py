@@ -3,11 +3,7 @@
 from __future__ import annotations
 
 import argparse
-import ctypes
-import json
-import os
 from collections.abc import Collection, Iterable
-from ctypes import byref, c_size_t, c_void_p
 from typing import Any
 
 import torch
@@ -16,13 +12,11 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler
 
 from . import world
-from ._library import call, raw
+from .config import loaded, override, resolve
 from .engine import Engine
 from .optimizers import ConfiguredOptimizer, Group, OnShards, fused_section
 from .state import State
 from .units import find_units
-
-RESOLVED_BYTES = 1 << 16
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -30,24 +24,6 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentPa
     group.add_argument("--deepspeed", action="store_true", help="for the script's own use")
     group.add_argument("--deepspeed_config", help="a config file, or a preset's name")
     return parser
-
-
-def _load(source: Any, config: c_void_p) -> None:
-    if isinstance(source, dict):
-        call.config_parse(json.dumps(source, indent=1, default=str).encode(), byref(config))
-    else:
-        call.config_load(os.fsencode(source), byref(config))
-
-
-def _override(config: c_void_p, section: str, value: dict[str, Any]) -> None:
-    for text in ("null", json.dumps(value)):
-        call.config_set(config, section.encode(), text.encode())
-
-
-def _resolve(config: c_void_p, ranks: int) -> dict[str, Any]:
-    text = ctypes.create_string_buffer(RESOLVED_BYTES)
-    call.config_describe(config, ranks, text, c_size_t(RESOLVED_BYTES))
-    return json.loads(text.value)
 
 
 def _as_groups(parameters: Iterable[Any]) -> list[Group]:
@@ -110,14 +86,12 @@ def initialize(
     section = optimizer and fused_section(optimizer)
     on_shards = OnShards(optimizer, place) if optimizer and not section else None
 
-    handle = c_void_p()
-    _load(sources[0], handle)
-    try:
+    with loaded(sources[0]) as handle:
         if optimizer:
-            _override(handle, "optimizer", section or {"type": "SGD"})
+            override(handle, "optimizer", section or {"type": "SGD"})
         if lr_scheduler is not None:
-            _override(handle, "scheduler", {})
-        resolved = _resolve(handle, place.size)
+            override(handle, "scheduler", {})
+        resolved = resolve(handle, place.size)
         dtype = (
             torch.bfloat16
             if resolved["bf16"]["enabled"]
@@ -129,8 +103,6 @@ def initialize(
             optimizer = _configured_optimizer(groups, resolved["optimizer"]["params"])
         units, state = find_units(model, unit_classes), State(place, dtype)
         state.build(handle, units, optimizer.param_groups if optimizer else [], on_shards and on_shards.callback)
-    finally:
-        raw.zc_config_destroy(byref(handle))
 
     if optimizer:
         optimizer.state.clear()  # Adagrad has made a whole copy

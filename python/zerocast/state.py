@@ -51,6 +51,7 @@ class State:
     def __init__(self, world: World, dtype: torch.dtype) -> None:
         self.world, self.dtype, self.handle = world, dtype, c_void_p()
         self.slots: list[Slot] = []
+        self.weights_are_away = False
 
     def describe(self) -> EngineInfo:
         info = EngineInfo()
@@ -117,6 +118,7 @@ class State:
         sharded = self.describe().zero_stage == 3
         for slot in self.slots:
             self._settle(slot, home_of(slot.parameter), sharded)
+        self.show_weights()
         return_freed_memory()
 
     def _settle(self, slot: Slot, stashed: Stash, sharded: bool) -> None:
@@ -128,12 +130,21 @@ class State:
         slot.parameter.data = torch.empty(0, dtype=self.dtype, device=self.world.device)
         if sharded:
             label(slot.parameter, slot.shape)
-        if not slot.resident:
+        fill(slot.parameter, None)
+
+    def show_weights(self) -> None:
+        """Points the resident parameters at the runtime's memory."""
+        for slot in self.slots:
+            if slot.resident:
+                call.acquire(self.handle, slot.unit, self.world.stream())
+                fill(slot.parameter, slot.borrow())
+                call.release(self.handle, slot.unit, self.world.stream())
+        self.weights_are_away = False
+
+    def hide_weights(self) -> None:
+        for slot in self.slots:
             fill(slot.parameter, None)
-            return
-        call.acquire(self.handle, slot.unit, self.world.stream())
-        fill(slot.parameter, slot.borrow())
-        call.release(self.handle, slot.unit, self.world.stream())
+        self.weights_are_away = True
 
     def let_go(self, keep_weights: bool) -> None:
         """Leaves no parameter pointing into the runtime's memory."""

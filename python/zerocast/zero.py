@@ -12,7 +12,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from . import world
-from .homes import Stash, ZeroParamStatus, fill, home_of, label, stash
+from ._library import ZerocastError
+from .config import loaded, resolve
+from .homes import Shelf, Stash, ZeroParamStatus, fill, home_of, label, stash
 
 __all__ = ["GatheredParameters", "Init", "ZeroParamStatus"]
 
@@ -23,9 +25,9 @@ class _ShardWhileBuilding(TorchFunctionMode):
 
     KEPT = 4
 
-    def __init__(self) -> None:
+    def __init__(self, shelf: Shelf | None) -> None:
         super().__init__()
-        self.world = world.current()
+        self.world, self.shelf = world.current(), shelf
         self.whole: dict[int, Tensor] = {}
 
     def use(self, parameters: list[Tensor]) -> None:
@@ -41,7 +43,7 @@ class _ShardWhileBuilding(TorchFunctionMode):
 
     def shard(self, parameter: Tensor) -> None:
         label(parameter, parameter.shape)
-        stash(self.world, self.whole.pop(id(parameter)), parameter.dtype)
+        stash(self.world, self.whole.pop(id(parameter)), parameter.dtype, self.shelf)
 
     def register(self, _module: nn.Module, _name: str, parameter: nn.Parameter | None) -> None:
         with torch._C.DisableTorchFunction():
@@ -53,6 +55,20 @@ class _ShardWhileBuilding(TorchFunctionMode):
         if used := [leaf for leaf in leaves if id(leaf) in self.whole or isinstance(home_of(leaf), Stash)]:
             self.use(used)
         return func(*args, **(kwargs or {}))
+
+
+def _choose_shelf(source: Any, remote_device: str | None) -> Shelf | None:
+    offload: dict[str, Any] = {}
+    # A config may need the optimizer that only `initialize` gets, which reports its faults.
+    with contextlib.suppress(ZerocastError), loaded({} if source is None else source) as config:
+        offload = resolve(config, world.get_world_size())["zero_optimization"]["offload_param"]
+    if "nvme" not in (remote_device, offload.get("device")):
+        return None
+    if not (folders := offload.get("nvme_path")):
+        raise ValueError(
+            "remote_device is 'nvme', so a valid config must name zero_optimization.offload_param.nvme_path"
+        )
+    return Shelf(folders if isinstance(folders, str) else folders[world.get_rank() % len(folders)])
 
 
 @contextlib.contextmanager
@@ -69,14 +85,16 @@ def Init(
     mpu: Any = None,
 ) -> Iterator[None]:
     """Collective. Shards each parameter as the model is built. Until `initialize`, which applies the config and
-    its type, the shards are in host memory."""
+    its type, the shards are in host memory, or on the disk to which the config offloads parameters."""
     if not enabled:
         yield
         return
-    if data_parallel_group is not None or mpu is not None or remote_device == "nvme":
-        raise ValueError("zero.Init shards over all ranks, in memory; remove data_parallel_group, mpu and 'nvme'")
+    if data_parallel_group is not None or mpu is not None:
+        raise ValueError("zero.Init shards over all ranks; remove data_parallel_group and mpu")
     world.init_distributed()
-    mode = _ShardWhileBuilding()
+    mode = _ShardWhileBuilding(
+        _choose_shelf(config if config_dict_or_path is None else config_dict_or_path, remote_device)
+    )
     for parameter in module.parameters() if module else ():
         mode.use([parameter])
     with nn.modules.module.register_module_parameter_registration_hook(mode.register), mode:

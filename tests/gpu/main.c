@@ -1,4 +1,6 @@
-/* gpu-checks DEVICE kernels | collectives | training FIRST_SEED SEEDS | digest | mistake NAME, under a launcher. */
+/* gpu-checks DEVICE kernels | collectives | training SEED SEEDS | offload SEED SEEDS | digest | mistake NAME
+ *
+ * Start it under a launcher. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -10,11 +12,8 @@ int main(int argc, char **argv) {
         const char *name;
         int arguments;
         rank_main run;
-    } checks[] = {{"kernels", 0, check_kernels},
-                  {"collectives", 0, check_collectives},
-                  {"training", 2, check_training},
-                  {"digest", 0, print_digest},
-                  {"mistake", 1, make_mistake}};
+    } checks[] = {{"kernels", 0, check_kernels}, {"collectives", 0, check_collectives}, {"training", 2, check_training},
+                  {"offload", 2, check_offload}, {"digest", 0, print_digest},           {"mistake", 1, make_mistake}};
     for (size_t i = 0; i < ZC_COUNT_OF(checks); i++) {
         if (argc != 3 + checks[i].arguments || strcmp(argv[2], checks[i].name) != 0)
             continue;

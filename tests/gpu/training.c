@@ -3,6 +3,7 @@
 
 #include "tests/gpu/checks.h"
 #include "tests/gpu/toy_kernel.h"
+#include "tests/support/offloads.h"
 #include "tests/support/reference.h"
 #include "tests/support/suite.h"
 
@@ -86,6 +87,39 @@ void check_training(test_rank *me) {
         for (int stage = 0; stage <= 3; stage++)
             train_at_random(me, stage, zc_mix((uint64_t)seed, (uint64_t)stage));
         read_late(me, seed % 2);
+    }
+}
+
+static void train_offloaded(test_rank *me, size_t setting, uint64_t seed) {
+    static toy_run plain;
+    const toy_optimizer *optimizer = &toy_optimizers[draw_below(&seed, TOY_OPTIMIZERS)];
+    toy_layout layout = {me->ranks, 3, 2 * me->ranks, draw_below(&seed, 4) ? 6000 : 1};
+    layout.stage = setting < TOY_OFFLOADS_BELOW_STAGE_3 ? 1 + (int)draw_below(&seed, 3) : 3;
+    bool narrow = draw_below(&seed, 2);
+    for (int offloads = 0; offloads < 2; offloads++) {
+        char more[768];
+        snprintf(more, sizeof more, "%s zerocast.reproducible: true, bf16.enabled: %d",
+                 offloads && setting < TOY_OFFLOADS ? toy_offloads[setting] : "", narrow);
+        layout.more = more;
+        plain = run;
+        run = (toy_run){.steps = setting < TOY_OFFLOADS ? 3 : 8, .gpu = &gpu, .has_gaps = true, .seed = seed};
+        run.shuffles = seed % 3 == 0;
+        run.parks = offloads && (setting == TOY_OFFLOADS || seed % 4 == 0);
+        toy_configure(&run, layout, optimizer);
+        toy_train(&(test_rank){me->rank, me->ranks, me->world, &run});
+    }
+    if (memcmp((const char *)&plain.weights, (const char *)&run.weights, sizeof run.weights) != 0 ||
+        memcmp((const char *)&plain.first_grads, (const char *)&run.first_grads, sizeof run.weights) != 0)
+        fail_rank(__FILE__, __LINE__, "offload changed the result", run.config);
+}
+
+void check_offload(test_rank *me) {
+    const long *seeds = me->context;
+    prepare();
+    for (long seed = seeds[0]; seed < seeds[0] + seeds[1]; seed++) {
+        choices = zc_mix((uint64_t)seed, (uint64_t)me->rank);
+        for (size_t setting = 0; setting <= TOY_OFFLOADS; setting++)
+            train_offloaded(me, setting, zc_mix((uint64_t)seed, setting));
     }
 }
 

@@ -10,7 +10,7 @@ import pytest
 from support import ROOT, run
 
 FOLDERS = {"plain": "build", "asan": "build-asan", "tsan": "build-tsan"}
-UNDER_TSAN = {"actors", "api", "device", "misuse", "transport"}
+UNDER_TSAN = {"actors", "api", "device", "misuse", "offload", "transport"}
 SANITIZERS = {
     "UBSAN_OPTIONS": "halt_on_error=1:print_stacktrace=1",
     "TSAN_OPTIONS": f"halt_on_error=1:suppressions={ROOT}/tests/support/tsan.supp",
@@ -30,8 +30,10 @@ CASES = [
 
 
 @pytest.mark.parametrize(("build", "suite", "name"), CASES)
-def test_c(build, suite, name):
-    done = run(*FIXED_ADDRESSES, ROOT / FOLDERS[build] / "tests" / suite, name, env=os.environ | SANITIZERS)
+def test_c(tmp_path, build, suite, name):
+    done = run(
+        *FIXED_ADDRESSES, ROOT / FOLDERS[build] / "tests" / suite, name, cwd=tmp_path, env=os.environ | SANITIZERS
+    )
     if skipped := re.search(r"(.*)\n\[  SKIPPED \]", done.stdout):
         pytest.skip(skipped[1])
     assert f"[       OK ] {name}" in done.stdout

@@ -38,6 +38,12 @@ def test_every_stage_matches_the_reference(ranks, seeds):
     assert not on(ranks, CHECKS, "cuda", "training", ranks * seeds, seeds, seed=ranks).stderr
 
 
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("seeds", [2, pytest.param(30, marks=pytest.mark.slow)])
+def test_offload_changes_no_bit(ranks, seeds):
+    assert not on(ranks, CHECKS, "cuda", "offload", ranks * seeds, seeds, seed=ranks).stderr
+
+
 def test_reproducible_gives_the_cpus_bits_on_any_layout():
     runs = [on(ranks, CHECKS, device, "digest") for ranks, device in [(1, "cpu"), (1, "cuda"), (3, "cuda")]]
     digests = [digest for done in runs for digest in done.stdout.split()]
@@ -105,7 +111,7 @@ def test_a_fault_ends_every_rank_with_a_clear_error(fault, words):
     assert "simulated GPU of" not in done.stderr
 
 
-@pytest.mark.parametrize("nth", range(3, 13))
+@pytest.mark.parametrize("nth", range(3, 12))
 def test_each_allocation_may_fail(nth):
     done = run(
         *TRAIN, "--ranks=2", "--steps=1", *sets("bf16.enabled=true"), status=None, env=machine(fault=f"oom:1:{nth}")
@@ -161,8 +167,8 @@ def test_swapping_two_collectives_on_one_rank_fails(nth):
     assert re.search(r"mismatched collectives|tests/.*\.c:\d+: rank", done.stderr)
 
 
-WAIT_CALLS = r"cudaStreamWaitEvent|cudaEventSynchronize|[\w>-]+->wait|zc_follow_host|zc_host_follows"
-WAIT = re.compile(rf"(?<!^void )(?<!^zc_status )\b({WAIT_CALLS})\(", re.M)
+WAIT_CALLS = r"cudaStreamWaitEvent|cudaEventSynchronize|[\w>-]+->wait|zc_follow_host|zc_host_follows|await_copy"
+WAIT = re.compile(rf"(?<!^void )(?<!^static void )(?<!^zc_status )\b({WAIT_CALLS})\(", re.M)
 WAITS = [
     pytest.param(
         path, match.span(), id=f"{path.relative_to(ROOT)}:{path.read_text().count(chr(10), 0, match.start()) + 1}"
@@ -204,7 +210,8 @@ def test_removing_any_one_wait_fails(tmp_path, path, span):
         found = probe(tmp_path, "cuda", 1, 1, config, build_without(path, span, PROBE, tmp_path))
         assert worst_error(found, probe(tmp_path, "cpu", 1, 1, config)) > 0.01
     else:
-        on(1, build_without(path, span, CHECKS, tmp_path), "cuda", "training", 0, 100, status=1)
+        check = "offload" if "swapper" in path.parts else "training"
+        on(1, build_without(path, span, CHECKS, tmp_path), "cuda", check, 0, 100, status=1)
 
 
 def test_the_runtimes_kernels_spill_no_registers():

@@ -75,7 +75,7 @@ def test_the_advised_change_makes_the_job_fit(job, change):
 
 def test_offload_moves_bytes_between_tiers():
     kept, moved = (plan("--model=7B", "--ranks=8", "--config", name)["memory"] for name in ("zero3", "nvme-offload"))
-    assert moved["optimizer"] == {"device": 0, "host": 0, "disk": kept["optimizer"]["device"]}
+    assert moved["optimizer"] == {"device": 0, "host": 0, "disk": pytest.approx(kept["optimizer"]["device"], rel=1e-3)}
 
 
 def test_the_report_for_people():

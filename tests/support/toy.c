@@ -150,6 +150,20 @@ static void read_all(const test_rank *me, zc_engine *engine, zc_tensor_part part
     }
 }
 
+/* Over 31 turns, every set of kinds. */
+static void park_and_return(const toy_run *run, zc_engine *engine, unsigned turn) {
+    uint64_t draw = zc_mix(run->seed, turn);
+    zc_offload_options options = {sizeof options, 1 + turn * 7 % ZC_ALL_STATES, draw & 1, draw & 2, draw & 4};
+    OK(zc_offload_states(engine, &options));
+    for (int unit = 0; !(options.include & ZC_MODEL_WEIGHTS) && unit < TOY_UNITS; unit++) {
+        OK(zc_acquire(engine, unit, stream_for(run)));
+        OK(zc_release(engine, unit, stream_for(run)));
+    }
+    if (draw & 8)
+        OK(zc_empty_partition_cache(engine));
+    OK(zc_reload_states(engine, draw & 16));
+}
+
 void toy_train(test_rank *me) {
     toy_run *run = me->context;
     zc_engine *engine = make_engine(me, run, run->config);
@@ -164,6 +178,8 @@ void toy_train(test_rank *me) {
                 read_all(me, engine, ZC_GRADIENT, &run->first_grads);
             OK(zc_step(engine, &report, stream_for(run)));
             EXPECT(report.boundary == last);
+            if (run->parks)
+                park_and_return(run, engine, (unsigned)(step * info.accumulation_steps + round));
         }
     }
     read_all(me, engine, ZC_WEIGHTS, &run->weights);

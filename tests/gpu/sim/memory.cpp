@@ -121,6 +121,25 @@ cudaError_t cudaFreeHost(void *memory) {
     return sticky_error;
 }
 
+cudaError_t cudaHostRegister(void *memory, size_t bytes, unsigned) {
+    Call call(__func__);
+    expect_quiet(__func__);
+    if (holds(pinned, memory, 1))
+        report("cudaHostRegister of memory that is pinned already");
+    if (fault_strikes("oom"))
+        return cudaErrorMemoryAllocation;
+    pinned[(char *)memory] = bytes;
+    return sticky_error;
+}
+
+cudaError_t cudaHostUnregister(void *memory) {
+    Call call(__func__);
+    expect_quiet(__func__);
+    if (!pinned.erase((char *)memory))
+        report("cudaHostUnregister of memory that is not pinned");
+    return sticky_error;
+}
+
 cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total) {
     Call call(__func__);
     *free_bytes = capacity - used;

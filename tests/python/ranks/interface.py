@@ -3,6 +3,7 @@
 import argparse
 import gc
 import os
+import tempfile
 from pathlib import Path
 
 import models
@@ -11,6 +12,7 @@ import torch
 import zerocast
 from torch import nn
 from zerocast import utils
+from zerocast.state import return_freed_memory
 from zerocast.zero import GatheredParameters, ZeroParamStatus
 
 ADAM = {"optimizer": {"type": "AdamW"}}
@@ -194,6 +196,53 @@ def check_refusals_lose_nothing():
     assert not hasattr(torch.UntypedStorage, "_swap_data_ptr_") or torch.equal(weights["head.weight"], expected)
 
 
+def weights_of(engine):
+    return torch.cat([utils.safe_get_full_fp32_param(value).flatten() for value in engine.module.parameters()])
+
+
+def check_offload_changes_nothing():
+    disk = {"device": "nvme", "nvme_path": tempfile.gettempdir()}
+    offloaded = SHARDED["zero_optimization"] | {"offload_optimizer": disk, "offload_param": disk | {"max_in_cpu": 0}}
+    results = []
+    for config in (SHARDED | ADAM, {"zero_optimization": offloaded} | ADAM, {"zero_optimization": {"stage": 2}} | ADAM):
+        torch.manual_seed(0)
+        with zerocast.zero.Init(config_dict_or_path=config):
+            model = models.Tied()
+        on_disk = "offload_param" in config["zero_optimization"]
+        assert bool(model.table.weight._zerocast_home.shelf) == on_disk
+        engine = make(config, model)
+        assert bool(engine.memory()["on_disk"]) == on_disk
+        for step, kind in enumerate([*zerocast.OffloadStateTypeEnum, None]):
+            learn(engine, step)
+            if not results:
+                continue
+            engine.optimizer.offload_states(kind and [kind], non_blocking=step % 2 == 0)
+            engine.optimizer.empty_partition_cache()
+            with pytest.raises(RuntimeError, match="call reload_states"):
+                learn(engine) if kind in (None, "lp_params") else engine.step()
+            engine.reload_states(non_blocking=step % 2 == 0)
+        results.append(weights_of(engine))
+        engine.destroy()
+    assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
+
+
+def proportional_mib():
+    zerocast.barrier()
+    return int(Path("/proc/self/smaps_rollup").read_text().split("\nPss:")[1].split()[0]) / 1024
+
+
+def check_offloaded_memory_is_given_back():
+    engine = make(ADAM | {"zero_optimization": {"stage": 2}, "bf16": {"enabled": True}}, nn.Linear(4096, 2048))
+    held = sum(engine.memory()[kind] for kind in ("parameters", "gradients", "optimizer", "buffers")) / 2**20
+    expected, before = engine.module.weight.clone(), proportional_mib()
+    engine.offload_states()
+    assert before - proportional_mib() > 0.95 * held > 50
+    assert engine.module.weight.numel() == 0 < engine.memory()["on_disk"]
+    module = engine.module
+    engine.destroy()
+    assert torch.equal(module.weight, expected)
+
+
 def check_fifty_engines_leak_nothing():
     marks = []
     for count in (10, 50):
@@ -202,9 +251,10 @@ def check_fifty_engines_leak_nothing():
             learn(engine)
             engine.destroy()
         gc.collect()
+        return_freed_memory()
         pages = int(Path("/proc/self/statm").read_text().split()[1])
         marks.append((len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task")), pages))
-    assert marks[1][:2] == marks[0][:2] and marks[1][2] - marks[0][2] < 256
+    assert marks[1][:2] == marks[0][:2] and marks[1][2] - marks[0][2] < 256, marks
 
 
 CHECKS = {name: check for name, check in globals().items() if name.startswith("check_")}

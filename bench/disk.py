@@ -1,0 +1,78 @@
+"""The parts of the benchmark that use a disk."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import statistics
+import subprocess
+import tempfile
+from pathlib import Path
+
+from measure import HAS_BF16, ROOT, alternate, in_pytorch, ours, peak_mib, verdict
+
+LARGE_MODEL_MIB = 1536
+
+
+def scratch(flags: argparse.Namespace) -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(dir=flags.folder)
+
+
+def cached_mib() -> float:
+    return int(Path("/proc/meminfo").read_text().split("\nCached:")[1].split()[0]) / 1024
+
+
+def on_disk(folder: str) -> list[str]:
+    keys = ("device=nvme", f"nvme_path={folder}")
+    return [f"zero_optimization.offload_{part}.{key}" for part in ("optimizer", "param") for key in keys]
+
+
+def large(flags: argparse.Namespace) -> list[str]:
+    cached = [cached_mib()]
+    with scratch(flags) as folder:
+        peak = peak_mib(ours("xl", 1, 3, True, *on_disk(folder)), also=lambda: cached.append(cached_mib()))
+    return [
+        f"xl, 1 rank, bf16, all on disk: {peak:.0f} MiB, and {max(cached) - cached[0]:.0f} MiB more page cache; "
+        + verdict(0 < peak + max(cached) - cached[0] <= LARGE_MODEL_MIB, str(LARGE_MODEL_MIB))
+    ]
+
+
+def fio_rate(folder: str, read_share: float) -> float:
+    settings = "--ioengine=io_uring --direct=1 --rw=rw --bs=1M --iodepth=32 --size=3G --loops=2 --output-format=json"
+    command = [
+        "fio",
+        "--name=mix",
+        f"--directory={folder}",
+        f"--rwmixread={round(100 * read_share)}",
+        *settings.split(),
+    ]
+    job = json.loads(subprocess.check_output(command))["jobs"][0]
+    return float(job["read"]["bw_bytes"] + job["write"]["bw_bytes"])
+
+
+def swapper(flags: argparse.Namespace) -> list[str]:
+    rates, peers = [], []
+    for _ in range(flags.rounds):
+        with scratch(flags) as folder:
+            lines = subprocess.check_output([ROOT / "build" / "swap-speed", folder], text=True).splitlines()
+            read, written, seconds = (sum(map(float, column)) for column in zip(*map(str.split, lines), strict=True))
+            rates.append((read + written) / seconds)
+            peers.append(fio_rate(folder, read / (read + written)))
+    rate, peer = statistics.median(rates), statistics.median(peers)
+    return [f"the update moves {rate / 1e9:.2f} GB/s, {rate / peer:.2f} of fio; {verdict(rate >= 0.85 * peer, '0.85')}"]
+
+
+def offload(flags: argparse.Namespace) -> list[str]:
+    print("wide in PyTorch, 2 ranks, stage 3, the optimizer on disk: a step", flush=True)
+    with scratch(flags) as folder:
+        commands = {
+            name: in_pytorch(name.split()[0], "wide", 2, HAS_BF16, "--stage=3", f"--nvme={folder}", *name.split()[1:])
+            for name in ("zerocast", "deepspeed", "deepspeed --pipelined")
+        }
+        times = alternate(commands, flags)
+        peer = min(list(times)[1:], key=times.__getitem__)
+        ratio, peak, peers = times[peer] / times["zerocast"], peak_mib(commands["zerocast"]), peak_mib(commands[peer])
+    return [
+        f"wide, optimizer on disk: {ratio:.2f} times as fast as {peer}; {verdict(ratio >= 1.3, '1.3')}",
+        f"wide, optimizer on disk: {peak:.0f} MiB a rank, against {peers:.0f}; {verdict(peak <= peers, 'no more')}",
+    ]

@@ -1,0 +1,52 @@
+/* Gives this rank's shards new values, which the host's thread makes and the optimizer stores. */
+#include <stdlib.h>
+
+#include "engine/engine.h"
+
+static zc_status fill_piece(zc_engine *engine, zc_copy *piece, zc_source source, void *context) {
+    const zc_plan *plan = engine->plan;
+    const zc_bucket *bucket = &plan->buckets[piece->bucket];
+    size_t start = (size_t)engine->rig.comm->rank * bucket->shard + piece->first;
+    memset(piece->values, 0, piece->count * sizeof(float));
+    for (int i = 0; source && i < bucket->member_count; i++) {
+        int tensor = plan->members[bucket->first_member + i];
+        zc_slice slice = zc_plan_slice(plan, tensor, start, piece->count);
+        if (slice.count)
+            ZC_TRY(source(context, tensor, piece->part, slice.first, slice.count, (float *)piece->values + slice.at));
+    }
+    return zc_ask(engine->world, ZC_MESSAGE(STORE, zc_engine_address(engine, ZC_OPTIMIZER), zc_pointer_arg(piece)));
+}
+
+zc_status zc_fill_bucket(zc_engine *engine, int bucket, zc_part part, zc_source source, void *context) {
+    size_t shard = engine->plan->buckets[bucket].shard, piece = zc_min(engine->plan->piece, shard);
+    float *values = malloc(piece * sizeof *values);
+    zc_status status = values ? ZC_OK : ZC_NO_MEMORY();
+    for (size_t first = 0; status == ZC_OK && first < shard; first += piece)
+        status = fill_piece(engine, &(zc_copy){bucket, part, first, zc_min(piece, shard - first), values, ZC_F32},
+                            source, context);
+    free(values);
+    return status;
+}
+
+static zc_status initialize(void *context, int tensor, zc_part part, size_t first, size_t count, float *values) {
+    const zc_model *model = context;
+    (void)part;
+    model->initializer(model->initializer_context, tensor, first, count, values);
+    return ZC_OK;
+}
+
+/* Writing the empty state tries the drive out, and spares the first step a file's slow first writes. */
+zc_status zc_fill_initial_values(zc_engine *engine) {
+    const zc_plan *plan = engine->plan;
+    for (int i = 0; i < plan->bucket_count; i++) {
+        const zc_bucket *bucket = &plan->buckets[i];
+        if (bucket->original != i)
+            continue;
+        if (engine->model->initializer)
+            ZC_TRY(zc_fill_bucket(engine, i, zc_master_part(bucket), initialize, engine->model));
+        for (zc_part part = ZC_PART_STATE0; part < ZC_PART_SUMS; part++)
+            if (zc_plan_tier(plan, bucket, part) == ZC_TIER_DISK && !engine->settings.offload_optimizer.fast_init)
+                ZC_TRY(zc_fill_bucket(engine, i, part, NULL, NULL));
+    }
+    return ZC_OK;
+}
