@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import tempfile
@@ -46,7 +47,9 @@ def fio_rate(folder: str, read_share: float) -> float:
         f"--rwmixread={round(100 * read_share)}",
         *settings.split(),
     ]
-    job = json.loads(subprocess.check_output(command))["jobs"][0]
+    # Huge pages, as ours are: on small ones a request has many segments, and some drives slow to a third.
+    environment = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+    job = json.loads(subprocess.check_output(command, env=environment))["jobs"][0]
     return float(job["read"]["bw_bytes"] + job["write"]["bw_bytes"])
 
 

@@ -77,7 +77,7 @@ def like_deepspeed(model: Gpt2, flags: argparse.Namespace) -> Step:
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, weight_decay=0, fused=True)
     if flags.nvme:
         # DeepSpeed overlaps its swapping only when asked, and only between sub-groups.
-        overlapped = {"pipeline_read": flags.pipelined, "pipeline_write": flags.pipelined}
+        overlapped = {"pipeline_read": True, "pipeline_write": True, "buffer_count": 16} if flags.pipelined else {}
         zero["offload_optimizer"] = {"device": "nvme", "nvme_path": flags.nvme, "pin_memory": False} | overlapped
         zero["sub_group_size"] = 1e7
         config["optimizer"] = {"type": "AdamW", "params": {"lr": 1e-3, "weight_decay": 0}}

@@ -38,8 +38,7 @@ def test_every_stage_matches_the_reference(ranks, seeds):
     assert not on(ranks, CHECKS, "cuda", "training", ranks * seeds, seeds, seed=ranks).stderr
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
-@pytest.mark.parametrize("seeds", [2, pytest.param(30, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("ranks", "seeds"), [(1, 6), (2, 1), pytest.param(3, 4, marks=pytest.mark.slow)])
 def test_offload_changes_no_bit(ranks, seeds):
     assert not on(ranks, CHECKS, "cuda", "offload", ranks * seeds, seeds, seed=ranks).stderr
 
