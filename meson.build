@@ -13,7 +13,7 @@ includes = include_directories('.', 'include')
 math = cc.find_library('m')
 cc.check_header('xxhash.h', required: true)
 libraries = [dependency('libzmq', include_type: 'system'), dependency('msgpack-c', 'msgpack'),
-             dependency('liburing'), dependency('threads'), dependency('dl'), math]
+             dependency('liburing'), dependency('jansson'), dependency('threads'), dependency('dl'), math]
 
 presets = ''
 foreach name : ['zero1', 'zero2', 'zero3', 'fp16', 'bf16', 'cpu-offload', 'nvme-offload', 'fsdp', 'fsdp-mixed',
@@ -41,6 +41,8 @@ library_sources = files(
   'cpu/device.c', 'cpu/kernels_plain.c', 'cpu/stream.c', 'cpu/team.c',
   'transport/channel.c', 'transport/message.c', 'transport/shm/board.c', 'transport/shm/collectives.c',
   'transport/shm/region.c', 'transport/shm/shm.c', 'transport/shm/transfers.c',
+  'storage/checkpoint/folder.c', 'storage/checkpoint/manifest.c', 'storage/checkpoint/reader.c', 'storage/files.c',
+  'storage/safetensors.c', 'actors/swapper/save.c', 'engine/load.c', 'engine/save.c', 'engine/save_layout.c',
   'storage/disk_ring.c', 'storage/disk_threads.c', 'storage/mover.c', 'storage/volume.c',
   'actors/optimizer/sweep.c', 'actors/swapper/lane.c', 'actors/swapper/parking.c', 'actors/swapper/swapper.c',
   'actors/grad_bucketer.c', 'actors/loop.c', 'actors/optimizer/optimizer.c', 'actors/optimizer/rules.c',
@@ -109,6 +111,7 @@ openmp = dependency('openmp', required: get_option('command'))
 has_command = onednn.found() and openmp.found()
 if has_command
   trainer_sources = files(
+    'trainer/pretrained.c', 'trainer/saving.c',
     'trainer/corpus.c', 'trainer/gpt2.c', 'trainer/progress.c', 'trainer/sample.c', 'trainer/shape.c', 'trainer/train.c',
     'trainer/cpu/attention.c', 'trainer/cpu/gpt2.c', 'trainer/cpu/products.c', 'trainer/cpu/rows.c')
   if has_cuda
@@ -121,7 +124,8 @@ if has_command
                                    c_args: ['-fno-trapping-math', has_cuda ? '-DZC_HAS_CUDA' : []])
   trainer = declare_dependency(link_with: trainer_library, dependencies: [internal, onednn, openmp])
   command_library = static_library(
-    'command', 'cli/flags.c', 'cli/launch.c', 'cli/main.c', 'cli/run.c', 'cli/train.c',
+    'command', 'cli/checkpoint/command.c', 'cli/checkpoint/export.c',
+    'cli/flags.c', 'cli/launch.c', 'cli/main.c', 'cli/run.c', 'cli/train.c',
     'cli/plan/command.c', 'cli/plan/forecast.c', 'cli/plan/models.c', 'cli/plan/report.c', dependencies: trainer)
   executable('zerocast', link_whole: command_library, dependencies: trainer, install: true,
              install_dir: for_wheel ? package / 'bin' : get_option('bindir'))

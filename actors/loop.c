@@ -14,7 +14,12 @@
 
 #include "base/machine.h"
 
-enum { MAX_ALARMS = 2 * ZC_MAX_LINKS + 8 + ZC_MAX_ENGINES, FIXED_ITEMS = 3, BURST = 64 };
+enum {
+    MAX_ALARMS = 2 * ZC_MAX_LINKS + 8 + ZC_MAX_ENGINES,
+    MAX_LINES = 2 * ZC_MAX_ENGINES,
+    FIXED_ITEMS = 3,
+    BURST = 64
+};
 
 /* A message that waits for a time, or else for a descriptor. */
 typedef struct alarm_entry {
@@ -25,10 +30,15 @@ typedef struct alarm_entry {
 
 typedef struct completion {
     struct completion *next;
-    const zc_queue *queue;
     uint64_t position;
     zc_message message;
 } completion;
+
+/* The messages that wait for one queue. */
+typedef struct line {
+    const zc_queue *queue;
+    completion *first, *last;
+} line;
 
 struct zc_loop {
     zc_post post;
@@ -40,7 +50,8 @@ struct zc_loop {
     bool running, stopping;
     alarm_entry alarms[MAX_ALARMS];
     int alarm_count;
-    completion *awaited, **last_awaited;
+    line lines[MAX_LINES];
+    int line_count;
     zc_actor *actors[ZC_ADDRESS_COUNT];
 };
 
@@ -84,9 +95,14 @@ static void when_passed(zc_post *post, zc_stream *stream, const zc_message *mess
         fail(loop, ZC_ERR_MEMORY, "out of memory for a message");
         return;
     }
-    *item = (completion){NULL, stream->queue, zc_queue_ring(stream->queue, loop->bell), *message};
-    *loop->last_awaited = item;
-    loop->last_awaited = &item->next;
+    *item = (completion){NULL, zc_queue_ring(stream->queue, loop->bell), *message};
+    line *its = loop->lines;
+    while (its < loop->lines + loop->line_count && its->queue != stream->queue)
+        its++;
+    if (its == loop->lines + loop->line_count)
+        loop->lines[loop->line_count++] = (line){stream->queue};
+    *(its->first ? &its->last->next : &its->first) = item;
+    its->last = item;
 }
 
 static bool obey(zc_loop *loop, const zc_message *message) {
@@ -129,21 +145,26 @@ static void read_channel(zc_loop *loop, zc_channel *channel) {
     }
 }
 
-static void finish_completions(zc_loop *loop) {
-    eventfd_t rings;
-    eventfd_read(loop->bell, &rings);
-    while (loop->awaited && zc_queue_has_passed(loop->awaited->queue, loop->awaited->position)) {
-        completion *item = loop->awaited;
-        loop->awaited = item->next;
-        if (!loop->awaited)
-            loop->last_awaited = &loop->awaited;
-
+static void serve_line(zc_loop *loop, line *its) {
+    while (its->first && zc_queue_has_passed(its->queue, its->first->position)) {
+        completion *item = its->first;
+        its->first = item->next;
         /* After a fault, the work that was awaited has left undefined results. */
         if (!zc_fault_raised(loop->options.fault))
             send_message(&loop->post, &item->message);
         free(item);
         empty_mailbox(loop);
     }
+}
+
+static void finish_completions(zc_loop *loop) {
+    eventfd_t rings;
+    eventfd_read(loop->bell, &rings);
+    for (int i = 0; i < loop->line_count; i++)
+        serve_line(loop, &loop->lines[i]);
+    for (int i = loop->line_count - 1; i >= 0; i--)
+        if (!loop->lines[i].first)
+            loop->lines[i] = loop->lines[--loop->line_count];
 }
 
 static void sound_alarms(zc_loop *loop) {
@@ -222,7 +243,6 @@ zc_status zc_loop_start(const zc_loop_options *options, uint32_t address, zc_act
         return ZC_NO_MEMORY();
     loop->post = (zc_post){send_message, send_peer, after, when_passed, when_readable};
     loop->options = *options;
-    loop->last_awaited = &loop->awaited;
     loop->actors[address] = actor;
     actor->post = &loop->post;
     loop->bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
@@ -265,7 +285,8 @@ void zc_loop_destroy(zc_loop **handle) {
         zc_channel_close(channels[i]);
     for (int link = 0; link < ZC_MAX_LINKS; link++)
         zc_channel_close(&loop->peers_out[link]);
-    free_completions(loop->awaited);
+    for (int i = 0; i < loop->line_count; i++)
+        free_completions(loop->lines[i].first);
     if (loop->bell >= 0)
         close(loop->bell);
     free(loop);

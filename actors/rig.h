@@ -5,6 +5,7 @@
 #include "actors/sequencer.h"
 #include "actors/swapper/lane.h"
 #include "plan/plan.h"
+#include "plan/schedule.h"
 
 typedef struct zc_rig {
     int engine;
@@ -25,13 +26,21 @@ typedef struct zc_rig {
 /* The host lends this to the actors for the length of a step. */
 typedef struct zc_ledger {
     zc_exact_sum squares;
-    /* Merged over the ranks by their maximum: the order of buckets from rank 0, then a flag for each tensor. */
+    /* Merged over the ranks by their maximum: the order of buckets from rank 0, a flag for each tensor, and one more.
+     */
     int32_t *order;
-    uint8_t *has_gradient;
+    uint8_t *has_gradient, *save_failed;
     size_t merged_bytes;
     zc_rule_inputs *groups; /* a scheduler replaces their rates */
     zc_step_report report;
+    /* The optimizer's counts, which a checkpoint holds. */
+    zc_scaler scaler;
+    uint64_t updates; /* as the scheduler counts them */
+    uint64_t *tensor_updates;
 } zc_ledger;
+
+/* A group's values as the config and the model give them, after so many updates. */
+zc_rule_inputs zc_group_defaults(const zc_plan *plan, int group, uint64_t updates);
 
 /* A host's wish to read or write one whole tensor. */
 typedef struct zc_access {

@@ -21,6 +21,8 @@
     X(WRITE, "zc_tensor_write", "engines, tensors or parts")                              \
     X(OFFLOAD, "zc_offload_states", "engines or kinds of state")                          \
     X(RELOAD, "zc_reload_states", "engines")                                              \
+    X(SAVE, "zc_save_checkpoint", "engines or options")                                   \
+    X(LOAD, "zc_load_checkpoint", "engines or options")                                   \
     X(JOIN, "zc_world_join", "options")                                                   \
     X(NEW_ENGINE, "zc_engine_new", "plans")                                               \
     X(DESTROY_ENGINE, "zc_engine_destroy", "engines")                                     \

@@ -19,7 +19,7 @@ typedef struct zc_sum_job {
 typedef struct zc_update_span {
     float *master;
     const void *grad;
-    float *state[2];
+    float *state[ZC_MAX_STATES];
     void *weights; /* the copy to refresh, or NULL */
     size_t count;  /* whole blocks */
     zc_rule rule;

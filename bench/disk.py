@@ -10,9 +10,9 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from measure import HAS_BF16, ROOT, alternate, in_pytorch, ours, peak_mib, verdict
+from measure import COMMAND, HAS_BF16, ROOT, alternate, in_pytorch, ours, peak_mib, verdict
 
-LARGE_MODEL_MIB = 1536
+LARGE_MODEL_MIB, EXPORT_MIB = 1536, 512
 
 
 def scratch(flags: argparse.Namespace) -> tempfile.TemporaryDirectory[str]:
@@ -31,10 +31,17 @@ def on_disk(folder: str) -> list[str]:
 def large(flags: argparse.Namespace) -> list[str]:
     cached = [cached_mib()]
     with scratch(flags) as folder:
-        peak = peak_mib(ours("xl", 1, 3, True, *on_disk(folder)), also=lambda: cached.append(cached_mib()))
+        command = [*ours("xl", 1, 3, True, *on_disk(folder)), f"--out={folder}/saved"]
+        peak = peak_mib(command, also=lambda: cached.append(cached_mib()))
+        export = subprocess.Popen(
+            [COMMAND, "checkpoint", "export", f"{folder}/saved", f"{folder}/whole"], stdout=subprocess.DEVNULL
+        )
+        _, status, usage = os.wait4(export.pid, 0)
+        exported = usage.ru_maxrss / 1024
     return [
         f"xl, 1 rank, bf16, all on disk: {peak:.0f} MiB, and {max(cached) - cached[0]:.0f} MiB more page cache; "
-        + verdict(0 < peak + max(cached) - cached[0] <= LARGE_MODEL_MIB, str(LARGE_MODEL_MIB))
+        + verdict(0 < peak + max(cached) - cached[0] <= LARGE_MODEL_MIB, str(LARGE_MODEL_MIB)),
+        f"xl, its export: {exported:.0f} MiB; {verdict(status == 0 and exported < EXPORT_MIB, str(EXPORT_MIB))}",
     ]
 
 
@@ -78,4 +85,18 @@ def offload(flags: argparse.Namespace) -> list[str]:
     return [
         f"wide, optimizer on disk: {ratio:.2f} times as fast as {peer}; {verdict(ratio >= 1.3, '1.3')}",
         f"wide, optimizer on disk: {peak:.0f} MiB a rank, against {peers:.0f}; {verdict(peak <= peers, 'no more')}",
+    ]
+
+
+def checkpoint(flags: argparse.Namespace) -> list[str]:
+    print("wide in PyTorch, 2 ranks, stage 3: the pause for a save", flush=True)
+    with scratch(flags) as folder:
+        engines = ("zerocast", "deepspeed", "fsdp2")
+        pauses = alternate(
+            {name: in_pytorch(name, "wide", 2, HAS_BF16, "--stage=3", f"--save={folder}") for name in engines}, flags
+        )
+    shares = {peer: (pauses["zerocast"] / pauses[peer], target) for peer, target in (("deepspeed", 0.2), ("fsdp2", 1))}
+    return [
+        f"wide, a background save: {share:.2f} of the pause of {peer}; {verdict(share <= target, str(target))}"
+        for peer, (share, target) in shares.items()
     ]

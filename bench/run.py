@@ -89,6 +89,7 @@ PARTS: dict[str, Callable[[argparse.Namespace], list[str]]] = {
     "large": disk.large,
     "swapper": disk.swapper,
     "offload": disk.offload,
+    "checkpoint": disk.checkpoint,
 }
 
 
@@ -97,7 +98,7 @@ def main() -> None:
     parser.add_argument("part", nargs="?", choices=PARTS, help="run only this part")
     parser.add_argument("--rounds", type=int, default=3, help="runs of each engine")
     parser.add_argument("--steps", type=int, default=8, help="timed steps in a run")
-    parser.add_argument("--folder", default=ROOT / "build", help="on the drive to use, with 30 GB free")
+    parser.add_argument("--folder", default=ROOT / "build", help="on the drive to use, with 50 GB free")
     flags = parser.parse_args()
     name = next((line.split(": ")[1] for line in CPU.splitlines() if line.startswith("model name")), "unnamed CPU")
     print(f"{name}, {'with' if HAS_BF16 else 'without'} bf16 instructions; PyTorch {version('torch')}")

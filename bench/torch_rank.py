@@ -6,9 +6,11 @@ import argparse
 import importlib
 import json
 import os
+import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as distributed
@@ -16,11 +18,24 @@ from gpt2 import SHAPES, Gpt2
 from torch import Tensor, nn
 
 Step = Callable[[Tensor], Tensor]
+# An engine that can save adds a function here. It returns a function that waits for the disk.
+SAVERS: list[Callable[[str], Callable[[], object]]] = []
 
 
 def plain_step(wrapped: nn.Module, autocast: bool) -> Step:
     """PyTorch at its best, with a fused AdamW."""
     optimizer = torch.optim.AdamW(wrapped.parameters(), lr=1e-3, weight_decay=0, fused=True)
+
+    def save(folder: str) -> Callable[[], object]:
+        from torch.distributed.checkpoint.state_dict import get_state_dict
+        from torch.distributed.checkpoint.state_dict_saver import async_save
+
+        saving: Any = async_save(
+            dict(zip(("model", "optimizer"), get_state_dict(wrapped, optimizer), strict=True)), checkpoint_id=folder
+        )
+        return lambda: saving.result()
+
+    SAVERS.append(save)
 
     def step(text: Tensor) -> Tensor:
         with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
@@ -72,7 +87,7 @@ def like_deepspeed(model: Gpt2, flags: argparse.Namespace) -> Step:
         "gradient_clipping": 1.0,
         "bf16": {"enabled": flags.bf16},
         "zero_optimization": zero,
-        "zerocast": {"shortcuts": not flags.no_shortcuts},
+        "zerocast": {"shortcuts": not flags.no_shortcuts, "checkpoint": {"background": bool(flags.save)}},
     }
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, weight_decay=0, fused=True)
     if flags.nvme:
@@ -84,6 +99,12 @@ def like_deepspeed(model: Gpt2, flags: argparse.Namespace) -> Step:
     engine, *_ = importlib.import_module(flags.engine).initialize(
         model=model, model_parameters=model.parameters(), optimizer=None if flags.nvme else optimizer, config=config
     )
+
+    def save(folder: str) -> Callable[[], object]:
+        engine.save_checkpoint(folder)
+        return getattr(engine, "wait_for_checkpoint", lambda: None)
+
+    SAVERS.append(save)
 
     def step(text: Tensor) -> Tensor:
         loss: Tensor = engine(text)
@@ -97,6 +118,19 @@ def like_deepspeed(model: Gpt2, flags: argparse.Namespace) -> Step:
 ENGINES = {"alone": alone, "ddp": ddp, "fsdp2": fsdp2, "deepspeed": like_deepspeed, "zerocast": like_deepspeed}
 
 
+def time_a_save(folder: Path) -> float:
+    """The seconds for which training stands still."""
+    distributed.barrier()
+    start = time.perf_counter()
+    finish = SAVERS[0](str(folder))
+    pause = torch.tensor(time.perf_counter() - start)
+    finish()
+    distributed.all_reduce(pause, distributed.ReduceOp.MAX)
+    if distributed.get_rank() == 0:
+        shutil.rmtree(folder)
+    return pause.item()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--engine", choices=ENGINES, required=True)
@@ -107,6 +141,7 @@ def main() -> None:
     parser.add_argument("--stage", type=int, default=0)
     parser.add_argument("--no-shortcuts", action="store_true")
     parser.add_argument("--nvme", help="a folder for the optimizer")
+    parser.add_argument("--save", type=Path, help="time a save to this folder after each step, instead of the step")
     parser.add_argument("--pipelined", action="store_true")
     parser.add_argument("--log-json", type=Path, required=True)
     flags = parser.parse_args()
@@ -120,7 +155,8 @@ def main() -> None:
     for number in range(1, flags.steps + 1):
         start = time.perf_counter()
         loss = step(windows[torch.randint(len(windows), (shape.micro_batch,))]).item()
-        events.append({"event": "step", "step": number, "loss": loss, "step_ms": 1000 * (time.perf_counter() - start)})
+        seconds = time_a_save(flags.save / str(number)) if flags.save else time.perf_counter() - start
+        events.append({"event": "step", "step": number, "loss": loss, "step_ms": 1000 * seconds})
     if rank == 0:
         flags.log_json.write_text("".join(json.dumps(event) + "\n" for event in events))
     if distributed.is_initialized():

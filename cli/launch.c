@@ -17,6 +17,8 @@
 
 /* Seconds that ranks get to end by themselves and say why, and then to obey SIGTERM. */
 #define GRACE_S 2.0
+/* Seconds that they get after the user's signal, for a last checkpoint. A second signal cuts that short. */
+#define SIGNALLED_GRACE_S 600.0
 
 typedef struct job {
     int ranks, running;
@@ -94,9 +96,11 @@ static void supervise(job *j, const sigset_t *signals) {
     while (j->running) {
         int signal = sigtimedwait(signals, NULL, j->status ? &(struct timespec){0, 50000000} : NULL);
         if (signal > 0 && signal != SIGCHLD) {
+            bool is_first = !j->status;
             j->interrupted_by = signal;
             signal_all(j, signal);
             fail(j, ZC_EXIT_FAILED, SIGKILL);
+            j->deadline = zc_now() + (is_first ? SIGNALLED_GRACE_S : GRACE_S);
         }
         reap(j);
         if (j->status && zc_now() > j->deadline) {

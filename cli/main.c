@@ -10,12 +10,13 @@ static const struct command {
     int (*run)(int argc, char **argv);
 } commands[] = {{"train", "trains GPT-2 on a text file", zc_command_train},
                 {"run", "starts a program on several ranks", zc_command_run},
-                {"plan", "says what a config means, and what it will cost", zc_command_plan}};
+                {"plan", "says what a config means, and what it will cost", zc_command_plan},
+                {"checkpoint", "describes, verifies or exports a checkpoint", zc_command_checkpoint}};
 
 static void print_usage(FILE *out) {
     fprintf(out, "usage: zerocast COMMAND [--help] ...\n       zerocast --version\n\n");
     for (size_t i = 0; i < ZC_COUNT_OF(commands); i++)
-        fprintf(out, "  %-7s%s\n", commands[i].name, commands[i].help);
+        fprintf(out, "  %-12s%s\n", commands[i].name, commands[i].help);
 }
 
 static int dispatch(int argc, char **argv) {

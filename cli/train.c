@@ -2,22 +2,30 @@
 #include "trainer/train.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include "base/machine.h"
 #include "cli/cli.h"
 #include "cli/launch.h"
 #include "conf/config.h"
+#include "storage/checkpoint/folder.h"
+
+enum { LOCK_TRIES = 40, LOCK_PAUSE_US = 50000 };
 
 typedef struct request {
-    const char *data, *model, *device, *log;
+    const char *data, *model, *log;
     zc_config_flags config_flags;
-    int64_t ranks, steps, seed;
+    int64_t ranks;
+    bool overwrites;
     bool launched, leads; /* another launcher started this process as a rank, perhaps as rank 0 */
     zc_config *config;
     zc_corpus corpus;
+    zc_pretrained pretrained;
     zc_training training;
 } request;
 
@@ -33,7 +41,7 @@ static zc_status find_ranks(request *r) {
     return ZC_OK;
 }
 
-static zc_status check_config(const request *r) {
+static zc_status check_config(request *r) {
     zc_resolved *resolved;
     ZC_TRY(zc_config_resolve(r->config, (zc_job){.ranks = (int)r->ranks, .groups = 1}, &resolved));
     zc_status status = zc_resolved_check_runnable(resolved);
@@ -42,6 +50,7 @@ static zc_status check_config(const request *r) {
     if (!resolved->settings.managed_accumulation && resolved->settings.accumulation > 1)
         status =
             ZC_FAIL(ZC_ERR_INPUT, "train steps after each micro-batch, so managed_gradient_accumulation must be true");
+    r->overwrites = resolved->settings.checkpoint.overwrites;
     zc_resolved_destroy(&resolved);
     return status;
 }
@@ -55,24 +64,70 @@ static bool same_file(const char *a, const char *b) {
 static zc_status open_log(request *r) {
     if (same_file(r->log, r->data) || same_file(r->log, r->config_flags.path))
         return ZC_FAIL(ZC_ERR_INPUT, "--log-json would overwrite %s, which is an input of this run", r->log);
-    if (r->leads && !(r->training.log = fopen(r->log, "we")))
+    if (r->leads && !(r->training.log = fopen(r->log, r->training.resumes ? "ae" : "we")))
         return ZC_FAIL(ZC_ERR_INPUT, "cannot write --log-json %s: %s", r->log, strerror(errno));
     return ZC_OK;
+}
+
+/* The lock lasts as long as any process of this job. Those of a job that was just killed need a moment to go. */
+static zc_status lock_folder(const char *folder) {
+    int fd = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (fd < 0 || access(folder, W_OK) != 0)
+        return ZC_FAIL(ZC_ERR_INPUT, "cannot write to --out %s: %s", folder, strerror(errno));
+    for (int tries = 0; flock(fd, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK; tries++) {
+        if (tries == LOCK_TRIES)
+            return ZC_FAIL(ZC_ERR_INPUT, "another run is saving to %s", folder);
+        usleep(LOCK_PAUSE_US);
+    }
+    return ZC_OK;
+}
+
+static zc_status claim_folder(const request *r) {
+    const char *out = r->training.out;
+    if (!out && (r->training.resumes || r->training.save_every))
+        return ZC_FAIL(ZC_ERR_INPUT, "--resume and --save-every need a folder: --out FOLDER");
+    if (!out || !r->leads)
+        return ZC_OK;
+    zc_found *found;
+    size_t count;
+    ZC_TRY(zc_folder_make(out));
+    ZC_TRY(lock_folder(out));
+    ZC_TRY(zc_folder_list(out, &found, &count));
+    free(found);
+    if (count && !r->training.resumes && !r->overwrites)
+        return ZC_FAIL(
+            ZC_ERR_INPUT,
+            "%s has checkpoints already; add --resume, choose another folder, or set zerocast.checkpoint.overwrite",
+            out);
+    return ZC_OK;
+}
+
+static zc_status find_model(request *r) {
+    struct stat facts;
+    if ((r->training.shape = zc_shape_find(r->model)))
+        return ZC_OK;
+    if (stat(r->model, &facts) != 0 || !S_ISDIR(facts.st_mode))
+        return ZC_FAIL(ZC_ERR_INPUT, "%s, or a folder with Hugging Face's GPT-2", zc_last_error());
+    r->training.pretrained = &r->pretrained;
+    r->training.shape = &r->pretrained.shape;
+    return zc_pretrained_open(r->model, &r->pretrained);
 }
 
 static zc_status prepare(request *r) {
     if (!r->data)
         return ZC_FAIL(ZC_ERR_INPUT, "train needs a text to learn from: --data FILE");
-    ZC_TRY(zc_check_device_name(r->device));
-    const zc_shape *shape = zc_shape_find(r->model);
-    if (!shape)
-        return ZC_ERR_INPUT;
+    ZC_TRY(zc_check_device_name(r->training.device));
+    ZC_TRY(find_model(r));
+    const zc_shape *shape = r->training.shape;
     ZC_TRY(find_ranks(r));
     ZC_TRY(zc_config_from_flags(&r->config_flags, &r->config));
-    ZC_TRY(zc_shape_suggest(shape, r->steps, r->config));
+    ZC_TRY(zc_shape_suggest(shape, r->training.steps, r->config));
+    ZC_TRY(zc_config_suggest(r->config, "zerocast.checkpoint.keep", "3"));
     ZC_TRY(check_config(r));
-    ZC_TRY(zc_corpus_open(r->data, (size_t)shape->sequence + 1, &r->corpus));
-    r->training = (zc_training){shape, r->config, &r->corpus, r->device, r->steps, (uint64_t)r->seed, NULL};
+    ZC_TRY(zc_corpus_open(r->data, (size_t)shape->sequence + 1, (size_t)shape->vocabulary, &r->corpus));
+    r->training.config = r->config;
+    r->training.corpus = &r->corpus;
+    ZC_TRY(claim_folder(r));
     return r->log ? open_log(r) : ZC_OK;
 }
 
@@ -81,15 +136,20 @@ static int train_as_rank(void *context) {
 }
 
 int zc_command_train(int argc, char **argv) {
-    request r = {.model = "tiny", .device = "auto", .steps = ZC_DEFAULT_STEPS};
+    request r = {.model = "tiny", .training = {.device = "auto", .steps = ZC_DEFAULT_STEPS, .seed = -1}};
     zc_flag flags[] = {
-        {"--data", "FILE", "the text to learn from, read as bytes", .text = &r.data},
+        {"--data", "FILE", "the text to learn from, read as bytes; or token ids", .text = &r.data},
         ZC_CONFIG_FLAGS(r.config_flags),
-        {"--model", "NAME", "tiny, small, wide or xl (tiny)", .text = &r.model},
+        {"--model", "MODEL", "tiny, small, wide, xl, or a folder with Hugging Face's GPT-2 (tiny)", .text = &r.model},
         {"--ranks", "N", "processes to start (1, or the launcher's)", .number = &r.ranks, 1, ZC_MAX_LOCAL_RANKS},
-        {"--steps", "N", "the step to reach (200)", .number = &r.steps, 1, INT32_MAX},
-        {"--seed", "N", "of the first weights and the order of the data (0)", .number = &r.seed, 0, INT64_MAX},
-        {"--device", "NAME", "cpu, cuda, cuda:N, or auto for GPUs where there are enough (auto)", .text = &r.device},
+        {"--steps", "N", "the step to reach (200)", .number = &r.training.steps, 1, INT32_MAX},
+        {"--seed", "N", "of the first weights and the order of the data (0, or the checkpoint's)",
+         .number = &r.training.seed, 0, INT64_MAX},
+        {"--device", "NAME", "cpu, cuda, cuda:N, or auto for GPUs where there are enough (auto)",
+         .text = &r.training.device},
+        {"--out", "FOLDER", "gets a checkpoint at the end, and on SIGTERM or Ctrl-C", .text = &r.training.out},
+        {"--save-every", "N", "steps between further checkpoints", .number = &r.training.save_every, 1, INT32_MAX},
+        {"--resume", "", "goes on from the newest whole checkpoint, if there is one", .present = &r.training.resumes},
         {"--log-json", "FILE", "gets a JSON line for each event", .text = &r.log},
         {NULL}};
     int status = zc_flags_parse(argc, argv, "zerocast train --data FILE [OPTION]...", flags, false);
@@ -102,6 +162,7 @@ int zc_command_train(int argc, char **argv) {
     if (r.training.log)
         fclose(r.training.log);
     zc_corpus_close(&r.corpus);
+    zc_pretrained_close(&r.pretrained);
     zc_config_destroy(&r.config);
     return status;
 }

@@ -104,6 +104,14 @@ typedef struct zc_io_settings {
     bool single_submit, overlaps;
 } zc_io_settings;
 
+typedef enum zc_tag_rule { ZC_TAGS_IGNORE, ZC_TAGS_WARN, ZC_TAGS_FAIL } zc_tag_rule;
+
+typedef struct zc_checkpoint_settings {
+    bool background, overwrites;
+    int64_t keep;
+    zc_tag_rule tag_rule;
+} zc_checkpoint_settings;
+
 typedef enum zc_unit_rule { ZC_UNITS_HOST, ZC_UNITS_NONE, ZC_UNITS_SIZE, ZC_UNITS_BLOCK, ZC_UNITS_CUSTOM } zc_unit_rule;
 
 typedef enum zc_average { ZC_AVERAGE_MEAN, ZC_AVERAGE_SUM } zc_average;
@@ -131,6 +139,7 @@ typedef struct zc_settings {
 
     zc_offload_settings offload_optimizer, offload_param;
     zc_io_settings io;
+    zc_checkpoint_settings checkpoint;
     int64_t pipe_stages;
 
     bool reproducible, shortcuts;

@@ -120,7 +120,7 @@ static void update_by_host(const work *job, const zc_update_span *span, size_t b
     for (size_t at = zc_round_up(begin, ZC_HOST_RUN); at < zc_min(end, span->real_count); at += ZC_HOST_RUN) {
         zc_optimizer_run run = {
             .first = at, .count = zc_min(ZC_HOST_RUN, span->real_count - at), .weights = span->master + at};
-        for (size_t i = 0; i < 2; i++)
+        for (size_t i = 0; i < ZC_MAX_STATES; i++)
             run.state[i] = span->state[i] ? span->state[i] + at : NULL;
         job->cpu->kernels->convert(grads, ZC_F32, zc_element(span->grad, update->grad_dtype, at), update->grad_dtype,
                                    run.count);

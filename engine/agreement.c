@@ -12,6 +12,10 @@ static zc_status share(zc_world *world, void *data, size_t bytes, int root) {
             .kind = ZC_BROADCAST, .send = data, .receive = data, .count = bytes, .dtype = ZC_U8, .root = root});
 }
 
+zc_status zc_agree_with_first(zc_world *world, void *data, size_t bytes) {
+    return share(world, data, bytes, 0);
+}
+
 zc_status zc_agree_on_status(zc_world *world, zc_status mine) {
     char sentence[ZC_ERROR_MAX] = "";
     snprintf(sentence, sizeof sentence, "%s", zc_last_error());

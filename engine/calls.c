@@ -52,6 +52,8 @@ bool zc_read_replies(zc_world *world) {
                                   reply.arg[3]);
         else if (reply.type == ZC_MSG_SHORTAGE)
             zc_engine_take_shortage(world->engines[reply.arg[0]], (int)reply.arg[1]);
+        else if (reply.type == ZC_MSG_SAVED)
+            zc_engine_take_outcome(world->engines[reply.arg[0]]);
         else if (reply.type == ZC_MSG_DONE)
             take_done(world, reply.arg[0]);
         world->waited = 0;

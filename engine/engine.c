@@ -38,12 +38,20 @@ static zc_status resolve_config(zc_engine *engine, const zc_config *config) {
 static zc_status make_ledger(zc_engine *engine) {
     zc_ledger *ledger = &engine->ledger;
     size_t buckets = (size_t)engine->plan->bucket_count;
-    ledger->merged_bytes = buckets * sizeof *ledger->order + (size_t)engine->model->tensor_count;
+    ledger->merged_bytes = buckets * sizeof *ledger->order + (size_t)engine->model->tensor_count + 1;
     ledger->order = calloc(1, ledger->merged_bytes);
     ledger->groups = calloc((size_t)engine->model->group_count, sizeof *ledger->groups);
-    if (!ledger->order || !ledger->groups)
+    ledger->tensor_updates = calloc((size_t)engine->model->tensor_count, sizeof *ledger->tensor_updates);
+    if (!ledger->order || !ledger->groups || !ledger->tensor_updates)
         return ZC_NO_MEMORY();
     ledger->has_gradient = (uint8_t *)(ledger->order + buckets);
+    ledger->save_failed = ledger->has_gradient + engine->model->tensor_count;
+    ledger->scaler = zc_scaler_start(&engine->settings);
+    ledger->report.loss_scale = ledger->scaler.scale;
+    if (engine->settings.scheduler.kind != ZC_SCHED_NONE)
+        ledger->updates = (uint64_t)(engine->settings.scheduler.last_iteration + 1);
+    for (int group = 0; group < engine->model->group_count; group++)
+        ledger->groups[group] = zc_group_defaults(engine->plan, group, ledger->updates);
     return ZC_OK;
 }
 
@@ -107,7 +115,7 @@ static zc_status build(zc_engine *engine, const zc_config *config, const zc_mode
     engine->attached = true;
     ZC_TRY(seat_actors(engine, true));
     ZC_TRY(zc_agree_on_status(world, zc_fill_initial_values(engine)));
-    ZC_TRY(zc_ask(world, ZC_MESSAGE(START, zc_engine_address(engine, ZC_OPTIMIZER), zc_pointer_arg(&engine->ledger))));
+    ZC_TRY(zc_ask(world, ZC_MESSAGE(START, zc_engine_address(engine, ZC_OPTIMIZER), ZC_TASK_NEW_ENGINE)));
     adopt_timeouts(world, &engine->settings);
     return ZC_OK;
 }
@@ -115,9 +123,11 @@ static zc_status build(zc_engine *engine, const zc_config *config, const zc_mode
 static zc_status retire_actors(zc_engine *engine) {
     zc_world *world = engine->world;
     ZC_TRY(zc_meet(world, ZC_TASK_DESTROY_ENGINE, (uint64_t)engine->rig.engine, (zc_errand){0}));
+    zc_status saved = zc_saving_finish(engine);
     ZC_TRY(zc_ask(world, ZC_MESSAGE(DRAIN, zc_engine_address(engine, ZC_SWAPPER), false)));
     ZC_TRY(seat_actors(engine, false));
-    return zc_ask(world, ZC_MESSAGE(DONE, ZC_TO_LOOP, 0));
+    ZC_TRY(zc_ask(world, ZC_MESSAGE(DONE, ZC_TO_LOOP, 0)));
+    return saved;
 }
 
 zc_status zc_engine_end(zc_engine *engine) {
@@ -131,6 +141,8 @@ zc_status zc_engine_end(zc_engine *engine) {
         if (engine->actors[role])
             engine->actors[role]->destroy(engine->actors[role]);
     zc_mover_destroy(engine->rig.mover);
+    zc_saving_free(engine);
+    zc_loading_free(engine);
     engine->parked = 0;
     zc_parking_tidy(engine);
     zc_intake_free(engine);
@@ -139,6 +151,7 @@ zc_status zc_engine_end(zc_engine *engine) {
     zc_stream_drain(world->stream);
     free(engine->ledger.order);
     free(engine->ledger.groups);
+    free(engine->ledger.tensor_updates);
     zc_plan_destroy(&engine->plan);
     zc_text_free(&engine->config);
     zc_text_free(&engine->backend);
@@ -198,7 +211,11 @@ zc_status zc_engine_describe(const zc_engine *engine, zc_engine_info *info) {
                            .trains = engine->plan->trains,
                            .gathers = engine->rig.gathers,
                            .reductions = engine->rig.reductions,
-                           .window_ends = zc_engine_window_ends(engine)};
+                           .window_ends = zc_engine_window_ends(engine),
+                           .steps = engine->ledger.report.steps,
+                           .skipped_steps = engine->ledger.report.skipped_steps,
+                           .samples = engine->samples,
+                           .saves = engine->saving.durable};
     return zc_struct_write(info, &ours, sizeof ours, "zc_engine_info");
 }
 

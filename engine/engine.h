@@ -3,11 +3,22 @@
 
 #include "actors/rig.h"
 #include "actors/swapper/parking.h"
+#include "actors/swapper/save.h"
 #include "base/text.h"
 #include "engine/world.h"
 
 typedef struct zc_holds zc_holds;
 typedef struct zc_intake zc_intake;
+typedef struct zc_loaded zc_loaded;
+
+typedef struct zc_saving {
+    uint64_t run; /* 0 until the first save or load */
+    int64_t last_ms;
+    uint64_t durable;
+    zc_stream *chores;
+    zc_save_job *job;
+    bool job_has_ended;
+} zc_saving;
 
 struct zc_engine {
     zc_world *world;
@@ -21,6 +32,9 @@ struct zc_engine {
     zc_ledger ledger;
     zc_holds *holds;
     zc_intake *intake;
+    zc_saving saving;
+    zc_loaded *loaded;
+    uint64_t samples;
     unsigned parked; /* kinds of state */
 
     zc_parcel parcels[ZC_ARENA_COUNT];
@@ -46,6 +60,7 @@ zc_status zc_agree_on_status(zc_world *world, zc_status mine);
 /* The least memory that any rank can have of a device. */
 zc_status zc_agree_on_room(zc_world *world, zc_device *device, uint64_t *room);
 zc_status zc_agree_on_plan(const zc_engine *engine);
+zc_status zc_agree_with_first(zc_world *world, void *data, size_t bytes);
 
 /* arenas.c */
 zc_status zc_arenas_check_fit(const zc_engine *engine, zc_site site, uint64_t host_room);
@@ -60,8 +75,27 @@ zc_status zc_disks_open_volume(zc_engine *engine, const zc_folders *folders, uin
 
 /* filling.c: values for this rank's shards, a piece at a time. `values` is zero at first. */
 typedef zc_status (*zc_source)(void *context, int tensor, zc_part part, size_t first, size_t count, float *values);
-zc_status zc_fill_bucket(zc_engine *engine, int bucket, zc_part part, zc_source source, void *context);
+typedef struct zc_filling {
+    zc_source source; /* NULL gives zeros */
+    void *context;
+    const bool *spared; /* for each tensor, whether it keeps its values; may be NULL */
+} zc_filling;
+zc_status zc_fill_bucket(zc_engine *engine, int bucket, zc_part part, zc_filling filling);
 zc_status zc_fill_initial_values(zc_engine *engine);
+
+/* save.c and load.c. The first waits for a save in the background, and returns its outcome. */
+zc_status zc_saving_finish(zc_engine *engine);
+bool zc_saving_has_failed(const zc_engine *engine);
+void zc_saving_free(zc_engine *engine);
+void zc_loading_free(zc_engine *engine);
+
+/* save_layout.c: what goes into this rank's file, and into the manifest. */
+zc_status zc_lay_out_file(const zc_engine *engine, const zc_save_options *options, const char *name, zc_save_job *job);
+zc_status zc_write_manifest(const zc_engine *engine, bool without_frozen, zc_commit *commit);
+const char *zc_optimizer_family(const zc_engine *engine);
+
+/* step.c */
+zc_status zc_drop_gradients(zc_engine *engine);
 
 /* parking.c: state that the host has offloaded for a while. */
 zc_status zc_parking_check_present(const zc_engine *engine, unsigned kinds);

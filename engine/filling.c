@@ -3,27 +3,40 @@
 
 #include "engine/engine.h"
 
-static zc_status fill_piece(zc_engine *engine, zc_copy *piece, zc_source source, void *context) {
-    const zc_plan *plan = engine->plan;
-    const zc_bucket *bucket = &plan->buckets[piece->bucket];
-    size_t start = (size_t)engine->rig.comm->rank * bucket->shard + piece->first;
-    memset(piece->values, 0, piece->count * sizeof(float));
-    for (int i = 0; source && i < bucket->member_count; i++) {
-        int tensor = plan->members[bucket->first_member + i];
-        zc_slice slice = zc_plan_slice(plan, tensor, start, piece->count);
-        if (slice.count)
-            ZC_TRY(source(context, tensor, piece->part, slice.first, slice.count, (float *)piece->values + slice.at));
-    }
-    return zc_ask(engine->world, ZC_MESSAGE(STORE, zc_engine_address(engine, ZC_OPTIMIZER), zc_pointer_arg(piece)));
+static zc_status store(zc_engine *engine, zc_copy run) {
+    return zc_ask(engine->world, ZC_MESSAGE(STORE, zc_engine_address(engine, ZC_OPTIMIZER), zc_pointer_arg(&run)));
 }
 
-zc_status zc_fill_bucket(zc_engine *engine, int bucket, zc_part part, zc_source source, void *context) {
+static zc_status fill_piece(zc_engine *engine, zc_copy piece, const zc_filling *filling) {
+    const zc_plan *plan = engine->plan;
+    const zc_bucket *bucket = &plan->buckets[piece.bucket];
+    const int *members = plan->members + bucket->first_member;
+    size_t start = (size_t)engine->rig.comm->rank * bucket->shard + piece.first;
+    bool whole = true;
+    for (int i = 0; filling->spared && i < bucket->member_count; i++)
+        whole &= !filling->spared[members[i]];
+    memset(piece.values, 0, piece.count * sizeof(float));
+    for (int i = 0; i < bucket->member_count; i++) {
+        zc_slice slice = zc_plan_slice(plan, members[i], start, piece.count);
+        float *values = (float *)piece.values + slice.at;
+        if (!slice.count || (!whole && filling->spared[members[i]]))
+            continue;
+        if (filling->source)
+            ZC_TRY(filling->source(filling->context, members[i], piece.part, slice.first, slice.count, values));
+        if (!whole)
+            ZC_TRY(store(engine,
+                         (zc_copy){piece.bucket, piece.part, piece.first + slice.at, slice.count, values, ZC_F32}));
+    }
+    return whole ? store(engine, piece) : ZC_OK;
+}
+
+zc_status zc_fill_bucket(zc_engine *engine, int bucket, zc_part part, zc_filling filling) {
     size_t shard = engine->plan->buckets[bucket].shard, piece = zc_min(engine->plan->piece, shard);
     float *values = malloc(piece * sizeof *values);
     zc_status status = values ? ZC_OK : ZC_NO_MEMORY();
     for (size_t first = 0; status == ZC_OK && first < shard; first += piece)
-        status = fill_piece(engine, &(zc_copy){bucket, part, first, zc_min(piece, shard - first), values, ZC_F32},
-                            source, context);
+        status =
+            fill_piece(engine, (zc_copy){bucket, part, first, zc_min(piece, shard - first), values, ZC_F32}, &filling);
     free(values);
     return status;
 }
@@ -43,10 +56,10 @@ zc_status zc_fill_initial_values(zc_engine *engine) {
         if (bucket->original != i)
             continue;
         if (engine->model->initializer)
-            ZC_TRY(zc_fill_bucket(engine, i, zc_master_part(bucket), initialize, engine->model));
+            ZC_TRY(zc_fill_bucket(engine, i, zc_master_part(bucket), (zc_filling){initialize, engine->model}));
         for (zc_part part = ZC_PART_STATE0; part < ZC_PART_SUMS; part++)
             if (zc_plan_tier(plan, bucket, part) == ZC_TIER_DISK && !engine->settings.offload_optimizer.fast_init)
-                ZC_TRY(zc_fill_bucket(engine, i, part, NULL, NULL));
+                ZC_TRY(zc_fill_bucket(engine, i, part, (zc_filling){0}));
     }
     return ZC_OK;
 }

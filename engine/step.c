@@ -33,7 +33,8 @@ static void log_step(const zc_engine *engine) {
                engine->ledger.groups[0].lr);
 }
 
-static zc_status update(zc_engine *engine) {
+/* All ranks learn here whether any knows of a failed save, so that they report it in the same step. */
+static zc_status update(zc_engine *engine, bool *save_failed) {
     uint64_t signature = (uint64_t)engine->settings.accumulation;
     for (const zc_rule_inputs *group = engine->ledger.groups;
          group < engine->ledger.groups + engine->model->group_count; group++) {
@@ -43,9 +44,12 @@ static zc_status update(zc_engine *engine) {
     }
     zc_mark_host(engine->world);
     zc_intake_offer_order(engine);
+    *engine->ledger.save_failed = zc_saving_has_failed(engine);
     ZC_TRY(zc_follow_host(engine->world));
     ZC_TRY(settle(engine, ZC_TASK_STEP, signature));
     zc_host_follows(engine->world, engine->world->done_mark);
+    *save_failed = *engine->ledger.save_failed;
+    engine->samples += (uint64_t)engine->settings.batch;
     zc_parking_tidy(engine);
     zc_intake_adopt_order(engine);
     zc_intake_start_window(engine);
@@ -65,14 +69,16 @@ static zc_status step(zc_engine *engine, zc_step_report *report) {
     ZC_TRY(zc_intake_flush(engine));
     if (engine->plan->pool_elements)
         ZC_TRY(zc_tell(engine->world, ZC_MESSAGE(PASS_OVER, zc_engine_address(engine, ZC_PARAM_OWNER), 0)));
-    bool boundary = zc_engine_window_ends(engine);
+    bool boundary = zc_engine_window_ends(engine), save_failed = false;
     if (boundary)
-        ZC_TRY(update(engine));
+        ZC_TRY(update(engine, &save_failed));
     else
         engine->micro_batches++;
     ours = engine->ledger.report;
     ours.boundary = boundary;
-    return report ? zc_struct_write(report, &ours, sizeof ours, "zc_step_report") : ZC_OK;
+    if (report)
+        ZC_TRY(zc_struct_write(report, &ours, sizeof ours, "zc_step_report"));
+    return save_failed ? zc_saving_finish(engine) : ZC_OK;
 }
 
 zc_status zc_step(zc_engine *engine, zc_step_report *report, void *stream) {
@@ -80,7 +86,7 @@ zc_status zc_step(zc_engine *engine, zc_step_report *report, void *stream) {
     ZC_RETURN_STREAM_CALL(engine->world, stream, step(engine, report));
 }
 
-static zc_status zero_grads(zc_engine *engine) {
+zc_status zc_drop_gradients(zc_engine *engine) {
     if (!engine->plan->trains)
         return ZC_OK;
     ZC_TRY(zc_intake_flush(engine));
@@ -91,7 +97,7 @@ static zc_status zero_grads(zc_engine *engine) {
 
 zc_status zc_zero_grads(zc_engine *engine, void *stream) {
     ZC_NEED(engine);
-    ZC_RETURN_STREAM_CALL(engine->world, stream, zero_grads(engine));
+    ZC_RETURN_STREAM_CALL(engine->world, stream, zc_drop_gradients(engine));
 }
 
 static zc_status check_group(const zc_engine *engine, int group) {

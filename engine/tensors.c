@@ -32,7 +32,7 @@ static zc_status check_access(const zc_engine *engine, const zc_access *access, 
     const zc_tensor *tensor = &engine->model->tensors[access->tensor];
     if (count != tensor->count)
         return ZC_FAIL(ZC_ERR_INPUT, "%s has %zu elements, not %zu", tensor->spec.name, tensor->count, count);
-    if ((unsigned)access->part > ZC_SECOND_MOMENT)
+    if ((unsigned)access->part >= ZC_FIRST_MOMENT + ZC_MAX_STATES)
         return ZC_FAIL(ZC_ERR_INPUT, "%s does not take part %d of a tensor", engine->world->call, access->part);
     if (access->part == ZC_WEIGHTS)
         return ZC_OK;

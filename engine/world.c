@@ -119,9 +119,9 @@ zc_status zc_world_leave(zc_world **handle) {
     if (!world)
         return ZC_OK;
     ZC_TRY(zc_call_claim(world, __func__));
+    bool lost_a_save = false;
     for (int i = 0; i < ZC_MAX_ENGINES; i++)
-        if (world->engines[i])
-            zc_engine_end(world->engines[i]);
+        lost_a_save |= world->engines[i] && zc_engine_end(world->engines[i]) == ZC_ERR_CHECKPOINT;
     zc_status status = zc_meet(world, ZC_TASK_LEAVE, 0, (zc_errand){0});
     if (status == ZC_OK) {
         /* The second meeting keeps the links open for the goodbyes, which would otherwise linger undelivered. */
@@ -130,7 +130,7 @@ zc_status zc_world_leave(zc_world **handle) {
     }
     dismantle(world);
     *handle = NULL;
-    return status;
+    return status == ZC_OK && lost_a_save ? ZC_ERR_CHECKPOINT : status;
 }
 
 void zc_world_abort(zc_world *world, const char *reason) {

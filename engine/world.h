@@ -79,6 +79,7 @@ zc_status zc_meet_for(zc_world *world, zc_task task, zc_collective collective);
 /* Engines receive these replies. */
 void zc_engine_take_grant(zc_engine *engine, int unit, void *memory, zc_mark gathered);
 void zc_engine_take_shortage(zc_engine *engine, int unit);
+void zc_engine_take_outcome(zc_engine *engine);
 void zc_engine_take_credit(zc_engine *engine, int bucket, void *memory, zc_mark read);
 /* zc_engine_destroy, within a call. */
 zc_status zc_engine_end(zc_engine *engine);

@@ -111,18 +111,17 @@ static void sum(zc_device *device, zc_stream *stream, const zc_sum_job *job) {
 static void update_on_host(zc_cuda_stream *stream, const zc_update_job *job, const zc_update_span *span, size_t at,
                            float (*arrays)[ZC_HOST_RUN]) {
     size_t count = zc_min(span->real_count - at, ZC_HOST_RUN);
-    float *kept[] = {span->master, span->state[0], span->state[1]};
+    float *kept[1 + ZC_MAX_STATES] = {span->master}, *grads = arrays[ZC_COUNT_OF(kept)];
+    memcpy(kept + 1, span->state, sizeof span->state);
     for (size_t i = 0; i < ZC_COUNT_OF(kept) && kept[i]; i++)
         zc_cuda_copy_now(stream, arrays[i], kept[i] + at, count * sizeof(float));
-    convert_now(
-        &(work){stream, arrays[3], zc_element(span->grad, job->grad_dtype, at), ZC_F32, job->grad_dtype, count});
+    convert_now(&(work){stream, grads, zc_element(span->grad, job->grad_dtype, at), ZC_F32, job->grad_dtype, count});
     if (!is_sound(stream))
         return;
-    zc_optimizer_run run = {.first = at,
-                            .count = count,
-                            .weights = arrays[0],
-                            .state = {kept[1] ? arrays[1] : NULL, kept[2] ? arrays[2] : NULL}};
-    zc_call_host_optimizer(job, span, run, arrays[3]);
+    zc_optimizer_run run = {.first = at, .count = count, .weights = arrays[0]};
+    for (size_t i = 0; i < ZC_MAX_STATES && span->state[i]; i++)
+        run.state[i] = arrays[1 + i];
+    zc_call_host_optimizer(job, span, run, grads);
     for (size_t i = 0; i < ZC_COUNT_OF(kept) && kept[i]; i++)
         zc_cuda_copy_now(stream, kept[i] + at, arrays[i], count * sizeof(float));
     if (span->weights)
@@ -138,7 +137,7 @@ static void update_now(void *payload) {
             ZC_CUDA(job->stream, zc_cuda_update(lane_of(job->stream), update));
         return;
     }
-    float(*arrays)[ZC_HOST_RUN] = calloc(4, sizeof *arrays);
+    float(*arrays)[ZC_HOST_RUN] = calloc(2 + ZC_MAX_STATES, sizeof *arrays);
     if (!arrays)
         zc_fault_raise(job->stream->base.device->fault, ZC_ERR_MEMORY, "out of memory for the host's optimizer");
     for (size_t i = 0; arrays && i < update->span_count; i++)

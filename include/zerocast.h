@@ -26,17 +26,19 @@ extern "C" {
 
 #define ZC_API __attribute__((visibility("default")))
 #define ZC_MAX_DIMS 8
+#define ZC_MAX_STATES 4
 
 typedef enum zc_status {
     ZC_OK = 0,
-    ZC_ERR_INPUT = 1,      /* a bad config, model or argument */
-    ZC_ERR_USAGE = 2,      /* a call out of order */
-    ZC_ERR_MEMORY = 3,     /* the job does not fit */
-    ZC_ERR_SYSTEM = 4,     /* the operating system refused */
-    ZC_ERR_PEER = 5,       /* another rank died or failed */
-    ZC_ERR_TIMEOUT = 6,    /* a wait passed its deadline */
-    ZC_ERR_NUMERIC = 7,    /* every step overflows */
-    ZC_ERR_INTERRUPTED = 8 /* by the host */
+    ZC_ERR_INPUT = 1,       /* a bad config, model or argument */
+    ZC_ERR_USAGE = 2,       /* a call out of order */
+    ZC_ERR_MEMORY = 3,      /* the job does not fit */
+    ZC_ERR_SYSTEM = 4,      /* the operating system refused */
+    ZC_ERR_PEER = 5,        /* another rank died or failed */
+    ZC_ERR_TIMEOUT = 6,     /* a wait passed its deadline */
+    ZC_ERR_NUMERIC = 7,     /* every step overflows */
+    ZC_ERR_INTERRUPTED = 8, /* by the host */
+    ZC_ERR_CHECKPOINT = 9   /* one is damaged, or could not be written; training can go on */
 } zc_status;
 
 typedef enum zc_dtype { ZC_F32 = 0, ZC_BF16 = 1, ZC_F16 = 2, ZC_F64 = 3, ZC_I64 = 4, ZC_U8 = 5 } zc_dtype;
@@ -129,8 +131,8 @@ typedef struct zc_optimizer_run {
     size_t size;
     size_t count;
     float *weights;
-    const float *grads; /* averaged, unscaled and clipped */
-    float *state[2];    /* zero at first */
+    const float *grads;          /* averaged, unscaled and clipped */
+    float *state[ZC_MAX_STATES]; /* zero at first */
     int group;
     uint64_t updates; /* of this tensor, this one included */
     double lr, weight_decay;
@@ -153,7 +155,7 @@ ZC_API zc_status zc_model_tie(zc_model *model, const char *name, int unit, int o
 ZC_API zc_status zc_model_add_group(zc_model *model, double lr, double weight_decay, int *group);
 /* Without an initializer, weights start at zero. */
 ZC_API zc_status zc_model_set_initializer(zc_model *model, zc_initializer initializer, void *context);
-/* Replaces the config's optimizer. `states` is the number of fp32 values kept per weight, 0 to 2. */
+/* Replaces the config's optimizer. `states` is the number of fp32 values kept per weight, 0 to 4. */
 ZC_API zc_status zc_model_set_optimizer(zc_model *model, zc_optimizer optimizer, int states, void *context);
 ZC_API zc_status zc_model_set_unit_policy(zc_model *model, zc_unit_policy policy, void *context);
 
@@ -171,7 +173,9 @@ typedef struct zc_engine_info {
     bool reproducible;
     bool trains; /* false without an optimizer: the engine is for evaluation */
     uint64_t gathers, reductions;
-    bool window_ends; /* the next zc_step updates */
+    bool window_ends;                       /* the next zc_step updates */
+    uint64_t steps, skipped_steps, samples; /* of all ranks, in the windows that have ended; a load restores them */
+    uint64_t saves;                         /* that are known to be durable */
 } zc_engine_info;
 
 /* Bytes on this rank. Memory that the ranks of a node share is split evenly among them. */
@@ -196,7 +200,7 @@ typedef enum zc_tensor_part {
     ZC_WEIGHTS = 0,      /* the fp32 master copy */
     ZC_GRADIENT = 1,     /* averaged and unscaled, of this window so far */
     ZC_FIRST_MOMENT = 2, /* or whatever the optimizer keeps first */
-    ZC_SECOND_MOMENT = 3
+    ZC_SECOND_MOMENT = 3 /* a host's optimizer's further states follow */
 } zc_tensor_part;
 
 /* Collective. Copies what it needs of `config` and `model`, which must be the same on all ranks. */
@@ -245,6 +249,50 @@ ZC_API zc_status zc_set_decays(zc_engine *engine, int group, double weight_decay
  * use the stream of the last call. */
 ZC_API zc_status zc_tensor_read(zc_engine *engine, int tensor, zc_tensor_part part, float *values, size_t count);
 ZC_API zc_status zc_tensor_write(zc_engine *engine, int tensor, zc_tensor_part part, const float *values, size_t count);
+
+/* ---- Checkpoints: see docs/checkpoints.md ---- */
+
+/* A tensor of the host's own, in host memory. For plain bytes, use "U8" and one dimension. */
+typedef struct zc_attachment {
+    size_t size;
+    const char *name;
+    const char *dtype; /* as safetensors names it */
+    int dims;
+    int64_t shape[ZC_MAX_DIMS];
+    const void *data;
+    bool is_buffer; /* it is part of the model, and exported with the weights */
+} zc_attachment;
+
+typedef struct zc_save_options {
+    size_t size;
+    const char *folder;
+    const char *tag;                  /* NULL is global_step and the number of steps */
+    const zc_attachment *attachments; /* this rank's */
+    size_t attachment_count;
+    bool leaves_latest; /* as it is */
+    bool without_frozen;
+} zc_save_options;
+
+typedef struct zc_load_options {
+    size_t size;
+    const char *folder;
+    const char *tag; /* NULL is what the folder's `latest` names */
+    bool falls_back; /* without a tag: past damage, with a warning, to the newest whole checkpoint */
+    bool lenient;    /* about tensors that only the model or only the checkpoint has */
+    bool without_optimizer, without_schedule, without_counters;
+} zc_load_options;
+
+/* Collective. Returns once the checkpoint is durable; with zerocast.checkpoint.background, once the state is copied.
+ * A failure in the background is the result of the next of these three calls, of zc_engine_destroy, or of a zc_step,
+ * which has then still done all its work. */
+ZC_API zc_status zc_save_checkpoint(zc_engine *engine, const zc_save_options *options);
+/* Collective. */
+ZC_API zc_status zc_await_checkpoint(zc_engine *engine);
+/* Collective. `*path` names what was loaded, until the next load; it is NULL if there was no tag and no checkpoint. A
+ * checkpoint that is refused changes nothing. */
+ZC_API zc_status zc_load_checkpoint(zc_engine *engine, const zc_load_options *options, const char **path);
+/* Of the last load: this rank's own attachments, and the others of rank 0's. Past the last, `name` is NULL. */
+ZC_API zc_status zc_loaded_attachment(const zc_engine *engine, size_t index, zc_attachment *attachment);
 
 /* ---- Lending an engine's memory between phases: see docs/offload.md ---- */
 

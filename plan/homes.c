@@ -13,7 +13,7 @@ static const zc_arena_id arenas_of[ZC_PART_COUNT][ZC_TIER_COUNT] = {
     [ZC_PART_WEIGHTS] = {ZC_ARENA_SHARDS, ZC_ARENA_HOST_SHARDS, ZC_ARENA_DISK_SHARDS},
     [ZC_PART_MASTERS] = {ZC_ARENA_MASTERS, ZC_ARENA_HOST_STATE, ZC_ARENA_DISK_STATE},
     [ZC_PART_STATE0] = {ZC_ARENA_STATE, ZC_ARENA_HOST_STATE, ZC_ARENA_DISK_STATE},
-    [ZC_PART_STATE1] = {ZC_ARENA_STATE, ZC_ARENA_HOST_STATE, ZC_ARENA_DISK_STATE},
+
     [ZC_PART_SUMS] = {ZC_ARENA_SUMS, ZC_ARENA_HOST_SUMS, ZC_ARENA_DISK_SUMS}};
 
 static zc_tier effective(const zc_plan *plan, zc_tier tier) {
@@ -26,7 +26,8 @@ static size_t bytes_of(const zc_plan *plan, zc_part part, size_t count) {
 
 static void settle(zc_plan *plan, zc_bucket *bucket, zc_part part, zc_tier tier) {
     bool whole = part == ZC_PART_WEIGHTS ? bucket->resident : zc_plan_updates_all(plan);
-    zc_arena_id id = whole && part == ZC_PART_WEIGHTS ? ZC_ARENA_RESIDENT : arenas_of[part][tier];
+    zc_part like = part > ZC_PART_STATE0 && part < ZC_PART_SUMS ? ZC_PART_STATE0 : part;
+    zc_arena_id id = whole && part == ZC_PART_WEIGHTS ? ZC_ARENA_RESIDENT : arenas_of[like][tier];
     zc_arena *arena = &plan->arenas[id];
     size_t bytes = bytes_of(plan, part, whole ? bucket->count : bucket->shard);
     bucket->homes[part] = (zc_home){id, arena->bytes, arena->pieces};

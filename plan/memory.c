@@ -65,11 +65,27 @@ static void describe_arenas(zc_plan *plan) {
         [ZC_ARENA_DISK_SHARDS] = {0, ZC_KIND_PARAMETERS, ZC_PRIVATE, ZC_TIER_DISK},
         [ZC_ARENA_DISK_STATE] = {0, ZC_KIND_OPTIMIZER, ZC_PRIVATE, ZC_TIER_DISK},
         [ZC_ARENA_DISK_SUMS] = {0, ZC_KIND_GRADIENTS, ZC_PRIVATE, ZC_TIER_DISK},
+        [ZC_ARENA_SNAPSHOT] = {0, ZC_KIND_BUFFERS, ZC_PRIVATE, lanes, true},
         [ZC_ARENA_STAGING] = {0, ZC_KIND_BUFFERS},
         [ZC_ARENA_LANES + ZC_LANE_WEIGHTS] = {0, ZC_KIND_BUFFERS, sent, lanes, param->pinned},
         [ZC_ARENA_LANES + ZC_LANE_SUMS] = {0, ZC_KIND_BUFFERS, ZC_PRIVATE, lanes, param->pinned},
         [ZC_ARENA_LANES + ZC_LANE_UPDATE] = {0, ZC_KIND_BUFFERS, ZC_PRIVATE, lanes, optimizer->pinned}};
     memcpy(plan->arenas, arenas, sizeof arenas);
+}
+
+/* A job that offloads to a disk, or is short of memory, has no room for one, and streams its checkpoints. */
+static size_t snapshot_bytes(const zc_plan *plan) {
+    const zc_settings *settings = plan->settings;
+    size_t bytes = 0;
+    if (!settings->checkpoint.background || plan->thrift || settings->offload_optimizer.tier == ZC_TIER_DISK ||
+        settings->offload_param.tier == ZC_TIER_DISK)
+        return 0;
+    for (int i = 0; i < plan->bucket_count; i++) {
+        const zc_bucket *bucket = &plan->buckets[i];
+        size_t item = bucket->trainable ? sizeof(float) * (1 + (size_t)plan->states) : zc_dtype_size(settings->dtype);
+        bytes += bucket->original == i ? bucket->shard * item : 0;
+    }
+    return bytes;
 }
 
 void zc_plan_size_arenas(zc_plan *plan) {
@@ -93,6 +109,7 @@ void zc_plan_size_arenas(zc_plan *plan) {
         wire * (plan->bucket_homes ? all.whole : (size_t)plan->buffer_count * plan->buffer_elements);
     arenas[ZC_ARENA_GATHERED].bytes = plan->pool_elements * weight;
     arenas[ZC_ARENA_EXCHANGE].bytes = plan->one_memory || plan->ranks == 1 ? 0 : exchange;
+    arenas[ZC_ARENA_SNAPSHOT].bytes = snapshot_bytes(plan);
     arenas[ZC_ARENA_SQUARES].bytes = squares * sizeof(zc_exact_sum);
 }
 

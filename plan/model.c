@@ -195,8 +195,8 @@ zc_status zc_model_set_initializer(zc_model *model, zc_initializer initializer, 
 zc_status zc_model_set_optimizer(zc_model *model, zc_optimizer optimizer, int states, void *context) {
     ZC_NEED(model);
     ZC_NEED(optimizer);
-    if (states < 0 || states > 2)
-        return ZC_FAIL(ZC_ERR_INPUT, "an optimizer keeps 0 to 2 values per weight, not %d", states);
+    if (states < 0 || states > ZC_MAX_STATES)
+        return ZC_FAIL(ZC_ERR_INPUT, "an optimizer keeps 0 to %d values per weight, not %d", ZC_MAX_STATES, states);
     model->optimizer = optimizer;
     model->optimizer_states = states;
     model->optimizer_context = context;

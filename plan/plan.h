@@ -32,6 +32,7 @@ typedef enum zc_arena_id {
     ZC_ARENA_DISK_SHARDS,
     ZC_ARENA_DISK_STATE,
     ZC_ARENA_DISK_SUMS,
+    ZC_ARENA_SNAPSHOT,
     ZC_ARENA_STAGING, /* where a GPU's kernels find what lives elsewhere */
     ZC_ARENA_LANES,   /* one for each */
     ZC_ARENA_COUNT = ZC_ARENA_LANES + ZC_LANE_COUNT
@@ -42,8 +43,7 @@ typedef enum zc_part {
     ZC_PART_WEIGHTS,
     ZC_PART_MASTERS,
     ZC_PART_STATE0,
-    ZC_PART_STATE1,
-    ZC_PART_SUMS,
+    ZC_PART_SUMS = ZC_PART_STATE0 + ZC_MAX_STATES,
     ZC_PART_COUNT
 } zc_part;
 

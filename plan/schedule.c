@@ -89,14 +89,14 @@ void zc_schedule_betas(const zc_scheduler_settings *scheduler, uint64_t updates,
     betas[1] = 0.99;
 }
 
-static bool is_dynamic(const zc_settings *settings) {
+bool zc_scaler_is_dynamic(const zc_settings *settings) {
     return settings->fp16 && settings->scaler.fixed_scale == 0;
 }
 
 zc_scaler zc_scaler_start(const zc_settings *settings) {
     const zc_scaler_settings *rules = &settings->scaler;
     zc_scaler scaler = {.scale = settings->fp16 ? rules->fixed_scale : 1, .credit = rules->hysteresis};
-    if (is_dynamic(settings))
+    if (zc_scaler_is_dynamic(settings))
         scaler.scale = rules->kind == ZC_SCALER_FAIRSCALE ? rules->initial_scale : ldexp(1, (int)rules->initial_power);
     return scaler;
 }
@@ -138,14 +138,14 @@ static zc_status advance_as_deepspeed(zc_scaler *scaler, const zc_settings *sett
 
 zc_status zc_scaler_advance(zc_scaler *scaler, const zc_settings *settings, bool overflow) {
     const zc_scaler_settings *rules = &settings->scaler;
-    bool may_recover = is_dynamic(settings) && scaler->scale > rules->min_scale;
+    bool may_recover = zc_scaler_is_dynamic(settings) && scaler->scale > rules->min_scale;
     scaler->hopeless_skips = overflow && !may_recover ? scaler->hopeless_skips + 1 : 0;
     if (scaler->hopeless_skips >= rules->max_skipped)
         return ZC_FAIL(ZC_ERR_NUMERIC,
                        "%lld steps in a row were skipped for an Inf or NaN in the gradients, at a loss scale of "
                        "%g (the limit is zerocast.max_skipped_steps)",
                        (long long)scaler->hopeless_skips, scaler->scale);
-    if (!is_dynamic(settings))
+    if (!zc_scaler_is_dynamic(settings))
         return ZC_OK;
     if (rules->kind == ZC_SCALER_DEEPSPEED)
         return advance_as_deepspeed(scaler, settings, overflow);

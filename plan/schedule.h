@@ -15,6 +15,7 @@ typedef struct zc_scaler {
     int64_t hopeless_skips; /* in a row, that a smaller scale was not going to cure */
 } zc_scaler;
 
+bool zc_scaler_is_dynamic(const zc_settings *settings);
 zc_scaler zc_scaler_start(const zc_settings *settings);
 /* Fails when the run can do nothing but skip. */
 zc_status zc_scaler_advance(zc_scaler *scaler, const zc_settings *settings, bool overflow);

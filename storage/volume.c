@@ -90,6 +90,22 @@ zc_status zc_volume_open_scratch(const zc_folders *folders, uint64_t bytes, size
     return ZC_OK;
 }
 
+zc_status zc_volume_create(const char *path, uint64_t bytes, zc_volume *volume) {
+    uint64_t available;
+    int fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, DEFFILEMODE);
+    *volume = (zc_volume){{{fd, fd < 0 ? NULL : strdup(path)}}, fd >= 0, .kernels = zc_kernels_best()};
+    int error = fd < 0 ? errno : volume->files[0].name ? claim_space(fd, bytes, &available) : ENOMEM;
+    if (!error) {
+        zc_file_go_direct(fd);
+        return ZC_OK;
+    }
+    if (fd >= 0)
+        unlink(path);
+    zc_volume_close(volume);
+    return ZC_FAIL(ZC_ERR_CHECKPOINT, "cannot write %s (%llu bytes) to %s: %s", zc_bytes_label(bytes).text,
+                   (unsigned long long)bytes, path, strerror(error));
+}
+
 void zc_volume_close(zc_volume *volume) {
     for (int i = 0; i < volume->file_count; i++) {
         close(volume->files[i].fd);

@@ -21,6 +21,8 @@ typedef struct zc_volume {
 /* Its files have no name in their folders, so they collide with nothing, and vanish however the process ends. The
  * caller closes it, also on failure. */
 zc_status zc_volume_open_scratch(const zc_folders *folders, uint64_t bytes, size_t pieces, zc_volume *volume);
+/* One new file, with its space claimed, and without checksums. On failure nothing of it is left. */
+zc_status zc_volume_create(const char *path, uint64_t bytes, zc_volume *volume);
 void zc_volume_close(zc_volume *volume);
 /* Turns on direct I/O, if the file allows it on whole sectors. */
 bool zc_file_go_direct(int fd);

@@ -1,8 +1,9 @@
-support = static_library('support', 'support/job.c', 'support/kernel_twins.c', 'support/reference.c', 'support/toy.c',
-                         'fuzz/checks.c', dependencies: [internal, cmocka], build_by_default: false)
+support = static_library('support', 'support/bad_disk.c', 'support/job.c', 'support/kernel_twins.c', 'support/reference.c', 
+                         'support/toy.c', 'fuzz/checks.c', dependencies: [internal, cmocka], build_by_default: false)
 programs = []
-foreach suite : ['actors', 'api', 'config', 'device', 'misuse', 'offload', 'training', 'transport']
-  programs += executable(suite, 'c' / suite + '.c', link_with: support, dependencies: [internal, cmocka],
+foreach suite : ['actors', 'api', 'checkpoint', 'config', 'device', 'misuse', 'offload', 'training', 'transport']
+  programs += executable(suite, 'c' / suite + '.c', link_with: support,
+                         c_args: '-DSTORED="@0@"'.format(meson.current_source_dir() / 'stored'), dependencies: [internal, cmocka],
                          build_by_default: false)
 endforeach
 if has_command
@@ -15,12 +16,15 @@ if has_command
 endif
 programs += executable('best-kernels', 'programs/best_kernels.c', link_with: support, dependencies: internal,
                        build_by_default: false)
+programs += shared_module('forgetful-disk', 'programs/forgetful_disk.c', 
+                          override_options: 'b_sanitize=none', build_by_default: false)
 if has_cuda
   subdir('gpu')
 endif
 alias_target('test-programs', programs)
 
-foreach name, check : {'config': 'config_reader_holds', 'message': 'message_decoder_holds'}
+foreach name, check : {'config': 'config_reader_holds', 'message': 'message_decoder_holds',
+                       'manifest': 'manifest_reader_holds', 'safetensors': 'safetensors_reader_holds'}
   executable('fuzz-' + name, 'fuzz/target.c', c_args: '-DFUZZ_CHECK=' + check, link_args: '-fsanitize=fuzzer',
              link_with: support, dependencies: internal, build_by_default: false)
 endforeach

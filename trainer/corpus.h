@@ -1,17 +1,20 @@
-/* The training text. A sample's place in it depends on the seed and the sample's global number alone. */
+/* The training data. A sample's place in it depends on the seed and the sample's global number alone. */
 #pragma once
 
 #include "base/text.h"
 #include "trainer/shape.h"
 
 typedef struct zc_corpus {
+    const char *path;
     const uint8_t *bytes;
     size_t size;
     zc_text piped; /* holds the bytes, if the file could not be mapped */
+    size_t first_byte, token_bytes, tokens, vocabulary;
 } zc_corpus;
 
-/* Fails unless the file has a sample of `sample_bytes`. */
-zc_status zc_corpus_open(const char *path, size_t sample_bytes, zc_corpus *corpus);
+/* A file with llm.c's header has 16-bit ids. Any other is bytes, or 16-bit ids for a larger vocabulary. Fails unless it
+ * has a sample of `sample_tokens`. */
+zc_status zc_corpus_open(const char *path, size_t sample_tokens, size_t vocabulary, zc_corpus *corpus);
 void zc_corpus_close(zc_corpus *corpus);
-void zc_corpus_draw(const zc_corpus *corpus, uint64_t seed, uint64_t first_sample, size_t samples, size_t sample_bytes,
-                    zc_token *out);
+zc_status zc_corpus_draw(const zc_corpus *corpus, uint64_t seed, uint64_t first_sample, size_t samples,
+                         size_t sample_tokens, zc_token *out);

@@ -48,7 +48,7 @@ static void show(zc_progress *progress, int64_t step, double loss) {
 
 zc_status zc_progress_step(zc_progress *progress, const zc_step_report *report, double loss, double seconds) {
     /* The first step pays for one-time work, so the second replaces it. */
-    progress->typical_s += (seconds - progress->typical_s) * (report->steps <= 2 ? 1 : NEWEST_STEP_WEIGHT);
+    progress->typical_s += (seconds - progress->typical_s) * (++progress->timed_steps <= 2 ? 1 : NEWEST_STEP_WEIGHT);
     show(progress, (int64_t)report->steps, loss);
     if (!progress->log)
         return ZC_OK;
@@ -58,6 +58,13 @@ zc_status zc_progress_step(zc_progress *progress, const zc_step_report *report, 
             (unsigned long long)report->steps, json_number(loss).text, json_number(report->grad_norm).text,
             json_number(report->lr).text, 1000 * seconds, report->skipped ? "true" : "false",
             json_number(report->loss_scale).text);
+    return flush_log(progress);
+}
+
+zc_status zc_progress_saved(const zc_progress *progress, uint64_t step) {
+    if (!progress->log)
+        return ZC_OK;
+    fprintf(progress->log, "{\"event\":\"saved\",\"step\":%llu}\n", (unsigned long long)step);
     return flush_log(progress);
 }
 

@@ -10,6 +10,7 @@
 #include "base/numbers.h"
 #include "trainer/progress.h"
 #include "trainer/sample.h"
+#include "trainer/saving.h"
 
 typedef struct run {
     const zc_training *training;
@@ -19,24 +20,30 @@ typedef struct run {
     zc_engine_info info;
     zc_gpt2 *gpt2;
     zc_progress progress;
+    zc_saves saves;
     zc_token *text;
-    double *losses; /* of each micro-batch of the global batch */
-    size_t micro_batches, sample_bytes;
+    double *losses; /* of each micro-batch of the global batch; then the ranks that want to stop */
+    size_t micro_batches, sample_tokens;
     bool began;
     bool may_fail_alone; /* until then, all ranks come to the same error by themselves */
 } run;
 
 static zc_status make_engine(run *r) {
-    zc_shape_seed start = {r->training->shape, r->training->seed};
+    zc_shape_seed start = {r->training->shape, r->saves.seed};
+    zc_pretrained *pretrained = r->training->pretrained;
     zc_model *model;
     ZC_TRY(zc_model_new(&model));
     zc_status status = zc_shape_declare(start.shape, model);
     if (status == ZC_OK)
-        status = zc_model_set_initializer(model, zc_shape_initialize, &start);
+        status = pretrained ? zc_model_set_initializer(model, zc_pretrained_initialize, pretrained)
+                            : zc_model_set_initializer(model, zc_shape_initialize, &start);
     if (status == ZC_OK)
         status = zc_engine_new(r->world, r->training->config, model, &r->engine);
     zc_model_destroy(&model);
-    return status;
+    if (status != ZC_OK || !pretrained || !pretrained->failure[0])
+        return status;
+    r->may_fail_alone = true;
+    return ZC_FAIL(ZC_ERR_INPUT, "%s", pretrained->failure);
 }
 
 static zc_status make_room(run *r) {
@@ -51,10 +58,10 @@ static zc_status make_room(run *r) {
                        micro_batch, zc_bytes_label(need).text, r->place.local_size,
                        zc_bytes_label((uint64_t)available).text);
     r->may_fail_alone = true;
-    r->sample_bytes = (size_t)r->training->shape->sequence + 1;
+    r->sample_tokens = (size_t)r->training->shape->sequence + 1;
     r->micro_batches = (size_t)r->info.batch_size / micro_batch;
-    r->text = calloc(micro_batch * r->sample_bytes, sizeof *r->text);
-    r->losses = calloc(r->micro_batches, sizeof *r->losses);
+    r->text = calloc(micro_batch * r->sample_tokens, sizeof *r->text);
+    r->losses = calloc(r->micro_batches + 1, sizeof *r->losses);
     if (!r->text || !r->losses)
         return ZC_NO_MEMORY();
     return zc_gpt2_new(r->training->shape, r->world, r->engine, &r->gpt2);
@@ -92,22 +99,26 @@ static zc_status announce(run *r) {
 }
 
 /* Micro-batch k of the global batch goes to rank k mod W, and the losses are added in rising k. */
-static zc_status take_step(run *r, uint64_t step, zc_step_report *report) {
+static zc_status take_step(run *r, bool *stops) {
     double start = zc_now(), loss = 0;
     size_t samples = (size_t)r->info.micro_batch_size;
+    zc_step_report report = {.size = sizeof report};
     memset(r->losses, 0, r->micro_batches * sizeof *r->losses);
     for (size_t k = (size_t)r->place.rank; k < r->micro_batches; k += (size_t)r->place.world_size) {
-        zc_corpus_draw(r->training->corpus, r->training->seed, (step * r->micro_batches + k) * samples, samples,
-                       r->sample_bytes, r->text);
+        ZC_TRY(zc_corpus_draw(r->training->corpus, r->saves.seed, r->info.samples + k * samples, samples,
+                              r->sample_tokens, r->text));
         ZC_TRY(r->gpt2->learn(r->gpt2, r->text, &r->losses[k]));
-        ZC_TRY(r->gpt2->step(r->gpt2, report));
+        ZC_TRY(r->gpt2->step(r->gpt2, &report));
     }
     ZC_TRY(r->gpt2->settle(r->gpt2));
-    ZC_TRY(zc_all_reduce(r->world, r->losses, r->micro_batches, ZC_F64, ZC_SUM));
+    r->losses[r->micro_batches] = zc_saves_stop_is_wanted();
+    ZC_TRY(zc_all_reduce(r->world, r->losses, r->micro_batches + 1, ZC_F64, ZC_SUM));
+    ZC_TRY(zc_engine_describe(r->engine, &r->info));
+    *stops = r->losses[r->micro_batches] > 0;
     for (size_t k = 0; k < r->micro_batches; k++)
         loss += r->losses[k];
     return r->place.rank ? ZC_OK
-                         : zc_progress_step(&r->progress, report, loss / (double)r->micro_batches, zc_now() - start);
+                         : zc_progress_step(&r->progress, &report, loss / (double)r->micro_batches, zc_now() - start);
 }
 
 static zc_status hash_tensor(const run *r, int tensor, uint64_t *hash) {
@@ -122,32 +133,48 @@ static zc_status hash_tensor(const run *r, int tensor, uint64_t *hash) {
     return status;
 }
 
-static zc_status conclude(run *r, const zc_step_report *report) {
+static zc_status conclude(run *r) {
     zc_progress_pause(&r->progress);
-    if (report->steps && report->skipped_steps == report->steps)
+    if (r->info.steps && r->info.skipped_steps == r->info.steps)
         return ZC_FAIL(ZC_ERR_NUMERIC, "all %llu steps were skipped for an Inf or NaN, so nothing was learnt",
-                       (unsigned long long)report->steps);
+                       (unsigned long long)r->info.steps);
     uint64_t hash = 0;
     for (int tensor = 0; tensor < r->info.tensor_count; tensor++)
         ZC_TRY(hash_tensor(r, tensor, &hash));
     if (r->place.rank)
         return ZC_OK;
     ZC_TRY(zc_progress_end(&r->progress, hash));
-    return zc_print_sample(r->gpt2, r->training->shape, r->training->seed);
+    return r->training->shape->vocabulary == ZC_BYTE_TOKENS
+               ? zc_print_sample(r->gpt2, r->training->shape, r->saves.seed)
+               : ZC_OK;
 }
 
 static zc_status train(run *r) {
     ZC_TRY(zc_world_join(&(zc_world_options){sizeof(zc_world_options), .device = r->training->device}, &r->world));
     ZC_TRY(zc_world_describe(r->world, &r->place));
+    r->saves = (zc_saves){r->training, NULL, r->place.rank ? NULL : &r->progress,
+                          r->training->seed < 0 ? 0 : (uint64_t)r->training->seed};
     ZC_TRY(make_engine(r));
+    r->saves.engine = r->engine;
+    if (r->training->resumes)
+        ZC_TRY(zc_saves_resume(&r->saves));
     ZC_TRY(zc_engine_describe(r->engine, &r->info));
     ZC_TRY(make_room(r));
+    if (r->training->out)
+        zc_saves_catch_signals();
     ZC_TRY(announce(r));
     r->began = true;
-    zc_step_report report = {.size = sizeof report};
-    for (int64_t step = 0; step < r->training->steps; step++)
-        ZC_TRY(take_step(r, (uint64_t)step, &report));
-    ZC_TRY(conclude(r, &report));
+    for (bool stops = false; r->info.steps < (uint64_t)r->training->steps;) {
+        if (stops) {
+            r->may_fail_alone = false;
+            return ZC_FAIL(ZC_ERR_INTERRUPTED,
+                           "stopped by a signal; step %llu is saved, and --resume goes on from there",
+                           (unsigned long long)r->info.steps);
+        }
+        ZC_TRY(take_step(r, &stops));
+        ZC_TRY(zc_saves_after_step(&r->saves, r->info.steps, stops || r->info.steps == (uint64_t)r->training->steps));
+    }
+    ZC_TRY(conclude(r));
     return zc_world_leave(&r->world);
 }
 
@@ -158,7 +185,7 @@ int zc_train(const zc_training *training) {
         zc_progress_pause(&r.progress);
         /* Rank 0 learns of every failure and speaks for all, unless it may be the one that is lost. */
         if (r.place.rank == 0 || status == ZC_ERR_PEER)
-            zc_log("%s", zc_last_error());
+            zc_log_lines("", zc_last_error());
         if (r.may_fail_alone)
             zc_world_abort(r.world, zc_last_error());
         zc_world_leave(&r.world);
@@ -169,5 +196,5 @@ int zc_train(const zc_training *training) {
     free(r.losses);
     if (status == ZC_OK)
         return 0;
-    return !r.began && (status == ZC_ERR_INPUT || status == ZC_ERR_MEMORY) ? 2 : 1;
+    return !r.began && (status == ZC_ERR_INPUT || status == ZC_ERR_MEMORY || status == ZC_ERR_CHECKPOINT) ? 2 : 1;
 }

@@ -4,15 +4,19 @@
 #include <stdio.h>
 
 #include "trainer/corpus.h"
-#include "trainer/shape.h"
+#include "trainer/pretrained.h"
 
 typedef struct zc_training {
     const zc_shape *shape;
     const zc_config *config;
     const zc_corpus *corpus;
     const char *device;
+    zc_pretrained *pretrained; /* NULL starts from random weights */
     int64_t steps;
-    uint64_t seed;
+    int64_t seed;    /* negative if the user gave none */
+    const char *out; /* the folder of checkpoints, or NULL */
+    int64_t save_every;
+    bool resumes;
     FILE *log; /* rank 0 writes JSON lines here, if it is not NULL */
 } zc_training;
 

@@ -20,7 +20,7 @@ enum { ZC_PROTOCOL_VERSION = 1, ZC_MAX_ARGUMENTS = 10, ZC_MAX_MESSAGE = 32 << 10
     X(VERDICT, 1, true, true)       /* status; sentence */                                                  \
     X(GOODBYE, 1, false, true)      /* rank */                                                              \
     X(VOTE, 10, false, true)        /* vote, round, least ballot, greatest ballot */                        \
-    X(START, 1, false, false)       /* ledger, if the actor belongs to an engine */                         \
+    X(START, 1, false, false)       /* to an optimizer: the task that filled its shards */                  \
     X(STOP, 0, false, false)        /* to a loop, and from it to its actors */                              \
     X(ATTACH, 2, false, false)      /* address, actor or 0 to detach */                                     \
     X(DONE, 1, false, false)        /* to the host, whose call is over: mark */                             \
@@ -55,6 +55,12 @@ enum { ZC_PROTOCOL_VERSION = 1, ZC_MAX_ARGUMENTS = 10, ZC_MAX_MESSAGE = 32 << 10
     X(DISK_RANG, 0, false, false)   /* it has completions */                                                \
     X(PROGRESS, 0, false, false)    /* to the host, whose long wait is not in vain */                       \
     X(DRAIN, 1, false, false)       /* whether the stream has passed; DONE follows when the disk is idle */ \
+    X(SAVE, 1, false, false)        /* job; DONE follows when the state has been copied */                  \
+    X(FILLED, 1, false, false)      /* blocks so far */                                                     \
+    X(SUMMED, 2, false, false)      /* first and end of the blocks that have checksums */                   \
+    X(CHORE_DONE, 0, false, false)  /* a save's sync, commit or clean-up */                                 \
+    X(SAVE_WORD, 3, true, true)     /* phase, round, whether it is committed; failure */                    \
+    X(SAVED, 1, false, false)       /* engine, whose job is over */                                         \
     X(PARK, 4, false, false) /* parcels, a bit for each that moves, whether they come back, whether the host waits */
 
 typedef enum zc_message_type {

@@ -5,16 +5,12 @@
 #include "actors/optimizer/rules.h"
 #include "actors/optimizer/sweep.h"
 #include "plan/memory.h"
-#include "plan/schedule.h"
 
 #define CLIPPING_EPS 1e-6
 
 typedef struct optimizer {
     zc_actor actor;
     zc_rig *rig;
-    zc_scaler scaler;
-    uint64_t updates; /* as the scheduler counts them */
-    uint64_t *tensor_updates;
     zc_sweep sweep;
     bool sweeping;
     zc_exact_sum *trust; /* LAMB's squares in host memory: a copy of the device's, and then the CPU's own */
@@ -28,31 +24,23 @@ static void publish(const optimizer *self, zc_change change) {
     zc_send(&self->actor, ZC_MESSAGE(PUBLISH, zc_address(self->rig->engine, ZC_PARAM_OWNER), change));
 }
 
-static void schedule_rates(const optimizer *self, zc_ledger *ledger) {
-    const zc_plan *plan = self->rig->plan;
-    for (int group = 0; group < plan->model->group_count; group++) {
-        double own = plan->model->groups[group].lr;
-        ledger->groups[group].lr = zc_schedule_lr(&plan->settings->scheduler, group,
-                                                  own < 0 ? plan->settings->optimizer.lr : own, self->updates);
-    }
+zc_rule_inputs zc_group_defaults(const zc_plan *plan, int group, uint64_t updates) {
+    const zc_optimizer_settings *settings = &plan->settings->optimizer;
+    const zc_group *own = &plan->model->groups[group];
+    return (zc_rule_inputs){
+        .lr = zc_schedule_lr(&plan->settings->scheduler, group, own->lr < 0 ? settings->lr : own->lr, updates),
+        .weight_decay = own->weight_decay < 0 ? settings->weight_decay : own->weight_decay,
+        .betas = {settings->kind == ZC_OPT_SGD ? settings->momentum : settings->betas.values[0],
+                  settings->betas.values[1]}};
 }
 
 /* The hosts have filled in their own shards. */
-static void begin(const optimizer *self, zc_ledger *ledger) {
+static void begin(const optimizer *self, bool with_state) {
     const zc_rig *rig = self->rig;
     for (int i = 0; i < rig->plan->bucket_count; i++)
-        if (rig->plan->buckets[i].original == i)
-            zc_rig_replicate(rig, &rig->plan->buckets[i], ZC_PART_MASTERS);
-    const zc_optimizer_settings *settings = &rig->plan->settings->optimizer;
-    for (int group = 0; group < rig->plan->model->group_count; group++) {
-        double own = rig->plan->model->groups[group].weight_decay;
-        ledger->groups[group] =
-            (zc_rule_inputs){.weight_decay = own < 0 ? settings->weight_decay : own,
-                             .betas = {settings->kind == ZC_OPT_SGD ? settings->momentum : settings->betas.values[0],
-                                       settings->betas.values[1]}};
-    }
-    schedule_rates(self, ledger);
-    ledger->report.loss_scale = self->scaler.scale;
+        for (zc_part part = ZC_PART_MASTERS; part < (with_state ? ZC_PART_SUMS : ZC_PART_STATE0); part++)
+            if (rig->plan->buckets[i].original == i)
+                zc_rig_replicate(rig, &rig->plan->buckets[i], part);
     publish(self, ZC_CHANGED_ALL);
 }
 
@@ -79,11 +67,11 @@ static void choose_rules(optimizer *self, const zc_ledger *ledger, double grad_s
         if (!ledger->has_gradient[tensor])
             continue;
         int group = plan->model->tensors[tensor].spec.group;
-        if (++self->tensor_updates[tensor] != inputs.updates || group != last_group) {
+        if (++ledger->tensor_updates[tensor] != inputs.updates || group != last_group) {
             inputs = ledger->groups[group];
             if (plan->settings->optimizer.kind != ZC_OPT_SGD)
-                zc_schedule_betas(&plan->settings->scheduler, self->updates, inputs.betas);
-            inputs.updates = self->tensor_updates[tensor];
+                zc_schedule_betas(&plan->settings->scheduler, ledger->updates, inputs.betas);
+            inputs.updates = ledger->tensor_updates[tensor];
             rule = zc_rule_for(&plan->settings->optimizer, &inputs);
             rule.grad_scale = (float)grad_scale;
             last_group = group;
@@ -141,23 +129,24 @@ static void update(optimizer *self, zc_ledger *ledger, double loss_scale) {
     const zc_settings *settings = self->rig->plan->settings;
     double excess = settings->clipping > 0 ? (ledger->report.grad_norm + CLIPPING_EPS) / settings->clipping : 1;
     choose_rules(self, ledger, 1 / (loss_scale * fmax(1, excess)));
-    self->updates++;
-    if (settings->scheduler.kind != ZC_SCHED_NONE)
-        schedule_rates(self, ledger);
+    ledger->updates++;
+    for (int group = 0; settings->scheduler.kind != ZC_SCHED_NONE && group < self->rig->plan->model->group_count;
+         group++)
+        ledger->groups[group].lr = zc_group_defaults(self->rig->plan, group, ledger->updates).lr;
     zc_sweep_start(&self->sweep, zc_rule_kind_for(&settings->optimizer));
     sweep_on(self);
 }
 
 static void judge(optimizer *self, zc_ledger *ledger) {
     zc_step_report *report = &ledger->report;
-    double loss_scale = self->scaler.scale;
+    double loss_scale = ledger->scaler.scale;
     report->grad_norm = sqrt(zc_exact_value(&ledger->squares)) / loss_scale;
     report->skipped = !isfinite(report->grad_norm);
     report->steps++;
     report->skipped_steps += report->skipped;
     report->lr = ledger->groups[0].lr;
-    zc_status status = zc_scaler_advance(&self->scaler, self->rig->plan->settings, report->skipped);
-    report->loss_scale = self->scaler.scale;
+    zc_status status = zc_scaler_advance(&ledger->scaler, self->rig->plan->settings, report->skipped);
+    report->loss_scale = ledger->scaler.scale;
     if (status != ZC_OK)
         zc_fault_raise(self->rig->fault, status, "%s", zc_last_error());
     else if (report->skipped)
@@ -197,7 +186,7 @@ static bool handle(zc_actor *actor, const zc_message *message) {
     const uint64_t *arg = message->arg;
     switch (message->type) {
     case ZC_MSG_START:
-        zc_propose(actor, zc_proposal(ZC_TASK_NEW_ENGINE, 0, own_address(self), 0, 0, arg[0]));
+        zc_propose(actor, zc_proposal((zc_task)arg[0], 0, own_address(self), 0, 0, 0));
         return true;
     case ZC_MSG_ACCESS: {
         zc_task task = ((const zc_access *)zc_arg_pointer(arg[1]))->writes ? ZC_TASK_WRITE : ZC_TASK_READ;
@@ -205,8 +194,8 @@ static bool handle(zc_actor *actor, const zc_message *message) {
         return true;
     }
     case ZC_MSG_TURN:
-        if (arg[0] == ZC_TASK_NEW_ENGINE)
-            begin(self, zc_arg_pointer(arg[3]));
+        if (arg[0] == ZC_TASK_NEW_ENGINE || arg[0] == ZC_TASK_LOAD)
+            begin(self, arg[0] == ZC_TASK_LOAD);
         else
             serve(self, zc_arg_pointer(arg[3]));
         return true;
@@ -233,7 +222,7 @@ static bool handle(zc_actor *actor, const zc_message *message) {
 
 static void destroy(zc_actor *actor) {
     optimizer *self = (optimizer *)actor;
-    free(self->tensor_updates);
+
     zc_sweep_free(&self->sweep);
     free(self->trust);
     free(self);
@@ -243,14 +232,10 @@ zc_status zc_optimizer_new(zc_rig *rig, zc_actor **actor) {
     optimizer *self = malloc(sizeof *self);
     if (!self)
         return ZC_NO_MEMORY();
-    size_t tensors = (size_t)rig->plan->model->tensor_count;
+
     *self = (optimizer){.actor = {.handle = handle, .destroy = destroy},
                         .rig = rig,
-                        .scaler = zc_scaler_start(rig->plan->settings),
-                        .updates = (uint64_t)(rig->plan->settings->scheduler.last_iteration + 1),
-                        .tensor_updates = calloc(tensors, sizeof(uint64_t)),
-
                         .trust = calloc(2 * zc_plan_lamb_squares(rig->plan) + 1, sizeof(zc_exact_sum))};
     *actor = &self->actor;
-    return self->tensor_updates && self->trust ? zc_sweep_init(&self->sweep, rig) : ZC_NO_MEMORY();
+    return self->trust ? zc_sweep_init(&self->sweep, rig) : ZC_NO_MEMORY();
 }

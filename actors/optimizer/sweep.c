@@ -117,8 +117,8 @@ static void list_spans(zc_sweep *sweep, const zc_wish *wish, const zc_borrowed *
         *span = sweep->rules[tensor];
         span->master = of[master];
         span->grad = of[ZC_PART_SUMS] ? of[ZC_PART_SUMS] : of[master]; /* LAMB's second pass does not use it */
-        span->state[0] = of[ZC_PART_STATE0];
-        span->state[1] = of[ZC_PART_STATE1];
+        for (int state = 0; state < plan->states; state++)
+            span->state[state] = of[ZC_PART_STATE0 + state];
         span->weights = master == ZC_PART_WEIGHTS ? NULL : of[ZC_PART_WEIGHTS];
         span->count = slice.padded;
         span->real_count = slice.count;

@@ -299,6 +299,8 @@ static void copy_by_pieces(zc_lane *lane, zc_copy copy, bool inward) {
         void *values = zc_element(copy.values, copy.dtype, done);
         if (inward)
             device->convert(device, rig->stream, state, dtype, values, copy.dtype, count);
+        else if (copy.may_lag && copy.dtype == dtype)
+            device->copy(device, rig->stream, values, state, count * zc_dtype_size(dtype));
         else
             device->convert(device, rig->stream, values, copy.dtype, state, dtype, count);
         zc_lane_give_back(lane);

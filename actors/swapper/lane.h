@@ -11,8 +11,8 @@
 #include "storage/volume.h"
 
 enum { ZC_MAX_LOANS = 128 };
-/* The swapper also has these, which use a lane's tickets and gate alone. */
-enum { ZC_LANE_PARKING = ZC_LANE_COUNT, ZC_GATE_COUNT };
+/* Parking uses a lane's tickets and gate alone. A checkpoint's writes need neither, and yield to all others. */
+enum { ZC_LANE_PARKING = ZC_LANE_COUNT, ZC_GATE_COUNT, ZC_LANE_SAVING = ZC_GATE_COUNT };
 
 #define ZC_PART(part) (1U << (part))
 
@@ -65,6 +65,7 @@ typedef struct zc_copy {
     size_t first, count;
     void *values;
     zc_dtype dtype;
+    bool may_lag; /* outward: `values` need not be there before the stream is finished */
 } zc_copy;
 
 void zc_lane_copy_out(zc_lane *lane, zc_copy copy);

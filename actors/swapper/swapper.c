@@ -1,11 +1,11 @@
-/* The swapper owns the disk. It carries out the lanes' moves, and opens their gates as these end. */
+/* The swapper owns the disk. It carries out the lanes' moves, opens their gates as these end, and writes checkpoints.
+ */
 #include <errno.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
 
-#include "actors/rig.h"
 #include "actors/swapper/parking.h"
-#include "storage/mover.h"
+#include "actors/swapper/save.h"
 
 enum { MOVES_PER_PROGRESS = 256 };
 
@@ -14,6 +14,7 @@ typedef struct swapper {
     zc_rig *rig;
     uint64_t arrived[ZC_GATE_COUNT], ended;
     bool listens, drains;
+    zc_saver saver;
 } swapper;
 
 static uint32_t own_address(const swapper *self) {
@@ -22,6 +23,12 @@ static uint32_t own_address(const swapper *self) {
 
 static void end_move(swapper *self, const zc_move *move) {
     zc_rig *rig = self->rig;
+    if (++self->ended % MOVES_PER_PROGRESS == 0)
+        zc_send(&self->actor, ZC_MESSAGE(PROGRESS, ZC_TO_HOST, 0));
+    if (move->lane == ZC_LANE_SAVING) {
+        zc_saver_end_move(&self->saver, move);
+        return;
+    }
     if (move->error) {
         zc_fault_raise(rig->fault, ZC_ERR_SYSTEM, "rank %d cannot %s the swap file %s: %s", rig->comm->rank,
                        move->writes ? "write" : "read", move->failed_file,
@@ -30,8 +37,6 @@ static void end_move(swapper *self, const zc_move *move) {
     }
     uint64_t oldest = zc_mover_oldest(rig->mover, move->lane);
     zc_gate_raise(&rig->lanes[move->lane].gate, oldest ? oldest - 1 : self->arrived[move->lane]);
-    if (++self->ended % MOVES_PER_PROGRESS == 0)
-        zc_send(&self->actor, ZC_MESSAGE(PROGRESS, ZC_TO_HOST, 0));
 }
 
 static void advance(swapper *self) {
@@ -87,7 +92,8 @@ static bool handle(zc_actor *actor, const zc_message *message) {
         park(self, zc_arg_pointer(arg[0]), arg[1], arg[2], arg[3]);
         break;
     default:
-        return false;
+        if (!zc_saver_handle(&self->saver, message))
+            return false;
     }
     advance(self);
     return true;
@@ -104,7 +110,7 @@ zc_status zc_swapper_new(zc_rig *rig, zc_actor **actor) {
     swapper *self = malloc(sizeof *self);
     if (!self)
         return ZC_NO_MEMORY();
-    *self = (swapper){.actor = {.handle = handle, .destroy = destroy}, .rig = rig};
+    *self = (swapper){.actor = {.handle = handle, .destroy = destroy}, .rig = rig, .saver = {&self->actor, rig}};
     for (int i = 0; i < ZC_GATE_COUNT; i++) {
         rig->lanes[i].rig = rig;
         rig->lanes[i].sender = &self->actor;

@@ -13,7 +13,8 @@ import torch
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.uint8]
 WEIGHTS, GRADIENT, FIRST_MOMENT, SECOND_MOMENT = range(4)
 SUM, MIN, MAX = range(3)
-MAX_DIMS = 8
+MAX_DIMS, MAX_STATES = 8, 4
+ERR_CHECKPOINT = 9
 
 
 class ZerocastError(RuntimeError):
@@ -59,7 +60,8 @@ class TensorSpec(Sized):
 class OptimizerRun(Sized):
     _fields_ = _fields(
         (c_size_t, "count"),
-        (c_void_p, "weights grads state0 state1"),
+        (c_void_p, "weights grads"),
+        (c_void_p * MAX_STATES, "state"),
         (c_int, "group"),
         (c_uint64, "updates"),
         (c_double, "lr weight_decay"),
@@ -77,11 +79,37 @@ class EngineInfo(Sized):
         (c_bool, "reproducible trains"),
         (c_uint64, "gathers reductions"),
         (c_bool, "window_ends"),
+        (c_uint64, "steps skipped_steps samples saves"),
     )
 
 
 class Memory(Sized):
     _fields_ = _fields((c_uint64, "parameters gradients optimizer buffers saved on_host on_disk"))
+
+
+class Attachment(Sized):
+    _fields_ = _fields(
+        (c_char_p, "name dtype"),
+        (c_int, "dims"),
+        (c_int64 * MAX_DIMS, "shape"),
+        (c_void_p, "data"),
+        (c_bool, "is_buffer"),
+    )
+
+
+class SaveOptions(Sized):
+    _fields_ = _fields(
+        (c_char_p, "folder tag"),
+        (ctypes.POINTER(Attachment), "attachments"),
+        (c_size_t, "attachment_count"),
+        (c_bool, "leaves_latest without_frozen"),
+    )
+
+
+class LoadOptions(Sized):
+    _fields_ = _fields(
+        (c_char_p, "folder tag"), (c_bool, "falls_back lenient without_optimizer without_schedule without_counters")
+    )
 
 
 class OffloadOptions(Sized):
@@ -129,7 +157,7 @@ def _check(status: int, *_: Any) -> Any:
         return None
     if held_exceptions:
         raise held_exceptions.pop()
-    error = ZerocastError(raw.zc_last_error().decode())
+    error = ZerocastError(raw.zc_last_error().decode(errors="replace"))
     error.status = status
     raise error
 

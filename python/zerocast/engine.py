@@ -5,19 +5,36 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
+import os
+import warnings
 from collections.abc import Iterable, Iterator
 from ctypes import byref, c_bool, c_double, c_int64, c_void_p
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from ._library import DTYPES, Memory, OffloadOptions, StepReport, address_of, call, raw
+from . import checkpoints
+from ._library import (
+    DTYPES,
+    ERR_CHECKPOINT,
+    LoadOptions,
+    Memory,
+    OffloadOptions,
+    SaveOptions,
+    StepReport,
+    ZerocastError,
+    address_of,
+    call,
+    raw,
+)
 from .offload import MODEL_WEIGHTS, OffloadDeviceEnum, kinds_of
 from .optimizers import ConfiguredScheduler, OnShards
 from .state import Slot, State, return_freed_memory
 from .units import Gatherer
+from .world import all_gather
 
 BUFFER_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 COUNTING = -1
@@ -138,7 +155,15 @@ class Engine(nn.Module):
             raise RuntimeError("step cannot be called inside no_sync")
         if self.optimizer:
             self._write_groups()
-        call.step(self._state.handle, byref(self._report), self._state.world.stream())
+        try:
+            call.step(self._state.handle, byref(self._report), self._state.world.stream())
+        except ZerocastError as error:
+            if error.status == ERR_CHECKPOINT:  # an earlier save's; the step itself is done
+                self._count_step(lr_kwargs)
+            raise
+        self._count_step(lr_kwargs)
+
+    def _count_step(self, lr_kwargs: dict[str, Any] | None) -> None:
         self.micro_steps += 1
         if not self._report.boundary:
             return
@@ -217,6 +242,85 @@ class Engine(nn.Module):
 
     def was_step_applied(self) -> bool:
         return self._report.boundary and not self._report.skipped
+
+    def _has_own_scheduler(self) -> bool:
+        return "scheduler" not in self.config and hasattr(self.lr_scheduler, "state_dict")
+
+    def save_checkpoint(
+        self,
+        save_dir: str | Path,
+        tag: object = None,
+        client_state: dict[str, Any] | None = None,
+        save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """Collective. Returns once the checkpoint is durable, unless zerocast.checkpoint.background is set."""
+        groups = self.optimizer.param_groups if self.optimizer else []
+        host_state = {
+            "client_state": client_state or {},
+            "micro_steps": self.micro_steps,
+            "param_groups": [{key: value for key, value in group.items() if key != "params"} for group in groups],
+            "lr_scheduler": self.lr_scheduler.state_dict() if self._has_own_scheduler() else None,
+        }
+        if self._on_shards:
+            parts, slots = all_gather(self._on_shards.tensor_states()), self._state.slots
+            host_state["on_shards"] = {slots[index].name: state for part in parts for index, state in part.items()}
+        options = SaveOptions(folder=os.fsencode(save_dir), tag=None if tag is None else str(tag).encode())
+        options.leaves_latest, options.without_frozen = not save_latest, exclude_frozen_parameters
+        checkpoints.save(self._state, self.module, host_state, options)
+        return True
+
+    def wait_for_checkpoint(self) -> None:
+        """Collective. Returns once a save in the background is durable."""
+        call.await_checkpoint(self._state.handle)
+
+    def load_checkpoint(
+        self,
+        load_dir: str | Path,
+        tag: object = None,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+    ) -> tuple[str | None, dict[str, Any] | None]:
+        """Collective. Returns the checkpoint's path and the client's state, or two Nones if there is no `latest`."""
+        options = LoadOptions(folder=os.fsencode(load_dir), tag=None if tag is None else str(tag).encode())
+        options.lenient, options.without_counters = not load_module_strict, load_module_only
+        options.without_optimizer = load_module_only or not load_optimizer_states or not self.optimizer
+        options.without_schedule = load_module_only or not load_lr_scheduler_states
+        call.end_backward(self._state.handle, self._state.world.stream())  # see Slot.write
+        if not (loaded := checkpoints.load(self._state, self.module, options)):
+            warnings.warn(f"{load_dir} has no file `latest`, so nothing was loaded", stacklevel=2)
+            return None, None
+        path, host_state = loaded
+        self._restore(host_state, options)
+        return path, host_state.get("client_state", {})
+
+    def _restore(self, host_state: dict[str, Any], options: LoadOptions) -> None:
+        info, self._has_gradients = self._state.describe(), False
+        self.global_steps, self.skipped_steps, self.global_samples = info.steps, info.skipped_steps, info.samples
+        if not options.without_counters:
+            self.micro_steps = host_state.get("micro_steps", 0)
+        if self._on_shards and not options.without_optimizer:
+            states = host_state.get("on_shards", {})
+            self._on_shards.restore(
+                {slot.index: states[slot.name] for slot in self._state.slots if slot.name in states}
+            )
+        if self.optimizer and not options.without_schedule:
+            for group, saved in zip(self.optimizer.param_groups, host_state.get("param_groups", ()), strict=False):
+                group.update({key: saved[key] for key in saved if key == "lr" or not options.without_optimizer})
+            if self._has_own_scheduler() and host_state.get("lr_scheduler"):
+                self.lr_scheduler.load_state_dict(host_state["lr_scheduler"])
+            self._read_rates()
+
+    def save_16bit_model(self, save_dir: str | Path, save_filename: str = "pytorch_model.bin") -> bool:
+        """Collective. Rank 0 writes the whole state dict; to a .safetensors file without holding it all."""
+        key = "stage3_gather_16bit_weights_on_model_save"
+        if self.zero_optimization_stage() == 3 and not self.config["zero_optimization"][key]:
+            warnings.warn(f"nothing was saved, because zero_optimization.{key} is false", stacklevel=2)
+            return False
+        checkpoints.save_whole_weights(self._state, self.module, Path(save_dir) / save_filename)
+        return True
 
     def offload_states(
         self,

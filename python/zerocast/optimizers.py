@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import threading
 from collections import defaultdict
 from collections.abc import Iterable
@@ -70,40 +71,66 @@ def _step(twin: Optimizer, group: Group, weights: Tensor, grad: Tensor) -> None:
     weights.grad = None
 
 
-def _is_element_wise(optimizer: Optimizer) -> bool:
-    """Tries it: a matrix, and the same in two flat pieces, must end up alike."""
+def _try_out(optimizer: Optimizer) -> list[str] | None:
+    """The names of what it keeps for each element; None unless a matrix, and the same in flat pieces, end up alike."""
     start, *grads = torch.randn(4, 6, 8, generator=torch.Generator().manual_seed(0), device=CPU)
-    whole, pieces = start.clone(), [piece.clone() for piece in start.flatten().split(31)]
-    twin, group = _twin(optimizer), optimizer.param_groups[0] | {"lr": 0.1}
-    try:
-        for grad in grads:
-            _step(twin, group, whole, grad.clone())
-            for piece, piece_grad in zip(pieces, grad.flatten().split(31), strict=True):
-                _step(twin, group, piece, piece_grad)
-    except Exception:
-        return False
-    return torch.allclose(whole.flatten(), torch.cat(pieces), atol=1e-6)
+    twin, names = _twin(optimizer), set()
+    for group in optimizer.param_groups:
+        whole, pieces = start.clone(), [piece.clone() for piece in start.flatten().split(31)]
+        try:
+            for grad in grads:
+                _step(twin, group | {"lr": 0.1}, whole, grad.clone())
+                for piece, piece_grad in zip(pieces, grad.flatten().split(31), strict=True):
+                    _step(twin, group | {"lr": 0.1}, piece, piece_grad.clone())
+        except Exception:
+            return None
+        if not torch.allclose(whole.flatten(), torch.cat(pieces), atol=1e-6):
+            return None
+        names |= {name for name, value in twin.state[whole].items() if getattr(value, "shape", ()) == whole.shape}
+    return sorted(names)
 
 
 class OnShards:
-    """Runs an element-wise optimizer on the pieces of the master weights that the runtime hands it."""
+    """Runs an element-wise optimizer on the pieces of the master weights that the runtime hands it. What it keeps for
+    each element lives in the runtime, and the rest, such as a count of steps, here."""
 
     def __init__(self, optimizer: Optimizer, world: World) -> None:
-        if not _is_element_wise(optimizer):
-            raise ValueError(f"{type(optimizer).__name__} cannot be sharded: it does not treat each element on its own")
-        self.optimizer, self.twin, self.world = optimizer, _twin(optimizer), world
-        self.pieces: dict[tuple[int, int], Tensor] = {}
+        kind, names = type(optimizer).__name__, _try_out(optimizer)
+        if names is None:
+            raise ValueError(f"{kind} cannot be sharded: it does not treat each element on its own")
+        if len(names) > library.MAX_STATES:
+            raise ValueError(f"{kind} keeps {len(names)} values for each weight; the limit is {library.MAX_STATES}")
+        self.optimizer, self.twin, self.world, self.state_names = optimizer, _twin(optimizer), world, names
+        self.pieces: dict[tuple[int, int], dict[str, Any]] = {}
+        self.loaded: dict[int, dict[str, Any]] = {}
         self.lock = threading.Lock()
         self.callback = library.Optimizer(self._update)
 
+    def tensor_states(self) -> dict[int, dict[str, Any]]:
+        """All pieces of a tensor are alike in this. A None stands for what the runtime holds."""
+        return self.loaded | {tensor: state for (tensor, _), state in self.pieces.items()}
+
+    def restore(self, states: dict[int, dict[str, Any]]) -> None:
+        self.pieces, self.loaded = {}, states
+
+    def _step_piece(self, run: Any) -> None:
+        def array_at(address: int) -> Tensor:
+            return library.borrow(address, run.count, torch.float32, CPU)
+
+        key, weights = (run.tensor, run.first), array_at(run.weights)
+        arrays = {name: array_at(address) for name, address in zip(self.state_names, run.state, strict=False)}
+        before = self.pieces[key] if key in self.pieces else copy.deepcopy(self.loaded.get(run.tensor, {}))
+        self.twin.state[weights] = {name: arrays.get(name, value) for name, value in before.items()}
+        _step(self.twin, self.optimizer.param_groups[run.group - 1] | {"lr": run.lr}, weights, array_at(run.grads))
+        after = self.pieces[key] = self.twin.state.pop(weights)
+        for name in arrays.keys() & after.keys():
+            arrays[name].copy_(after[name])
+            after[name] = None
+
     def _update(self, _: None, pointer: Any) -> None:
-        run = pointer.contents
         try:
-            weights, grad = (library.borrow(at, run.count, torch.float32, CPU) for at in (run.weights, run.grads))
             with self.lock:
-                piece = self.pieces.setdefault((run.tensor, run.first), weights)
-                piece.data = weights
-                _step(self.twin, self.optimizer.param_groups[run.group - 1] | {"lr": run.lr}, piece, grad)
+                self._step_piece(pointer.contents)
         except BaseException as error:
             library.held_exceptions.append(error)
             self.world.abort(error)

@@ -102,7 +102,7 @@ def initialize(
         if not optimizer and "optimizer" in resolved:
             optimizer = _configured_optimizer(groups, resolved["optimizer"]["params"])
         units, state = find_units(model, unit_classes), State(place, dtype)
-        state.build(handle, units, optimizer.param_groups if optimizer else [], on_shards and on_shards.callback)
+        state.build(handle, units, optimizer.param_groups if optimizer else [], on_shards)
 
     if optimizer:
         optimizer.state.clear()  # Adagrad has made a whole copy

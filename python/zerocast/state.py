@@ -18,8 +18,9 @@ from .world import World
 class Slot:
     """One parameter's place in an engine."""
 
-    def __init__(self, state: State, index: int, unit: int, parameter: nn.Parameter, shape: torch.Size) -> None:
-        self.state, self.index, self.unit, self.parameter, self.shape = state, index, unit, parameter, shape
+    def __init__(self, state: State, name: str, unit: int, parameter: nn.Parameter, shape: torch.Size) -> None:
+        self.state, self.name, self.unit, self.parameter, self.shape = state, name, unit, parameter, shape
+        self.index = len(state.slots)
         self.resident, self.lent = False, 0
 
     def read(self, part: int = WEIGHTS) -> Tensor:
@@ -52,6 +53,7 @@ class State:
         self.world, self.dtype, self.handle = world, dtype, c_void_p()
         self.slots: list[Slot] = []
         self.weights_are_away = False
+        self.state_names: list[str] | None = None  # of an optimizer that runs itself
 
     def describe(self) -> EngineInfo:
         info = EngineInfo()
@@ -77,7 +79,7 @@ class State:
                 spec.shape[: len(extents)] = extents
                 spec.frozen = not parameter.requires_grad or parameter not in group_of
                 call.model_add_tensor(model, byref(spec), None)
-                self.slots.append(Slot(self, len(self.slots), unit, parameter, shape))
+                self.slots.append(Slot(self, name, unit, parameter, shape))
 
     def _check_sizes_agree(self) -> None:
         """Stashing moves whole tensors, before the runtime gets to compare the models."""
@@ -100,7 +102,8 @@ class State:
         try:
             self._declare(model, units, groups)
             if optimizer:
-                call.model_set_optimizer(model, optimizer, 0, None)
+                self.state_names = optimizer.state_names
+                call.model_set_optimizer(model, optimizer.callback, len(optimizer.state_names), None)
             self._check_sizes_agree()
             for slot in self.slots:
                 if not home_of(slot.parameter):

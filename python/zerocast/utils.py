@@ -19,10 +19,12 @@ def _slot(param: Tensor) -> Slot:
     return slot
 
 
-def _state(key: str) -> int:
-    if key not in _STATES:
-        raise ValueError(f"there is no optimizer state {key!r}; the names are {', '.join(_STATES)}")
-    return _STATES[key]
+def _state(param: Tensor, key: str) -> int:
+    own = _slot(param).state.state_names
+    parts = _STATES if own is None else {name: FIRST_MOMENT + number for number, name in enumerate(own)}
+    if key not in parts:
+        raise ValueError(f"there is no optimizer state {key!r}; the names are {', '.join(parts)}")
+    return parts[key]
 
 
 def _get(param: Tensor, part: int) -> Tensor:
@@ -52,7 +54,7 @@ def safe_get_full_grad(param: Tensor) -> Tensor | None:
 
 
 def safe_get_full_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor:
-    return _get(param, _state(optim_state_key))
+    return _get(param, _state(param, optim_state_key))
 
 
 def safe_set_full_fp32_param(param: Tensor, value: Tensor) -> None:
@@ -64,7 +66,7 @@ def safe_set_full_grad(param: Tensor, value: Tensor) -> None:
 
 
 def safe_set_full_optimizer_state(param: Tensor, value: Tensor, optim_state_key: str) -> None:
-    _slot(param).write(value, _state(optim_state_key))
+    _slot(param).write(value, _state(param, optim_state_key))
 
 
 def safe_get_local_fp32_param(param: Tensor) -> Tensor:
@@ -76,7 +78,7 @@ def safe_get_local_grad(param: Tensor) -> Tensor:
 
 
 def safe_get_local_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor:
-    return _local(_get(param, _state(optim_state_key)), param)
+    return _local(_get(param, _state(param, optim_state_key)), param)
 
 
 def safe_set_local_fp32_param(param: Tensor, value: Tensor) -> None:
@@ -88,4 +90,4 @@ def safe_set_local_grad(param: Tensor, value: Tensor) -> None:
 
 
 def safe_set_local_optimizer_state(param: Tensor, value: Tensor, optim_state_key: str) -> None:
-    _set_local(param, _state(optim_state_key), value)
+    _set_local(param, _state(param, optim_state_key), value)

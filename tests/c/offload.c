@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "engine/engine.h"
+#include "tests/support/bad_disk.h"
 #include "tests/support/offloads.h"
 #include "tests/support/reference.h"
 #include "tests/support/suite.h"
@@ -124,39 +125,6 @@ static void use_what_is_away(test_rank *me) {
 
 TEST(a_call_that_needs_offloaded_state_says_so) {
     run_job(2, use_what_is_away, NULL);
-}
-
-typedef enum mishap { FAILS_OUTRIGHT, ENDS_EARLY, IS_CORRUPT, IS_SHORT } mishap;
-
-/* A real disk whose nth completion goes wrong. */
-static struct {
-    zc_io *(*reap)(zc_disk *disk);
-    mishap kind;
-    int countdown;
-    bool struck;
-} saboteur;
-
-static zc_io *reap_badly(zc_disk *disk) {
-    zc_io *io = saboteur.reap(disk);
-    bool spared =
-        !io || (saboteur.kind == IS_CORRUPT && io->writes) || (saboteur.kind == IS_SHORT && io->bytes == ZC_SECTOR);
-    if (spared || (saboteur.kind != IS_SHORT && saboteur.countdown-- != 0))
-        return io;
-    saboteur.struck = true;
-    if (saboteur.kind == IS_SHORT && !io->writes)
-        memset(io->memory + ZC_SECTOR, 0xff, io->bytes - ZC_SECTOR);
-    if (saboteur.kind == IS_CORRUPT)
-        io->memory[0] ^= 1;
-    else
-        io->result = saboteur.kind == FAILS_OUTRIGHT ? -EIO : saboteur.kind == IS_SHORT ? ZC_SECTOR + 100 : 0;
-    return io;
-}
-
-static zc_status open_bad_disk(const zc_disk_options *options, zc_disk **disk) {
-    ZC_TRY(zc_disk_open(options, disk));
-    saboteur.reap = (*disk)->reap;
-    (*disk)->reap = reap_badly;
-    return ZC_OK;
 }
 
 static void train_on_a_bad_disk(test_rank *me) {

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "conf/config.h"
+#include "storage/checkpoint/manifest.h"
 #include "transport/message.h"
 
 bool message_decoder_holds(const char *frame, size_t size) {
@@ -41,5 +42,33 @@ bool config_reader_holds(const char *bytes, size_t size) {
         fprintf(stderr, "%s\nbecame\n%s\n", first.data, second.data ? second.data : zc_last_error());
     zc_text_free(&first);
     zc_text_free(&second);
+    return holds;
+}
+
+bool manifest_reader_holds(const char *bytes, size_t size) {
+    zc_text sealed = {0}, encoded = {0};
+    zc_manifest first, second = {0};
+    zc_text_append(&sealed, bytes, size);
+    zc_manifest_seal(sealed.data, size);
+    zc_status status = zc_manifest_decode("fuzz", zc_text_string(&sealed), size, &first);
+    bool holds = status == ZC_OK ? zc_manifest_encode(&first, &encoded) == ZC_OK &&
+                                       zc_manifest_decode("again", encoded.data, encoded.length, &second) == ZC_OK &&
+                                       second.tensor_count == first.tensor_count && second.samples == first.samples
+                                 : strncmp(zc_last_error(), "fuzz", strlen("fuzz")) == 0;
+    zc_manifest_free(&first);
+    zc_manifest_free(&second);
+    zc_text_free(&sealed);
+    zc_text_free(&encoded);
+    return holds;
+}
+
+bool safetensors_reader_holds(const char *bytes, size_t size) {
+    zc_safetensors file;
+    zc_status status = zc_safetensors_parse("fuzz", bytes, size, FUZZ_DATA_BYTES, &file);
+    bool holds = status == ZC_OK || strncmp(zc_last_error(), "fuzz", strlen("fuzz")) == 0;
+    for (const zc_stored *entry = file.entries; status == ZC_OK && entry < file.entries + file.count; entry++)
+        holds &= entry->at <= FUZZ_DATA_BYTES && entry->bytes <= FUZZ_DATA_BYTES - entry->at &&
+                 zc_safetensors_find(&file, entry->name) == entry;
+    zc_safetensors_close(&file);
     return holds;
 }

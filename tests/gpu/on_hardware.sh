@@ -56,7 +56,7 @@ done
 check "the CPU's losses in bf16" same_losses 1e-2 1 --config bf16
 check "the CPU's losses in fp16" same_losses 1e-2 1 --config fp16 --set fp16.initial_scale_power=8
 check "the toy on 1 rank" on 1 gpu-checks cuda:0 training 0 2
-check "offload on 1 rank" on 1 gpu-checks cuda:0 offload 0 1
+check "offload and checkpoints on 1 rank" on 1 gpu-checks cuda:0 offload 0 1
 check "collectives on 3 ranks" on 3 gpu-checks cuda:0 collectives
 check "the toy on 2 ranks" on 2 gpu-checks cuda:0 training 0 1
 check "the CPU's bits on 2 ranks" same_digest 2

@@ -90,6 +90,16 @@ void check_training(test_rank *me) {
     }
 }
 
+/* The next training resumes from here. */
+static void train_half_and_save(test_rank *me) {
+    run.saves_to = "toy-checkpoints";
+    run.steps -= 2;
+    toy_train(&(test_rank){me->rank, me->ranks, me->world, &run});
+    run.steps += 2;
+    run.resumes_from = run.saves_to;
+    run.saves_to = NULL;
+}
+
 static void train_offloaded(test_rank *me, size_t setting, uint64_t seed) {
     static toy_run plain;
     const toy_optimizer *optimizer = &toy_optimizers[draw_below(&seed, TOY_OPTIMIZERS)];
@@ -98,14 +108,18 @@ static void train_offloaded(test_rank *me, size_t setting, uint64_t seed) {
     bool narrow = draw_below(&seed, 2);
     for (int offloads = 0; offloads < 2; offloads++) {
         char more[768];
-        snprintf(more, sizeof more, "%s zerocast.reproducible: true, bf16.enabled: %d",
-                 offloads && setting < TOY_OFFLOADS ? toy_offloads[setting] : "", narrow);
+        snprintf(
+            more, sizeof more,
+            "%s zerocast.reproducible: true, zerocast.checkpoint: {overwrite: true, background: %d}, bf16.enabled: %d",
+            offloads && setting < TOY_OFFLOADS ? toy_offloads[setting] : "", (int)(seed % 2), narrow);
         layout.more = more;
         plain = run;
         run = (toy_run){.steps = setting < TOY_OFFLOADS ? 3 : 8, .gpu = &gpu, .has_gaps = true, .seed = seed};
         run.shuffles = seed % 3 == 0;
         run.parks = offloads && (setting == TOY_OFFLOADS || seed % 4 == 0);
         toy_configure(&run, layout, optimizer);
+        if (offloads && seed % 3 == 1)
+            train_half_and_save(me);
         toy_train(&(test_rank){me->rank, me->ranks, me->world, &run});
     }
     if (memcmp((const char *)&plain.weights, (const char *)&run.weights, sizeof run.weights) != 0 ||

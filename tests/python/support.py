@@ -47,3 +47,17 @@ def flatten(tree, prefix=""):
     for key, value in tree.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
     return flat
+
+
+def small_gpt2(folder, vocabulary):
+    """A folder as Transformers writes it, and a file of tokens that holds exactly one sample."""
+    import torch
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    torch.manual_seed(0)
+    sizes = {"n_layer": 2, "n_embd": 32, "n_head": 2, "n_positions": 16, "vocab_size": vocabulary}
+    GPT2LMHeadModel(GPT2Config(**sizes, initializer_range=0.2, bos_token_id=0, eos_token_id=0)).save_pretrained(
+        folder / "model"
+    )
+    torch.randint(vocabulary, (17,)).to(torch.uint16).numpy().tofile(folder / "tokens")
+    return folder / "model", folder / "tokens"

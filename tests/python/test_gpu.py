@@ -7,12 +7,17 @@ import shlex
 
 import numpy
 import pytest
-from support import BUILD, COMMAND, ROOT, TEXT, run, sets
+from support import BUILD, COMMAND, ROOT, TEXT, losses, run, sets, small_gpt2, train
 
 PROGRAMS = BUILD / "tests" / "gpu"
 CHECKS, TRAINER, PROBE = (PROGRAMS / f"{name}-sim" for name in ("gpu-checks", "zerocast", "gpt2-probe"))
 pytestmark = pytest.mark.skipif(not CHECKS.exists(), reason="the simulated GPU needs the CUDA toolkit's headers")
 TRAIN = [TRAINER, "train", "--data", TEXT, "--device=cuda", *sets("train_micro_batch_size_per_gpu=1")]
+
+
+@pytest.fixture(autouse=True)
+def _work_apart(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
 def machine(**settings):
@@ -39,7 +44,7 @@ def test_every_stage_matches_the_reference(ranks, seeds):
 
 
 @pytest.mark.parametrize(("ranks", "seeds"), [(1, 6), (2, 1), pytest.param(3, 4, marks=pytest.mark.slow)])
-def test_offload_changes_no_bit(ranks, seeds):
+def test_offload_and_checkpoints_change_no_bit(ranks, seeds):
     assert not on(ranks, CHECKS, "cuda", "offload", ranks * seeds, seeds, seed=ranks).stderr
 
 
@@ -52,9 +57,9 @@ def test_reproducible_gives_the_cpus_bits_on_any_layout():
 def probe(folder, device, ranks, steps, config, program=PROBE, **settings):
     """Its losses, first gradients and final logits."""
     config = {"train_micro_batch_size_per_gpu": 1, "optimizer": {"type": "SGD", "params": {"lr": 0.1}}} | config
-    losses = on(ranks, program, json.dumps(config), TEXT, steps, folder, device, **settings).stdout.split()
+    printed = on(ranks, program, json.dumps(config), TEXT, steps, folder, device, **settings).stdout.split()
     files = [*sorted(folder.glob("*.grad")), folder / "logits"]
-    return [numpy.array(losses, float), *(numpy.fromfile(file, numpy.float32) for file in files)]
+    return [numpy.array(printed, float), *(numpy.fromfile(file, numpy.float32) for file in files)]
 
 
 def worst_error(found, expected):
@@ -85,6 +90,14 @@ STAGE_3 = {"zero_optimization": {"stage": 3, "param_persistence_threshold": 0, "
 def test_the_trainer_gives_the_cpus_losses_gradients_and_logits(tmp_path, ranks, steps, config, fused, limit):
     expected = probe(tmp_path, "cpu", ranks, steps, config)
     assert worst_error(probe(tmp_path, "cuda", ranks, steps, config, fused_gelu=fused), expected) <= limit
+
+
+def test_the_trainer_takes_a_vocabulary_of_any_size(tmp_path):
+    model, tokens = small_gpt2(tmp_path, vocabulary=301)
+    flags = ["--model", model, "--steps=3", *sets("optimizer.type=SGD", "optimizer.params.lr=0.5")]
+    run(TRAINER, "train", "--device=cuda", "--data", tokens, "--log-json=gpu.json", *flags)
+    on_gpu = losses(map(json.loads, (tmp_path / "gpu.json").read_text().splitlines()))
+    assert on_gpu == pytest.approx(losses(train(tmp_path, *flags, data=tokens)), rel=1e-5)
 
 
 def test_the_example_learns():

@@ -169,8 +169,11 @@ void toy_train(test_rank *me) {
     zc_engine *engine = make_engine(me, run, run->config);
     zc_engine_info info = {.size = sizeof info};
     zc_step_report report = {.size = sizeof report};
+    const char *path;
+    if (run->resumes_from)
+        OK(zc_load_checkpoint(engine, &(zc_load_options){sizeof(zc_load_options), run->resumes_from}, &path));
     OK(zc_engine_describe(engine, &info));
-    for (int step = 0; step < run->steps; step++) {
+    for (int step = (int)info.steps; step < run->steps; step++) {
         for (int round = 0; round < info.accumulation_steps; round++) {
             bool last = round + 1 == info.accumulation_steps;
             toy_backward(run, me, engine, step, round * me->ranks + me->rank);
@@ -182,6 +185,8 @@ void toy_train(test_rank *me) {
                 park_and_return(run, engine, (unsigned)(step * info.accumulation_steps + round));
         }
     }
+    if (run->saves_to)
+        OK(zc_save_checkpoint(engine, &(zc_save_options){sizeof(zc_save_options), run->saves_to}));
     read_all(me, engine, ZC_WEIGHTS, &run->weights);
     if (me->rank == 0) {
         run->memory.size = sizeof run->memory;

@@ -36,7 +36,8 @@ typedef struct toy_run {
     bool has_gaps; /* some micro-batches leave some tensors out */
     bool halves;   /* each gradient is handed in as two halves */
     bool own_optimizer;
-    bool parks; /* between micro-batches, some kinds of state are offloaded and reloaded */
+    const char *resumes_from, *saves_to; /* folders, or NULL */
+    bool parks;                          /* between micro-batches, some kinds of state are offloaded and reloaded */
     /* Results, from rank 0. The others check that theirs are the same. */
     toy_weights weights, first_grads;
     zc_step_report report;

@@ -191,7 +191,8 @@ static zc_status predict(zc_gpt2 *gpt2, const zc_token *text, size_t first, size
         slot->rows[row] = (zc_row){.token = row < end ? text[row] : 0};
     ZC_TRY(forward(net, slot, grid_of(net, 1, net->width)));
     ZC_TRY(zc_release(net->engine, zc_half_unit(net->halves), net->stream));
-    CUDA_TRY(cudaMemcpyAsync(net->last_logits, zc_element(net->logits, net->dtype, (end - 1) * vocabulary),
+    CUDA_TRY(cudaMemcpyAsync(net->last_logits,
+                             zc_element(net->logits, net->dtype, (end - 1) * zc_row_stride(vocabulary)),
                              vocabulary * zc_dtype_size(net->dtype), cudaMemcpyDefault, net->stream));
     CUDA_TRY(cudaEventRecord(slot->done, net->stream));
     CUDA_TRY(cudaEventSynchronize(slot->done));
@@ -202,11 +203,8 @@ static zc_status predict(zc_gpt2 *gpt2, const zc_token *text, size_t first, size
 
 zc_status zc_gpt2_new_on_cuda(const zc_shape *shape, zc_engine *engine, int device, zc_gpt2 **gpt2) {
     int head = shape->width / shape->heads;
-    if (head % 16 || head > ZC_LARGEST_HEAD || shape->vocabulary % 8)
-        return ZC_FAIL(ZC_ERR_INPUT,
-                       "on a GPU, a head has 16, 32, 48 or 64 columns, not %d, and the vocabulary is a "
-                       "multiple of 8, not %d",
-                       head, shape->vocabulary);
+    if (head % 16 || head > ZC_LARGEST_HEAD)
+        return ZC_FAIL(ZC_ERR_INPUT, "on a GPU, a head has 16, 32, 48 or 64 columns, not %d", head);
     zc_engine_info info = {.size = sizeof info};
     ZC_TRY(zc_engine_describe(engine, &info));
     CUDA_TRY(cudaSetDevice(device));

@@ -4,6 +4,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include "base/numbers.h"
 #include "zerocast.h"
 
 #ifdef __cplusplus
@@ -11,6 +12,11 @@ extern "C" {
 #endif
 
 enum { ZC_SUM_PARTS = 256, ZC_LARGEST_HEAD = 64 };
+
+/* The logits alone may have another width. Their rows are padded, with values that nothing reads. */
+ZC_MATHS size_t zc_row_stride(size_t width) {
+    return (width + 7) / 8 * 8;
+}
 
 typedef struct zc_grid {
     cudaStream_t stream;

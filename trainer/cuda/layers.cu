@@ -190,13 +190,14 @@ struct Mass {
 /* A thread block for each row: one pass to weigh it, and one to overwrite it. */
 template <typename T> __global__ void loss(Loss job) {
     __shared__ Mass masses[WARPS];
-    size_t start = blockIdx.x * job.width, first = threadIdx.x * Pack<T>::SIZE, step = THREADS * Pack<T>::SIZE;
+    size_t start = blockIdx.x * zc_row_stride(job.width), first = threadIdx.x * Pack<T>::SIZE,
+           step = THREADS * Pack<T>::SIZE;
     Mass mass = {-1e30F, 0};
     for (size_t column = first; column < job.width; column += step) {
         auto logits = Pack<T>::load(job.logits, start + column);
         Mass part = {logits[0], 0};
-        EACH_IN_PACK(i) part.top = fmaxf(part.top, logits[i]);
-        EACH_IN_PACK(i) part.sum += __expf(logits[i] - part.top);
+        EACH_IN_PACK(i) part.top = column + i < job.width ? fmaxf(part.top, logits[i]) : part.top;
+        EACH_IN_PACK(i) part.sum += column + i < job.width ? __expf(logits[i] - part.top) : 0;
         mass.add(part);
     }
     for (unsigned distance = WARP / 2; distance > 0; distance /= 2)

@@ -23,7 +23,7 @@ static void lay_out(zc_net *net) {
     net->d_residual = carve(net, rows * width, item);
     net->d_narrow = carve(net, rows * width, item);
     net->d_broad = carve(net, rows * 4 * width, item);
-    net->logits = carve(net, rows * vocabulary, item);
+    net->logits = carve(net, rows * zc_row_stride(vocabulary), item);
     net->workspace = carve(net, ZC_LT_WORKSPACE_BYTES, 1);
     net->table = carve(net, zc_max(zc_max(vocabulary, sequence), 4 * width) * width, sizeof(float));
     net->parts = carve(net, 4 * width * ZC_SUM_PARTS, sizeof(float));

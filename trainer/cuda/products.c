@@ -116,7 +116,8 @@ static zc_status prepare(const zc_lt *lt, product *item, const operands *data) {
     size_t rows[] = {f.b_transposed ? f.k : f.n, f.a_transposed ? f.m : f.k, f.n};
     size_t columns[] = {f.b_transposed ? f.n : f.k, f.a_transposed ? f.k : f.m, f.m};
     for (size_t i = 0; i < ZC_COUNT_OF(rows); i++)
-        LT_TRY(MatrixLayoutCreate, &item->layouts[i], types[lt->dtype], rows[i], columns[i], (int64_t)rows[i]);
+        LT_TRY(MatrixLayoutCreate, &item->layouts[i], types[lt->dtype], rows[i], columns[i],
+               (int64_t)zc_row_stride(rows[i]));
     if (lt->MatmulAlgoGetHeuristic(lt->handle, item->operation, item->layouts[0], item->layouts[1], item->layouts[2],
                                    item->layouts[2], lt->preference, 1, &item->choice,
                                    &item->choices) != CUBLAS_STATUS_SUCCESS)

@@ -1,8 +1,12 @@
 """The package's calls, on two ranks. Rank 0 prints the name of each check that passed."""
 
 import argparse
+import contextlib
+import functools
 import gc
+import math
 import os
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -10,6 +14,7 @@ import models
 import pytest
 import torch
 import zerocast
+from safetensors.torch import load_file
 from torch import nn
 from zerocast import utils
 from zerocast.state import return_freed_memory
@@ -226,6 +231,85 @@ def check_offload_changes_nothing():
     assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
 
 
+@contextlib.contextmanager
+def common_folder():
+    with tempfile.TemporaryDirectory() as mine:
+        yield Path(zerocast.all_gather(mine)[0])
+        zerocast.barrier()
+
+
+class Normed(models.Tied):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(4)
+
+    def body(self, x, tokens):
+        return super().body(self.norm(x), tokens)
+
+
+def check_a_checkpoint_resumes_exactly():
+    def build(kind, config, seed):
+        torch.manual_seed(seed)
+        model = Normed()
+        optimizer = kind(zerocast.decay_groups(model, 0.1), lr=1e-3)
+        scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 4])
+        return zerocast.initialize(model=model, optimizer=optimizer, lr_scheduler=scheduler, config=config)[0]
+
+    client = {"rank": zerocast.get_rank(), 3: (b"x", {1.5, math.inf}), "flags": argparse.Namespace(path=Path("a"))}
+    background = {"zero_optimization": {"stage": 1}, "zerocast": {"checkpoint": {"background": True}}}
+    for kind in (torch.optim.AdamW, torch.optim.NAdam, functools.partial(torch.optim.Adam, amsgrad=True)):
+        with common_folder() as folder:
+            first, second = build(kind, background, 0), build(kind, SHARDED, 1)
+            for step in range(6):
+                if step == 3:
+                    first.save_checkpoint(folder, client_state=client | {"random": torch.get_rng_state()})
+                learn(first, step)
+            first.wait_for_checkpoint()
+            path, loaded = second.load_checkpoint(folder)
+            assert torch.equal(loaded.pop("random"), torch.get_rng_state())
+            assert (path, loaded, second.global_steps) == (f"{folder}/global_step3", client, 3)
+            for step in range(3, 6):
+                learn(second, step)
+            assert torch.allclose(weights_of(first), weights_of(second), rtol=0, atol=1e-7)
+            assert torch.allclose(first.module.norm.running_var, second.module.norm.running_var)
+            assert (second.get_lr(), second.module.norm.num_batches_tracked) == (first.get_lr(), 6)
+            first.destroy()
+            second.destroy()
+
+
+def check_whole_weights_load_in_plain_pytorch():
+    gathers = SHARDED["zero_optimization"] | {"gather_16bit_weights_on_model_save": True}
+    engine = make(SHARDED | ADAM | {"zero_optimization": gathers}, Normed())
+    learn(engine)
+    with common_folder() as folder:
+        with pytest.warns(UserWarning, match="nothing was loaded"):
+            assert engine.load_checkpoint(folder) == (None, None)
+        with pytest.raises((TypeError, ValueError), match="only a pickle" if engine.global_rank else "another rank"):
+            engine.save_checkpoint(folder, client_state={"code": print} if engine.global_rank else {})
+        with pytest.warns(UserWarning, match="nothing was saved"):
+            assert not make(SHARDED | ADAM).save_16bit_model(folder)
+        assert (
+            engine.save_checkpoint(folder, 7)
+            and engine.save_16bit_model(folder)
+            and engine.save_16bit_model(folder, "a.safetensors")
+        )
+        exported = folder / f"{engine.global_rank}.safetensors"
+        subprocess.run(
+            [Path(__file__).parents[3] / "build" / "zerocast", "checkpoint", "export", folder, exported], check=True
+        )
+        for weights in (
+            torch.load(folder / "pytorch_model.bin"),
+            load_file(folder / "a.safetensors"),
+            load_file(exported),
+        ):
+            (plain := Normed()).load_state_dict(weights, strict=True)
+            assert torch.equal(nn.utils.parameters_to_vector(plain.parameters()), weights_of(engine))
+        other = make(ADAM, Normed())
+        other.load_checkpoint(folder, load_module_only=True)
+        assert torch.equal(weights_of(other), weights_of(engine)) and other.global_steps == 0
+        assert not utils.safe_get_full_optimizer_state(other.module.table.weight, "exp_avg").any()
+
+
 def proportional_mib():
     zerocast.barrier()
     return int(Path("/proc/self/smaps_rollup").read_text().split("\nPss:")[1].split()[0]) / 1024
@@ -245,8 +329,8 @@ def check_offloaded_memory_is_given_back():
 
 def check_fifty_engines_leak_nothing():
     marks = []
-    for count in (10, 50):
-        for _ in range(count):
+    for _ in range(2):
+        for _ in range(50):
             engine = make(SHARDED | ADAM)
             learn(engine)
             engine.destroy()

@@ -1,0 +1,196 @@
+/* The host's side of a save: all that can be refused at once, and then the outcome. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "base/machine.h"
+#include "engine/engine.h"
+#include "plan/memory.h"
+#include "storage/checkpoint/reader.h"
+
+/* Blocks through which a save without a snapshot streams. */
+enum { FEWEST_SLOTS = 1, MOST_SLOTS = 32 };
+
+/* Rank 0 chooses it. */
+typedef struct identity {
+    uint64_t run, id;
+    int64_t saved_at_ms;
+    zc_tag tag;
+} identity;
+
+static void free_job(zc_engine *engine) {
+    zc_save_job *job = engine->saving.job;
+    if (!job)
+        return;
+    if (job->ring != engine->rig.arenas[ZC_ARENA_SNAPSHOT])
+        zc_pages_release(job->ring, job->slots * ZC_CHECKED_BLOCK);
+    zc_pages_release(job->header, job->header_bytes);
+    zc_pages_release(job->tail, job->tail_bytes);
+    zc_volume_close(&job->volume);
+    zc_text_free(&job->commit.manifest);
+    free((char *)job->commit.folder);
+    free(job->segments);
+    free(job->checksums);
+    free(job);
+    engine->saving.job = NULL;
+    engine->saving.job_has_ended = false;
+}
+
+void zc_saving_free(zc_engine *engine) {
+    if (engine->saving.chores)
+        engine->world->cpu->stream_destroy(engine->saving.chores);
+    free_job(engine);
+}
+
+void zc_engine_take_outcome(zc_engine *engine) {
+    engine->saving.job_has_ended = true;
+    if (zc_saving_has_failed(engine))
+        return;
+    engine->saving.durable++;
+    free_job(engine);
+}
+
+bool zc_saving_has_failed(const zc_engine *engine) {
+    return engine->saving.job_has_ended && engine->saving.job->outcome.failure[0];
+}
+
+zc_status zc_saving_finish(zc_engine *engine) {
+    while (engine->saving.job && !engine->saving.job_has_ended)
+        ZC_TRY(zc_await_reply(engine->world));
+    const zc_save_job *job = engine->saving.job;
+    if (!job)
+        return ZC_OK;
+    zc_set_error("the checkpoint %s was %s: %s", job->commit.tag.text,
+                 job->outcome.committed ? "written, but may not last or be the latest" : "not saved",
+                 job->outcome.failure);
+    free_job(engine);
+    return ZC_ERR_CHECKPOINT;
+}
+
+static identity propose_identity(const zc_engine *engine, const char *tag) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    identity mine = {
+        engine->saving.run ? engine->saving.run : zc_random() | 1, zc_random(),
+        (int64_t)zc_max((size_t)(now.tv_sec * 1000 + now.tv_nsec / 1000000), (size_t)engine->saving.last_ms + 1)};
+    if (tag)
+        snprintf(mine.tag.text, sizeof mine.tag.text, "%s", tag);
+    else
+        snprintf(mine.tag.text, sizeof mine.tag.text, "global_step%llu",
+                 (unsigned long long)engine->ledger.report.steps);
+    return mine;
+}
+
+static zc_status compare_tags(const zc_engine *engine, const char *mine, const char *first) {
+    zc_tag_rule rule = engine->settings.checkpoint.tag_rule;
+    if (strcmp(mine, first) == 0 || rule == ZC_TAGS_IGNORE)
+        return ZC_OK;
+    zc_set_error("rank %d has the tag %s, and rank 0 %s", engine->world->place.rank, mine, first);
+    if (rule == ZC_TAGS_WARN)
+        zc_log("warning: %s, which is used", zc_last_error());
+    return rule == ZC_TAGS_WARN ? ZC_OK : ZC_ERR_INPUT;
+}
+
+static zc_status check_ownership(const zc_engine *engine, const char *path) {
+    zc_manifest old;
+    zc_status status = zc_manifest_load(path, &old);
+    bool foreign = status == ZC_ERR_INPUT || (status == ZC_OK && old.run != engine->saving.run);
+    zc_manifest_free(&old);
+    if (foreign && !engine->settings.checkpoint.overwrites)
+        return ZC_FAIL(ZC_ERR_INPUT,
+                       "%s is another run's checkpoint; load it, save elsewhere, or set zerocast.checkpoint.overwrite",
+                       path);
+    return ZC_OK;
+}
+
+static zc_status reserve_ring(const zc_engine *engine, zc_save_job *job) {
+    job->slots = engine->plan->arenas[ZC_ARENA_SNAPSHOT].bytes / ZC_CHECKED_BLOCK;
+    if (job->slots) {
+        job->ring = engine->rig.arenas[ZC_ARENA_SNAPSHOT];
+        return ZC_OK;
+    }
+    uint64_t limit = (uint64_t)engine->settings.memory_limit,
+             used = zc_plan_footprint(engine->plan).by_tier[ZC_TIER_DEVICE];
+    size_t spare = limit && !engine->plan->on_gpu ? (limit - used) / ZC_CHECKED_BLOCK : MOST_SLOTS;
+    job->slots = zc_max(FEWEST_SLOTS, zc_min(zc_min(spare, MOST_SLOTS), job->payload / ZC_CHECKED_BLOCK));
+    return zc_pages_reserve(job->slots * ZC_CHECKED_BLOCK, (void **)&job->ring);
+}
+
+static zc_status prepare(zc_engine *engine, const zc_save_options *options, const identity *chosen) {
+    zc_world *world = engine->world;
+    zc_save_job *job = engine->saving.job = calloc(1, sizeof *job);
+    if (!job || !(job->commit.folder = strdup(options->folder)))
+        return ZC_NO_MEMORY();
+    job->commit = (zc_commit){job->commit.folder,
+                              chosen->tag,
+                              chosen->run,
+                              chosen->id,
+                              {0},
+                              !options->leaves_latest,
+                              engine->settings.checkpoint.keep};
+    zc_path folder = zc_path_join(options->folder, chosen->tag.text);
+    zc_file_name name = zc_shard_file_name(chosen->run, chosen->id, world->place.rank);
+    if (world->place.rank == 0) {
+        ZC_TRY(check_ownership(engine, folder.text));
+        ZC_TRY(zc_write_manifest(engine, options->without_frozen, &job->commit));
+    }
+    ZC_TRY(zc_lay_out_file(engine, options, name.text, job));
+    ZC_TRY(reserve_ring(engine, job));
+    ZC_TRY(zc_pages_reserve(job->tail_bytes, (void **)&job->tail));
+    ZC_TRY(zc_disks_start(engine));
+    if (!engine->saving.chores)
+        ZC_TRY(world->cpu->stream_new(world->cpu, &engine->saving.chores));
+    job->chores = engine->saving.chores;
+    ZC_TRY(zc_folder_make(folder.text));
+    uint64_t bytes = job->header_bytes + job->payload / ZC_CHECKED_BLOCK * ZC_CHECKED_BLOCK +
+                     zc_round_up(job->tail_bytes, ZC_SECTOR);
+    return zc_volume_create(zc_path_join(folder.text, name.text).text, bytes, &job->volume);
+}
+
+static zc_status check_options(const zc_engine *engine, const zc_save_options *given, zc_save_options *options) {
+    ZC_TRY(zc_struct_read(options, sizeof *options, given, "zc_save_options"));
+    if (!options->folder || !*options->folder)
+        return ZC_FAIL(ZC_ERR_INPUT, "a checkpoint needs a folder");
+    ZC_TRY(zc_parking_check_present(engine, ZC_OPTIMIZER_STATES | ZC_MASTER_WEIGHTS | ZC_MODEL_WEIGHTS));
+    return options->tag ? zc_tag_check(options->tag) : ZC_OK;
+}
+
+static void abandon(zc_engine *engine, const char *folder, const char *tag) {
+    if (engine->saving.job && engine->saving.job->volume.file_count)
+        unlink(engine->saving.job->volume.files[0].name);
+    free_job(engine);
+    rmdir(zc_path_join(folder, tag).text);
+}
+
+static zc_status save(zc_engine *engine, const zc_save_options *given) {
+    zc_world *world = engine->world;
+    zc_save_options options = {0};
+    zc_status status = check_options(engine, given, &options);
+    ZC_TRY(zc_meet(world, ZC_TASK_SAVE, zc_mix((uint64_t)engine->rig.engine, options.without_frozen), (zc_errand){0}));
+    ZC_TRY(zc_agree_on_status(world, status));
+    ZC_TRY(zc_saving_finish(engine));
+    identity mine = propose_identity(engine, options.tag), chosen = mine;
+    ZC_TRY(zc_agree_with_first(world, &chosen, sizeof chosen));
+    engine->saving.run = chosen.run;
+    engine->saving.last_ms = chosen.saved_at_ms;
+    status = compare_tags(engine, mine.tag.text, chosen.tag.text);
+    status = zc_agree_on_status(world, status == ZC_OK ? prepare(engine, &options, &chosen) : status);
+    if (status != ZC_OK) {
+        abandon(engine, options.folder, chosen.tag.text);
+        return status;
+    }
+    ZC_TRY(zc_ask(world, ZC_MESSAGE(SAVE, zc_engine_address(engine, ZC_SWAPPER), zc_pointer_arg(engine->saving.job))));
+    return engine->settings.checkpoint.background ? ZC_OK : zc_saving_finish(engine);
+}
+
+zc_status zc_save_checkpoint(zc_engine *engine, const zc_save_options *options) {
+    ZC_NEED(engine);
+    ZC_NEED(options);
+    ZC_RETURN_CALL(engine->world, save(engine, options));
+}
+
+zc_status zc_await_checkpoint(zc_engine *engine) {
+    ZC_NEED(engine);
+    ZC_RETURN_CALL(engine->world, zc_saving_finish(engine));
+}

@@ -1,0 +1,158 @@
+"""What a PyTorch host adds to the runtime's checkpoint: buffers, and its own state."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import json
+import os
+import struct
+from collections.abc import Iterator
+from ctypes import byref, c_char_p, c_size_t
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import plain_values
+from ._library import MAX_DIMS, Attachment, LoadOptions, SaveOptions, address_of, call
+from .homes import home_of
+from .state import Slot, State
+from .world import barrier, sync_tensor
+
+HOST_STATE = "state.json"
+STORED_TYPES = {
+    torch.float64: "F64", torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16", torch.complex64: "C64",
+    torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.bool: "BOOL",
+    torch.uint64: "U64", torch.uint32: "U32", torch.uint16: "U16", torch.uint8: "U8",
+    torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2",
+}  # fmt: skip
+
+
+def _entries(module: nn.Module) -> tuple[dict[str, Slot], dict[str, Tensor], dict[str, Any]]:
+    """The state dict in three: what the runtime holds, other tensors, and modules' extra state."""
+    slots, buffers, extras = {}, {}, {}
+    for name, value in module.state_dict(keep_vars=True).items():
+        if isinstance(slot := home_of(value), Slot):
+            slots[name] = slot
+        elif name.endswith("_extra_state"):
+            extras[name] = value
+        else:
+            buffers[name] = value
+    return slots, buffers, extras
+
+
+def _text(value: Any) -> Tensor:
+    return torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+
+
+def _on_host(name: str, tensor: Tensor) -> Tensor:
+    if tensor.dtype not in STORED_TYPES or tensor.dim() > MAX_DIMS:
+        raise TypeError(f"{name} has {tensor.dim()} dimensions of {tensor.dtype}, which a checkpoint cannot hold")
+    return tensor.detach().cpu().contiguous()
+
+
+def _collect(state: State, module: nn.Module, host_state: dict[str, Any]) -> dict[tuple[str, bool], Tensor]:
+    slots, buffers, extras = _entries(module)
+    tensors: list[Tensor] = []
+    parts = {key: plain_values.encode(value, tensors, key) for key, value in (host_state | {"extras": extras}).items()}
+    own = {HOST_STATE: _text(parts)} | {f"tensor{number}": tensor for number, tensor in enumerate(tensors)}
+    if state.world.rank == 0:
+        own["export.json"] = _text({"aliases": {name: slot.name for name, slot in slots.items() if name != slot.name}})
+        if hasattr(config := getattr(module, "config", None), "to_json_string"):
+            own["config.json"] = _text(json.loads(config.to_json_string()))  # type: ignore[union-attr]
+    kinds = ((own, False), (buffers, True))
+    return {(name, is_buffer): _on_host(name, tensor) for named, is_buffer in kinds for name, tensor in named.items()}
+
+
+def save(state: State, module: nn.Module, host_state: dict[str, Any], options: SaveOptions) -> None:
+    refusal: Exception | None = None
+    try:
+        tensors = _collect(state, module, host_state)
+    except (TypeError, ValueError) as error:
+        refusal = error
+    if sync_tensor(torch.tensor(int(refusal is not None)), "sum"):
+        raise refusal or ValueError("another rank has state that a checkpoint cannot hold")
+    attachments = (Attachment * len(tensors))()
+    for number, ((name, is_buffer), tensor) in enumerate(tensors.items()):
+        attachment = Attachment(name=name.encode(), dtype=STORED_TYPES[tensor.dtype].encode(), dims=tensor.dim())
+        attachment.shape[: tensor.dim()] = tensor.shape
+        attachment.data, attachment.is_buffer = address_of(tensor), is_buffer
+        attachments[number] = attachment
+    options.attachments, options.attachment_count = attachments, len(tensors)
+    call.save_checkpoint(state.handle, byref(options))
+
+
+def _attachments(state: State) -> Iterator[tuple[tuple[str, bool], Tensor]]:
+    types = {name: dtype for dtype, name in STORED_TYPES.items()}
+    for index in itertools.count():
+        call.loaded_attachment(state.handle, c_size_t(index), byref(found := Attachment()))
+        if not found.name:
+            return
+        tensor = torch.empty(found.shape[: found.dims], dtype=types[found.dtype.decode()], device="cpu")
+        ctypes.memmove(address_of(tensor), found.data, tensor.nbytes)
+        yield (found.name.decode(), found.is_buffer), tensor
+
+
+def _restore_buffers(module: nn.Module, stored: dict[str, Tensor], strict: bool) -> None:
+    buffers = _entries(module)[1]
+    fitting = {name for name, tensor in stored.items() if name in buffers and buffers[name].shape == tensor.shape}
+    for name in fitting:
+        buffers[name].data.copy_(stored[name])
+    if strict and (others := (buffers.keys() | stored.keys()) - fitting):
+        raise ValueError(f"the parameters are loaded, but these buffers differ: {', '.join(sorted(others))}")
+
+
+def load(state: State, module: nn.Module, options: LoadOptions) -> tuple[str, dict[str, Any]] | None:
+    """The checkpoint's path and the host's state."""
+    call.load_checkpoint(state.handle, byref(options), byref(path := c_char_p()))
+    if not path.value:
+        return None
+    tensors = dict(_attachments(state))
+    _restore_buffers(
+        module, {name: tensor for (name, buffer), tensor in tensors.items() if buffer}, not options.lenient
+    )
+    text = tensors.get((HOST_STATE, False))
+    parts = {} if text is None else json.loads(ctypes.string_at(address_of(text), text.nbytes))
+    host_state = {key: plain_values.decode(part, lambda n: tensors[f"tensor{n}", False]) for key, part in parts.items()}
+    for name, extra in host_state.pop("extras", {}).items():
+        module.get_submodule(name.rpartition(".")[0]).set_extra_state(extra)
+    return os.fsdecode(path.value), host_state
+
+
+def _safetensors_header(layout: dict[str, tuple[torch.dtype, torch.Size]]) -> bytes:
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, (dtype, shape) in layout.items():
+        begin, end = end, end + shape.numel() * dtype.itemsize
+        entries[name] = {"dtype": STORED_TYPES[dtype], "shape": list(shape), "data_offsets": [begin, end]}
+    text = json.dumps(entries).encode()
+    text += b" " * (-len(text) % 8)
+    return struct.pack("<Q", len(text)) + text
+
+
+def save_whole_weights(state: State, module: nn.Module, path: Path) -> None:
+    """Rank 0 writes them in the model's type: to safetensors a tensor at a time, and otherwise with torch.save."""
+    slots, buffers, extras = _entries(module)
+    layout = {name: (state.dtype, slot.shape) for name, slot in slots.items()}
+    layout |= {name: (buffer.dtype, buffer.shape) for name, buffer in buffers.items()}
+    layout = dict(sorted(layout.items(), key=lambda item: -item[1][0].itemsize))
+    values = (slots[name].read().to(state.dtype) if name in slots else _on_host(name, buffers[name]) for name in layout)
+    part = path.with_name(f".{path.name}.part")
+    try:
+        if state.world.rank == 0:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with part.open("wb") as file:
+                if path.suffix == ".safetensors":
+                    file.write(_safetensors_header(layout))
+                    file.writelines(ctypes.string_at(address_of(value), value.nbytes) for value in values)
+                else:
+                    torch.save(dict(zip(layout, values, strict=True)) | extras, file)
+                file.flush()
+                os.fsync(file.fileno())
+            part.replace(path)
+    finally:
+        for _ in values:  # each read is collective
+            pass
+        barrier()

@@ -1,0 +1,81 @@
+#include "trainer/saving.h"
+
+#include <signal.h>
+#include <string.h>
+
+static volatile sig_atomic_t stop_is_wanted;
+
+static void ask_for_stop(int number) {
+    (void)number;
+    stop_is_wanted = 1;
+}
+
+void zc_saves_catch_signals(void) {
+    static const int numbers[] = {SIGINT, SIGTERM};
+    for (size_t i = 0; i < ZC_COUNT_OF(numbers); i++) {
+        struct sigaction before;
+        if (sigaction(numbers[i], NULL, &before) == 0 && before.sa_handler != SIG_IGN)
+            sigaction(numbers[i], &(struct sigaction){.sa_handler = ask_for_stop, .sa_flags = SA_RESTART}, NULL);
+    }
+}
+
+bool zc_saves_stop_is_wanted(void) {
+    return stop_is_wanted;
+}
+
+zc_status zc_saves_resume(zc_saves *saves) {
+    const char *path;
+    zc_engine_info info = {.size = sizeof info};
+    ZC_TRY(zc_load_checkpoint(
+        saves->engine, &(zc_load_options){sizeof(zc_load_options), saves->training->out, .falls_back = true}, &path));
+    ZC_TRY(zc_engine_describe(saves->engine, &info));
+    saves->last_step = info.steps;
+    zc_attachment found = {.size = sizeof found};
+    for (size_t i = 0; zc_loaded_attachment(saves->engine, i, &found) == ZC_OK && found.name; i++)
+        if (strcmp(found.name, "seed") == 0 && strcmp(found.dtype, "U64") == 0 && !found.dims &&
+            saves->training->seed < 0)
+            memcpy(&saves->seed, found.data, sizeof saves->seed);
+    if (saves->progress && path)
+        zc_log("resuming after step %llu, from %s", (unsigned long long)info.steps, path);
+    else if (saves->progress)
+        zc_log("%s has no checkpoint yet, so the run starts anew", saves->training->out);
+    return ZC_OK;
+}
+
+static zc_attachment attach_text(const char *name, const char *text) {
+    return (zc_attachment){sizeof(zc_attachment), name, "U8", 1, {(int64_t)strlen(text)}, text};
+}
+
+static zc_status save(zc_saves *saves) {
+    zc_text config = {0};
+    zc_pretrained_append_config(saves->training->shape, &config);
+    const zc_attachment attachments[] = {{sizeof(zc_attachment), "seed", "U64", .data = &saves->seed},
+                                         attach_text("config.json", zc_text_string(&config)),
+                                         attach_text("export.json", "{\"prefix\": \"" ZC_PRETRAINED_PREFIX "\"}")};
+    zc_status status = zc_save_checkpoint(
+        saves->engine, &(zc_save_options){sizeof(zc_save_options), saves->training->out, NULL, attachments,
+                                          saves->progress ? ZC_COUNT_OF(attachments) : 0});
+    zc_text_free(&config);
+    return status;
+}
+
+static zc_status report_if_durable(zc_saves *saves) {
+    zc_engine_info info = {.size = sizeof info};
+    ZC_TRY(zc_engine_describe(saves->engine, &info));
+    bool is_news = info.saves > saves->reported;
+    saves->reported = info.saves;
+    return is_news && saves->progress ? zc_progress_saved(saves->progress, saves->last_step) : ZC_OK;
+}
+
+zc_status zc_saves_after_step(zc_saves *saves, uint64_t step, bool is_last) {
+    uint64_t period = (uint64_t)saves->training->save_every;
+    if (saves->training->out && step != saves->last_step && (is_last || (period && step % period == 0))) {
+        ZC_TRY(zc_await_checkpoint(saves->engine));
+        ZC_TRY(report_if_durable(saves));
+        ZC_TRY(save(saves));
+        saves->last_step = step;
+    }
+    if (is_last)
+        ZC_TRY(zc_await_checkpoint(saves->engine));
+    return report_if_durable(saves);
+}

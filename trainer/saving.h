@@ -1,0 +1,23 @@
+/* The trainer's checkpoints: when they are made, what it adds to them, and resuming from one. */
+#pragma once
+
+#include "trainer/progress.h"
+#include "trainer/train.h"
+
+typedef struct zc_saves {
+    const zc_training *training;
+    zc_engine *engine;
+    zc_progress *progress; /* rank 0's; NULL elsewhere */
+    uint64_t seed;
+    uint64_t last_step; /* that was saved or loaded */
+    uint64_t reported;
+} zc_saves;
+
+/* From now on SIGINT and SIGTERM only ask for a stop, unless they are ignored. */
+void zc_saves_catch_signals(void);
+bool zc_saves_stop_is_wanted(void);
+
+/* Takes the checkpoint's seed, unless the user gave one. */
+zc_status zc_saves_resume(zc_saves *saves);
+/* Saves if that is due. After the last step it also waits for the disk. */
+zc_status zc_saves_after_step(zc_saves *saves, uint64_t step, bool is_last);
