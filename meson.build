@@ -35,22 +35,23 @@ endforeach
 library_sources = files(
   'base/fault.c', 'base/gate.c', 'base/library.c', 'base/machine.c', 'base/queue.c', 'base/status.c', 'base/text.c',
   'conf/batch.c', 'conf/config.c', 'conf/convert.c', 'conf/dialects.c', 'conf/draft.c', 'conf/encoding.c',
-  'conf/hjson.c', 'conf/key_lookup.c', 'conf/keys.c', 'conf/read.c', 'conf/resolve.c', 'conf/rules.c',
-  'conf/write.c',
-  'plan/homes.c', 'plan/layout.c', 'plan/memory.c', 'plan/model.c', 'plan/schedule.c',
+  'conf/hjson.c', 'conf/key_lookup.c', 'conf/keys.c', 'conf/read.c', 'conf/resolve.c', 'conf/rules.c', 'conf/write.c',
+  'plan/homes.c', 'plan/layout.c', 'plan/memory.c', 'plan/model.c', 'plan/pipeline/check.c', 'plan/pipeline/lists.c',
+  'plan/pipeline/order.c', 'plan/pipeline/recompute.c', 'plan/pipeline/split.c', 'plan/schedule.c',
   'cpu/device.c', 'cpu/kernels_plain.c', 'cpu/stream.c', 'cpu/team.c',
   'transport/channel.c', 'transport/message.c', 'transport/shm/board.c', 'transport/shm/collectives.c',
   'transport/shm/region.c', 'transport/shm/shm.c', 'transport/shm/transfers.c',
-  'storage/checkpoint/folder.c', 'storage/checkpoint/manifest.c', 'storage/checkpoint/reader.c', 'storage/files.c',
-  'storage/safetensors.c', 'actors/swapper/save.c', 'engine/load.c', 'engine/save.c', 'engine/save_layout.c',
-  'storage/disk_ring.c', 'storage/disk_threads.c', 'storage/mover.c', 'storage/volume.c',
-  'actors/optimizer/sweep.c', 'actors/swapper/lane.c', 'actors/swapper/parking.c', 'actors/swapper/swapper.c',
+  'storage/checkpoint/folder.c', 'storage/checkpoint/manifest.c', 'storage/checkpoint/reader.c', 'storage/disk_ring.c',
+  'storage/disk_threads.c', 'storage/files.c', 'storage/mover.c', 'storage/safetensors.c', 'storage/volume.c',
   'actors/grad_bucketer.c', 'actors/loop.c', 'actors/optimizer/optimizer.c', 'actors/optimizer/rules.c',
-  'actors/param_owner/param_owner.c', 'actors/param_owner/trace.c', 'actors/rig.c', 'actors/sequencer.c',
-  'actors/supervisor/rendezvous.c', 'actors/supervisor/supervisor.c',
-  'engine/agreement.c', 'engine/arenas.c', 'engine/backend.c', 'engine/buffers.c', 'engine/calls.c', 'engine/engine.c',
-  'engine/disks.c', 'engine/filling.c', 'engine/parking.c',
-  'engine/holds.c', 'engine/intake.c', 'engine/place.c', 'engine/step.c', 'engine/tensors.c', 'engine/world.c',
+  'actors/optimizer/sweep.c', 'actors/param_owner/param_owner.c', 'actors/param_owner/trace.c',
+  'actors/pipeline_stage.c', 'actors/rig.c', 'actors/sequencer.c', 'actors/supervisor/rendezvous.c',
+  'actors/supervisor/supervisor.c', 'actors/swapper/lane.c', 'actors/swapper/parking.c', 'actors/swapper/save.c',
+  'actors/swapper/swapper.c',
+  'engine/agreement.c', 'engine/arenas.c', 'engine/backend.c', 'engine/buffers.c', 'engine/calls.c', 'engine/disks.c',
+  'engine/engine.c', 'engine/filling.c', 'engine/holds.c', 'engine/intake.c', 'engine/layers/batch.c',
+  'engine/layers/flows.c', 'engine/layers/passes.c', 'engine/layers/pool.c', 'engine/load.c', 'engine/parking.c',
+  'engine/place.c', 'engine/save.c', 'engine/save_layout.c', 'engine/step.c', 'engine/tensors.c', 'engine/world.c',
 )
 nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: get_option('cuda'))
 has_cuda = nvcc.found()
@@ -98,6 +99,7 @@ internal = declare_dependency(link_with: libzerocast.get_static_lib(), include_d
                               dependencies: libraries)
 
 executable('example-regression', 'examples/regression.c', dependencies: public)
+executable('example-pipeline', 'examples/pipeline.c', dependencies: public)
 if has_cuda
   executable('example-regression-cuda',
              custom_target(input: 'examples/regression.cu', kwargs: nvcc_object, command: nvcc_command),
@@ -105,6 +107,7 @@ if has_cuda
 endif
 executable('config-page', 'docs/config_page.c', dependencies: internal)
 executable('swap-speed', 'bench/swap_speed.c', dependencies: internal)
+executable('pipeline-idle', 'bench/pipeline_idle.c', dependencies: internal)
 
 onednn = cc.find_library('dnnl', has_headers: 'oneapi/dnnl/dnnl.h', required: get_option('command'))
 openmp = dependency('openmp', required: get_option('command'))
@@ -112,7 +115,7 @@ has_command = onednn.found() and openmp.found()
 if has_command
   trainer_sources = files(
     'trainer/pretrained.c', 'trainer/saving.c',
-    'trainer/corpus.c', 'trainer/gpt2.c', 'trainer/progress.c', 'trainer/sample.c', 'trainer/shape.c', 'trainer/train.c',
+    'trainer/corpus.c', 'trainer/gpt2.c', 'trainer/layers.c', 'trainer/cpu/memory.c', 'trainer/progress.c', 'trainer/sample.c', 'trainer/shape.c', 'trainer/train.c',
     'trainer/cpu/attention.c', 'trainer/cpu/gpt2.c', 'trainer/cpu/products.c', 'trainer/cpu/rows.c')
   if has_cuda
     trainer_sources += files('trainer/cuda/gpt2.c', 'trainer/cuda/memory.c', 'trainer/cuda/products.c')
@@ -126,7 +129,7 @@ if has_command
   command_library = static_library(
     'command', 'cli/checkpoint/command.c', 'cli/checkpoint/export.c',
     'cli/flags.c', 'cli/launch.c', 'cli/main.c', 'cli/run.c', 'cli/train.c',
-    'cli/plan/command.c', 'cli/plan/forecast.c', 'cli/plan/models.c', 'cli/plan/report.c', dependencies: trainer)
+    'cli/plan/command.c', 'cli/plan/forecast.c', 'cli/plan/models.c', 'cli/plan/report.c', 'cli/plan/stages.c', dependencies: trainer)
   executable('zerocast', link_whole: command_library, dependencies: trainer, install: true,
              install_dir: for_wheel ? package / 'bin' : get_option('bindir'))
 endif

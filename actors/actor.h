@@ -6,7 +6,14 @@
 
 /* Addresses. An engine's actors follow those of the world, at zc_address(engine, role). */
 enum { ZC_TO_LOOP, ZC_TO_HOST, ZC_TO_SEQUENCER, ZC_TO_SUPERVISOR };
-typedef enum zc_role { ZC_PARAM_OWNER, ZC_GRAD_BUCKETER, ZC_OPTIMIZER, ZC_SWAPPER, ZC_ROLE_COUNT } zc_role;
+typedef enum zc_role {
+    ZC_PARAM_OWNER,
+    ZC_GRAD_BUCKETER,
+    ZC_OPTIMIZER,
+    ZC_SWAPPER,
+    ZC_PIPELINE_STAGE,
+    ZC_ROLE_COUNT
+} zc_role;
 enum { ZC_ADDRESS_STRIDE = 8, ZC_MAX_ENGINES = 256, ZC_ADDRESS_COUNT = ZC_ADDRESS_STRIDE * (ZC_MAX_ENGINES + 1) };
 
 static inline uint32_t zc_address(int engine, zc_role role) {

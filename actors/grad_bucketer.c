@@ -117,7 +117,8 @@ static void take_bucket(bucketer *self, int index, const void *buffer, bool wind
     self->has_begun = true;
     self->buckets[index].unannounced = self->rig->plan->local_sums && !window_ends;
     zc_task task = self->buckets[index].unannounced ? ZC_TASK_LOCAL : ZC_TASK_REDUCE;
-    zc_propose(&self->actor, zc_proposal(task, index, own_address(self), priority, 0, zc_pointer_arg(buffer)));
+    zc_propose(&self->actor, zc_proposal(task, index, own_address(self), priority, zc_rig_signature(self->rig),
+                                         zc_pointer_arg(buffer)));
 }
 
 /* Proposes what only the local sums hold, one bucket a message so that no mailbox fills, and then a meeting. */
@@ -133,12 +134,28 @@ static void settle(bucketer *self, const zc_message *message) {
     zc_propose(&self->actor, zc_proposal((zc_task)arg[0], 0, own_address(self), 0, arg[1], arg[2]));
 }
 
+/* A use on another stage sends its sum, if only zeros, to the stage that has the weights. */
+static void bring_sum_home(bucketer *self, int index) {
+    const zc_rig *rig = self->rig;
+    const zc_bucket *use = &rig->plan->buckets[index], *original = &rig->plan->buckets[use->original];
+    if (!use->trainable || use->pipe_stage == original->pipe_stage || !(use->imported || original->primary))
+        return;
+    zc_shard sum = zc_rig_shard(rig, use, ZC_PART_SUMS);
+    if (use->imported && !self->buckets[index].summed)
+        rig->device->zero(rig->device, rig->stream, sum.data, use->shard * zc_dtype_size(sum.dtype));
+    int peer = zc_rig_twin(rig, (use->imported ? original : use)->pipe_stage);
+    rig->comm->transfer(rig->comm, rig->stream, &(zc_transfer){use->imported, peer, sum.data, use->shard, sum.dtype},
+                        1);
+    self->buckets[index].summed = !use->imported;
+}
+
 /* In the host's order of tensors, which no layout changes. */
 static void fold_tied_uses(bucketer *self) {
     const zc_rig *rig = self->rig;
     for (int tensor = 0; tensor < rig->plan->model->tensor_count; tensor++) {
         int index = rig->plan->places[tensor].bucket;
         const zc_bucket *use = &rig->plan->buckets[index];
+        bring_sum_home(self, index);
         if (use->original == index || !self->buckets[index].summed)
             continue;
         zc_shard from = zc_rig_shard(rig, use, ZC_PART_SUMS);
@@ -172,8 +189,8 @@ static void close_window(bucketer *self, zc_ledger *ledger) {
         if (self->buckets[i].summed)
             zc_rig_replicate(rig, &rig->plan->buckets[i], ZC_PART_SUMS);
     forget_window(self, ledger);
-    zc_rig_all_reduce(rig, &ledger->squares, ZC_EXACT_WORDS, ZC_I64, ZC_SUM);
-    zc_rig_all_reduce(rig, ledger->order, ledger->merged_bytes, ZC_U8, ZC_MAX);
+    zc_rig_run_everywhere(rig, zc_all_reduce_of(&ledger->squares, ZC_EXACT_WORDS, ZC_I64, ZC_SUM));
+    zc_rig_run_everywhere(rig, zc_all_reduce_of(ledger->order, ledger->merged_bytes, ZC_U8, ZC_MAX));
     zc_send_when_done(&self->actor, rig->stream,
                       ZC_MESSAGE(GRADS_READY, zc_address(rig->engine, ZC_OPTIMIZER), zc_pointer_arg(ledger)));
 }

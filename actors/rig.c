@@ -4,15 +4,15 @@ zc_shard zc_rig_shard(const zc_rig *rig, const zc_bucket *bucket, zc_part part) 
     const zc_home *home = &bucket->homes[part];
     zc_dtype dtype = zc_plan_dtype(rig->plan, part);
     bool within_whole = part == ZC_PART_WEIGHTS ? bucket->resident : zc_plan_updates_all(rig->plan);
-    size_t own = within_whole ? (size_t)rig->comm->rank * bucket->shard : 0;
+    size_t own = within_whole ? (size_t)rig->replica * bucket->shard : 0;
     bool copied =
-        home->arena && within_whole && rig->comm->size > 1 && rig->plan->arenas[home->arena].sharing != ZC_COMMON;
+        home->arena && within_whole && rig->plan->ranks > 1 && rig->plan->arenas[home->arena].sharing != ZC_COMMON;
     char *arena = rig->arenas[home->arena];
     return (zc_shard){arena ? zc_element(arena + home->at, dtype, own) : NULL, dtype, copied};
 }
 
 void *zc_rig_whole(const zc_rig *rig, const zc_bucket *bucket, zc_shard shard) {
-    return (char *)shard.data - (size_t)rig->comm->rank * bucket->shard * zc_dtype_size(shard.dtype);
+    return (char *)shard.data - (size_t)rig->replica * bucket->shard * zc_dtype_size(shard.dtype);
 }
 
 void zc_rig_replicate(const zc_rig *rig, const zc_bucket *bucket, zc_part part) {
@@ -25,39 +25,43 @@ void zc_rig_replicate(const zc_rig *rig, const zc_bucket *bucket, zc_part part) 
                                         .dtype = shard.dtype});
 }
 
-/* Each owner sends its slice of a whole tensor to the other ranks. */
-static void spread_slices(const zc_rig *rig, int tensor, void *whole, zc_dtype dtype) {
-    for (int owner = 0; rig->comm->size > 1 && owner < rig->comm->size; owner++) {
+/* Each owner sends its slice of a whole tensor to the other replicas, or to all ranks. */
+static void spread_slices(const zc_rig *rig, int tensor, void *whole, zc_dtype dtype, bool everywhere) {
+    int first = everywhere ? zc_rig_bucket_of(rig, tensor)->pipe_stage * rig->plan->ranks : 0;
+    for (int owner = 0; rig->comm->size > 1 && owner < rig->plan->ranks; owner++) {
         zc_slice slice = zc_plan_shard_slice(rig->plan, tensor, owner);
         void *data = zc_element(whole, dtype, slice.first);
         if (slice.count)
-            zc_rig_run(rig, (zc_collective){.kind = ZC_BROADCAST,
-                                            .send = data,
-                                            .receive = data,
-                                            .count = slice.count,
-                                            .dtype = dtype,
-                                            .root = owner});
+            (everywhere ? zc_rig_run_everywhere : zc_rig_run)(rig, (zc_collective){.kind = ZC_BROADCAST,
+                                                                                   .send = data,
+                                                                                   .receive = data,
+                                                                                   .count = slice.count,
+                                                                                   .dtype = dtype,
+                                                                                   .root = first + owner});
     }
 }
 
 static zc_copy own_slice(const zc_rig *rig, int tensor, zc_part part, const float *values) {
-    zc_slice slice = zc_plan_shard_slice(rig->plan, tensor, rig->comm->rank);
+    zc_slice slice = zc_plan_shard_slice(rig->plan, tensor, rig->replica);
     return (zc_copy){rig->plan->places[tensor].bucket, part,  slice.at, slice.count,
                      (float *)values + slice.first,    ZC_F32};
 }
 
 void zc_rig_read(zc_rig *rig, int tensor, zc_part part, float *values) {
-    zc_lane_copy_out(&rig->lanes[ZC_LANE_UPDATE], own_slice(rig, tensor, part, values));
-    spread_slices(rig, tensor, values, ZC_F32);
+    if (zc_rig_bucket_of(rig, tensor)->pipe_stage == rig->plan->pipe_stage)
+        zc_lane_copy_out(&rig->lanes[ZC_LANE_UPDATE], own_slice(rig, tensor, part, values));
+    spread_slices(rig, tensor, values, ZC_F32, true);
 }
 
 /* Copies come from the owners too, so they agree even if the hosts' values do not. */
 void zc_rig_write(zc_rig *rig, int tensor, zc_part part, const float *values, bool everywhere) {
     const zc_bucket *bucket = zc_rig_bucket_of(rig, tensor);
     zc_shard shard = zc_rig_shard(rig, bucket, part);
+    if (bucket->pipe_stage != rig->plan->pipe_stage)
+        return;
     zc_lane_copy_in(&rig->lanes[ZC_LANE_UPDATE], own_slice(rig, tensor, part, values));
     if (shard.replicated && everywhere)
         spread_slices(rig, tensor,
                       zc_element(zc_rig_whole(rig, bucket, shard), shard.dtype, rig->plan->places[tensor].at),
-                      shard.dtype);
+                      shard.dtype, false);
 }

@@ -13,6 +13,9 @@ typedef struct zc_rig {
     zc_device *device, *cpu; /* the same, on a CPU rank */
     zc_stream *stream;
     zc_comm *comm;
+    int replica;       /* this rank's place among those of its pipeline stage, and so its shard */
+    zc_ranks replicas; /* {0} without a pipeline */
+    bool follows_list; /* so do all replicas, and their collectives need no vote */
     zc_fault *fault;
     void *arenas[ZC_ARENA_COUNT];
     zc_volume volumes[ZC_ARENA_COUNT]; /* of the arenas on disk */
@@ -71,9 +74,24 @@ void zc_rig_read(zc_rig *rig, int tensor, zc_part part, float *values);
 /* With `everywhere`, it also changes the other ranks' copies of this shard. */
 void zc_rig_write(zc_rig *rig, int tensor, zc_part part, const float *values, bool everywhere);
 
+/* Among the replicas of this stage. */
 static inline void zc_rig_run(const zc_rig *rig, zc_collective collective) {
     collective.scratch = rig->arenas[ZC_ARENA_EXCHANGE];
+    collective.group = rig->replicas;
     rig->comm->run(rig->comm, rig->stream, &collective);
+}
+
+static inline void zc_rig_run_everywhere(const zc_rig *rig, zc_collective collective) {
+    rig->comm->run(rig->comm, rig->stream, &collective);
+}
+
+/* The rank that has this one's shards on another stage. */
+static inline int zc_rig_twin(const zc_rig *rig, int pipe_stage) {
+    return pipe_stage * rig->plan->ranks + rig->replica;
+}
+
+static inline uint64_t zc_rig_signature(const zc_rig *rig) {
+    return rig->follows_list ? ZC_AGREED : 0;
 }
 
 /* Send it when the stream has passed, so that the host's stream can wait for it instead of the host. */
@@ -81,10 +99,9 @@ static inline zc_mark zc_rig_mark(const zc_rig *rig) {
     return rig->device->mark(rig->stream);
 }
 
-static inline void zc_rig_all_reduce(const zc_rig *rig, void *data, size_t count, zc_dtype dtype, zc_reduce_op op) {
-    zc_rig_run(rig,
-               (zc_collective){
-                   .kind = ZC_ALL_REDUCE, .send = data, .receive = data, .count = count, .dtype = dtype, .op = op});
+static inline zc_collective zc_all_reduce_of(void *data, size_t count, zc_dtype dtype, zc_reduce_op op) {
+    return (zc_collective){
+        .kind = ZC_ALL_REDUCE, .send = data, .receive = data, .count = count, .dtype = dtype, .op = op};
 }
 
 static inline const zc_bucket *zc_rig_bucket_of(const zc_rig *rig, int tensor) {
@@ -95,3 +112,12 @@ zc_status zc_param_owner_new(zc_rig *rig, zc_actor **actor);
 zc_status zc_grad_bucketer_new(zc_rig *rig, zc_actor **actor);
 zc_status zc_optimizer_new(zc_rig *rig, zc_actor **actor);
 zc_status zc_swapper_new(zc_rig *rig, zc_actor **actor);
+
+/* Activations that travel together. The host lends it to the pipeline-stage, from TRANSFER until TRANSFERRED. */
+typedef struct zc_bundle {
+    zc_activation items[ZC_MAX_ACTIVATIONS];
+    int count, peer;
+    bool is_send;
+} zc_bundle;
+
+zc_status zc_pipeline_stage_new(zc_rig *rig, zc_actor **actor);

@@ -78,6 +78,8 @@ static void follow_host(const sequencer *self, zc_mark mark) {
 }
 
 static void run_errand(const sequencer *self, const zc_errand *errand) {
+    if (errand->new_group)
+        self->comm->form_group(self->comm, self->stream, *errand->new_group);
     if (errand->collective)
         self->comm->run(self->comm, self->stream, errand->collective);
     if (errand->reservation)
@@ -120,7 +122,8 @@ static void tell_peer(const sequencer *self) {
 
 static void advance(sequencer *self) {
     while (self->first && !zc_fault_raised(self->fault)) {
-        if (task_of(&self->first->ballot) <= ZC_TASK_LOCAL) {
+        zc_task task = task_of(&self->first->ballot);
+        if (task <= ZC_TASK_LOCAL || (task < ZC_TASK_STEP && self->first->ballot.words[SIGNATURE] == ZC_AGREED)) {
             give_turn(self, &self->first->ballot, true);
             continue;
         }

@@ -79,7 +79,7 @@ static zc_status time_trainer(zc_world *world, const zc_shape *shape) {
     bool failed = zc_model_new(&model) || zc_shape_declare(shape, model) ||
                   zc_model_set_initializer(model, zc_shape_initialize, &start) || zc_config_load("bf16", &config) ||
                   zc_shape_suggest(shape, 0, config) || zc_engine_new(world, config, model, &engine) ||
-                  zc_gpt2_new(shape, world, engine, &gpt2) || time_steps(gpt2, shape, &seconds);
+                  zc_gpt2_new(shape, ZC_WHOLE, world, engine, &gpt2) || time_steps(gpt2, shape, &seconds);
     if (gpt2)
         gpt2->destroy(gpt2);
     zc_config_destroy(&config);

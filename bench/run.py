@@ -9,6 +9,7 @@ from collections.abc import Callable
 from importlib.metadata import version
 
 import disk
+import pipelines
 from measure import CPU, HAS_BF16, ROOT, alternate, in_pytorch, ours, peak_mib, verdict
 
 # How many times as fast as DDP, in bf16 and in fp32.
@@ -90,6 +91,9 @@ PARTS: dict[str, Callable[[argparse.Namespace], list[str]]] = {
     "swapper": disk.swapper,
     "offload": disk.offload,
     "checkpoint": disk.checkpoint,
+    "idle": pipelines.idle,
+    "pipeline": pipelines.speed,
+    "pipeline-memory": pipelines.memory,
 }
 
 

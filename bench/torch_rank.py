@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 import torch.distributed as distributed
+import torch_pipelines
 from gpt2 import SHAPES, Gpt2
 from torch import Tensor, nn
 
@@ -116,6 +117,7 @@ def like_deepspeed(model: Gpt2, flags: argparse.Namespace) -> Step:
 
 
 ENGINES = {"alone": alone, "ddp": ddp, "fsdp2": fsdp2, "deepspeed": like_deepspeed, "zerocast": like_deepspeed}
+ENGINES |= {"zerocast-pipeline": torch_pipelines.in_zerocast, "torch-pipeline": torch_pipelines.in_torch}
 
 
 def time_a_save(folder: Path) -> float:
@@ -139,6 +141,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, required=True)
     parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--stage", type=int, default=0)
+    parser.add_argument("--schedule", help="of a pipeline")
     parser.add_argument("--no-shortcuts", action="store_true")
     parser.add_argument("--nvme", help="a folder for the optimizer")
     parser.add_argument("--save", type=Path, help="time a save to this folder after each step, instead of the step")
@@ -150,7 +153,7 @@ def main() -> None:
     torch.manual_seed(0)
     step = ENGINES[flags.engine](Gpt2(shape), flags)
     windows = torch.tensor(list(flags.data.read_bytes())).unfold(0, shape.sequence + 1, 1)
-    torch.manual_seed(1 + rank)
+    torch.manual_seed(1 if flags.schedule else 1 + rank)
     events = []
     for number in range(1, flags.steps + 1):
         start = time.perf_counter()

@@ -1,7 +1,8 @@
 /* What the commands share: flags, configs and exit statuses. */
 #pragma once
 
-#include "base/status.h"
+#include "conf/settings.h"
+#include "trainer/layers.h"
 
 enum { ZC_EXIT_FAILED = 1, ZC_EXIT_BAD_INPUT = 2, ZC_MAX_SETS = 256, ZC_DEFAULT_STEPS = 200 };
 
@@ -35,6 +36,8 @@ static inline int zc_flags_exit_status(int parsed) {
 }
 
 zc_status zc_config_from_flags(const zc_config_flags *flags, zc_config **config);
+/* How the trainer runs these settings. */
+zc_layering zc_layering_for(const zc_settings *settings);
 /* Prints zc_last_error(). */
 int zc_exit_for_bad_input(void);
 

@@ -84,6 +84,16 @@ zc_status zc_config_from_flags(const zc_config_flags *flags, zc_config **config)
     return ZC_OK;
 }
 
+zc_layering zc_layering_for(const zc_settings *settings) {
+    bool has_stages = settings->pipe_stages > 1,
+         recomputes = settings->recompute.rule || settings->recompute.run_length;
+    return (zc_layering){has_stages && settings->pipeline.schedule == ZC_ZERO_BUBBLE ? ZC_SPLIT
+                         : has_stages || recomputes                                  ? ZC_LAYERED
+                                                                                     : ZC_WHOLE,
+                         settings->dtype, (size_t)settings->micro_batch,
+                         .is_timed = has_stages && strcasecmp(settings->pipeline.partition, "time") == 0};
+}
+
 int zc_exit_for_bad_input(void) {
     zc_log_lines("", zc_last_error());
     return ZC_EXIT_BAD_INPUT;

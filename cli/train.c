@@ -51,6 +51,7 @@ static zc_status check_config(request *r) {
         status =
             ZC_FAIL(ZC_ERR_INPUT, "train steps after each micro-batch, so managed_gradient_accumulation must be true");
     r->overwrites = resolved->settings.checkpoint.overwrites;
+    r->training.layering = zc_layering_for(&resolved->settings);
     zc_resolved_destroy(&resolved);
     return status;
 }

@@ -7,8 +7,6 @@
 
 #include "conf/draft.h"
 
-enum { LONGEST_TEXT = 1024 };
-
 typedef struct word {
     char text[64];
 } word;
@@ -83,7 +81,7 @@ static bool to_numbers(const zc_key *key, const zc_value *value, zc_list *list) 
 
 static bool is_sound_text(const char *text) {
     size_t left = text ? strlen(text) : SIZE_MAX;
-    for (size_t length; left && left <= LONGEST_TEXT && (length = zc_utf8_length(text, left)); left -= length)
+    for (size_t length; left && left <= ZC_MAX_TEXT && (length = zc_utf8_length(text, left)); left -= length)
         text += length;
     return left == 0;
 }

@@ -144,7 +144,7 @@ static void translate_recomputation(zc_resolved *draft) {
     switch_on(draft, "zerocast.recompute.strategy", strategy, zc_draft_number(draft, strategy));
     carry(draft, "zerocast.recompute.ratio", "activation_checkpointing.checkpoint_ratio");
     carry(draft, "zerocast.recompute.every_n_layers", "activation_checkpointing.checkpoint_every_n_layers");
-    carry(draft, "zerocast.recompute.offload", "activation_checkpointing.offload_to_cpu");
+    switch_on(draft, "zerocast.recompute.offload", "activation_checkpointing.offload_to_cpu", 1);
 }
 
 static void translate_pipeline(zc_resolved *draft) {
@@ -196,6 +196,7 @@ static void translate_old_deepspeed(zc_resolved *draft) {
     switch_on(draft, ZERO "offload_optimizer.device", ZERO "cpu_offload", ZC_TIER_HOST);
     switch_on(draft, ZERO "offload_param.device", ZERO "cpu_offload_param", ZC_TIER_HOST);
     carry(draft, ZERO "allgather_bucket_size", "allgather_size");
+    switch_on(draft, "zerocast.recompute.offload", "activation_checkpointing.cpu_checkpointing", 1);
 }
 
 void zc_draft_translate(zc_resolved *draft) {

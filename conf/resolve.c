@@ -1,5 +1,6 @@
 /* Runs the steps of resolving, and says what came of them. */
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -24,6 +25,8 @@ static void store(const zc_key *key, const zc_entry *entry, zc_settings *setting
         *(double *)field = entry->number;
     else if (key->type == ZC_KEY_NUMBERS)
         *(zc_list *)field = entry->list;
+    else if (key->type == ZC_KEY_TEXT)
+        snprintf(field, ZC_MAX_TEXT + 1, "%s", entry->text);
     else if (key->type == ZC_KEY_FOLDERS)
         store_folders(entry->folders, field);
     else

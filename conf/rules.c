@@ -1,6 +1,7 @@
 /* Defaults that depend on other keys, "auto", and the checks that span several keys. */
 #include <math.h>
 #include <string.h>
+#include <strings.h>
 
 #include "base/dtype.h"
 #include "conf/draft.h"
@@ -132,14 +133,43 @@ static void settle_offload(zc_resolved *draft, const char *device, const char *f
         zc_draft_error(draft, zc_draft_entry(draft, device), "%s is nvme, so %s must name a folder", device, folder);
 }
 
+static void check_partition(zc_resolved *draft) {
+    static const zc_key methods = {.words = "best|uniform|parameters|time|manual"};
+    const zc_entry *partition = zc_draft_entry(draft, "pipeline.partition"),
+                   *balance = zc_draft_entry(draft, "pipeline.balance");
+    double stages = zc_draft_number(draft, "pipeline.stages");
+    bool interleaves = stages > 1 && zc_draft_number(draft, "pipeline.schedule") == ZC_INTERLEAVED;
+    double parts = stages * (interleaves ? zc_draft_number(draft, "pipeline.chunks") : 1);
+    bool manual =
+        strcasecmp(partition->text, "manual") == 0 || (balance->list.count && strcasecmp(partition->text, "best") == 0);
+    if (zc_key_choice(&methods, partition->text) < 0 && strncasecmp(partition->text, "type:", strlen("type:")) != 0)
+        zc_draft_error(
+            draft, partition,
+            "pipeline.partition is \"%.80s\"; it must be best, uniform, parameters, time, manual or type:REGEX",
+            partition->text);
+    else if (manual && balance->list.count != parts)
+        zc_draft_error(draft, balance->list.count ? balance : partition,
+                       "a Manual partition needs a list `balance` with the layers of each of %.0f %s", parts,
+                       interleaves ? "chunks" : "stages");
+    else if (!manual && balance->list.count)
+        zc_draft_warn(draft, balance, "pipeline.balance is ignored, because pipeline.partition is %.80s",
+                      partition->text);
+    if (!interleaves && zc_resolved_changes(draft, zc_key_find("pipeline.chunks")))
+        zc_draft_warn(draft, zc_draft_entry(draft, "pipeline.chunks"),
+                      "pipeline.chunks is ignored without stages that are interleaved");
+}
+
+static void settle_recomputation(zc_resolved *draft) {
+    const char *strategy = "zerocast.recompute.strategy";
+    if (zc_draft_entry(draft, "zerocast.recompute.layers")->list.count)
+        zc_draft_solve(draft, strategy, ZC_RECOMPUTE_SELECTIVE, "it has a list of layers");
+    else if (draft->dialect == ZC_DEEPSPEED && (is_on(draft, "zerocast.recompute.every_n_layers") ||
+                                                zc_resolved_changes(draft, zc_key_find("zerocast.recompute.ratio"))))
+        zc_draft_solve(draft, strategy, ZC_RECOMPUTE_UNIFORM, "it has a share or a spacing");
+}
+
 static int64_t count_replicas(zc_resolved *draft) {
     const zc_entry *stages = zc_draft_entry(draft, "pipeline.stages");
-    const zc_entry *partition = zc_draft_entry(draft, "pipeline.partition");
-    if (strcmp(partition->text, "manual") == 0 &&
-        zc_draft_entry(draft, "pipeline.balance")->list.count != stages->number)
-        zc_draft_error(draft, partition,
-                       "a Manual partition needs a list `balance` with the layers of each of %.0f stages",
-                       stages->number);
     if (fmod(draft->job.ranks, stages->number) == 0)
         return draft->job.ranks / (int64_t)stages->number;
     zc_draft_error(draft, stages, "pipeline.stages is %.0f; it must divide the %d ranks", stages->number,
@@ -150,7 +180,8 @@ static int64_t count_replicas(zc_resolved *draft) {
 static void check_reproducible(zc_resolved *draft) {
     static const char *const lossy[] = {
         "data_types.grad_accum_dtype",   ZERO "zero_quantized_weights", ZERO "zero_quantized_nontrainable_weights",
-        ZERO "zero_quantized_gradients", "zerocast.compress_gradients", "gradient_allreduce_op"};
+        ZERO "zero_quantized_gradients", "zerocast.compress_gradients", "gradient_allreduce_op",
+        "zerocast.hold_gradients"};
     for (size_t i = 0; is_on(draft, "zerocast.reproducible") && i < ZC_COUNT_OF(lossy); i++)
         if (is_on(draft, lossy[i]))
             zc_draft_error(draft, zc_draft_entry(draft, lossy[i]),
@@ -168,6 +199,8 @@ void zc_draft_apply_rules(zc_resolved *draft) {
     zc_draft_solve(draft, ZERO "overlap_comm", zc_draft_number(draft, ZERO "stage") == 3, "by the stage");
     settle_offload(draft, ZERO "offload_optimizer.device", ZERO "offload_optimizer.nvme_path", 1);
     settle_offload(draft, ZERO "offload_param.device", ZERO "offload_param.nvme_path", 3);
+    check_partition(draft);
+    settle_recomputation(draft);
     int64_t replicas = count_replicas(draft);
     fit_group(draft, ZERO "zero_hpz_partition_size", replicas);
     fit_group(draft, ZERO "mics_shard_size", replicas);

@@ -104,6 +104,32 @@ typedef struct zc_io_settings {
     bool single_submit, overlaps;
 } zc_io_settings;
 
+enum { ZC_MAX_TEXT = 1024 };
+
+typedef enum zc_pipe_schedule { ZC_GPIPE, ZC_ONE_F_ONE_B, ZC_INTERLEAVED, ZC_ZERO_BUBBLE } zc_pipe_schedule;
+
+typedef struct zc_pipeline_settings {
+    zc_pipe_schedule schedule;
+    int64_t chunks;
+    char partition[ZC_MAX_TEXT + 1];
+    zc_list balance;
+} zc_pipeline_settings;
+
+typedef enum zc_recompute_rule {
+    ZC_RECOMPUTE_NONE,
+    ZC_RECOMPUTE_UNIFORM,
+    ZC_RECOMPUTE_SELECTIVE,
+    ZC_RECOMPUTE_ADAPTIVE
+} zc_recompute_rule;
+
+typedef struct zc_recompute_settings {
+    zc_recompute_rule rule;
+    double ratio;
+    int64_t every, run_length;
+    zc_list layers;
+    bool offloads;
+} zc_recompute_settings;
+
 typedef enum zc_tag_rule { ZC_TAGS_IGNORE, ZC_TAGS_WARN, ZC_TAGS_FAIL } zc_tag_rule;
 
 typedef struct zc_checkpoint_settings {
@@ -141,6 +167,9 @@ typedef struct zc_settings {
     zc_io_settings io;
     zc_checkpoint_settings checkpoint;
     int64_t pipe_stages;
+    zc_pipeline_settings pipeline;
+    zc_recompute_settings recompute;
+    bool holds_gradients;
 
     bool reproducible, shortcuts;
     int64_t bucket_buffers, memory_limit;

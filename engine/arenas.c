@@ -6,13 +6,14 @@
 #include "plan/memory.h"
 
 static uint64_t bytes_of(const zc_plan *plan) {
-    return zc_plan_footprint(plan).by_tier[ZC_TIER_DEVICE];
+    return zc_plan_footprint(plan).by_tier[ZC_TIER_DEVICE] + plan->activations;
 }
 
 /* Ends the last error with the lowest stage that would fit in `room`. */
 static zc_status advise(const zc_engine *engine, zc_site site, uint64_t room) {
     zc_settings settings = engine->settings;
     zc_plan *plan;
+    site.rank = -1;
     while (++settings.zero_stage <= 3 && zc_plan_new(&settings, engine->model, site, &plan) == ZC_OK) {
         uint64_t need = bytes_of(plan);
         zc_plan_destroy(&plan);
@@ -45,17 +46,23 @@ zc_status zc_arenas_check_fit(const zc_engine *engine, zc_site site, uint64_t ho
     else
         zc_set_error("at stage %d the %d ranks of this node need %s of memory, but it has %s available", stage,
                      (int)sharers, zc_bytes_label(need * sharers).text, zc_bytes_label(available).text);
+    if (engine->plan->activations)
+        zc_set_error("%s; of that, the schedule keeps %s of activations on pipeline stage %d, which zerocast.recompute "
+                     "can lower",
+                     zc_last_error(), zc_bytes_label(engine->plan->activations).text, engine->plan->pipe_stage);
     return advise(engine, site, room);
 }
 
 static zc_status reserve_shared(zc_engine *engine, const zc_arena *arena, void **memory) {
-    zc_reservation reservation = {.bytes = arena->bytes, .common = arena->sharing == ZC_COMMON};
-    ZC_TRY(zc_meet(engine->world, ZC_TASK_NEW_ENGINE, arena->bytes, (zc_errand){.reservation = &reservation}));
+    zc_reservation reservation = {.bytes = arena->bytes,
+                                  .sharers = arena->sharing == ZC_COMMON ? engine->plan->ranks : 1};
+    ZC_TRY(zc_meet(engine->world, ZC_TASK_NEW_ENGINE, 0, (zc_errand){.reservation = &reservation}));
     *memory = reservation.memory;
     if (reservation.error)
-        return ZC_FAIL(ZC_ERR_MEMORY, "rank %d cannot have %s of shared memory: %s", reservation.failed_rank,
-                       zc_bytes_label(arena->bytes * (reservation.common ? 1 : (size_t)engine->plan->ranks)).text,
-                       strerror(reservation.error));
+        return ZC_FAIL(
+            ZC_ERR_MEMORY, "rank %d cannot have %s of shared memory: %s", reservation.failed_rank,
+            zc_bytes_label(arena->bytes * (size_t)(engine->world->place.world_size / reservation.sharers)).text,
+            strerror(reservation.error));
     return ZC_OK;
 }
 
@@ -89,7 +96,7 @@ zc_status zc_arenas_reserve(zc_engine *engine) {
     const zc_arena *arenas = engine->plan->arenas;
     bool swaps = false;
     for (zc_arena_id i = 0; i < ZC_ARENA_COUNT; i++)
-        if (arenas[i].bytes && arenas[i].sharing != ZC_PRIVATE)
+        if (arenas[i].sharing != ZC_PRIVATE)
             ZC_TRY(reserve_shared(engine, &arenas[i], &engine->rig.arenas[i]));
     for (zc_arena_id i = 0; i < ZC_ARENA_COUNT; i++) {
         if (arenas[i].bytes && arenas[i].sharing == ZC_PRIVATE)

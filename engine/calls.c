@@ -54,6 +54,10 @@ bool zc_read_replies(zc_world *world) {
             zc_engine_take_shortage(world->engines[reply.arg[0]], (int)reply.arg[1]);
         else if (reply.type == ZC_MSG_SAVED)
             zc_engine_take_outcome(world->engines[reply.arg[0]]);
+        else if (reply.type == ZC_MSG_ANNOUNCED)
+            zc_engine_take_shapes(world->engines[reply.arg[0]], &reply);
+        else if (reply.type == ZC_MSG_TRANSFERRED)
+            zc_engine_take_transfer(world->engines[reply.arg[0]], zc_arg_pointer(reply.arg[1]), reply.arg[2]);
         else if (reply.type == ZC_MSG_DONE)
             take_done(world, reply.arg[0]);
         world->waited = 0;
@@ -96,7 +100,12 @@ zc_status zc_tell(zc_world *world, const zc_message *message) {
     return ZC_OK;
 }
 
+zc_status zc_check_outside_pass(const zc_world *world) {
+    return world->is_in_pass ? ZC_FAIL(ZC_ERR_USAGE, "%s cannot be called within a layer's pass", world->call) : ZC_OK;
+}
+
 zc_status zc_ask(zc_world *world, const zc_message *message) {
+    ZC_TRY(zc_check_outside_pass(world));
     ZC_TRY(zc_fault_check(&world->fault));
     world->done = false;
     ZC_TRY(zc_tell(world, message));

@@ -21,6 +21,8 @@ static zc_status resolve_config(zc_engine *engine, const zc_config *config) {
     zc_resolved_append_json(resolved, 0, &engine->config);
     if (engine->world->place.rank == 0)
         zc_resolved_log(resolved);
+    if (engine->world->place.rank == 0 && model->layered && engine->settings.unit_rule != ZC_UNITS_HOST)
+        zc_log("note: zerocast.unit_policy is without effect here: the engine gathers a layer at a time");
     if (engine->world->place.rank == 0 && engine->world->device == engine->world->cpu &&
         (engine->settings.offload_optimizer.tier == ZC_TIER_HOST ||
          engine->settings.offload_param.tier == ZC_TIER_HOST))
@@ -55,6 +57,30 @@ static zc_status make_ledger(zc_engine *engine) {
     return ZC_OK;
 }
 
+static zc_status list_replicas(zc_engine *engine) {
+    int count = engine->plan->ranks;
+    if (engine->plan->pipeline.stages == 1)
+        return ZC_OK;
+    engine->replicas = calloc((size_t)count, sizeof *engine->replicas);
+    if (!engine->replicas)
+        return ZC_NO_MEMORY();
+    for (int i = 0; i < count; i++)
+        engine->replicas[i] = engine->plan->pipe_stage * count + i;
+    engine->rig.replicas = (zc_ranks){engine->replicas, count};
+    return ZC_OK;
+}
+
+/* A world has fewer divisors than there are places to note them in. */
+static zc_status form_groups(const zc_engine *engine) {
+    uint64_t stages = (uint64_t)engine->plan->pipeline.stages, *formed = engine->world->formed_pipelines;
+    while (*formed && *formed != stages)
+        formed++;
+    if (*formed || engine->rig.replicas.count <= 1)
+        return ZC_OK;
+    *formed = stages;
+    return zc_meet(engine->world, ZC_TASK_NEW_ENGINE, stages, (zc_errand){.new_group = &engine->rig.replicas});
+}
+
 /* All that a rank can do alone. */
 static zc_status prepare(zc_engine *engine, const zc_config *config, const zc_model *model, zc_site site,
                          uint64_t host_room) {
@@ -73,12 +99,15 @@ static zc_status prepare(zc_engine *engine, const zc_config *config, const zc_mo
                            .cpu = world->cpu,
                            .stream = world->stream,
                            .comm = world->comm,
+                           .replica = world->comm->rank % engine->plan->ranks,
                            .fault = &world->fault};
     zc_text_printf(&engine->backend, "%s/%s", world->device->name, world->comm->name);
     ZC_TRY(zc_arenas_check_fit(engine, site, host_room));
     ZC_TRY(make_ledger(engine));
     ZC_TRY(zc_holds_new(engine));
     ZC_TRY(zc_intake_new(engine));
+    ZC_TRY(list_replicas(engine));
+    ZC_TRY(zc_pipeline_stage_new(&engine->rig, &engine->actors[ZC_PIPELINE_STAGE]));
     ZC_TRY(zc_swapper_new(&engine->rig, &engine->actors[ZC_SWAPPER]));
     ZC_TRY(zc_param_owner_new(&engine->rig, &engine->actors[ZC_PARAM_OWNER]));
     ZC_TRY(zc_grad_bucketer_new(&engine->rig, &engine->actors[ZC_GRAD_BUCKETER]));
@@ -102,13 +131,14 @@ static void adopt_timeouts(zc_world *world, const zc_settings *settings) {
 
 static zc_status build(zc_engine *engine, const zc_config *config, const zc_model *model) {
     zc_world *world = engine->world;
-    zc_site site = {world->comm->size, world->comm->one_memory, world->device != world->cpu};
+    zc_site site = {world->comm->size, world->comm->rank, world->comm->one_memory, world->device != world->cpu};
     uint64_t host_room = 0;
     ZC_TRY(zc_agree_on_room(world, world->device, &site.room));
     if (site.on_gpu)
         ZC_TRY(zc_agree_on_room(world, world->cpu, &host_room));
     ZC_TRY(zc_agree_on_status(world, prepare(engine, config, model, site, host_room)));
     ZC_TRY(zc_agree_on_plan(engine));
+    ZC_TRY(form_groups(engine));
     ZC_TRY(zc_agree_on_status(world, zc_arenas_reserve(engine)));
 
     world->engines[engine->rig.engine] = engine;
@@ -141,6 +171,7 @@ zc_status zc_engine_end(zc_engine *engine) {
         if (engine->actors[role])
             engine->actors[role]->destroy(engine->actors[role]);
     zc_mover_destroy(engine->rig.mover);
+    zc_runner_free(engine);
     zc_saving_free(engine);
     zc_loading_free(engine);
     engine->parked = 0;
@@ -149,6 +180,7 @@ zc_status zc_engine_end(zc_engine *engine) {
     zc_holds_free(engine);
     zc_arenas_release(engine);
     zc_stream_drain(world->stream);
+    free(engine->replicas);
     free(engine->ledger.order);
     free(engine->ledger.groups);
     free(engine->ledger.tensor_updates);
@@ -186,6 +218,8 @@ zc_status zc_engine_destroy(zc_engine **handle) {
     if (!*handle)
         return ZC_OK;
     zc_world *world = (*handle)->world;
+    if (world->is_in_pass)
+        return ZC_FAIL(ZC_ERR_USAGE, "an engine cannot be destroyed within a layer's pass");
     ZC_TRY(zc_call_claim(world, __func__));
     zc_status status = zc_engine_end(*handle);
     *handle = NULL;
@@ -215,7 +249,11 @@ zc_status zc_engine_describe(const zc_engine *engine, zc_engine_info *info) {
                            .steps = engine->ledger.report.steps,
                            .skipped_steps = engine->ledger.report.skipped_steps,
                            .samples = engine->samples,
-                           .saves = engine->saving.durable};
+                           .saves = engine->saving.durable,
+                           .pipe_stages = engine->plan->pipeline.stages,
+                           .pipe_stage = engine->plan->pipe_stage,
+                           .replicas = engine->plan->ranks,
+                           .replica = engine->rig.replica};
     return zc_struct_write(info, &ours, sizeof ours, "zc_engine_info");
 }
 
@@ -229,7 +267,8 @@ zc_status zc_engine_memory(const zc_engine *engine, zc_memory *memory) {
                       .buffers = footprint.by_kind[ZC_KIND_BUFFERS],
                       .saved = footprint.saved,
                       .on_host = footprint.by_tier[ZC_TIER_HOST],
-                      .on_disk = footprint.by_tier[ZC_TIER_DISK]};
+                      .on_disk = footprint.by_tier[ZC_TIER_DISK],
+                      .activations = zc_runner_bytes(engine)};
     zc_parking_count(engine, &ours);
     return zc_struct_write(memory, &ours, sizeof ours, "zc_memory");
 }

@@ -10,6 +10,7 @@
 typedef struct zc_holds zc_holds;
 typedef struct zc_intake zc_intake;
 typedef struct zc_loaded zc_loaded;
+typedef struct zc_runner zc_runner;
 
 typedef struct zc_saving {
     uint64_t run; /* 0 until the first save or load */
@@ -32,6 +33,9 @@ struct zc_engine {
     zc_ledger ledger;
     zc_holds *holds;
     zc_intake *intake;
+    zc_runner *runner;
+    bool follows_list;
+    int *replicas; /* the ranks of this pipeline stage */
     zc_saving saving;
     zc_loaded *loaded;
     uint64_t samples;
@@ -53,6 +57,7 @@ static inline bool zc_engine_window_ends(const zc_engine *engine) {
 }
 
 zc_status zc_engine_check_tensor(const zc_engine *engine, int tensor);
+zc_status zc_engine_check_unit(const zc_engine *engine, int unit);
 zc_status zc_engine_check_trains(const zc_engine *engine);
 
 /* agreement.c. Collective: one rank's failure becomes an error on all, and leaves the world usable. */
@@ -96,6 +101,12 @@ const char *zc_optimizer_family(const zc_engine *engine);
 
 /* step.c */
 zc_status zc_drop_gradients(zc_engine *engine);
+zc_status zc_end_micro_batch(zc_engine *engine, zc_step_report *report);
+
+/* layers/ */
+zc_status zc_runner_check_unit(const zc_engine *engine, int unit, bool for_gradient);
+uint64_t zc_runner_bytes(const zc_engine *engine);
+void zc_runner_free(zc_engine *engine);
 
 /* parking.c: state that the host has offloaded for a while. */
 zc_status zc_parking_check_present(const zc_engine *engine, unsigned kinds);
@@ -107,6 +118,8 @@ void zc_parking_count(const zc_engine *engine, zc_memory *memory);
 /* holds.c: the units that the host has acquired. */
 zc_status zc_holds_new(zc_engine *engine);
 void zc_holds_free(zc_engine *engine);
+zc_status zc_holds_acquire(zc_engine *engine, int unit);
+zc_status zc_holds_release(zc_engine *engine, int unit);
 /* Fails if the host still holds a unit. */
 zc_status zc_holds_settle(zc_engine *engine);
 
@@ -115,6 +128,8 @@ zc_status zc_intake_new(zc_engine *engine);
 void zc_intake_free(zc_engine *engine);
 /* Sends off every bucket that has a gradient. Fails if a gradient is open. */
 zc_status zc_intake_flush(zc_engine *engine);
+/* In a list: sends off what is left of a layer's buckets, also those that have no gradient. */
+zc_status zc_intake_send_unit(zc_engine *engine, int unit);
 /* Around the end of a window: rank 0 offers the order that it saw, and all ranks take it. */
 void zc_intake_offer_order(const zc_engine *engine);
 void zc_intake_adopt_order(zc_engine *engine);

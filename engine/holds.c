@@ -65,7 +65,7 @@ zc_status zc_holds_settle(zc_engine *engine) {
     return end_lingering(engine);
 }
 
-static zc_status check_unit(const zc_engine *engine, int unit) {
+zc_status zc_engine_check_unit(const zc_engine *engine, int unit) {
     if (unit < 0 || unit >= engine->model->unit_count)
         return ZC_FAIL(ZC_ERR_INPUT, "there is no unit %d; the model has %d", unit, engine->model->unit_count);
     return ZC_OK;
@@ -106,8 +106,9 @@ static zc_status fetch(zc_engine *engine, int unit) {
     return ZC_OK;
 }
 
-static zc_status acquire(zc_engine *engine, int host_unit) {
-    ZC_TRY(check_unit(engine, host_unit));
+zc_status zc_holds_acquire(zc_engine *engine, int host_unit) {
+    ZC_TRY(zc_engine_check_unit(engine, host_unit));
+    ZC_TRY(zc_runner_check_unit(engine, host_unit, false));
     ZC_TRY(zc_parking_check_present(engine, ZC_MODEL_WEIGHTS));
     zc_holds *holds = engine->holds;
     int unit = engine->plan->unit_of[host_unit];
@@ -119,10 +120,12 @@ static zc_status acquire(zc_engine *engine, int host_unit) {
     return ZC_OK;
 }
 
-static zc_status release(zc_engine *engine, int host_unit) {
-    ZC_TRY(check_unit(engine, host_unit));
+zc_status zc_holds_release(zc_engine *engine, int host_unit) {
+    ZC_TRY(zc_engine_check_unit(engine, host_unit));
+    ZC_TRY(zc_runner_check_unit(engine, host_unit, false));
     zc_holds *holds = engine->holds;
-    if (!holds->counts[host_unit])
+    /* Within a pass, one hold is the engine's own. */
+    if (holds->counts[host_unit] <= engine->world->is_in_pass * engine->follows_list)
         return ZC_FAIL(ZC_ERR_USAGE, "zc_release: unit %s is not acquired", engine->model->unit_names[host_unit]);
     int unit = engine->plan->unit_of[host_unit];
     zc_mark_host(engine->world);
@@ -139,12 +142,12 @@ static zc_status release(zc_engine *engine, int host_unit) {
 
 zc_status zc_acquire(zc_engine *engine, int unit, void *stream) {
     ZC_NEED(engine);
-    ZC_RETURN_STREAM_CALL(engine->world, stream, acquire(engine, unit));
+    ZC_RETURN_STREAM_CALL(engine->world, stream, zc_holds_acquire(engine, unit));
 }
 
 zc_status zc_release(zc_engine *engine, int unit, void *stream) {
     ZC_NEED(engine);
-    ZC_RETURN_STREAM_CALL(engine->world, stream, release(engine, unit));
+    ZC_RETURN_STREAM_CALL(engine->world, stream, zc_holds_release(engine, unit));
 }
 
 zc_status zc_weights(zc_engine *engine, int tensor, const void **weights) {

@@ -135,15 +135,16 @@ static zc_status check_gradient(const zc_engine *engine, int tensor) {
     ZC_TRY(zc_parking_check_present(engine, ZC_GRADIENTS | ZC_GRADIENT_BUFFERS));
     const zc_tensor_spec *spec = &engine->model->tensors[tensor].spec;
     const tensor_intake *state = &engine->intake->tensors[tensor];
+    ZC_TRY(zc_runner_check_unit(engine, spec->unit, true));
     if (spec->frozen)
         return ZC_FAIL(ZC_ERR_USAGE, "%s is frozen, and takes no gradient", spec->name);
     if (state->open)
         return ZC_FAIL(ZC_ERR_USAGE, "the gradient of %s is already open; commit it first", spec->name);
-    if (engine->settings.reproducible && state->pass == engine->intake->pass)
+    if ((engine->settings.reproducible || engine->follows_list) && state->pass == engine->intake->pass)
         return ZC_FAIL(ZC_ERR_USAGE,
-                       "%s has two gradients in one micro-batch, which zerocast.reproducible cannot order; "
+                       "%s has two gradients in one micro-batch, which %s cannot order; "
                        "add them up, or declare the second use with zc_model_tie",
-                       spec->name);
+                       spec->name, engine->follows_list ? "a list of passes" : "zerocast.reproducible");
     return ZC_OK;
 }
 
@@ -193,7 +194,7 @@ static zc_status commit_gradient(zc_engine *engine, int tensor) {
     intake->tensors[tensor].open = false;
     intake->buckets[index].open--;
     intake->open--;
-    if (--intake->buckets[index].missing)
+    if (--intake->buckets[index].missing || engine->follows_list)
         return ZC_OK;
     note_completion(intake, index);
     return engine->settings.reproducible ? send_in_order(engine, false) : send_bucket(engine, index);
@@ -211,12 +212,33 @@ static zc_status put_gradient(zc_engine *engine, int tensor, const void *grad, z
     return commit_gradient(engine, tensor);
 }
 
-zc_status zc_intake_flush(zc_engine *engine) {
-    zc_intake *intake = engine->intake;
-    for (int tensor = 0; intake->open; tensor++)
-        if (intake->tensors[tensor].open)
+static zc_status check_none_open(const zc_engine *engine) {
+    for (int tensor = 0; engine->intake->open; tensor++)
+        if (engine->intake->tensors[tensor].open)
             return ZC_FAIL(ZC_ERR_USAGE, "%s: the gradient of %s is still open; commit it first", engine->world->call,
                            engine->model->tensors[tensor].spec.name);
+    return ZC_OK;
+}
+
+zc_status zc_intake_send_unit(zc_engine *engine, int unit) {
+    zc_intake *intake = engine->intake;
+    const zc_unit *layout = &engine->plan->units[unit];
+    ZC_TRY(check_none_open(engine));
+    for (int index = layout->first_bucket + layout->bucket_count - 1; index >= layout->first_bucket; index--) {
+        if (!engine->plan->buckets[index].trainable)
+            continue;
+        if (intake->buckets[index].buffer == NONE)
+            ZC_TRY(zc_buffers_take(&intake->buffers, engine, index, &intake->buckets[index].buffer));
+        ZC_TRY(send_bucket(engine, index));
+    }
+    intake->pass++;
+    return ZC_OK;
+}
+
+zc_status zc_intake_flush(zc_engine *engine) {
+    zc_intake *intake = engine->intake;
+    ZC_TRY(zc_check_outside_pass(engine->world));
+    ZC_TRY(check_none_open(engine));
     ZC_TRY(send_in_order(engine, true));
     intake->next = 0;
     intake->pass++;

@@ -125,7 +125,7 @@ static zc_status check_part(loading *l, const zc_bucket *bucket, zc_part part) {
     const zc_plan *plan = l->engine->plan;
     for (int i = 0; i < bucket->member_count; i++) {
         int tensor = plan->members[bucket->first_member + i];
-        zc_slice slice = zc_plan_shard_slice(plan, tensor, l->engine->rig.comm->rank);
+        zc_slice slice = zc_plan_shard_slice(plan, tensor, l->engine->rig.replica);
         ZC_TRY(read_values(l, tensor, part, slice.first, slice.count, NULL));
     }
     return ZC_OK;
@@ -136,7 +136,7 @@ static zc_status visit_parts(loading *l, bool stores) {
     for (int i = 0; i < plan->bucket_count; i++) {
         const zc_bucket *bucket = &plan->buckets[i];
         int states = bucket->trainable && takes_state(l) ? plan->states : 0;
-        for (int slot = ZC_WEIGHTS_SLOT; bucket->original == i && slot < states; slot++) {
+        for (int slot = ZC_WEIGHTS_SLOT; bucket->primary && slot < states; slot++) {
             zc_part part = slot == ZC_WEIGHTS_SLOT ? zc_master_part(bucket) : (zc_part)(ZC_PART_STATE0 + slot);
             ZC_TRY(stores ? zc_fill_bucket(l->engine, i, part, (zc_filling){read_values, l, l->spared})
                           : check_part(l, bucket, part));

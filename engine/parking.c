@@ -36,6 +36,7 @@ static zc_status restore_arena(zc_engine *engine, zc_arena_id id) {
 
 static zc_status empty_pool(zc_engine *engine) {
     ZC_TRY(zc_holds_settle(engine));
+    zc_runner_free(engine);
     if (!engine->rig.arenas[ZC_ARENA_GATHERED])
         return ZC_OK;
     ZC_TRY(zc_ask(engine->world, ZC_MESSAGE(EMPTY_POOL, zc_engine_address(engine, ZC_PARAM_OWNER), 0)));
@@ -85,7 +86,7 @@ static const zc_folders *choose_folders(const zc_settings *settings, zc_folders 
 
 static zc_status pack(zc_engine *engine, zc_arena_id id, const zc_offload_options *options, bool kept) {
     const zc_arena *arena = &engine->plan->arenas[id];
-    size_t begin = 0, end = arena->bytes, ranks = (size_t)engine->plan->ranks, rank = (size_t)engine->rig.comm->rank;
+    size_t begin = 0, end = arena->bytes, ranks = (size_t)engine->plan->ranks, rank = (size_t)engine->rig.replica;
     if (arena->sharing == ZC_COMMON) {
         size_t part = zc_round_up((end + ranks - 1) / ranks, LARGEST_PAGE);
         begin = zc_min(end, part * rank);

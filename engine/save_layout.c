@@ -30,7 +30,7 @@ static zc_status add_part(layout *l, int index, int slot) {
     zc_dtype dtype = zc_plan_dtype(plan, part);
     for (int i = 0; i < bucket->member_count; i++) {
         int tensor = plan->members[bucket->first_member + i];
-        zc_slice slice = zc_plan_shard_slice(plan, tensor, l->engine->rig.comm->rank);
+        zc_slice slice = zc_plan_shard_slice(plan, tensor, l->engine->rig.replica);
         zc_entry_name name = zc_slice_name(plan->model->tensors[tensor].spec.name, slot, slice.first);
         if (slice.count)
             ZC_TRY(add_segment(l, (zc_stored){name.text, zc_stored_dtype_name(dtype), 1, {(int64_t)slice.count}},
@@ -43,7 +43,7 @@ static zc_status add_buckets(layout *l, bool trainable) {
     const zc_plan *plan = l->engine->plan;
     for (int i = 0; i < plan->bucket_count; i++)
         for (int slot = ZC_WEIGHTS_SLOT; slot < (trainable ? plan->states : 0); slot++)
-            if (plan->buckets[i].trainable == trainable && plan->buckets[i].original == i)
+            if (plan->buckets[i].trainable == trainable && plan->buckets[i].primary)
                 ZC_TRY(add_part(l, i, slot));
     return ZC_OK;
 }
@@ -125,7 +125,8 @@ static zc_listed_tensor list_tensor(const zc_engine *engine, int number, bool wi
         if (count && listed.run_count && listed.runs[listed.run_count - 1].count == count)
             listed.runs[listed.run_count - 1].files++;
         else if (count)
-            listed.runs[listed.run_count++] = (zc_slice_run){rank, 1, count};
+            listed.runs[listed.run_count++] = (zc_slice_run){
+                zc_rig_bucket_of(&engine->rig, number)->pipe_stage * engine->plan->ranks + rank, 1, count};
     }
     return listed;
 }

@@ -58,7 +58,7 @@ static zc_status update(zc_engine *engine, bool *save_failed) {
     return ZC_OK;
 }
 
-static zc_status step(zc_engine *engine, zc_step_report *report) {
+zc_status zc_end_micro_batch(zc_engine *engine, zc_step_report *report) {
     zc_step_report ours = {0};
     ZC_TRY(zc_engine_check_trains(engine));
     ZC_TRY(zc_parking_check_present(engine, ZC_ALL_STATES));
@@ -83,7 +83,9 @@ static zc_status step(zc_engine *engine, zc_step_report *report) {
 
 zc_status zc_step(zc_engine *engine, zc_step_report *report, void *stream) {
     ZC_NEED(engine);
-    ZC_RETURN_STREAM_CALL(engine->world, stream, step(engine, report));
+    if (engine->plan->pipeline.stages > 1)
+        return ZC_FAIL(ZC_ERR_USAGE, "a pipeline steps in zc_train_batch");
+    ZC_RETURN_STREAM_CALL(engine->world, stream, zc_end_micro_batch(engine, report));
 }
 
 zc_status zc_drop_gradients(zc_engine *engine) {

@@ -15,7 +15,8 @@ zc_status zc_tensor_describe(const zc_engine *engine, int tensor, zc_tensor_spec
     ZC_NEED(spec);
     ZC_TRY(zc_engine_check_tensor(engine, tensor));
     zc_tensor_spec ours = engine->model->tensors[tensor].spec;
-    ours.resident = zc_rig_bucket_of(&engine->rig, tensor)->resident;
+    ours.resident = zc_rig_bucket_of(&engine->rig, tensor)->resident &&
+                    zc_rig_bucket_of(&engine->rig, tensor)->pipe_stage == engine->plan->pipe_stage;
     return zc_struct_write(spec, &ours, sizeof *spec, "zc_tensor_spec");
 }
 
@@ -37,6 +38,8 @@ static zc_status check_access(const zc_engine *engine, const zc_access *access, 
     if (access->part == ZC_WEIGHTS)
         return ZC_OK;
     ZC_TRY(zc_engine_check_trains(engine));
+    if (access->part == ZC_GRADIENT && engine->plan->pipeline.stages > 1)
+        return ZC_FAIL(ZC_ERR_USAGE, "a pipeline has no gradients between its batches");
     if (tensor->spec.frozen)
         return ZC_FAIL(ZC_ERR_USAGE, "%s is frozen, so it has weights only", tensor->spec.name);
     if ((int)access->part - ZC_FIRST_MOMENT >= engine->plan->states)

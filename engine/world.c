@@ -118,6 +118,8 @@ zc_status zc_world_leave(zc_world **handle) {
     zc_world *world = *handle;
     if (!world)
         return ZC_OK;
+    if (world->is_in_pass)
+        return ZC_FAIL(ZC_ERR_USAGE, "a world cannot be left within a layer's pass");
     ZC_TRY(zc_call_claim(world, __func__));
     bool lost_a_save = false;
     for (int i = 0; i < ZC_MAX_ENGINES; i++)

@@ -5,6 +5,8 @@
 #include "actors/sequencer.h"
 #include "storage/disk.h"
 
+enum { ZC_MAX_FORMED = 31 };
+
 struct zc_world {
     zc_world_options place;
     zc_fault fault;
@@ -22,9 +24,10 @@ struct zc_world {
 
     _Atomic(const char *) call; /* the one in progress */
     double waited;              /* since that call last heard from an actor */
-    bool done, overdue;
-    zc_mark done_mark; /* that came with DONE */
-    zc_mark host_mark; /* behind all that the host's streams had been given at its last call */
+    bool done, overdue, is_in_pass;
+    uint64_t formed_pipelines[ZC_MAX_FORMED]; /* their numbers of stages, for which the transport has groups */
+    zc_mark done_mark;                        /* that came with DONE */
+    zc_mark host_mark;                        /* behind all that the host's streams had been given at its last call */
 };
 
 /* Fills in what `options` leaves open, from the environment. The caller frees `place->address`. */
@@ -65,6 +68,9 @@ void zc_mark_host(zc_world *world);
 zc_status zc_follow_host(zc_world *world);
 void zc_host_follows(const zc_world *world, zc_mark mark);
 
+/* A layer's pass runs on one stage alone, so it can make no collective call. */
+zc_status zc_check_outside_pass(const zc_world *world);
+
 zc_status zc_tell(zc_world *world, const zc_message *message);
 /* Takes in the actors' replies without waiting. True if there was one. */
 bool zc_read_replies(zc_world *world);
@@ -80,6 +86,8 @@ zc_status zc_meet_for(zc_world *world, zc_task task, zc_collective collective);
 void zc_engine_take_grant(zc_engine *engine, int unit, void *memory, zc_mark gathered);
 void zc_engine_take_shortage(zc_engine *engine, int unit);
 void zc_engine_take_outcome(zc_engine *engine);
+void zc_engine_take_shapes(zc_engine *engine, const zc_message *message);
+void zc_engine_take_transfer(zc_engine *engine, void *bundle, zc_mark mark);
 void zc_engine_take_credit(zc_engine *engine, int bucket, void *memory, zc_mark read);
 /* zc_engine_destroy, within a call. */
 zc_status zc_engine_end(zc_engine *engine);

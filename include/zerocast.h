@@ -27,6 +27,7 @@ extern "C" {
 #define ZC_API __attribute__((visibility("default")))
 #define ZC_MAX_DIMS 8
 #define ZC_MAX_STATES 4
+#define ZC_MAX_ACTIVATIONS 16
 
 typedef enum zc_status {
     ZC_OK = 0,
@@ -176,6 +177,7 @@ typedef struct zc_engine_info {
     bool window_ends;                       /* the next zc_step updates */
     uint64_t steps, skipped_steps, samples; /* of all ranks, in the windows that have ended; a load restores them */
     uint64_t saves;                         /* that are known to be durable */
+    int pipe_stages, pipe_stage, replicas, replica; /* rank = pipe_stage * replicas + replica */
 } zc_engine_info;
 
 /* Bytes on this rank. Memory that the ranks of a node share is split evenly among them. */
@@ -184,6 +186,7 @@ typedef struct zc_memory {
     uint64_t parameters, gradients, optimizer, buffers;
     uint64_t saved;            /* by sharding, against stage 0 */
     uint64_t on_host, on_disk; /* of the first four, what is offloaded; a CPU rank counts nothing as on the host */
+    uint64_t activations;      /* reserved so far for the passes of layers */
 } zc_memory;
 
 typedef struct zc_step_report {
@@ -249,6 +252,75 @@ ZC_API zc_status zc_set_decays(zc_engine *engine, int group, double weight_decay
  * use the stream of the last call. */
 ZC_API zc_status zc_tensor_read(zc_engine *engine, int tensor, zc_tensor_part part, float *values, size_t count);
 ZC_API zc_status zc_tensor_write(zc_engine *engine, int tensor, zc_tensor_part part, const float *values, size_t count);
+
+/* ---- Layers that the engine runs, for pipelines and recomputation: see docs/pipelines.md ---- */
+
+/* What balancing and recomputation may know of a layer. Leave what you do not know at zero. */
+typedef struct zc_layer_spec {
+    size_t size;
+    const char *type;
+    double seconds;                   /* forward and backward; the same on all ranks */
+    uint64_t input_bytes, kept_bytes; /* for one sample */
+    /* Only from zc_layer_describe. */
+    int pipe_stage;
+    bool recomputed;
+} zc_layer_spec;
+
+/* Device memory that the engine owns and moves, and does not look into. */
+typedef struct zc_activation {
+    void *data;
+    size_t bytes;
+    int dims;
+    int64_t shape[ZC_MAX_DIMS];
+    uint64_t note; /* the host's own, such as a type */
+} zc_activation;
+
+/* A backward pass does one of its two parts, or both. */
+typedef enum zc_pass_kind {
+    ZC_FORWARD = 0,
+    ZC_BACKWARD_INPUTS = 1,
+    ZC_BACKWARD_WEIGHTS = 2,
+    ZC_BACKWARD = 3
+} zc_pass_kind;
+
+/* One layer's work on one micro-batch. Its unit is acquired. */
+typedef struct zc_pass {
+    size_t size;
+    zc_pass_kind kind;
+    int layer;
+    int micro_batch; /* of this replica; in the global batch it is micro_batch * replicas + replica */
+    bool keeps;      /* a forward pass on which a backward pass will build */
+    bool replays;    /* a forward pass for the second time; draw the same random numbers */
+    bool splits;     /* backward comes in two passes */
+    bool leaves;     /* what it emits goes to another rank; if not, the host may pass it on by itself */
+    const zc_activation *inputs, *output_grads; /* what the layers before and after it emitted */
+    int input_count, output_grad_count;
+    void *kept; /* in backward: what forward got from zc_pass_keep */
+    void *stream;
+    const char *failure; /* set it to say why the pass fails */
+} zc_pass;
+
+/* It emits its results, and hands in the gradients of its unit's tensors. The last layer's forward pass emits the loss,
+ * as floats whose mean counts; its backward pass starts from zc_backward_seed. */
+typedef zc_status (*zc_layer_call)(void *context, zc_engine *engine, zc_pass *pass);
+
+/* Makes the model's units its layers, which run in the order of adding. */
+ZC_API zc_status zc_model_set_layers(zc_model *model, zc_layer_call call, void *context);
+ZC_API zc_status zc_model_describe_layer(zc_model *model, int unit, const zc_layer_spec *spec);
+ZC_API zc_status zc_layer_describe(const zc_engine *engine, int unit, zc_layer_spec *spec);
+/* Cuts `layers` into `parts` runs so that the costliest is as cheap as can be, and writes their lengths. */
+ZC_API zc_status zc_balance(const double *costs, int layers, int parts, int *lengths);
+
+/* Within a pass. Fill in all of `activation` but its data, and then write that: forward, the next output; backward, the
+ * next gradient of an input. */
+ZC_API zc_status zc_pass_emit(zc_engine *engine, zc_activation *activation);
+/* Once in a forward pass: memory that lasts until its backward pass has ended, or without one until the pass has. */
+ZC_API zc_status zc_pass_keep(zc_engine *engine, size_t bytes, void **memory);
+
+/* Collective. Runs a whole window and its update; every rank gets the mean loss. A pass that fails fails the job. */
+ZC_API zc_status zc_train_batch(zc_engine *engine, double *loss, zc_step_report *report, void *stream);
+/* Collective. Forward alone, on so many micro-batches for each replica. */
+ZC_API zc_status zc_eval_batch(zc_engine *engine, int micro_batches, double *loss, void *stream);
 
 /* ---- Checkpoints: see docs/checkpoints.md ---- */
 

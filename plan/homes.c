@@ -38,7 +38,7 @@ static void settle(zc_plan *plan, zc_bucket *bucket, zc_part part, zc_tier tier)
 static size_t largest_unit_shard(const zc_plan *plan) {
     size_t largest = 0;
     for (int i = 0; i < plan->unit_count; i++)
-        largest = zc_max(largest, plan->units[i].gathered / (size_t)plan->ranks);
+        largest = zc_max(largest, zc_plan_gathered_here(plan, i) / (size_t)plan->ranks);
     return largest;
 }
 
@@ -47,7 +47,7 @@ static void settle_weights(zc_plan *plan) {
     const zc_offload_settings *offload = &plan->settings->offload_param;
     size_t kept = 0, limit = zc_min((size_t)offload->kept_limit, 2 * largest_unit_shard(plan) >> plan->thrift);
     for (zc_bucket *bucket = plan->buckets; bucket < plan->buckets + plan->bucket_count; bucket++) {
-        if (bucket != &plan->buckets[bucket->original])
+        if (!bucket->primary && !bucket->imported)
             continue;
         kept += bucket->resident ? 0 : bucket->shard;
         zc_tier tier = offload->tier == ZC_TIER_DISK && kept <= limit ? ZC_TIER_HOST : offload->tier;
@@ -74,16 +74,19 @@ void zc_plan_assign_homes(zc_plan *plan) {
     double kept = 0, limit = (1 - offload->ratio) * (double)plan->trainable_elements;
     for (int i = 0; i < plan->bucket_count; i++) {
         zc_bucket *bucket = &plan->buckets[i];
-        if (!bucket->trainable || bucket->original != i)
+        if (!bucket->trainable || !bucket->primary)
             continue;
         kept += (double)bucket->count;
         settle_state(plan, bucket, kept <= limit ? ZC_TIER_DEVICE : effective(plan, offload->tier));
     }
     for (int i = 0; i < plan->bucket_count; i++) {
         zc_bucket *use = &plan->buckets[i];
-        if (use->original == i)
+        const zc_bucket *original = &plan->buckets[use->original];
+        if (original == use || (!original->primary && !use->imported))
             continue;
-        memcpy(use->homes, plan->buckets[use->original].homes, sizeof use->homes);
+        if (use->pipe_stage == original->pipe_stage)
+            memcpy(use->homes, original->homes, sizeof use->homes);
+        /* The original's stage has a place for it too, where another stage's sum arrives. */
         if (use->trainable && use->summed_in == i)
             settle(plan, use, ZC_PART_SUMS, ZC_TIER_DEVICE);
     }

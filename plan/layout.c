@@ -29,7 +29,7 @@ static bool same_block(const char *a, const char *b) {
 
 static zc_status join_units(zc_plan *plan) {
     const zc_model *model = plan->model;
-    zc_unit_rule rule = plan->settings->unit_rule;
+    zc_unit_rule rule = model->layered ? ZC_UNITS_HOST : plan->settings->unit_rule;
     if (rule == ZC_UNITS_CUSTOM && !model->unit_policy)
         return ZC_FAIL(ZC_ERR_INPUT, "the unit policy is custom, but the host gave no function; "
                                      "call zc_model_set_unit_policy, or set zerocast.unit_policy to host");
@@ -112,6 +112,7 @@ static void fill_buckets(zc_plan *plan, const int *classes) {
             bucket = &plan->buckets[plan->bucket_count];
             *bucket = (zc_bucket){.unit = plan->unit_of[model->tensors[tensor].spec.unit],
                                   .first_member = i,
+                                  .pipe_stage = zc_pipeline_stage(&plan->pipeline, model->tensors[tensor].spec.unit),
                                   .trainable = !(classes[tensor] & CLASS_FROZEN),
                                   .resident = !(classes[tensor] & CLASS_GATHERED)};
             zc_unit *unit = &plan->units[bucket->unit];
@@ -132,7 +133,8 @@ static void shard_buckets(zc_plan *plan) {
         bucket->shard = bucket->count / (size_t)plan->ranks;
         int first_tensor = plan->members[bucket->first_member];
         bucket->original = plan->places[plan->model->tensors[first_tensor].original].bucket;
-        bucket->summed_in = plan->settings->reproducible ? i : bucket->original;
+        bool apart = plan->settings->reproducible || plan->buckets[bucket->original].pipe_stage != bucket->pipe_stage;
+        bucket->summed_in = apart ? i : bucket->original;
         if (!bucket->resident) {
             bucket->gathered_at = plan->units[bucket->unit].gathered;
             plan->units[bucket->unit].gathered += bucket->count;
@@ -149,6 +151,8 @@ static zc_status lay_out(zc_plan *plan) {
     plan->members = calloc(tensors, sizeof *plan->members);
     if (!plan->units || !plan->unit_of || !plan->buckets || !plan->places || !plan->members)
         return ZC_NO_MEMORY();
+    ZC_TRY(zc_pipeline_split(plan->settings, plan->model, &plan->pipeline));
+    plan->pipeline.offloads_inputs = plan->on_gpu && plan->settings->recompute.offloads;
     ZC_TRY(join_units(plan));
     int *classes = calloc(tensors, sizeof *classes);
     if (!classes)
@@ -158,7 +162,6 @@ static zc_status lay_out(zc_plan *plan) {
     if (status == ZC_OK) {
         fill_buckets(plan, classes);
         shard_buckets(plan);
-        zc_plan_size_arenas(plan);
     }
     free(classes);
     return status;
@@ -185,10 +188,11 @@ static zc_status plan_with(const zc_settings *settings, const zc_model *model, z
     zc_plan *plan = malloc(sizeof *plan);
     if (!plan)
         return ZC_NO_MEMORY();
-    bool keeps_whole_gradients = settings->zero_stage < 2 && site.ranks > 1;
+    int replicas = site.ranks / (int)settings->pipe_stages;
+    bool keeps_whole_gradients = (settings->zero_stage < 2 || settings->holds_gradients) && replicas > 1;
     *plan = (zc_plan){.settings = settings,
                       .model = model,
-                      .ranks = site.ranks,
+                      .ranks = replicas,
                       .thrift = thrift,
                       .one_memory = site.one_memory,
                       .on_gpu = site.on_gpu,
@@ -205,16 +209,45 @@ static zc_status plan_with(const zc_settings *settings, const zc_model *model, z
     return status;
 }
 
+static uint64_t bytes_on_stage(zc_plan *plan, int stage) {
+    zc_plan_size_arenas(plan, stage);
+    return zc_plan_footprint(plan).by_tier[ZC_TIER_DEVICE];
+}
+
+/* `bytes` has room for three figures for each stage. */
+static zc_status choose_stage(zc_plan *plan, zc_site site, uint64_t room, uint64_t *bytes, bool *fits) {
+    int stages = plan->pipeline.stages, fullest = 0;
+    uint64_t *rooms = bytes + stages, *peaks = rooms + stages;
+    for (int stage = 0; stage < stages; stage++) {
+        bytes[stage] = bytes_on_stage(plan, stage);
+        rooms[stage] = room - zc_min(room, bytes[stage]);
+    }
+    ZC_TRY(zc_pipeline_choose_recomputed(&plan->pipeline, plan->settings, plan->model, rooms));
+    if (plan->model->layered)
+        ZC_TRY(zc_pipeline_measure(&plan->pipeline, (int)plan->settings->accumulation, plan->trains, peaks));
+    for (int stage = 0; stage < stages; stage++)
+        fullest = bytes[stage] + peaks[stage] > bytes[fullest] + peaks[fullest] ? stage : fullest;
+    *fits = bytes[fullest] + peaks[fullest] <= room;
+    zc_plan_size_arenas(plan, site.rank < 0 ? fullest : site.rank / plan->ranks);
+    plan->activations = peaks[plan->pipe_stage];
+    return ZC_OK;
+}
+
 zc_status zc_plan_new(const zc_settings *settings, const zc_model *model, zc_site site, zc_plan **plan) {
     if (model->tensor_count == 0)
         return ZC_FAIL(ZC_ERR_INPUT, "the model has no tensors");
     uint64_t room = zc_min(site.room ? site.room : UINT64_MAX,
                            settings->memory_limit ? (uint64_t)settings->memory_limit : UINT64_MAX);
     for (int thrift = 0;; thrift++) {
+        bool fits = false;
         ZC_TRY(plan_with(settings, model, site, thrift, plan));
-        if (thrift == MOST_THRIFT || zc_plan_footprint(*plan).by_tier[ZC_TIER_DEVICE] <= room)
+        uint64_t *bytes = calloc(3 * (size_t)settings->pipe_stages, sizeof *bytes);
+        zc_status status = bytes ? choose_stage(*plan, site, room, bytes, &fits) : ZC_NO_MEMORY();
+        free(bytes);
+        if (status == ZC_OK && (fits || thrift == MOST_THRIFT))
             return ZC_OK;
         zc_plan_destroy(plan);
+        ZC_TRY(status);
     }
 }
 
@@ -222,6 +255,7 @@ void zc_plan_destroy(zc_plan **handle) {
     zc_plan *plan = *handle;
     if (!plan)
         return;
+    free(plan->pipeline.layers);
     free(plan->units);
     free(plan->unit_of);
     free(plan->buckets);
@@ -235,8 +269,9 @@ uint64_t zc_plan_hash(const zc_plan *plan) {
     uint64_t hash = 0;
     for (int i = 0; i < plan->bucket_count; i++)
         hash = zc_mix(zc_mix(hash, plan->buckets[i].count), (uint64_t)plan->buckets[i].unit);
-    for (int i = 0; i < ZC_ARENA_COUNT; i++)
-        hash = zc_mix(hash, plan->arenas[i].bytes);
+    for (const zc_pipe_layer *layer = plan->pipeline.layers; layer < plan->pipeline.layers + plan->pipeline.layer_count;
+         layer++)
+        hash = zc_mix(zc_mix(hash, (uint64_t)layer->part), (uint64_t)layer->run_start);
     return hash;
 }
 

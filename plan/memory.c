@@ -8,18 +8,26 @@
 enum { LARGEST_USEFUL_REUSE = 1 << 20 };
 
 typedef struct totals {
-    size_t whole, largest_bucket, largest_gathered, trainable_buckets;
+    size_t whole, largest_bucket, largest_gathered, trainable_buckets, most_in_unit;
 } totals;
 
 static totals count_buckets(zc_plan *plan) {
     totals all = {0};
+    plan->trainable_elements = 0;
     for (int i = 0; i < plan->bucket_count; i++) {
         zc_bucket *bucket = &plan->buckets[i];
+        bool present = bucket->pipe_stage == plan->pipe_stage;
+        bucket->primary = present && bucket->original == i;
+        bucket->imported = present && plan->buckets[bucket->original].pipe_stage != plan->pipe_stage;
+        memset(bucket->homes, 0, sizeof bucket->homes);
+        if (!present)
+            continue;
+        all.most_in_unit = zc_max(all.most_in_unit, (size_t)plan->units[bucket->unit].bucket_count);
         if (!bucket->resident)
             all.largest_gathered = zc_max(all.largest_gathered, bucket->count);
         if (!bucket->trainable)
             continue;
-        plan->trainable_elements += bucket->original == i ? bucket->count : 0;
+        plan->trainable_elements += bucket->primary ? bucket->count : 0;
         bucket->whole_at = all.whole;
         all.whole += bucket->count;
         all.largest_bucket = zc_max(all.largest_bucket, bucket->count);
@@ -32,8 +40,8 @@ static void size_pool(zc_plan *plan) {
     const zc_settings *settings = plan->settings;
     size_t largest = 0, all = 0;
     for (int i = 0; i < plan->unit_count; i++) {
-        largest = zc_max(largest, plan->units[i].gathered);
-        all += plan->units[i].gathered;
+        largest = zc_max(largest, zc_plan_gathered_here(plan, i));
+        all += zc_plan_gathered_here(plan, i);
     }
     size_t wanted = largest + zc_min((size_t)settings->prefetch_limit, zc_plan_thrifty(plan, largest)) +
                     zc_min((size_t)settings->reuse_limit, zc_plan_thrifty(plan, LARGEST_USEFUL_REUSE));
@@ -83,12 +91,13 @@ static size_t snapshot_bytes(const zc_plan *plan) {
     for (int i = 0; i < plan->bucket_count; i++) {
         const zc_bucket *bucket = &plan->buckets[i];
         size_t item = bucket->trainable ? sizeof(float) * (1 + (size_t)plan->states) : zc_dtype_size(settings->dtype);
-        bytes += bucket->original == i ? bucket->shard * item : 0;
+        bytes += bucket->primary ? bucket->shard * item : 0;
     }
     return bytes;
 }
 
-void zc_plan_size_arenas(zc_plan *plan) {
+void zc_plan_size_arenas(zc_plan *plan, int pipe_stage) {
+    plan->pipe_stage = pipe_stage;
     const zc_settings *settings = plan->settings;
     totals all = count_buckets(plan);
     describe_arenas(plan);
@@ -96,6 +105,8 @@ void zc_plan_size_arenas(zc_plan *plan) {
     zc_plan_size_lanes(plan);
     size_pool(plan);
     size_t buffers = zc_max(1, zc_plan_thrifty(plan, (size_t)settings->bucket_buffers));
+    /* A layer may hand in its gradients in any order, and its buckets leave in a fixed one. */
+    buffers = zc_max(buffers, plan->model->layered ? all.most_in_unit : 0);
     plan->buffer_elements = all.largest_bucket;
     plan->buffer_count = plan->bucket_homes ? 0 : (int)zc_min(buffers, all.trainable_buckets);
 
@@ -117,7 +128,10 @@ static uint64_t unsharded_bytes(const zc_plan *plan) {
     const zc_settings *settings = plan->settings;
     size_t per_trainable =
         zc_dtype_size(settings->sum_dtype) + sizeof(float) * ((size_t)plan->states + (settings->dtype != ZC_F32));
-    return plan->model->elements * zc_dtype_size(settings->dtype) + plan->trainable_elements * per_trainable;
+    size_t elements = 0;
+    for (int i = 0; i < plan->model->tensor_count; i++)
+        elements += plan->buckets[plan->places[i].bucket].primary ? plan->model->tensors[i].count : 0;
+    return elements * zc_dtype_size(settings->dtype) + plan->trainable_elements * per_trainable;
 }
 
 zc_footprint zc_plan_footprint(const zc_plan *plan) {
@@ -150,7 +164,11 @@ zc_traffic zc_plan_traffic(const zc_plan *plan) {
     zc_traffic traffic = {0};
     for (int i = 0; i < plan->bucket_count; i++) {
         const zc_bucket *bucket = &plan->buckets[i];
-        uint64_t from_peers = bucket->count - bucket->shard;
+        uint64_t from_peers = bucket->pipe_stage == plan->pipe_stage ? bucket->count - bucket->shard : 0;
+        if (bucket->trainable && bucket->imported)
+            traffic.parameters += bucket->shard * weight;
+        if (bucket->trainable && bucket->pipe_stage != plan->pipe_stage && plan->buckets[bucket->original].primary)
+            traffic.gradients += bucket->shard * sum;
         if (!bucket->resident)
             traffic.parameters += gathers * from_peers * weight;
         if (!bucket->trainable)
@@ -161,6 +179,12 @@ zc_traffic zc_plan_traffic(const zc_plan *plan) {
             traffic.gradients += from_peers * sum;
         else if (bucket->original == i && bucket->resident && !plan->common_weights)
             traffic.parameters += from_peers * weight;
+    }
+    for (int layer = 1; layer < plan->pipeline.layer_count; layer++) {
+        bool from = zc_pipeline_stage(&plan->pipeline, layer - 1) == plan->pipe_stage,
+             to = zc_pipeline_stage(&plan->pipeline, layer) == plan->pipe_stage;
+        traffic.activations +=
+            from != to && (to || plan->trains) ? micro_batches * plan->pipeline.layers[layer].input_bytes : 0;
     }
     return traffic;
 }

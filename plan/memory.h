@@ -11,11 +11,11 @@ typedef struct zc_footprint {
 
 /* Bytes that a rank receives from its peers in one optimizer step. */
 typedef struct zc_traffic {
-    uint64_t gradients, parameters;
+    uint64_t gradients, parameters, activations;
 } zc_traffic;
 
 /* The last step of planning: gives each bucket its homes, and each arena its size. */
-void zc_plan_size_arenas(zc_plan *plan);
+void zc_plan_size_arenas(zc_plan *plan, int pipe_stage);
 /* Its two halves that concern offload. */
 void zc_plan_assign_homes(zc_plan *plan);
 void zc_plan_size_lanes(zc_plan *plan);

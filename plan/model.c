@@ -58,8 +58,11 @@ void zc_model_destroy(zc_model **handle) {
     if (!handle || !*handle)
         return;
     zc_model *model = *handle;
-    for (int i = 0; i < model->unit_count; i++)
+    for (int i = 0; i < model->unit_count; i++) {
         free(model->unit_names[i]);
+        free((char *)model->layers[i].spec.type);
+    }
+    free(model->layers);
     for (int i = 0; i < model->tensor_count; i++)
         free((char *)model->tensors[i].spec.name);
     free(model->unit_names);
@@ -85,6 +88,11 @@ zc_status zc_model_add_unit(zc_model *model, const char *name, int *unit) {
     if (!names)
         return ZC_NO_MEMORY();
     model->unit_names = names;
+    zc_layer *layers = with_room(model->layers, model->unit_count, sizeof *layers);
+    if (!layers)
+        return ZC_NO_MEMORY();
+    model->layers = layers;
+    layers[model->unit_count] = (zc_layer){{0}};
     names[model->unit_count] = strdup(name);
     if (!names[model->unit_count])
         return ZC_NO_MEMORY();
@@ -210,11 +218,41 @@ zc_status zc_model_set_unit_policy(zc_model *model, zc_unit_policy policy, void 
     return ZC_OK;
 }
 
+zc_status zc_model_set_layers(zc_model *model, zc_layer_call call, void *context) {
+    ZC_NEED(model);
+    ZC_NEED(call);
+    model->layered = true;
+    model->layer_call = call;
+    model->layer_context = context;
+    return ZC_OK;
+}
+
+zc_status zc_model_describe_layer(zc_model *model, int unit, const zc_layer_spec *given) {
+    ZC_NEED(model);
+    ZC_NEED(given);
+    zc_layer_spec spec;
+    ZC_TRY(zc_struct_read(&spec, sizeof spec, given, "zc_layer_spec"));
+    if (unit < 0 || unit >= model->unit_count)
+        return ZC_FAIL(ZC_ERR_INPUT, "there is no unit %d; the model has %d", unit, model->unit_count);
+    if (!isfinite(spec.seconds) || spec.seconds < 0 || zc_max(spec.input_bytes, spec.kept_bytes) > ZC_MAX_ELEMENTS)
+        return ZC_FAIL(ZC_ERR_INPUT, "layer %d cannot take %g seconds, or more than %llu bytes a sample", unit,
+                       spec.seconds, ZC_MAX_ELEMENTS);
+    if (!(spec.type = strdup(spec.type ? spec.type : "")))
+        return ZC_NO_MEMORY();
+    spec.size = sizeof spec;
+    free((char *)model->layers[unit].spec.type);
+    model->layers[unit] = (zc_layer){spec, true};
+    return ZC_OK;
+}
+
 static zc_status copy_contents(const zc_model *model, zc_model *copy) {
     for (int i = 0; i < model->group_count; i++)
         ZC_TRY(zc_model_add_group(copy, model->groups[i].lr, model->groups[i].weight_decay, NULL));
-    for (int i = 0; i < model->unit_count; i++)
+    for (int i = 0; i < model->unit_count; i++) {
         ZC_TRY(zc_model_add_unit(copy, model->unit_names[i], NULL));
+        if (model->layers[i].described)
+            ZC_TRY(zc_model_describe_layer(copy, i, &model->layers[i].spec));
+    }
     for (int i = 0; i < model->tensor_count; i++)
         ZC_TRY(append_tensor(copy, model->tensors[i], NULL));
     return ZC_OK;
@@ -226,6 +264,7 @@ zc_status zc_model_copy(const zc_model *model, zc_model **out) {
         return ZC_NO_MEMORY();
     *copy = *model;
     copy->unit_names = NULL;
+    copy->layers = NULL;
     copy->tensors = NULL;
     copy->groups = NULL;
     copy->name_table = NULL;

@@ -17,8 +17,14 @@ typedef struct zc_group {
     double lr, weight_decay; /* negative: the config's */
 } zc_group;
 
+typedef struct zc_layer {
+    zc_layer_spec spec; /* owns its type */
+    bool described;
+} zc_layer;
+
 struct zc_model {
     char **unit_names;
+    zc_layer *layers; /* one for each unit */
     zc_tensor *tensors;
     zc_group *groups;
     int unit_count, tensor_count, group_count;
@@ -33,6 +39,9 @@ struct zc_model {
     int optimizer_states;
     zc_unit_policy unit_policy;
     void *unit_policy_context;
+    bool layered;
+    zc_layer_call layer_call;
+    void *layer_context;
 };
 
 zc_status zc_model_copy(const zc_model *model, zc_model **copy);

@@ -6,7 +6,7 @@
 
 #include "base/dtype.h"
 #include "conf/settings.h"
-#include "plan/model.h"
+#include "plan/pipeline/pipeline.h"
 
 /* Bytes. Direct I/O wants addresses, offsets and lengths in multiples of this. */
 enum { ZC_SECTOR = 4096 };
@@ -58,6 +58,9 @@ typedef struct zc_bucket {
     int first_member, member_count; /* its tensors, in zc_plan.members */
     int original;                   /* itself, or for a tied use the bucket that has the weights */
     int summed_in;                  /* the bucket whose sum takes its gradients */
+    int pipe_stage;
+    bool primary;  /* it is on this rank's stage, and is no tied use */
+    bool imported; /* it is a tied use on this stage, whose weights are a copy of another stage's */
     bool trainable;
     bool resident;       /* every rank sees all its weights at all times */
     size_t count, shard; /* count = shard * ranks */
@@ -102,7 +105,7 @@ typedef struct zc_arena {
 
 /* Where a plan is to run. */
 typedef struct zc_site {
-    int ranks;
+    int ranks, rank;
     bool one_memory; /* ranks can map each other's memory */
     bool on_gpu;     /* if not, the host's memory is the device's */
     uint64_t room;   /* free on each rank's device; 0 if unknown */
@@ -111,8 +114,11 @@ typedef struct zc_site {
 typedef struct zc_plan {
     const zc_settings *settings;
     const zc_model *model;
-    int ranks;
-    int thrift; /* 0 takes the buffers that are fastest; each step more takes less, to fit the memory */
+    zc_pipeline pipeline;
+    int pipe_stage;       /* whose arenas these are */
+    int ranks;            /* of a stage: they are its replicas, and share its state */
+    uint64_t activations; /* at their peak on this stage, as far as the host has described them */
+    int thrift;           /* 0 takes the buffers that are fastest; each step more takes less, to fit the memory */
     bool trains, one_memory, on_gpu;
     bool common_weights; /* the shortcut: nothing is ever gathered */
     bool bucket_homes;   /* each bucket has a buffer of its own, so backward never waits for a peer */
@@ -133,9 +139,11 @@ typedef struct zc_plan {
     zc_arena arenas[ZC_ARENA_COUNT];
 } zc_plan;
 
-/* `settings` and `model` must outlive the plan. If no plan fits the memory, it is the smallest. */
+/* `settings` and `model` must outlive the plan. If no plan fits the memory, it is the smallest. With a negative
+ * rank, it is for the stage that needs the most. */
 zc_status zc_plan_new(const zc_settings *settings, const zc_model *model, zc_site site, zc_plan **plan);
 void zc_plan_destroy(zc_plan **plan);
+/* Equal on all ranks. */
 uint64_t zc_plan_hash(const zc_plan *plan);
 
 /* The elements of a tensor that fall into a range of its bucket. */
@@ -178,4 +186,9 @@ static inline zc_part zc_master_part(const zc_bucket *bucket) {
 /* Whether a GPU leaves this bucket's update to the CPU. */
 static inline bool zc_plan_updates_on_host(const zc_plan *plan, const zc_bucket *bucket) {
     return plan->on_gpu && zc_plan_tier(plan, bucket, zc_master_part(bucket)) != ZC_TIER_DEVICE;
+}
+
+static inline size_t zc_plan_gathered_here(const zc_plan *plan, int unit) {
+    const zc_unit *its = &plan->units[unit];
+    return its->gathered && plan->buckets[its->first_bucket].pipe_stage == plan->pipe_stage ? its->gathered : 0;
 }

@@ -1,7 +1,7 @@
 support = static_library('support', 'support/bad_disk.c', 'support/job.c', 'support/kernel_twins.c', 'support/reference.c', 
-                         'support/toy.c', 'fuzz/checks.c', dependencies: [internal, cmocka], build_by_default: false)
+                         'support/toy.c', 'support/toy_layers.c', 'fuzz/checks.c', dependencies: [internal, cmocka], build_by_default: false)
 programs = []
-foreach suite : ['actors', 'api', 'checkpoint', 'config', 'device', 'misuse', 'offload', 'training', 'transport']
+foreach suite : ['actors', 'api', 'checkpoint', 'config', 'device', 'misuse', 'offload', 'pipeline', 'schedules', 'training', 'transport']
   programs += executable(suite, 'c' / suite + '.c', link_with: support,
                          c_args: '-DSTORED="@0@"'.format(meson.current_source_dir() / 'stored'), dependencies: [internal, cmocka],
                          build_by_default: false)

@@ -2,14 +2,14 @@
 
 #include <string.h>
 
-zc_status zc_gpt2_new(const zc_shape *shape, zc_world *world, zc_engine *engine, zc_gpt2 **gpt2) {
+zc_status zc_gpt2_new(const zc_shape *shape, zc_gpt2_way way, zc_world *world, zc_engine *engine, zc_gpt2 **gpt2) {
     zc_world_info place = {.size = sizeof place};
     ZC_TRY(zc_world_describe(world, &place));
 #ifdef ZC_HAS_CUDA
     if (strcmp(place.device, "cuda") == 0)
-        return zc_gpt2_new_on_cuda(shape, engine, place.device_index, gpt2);
+        return zc_gpt2_new_on_cuda(shape, way, engine, place.device_index, gpt2);
 #endif
-    return zc_gpt2_new_on_cpu(shape, engine, place.threads, gpt2);
+    return zc_gpt2_new_on_cpu(shape, way, engine, place.threads, gpt2);
 }
 
 zc_status zc_gpt2_linear(const zc_shape *shape, zc_engine *engine, int half, int role, size_t rows, zc_linear *layer) {

@@ -28,12 +28,37 @@ typedef struct run {
     bool may_fail_alone; /* until then, all ranks come to the same error by themselves */
 } run;
 
+/* Micro-batch k of the global batch goes to replica k mod W. */
+static zc_status draw(const run *r, size_t k) {
+    size_t samples = (size_t)r->info.micro_batch_size;
+    return zc_corpus_draw(r->training->corpus, r->saves.seed, r->info.samples + k * samples, samples, r->sample_tokens,
+                          r->text);
+}
+
+static zc_status run_pass(void *context, zc_engine *engine, zc_pass *pass) {
+    const run *r = context;
+    (void)engine;
+    if (pass->layer == 0 || pass->layer == r->info.unit_count - 1)
+        ZC_TRY(draw(r, (size_t)pass->micro_batch * (size_t)r->info.replicas + (size_t)r->info.replica));
+    return r->gpt2->run_pass(r->gpt2, r->text, pass);
+}
+
+static zc_status declare_layers(run *r, zc_model *model) {
+    zc_layering layering = r->training->layering;
+    layering.on_gpu = strcmp(r->place.device, "cpu") != 0;
+    ZC_TRY(layering.is_timed ? zc_layers_time(r->training->shape, r->world, &layering) : ZC_OK);
+    ZC_TRY(zc_layers_describe(r->training->shape, &layering, model));
+    return zc_model_set_layers(model, run_pass, r);
+}
+
 static zc_status make_engine(run *r) {
     zc_shape_seed start = {r->training->shape, r->saves.seed};
     zc_pretrained *pretrained = r->training->pretrained;
     zc_model *model;
     ZC_TRY(zc_model_new(&model));
     zc_status status = zc_shape_declare(start.shape, model);
+    if (status == ZC_OK && r->training->layering.way != ZC_WHOLE)
+        status = declare_layers(r, model);
     if (status == ZC_OK)
         status = pretrained ? zc_model_set_initializer(model, zc_pretrained_initialize, pretrained)
                             : zc_model_set_initializer(model, zc_shape_initialize, &start);
@@ -50,7 +75,9 @@ static zc_status make_room(run *r) {
     int64_t available = (int64_t)zc_min(zc_available_memory(), INT64_MAX);
     ZC_TRY(zc_all_reduce(r->world, &available, 1, ZC_I64, ZC_MIN));
     size_t micro_batch = (size_t)r->info.micro_batch_size;
-    uint64_t need = strcmp(r->place.device, "cpu") == 0 ? zc_gpt2_bytes_on_cpu(r->training->shape, micro_batch) : 0;
+    uint64_t need = strcmp(r->place.device, "cpu") == 0
+                        ? zc_gpt2_bytes_on_cpu(r->training->shape, r->training->layering.way, micro_batch)
+                        : 0;
     if (need > (uint64_t)(available / r->place.local_size))
         return ZC_FAIL(ZC_ERR_MEMORY,
                        "a micro-batch of %zu needs %s of memory for activations on each of %d ranks, but %s is "
@@ -64,7 +91,7 @@ static zc_status make_room(run *r) {
     r->losses = calloc(r->micro_batches + 1, sizeof *r->losses);
     if (!r->text || !r->losses)
         return ZC_NO_MEMORY();
-    return zc_gpt2_new(r->training->shape, r->world, r->engine, &r->gpt2);
+    return zc_gpt2_new(r->training->shape, r->training->layering.way, r->world, r->engine, &r->gpt2);
 }
 
 static zc_status introduce(const run *r) {
@@ -73,7 +100,10 @@ static zc_status introduce(const run *r) {
     printf("GPT-2 %s on %d rank%s (%s), ZeRO stage %d, %s, batch %lld\n", r->training->shape->name, r->place.world_size,
            r->place.world_size > 1 ? "s" : "", r->info.backend, r->info.zero_stage, zc_dtype_name(r->info.dtype),
            (long long)r->info.batch_size);
-    printf("each rank holds %s of model state",
+    if (r->info.pipe_stages > 1)
+        printf("a pipeline of %d stages x %d replica%s\n", r->info.pipe_stages, r->info.replicas,
+               r->info.replicas > 1 ? "s" : "");
+    printf("%s holds %s of model state", r->info.pipe_stages > 1 ? "rank 0" : "each rank",
            zc_bytes_label(memory.parameters + memory.gradients + memory.optimizer).text);
     if (memory.on_host)
         printf(", with %s in host memory", zc_bytes_label(memory.on_host).text);
@@ -98,27 +128,31 @@ static zc_status announce(run *r) {
     return status == ZC_OK && r->place.rank == 0 ? introduce(r) : status;
 }
 
-/* Micro-batch k of the global batch goes to rank k mod W, and the losses are added in rising k. */
+static zc_status run_micro_batches(run *r, zc_step_report *report) {
+    for (size_t k = (size_t)r->place.rank; k < r->micro_batches; k += (size_t)r->place.world_size) {
+        ZC_TRY(draw(r, k));
+        ZC_TRY(r->gpt2->learn(r->gpt2, r->text, &r->losses[k]));
+        ZC_TRY(r->gpt2->step(r->gpt2, report));
+    }
+    return r->gpt2->settle(r->gpt2);
+}
+
+/* The losses are added in rising k, by the engine if it runs the layers. */
 static zc_status take_step(run *r, bool *stops) {
-    double start = zc_now(), loss = 0;
-    size_t samples = (size_t)r->info.micro_batch_size;
+    double start = zc_now(), loss = 0, total = 0;
     zc_step_report report = {.size = sizeof report};
     memset(r->losses, 0, r->micro_batches * sizeof *r->losses);
-    for (size_t k = (size_t)r->place.rank; k < r->micro_batches; k += (size_t)r->place.world_size) {
-        ZC_TRY(zc_corpus_draw(r->training->corpus, r->saves.seed, r->info.samples + k * samples, samples,
-                              r->sample_tokens, r->text));
-        ZC_TRY(r->gpt2->learn(r->gpt2, r->text, &r->losses[k]));
-        ZC_TRY(r->gpt2->step(r->gpt2, &report));
-    }
-    ZC_TRY(r->gpt2->settle(r->gpt2));
+    ZC_TRY(r->training->layering.way == ZC_WHOLE ? run_micro_batches(r, &report)
+                                                 : zc_train_batch(r->engine, &loss, &report, r->gpt2->stream));
     r->losses[r->micro_batches] = zc_saves_stop_is_wanted();
     ZC_TRY(zc_all_reduce(r->world, r->losses, r->micro_batches + 1, ZC_F64, ZC_SUM));
     ZC_TRY(zc_engine_describe(r->engine, &r->info));
     *stops = r->losses[r->micro_batches] > 0;
     for (size_t k = 0; k < r->micro_batches; k++)
-        loss += r->losses[k];
-    return r->place.rank ? ZC_OK
-                         : zc_progress_step(&r->progress, &report, loss / (double)r->micro_batches, zc_now() - start);
+        total += r->losses[k];
+    return r->place.rank
+               ? ZC_OK
+               : zc_progress_step(&r->progress, &report, loss + total / (double)r->micro_batches, zc_now() - start);
 }
 
 static zc_status hash_tensor(const run *r, int tensor, uint64_t *hash) {
@@ -144,7 +178,7 @@ static zc_status conclude(run *r) {
     if (r->place.rank)
         return ZC_OK;
     ZC_TRY(zc_progress_end(&r->progress, hash));
-    return r->training->shape->vocabulary == ZC_BYTE_TOKENS
+    return r->training->shape->vocabulary == ZC_BYTE_TOKENS && r->training->layering.way == ZC_WHOLE
                ? zc_print_sample(r->gpt2, r->training->shape, r->saves.seed)
                : ZC_OK;
 }

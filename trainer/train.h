@@ -4,6 +4,7 @@
 #include <stdio.h>
 
 #include "trainer/corpus.h"
+#include "trainer/layers.h"
 #include "trainer/pretrained.h"
 
 typedef struct zc_training {
@@ -11,6 +12,7 @@ typedef struct zc_training {
     const zc_config *config;
     const zc_corpus *corpus;
     const char *device;
+    zc_layering layering;
     zc_pretrained *pretrained; /* NULL starts from random weights */
     int64_t steps;
     int64_t seed;    /* negative if the user gave none */

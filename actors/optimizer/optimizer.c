@@ -20,8 +20,8 @@ static uint32_t own_address(const optimizer *self) {
     return zc_address(self->rig->engine, ZC_OPTIMIZER);
 }
 
-static void publish(const optimizer *self, zc_change change) {
-    zc_send(&self->actor, ZC_MESSAGE(PUBLISH, zc_address(self->rig->engine, ZC_PARAM_OWNER), change));
+static void publish(const optimizer *self, zc_change change, int tensor) {
+    zc_send(&self->actor, ZC_MESSAGE(PUBLISH, zc_address(self->rig->engine, ZC_PARAM_OWNER), change, (uint64_t)tensor));
 }
 
 zc_rule_inputs zc_group_defaults(const zc_plan *plan, int group, uint64_t updates) {
@@ -39,9 +39,9 @@ static void begin(const optimizer *self, bool with_state) {
     const zc_rig *rig = self->rig;
     for (int i = 0; i < rig->plan->bucket_count; i++)
         for (zc_part part = ZC_PART_MASTERS; part < (with_state ? ZC_PART_SUMS : ZC_PART_STATE0); part++)
-            if (rig->plan->buckets[i].original == i)
+            if (rig->plan->buckets[i].primary)
                 zc_rig_replicate(rig, &rig->plan->buckets[i], part);
-    publish(self, ZC_CHANGED_ALL);
+    publish(self, ZC_CHANGED_ALL, 0);
 }
 
 static zc_exact_sum *squares_on_device(const zc_rig *rig) {
@@ -92,9 +92,9 @@ static void add_up_trust(const optimizer *self) {
     const zc_rig *rig = self->rig;
     size_t squares = zc_plan_lamb_squares(rig->plan), words = squares * ZC_EXACT_WORDS;
     if (!zc_plan_updates_all(rig->plan))
-        zc_rig_all_reduce(rig, squares_on_device(rig), words, ZC_I64, ZC_SUM);
+        zc_rig_run(rig, zc_all_reduce_of(squares_on_device(rig), words, ZC_I64, ZC_SUM));
     if (rig->plan->on_gpu && rig->plan->settings->offload_optimizer.tier != ZC_TIER_DEVICE)
-        zc_rig_all_reduce(rig, self->trust + squares, words, ZC_I64, ZC_SUM);
+        zc_rig_run(rig, zc_all_reduce_of(self->trust + squares, words, ZC_I64, ZC_SUM));
     rig->device->convert(rig->device, rig->stream, self->trust, ZC_I64, squares_on_device(rig), ZC_I64, words);
     rig->device->zero(rig->device, rig->stream, squares_on_device(rig), squares * sizeof(zc_exact_sum));
     zc_send_when_done(&self->actor, rig->stream, ZC_MESSAGE(MEASURED, own_address(self), 0));
@@ -110,7 +110,7 @@ static void sweep_on(optimizer *self) {
     if (self->sweep.kind == ZC_RULE_LAMB_MEASURE)
         add_up_trust(self);
     else
-        publish(self, ZC_CHANGED_TRAINABLE);
+        publish(self, ZC_CHANGED_TRAINABLE, 0);
 }
 
 static void apply_trust_ratios(optimizer *self) {
@@ -168,7 +168,7 @@ static void serve(const optimizer *self, const zc_access *access) {
     zc_rig_write(rig, access->tensor, part, access->values, true);
     if (part == ZC_PART_MASTERS)
         zc_rig_write(rig, access->tensor, ZC_PART_WEIGHTS, access->values, true);
-    publish(self, ZC_CHANGED_ONE);
+    publish(self, ZC_CHANGED_ONE, access->tensor);
 }
 
 static void store(const optimizer *self, zc_copy copy) {

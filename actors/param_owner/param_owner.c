@@ -86,12 +86,13 @@ static bool evict_one(param_owner *self) {
 }
 
 static void ask_for_gather(const param_owner *self, int unit) {
-    zc_propose(&self->actor, zc_proposal(ZC_TASK_GATHER, unit, own_address(self), 0, 0, self->units[unit].ticket));
+    zc_propose(&self->actor, zc_proposal(ZC_TASK_GATHER, unit, own_address(self), 0, zc_rig_signature(self->rig),
+                                         self->units[unit].ticket));
 }
 
 static zc_wish wish_for_weights(const param_owner *self, int index) {
     const zc_bucket *bucket = &self->rig->plan->buckets[index];
-    return (zc_wish){bucket->original, 0, bucket->shard, ZC_PART(ZC_PART_WEIGHTS)};
+    return (zc_wish){bucket->imported ? index : bucket->original, 0, bucket->shard, ZC_PART(ZC_PART_WEIGHTS)};
 }
 
 /* From the disk, along the trace. It stops where a unit comes again, since a loan serves one gather. */
@@ -198,17 +199,52 @@ static void empty_pool(param_owner *self) {
     }
 }
 
+/* In the order of buckets, which all stages share. */
+static void export_tied_weights(const param_owner *self, zc_change change, int tensor) {
+    zc_rig *rig = self->rig;
+    const zc_plan *plan = rig->plan;
+    zc_lane *lane = &rig->lanes[ZC_LANE_WEIGHTS];
+    for (int i = 0; i < plan->bucket_count; i++) {
+        const zc_bucket *use = &plan->buckets[i], *original = &plan->buckets[use->original];
+        bool changed = change == ZC_CHANGED_ONE ? use->original == plan->places[tensor].bucket
+                                                : change == ZC_CHANGED_ALL || use->trainable;
+        if (!changed || use->pipe_stage == original->pipe_stage || !(use->imported || original->primary))
+            continue;
+        zc_wish wish = use->imported ? (zc_wish){i, 0, use->shard, 0, ZC_PART(ZC_PART_WEIGHTS)}
+                                     : wish_for_weights(self, use->original);
+        zc_transfer transfer = {!use->imported, zc_rig_twin(rig, (use->imported ? original : use)->pipe_stage),
+                                zc_lane_borrow(lane, wish).of[ZC_PART_WEIGHTS], use->shard, plan->settings->dtype};
+        rig->comm->transfer(rig->comm, rig->stream, &transfer, 1);
+        zc_lane_give_back(lane);
+        if (use->imported)
+            zc_rig_replicate(rig, use, ZC_PART_WEIGHTS);
+    }
+}
+
+static void follow_list(param_owner *self, const int *units, int count) {
+    self->rig->follows_list = units != NULL;
+    if (!units)
+        return;
+    /* A replica that evaluated alone may have other units gathered, and would then ask for others. */
+    empty_pool(self);
+    if (zc_trace_expect(&self->trace, units, count) != ZC_OK)
+        zc_fault_raise(self->rig->fault, ZC_ERR_MEMORY, "rank %d is out of memory", self->rig->comm->rank);
+    prefetch(self);
+    zc_send(&self->actor, ZC_MESSAGE(DONE, ZC_TO_HOST, 0));
+}
+
 /* Ends a meeting in which owners changed their shards. */
-static void publish(param_owner *self, zc_change change) {
+static void publish(param_owner *self, zc_change change, int tensor) {
     const zc_rig *rig = self->rig;
     const zc_plan *plan = rig->plan;
     empty_pool(self);
     bool copies_are_stale = change == ZC_CHANGED_ALL || (change == ZC_CHANGED_TRAINABLE && !zc_plan_updates_all(plan));
     for (int i = 0; copies_are_stale && i < plan->bucket_count; i++) {
         const zc_bucket *bucket = &plan->buckets[i];
-        if (bucket->original == i && (bucket->trainable || change == ZC_CHANGED_ALL))
+        if (bucket->primary && (bucket->trainable || change == ZC_CHANGED_ALL))
             zc_rig_replicate(rig, bucket, ZC_PART_WEIGHTS);
     }
+    export_tied_weights(self, change, tensor);
     if (plan->arenas[ZC_ARENA_RESIDENT].sharing == ZC_COMMON)
         zc_rig_run(rig, (zc_collective){.kind = ZC_BARRIER});
     if (change == ZC_CHANGED_TRAINABLE)
@@ -237,12 +273,15 @@ static bool handle(zc_actor *actor, const zc_message *message) {
         if (arg[1] == self->units[arg[0]].ticket)
             grant(self, (int)arg[0], arg[2]);
         return true;
+    case ZC_MSG_FOLLOW_LIST:
+        follow_list(self, zc_arg_pointer(arg[0]), (int)arg[1]);
+        return true;
     case ZC_MSG_EMPTY_POOL:
         empty_pool(self);
         zc_send_when_done(actor, self->rig->stream, ZC_MESSAGE(DONE, ZC_TO_HOST, 0));
         return true;
     case ZC_MSG_PUBLISH:
-        publish(self, (zc_change)arg[0]);
+        publish(self, (zc_change)arg[0], (int)arg[1]);
         return true;
     default:
         return false;

@@ -12,7 +12,7 @@ zc_status zc_trace_init(zc_trace *trace, const zc_plan *plan) {
     if (!trace->expected || !trace->seen)
         return ZC_NO_MEMORY();
     for (int unit = 0; unit < plan->unit_count; unit++)
-        if (plan->units[unit].gathered)
+        if (zc_plan_gathered_here(plan, unit))
             trace->expected[trace->expected_count++] = unit;
     for (int i = trace->expected_count - 1; plan->trains && i >= 0; i--)
         trace->expected[trace->expected_count++] = trace->expected[i];
@@ -22,6 +22,20 @@ zc_status zc_trace_init(zc_trace *trace, const zc_plan *plan) {
 void zc_trace_free(zc_trace *trace) {
     free(trace->expected);
     free(trace->seen);
+}
+
+zc_status zc_trace_expect(zc_trace *trace, const int *units, int count) {
+    if (count > trace->capacity) {
+        zc_trace_free(trace);
+        *trace = (zc_trace){trace->plan, calloc((size_t)count, sizeof(int)), calloc((size_t)count, sizeof(int))};
+        if (!trace->expected || !trace->seen)
+            return ZC_NO_MEMORY();
+        trace->capacity = count;
+    }
+    memcpy(trace->expected, units, (size_t)count * sizeof *units);
+    trace->expected_count = count;
+    trace->seen_count = trace->cursor = 0;
+    return ZC_OK;
 }
 
 void zc_trace_follow(zc_trace *trace, int unit) {

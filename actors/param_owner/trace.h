@@ -13,6 +13,8 @@ typedef struct zc_trace {
 /* Starts from a guess: every gathered unit in order and, if the engine trains, back again. */
 zc_status zc_trace_init(zc_trace *trace, const zc_plan *plan);
 void zc_trace_free(zc_trace *trace);
+/* Replaces the guess by knowledge. */
+zc_status zc_trace_expect(zc_trace *trace, const int *units, int count);
 void zc_trace_follow(zc_trace *trace, int unit);
 /* What was seen becomes what is expected. */
 void zc_trace_end_pass(zc_trace *trace);

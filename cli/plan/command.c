@@ -57,6 +57,8 @@ int zc_command_plan(int argc, char **argv) {
     fputs(status ? "" : r.report.data, stdout);
     zc_text_free(&r.report);
     zc_text_free(&r.forecast.advice);
+    zc_text_free(&r.forecast.stages);
+    zc_text_free(&r.forecast.stages_json);
     zc_resolved_destroy(&r.resolved);
     zc_config_destroy(&r.config);
     zc_model_destroy(&r.sized.model);

@@ -1,7 +1,9 @@
 #include "cli/plan/forecast.h"
 
+#include <stdio.h>
+
+#include "cli/cli.h"
 #include "cli/launch.h"
-#include "trainer/gpt2.h"
 
 enum { MOST_RANKS_ADVISED = 1 << 16 };
 
@@ -14,17 +16,33 @@ static const struct remedy {
                 {3, ZC_TIER_HOST, ZC_TIER_DEVICE},   {3, ZC_TIER_HOST, ZC_TIER_HOST},
                 {3, ZC_TIER_DISK, ZC_TIER_DEVICE},   {3, ZC_TIER_DISK, ZC_TIER_DISK}};
 
-static zc_status estimate(zc_forecast *forecast, const zc_settings *settings, int ranks) {
+zc_status zc_forecast_estimate(zc_forecast *forecast, const zc_settings *settings, int ranks, zc_plan **out) {
     const zc_sized_model *sized = forecast->sized;
-    forecast->one_node = sized->built_in && ranks <= ZC_MAX_LOCAL_RANKS;
+    zc_layering layering = zc_layering_for(settings);
+    zc_settings planned = *settings;
     zc_plan *plan;
-    zc_site site = {ranks / (int)settings->pipe_stages, forecast->one_node, !forecast->one_node};
-    ZC_TRY(zc_plan_new(settings, sized->model, site, &plan));
+    forecast->one_node = sized->built_in && ranks <= ZC_MAX_LOCAL_RANKS;
+    sized->model->layered = layering.way != ZC_WHOLE;
+    ZC_TRY(sized->model->layered && sized->built_in ? zc_layers_describe(&sized->shape, &layering, sized->model)
+                                                    : ZC_OK);
+    /* Of other models, neither times nor types nor activations are known. */
+    if (!sized->built_in) {
+        planned.recompute = (zc_recompute_settings){0};
+        if (layering.is_timed || strchr(planned.pipeline.partition, ':'))
+            snprintf(planned.pipeline.partition, sizeof planned.pipeline.partition, "parameters");
+    }
+    ZC_TRY(zc_plan_new(&planned, sized->model, (zc_site){ranks, -1, forecast->one_node, !forecast->one_node}, &plan));
+    plan->settings = settings;
     forecast->footprint = zc_plan_footprint(plan);
     forecast->traffic = zc_plan_traffic(plan);
-    zc_plan_destroy(&plan);
-    forecast->activations = sized->built_in ? zc_gpt2_bytes_on_cpu(&sized->shape, (size_t)settings->micro_batch) : 0;
+    forecast->activations =
+        sized->built_in ? zc_gpt2_bytes_on_cpu(&sized->shape, layering.way, layering.micro_batch) + plan->activations
+                        : 0;
     forecast->need = forecast->activations + forecast->footprint.by_tier[ZC_TIER_DEVICE];
+    if (out)
+        *out = plan;
+    else
+        zc_plan_destroy(&plan);
     return ZC_OK;
 }
 
@@ -39,7 +57,7 @@ static void append_offload(zc_text *out, const char *section, zc_tier was, zc_ti
 static zc_status try_out(zc_forecast *forecast, const zc_settings *settings, int ranks) {
     const zc_settings *given = &forecast->resolved->settings;
     zc_forecast trial = {.sized = forecast->sized};
-    ZC_TRY(estimate(&trial, settings, ranks));
+    ZC_TRY(zc_forecast_estimate(&trial, settings, ranks, NULL));
     if (trial.need > forecast->limit)
         return ZC_OK;
     zc_text *out = &forecast->advice;
@@ -90,6 +108,10 @@ static zc_status advise(zc_forecast *forecast) {
 }
 
 zc_status zc_forecast_make(zc_forecast *forecast) {
-    ZC_TRY(estimate(forecast, &forecast->resolved->settings, forecast->resolved->job.ranks));
+    zc_plan *plan;
+    ZC_TRY(zc_forecast_estimate(forecast, &forecast->resolved->settings, forecast->resolved->job.ranks, &plan));
+    zc_status status = plan->pipeline.stages > 1 ? zc_forecast_describe_stages(forecast, plan) : ZC_OK;
+    zc_plan_destroy(&plan);
+    ZC_TRY(status);
     return forecast->limit && forecast->need > forecast->limit ? advise(forecast) : ZC_OK;
 }

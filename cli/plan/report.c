@@ -47,7 +47,8 @@ void zc_forecast_append_text(const zc_forecast *forecast, zc_text *out) {
                    sized->caveat ? ", " : "", sized->caveat ? sized->caveat : "");
     zc_text_printf(out, "%d rank%s, %s\n", ranks, ranks > 1 ? "s" : "",
                    forecast->one_node ? "on the CPUs of one node" : "each with a device of its own");
-    zc_text_printf(out, "\nEach rank holds%11s%12s%12s\n", tier_names[0], tier_names[1], tier_names[2]);
+    zc_text_printf(out, "\n%-20s%6s%12s%12s\n", forecast->stages.length ? "The fullest holds" : "Each rank holds",
+                   tier_names[0], tier_names[1], tier_names[2]);
     for (int kind = 0; kind < ZC_KIND_COUNT; kind++)
         append_row(kind_names[kind], footprint->bytes[kind], out);
     append_row("total", footprint->by_tier, out);
@@ -58,8 +59,7 @@ void zc_forecast_append_text(const zc_forecast *forecast, zc_text *out) {
         zc_text_printf(out, "Activations are the host's, and come on top.\n");
     zc_text_printf(out, "Traffic a step: it receives %s of gradients and %s of parameters.\n",
                    zc_bytes_label(forecast->traffic.gradients).text, zc_bytes_label(forecast->traffic.parameters).text);
-    if (forecast->resolved->settings.pipe_stages > 1)
-        zc_text_printf(out, "These are upper bounds: they give each pipeline stage the whole model.\n");
+    zc_text_printf(out, "%s", zc_text_string(&forecast->stages));
     if (forecast->limit)
         zc_text_printf(out, "\nThe job %s in %s a rank: it needs %s.\n",
                        forecast->need <= forecast->limit ? "fits" : "does not fit",
@@ -103,8 +103,9 @@ void zc_forecast_append_json(const zc_forecast *forecast, zc_text *out) {
     zc_text_printf(out, "\n    \"saved\": %llu", (unsigned long long)forecast->footprint.saved);
     if (forecast->sized->built_in)
         zc_text_printf(out, ",\n    \"activations\": %llu", (unsigned long long)forecast->activations);
-    zc_text_printf(out, "\n  },\n  \"traffic\": {\"gradients\": %llu, \"parameters\": %llu}",
-                   (unsigned long long)forecast->traffic.gradients, (unsigned long long)forecast->traffic.parameters);
+    zc_text_printf(out, "\n  },\n  \"traffic\": {\"gradients\": %llu, \"parameters\": %llu}%s",
+                   (unsigned long long)forecast->traffic.gradients, (unsigned long long)forecast->traffic.parameters,
+                   zc_text_string(&forecast->stages_json));
     if (forecast->limit)
         zc_text_printf(out, ",\n  \"fits\": %s", forecast->need <= forecast->limit ? "true" : "false");
     if (forecast->advice.length) {

@@ -1,11 +1,12 @@
 """ZeRO 0-3 for PyTorch. In a DeepSpeed script, `import zerocast as deepspeed`; see docs/pytorch.md."""
 
-from . import utils, zero
+from . import checkpointing, pipe, utils, zero
 from ._library import ZerocastError, version
 from .engine import Engine
 from .launch import spawn
 from .offload import OffloadDeviceEnum, OffloadStateTypeEnum
 from .optimizers import decay_groups
+from .pipe import PipelineEngine, PipelineModule
 from .startup import add_config_arguments, initialize
 from .world import all_gather, barrier, get_rank, get_world_size, init_distributed, shutdown, sync_tensor
 
@@ -17,15 +18,19 @@ __all__ = [
     "Engine",
     "OffloadDeviceEnum",
     "OffloadStateTypeEnum",
+    "PipelineEngine",
+    "PipelineModule",
     "ZerocastError",
     "add_config_arguments",
     "all_gather",
     "barrier",
+    "checkpointing",
     "decay_groups",
     "get_rank",
     "get_world_size",
     "init_distributed",
     "initialize",
+    "pipe",
     "shutdown",
     "spawn",
     "sync_tensor",

@@ -13,8 +13,9 @@ import torch
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.uint8]
 WEIGHTS, GRADIENT, FIRST_MOMENT, SECOND_MOMENT = range(4)
 SUM, MIN, MAX = range(3)
+FORWARD, BACKWARD_INPUTS, BACKWARD_WEIGHTS, BACKWARD = range(4)
 MAX_DIMS, MAX_STATES = 8, 4
-ERR_CHECKPOINT = 9
+ERR_INPUT, ERR_CHECKPOINT = 1, 9
 
 
 class ZerocastError(RuntimeError):
@@ -80,11 +81,12 @@ class EngineInfo(Sized):
         (c_uint64, "gathers reductions"),
         (c_bool, "window_ends"),
         (c_uint64, "steps skipped_steps samples saves"),
+        (c_int, "pipe_stages pipe_stage replicas replica"),
     )
 
 
 class Memory(Sized):
-    _fields_ = _fields((c_uint64, "parameters gradients optimizer buffers saved on_host on_disk"))
+    _fields_ = _fields((c_uint64, "parameters gradients optimizer buffers saved on_host on_disk activations"))
 
 
 class Attachment(Sized):
@@ -122,6 +124,34 @@ class StepReport(Sized):
     )
 
 
+class LayerFacts(Sized):
+    _fields_ = _fields(
+        (c_char_p, "type"),
+        (c_double, "seconds"),
+        (c_uint64, "input_bytes kept_bytes"),
+        (c_int, "pipe_stage"),
+        (c_bool, "recomputed"),
+    )
+
+
+class Activation(ctypes.Structure):
+    _fields_ = _fields(
+        (c_void_p, "data"), (c_size_t, "bytes"), (c_int, "dims"), (c_int64 * MAX_DIMS, "shape"), (c_uint64, "note")
+    )[1:]
+
+
+class Pass(Sized):
+    _fields_ = _fields(
+        (c_int, "kind layer micro_batch"),
+        (c_bool, "keeps replays splits leaves"),
+        (ctypes.POINTER(Activation), "inputs output_grads"),
+        (c_int, "input_count output_grad_count"),
+        (c_void_p, "kept stream"),
+        (c_char_p, "failure"),
+    )
+
+
+LayerCall = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, ctypes.POINTER(Pass))
 Optimizer = ctypes.CFUNCTYPE(None, c_void_p, ctypes.POINTER(OptimizerRun))
 
 _here = Path(__file__).parent

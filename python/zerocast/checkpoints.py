@@ -30,7 +30,10 @@ STORED_TYPES = {
 }  # fmt: skip
 
 
-def _entries(module: nn.Module) -> tuple[dict[str, Slot], dict[str, Tensor], dict[str, Any]]:
+Entries = tuple[dict[str, Slot], dict[str, Tensor], dict[str, Any]]
+
+
+def entries_of(module: nn.Module) -> Entries:
     """The state dict in three: what the runtime holds, other tensors, and modules' extra state."""
     slots, buffers, extras = {}, {}, {}
     for name, value in module.state_dict(keep_vars=True).items():
@@ -53,8 +56,10 @@ def _on_host(name: str, tensor: Tensor) -> Tensor:
     return tensor.detach().cpu().contiguous()
 
 
-def _collect(state: State, module: nn.Module, host_state: dict[str, Any]) -> dict[tuple[str, bool], Tensor]:
-    slots, buffers, extras = _entries(module)
+def _collect(
+    state: State, module: nn.Module, entries: Entries, host_state: dict[str, Any]
+) -> dict[tuple[str, bool], Tensor]:
+    slots, buffers, extras = entries
     tensors: list[Tensor] = []
     parts = {key: plain_values.encode(value, tensors, key) for key, value in (host_state | {"extras": extras}).items()}
     own = {HOST_STATE: _text(parts)} | {f"tensor{number}": tensor for number, tensor in enumerate(tensors)}
@@ -66,10 +71,10 @@ def _collect(state: State, module: nn.Module, host_state: dict[str, Any]) -> dic
     return {(name, is_buffer): _on_host(name, tensor) for named, is_buffer in kinds for name, tensor in named.items()}
 
 
-def save(state: State, module: nn.Module, host_state: dict[str, Any], options: SaveOptions) -> None:
+def save(state: State, module: nn.Module, entries: Entries, host_state: dict[str, Any], options: SaveOptions) -> None:
     refusal: Exception | None = None
     try:
-        tensors = _collect(state, module, host_state)
+        tensors = _collect(state, module, entries, host_state)
     except (TypeError, ValueError) as error:
         refusal = error
     if sync_tensor(torch.tensor(int(refusal is not None)), "sum"):
@@ -95,8 +100,7 @@ def _attachments(state: State) -> Iterator[tuple[tuple[str, bool], Tensor]]:
         yield (found.name.decode(), found.is_buffer), tensor
 
 
-def _restore_buffers(module: nn.Module, stored: dict[str, Tensor], strict: bool) -> None:
-    buffers = _entries(module)[1]
+def _restore_buffers(buffers: dict[str, Tensor], stored: dict[str, Tensor], strict: bool) -> None:
     fitting = {name for name, tensor in stored.items() if name in buffers and buffers[name].shape == tensor.shape}
     for name in fitting:
         buffers[name].data.copy_(stored[name])
@@ -104,20 +108,22 @@ def _restore_buffers(module: nn.Module, stored: dict[str, Tensor], strict: bool)
         raise ValueError(f"the parameters are loaded, but these buffers differ: {', '.join(sorted(others))}")
 
 
-def load(state: State, module: nn.Module, options: LoadOptions) -> tuple[str, dict[str, Any]] | None:
+def load(state: State, module: nn.Module, entries: Entries, options: LoadOptions) -> tuple[str, dict[str, Any]] | None:
     """The checkpoint's path and the host's state."""
     call.load_checkpoint(state.handle, byref(options), byref(path := c_char_p()))
     if not path.value:
         return None
     tensors = dict(_attachments(state))
     _restore_buffers(
-        module, {name: tensor for (name, buffer), tensor in tensors.items() if buffer}, not options.lenient
+        entries[1], {name: tensor for (name, buffer), tensor in tensors.items() if buffer}, not options.lenient
     )
     text = tensors.get((HOST_STATE, False))
     parts = {} if text is None else json.loads(ctypes.string_at(address_of(text), text.nbytes))
     host_state = {key: plain_values.decode(part, lambda n: tensors[f"tensor{n}", False]) for key, part in parts.items()}
+    here = entries_of(module)[2]
     for name, extra in host_state.pop("extras", {}).items():
-        module.get_submodule(name.rpartition(".")[0]).set_extra_state(extra)
+        if name in here:
+            module.get_submodule(name.rpartition(".")[0]).set_extra_state(extra)
     return os.fsdecode(path.value), host_state
 
 
@@ -132,9 +138,9 @@ def _safetensors_header(layout: dict[str, tuple[torch.dtype, torch.Size]]) -> by
     return struct.pack("<Q", len(text)) + text
 
 
-def save_whole_weights(state: State, module: nn.Module, path: Path) -> None:
+def save_whole_weights(state: State, entries: Entries, path: Path) -> None:
     """Rank 0 writes them in the model's type: to safetensors a tensor at a time, and otherwise with torch.save."""
-    slots, buffers, extras = _entries(module)
+    slots, buffers, extras = entries
     layout = {name: (state.dtype, slot.shape) for name, slot in slots.items()}
     layout |= {name: (buffer.dtype, buffer.shape) for name, buffer in buffers.items()}
     layout = dict(sorted(layout.items(), key=lambda item: -item[1][0].itemsize))

@@ -18,7 +18,6 @@ from torch.utils._pytree import tree_map_only
 
 from . import checkpoints
 from ._library import (
-    DTYPES,
     ERR_CHECKPOINT,
     LoadOptions,
     Memory,
@@ -26,10 +25,10 @@ from ._library import (
     SaveOptions,
     StepReport,
     ZerocastError,
-    address_of,
     call,
     raw,
 )
+from .checkpointing import Recomputed
 from .offload import MODEL_WEIGHTS, OffloadDeviceEnum, kinds_of
 from .optimizers import ConfiguredScheduler, OnShards
 from .state import Slot, State, return_freed_memory
@@ -64,23 +63,34 @@ class Engine(nn.Module):
         self._state, self._on_shards, self._report = state, on_shards, StepReport()
         self._boundary, self._in_backward, self._in_no_sync, self._has_gradients = COUNTING, False, False, False
 
-        self._gatherer = Gatherer(module, paths, state)
-        trained = {
-            parameter for group in (optimizer.param_groups if optimizer else ()) for parameter in group["params"]
-        }
-        self._hooks = self._gatherer.hooks + [
-            slot.parameter.register_post_accumulate_grad_hook(
-                functools.partial(self._hand_in, slot, slot.parameter in trained)
-            )
-            for slot in state.slots
-            if slot.parameter.requires_grad
-        ]
+        self._hooks: list[Any] = []
+        self._watch_module(paths)
         self._place_buffers()
         if optimizer:
             self._read_rates()
             for name in ("offload_states", "reload_states", "empty_partition_cache"):
                 setattr(optimizer, name, getattr(self, name))
         state.world.farewells.append(self._let_go)
+
+    def _watch_module(self, paths: list[str]) -> None:
+        self._gatherer = Gatherer(self.module, paths, self._state)
+        groups = self.optimizer.param_groups if self.optimizer else ()
+        trained = {parameter for group in groups for parameter in group["params"]}
+        self._hooks += self._gatherer.hooks + [
+            slot.parameter.register_post_accumulate_grad_hook(
+                functools.partial(self._hand_in, slot, slot.parameter in trained)
+            )
+            for slot in self._state.slots
+            if slot.parameter.requires_grad
+        ]
+        self._hooks += [
+            Recomputed(self.module.get_submodule(path), self.config["zerocast"]["recompute"]["offload"])
+            for unit, path in enumerate(paths)
+            if self._state.layer(unit).recomputed
+        ]
+
+    def _entries(self) -> checkpoints.Entries:
+        return checkpoints.entries_of(self.module)
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -102,13 +112,17 @@ class Engine(nn.Module):
             buffer.data.copy_(values)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = self._before_forward((args, kwargs))
+        return self.module(*args, **kwargs)
+
+    def _before_forward(self, inputs: Any) -> Any:
         if self._state.weights_are_away:
             raise RuntimeError("offload_states has taken the model's weights away; call reload_states first")
         if self.config["zerocast"]["broadcast_buffers"] and self.module.training and torch.is_grad_enabled():
             self._broadcast_buffers()
         if self.fp16_enabled() and self.config["fp16"]["auto_cast"]:
-            args, kwargs = tree_map_only(Tensor, lambda x: x.half() if x.is_floating_point() else x, (args, kwargs))
-        return self.module(*args, **kwargs)
+            return tree_map_only(Tensor, lambda x: x.half() if x.is_floating_point() else x, inputs)
+        return inputs
 
     def _hand_in(self, slot: Slot, trained: bool, parameter: Tensor) -> None:
         grad, parameter.grad = parameter.grad, None
@@ -117,9 +131,7 @@ class Engine(nn.Module):
                 "call engine.backward(loss), not loss.backward(): the engine scales and averages the loss"
             )
         if trained and grad is not None:
-            dense = (grad.to_dense() if grad.is_sparse else grad).contiguous()
-            state = self._state
-            call.grad_put(state.handle, slot.index, address_of(dense), DTYPES.index(dense.dtype), state.world.stream())
+            slot.hand_in(grad)
 
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
         """Adds the gradient of `loss`, divided by the accumulation steps, and returns the loss so divided."""
@@ -153,10 +165,13 @@ class Engine(nn.Module):
         """Call it after every micro-batch. It updates when an accumulation window ends."""
         if self._in_no_sync:
             raise RuntimeError("step cannot be called inside no_sync")
+        self._step_with(call.step, lr_kwargs=lr_kwargs)
+
+    def _step_with(self, function: Any, *results: Any, lr_kwargs: dict[str, Any] | None = None) -> None:
         if self.optimizer:
             self._write_groups()
         try:
-            call.step(self._state.handle, byref(self._report), self._state.world.stream())
+            function(self._state.handle, *results, byref(self._report), self._state.world.stream())
         except ZerocastError as error:
             if error.status == ERR_CHECKPOINT:  # an earlier save's; the step itself is done
                 self._count_step(lr_kwargs)
@@ -211,12 +226,10 @@ class Engine(nn.Module):
         return self._state.describe().accumulation_steps
 
     def set_train_batch_size(self, train_batch_size: int) -> None:
-        micro = self.train_micro_batch_size_per_gpu()
-        steps, rest = divmod(train_batch_size, micro * self.world_size)
+        micro, replicas = self.train_micro_batch_size_per_gpu(), self._state.describe().replicas
+        steps, rest = divmod(train_batch_size, micro * replicas)
         if rest:
-            raise ValueError(
-                f"a batch of {train_batch_size} is no multiple of {micro} samples x {self.world_size} ranks"
-            )
+            raise ValueError(f"a batch of {train_batch_size} is no multiple of {micro} samples x {replicas} ranks")
         call.set_batch(self._state.handle, c_int64(micro), c_int64(steps))
 
     def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
@@ -267,7 +280,7 @@ class Engine(nn.Module):
             host_state["on_shards"] = {slots[index].name: state for part in parts for index, state in part.items()}
         options = SaveOptions(folder=os.fsencode(save_dir), tag=None if tag is None else str(tag).encode())
         options.leaves_latest, options.without_frozen = not save_latest, exclude_frozen_parameters
-        checkpoints.save(self._state, self.module, host_state, options)
+        checkpoints.save(self._state, self.module, self._entries(), host_state, options)
         return True
 
     def wait_for_checkpoint(self) -> None:
@@ -289,7 +302,7 @@ class Engine(nn.Module):
         options.without_optimizer = load_module_only or not load_optimizer_states or not self.optimizer
         options.without_schedule = load_module_only or not load_lr_scheduler_states
         call.end_backward(self._state.handle, self._state.world.stream())  # see Slot.write
-        if not (loaded := checkpoints.load(self._state, self.module, options)):
+        if not (loaded := checkpoints.load(self._state, self.module, self._entries(), options)):
             warnings.warn(f"{load_dir} has no file `latest`, so nothing was loaded", stacklevel=2)
             return None, None
         path, host_state = loaded
@@ -319,7 +332,7 @@ class Engine(nn.Module):
         if self.zero_optimization_stage() == 3 and not self.config["zero_optimization"][key]:
             warnings.warn(f"nothing was saved, because zero_optimization.{key} is false", stacklevel=2)
             return False
-        checkpoints.save_whole_weights(self._state, self.module, Path(save_dir) / save_filename)
+        checkpoints.save_whole_weights(self._state, self._entries(), Path(save_dir) / save_filename)
         return True
 
     def offload_states(

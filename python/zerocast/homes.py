@@ -77,12 +77,12 @@ class Shelf:
 
 
 class Stash:
-    """Before there is an engine: each rank keeps one slice of rank 0's values."""
+    """Before there is an engine: each rank keeps one slice of the root's values."""
 
-    def __init__(self, world: World, values: Tensor, shelf: Shelf | None) -> None:
+    def __init__(self, world: World, values: Tensor, shelf: Shelf | None, root: int) -> None:
         self.world, self.shape, self.dtype, self.lent = world, values.shape, values.dtype, 0
         whole = values.detach().cpu().contiguous()
-        world.broadcast(whole, 0)
+        world.broadcast(whole, root)
         self.shelf, self.at = shelf, shelf.claim(self._mine(whole).nbytes) if shelf else 0
         self.write(whole)
 
@@ -107,6 +107,6 @@ class Stash:
             self.slice = mine
 
 
-def stash(world: World, parameter: Tensor, dtype: torch.dtype, shelf: Shelf | None = None) -> None:
-    move_in(parameter, Stash(world, parameter.detach().to(dtype), shelf))
+def stash(world: World, parameter: Tensor, dtype: torch.dtype, shelf: Shelf | None = None, root: int = 0) -> None:
+    move_in(parameter, Stash(world, parameter.detach().to(dtype), shelf, root))
     fill(parameter, None)

@@ -24,8 +24,8 @@ class OffloadDeviceEnum(str, enum.Enum):
 
 
 def kinds_of(include: Iterable[Any] | None) -> int:
-    every = list(OffloadStateTypeEnum)
-    chosen: Iterable[Any] = every if include is None else [include] if isinstance(include, str) else include
+    every: list[Any] = list(OffloadStateTypeEnum)
+    chosen: Any = every if include is None else [include] if isinstance(include, str) else include
     return sum({1 << every.index(OffloadStateTypeEnum(kind)) for kind in chosen})
 
 

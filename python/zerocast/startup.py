@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Collection, Iterable
+from ctypes import c_void_p
 from typing import Any
 
 import torch
@@ -11,11 +12,15 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler
 
-from . import world
+from . import checkpointing, world
 from .config import loaded, override, resolve
+from .costs import Cost, measure_units
 from .engine import Engine
 from .optimizers import ConfiguredOptimizer, Group, OnShards, fused_section
-from .state import State
+from .pipe import PipelineEngine, PipelineModule
+from .pipe.outline import outline_of
+from .pipe.passes import Passes
+from .state import Outline, State
 from .units import find_units
 
 
@@ -46,6 +51,35 @@ def _configured_optimizer(groups: list[Group], params: dict[str, Any]) -> Optimi
     return ConfiguredOptimizer(groups, params)
 
 
+def _outline_units(model: nn.Module, classes: Collection[str], example: Any, dtype: torch.dtype) -> Outline:
+    units = find_units(model, classes)
+    costs = {} if example is None else measure_units(model, units, example)
+    kinds = {path: type(model.get_submodule(path)).__name__ for path in units}
+    return Outline(
+        units, {unit: costs.get(path, Cost()).as_facts(kinds[path], dtype) for unit, path in enumerate(units) if path}
+    )
+
+
+def _dtype_of(resolved: dict[str, Any]) -> torch.dtype:
+    if resolved["bf16"]["enabled"]:
+        return torch.bfloat16
+    return torch.float16 if resolved["fp16"]["enabled"] else torch.float32
+
+
+def _take_optimizer(optimizer: Any, groups: list[Group], config: c_void_p) -> tuple[Any, OnShards | None]:
+    if optimizer is None:
+        return None, None
+    if not isinstance(optimizer, Optimizer):
+        optimizer = optimizer(groups)
+    if any(float(state.get("step", 1)) for state in optimizer.state.values()):
+        raise ValueError(
+            "this optimizer has stepped or been loaded already; restore its state with safe_set_full_optimizer_state"
+        )
+    section = fused_section(optimizer)
+    override(config, "optimizer", section or {"type": "SGD"})
+    return optimizer, None if section else OnShards(optimizer, world.current())
+
+
 def initialize(
     args: Any = None,
     model: nn.Module | None = None,
@@ -62,10 +96,12 @@ def initialize(
     config_params: Any = None,
     *,
     unit_classes: Collection[str] = (),
+    example: Any = None,
 ) -> tuple[Engine, Any, Any, Any]:
     """Collective. Returns the engine, the optimizer, the data loader and the scheduler; the last three may be None.
 
-    `unit_classes` names the classes of the modules that are gathered as a whole at stage 3.
+    `unit_classes` names the classes of the modules that are gathered as a whole at stage 3. `example` is a micro-batch
+    of the model's arguments, on which recomputation learns what each unit keeps.
     """
     sources = [
         source for source in (config, config_params, getattr(args, "deepspeed_config", None)) if source is not None
@@ -76,45 +112,47 @@ def initialize(
         raise ValueError("there is no tensor or sequence parallelism; remove mpu and mesh_param")
     world.init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
     place = world.current()
-    groups = _as_groups(model.parameters() if model_parameters is None else model_parameters)
-    if optimizer is not None and not isinstance(optimizer, Optimizer):
-        optimizer = optimizer(groups)
-    if optimizer and any(float(state.get("step", 1)) for state in optimizer.state.values()):
-        raise ValueError(
-            "this optimizer has stepped or been loaded already; restore its state with safe_set_full_optimizer_state"
-        )
-    section = optimizer and fused_section(optimizer)
-    on_shards = OnShards(optimizer, place) if optimizer and not section else None
+    if isinstance(model, PipelineModule) and (unit_classes or example is not None):
+        raise ValueError("a PipelineModule's units are its layers, and it takes the example itself")
 
     with loaded(sources[0]) as handle:
-        if optimizer:
-            override(handle, "optimizer", section or {"type": "SGD"})
+        if optimizer is not None:
+            override(handle, "optimizer", {"type": "SGD"})
         if lr_scheduler is not None:
             override(handle, "scheduler", {})
+        if isinstance(model, PipelineModule):
+            model.agree_with(handle)
+        groups = _as_groups(model.parameters() if model_parameters is None else model_parameters)
+        optimizer, on_shards = _take_optimizer(optimizer, groups, handle)
         resolved = resolve(handle, place.size)
-        dtype = (
-            torch.bfloat16
-            if resolved["bf16"]["enabled"]
-            else torch.float16
-            if resolved["fp16"]["enabled"]
-            else torch.float32
-        )
         if not optimizer and "optimizer" in resolved:
             optimizer = _configured_optimizer(groups, resolved["optimizer"]["params"])
-        units, state = find_units(model, unit_classes), State(place, dtype)
-        state.build(handle, units, optimizer.param_groups if optimizer else [], on_shards)
+        state, groups, passes = State(place, _dtype_of(resolved)), optimizer.param_groups if optimizer else [], None
+        if isinstance(model, PipelineModule):
+            passes = Passes(model, state)
+            outline, groups = outline_of(model, groups, state.dtype)
+            outline.layer_call = passes.callback
+        else:
+            outline = _outline_units(model, unit_classes, example, state.dtype)
+        state.build(handle, outline, groups, on_shards)
 
+    if resolved["zerocast"]["recompute"]["offload"]:
+        checkpointing.configure(checkpoint_in_cpu=True)
     if optimizer:
         optimizer.state.clear()  # Adagrad has made a whole copy
     if callable(lr_scheduler) and not hasattr(lr_scheduler, "step"):
         lr_scheduler = lr_scheduler(optimizer)
-    engine = Engine(model, state, list(units), optimizer, lr_scheduler, on_shards)
+    parts = list(outline.units), optimizer, lr_scheduler, on_shards
+    engine = PipelineEngine(passes, *parts) if passes else Engine(model, state, *parts)
     if training_data is not None:
+        info = state.describe()
         engine.training_dataloader = DataLoader(
             training_data,
-            engine.train_micro_batch_size_per_gpu(),
-            sampler=DistributedSampler(training_data, place.size, place.rank),
+            info.micro_batch_size,
+            sampler=DistributedSampler(training_data, info.replicas, info.replica, shuffle=not passes),
             collate_fn=collate_fn,
             drop_last=resolved["dataloader_drop_last"],
         )
+        if passes:
+            engine.set_dataloader(engine.training_dataloader)
     return engine, optimizer, engine.training_dataloader, engine.lr_scheduler

@@ -4,15 +4,27 @@ from __future__ import annotations
 
 import ctypes
 from ctypes import byref, c_double, c_size_t, c_void_p
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from . import _library as library
-from ._library import DTYPES, WEIGHTS, EngineInfo, TensorSpec, address_of, call, raw
+from ._library import DTYPES, WEIGHTS, EngineInfo, LayerFacts, TensorSpec, address_of, call, raw
 from .homes import Stash, fill, home_of, label, move_in, stash
 from .world import World
+
+
+@dataclass
+class Outline:
+    """A model as the runtime is to know it. All but `units` is for layers."""
+
+    units: dict[str, dict[str, nn.Parameter]]
+    facts: dict[int, LayerFacts] = field(default_factory=dict)
+    ties: dict[str, str] = field(default_factory=dict)  # from a further use to the first
+    roots: dict[int, int] = field(default_factory=dict)  # the rank whose values a unit starts from, if not 0
+    layer_call: Any = None
 
 
 class Slot:
@@ -21,7 +33,7 @@ class Slot:
     def __init__(self, state: State, name: str, unit: int, parameter: nn.Parameter, shape: torch.Size) -> None:
         self.state, self.name, self.unit, self.parameter, self.shape = state, name, unit, parameter, shape
         self.index = len(state.slots)
-        self.resident, self.lent = False, 0
+        self.original, self.is_here, self.resident, self.lent = self, True, False, 0
 
     def read(self, part: int = WEIGHTS) -> Tensor:
         whole = torch.empty(self.shape, dtype=torch.float32, device="cpu")
@@ -33,6 +45,10 @@ class Slot:
         # The runtime learns from a call with our stream that earlier kernels may be reading the weights.
         call.end_backward(self.state.handle, self.state.world.stream())
         call.tensor_write(self.state.handle, self.index, part, address_of(values), c_size_t(values.numel()))
+
+    def hand_in(self, grad: Tensor) -> None:
+        dense, state = (grad.to_dense() if grad.is_sparse else grad).contiguous(), self.state
+        call.grad_put(state.handle, self.index, address_of(dense), DTYPES.index(dense.dtype), state.world.stream())
 
     def borrow(self) -> Tensor:
         """The weights in the runtime's memory. The unit must be acquired."""
@@ -60,15 +76,16 @@ class State:
         call.engine_describe(self.handle, byref(info))
         return info
 
-    def _declare(
-        self, model: c_void_p, units: dict[str, dict[str, nn.Parameter]], groups: list[dict[str, Any]]
-    ) -> None:
+    def _declare(self, model: c_void_p, outline: Outline, groups: list[dict[str, Any]]) -> None:
+        by_name: dict[str, Slot] = {}
         group_of: dict[Tensor, int] = {}
         for number, group in enumerate(groups, 1):
             call.model_add_group(model, c_double(group.get("lr", -1)), c_double(group.get("weight_decay", -1)), None)
             group_of |= dict.fromkeys(group["params"], number)
-        for unit, (unit_name, parameters) in enumerate(units.items()):
+        for unit, (unit_name, parameters) in enumerate(outline.units.items()):
             call.model_add_unit(model, (unit_name or "root").encode(), None)
+            if unit in outline.facts:
+                call.model_describe_layer(model, unit, byref(outline.facts[unit]))
             for name, parameter in parameters.items():
                 home = home_of(parameter)
                 if isinstance(home, Slot):
@@ -78,8 +95,20 @@ class State:
                 spec = TensorSpec(name=name.encode(), unit=unit, group=group_of.get(parameter, 0), dims=len(extents))
                 spec.shape[: len(extents)] = extents
                 spec.frozen = not parameter.requires_grad or parameter not in group_of
-                call.model_add_tensor(model, byref(spec), None)
-                self.slots.append(Slot(self, name, unit, parameter, shape))
+                slot = by_name[name] = Slot(self, name, unit, parameter, shape)
+                self.slots.append(slot)
+                if name in outline.ties:
+                    slot.original = by_name[outline.ties[name]]
+                    call.model_tie(model, name.encode(), unit, slot.original.index, None)
+                else:
+                    call.model_add_tensor(model, byref(spec), None)
+        if outline.layer_call:
+            call.model_set_layers(model, outline.layer_call, None)
+
+    def layer(self, unit: int) -> LayerFacts:
+        facts = LayerFacts()
+        call.layer_describe(self.handle, unit, byref(facts))
+        return facts
 
     def _check_sizes_agree(self) -> None:
         """Stashing moves whole tensors, before the runtime gets to compare the models."""
@@ -92,22 +121,20 @@ class State:
                 f"to {extremes[1]} parameters"
             )
 
-    def build(
-        self, config: c_void_p, units: dict[str, dict[str, nn.Parameter]], groups: list[dict[str, Any]], optimizer: Any
-    ) -> None:
+    def build(self, config: c_void_p, outline: Outline, groups: list[dict[str, Any]], optimizer: Any) -> None:
         """Moves rank 0's weights into a new engine. On failure the parameters have them still."""
         model = c_void_p()
         call.model_new(byref(model))
         were_whole = []
         try:
-            self._declare(model, units, groups)
+            self._declare(model, outline, groups)
             if optimizer:
                 self.state_names = optimizer.state_names
                 call.model_set_optimizer(model, optimizer.callback, len(optimizer.state_names), None)
             self._check_sizes_agree()
             for slot in self.slots:
-                if not home_of(slot.parameter):
-                    stash(self.world, slot.parameter, self.dtype)
+                if not home_of(slot.parameter) and slot.original is slot:
+                    stash(self.world, slot.parameter, self.dtype, root=outline.roots.get(slot.unit, 0))
                     were_whole.append(slot.parameter)
             return_freed_memory()
             call.engine_new(self.world.handle, config, model, byref(self.handle))
@@ -118,18 +145,20 @@ class State:
             raise
         finally:
             raw.zc_model_destroy(byref(model))
-        sharded = self.describe().zero_stage == 3
+        info = self.describe()
         for slot in self.slots:
-            self._settle(slot, home_of(slot.parameter), sharded)
+            slot.is_here = self.layer(slot.unit).pipe_stage == info.pipe_stage
+            self._settle(slot, home_of(slot.parameter), info.zero_stage == 3)
         self.show_weights()
         return_freed_memory()
 
     def _settle(self, slot: Slot, stashed: Stash, sharded: bool) -> None:
-        slot.write(stashed.read().to(self.dtype))
-        move_in(slot.parameter, slot)
+        if slot.original is slot:
+            slot.write(stashed.read().to(self.dtype))
+        move_in(slot.parameter, slot.original)
         spec = TensorSpec()
         call.tensor_describe(self.handle, slot.index, byref(spec))
-        slot.resident, slot.parameter.grad = spec.resident, None
+        slot.resident, slot.parameter.grad = spec.resident and slot.is_here, None
         slot.parameter.data = torch.empty(0, dtype=self.dtype, device=self.world.device)
         if sharded:
             label(slot.parameter, slot.shape)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -91,3 +94,20 @@ def safe_set_local_grad(param: Tensor, value: Tensor) -> None:
 
 def safe_set_local_optimizer_state(param: Tensor, value: Tensor, optim_state_key: str) -> None:
     _set_local(param, _state(param, optim_state_key), value)
+
+
+class RepeatingLoader:
+    """Starts a loader again whenever it ends."""
+
+    def __init__(self, loader: Iterable[Any]) -> None:
+        self.loader, self.iterator = loader, iter(loader)
+
+    def __iter__(self) -> RepeatingLoader:
+        return self
+
+    def __next__(self) -> Any:
+        try:
+            return next(self.iterator)
+        except StopIteration:
+            self.iterator = iter(self.loader)
+            return next(self.iterator)

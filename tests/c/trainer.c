@@ -23,7 +23,8 @@ static void check_linear(zc_products *products, zc_dtype dtype, zc_dtype grad_dt
     }
     zc_linear layer = {ROWS, INPUTS, OUTPUTS, w, transposed};
     assert_ok(zc_linear_forward(products, &layer, x, y));
-    assert_ok(zc_linear_input_grad(products, &layer, dy, dx));
+    zc_linear_take_grad(products, &layer, dy);
+    assert_ok(zc_linear_input_grad(products, &layer, dx));
     assert_ok(zc_linear_weight_grad(products, &layer, x, dw, grad_dtype));
     for (size_t i = 0; i < MATRIX; i++) {
         size_t in = transposed ? i % INPUTS : i / OUTPUTS, out = transposed ? i / INPUTS : i % OUTPUTS;
@@ -78,7 +79,7 @@ static void predicts(test_rank *me) {
     OK(zc_engine_new(me->world, config, model, &engine));
     zc_model_destroy(&model);
     zc_config_destroy(&config);
-    OK(zc_gpt2_new(&shape, me->world, engine, &gpt2));
+    OK(zc_gpt2_new(&shape, ZC_WHOLE, me->world, engine, &gpt2));
     zc_token text[81];
     for (size_t i = 0; i < ZC_COUNT_OF(text); i++)
         text[i] = (uint8_t)zc_mix(0, i);

@@ -2,10 +2,11 @@
 # Checks and times a real GPU: on_hardware.sh FOLDER. The folder has zerocast, gpu-checks and gpu-speed, and perhaps
 # the libraries that they need. Further arguments go to gpu-speed.
 set -uo pipefail
-folder=$1
+folder=$(realpath "$1") text=$(realpath "${BASH_SOURCE[0]}")
 export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$folder:/usr/local/cuda/lib64
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
+cd "$scratch" || exit 1
 passed=0 failed=0
 
 check() {
@@ -29,7 +30,7 @@ on() {
 
 # losses RANKS DEVICE [FLAG]...
 losses() {
-    on "$1" zerocast train --device "$2" --data "${BASH_SOURCE[0]}" --steps "${STEPS:-10}" --log-json "$scratch/log" \
+    on "$1" zerocast train --device "$2" --data "$text" --steps "${STEPS:-10}" --log-json "$scratch/log" \
         --set train_micro_batch_size_per_gpu=1 --set zero_optimization.stage3_param_persistence_threshold=0 "${@:3}" >&2 &&
         grep -o '"loss":[0-9.]*' "$scratch/log" | cut -d: -f2
 }
@@ -61,6 +62,8 @@ check "collectives on 3 ranks" on 3 gpu-checks cuda:0 collectives
 check "the toy on 2 ranks" on 2 gpu-checks cuda:0 training 0 1
 check "the CPU's bits on 2 ranks" same_digest 2
 check "the CPU's losses on 2 ranks" same_losses 1e-4 2 --config zero3
+check "pipelines on 2 ranks" on 2 gpu-checks cuda:0 pipelines 0 1
+check "the CPU's losses in a pipeline" same_losses 1e-4 2 --config pipeline --set pipeline.schedule=zero-bubble
 check "speed" on 1 gpu-speed "${@:2}"
 cat "$scratch/output"
 echo "$passed passed, $failed failed, 0 skipped"

@@ -26,7 +26,31 @@ static const float *compute(void *stream, const toy_pass *pass, const void *weig
     return grad;
 }
 
-static const toy_gpu gpu = {pick_stream, compute};
+static void map(void *stream, const toy_pass *pass, const void *in, float *out) {
+    CUDA_OK(launch_toy_gradient(stream, pass, in, out));
+}
+
+static float *reserve(size_t count) {
+    float *memory;
+    CUDA_OK(cudaDeviceSynchronize());
+    CUDA_OK(cudaMalloc((void **)&memory, count * sizeof *memory));
+    CUDA_OK(cudaMemsetAsync(memory, 0, count * sizeof *memory, streams[0]));
+    CUDA_OK(cudaDeviceSynchronize());
+    return memory;
+}
+
+static void fetch(float *out, float *memory, size_t count) {
+    float *pinned;
+    CUDA_OK(cudaDeviceSynchronize());
+    CUDA_OK(cudaHostAlloc((void **)&pinned, count * sizeof *out, cudaHostAllocDefault));
+    CUDA_OK(cudaMemcpyAsync(pinned, memory, count * sizeof *out, cudaMemcpyDefault, streams[0]));
+    CUDA_OK(cudaDeviceSynchronize());
+    memcpy(out, pinned, count * sizeof *out);
+    CUDA_OK(cudaFreeHost(pinned));
+    CUDA_OK(cudaFree(memory));
+}
+
+static const toy_gpu gpu = {pick_stream, compute, map, reserve, fetch};
 
 static void prepare(void) {
     for (size_t i = 0; i < ZC_COUNT_OF(streams); i++)
@@ -56,19 +80,28 @@ static void train_at_random(test_rank *me, int stage, uint64_t seed) {
 }
 
 /* A kernel that reads weights after the last gradient must still see them before they change. */
-static void read_late(const test_rank *me, bool writes) {
-    zc_engine *engine = toy_engine(me, "zero_optimization.stage: 1");
+static void read_late(const test_rank *me, long way) {
+    zc_engine *engine = toy_engine(me, "zero_optimization.stage: 1, zerocast.checkpoint.overwrite: true");
+    const char *path;
     static const toy_run plain = {.gpu = &gpu};
     static float values[TOY_LARGEST];
     const void *weights;
     toy_pass pass = {.tensor = MATRIX, .count = 1, .scale = 1};
+    if (way == 2) {
+        OK(zc_tensor_read(engine, MATRIX, ZC_WEIGHTS, values, TOY_LARGEST));
+        OK(zc_tensor_write(engine, MATRIX, ZC_WEIGHTS, (float[TOY_LARGEST]){1}, TOY_LARGEST));
+        OK(zc_save_checkpoint(engine, &(zc_save_options){sizeof(zc_save_options), "late-reads"}));
+        OK(zc_tensor_write(engine, MATRIX, ZC_WEIGHTS, values, TOY_LARGEST));
+    }
     toy_backward(&plain, me, engine, 0, me->rank);
     OK(zc_tensor_read(engine, MATRIX, ZC_GRADIENT, values, TOY_LARGEST));
     OK(zc_acquire(engine, toy_tensors[MATRIX].unit, streams[0]));
     OK(zc_weights(engine, MATRIX, &weights));
     const float *seen = compute(streams[0], &pass, weights);
     OK(zc_release(engine, toy_tensors[MATRIX].unit, streams[0]));
-    OK(writes ? zc_tensor_write(engine, MATRIX, ZC_WEIGHTS, values, TOY_LARGEST) : zc_step(engine, NULL, streams[0]));
+    OK(way == 2 ? zc_load_checkpoint(engine, &(zc_load_options){sizeof(zc_load_options), "late-reads"}, &path)
+       : way    ? zc_tensor_write(engine, MATRIX, ZC_WEIGHTS, values, TOY_LARGEST)
+                : zc_step(engine, NULL, streams[0]));
     OK(zc_engine_destroy(&engine));
     float first, *found;
     toy_initialize(&(uint64_t){0}, MATRIX, 0, 1, &first);
@@ -86,7 +119,7 @@ void check_training(test_rank *me) {
         choices = zc_mix((uint64_t)seed, (uint64_t)me->rank);
         for (int stage = 0; stage <= 3; stage++)
             train_at_random(me, stage, zc_mix((uint64_t)seed, (uint64_t)stage));
-        read_late(me, seed % 2);
+        read_late(me, seed % 3);
     }
 }
 
@@ -134,6 +167,38 @@ void check_offload(test_rank *me) {
         choices = zc_mix((uint64_t)seed, (uint64_t)me->rank);
         for (size_t setting = 0; setting <= TOY_OFFLOADS; setting++)
             train_offloaded(me, setting, zc_mix((uint64_t)seed, setting));
+    }
+}
+
+/* First without layers, for the bits to expect. An odd number of ranks makes one stage. */
+static void train_in_stages(test_rank *me, int stage, const char *schedule, uint64_t seed) {
+    static const char *const extras[] = {
+        "pipeline.activation_checkpoint_interval: 2, zerocast.recompute.offload: true, ", "", ALL_ON_DISK};
+    static toy_weights expected;
+    const char *extra = extras[draw_below(&seed, ZC_COUNT_OF(extras) - (stage < 3))];
+    int micro_batches = me->ranks * (1 + (int)draw_below(&seed, 3)), narrow = (int)draw_below(&seed, 2);
+    for (int layered = 0; layered < 2; layered++) {
+        char more[512];
+        snprintf(more, sizeof more,
+                 "%s zerocast.reproducible: true, bf16.enabled: %d, pipeline: {stages: %d, schedule: '%s'}",
+                 layered ? extra : "", narrow, layered && me->ranks % 2 == 0 ? 2 : 1, schedule);
+        expected = run.weights;
+        run = (toy_run){.steps = 2, .gpu = &gpu, .has_gaps = true, .layered = layered};
+        toy_configure(&run, (toy_layout){me->ranks, stage, micro_batches, 6000, .more = more}, toy_adamw);
+        toy_train(&(test_rank){me->rank, me->ranks, me->world, &run});
+    }
+    if (memcmp((const char *)&expected, (const char *)&run.weights, sizeof expected) != 0)
+        fail_rank(__FILE__, __LINE__, "the pipeline changed the result", run.config);
+}
+
+void check_pipelines(test_rank *me) {
+    static const char *const schedules[] = {"gpipe", "1f1b", "interleaved", "zero-bubble"};
+    const long *seeds = me->context;
+    prepare();
+    for (long seed = seeds[0]; seed < seeds[0] + seeds[1]; seed++) {
+        choices = zc_mix((uint64_t)seed, (uint64_t)me->rank);
+        for (int stage = 0; stage <= 3; stage++)
+            train_in_stages(me, stage, schedules[(seed + stage) % 4], zc_mix((uint64_t)seed, (uint64_t)stage));
     }
 }
 

@@ -53,7 +53,7 @@ int main(int argc, char **argv) {
     check(zc_config_parse(argv[1], &config));
     check(zc_engine_new(world, config, model, &engine));
     check(zc_engine_describe(engine, &info));
-    check(zc_gpt2_new(start.shape, world, engine, &gpt2));
+    check(zc_gpt2_new(start.shape, ZC_WHOLE, world, engine, &gpt2));
     check(zc_corpus_open(argv[2], 1, ZC_BYTE_TOKENS, &samples));
 
     const char *folder = place.rank == 0 ? argv[4] : NULL;

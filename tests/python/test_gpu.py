@@ -48,6 +48,11 @@ def test_offload_and_checkpoints_change_no_bit(ranks, seeds):
     assert not on(ranks, CHECKS, "cuda", "offload", ranks * seeds, seeds, seed=ranks).stderr
 
 
+@pytest.mark.parametrize(("ranks", "seeds"), [(2, 4), (4, 4), pytest.param(6, 20, marks=pytest.mark.slow)])
+def test_pipelines_change_no_bit(ranks, seeds):
+    assert not on(ranks, CHECKS, "cuda", "pipelines", ranks * seeds, seeds, seed=ranks).stderr
+
+
 def test_reproducible_gives_the_cpus_bits_on_any_layout():
     runs = [on(ranks, CHECKS, device, "digest") for ranks, device in [(1, "cpu"), (1, "cuda"), (3, "cuda")]]
     digests = [digest for done in runs for digest in done.stdout.split()]
@@ -98,6 +103,32 @@ def test_the_trainer_takes_a_vocabulary_of_any_size(tmp_path):
     run(TRAINER, "train", "--device=cuda", "--data", tokens, "--log-json=gpu.json", *flags)
     on_gpu = losses(map(json.loads, (tmp_path / "gpu.json").read_text().splitlines()))
     assert on_gpu == pytest.approx(losses(train(tmp_path, *flags, data=tokens)), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "settings"),
+    [
+        (2, ["pipeline={stages: 2, schedule: 'zero-bubble', partition: 'time'}"]),
+        (
+            4,
+            [
+                "pipeline={stages: 2, schedule: 'interleaved'}",
+                "zero_optimization.stage=3",
+                "zerocast.recompute={ratio: 0.7, offload: true}",
+            ],
+        ),
+    ],
+)
+def test_the_trainers_pipeline_gives_the_bits_of_one_gpu(tmp_path, ranks, settings):
+    model, _ = small_gpt2(tmp_path, vocabulary=256)
+    flags = [
+        "--model",
+        model,
+        "--steps=2",
+        *sets("zerocast.reproducible=true", "train_batch_size=6", "bf16.enabled=true"),
+    ]
+    outputs = [run(*TRAIN, *flags, *more).stdout for more in ([], ["--ranks", ranks, *sets(*settings)])]
+    assert len({re.search(r"weights_hash \w+", output)[0] for output in outputs}) == 1
 
 
 def test_the_example_learns():
@@ -222,8 +253,10 @@ def test_removing_any_one_wait_fails(tmp_path, path, span):
         found = probe(tmp_path, "cuda", 1, 1, config, build_without(path, span, PROBE, tmp_path))
         assert worst_error(found, probe(tmp_path, "cpu", 1, 1, config)) > 0.01
     else:
-        check = "offload" if "swapper" in path.parts else "training"
-        on(1, build_without(path, span, CHECKS, tmp_path), "cuda", check, 0, 100, status=1)
+        ranks, check = (
+            (2, "pipelines") if "layers" in path.parts else (1, "offload" if "swapper" in path.parts else "training")
+        )
+        on(ranks, build_without(path, span, CHECKS, tmp_path), "cuda", check, 0, 100, status=1)
 
 
 def test_the_runtimes_kernels_spill_no_registers():

@@ -29,7 +29,7 @@ def check_round_trip(folder, model, tokens):
         "--config=zero3",
         "--out",
         folder / "out",
-        *sets("optimizer.params.lr=1e-4"),
+        *sets("optimizer.params.lr=1e-5"),
     ]
     before = losses(train(folder, *flags, "--steps=2", data=tokens))[0]
     run(COMMAND, "checkpoint", "export", folder / "out", folder / "tuned")

@@ -119,7 +119,6 @@ def test_a_run_that_only_skips_fails():
         (["--set", "stage"], "KEY=VALUE"),
         (["--config", "zero4"], "the presets are zero1"),
         (["--config", "rlhf-eval"], "needs an optimizer"),
-        (["--config", "pipeline", "--ranks=2"], "cannot run pipeline.stages = 2"),
         (["--data", "long.txt", "--log-json", "./long.txt"], "would overwrite"),
         (["--log-json", "no/folder.json"], "no/folder.json"),
         (sets("zero_optimization.stage=4"), "stage is 4; it must be a whole number from 0 to 3"),

@@ -53,6 +53,7 @@ zc_model *toy_model(toy_run *run) {
     good &= zc_model_tie(model, toy_tensors[TOY_TIED].name, toy_tensors[TOY_TIED].unit, 0, NULL) == ZC_OK;
     good &= zc_model_set_initializer(model, toy_initialize, &run->seed) == ZC_OK;
     good &= zc_model_set_unit_policy(model, pair_units, NULL) == ZC_OK;
+    good &= !run->layered || zc_model_set_layers(model, toy_layer, run) == ZC_OK;
     if (!good || (run->own_optimizer && zc_model_set_optimizer(model, own_optimizer, 1, NULL) != ZC_OK))
         abort();
     return model;
@@ -95,6 +96,12 @@ static void hand_in(const toy_run *run, zc_engine *engine, int step, int micro_b
         OK(zc_grad_put(engine, tensor, grad, ZC_F32, stream));
 }
 
+void toy_hand_in_unit(const toy_run *run, zc_engine *engine, int step, int micro_batch, int unit, void *stream) {
+    for (int tensor = TOY_TENSORS - 1; tensor >= 0; tensor--)
+        if (toy_tensors[tensor].unit == unit && toy_has_gradient(run, step, micro_batch, tensor))
+            hand_in(run, engine, step, micro_batch, tensor, stream);
+}
+
 static void backward_at_random(const toy_run *run, zc_engine *engine, int step, int micro_batch, uint64_t seed) {
     int order[TOY_TENSORS] = {0};
     for (int i = 0; i < TOY_TENSORS; i++) {
@@ -127,9 +134,7 @@ void toy_backward(const toy_run *run, const test_rank *me, zc_engine *engine, in
     for (int unit = TOY_UNITS - 1; unit >= 0; unit--) {
         void *stream = stream_for(run);
         OK(zc_acquire(engine, unit, stream));
-        for (int tensor = TOY_TENSORS - 1; tensor >= 0; tensor--)
-            if (toy_tensors[tensor].unit == unit && toy_has_gradient(run, step, micro_batch, tensor))
-                hand_in(run, engine, step, micro_batch, tensor, stream);
+        toy_hand_in_unit(run, engine, step, micro_batch, unit, stream);
         OK(zc_release(engine, unit, stream));
     }
 }
@@ -155,7 +160,7 @@ static void park_and_return(const toy_run *run, zc_engine *engine, unsigned turn
     uint64_t draw = zc_mix(run->seed, turn);
     zc_offload_options options = {sizeof options, 1 + turn * 7 % ZC_ALL_STATES, draw & 1, draw & 2, draw & 4};
     OK(zc_offload_states(engine, &options));
-    for (int unit = 0; !(options.include & ZC_MODEL_WEIGHTS) && unit < TOY_UNITS; unit++) {
+    for (int unit = 0; !run->layered && !(options.include & ZC_MODEL_WEIGHTS) && unit < TOY_UNITS; unit++) {
         OK(zc_acquire(engine, unit, stream_for(run)));
         OK(zc_release(engine, unit, stream_for(run)));
     }
@@ -174,7 +179,11 @@ void toy_train(test_rank *me) {
         OK(zc_load_checkpoint(engine, &(zc_load_options){sizeof(zc_load_options), run->resumes_from}, &path));
     OK(zc_engine_describe(engine, &info));
     for (int step = (int)info.steps; step < run->steps; step++) {
-        for (int round = 0; round < info.accumulation_steps; round++) {
+        if (run->layered)
+            toy_train_batch(run, engine, step, &report);
+        if (run->layered && run->parks)
+            park_and_return(run, engine, (unsigned)step);
+        for (int round = 0; !run->layered && round < info.accumulation_steps; round++) {
             bool last = round + 1 == info.accumulation_steps;
             toy_backward(run, me, engine, step, round * me->ranks + me->rank);
             if (step == 0 && last)

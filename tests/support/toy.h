@@ -25,6 +25,10 @@ typedef struct toy_gpu {
     void *(*pick_stream)(void);
     /* Queues the kernel, and returns where it writes. */
     const float *(*compute)(void *stream, const toy_pass *pass, const void *weights);
+    /* For layers: the same into given memory; zeroed memory for each rank; and a copy to the host, once all is done. */
+    void (*map)(void *stream, const toy_pass *pass, const void *in, float *out);
+    float *(*reserve)(size_t count);
+    void (*fetch)(float *out, float *memory, size_t count);
 } toy_gpu;
 
 typedef struct toy_run {
@@ -36,6 +40,7 @@ typedef struct toy_run {
     bool has_gaps; /* some micro-batches leave some tensors out */
     bool halves;   /* each gradient is handed in as two halves */
     bool own_optimizer;
+    bool layered;                        /* the engine runs the units, and activations travel between them */
     const char *resumes_from, *saves_to; /* folders, or NULL */
     bool parks;                          /* between micro-batches, some kinds of state are offloaded and reloaded */
     /* Results, from rank 0. The others check that theirs are the same. */
@@ -56,3 +61,9 @@ zc_model *toy_model(toy_run *run);
 zc_engine *toy_engine(const test_rank *me, const char *config);
 void toy_backward(const toy_run *run, const test_rank *me, zc_engine *engine, int step, int micro_batch);
 void toy_train(test_rank *me);
+/* Hands in the gradients of a unit that is acquired. */
+void toy_hand_in_unit(const toy_run *run, zc_engine *engine, int step, int micro_batch, int unit, void *stream);
+
+/* toy_layers.c. The first is a zc_layer_call on a toy_run. The second checks the loss, and what every pass saw. */
+zc_status toy_layer(void *context, zc_engine *engine, zc_pass *pass);
+void toy_train_batch(const toy_run *run, zc_engine *engine, int step, zc_step_report *report);

@@ -185,8 +185,11 @@ zc_status zc_linear_forward(zc_products *products, const zc_linear *layer, const
                     weights_of(products, layer), y);
 }
 
-zc_status zc_linear_input_grad(zc_products *products, const zc_linear *layer, const float *dy, float *dx) {
+void zc_linear_take_grad(zc_products *products, const zc_linear *layer, const float *dy) {
     products->last_dy = as_operand(products, products->dy, dy, ZC_F32, layer->rows * layer->outputs);
+}
+
+zc_status zc_linear_input_grad(zc_products *products, const zc_linear *layer, float *dx) {
     return multiply(products, form_of(layer->rows, layer->inputs, layer->outputs, false, !layer->transposed),
                     products->last_dy, weights_of(products, layer), dx);
 }

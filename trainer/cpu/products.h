@@ -18,7 +18,8 @@ zc_status zc_products_new(const zc_products_options *options, zc_products **prod
 void zc_products_destroy(zc_products **products);
 
 zc_status zc_linear_forward(zc_products *products, const zc_linear *layer, const float *x, float *y);
-/* These two come in this order, with the same `dy`. */
-zc_status zc_linear_input_grad(zc_products *products, const zc_linear *layer, const float *dy, float *dx);
+/* The next two work on this gradient of the output. */
+void zc_linear_take_grad(zc_products *products, const zc_linear *layer, const float *dy);
+zc_status zc_linear_input_grad(zc_products *products, const zc_linear *layer, float *dx);
 zc_status zc_linear_weight_grad(zc_products *products, const zc_linear *layer, const float *x, void *dw,
                                 zc_dtype dtype);

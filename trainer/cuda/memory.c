@@ -7,10 +7,42 @@
 
 enum { ALIGNMENT = 256 };
 
+static void *carve_from(char *memory, size_t *used, size_t bytes) {
+    size_t at = *used;
+    *used += zc_round_up(bytes, ALIGNMENT);
+    return memory ? memory + at : NULL;
+}
+
 static void *carve(zc_net *net, size_t count, size_t item) {
-    size_t at = net->bytes;
-    net->bytes += zc_round_up(count * item, ALIGNMENT);
-    return net->memory ? net->memory + at : NULL;
+    return carve_from(net->memory, &net->bytes, count * item);
+}
+
+size_t zc_net_place(const zc_net *net, int half, char *memory, zc_kept *kept) {
+    bool is_head = half == net->halves, attends = !is_head && half % 2 == 0, splits = net->way == ZC_SPLIT;
+    size_t rows = net->batch * (size_t)net->shape.sequence, item = zc_dtype_size(net->dtype),
+           narrow = rows * net->width * item, used = 0;
+    size_t hidden = is_head ? rows * zc_row_stride((size_t)net->shape.vocabulary) * item : (attends ? 3 : 4) * narrow;
+    kept->x = carve_from(memory, &used, narrow);
+    kept->normed = carve_from(memory, &used, narrow);
+    kept->moments = carve_from(memory, &used, rows * sizeof(zc_moments));
+    kept->hidden = carve_from(memory, &used, hidden);
+    kept->inner = carve_from(memory, &used, is_head ? 0 : attends ? narrow : hidden);
+    kept->log_sums = carve_from(memory, &used, attends ? rows * (size_t)net->shape.heads * sizeof(float) : 0);
+    kept->d_hidden = is_head ? kept->hidden : splits ? carve_from(memory, &used, hidden) : net->d_broad;
+    kept->d_normed = splits ? carve_from(memory, &used, narrow) : net->d_narrow;
+    return used;
+}
+
+void zc_gpt2_size_layer_on_cuda(const zc_shape *shape, zc_gpt2_way way, zc_dtype dtype, int unit, zc_layer_spec *spec) {
+    zc_net net = {.shape = *shape,
+                  .dtype = dtype,
+                  .batch = 1,
+                  .width = (size_t)shape->width,
+                  .halves = 2 * shape->layers,
+                  .way = way};
+    spec->input_bytes = (size_t)shape->sequence * net.width * zc_dtype_size(dtype);
+    /* Within a stage, a second input comes along. */
+    spec->kept_bytes = unit ? zc_net_place(&net, unit - 1, NULL, &(zc_kept){0}) + spec->input_bytes : 0;
 }
 
 /* Without memory, it only counts. */
@@ -23,23 +55,14 @@ static void lay_out(zc_net *net) {
     net->d_residual = carve(net, rows * width, item);
     net->d_narrow = carve(net, rows * width, item);
     net->d_broad = carve(net, rows * 4 * width, item);
-    net->logits = carve(net, rows * zc_row_stride(vocabulary), item);
+
     net->workspace = carve(net, ZC_LT_WORKSPACE_BYTES, 1);
     net->table = carve(net, zc_max(zc_max(vocabulary, sequence), 4 * width) * width, sizeof(float));
     net->parts = carve(net, 4 * width * ZC_SUM_PARTS, sizeof(float));
     net->dots = carve(net, rows * heads, sizeof(float));
     net->losses = carve(net, rows, sizeof(float));
-    for (int half = 0; half <= net->halves; half++) {
-        zc_kept *kept = &net->kept[half];
-        kept->x = carve(net, rows * width, item);
-        kept->normed = carve(net, rows * width, item);
-        kept->moments = carve(net, rows, sizeof(zc_moments));
-        if (half == net->halves)
-            break;
-        kept->hidden = carve(net, rows * (half % 2 ? 4 : 3) * width, item);
-        kept->inner = carve(net, rows * (half % 2 ? 4 : 1) * width, item);
-        kept->log_sums = carve(net, half % 2 ? 0 : rows * heads, sizeof(float));
-    }
+    for (int half = 0; net->way == ZC_WHOLE && half <= net->halves; half++)
+        net->bytes += zc_net_place(net, half, net->memory ? net->memory + net->bytes : NULL, &net->kept[half]);
 }
 
 static zc_status reserve_slots(zc_net *net) {
@@ -72,6 +95,7 @@ zc_status zc_net_reserve(zc_net *net) {
     CUDA_TRY(cudaMalloc((void **)&net->memory, net->bytes));
     lay_out(net);
     CUDA_TRY(cudaStreamCreateWithPriority(&net->stream, cudaStreamNonBlocking, 0));
+    net->interface.stream = net->stream;
     ZC_TRY(reserve_slots(net));
     return zc_lt_new(net->stream, net->dtype, net->workspace, &net->lt);
 }

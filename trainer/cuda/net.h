@@ -6,13 +6,14 @@
 /* Micro-batches that the host may be ahead of the GPU. */
 enum { ZC_NET_SLOTS = 4 };
 
-/* What backward needs of half a block. The head has the first three only. */
+/* What backward needs of half a block. The head has no attention and no second matrix. */
 typedef struct zc_kept {
     void *x, *normed;
     zc_moments *moments;
-    void *hidden; /* attention's queries, keys and values, or the MLP's input to GELU */
+    void *hidden; /* attention's queries, keys and values, the MLP's input to GELU, or the logits */
     void *inner;  /* the input of the second matrix */
     float *log_sums;
+    void *d_hidden, *d_normed; /* from the first part of backward for the second */
 } zc_kept;
 
 /* Pinned memory for one micro-batch's way in and out. */
@@ -20,7 +21,8 @@ typedef struct zc_slot {
     zc_row *rows;
     float *losses;
     cudaEvent_t done;
-    double *loss; /* where the host wants the mean; NULL while the slot is free */
+    bool is_busy;
+    double *loss; /* where the host wants the mean, if it does */
 } zc_slot;
 
 typedef struct zc_net {
@@ -30,6 +32,7 @@ typedef struct zc_net {
     zc_dtype dtype, grad_dtype;
     size_t batch, width;
     int halves;
+    zc_gpt2_way way;
     cudaStream_t stream;
     zc_lt *lt;
 
@@ -37,7 +40,7 @@ typedef struct zc_net {
     size_t bytes;
     zc_kept *kept;
     zc_row *rows;
-    void *delta, *d_residual, *d_narrow, *d_broad, *logits, *workspace;
+    void *delta, *d_residual, *d_narrow, *d_broad, *workspace;
     float *table; /* a gradient on its way to the engine */
     float *parts, *dots, *losses;
 
@@ -47,5 +50,7 @@ typedef struct zc_net {
     void *last_logits;   /* pinned */
 } zc_net;
 
+/* Points a half's kept state into `memory`, and returns its bytes. Without memory, it only counts. */
+size_t zc_net_place(const zc_net *net, int half, char *memory, zc_kept *kept);
 zc_status zc_net_reserve(zc_net *net);
 void zc_net_destroy(zc_gpt2 *gpt2);

@@ -64,8 +64,13 @@ static void run_reservation(void *payload) {
     zc_shm *shm = ((queued *)payload)->shm;
     zc_reservation *reservation = ((queued *)payload)->reservation;
     size_t ranks = (size_t)shm->interface.size, rank = (size_t)shm->interface.rank;
-    size_t part = reservation->common ? (reservation->bytes + ranks - 1) / ranks : reservation->bytes;
-    part = zc_round_up(part, part > (size_t)16 * HUGE_PAGE ? HUGE_PAGE : LARGEST_PAGE);
+    size_t sharers = zc_max(1, (size_t)reservation->sharers), own = (reservation->bytes + sharers - 1) / sharers;
+    own = zc_round_up(own, own > (size_t)16 * HUGE_PAGE ? HUGE_PAGE : LARGEST_PAGE);
+    /* Every rank gets the largest part, and pages only for its own. */
+    size_t part = own;
+    zc_shm_run_collective(shm, &(zc_collective){ZC_ALL_REDUCE, {0}, &part, &part, 1, ZC_I64, ZC_MAX});
+    if (!part)
+        return;
 
     /* All ranks reserve and release in one order, so they pick the same slot. */
     int slot = 0;
@@ -81,8 +86,9 @@ static void run_reservation(void *payload) {
     void *base = NULL;
     if (ticket.fd >= 0 && !zc_fault_raised(shm->fault))
         error = zc_region_map(&ticket, part * ranks, &base);
-    if (base)
-        error = zc_region_populate((char *)base + part * rank, part);
+    size_t copy = part * (rank - rank % sharers);
+    if (base && own)
+        error = zc_region_populate((char *)base + copy + own * (rank % sharers), own);
     share_outcome(shm, reservation, error);
     if (rank == 0)
         zc_region_close_ticket(&ticket);
@@ -91,7 +97,7 @@ static void run_reservation(void *payload) {
             zc_region_unmap(base, part * ranks);
         return;
     }
-    reservation->memory = (char *)base + (reservation->common ? 0 : part * rank);
+    reservation->memory = (char *)base + copy;
     shm->regions[slot] = (zc_shm_region){base, part * ranks, reservation->memory};
     shm->region_count += slot == shm->region_count;
 }

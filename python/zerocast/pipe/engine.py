@@ -1,0 +1,131 @@
+"""DeepSpeed's pipeline engine, at any ZeRO stage."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from ctypes import byref, c_double
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map, tree_map_only
+
+from .. import checkpoints
+from .._library import call
+from ..engine import Engine
+from ..utils import RepeatingLoader
+from ..world import all_gather, sync_tensor
+from .passes import Passes
+
+
+class PipelineEngine(Engine):
+    """Made by `initialize` for a PipelineModule."""
+
+    module: Any
+
+    def __init__(self, passes: Passes, *arguments: Any) -> None:
+        super().__init__(passes.module, passes.state, *arguments)
+        self._passes = passes
+        self.data_iterator: Iterator[Any] | None = None
+        self.batch_fn: Callable[[Any], Any] | None = None
+        passes.attach()
+
+    def _watch_module(self, paths: list[str]) -> None:
+        """The runtime calls the layers, so they need no hooks."""
+
+    def _of_each_stage(self, value: Any) -> list[Any]:
+        info = self._state.describe()
+        mine = None if info.replica else tree_map_only(Tensor, lambda x: x.detach().cpu().clone(), value)
+        return all_gather(mine)[:: info.replicas]
+
+    def _broadcast_buffers(self) -> None:
+        buffers = list(self.module.buffers())
+        if self._state.describe().replicas > 1:
+            for buffer, values in zip(buffers, self._of_each_stage(buffers)[self.module.stage_id], strict=True):
+                buffer.data.copy_(values)
+
+    def _entries(self) -> checkpoints.Entries:
+        """Of all stages, so that a checkpoint resumes on any split."""
+        _, own_buffers, own_extras = super()._entries()
+        buffers, extras = {}, {}
+        for its_buffers, its_extras in self._of_each_stage((own_buffers, own_extras)):
+            buffers |= its_buffers
+            extras |= its_extras
+        return {slot.name: slot.original for slot in self._state.slots}, buffers | own_buffers, extras | own_extras
+
+    def is_first_stage(self) -> bool:
+        return 0 in self.module.forwards
+
+    def is_last_stage(self) -> bool:
+        return self._passes.last in self.module.forwards
+
+    def set_dataloader(self, loader: Iterable[Any]) -> None:
+        self.training_dataloader, self.data_iterator = loader, RepeatingLoader(loader)
+
+    def set_dataiterator(self, iterator: Iterator[Any]) -> None:
+        self.training_dataloader, self.data_iterator = None, iterator
+
+    def set_batch_fn(self, fn: Callable[[Any], Any]) -> None:
+        """It turns what the iterator yields into (inputs, labels)."""
+        self.batch_fn = fn
+
+    def _draw(self, iterator: Iterator[Any] | None, count: int) -> tuple[list[Any], list[Any]]:
+        """All of a step's data comes first, so that its end changes nothing and the job can go on."""
+        draws = self.is_first_stage() or self.is_last_stage()
+        batches = list(itertools.islice(iterator, count)) if draws and iterator is not None else []
+        if sync_tensor(torch.tensor(int(draws and len(batches) < count)), "sum"):
+            shortest = min(all_gather((len(batches) if draws else count, self.module.stage_id, self.global_rank)))
+            raise StopIteration("the data ran out at micro-batch {} on pipeline stage {} (rank {})".format(*shortest))
+        batches = [self.batch_fn(batch) for batch in batches] if self.batch_fn else batches
+        if not all(isinstance(batch, tuple | list) and batch for batch in batches):
+            raise TypeError("the iterator must yield (inputs, labels); set_batch_fn can make that of something else")
+        inputs = self._before_forward([batch[0] for batch in batches])
+        return inputs, [batch[1] if len(batch) > 1 else None for batch in batches]
+
+    def train_batch(self, data_iter: Iterator[Any] | None = None) -> Tensor:
+        """Collective. One window and its update. The first and last stages draw the data; all get the mean loss."""
+        if data_iter is not None:
+            self.set_dataiterator(data_iter)
+        self.module.train()
+        count, loss = self.gradient_accumulation_steps(), c_double()
+        self._passes.begin(*self._draw(self.data_iterator, count), trains=True, computes_loss=True, keeps_outputs=False)
+        self._step_with(call.train_batch, byref(loss))
+        self.micro_steps += count - 1
+        return torch.tensor(loss.value, device=self.device)
+
+    def eval_batch(
+        self,
+        data_iter: Iterator[Any] | None,
+        return_logits: bool = False,
+        compute_loss: bool = True,
+        reduce_output: str | None = "avg",
+        bcast_loss: bool = True,
+        num_micro_batches: int | None = None,
+    ) -> Any:
+        """Collective. Forward alone. A mean loss reaches all ranks; outputs and lists only the last stage."""
+        if reduce_output not in ("avg", None):
+            raise ValueError(f"reduce_output is {reduce_output!r}; it must be 'avg' or None")
+        self.module.eval()
+        count, loss = self.gradient_accumulation_steps() if num_micro_batches is None else num_micro_batches, c_double()
+        passes = self._passes
+        passes.begin(*self._draw(data_iter, count), False, compute_loss, return_logits or not compute_loss)
+        call.eval_batch(self._state.handle, count, byref(loss), self._state.world.stream())
+        result: Any = (passes.losses if compute_loss else passes.outputs) or None
+        if reduce_output and compute_loss:
+            result = torch.tensor(loss.value, device=self.device) if bcast_loss or self.is_last_stage() else None
+        elif reduce_output:
+            result = self._mean_over_replicas(result)
+        return (result, passes.outputs[-1] if passes.outputs else None) if return_logits else result
+
+    def _mean_over_replicas(self, outputs: list[Any] | None) -> Any:
+        def mean(*values: Tensor) -> Tensor:
+            return torch.stack([value.to(self.device) for value in values]).mean(0)
+
+        means = [its for its in all_gather(outputs and tree_map(mean, *outputs)) if its is not None]
+        return outputs and tree_map(mean, *means)
+
+    def forward(self, *_: Any, **__: Any) -> Any:
+        raise RuntimeError("a pipeline runs in train_batch and eval_batch, and has no forward, backward or step")
+
+    backward = step = forward

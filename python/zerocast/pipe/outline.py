@@ -1,0 +1,74 @@
+"""Every rank must declare the whole model, so the stages tell each other of their layers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ..homes import home_of
+from ..optimizers import Group
+from ..state import Outline
+from ..world import all_gather, get_world_size
+from .module import PipelineModule, TiedLayerSpec, kind_of
+
+
+class Entry(NamedTuple):
+    layer: int
+    name: str
+    shape: torch.Size
+    requires_grad: bool
+    group: int | None
+    tie: object  # equal for the uses of one weight
+
+
+def _own_entries(module: PipelineModule, groups: list[Group]) -> Iterator[Entry]:
+    group_of = {parameter: number for number, group in enumerate(groups) for parameter in group["params"]}
+    first_uses: dict[nn.Parameter, object] = {}
+    for number, spec in enumerate(module.specs):
+        layer = module._modules.get(str(number), spec)
+        named = dict(layer.named_parameters()) if isinstance(layer, nn.Module) else {}
+        tied = spec.tied_weight_attr if isinstance(spec, TiedLayerSpec) and number in module.forwards else []
+        if missing := set(tied) - set(named):
+            raise ValueError(f"layer {number} has no parameter {', '.join(sorted(missing))} to tie")
+        for name, parameter in named.items():
+            if home_of(parameter):
+                raise ValueError("a pipeline takes whole parameters; use LayerSpec in place of zero.Init")
+            tie = first_uses.setdefault(parameter, ("key", spec.key, name) if name in tied else (number, name))
+            if number in module.forwards and parameter.is_floating_point():
+                yield Entry(number, name, parameter.shape, parameter.requires_grad, group_of.get(parameter), tie)
+
+
+def outline_of(module: PipelineModule, groups: list[Group], dtype: torch.dtype) -> tuple[Outline, list[Group]]:
+    """Collective. Other stages' parameters get stand-ins without memory, also in the groups that are returned."""
+    replicas = get_world_size() // module.num_stages
+    entries: list[Any] = sorted(
+        (entry for stage in all_gather(list(_own_entries(module, groups)))[::replicas] for entry in stage),
+        key=lambda entry: entry.layer,
+    )
+    outline = Outline({str(number): {} for number in range(len(module.specs))})
+    for number, (spec, cost) in enumerate(zip(module.specs, module.costs, strict=True)):
+        outline.facts[number], outline.roots[number] = (
+            cost.as_facts(kind_of(spec), dtype),
+            module.stage_of[number] * replicas,
+        )
+    groups = [{**group, "params": list(group["params"])} for group in groups]
+    firsts: dict[object, Entry] = {}
+    for entry in entries:
+        name, first = f"{entry.layer}.{entry.name}", firsts.setdefault(entry.tie, entry)
+        if first is not entry:
+            outline.ties[name] = f"{first.layer}.{first.name}"
+        if first.shape != entry.shape:
+            raise ValueError(f"{name} is tied to {outline.ties[name]}, but has another shape")
+        if entry.layer in module.forwards:
+            parameter = module.get_parameter(name)
+        else:
+            parameter = nn.Parameter(
+                torch.zeros((), dtype=dtype, device="cpu").expand(entry.shape), entry.requires_grad
+            )
+            if entry.group is not None and entry.group < len(groups):
+                groups[entry.group]["params"].append(parameter)
+        outline.units[str(entry.layer)][name] = parameter
+    return outline, groups
