@@ -57,6 +57,5 @@ def memory(_: argparse.Namespace) -> list[str]:
         for i in (0, 1)
     )
     measured, foreseen = (", ".join(f"{size:.0f}" for size in sizes) for sizes in (peaks, planned))
-    return [
-        f"wide, 2 x 2 ranks, bf16, stages 1-3: {measured} MiB, planned {foreseen}; {verdict(agrees, 'each fall within a fifth')}"
-    ]
+    outcome = verdict(agrees, "each fall within a fifth")
+    return [f"wide, 2 x 2 ranks, bf16, stages 1-3: {measured} MiB, planned {foreseen}; {outcome}"]

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 from .. import checkpoints
 from .._library import call
 from ..engine import Engine
+from ..state import keep_freed_memory
 from ..utils import RepeatingLoader
 from ..world import all_gather, sync_tensor
 from .passes import Passes
@@ -30,6 +31,8 @@ class PipelineEngine(Engine):
         self.data_iterator: Iterator[Any] | None = None
         self.batch_fn: Callable[[Any], Any] | None = None
         passes.attach()
+        if self.device.type == "cpu":
+            keep_freed_memory()
 
     def _watch_module(self, paths: list[str]) -> None:
         """The runtime calls the layers, so they need no hooks."""
