@@ -51,7 +51,8 @@ class PipelineEngine(Engine):
     def _entries(self) -> checkpoints.Entries:
         """Of all stages, so that a checkpoint resumes on any split."""
         _, own_buffers, own_extras = super()._entries()
-        buffers, extras = {}, {}
+        buffers: dict[str, Tensor] = {}
+        extras: dict[str, Any] = {}
         for its_buffers, its_extras in self._of_each_stage((own_buffers, own_extras)):
             buffers |= its_buffers
             extras |= its_extras

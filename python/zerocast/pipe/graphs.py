@@ -51,7 +51,7 @@ class Graph:
             if needs
             else value
             if value is None
-            else value.detach()  # type: ignore[no-untyped-call]
+            else value.detach()
             for at, (value, needs) in enumerate(zip(values, needs_grad, strict=True))
         ]
         self.entries = [tensor.grad_fn for tensor in self.inputs if tensor is not None and tensor.grad_fn]

@@ -212,7 +212,7 @@ class Passes:
             if work.layer == self.last:
                 graph.start_from([torch.full_like(graph.outputs[0], raw.zc_backward_seed(self.state.handle))])
             else:
-                graph.start_from(self.handed_back.pop(key, None) or self._received_grads(work))
+                graph.start_from(self.handed_back.pop(key, ()) or self._received_grads(work))
             (graph.run_whole if work.kind == BACKWARD else graph.run_to_inputs)(parameters)
             if work.leaves:
                 self._emit([(grad, 0) for grad in graph.input_grads])
