@@ -13,7 +13,7 @@ includes = include_directories('.', 'include')
 math = cc.find_library('m')
 cc.check_header('xxhash.h', required: true)
 libraries = [dependency('libzmq', include_type: 'system'), dependency('msgpack-c', 'msgpack'),
-             dependency('liburing'), dependency('jansson'), dependency('threads'), dependency('dl'), math]
+             dependency('liburing'), dependency('jansson'), dependency('libsodium'), dependency('threads'), dependency('dl'), math]
 
 presets = ''
 foreach name : ['zero1', 'zero2', 'zero3', 'fp16', 'bf16', 'cpu-offload', 'nvme-offload', 'fsdp', 'fsdp-mixed',
@@ -39,18 +39,19 @@ library_sources = files(
   'plan/homes.c', 'plan/layout.c', 'plan/memory.c', 'plan/model.c', 'plan/pipeline/check.c', 'plan/pipeline/lists.c',
   'plan/pipeline/order.c', 'plan/pipeline/recompute.c', 'plan/pipeline/split.c', 'plan/schedule.c',
   'cpu/device.c', 'cpu/kernels_plain.c', 'cpu/stream.c', 'cpu/team.c',
-  'transport/channel.c', 'transport/message.c', 'transport/shm/board.c', 'transport/shm/collectives.c',
+  'transport/channel.c', 'transport/guard.c', 'transport/message.c', 'transport/pack.c', 'transport/shm/board.c', 'transport/shm/collectives.c',
   'transport/shm/region.c', 'transport/shm/shm.c', 'transport/shm/transfers.c',
   'storage/checkpoint/folder.c', 'storage/checkpoint/manifest.c', 'storage/checkpoint/reader.c', 'storage/disk_ring.c',
-  'storage/disk_threads.c', 'storage/files.c', 'storage/mover.c', 'storage/safetensors.c', 'storage/volume.c',
-  'actors/grad_bucketer.c', 'actors/loop.c', 'actors/optimizer/optimizer.c', 'actors/optimizer/rules.c',
+  'storage/disk_threads.c', 'storage/files.c', 'storage/mover.c', 'storage/safetensors.c', 'storage/series.c', 'storage/volume.c',
+  'actors/grad_bucketer.c', 'actors/loop.c', 'actors/monitor/desk.c', 'actors/monitor/gauges.c', 'actors/monitor/monitor.c',
+  'actors/monitor/report.c', 'actors/supervisor/inquiry.c', 'actors/optimizer/optimizer.c', 'actors/optimizer/rules.c',
   'actors/optimizer/sweep.c', 'actors/param_owner/param_owner.c', 'actors/param_owner/trace.c',
   'actors/pipeline_stage.c', 'actors/rig.c', 'actors/sequencer.c', 'actors/supervisor/rendezvous.c',
   'actors/supervisor/supervisor.c', 'actors/swapper/lane.c', 'actors/swapper/parking.c', 'actors/swapper/save.c',
   'actors/swapper/swapper.c',
   'engine/agreement.c', 'engine/arenas.c', 'engine/backend.c', 'engine/buffers.c', 'engine/calls.c', 'engine/disks.c',
   'engine/engine.c', 'engine/filling.c', 'engine/holds.c', 'engine/intake.c', 'engine/layers/batch.c',
-  'engine/layers/flows.c', 'engine/layers/passes.c', 'engine/layers/pool.c', 'engine/load.c', 'engine/parking.c',
+  'engine/layers/flows.c', 'engine/layers/passes.c', 'engine/layers/pool.c', 'engine/load.c', 'engine/meter.c', 'engine/records.c', 'engine/parking.c',
   'engine/place.c', 'engine/save.c', 'engine/save_layout.c', 'engine/step.c', 'engine/tensors.c', 'engine/world.c',
 )
 nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: get_option('cuda'))
@@ -70,7 +71,7 @@ if has_cuda
                   '-gencode=arch=compute_80,code=sm_80', '-gencode=arch=compute_90,code=[sm_90,compute_90]',
                   '-gencode=arch=compute_100,code=sm_100', get_option('werror') ? '-Werror=all-warnings' : []]
   nvcc_object = {'output': '@BASENAME@.cu.o', 'depfile': '@BASENAME@.cu.d'}
-  library_sources += files('gpu/device.c', 'gpu/stream.c', 'gpu/work.c', 'transport/nccl/collectives.c',
+  library_sources += files('gpu/device.c', 'gpu/spans.c', 'gpu/stream.c', 'gpu/work.c', 'transport/nccl/collectives.c',
                            'transport/nccl/session.c')
   library_sources += custom_target(input: 'gpu/kernels.cu', kwargs: nvcc_object,
                                    command: [nvcc_command, '--fmad=false', '-Xptxas=-warn-spills,-Werror'])
@@ -100,6 +101,7 @@ internal = declare_dependency(link_with: libzerocast.get_static_lib(), include_d
 
 executable('example-regression', 'examples/regression.c', dependencies: public)
 executable('example-pipeline', 'examples/pipeline.c', dependencies: public)
+executable('example-monitor', 'examples/monitor.c', dependencies: libraries)
 if has_cuda
   executable('example-regression-cuda',
              custom_target(input: 'examples/regression.cu', kwargs: nvcc_object, command: nvcc_command),
@@ -111,7 +113,8 @@ executable('pipeline-idle', 'bench/pipeline_idle.c', dependencies: internal)
 
 onednn = cc.find_library('dnnl', has_headers: 'oneapi/dnnl/dnnl.h', required: get_option('command'))
 openmp = dependency('openmp', required: get_option('command'))
-has_command = onednn.found() and openmp.found()
+curses = dependency('ncursesw', include_type: 'system', required: get_option('command'))
+has_command = onednn.found() and openmp.found() and curses.found()
 if has_command
   trainer_sources = files(
     'trainer/pretrained.c', 'trainer/saving.c',
@@ -129,7 +132,8 @@ if has_command
   command_library = static_library(
     'command', 'cli/checkpoint/command.c', 'cli/checkpoint/export.c',
     'cli/flags.c', 'cli/launch.c', 'cli/main.c', 'cli/run.c', 'cli/train.c',
-    'cli/plan/command.c', 'cli/plan/forecast.c', 'cli/plan/models.c', 'cli/plan/report.c', 'cli/plan/stages.c', dependencies: trainer)
+    'cli/plan/command.c', 'cli/plan/forecast.c', 'cli/plan/models.c', 'cli/plan/report.c', 'cli/plan/stages.c',
+    'cli/top/command.c', 'cli/top/feed.c', 'cli/top/view.c', dependencies: [trainer, curses])
   executable('zerocast', link_whole: command_library, dependencies: trainer, install: true,
              install_dir: for_wheel ? package / 'bin' : get_option('bindir'))
 endif

@@ -95,16 +95,18 @@ static void reduce(bucketer *self, int index, bool mine, const void *buffer) {
         self->buckets[index].held = false;
     }
     zc_dtype sum_dtype = plan->settings->sum_dtype;
+    zc_dtype dtype = plan->local_sums ? sum_dtype : plan->settings->wire_dtype;
     void *sums = borrow_sums(self, bucket->summed_in);
+    zc_rig_begin_work(rig);
     zc_rig_run(rig, (zc_collective){.kind = ZC_REDUCE_SCATTER,
                                     .send = send,
                                     .receive = sums,
                                     .count = bucket->shard,
-                                    .dtype = plan->local_sums ? sum_dtype : plan->settings->wire_dtype,
+                                    .dtype = dtype,
                                     .receive_dtype = sum_dtype,
                                     .accumulate = self->buckets[bucket->summed_in].summed,
                                     .squares = fresh_squares(self, bucket->summed_in)});
-    rig->reductions++;
+    zc_rig_end_work(rig, ZC_REDUCTIONS, bucket->count * zc_dtype_size(dtype));
     if (buffer && !plan->local_sums)
         return_buffer(self, index, buffer);
     give_sums_back(self, bucket->summed_in);
@@ -189,7 +191,8 @@ static void close_window(bucketer *self, zc_ledger *ledger) {
         if (self->buckets[i].summed)
             zc_rig_replicate(rig, &rig->plan->buckets[i], ZC_PART_SUMS);
     forget_window(self, ledger);
-    zc_rig_run_everywhere(rig, zc_all_reduce_of(&ledger->squares, ZC_EXACT_WORDS, ZC_I64, ZC_SUM));
+    zc_rig_run_everywhere(
+        rig, zc_all_reduce_of(ledger, offsetof(zc_ledger, update_began) / sizeof(int64_t), ZC_I64, ZC_SUM));
     zc_rig_run_everywhere(rig, zc_all_reduce_of(ledger->order, ledger->merged_bytes, ZC_U8, ZC_MAX));
     zc_send_when_done(&self->actor, rig->stream,
                       ZC_MESSAGE(GRADS_READY, zc_address(rig->engine, ZC_OPTIMIZER), zc_pointer_arg(ledger)));

@@ -31,6 +31,7 @@ typedef struct alarm_entry {
 typedef struct completion {
     struct completion *next;
     uint64_t position;
+    int track; /* of the actor that awaits it */
     zc_message message;
 } completion;
 
@@ -45,7 +46,7 @@ struct zc_loop {
     zc_loop_options options;
     zc_channel *host_end, *loop_end, *mail_in, *mail_out, *peers_in, *peers_out[ZC_MAX_LINKS];
     size_t mail_waiting;
-    int bell;
+    int bell, track;
     pthread_t thread;
     bool running, stopping;
     alarm_entry alarms[MAX_ALARMS];
@@ -88,6 +89,11 @@ static void when_readable(zc_post *post, int fd, const zc_message *message) {
     add_alarm((zc_loop *)post, (alarm_entry){INFINITY, fd, *message});
 }
 
+static void count_backlog(const zc_loop *loop, const completion *item, int change) {
+    if (loop->options.gauges)
+        loop->options.gauges->backlog[item->track][ZC_AWAITS_STREAM] += change;
+}
+
 static void when_passed(zc_post *post, zc_stream *stream, const zc_message *message) {
     zc_loop *loop = (zc_loop *)post;
     completion *item = malloc(sizeof *item);
@@ -95,7 +101,8 @@ static void when_passed(zc_post *post, zc_stream *stream, const zc_message *mess
         fail(loop, ZC_ERR_MEMORY, "out of memory for a message");
         return;
     }
-    *item = (completion){NULL, zc_queue_ring(stream->queue, loop->bell), *message};
+    *item = (completion){NULL, zc_queue_ring(stream->queue, loop->bell), loop->track, *message};
+    count_backlog(loop, item, 1);
     line *its = loop->lines;
     while (its < loop->lines + loop->line_count && its->queue != stream->queue)
         its++;
@@ -125,8 +132,13 @@ static bool obey(zc_loop *loop, const zc_message *message) {
 
 static void deliver(zc_loop *loop, const zc_message *message) {
     zc_actor *actor = message->to < ZC_ADDRESS_COUNT ? loop->actors[message->to] : NULL;
+    bool traces = actor && loop->options.gauges && loop->options.gauges->traces;
+    double start = traces ? zc_now() : 0;
+    loop->track = zc_track_of(message->to);
     if (!(message->to == ZC_TO_LOOP ? obey(loop, message) : actor && actor->handle(actor, message)))
         loop->options.network->dropped++;
+    if (traces)
+        zc_gauges_trace(loop->options.gauges, loop->track, zc_message_name(message->type), start, zc_now() - start);
 }
 
 static void empty_mailbox(zc_loop *loop) {
@@ -149,6 +161,7 @@ static void serve_line(zc_loop *loop, line *its) {
     while (its->first && zc_queue_has_passed(its->queue, its->first->position)) {
         completion *item = its->first;
         its->first = item->next;
+        count_backlog(loop, item, -1);
         /* After a fault, the work that was awaited has left undefined results. */
         if (!zc_fault_raised(loop->options.fault))
             send_message(&loop->post, &item->message);

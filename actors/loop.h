@@ -1,7 +1,7 @@
 /* An event loop: one thread that carries messages among its actors, the host and other ranks. */
 #pragma once
 
-#include "actors/actor.h"
+#include "actors/monitor/gauges.h"
 #include "base/fault.h"
 #include "transport/channel.h"
 
@@ -14,6 +14,7 @@ typedef struct zc_loop_options {
     zc_network *network;
 
     zc_fault *fault;
+    zc_gauges *gauges; /* NULL if its actors are not to be watched */
 } zc_loop_options;
 
 /* `actor` is in place before the first message from another rank arrives. It stays the caller's to destroy. */

@@ -36,8 +36,10 @@ static void transfer(const stage *self, const zc_bundle *bundle) {
     for (const zc_activation *item = bundle->items; item < bundle->items + bundle->count; item++)
         if (item->bytes)
             transfers[count++] = (zc_transfer){bundle->is_send, bundle->peer, item->data, item->bytes, ZC_U8};
+    zc_rig_begin_work(rig);
     if (count)
         rig->comm->transfer(rig->comm, rig->stream, transfers, count);
+    zc_rig_end_work(rig, ZC_TRANSFERS, 0);
     zc_send_when_passed(
         &self->actor, rig->stream,
         ZC_MESSAGE(TRANSFERRED, ZC_TO_HOST, (uint64_t)rig->engine, zc_pointer_arg(bundle), zc_rig_mark(rig)));

@@ -23,12 +23,17 @@ typedef struct zc_rig {
     int disk_bell;
     zc_lane lanes[ZC_GATE_COUNT];
     zc_mark host_homes_copied; /* a GPU's last copy to or from an arena in host memory */
-    _Atomic uint64_t gathers, reductions;
+    zc_gauges *gauges;
 } zc_rig;
 
 /* The host lends this to the actors for the length of a step. */
 typedef struct zc_ledger {
+    /* Summed over the ranks, as one run of integers. */
     zc_exact_sum squares;
+    struct {
+        int64_t ranks, not_finite, whole, fraction;
+    } loss;
+    double update_began;
     /* Merged over the ranks by their maximum: the order of buckets from rank 0, a flag for each tensor, and one more.
      */
     int32_t *order;
@@ -83,6 +88,16 @@ static inline void zc_rig_run(const zc_rig *rig, zc_collective collective) {
 
 static inline void zc_rig_run_everywhere(const zc_rig *rig, zc_collective collective) {
     rig->comm->run(rig->comm, rig->stream, &collective);
+}
+
+/* Around the queued work of one gather, reduction, update or transfer. */
+static inline void zc_rig_begin_work(const zc_rig *rig) {
+    rig->device->begin_span(rig->stream);
+}
+
+static inline void zc_rig_end_work(const zc_rig *rig, zc_work_kind kind, size_t bytes) {
+    rig->device->end_span(rig->stream, zc_gauges_sink(rig->gauges, rig->engine, kind));
+    zc_gauges_count(rig->gauges, rig->engine, kind, (zc_tally){1, bytes});
 }
 
 /* The rank that has this one's shards on another stage. */

@@ -29,7 +29,7 @@ typedef struct sequencer {
     zc_comm *comm;
     zc_stream *stream;
     zc_fault *fault;
-    _Atomic uint64_t *ballots;
+    zc_gauges *gauges;
     proposal *first, **last;
     uint64_t vote;
     int round, rounds;
@@ -45,6 +45,19 @@ static const struct task_words {
 
 static zc_task task_of(const ballot *entry) {
     return (zc_task)((entry->words[SUBJECT] >> TASK_SHIFT) & 0xff);
+}
+
+zc_subject zc_open_vote(const zc_gauges *gauges) {
+    uint64_t subject = gauges->vote;
+    return (zc_subject){(zc_task)((subject >> TASK_SHIFT) & 0xff),
+                        (int)(subject >> ACTOR_SHIFT) / ZC_ADDRESS_STRIDE - 1, (int)(subject & UINT32_MAX)};
+}
+
+/* It counts for its actor, and for the sequencer. */
+static void count_backlog(const sequencer *self, const proposal *item, int change) {
+    int track = zc_track_of((uint32_t)(item->ballot.words[SUBJECT] >> ACTOR_SHIFT));
+    self->gauges->backlog[ZC_SEQUENCER_TRACK][ZC_AWAITS_VOTE] += change;
+    self->gauges->backlog[track][ZC_AWAITS_VOTE] += track == ZC_SEQUENCER_TRACK ? 0 : change;
 }
 
 static bool precedes(const ballot *a, const ballot *b) {
@@ -97,6 +110,7 @@ static void give_turn(sequencer *self, const ballot *winner, bool mine) {
     self->first = oldest->next;
     if (!self->first)
         self->last = &self->first;
+    count_backlog(self, oldest, -1);
     free(oldest);
 }
 
@@ -108,6 +122,7 @@ static void close_vote(sequencer *self) {
     }
     give_turn(self, winner, same_work(winner, &self->first->ballot));
     self->running.present = false;
+    self->gauges->vote = 0;
     self->vote++;
 }
 
@@ -130,7 +145,8 @@ static void advance(sequencer *self) {
         if (!self->running.present) {
             self->running = (tally){self->first->ballot, self->first->ballot, true};
             self->round = 0;
-            (*self->ballots)++;
+            self->gauges->ballots++;
+            self->gauges->vote = self->first->ballot.words[SUBJECT];
             tell_peer(self);
         }
         while (self->round < self->rounds) {
@@ -163,6 +179,7 @@ static void enqueue(sequencer *self, const uint64_t *arg) {
                        .cargo = arg[5]};
     *self->last = item;
     self->last = &item->next;
+    count_backlog(self, item, 1);
 }
 
 static bool hear(sequencer *self, const uint64_t *arg) {
@@ -198,8 +215,7 @@ static void destroy(zc_actor *actor) {
     free(actor);
 }
 
-zc_status zc_sequencer_new(zc_comm *comm, zc_stream *stream, zc_fault *fault, _Atomic uint64_t *ballots,
-                           zc_actor **actor) {
+zc_status zc_sequencer_new(zc_comm *comm, zc_stream *stream, zc_fault *fault, zc_gauges *gauges, zc_actor **actor) {
     sequencer *self = malloc(sizeof *self);
     if (!self)
         return ZC_NO_MEMORY();
@@ -209,7 +225,7 @@ zc_status zc_sequencer_new(zc_comm *comm, zc_stream *stream, zc_fault *fault, _A
                         .fault = fault,
                         .last = &self->first,
                         .rounds = zc_link_count(comm->size)};
-    self->ballots = ballots;
+    self->gauges = gauges;
     *actor = &self->actor;
     return ZC_OK;
 }

@@ -2,7 +2,7 @@
  * when it gets a TURN. It also gets the turns that other ranks proposed, and then lends its part. */
 #pragma once
 
-#include "actors/actor.h"
+#include "actors/monitor/gauges.h"
 #include "base/fault.h"
 #include "transport/comm.h"
 
@@ -44,9 +44,15 @@ typedef struct zc_errand {
     const zc_ranks *new_group;
 } zc_errand;
 
-/* `ballots` counts the votes that this rank has entered; the supervisor reads it to find who lags. */
-zc_status zc_sequencer_new(zc_comm *comm, zc_stream *stream, zc_fault *fault, _Atomic uint64_t *ballots,
-                           zc_actor **actor);
+zc_status zc_sequencer_new(zc_comm *comm, zc_stream *stream, zc_fault *fault, zc_gauges *gauges, zc_actor **actor);
+
+typedef struct zc_subject {
+    zc_task task;
+    int engine, index; /* of a gather or a reduction */
+} zc_subject;
+
+/* What this rank's open vote is about; ZC_TASK_FOLLOW if there is none. */
+zc_subject zc_open_vote(const zc_gauges *gauges);
 
 /* Of two reductions, the lower `priority` goes first. A meeting's `signature` must be the same on all ranks. A
  * gather or reduction with the signature ZC_AGREED needs no vote: its ranks follow one list. */

@@ -14,10 +14,19 @@ typedef struct zc_device zc_device;
 typedef struct zc_stream {
     zc_device *device;
     zc_queue *queue;
+    double span_start; /* the queue's own */
 } zc_stream;
 
 /* An event: a point in a stream, which others can wait for. 0 is the beginning. */
 typedef uint64_t zc_mark;
+
+/* Learns when some work began, on the clock of zc_now, and how long it took. On a GPU the start is when it was issued.
+ */
+typedef struct zc_span_sink {
+    void (*take)(void *context, uint64_t tag, double start, double seconds);
+    void *context;
+    uint64_t tag;
+} zc_span_sink;
 
 struct zc_device {
     const char *name;
@@ -51,6 +60,9 @@ struct zc_device {
     void (*finish)(zc_stream *stream);
     /* Likewise for the work before one of its own marks. */
     void (*finish_up_to)(zc_stream *stream, zc_mark mark);
+    /* Time the work between them, and do not nest. The sink is called later, on the queue's thread. */
+    void (*begin_span)(zc_stream *stream);
+    void (*end_span)(zc_stream *stream, zc_span_sink sink);
 
     /* On a stream with a queue, `memory`, `out`, `in` and `total` below may be host memory. */
     void (*zero)(zc_device *device, zc_stream *stream, void *memory, size_t bytes);

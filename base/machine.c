@@ -29,6 +29,12 @@ double zc_now(void) {
     return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
+double zc_calendar_time(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
 uint64_t zc_random(void) {
     uint64_t value;
     if (getrandom(&value, sizeof value, 0) != sizeof value)

@@ -7,6 +7,8 @@
 
 /* Seconds on a clock that never jumps. */
 double zc_now(void);
+/* Seconds since 1970. */
+double zc_calendar_time(void);
 uint64_t zc_random(void);
 int zc_usable_cores(void);
 /* The least of the machine's free memory and what its cgroups leave. */

@@ -10,6 +10,7 @@ from importlib.metadata import version
 
 import disk
 import pipelines
+import supervision
 from measure import CPU, HAS_BF16, ROOT, alternate, in_pytorch, ours, peak_mib, verdict
 
 # How many times as fast as DDP, in bf16 and in fp32.
@@ -94,6 +95,9 @@ PARTS: dict[str, Callable[[argparse.Namespace], list[str]]] = {
     "idle": pipelines.idle,
     "pipeline": pipelines.speed,
     "pipeline-memory": pipelines.memory,
+    "failures": supervision.failures,
+    "monitors": supervision.monitors,
+    "crowd": supervision.crowd,
 }
 
 

@@ -44,4 +44,5 @@ int zc_exit_for_bad_input(void);
 int zc_command_train(int argc, char **argv);
 int zc_command_run(int argc, char **argv);
 int zc_command_plan(int argc, char **argv);
+int zc_command_top(int argc, char **argv);
 int zc_command_checkpoint(int argc, char **argv);

@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -20,10 +21,14 @@
 /* Seconds that they get after the user's signal, for a last checkpoint. A second signal cuts that short. */
 #define SIGNALLED_GRACE_S 600.0
 
+enum { FAILURES_THAT_REPEAT = 3 };
+
 typedef struct job {
     int ranks, running;
     pid_t pids[ZC_MAX_LOCAL_RANKS];
+    bool is_stopped[ZC_MAX_LOCAL_RANKS];
     int status, interrupted_by;
+    int killer;      /* the signal that ended the first rank to fail, or 0 */
     double deadline; /* for `next_signal`; 0 while all is well */
     int next_signal;
 } job;
@@ -55,7 +60,12 @@ static void describe_job(int ranks) {
     set_number("CROSS_RANK", 0);
     set_number("CROSS_SIZE", 1);
     setenv("MASTER_ADDR", "127.0.0.1", 1);
-    set_number("ZEROCAST_JOB_KEY", (long long)(zc_random() >> 1));
+    /* A monitor over TCP needs a key that the user knows. */
+    const char *monitor = getenv("ZEROCAST_MONITOR");
+    char key[40];
+    snprintf(key, sizeof key, "%016llx%016llx", (unsigned long long)zc_random(), (unsigned long long)zc_random());
+    if (!monitor || strncmp(monitor, "tcp:", strlen("tcp:")) != 0)
+        setenv("ZEROCAST_JOB_KEY", key, 0);
     set_number("ZEROCAST_LAUNCHER_PID", getpid());
     if (!getenv("OMP_NUM_THREADS"))
         set_number("OMP_NUM_THREADS", (long long)zc_max(1, (size_t)(zc_usable_cores() / ranks)));
@@ -77,8 +87,12 @@ static void fail(job *j, int status, int next_signal) {
 
 static void reap(job *j) {
     for (int rank = 0, outcome; rank < j->ranks; rank++) {
-        if (j->pids[rank] <= 0 || waitpid(j->pids[rank], &outcome, WNOHANG) <= 0)
+        if (j->pids[rank] <= 0 || waitpid(j->pids[rank], &outcome, WNOHANG | WUNTRACED | WCONTINUED) <= 0)
             continue;
+        j->is_stopped[rank] = WIFSTOPPED(outcome);
+        if (WIFSTOPPED(outcome) || WIFCONTINUED(outcome))
+            continue;
+        j->killer = WIFSIGNALED(outcome) && !j->killer && j->next_signal != SIGKILL ? WTERMSIG(outcome) : j->killer;
         int code = WIFEXITED(outcome) ? WEXITSTATUS(outcome) : ZC_EXIT_FAILED;
         if (WIFSIGNALED(outcome) && j->next_signal != SIGKILL)
             zc_log("rank %d (process %d) was ended by signal %d (%s)", rank, j->pids[rank], WTERMSIG(outcome),
@@ -103,6 +117,10 @@ static void supervise(job *j, const sigset_t *signals) {
             j->deadline = zc_now() + (is_first ? SIGNALLED_GRACE_S : GRACE_S);
         }
         reap(j);
+        /* A stopped rank has no last words. */
+        for (int rank = 0; j->status && !j->interrupted_by && rank < j->ranks; rank++)
+            if (j->pids[rank] > 0 && j->is_stopped[rank])
+                kill(j->pids[rank], SIGKILL);
         if (j->status && zc_now() > j->deadline) {
             signal_all(j, j->next_signal);
             j->next_signal = SIGKILL;
@@ -125,17 +143,17 @@ static sigset_t signals_to_await(void) {
     return signals;
 }
 
-int zc_launch(int ranks, int (*rank_main)(void *context), void *context) {
+typedef struct launch {
+    int (*rank_main)(void *context);
+    void *context;
+    sigset_t signals, before;
+} launch;
+
+static job attempt(const launch *l, int ranks) {
     int ports[] = {hold_port("MASTER_PORT"), hold_port("ZEROCAST_PORT")};
-    if (ports[0] < 0 || ports[1] < 0)
-        return ZC_EXIT_FAILED;
-    describe_job(ranks);
-    sigset_t signals = signals_to_await(), before;
-    signal(SIGCHLD, SIG_DFL);
-    sigprocmask(SIG_BLOCK, &signals, &before);
+    job j = {.ranks = ranks, .status = ports[0] < 0 || ports[1] < 0 ? ZC_EXIT_FAILED : 0};
     fflush(NULL);
-    job j = {.ranks = ranks};
-    for (pid_t launcher = getpid(); j.running < ranks; j.running++) {
+    for (pid_t launcher = getpid(); !j.status && j.running < ranks; j.running++) {
         j.pids[j.running] = fork();
         if (j.pids[j.running] < 0) {
             zc_log("cannot start rank %d: %s", j.running, strerror(errno));
@@ -145,17 +163,63 @@ int zc_launch(int ranks, int (*rank_main)(void *context), void *context) {
         if (j.pids[j.running] > 0)
             continue;
         prctl(PR_SET_PDEATHSIG, SIGKILL);
-        sigprocmask(SIG_SETMASK, &before, NULL);
+        sigprocmask(SIG_SETMASK, &l->before, NULL);
         close(ports[0]);
         close(ports[1]);
         set_number("RANK", j.running);
         set_number("LOCAL_RANK", j.running);
-        exit(getppid() == launcher ? rank_main(context) : ZC_EXIT_FAILED);
+        exit(getppid() == launcher ? l->rank_main(l->context) : ZC_EXIT_FAILED);
     }
-    supervise(&j, &signals);
+    supervise(&j, &l->signals);
     close(ports[0]);
     close(ports[1]);
-    sigprocmask(SIG_SETMASK, &before, NULL);
+    return j;
+}
+
+/* A file without a name, in which a rank notes each step that it ends. */
+static int make_progress_file(void) {
+    char path[64];
+    int fd = memfd_create("progress", MFD_CLOEXEC);
+    snprintf(path, sizeof path, "/proc/%d/fd/%d", getpid(), fd);
+    setenv("ZEROCAST_PROGRESS_FILE", path, 1);
+    return fd;
+}
+
+static uint64_t take_progress(int fd) {
+    uint64_t step = 0;
+    return pread(fd, &step, sizeof step, 0) == sizeof step && ftruncate(fd, 0) == 0 ? step : 0;
+}
+
+static job run_attempts(const launch *l, const zc_launch_plan *plan, int progress) {
+    uint64_t last_failure = UINT64_MAX;
+    for (int restarts = 0, repeats = 0;; restarts++) {
+        set_number("ZEROCAST_RESTART_COUNT", restarts);
+        job j = attempt(l, (int)plan->ranks);
+        if (j.status != ZC_EXIT_FAILED || j.interrupted_by || !plan->max_restarts)
+            return j;
+        uint64_t step = take_progress(progress), failure = zc_mix(step, (uint64_t)j.killer);
+        repeats = failure == last_failure ? repeats + 1 : 1;
+        last_failure = failure;
+        if (repeats == FAILURES_THAT_REPEAT)
+            zc_log("giving up: the job has failed in the same way, after the same step, %d times in a row", repeats);
+        else if (restarts == plan->max_restarts)
+            zc_log("giving up after %d restarts", restarts);
+        if (repeats == FAILURES_THAT_REPEAT || restarts == plan->max_restarts)
+            return j;
+        zc_log("starting again: restart %d of at most %lld", restarts + 1, (long long)plan->max_restarts);
+    }
+}
+
+int zc_launch(const zc_launch_plan *plan, int (*rank_main)(void *context), void *context) {
+    launch l = {rank_main, context, signals_to_await()};
+    int progress = plan->max_restarts ? make_progress_file() : -1;
+    describe_job((int)plan->ranks);
+    signal(SIGCHLD, SIG_DFL);
+    sigprocmask(SIG_BLOCK, &l.signals, &l.before);
+    job j = run_attempts(&l, plan, progress);
+    if (progress >= 0)
+        close(progress);
+    sigprocmask(SIG_SETMASK, &l.before, NULL);
     if (j.interrupted_by)
         raise(j.interrupted_by);
     return j.status;

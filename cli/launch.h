@@ -1,8 +1,20 @@
 /* Starts the ranks of a job on this node, and sees that none outlives it. */
 #pragma once
 
+#include <stdint.h>
+
 enum { ZC_MAX_LOCAL_RANKS = 256 };
+
+typedef struct zc_launch_plan {
+    int64_t ranks, max_restarts;
+} zc_launch_plan;
 
 /* Each rank is a forked process that finds its place in the environment, and exits with what `rank_main`
  * returns. The result is the job's exit status. Call it while this process has one thread, and has not started CUDA. */
-int zc_launch(int ranks, int (*rank_main)(void *context), void *context);
+int zc_launch(const zc_launch_plan *plan, int (*rank_main)(void *context), void *context);
+
+#define ZC_RESTARTS_FLAG(plan)                                                                                        \
+    {                                                                                                                 \
+        "--max-restarts", "N", "times to start the job again after a failure (0)", .number = &(plan).max_restarts, 0, \
+                                                                                   INT32_MAX                          \
+    }

@@ -11,6 +11,7 @@ static const struct command {
 } commands[] = {{"train", "trains GPT-2 on a text file", zc_command_train},
                 {"run", "starts a program on several ranks", zc_command_run},
                 {"plan", "says what a config means, and what it will cost", zc_command_plan},
+                {"top", "shows a running job", zc_command_top},
                 {"checkpoint", "describes, verifies or exports a checkpoint", zc_command_checkpoint}};
 
 static void print_usage(FILE *out) {

@@ -17,13 +17,15 @@ static int become_program(void *context) {
 }
 
 int zc_command_run(int argc, char **argv) {
-    int64_t ranks = 1;
-    zc_flag flags[] = {{"--ranks", "N", "processes to start (1)", .number = &ranks, 1, ZC_MAX_LOCAL_RANKS}, {NULL}};
-    int program = zc_flags_parse(argc, argv, "zerocast run [--ranks N] -- PROGRAM [ARG]...", flags, true);
+    zc_launch_plan plan = {.ranks = 1};
+    zc_flag flags[] = {{"--ranks", "N", "processes to start (1)", .number = &plan.ranks, 1, ZC_MAX_LOCAL_RANKS},
+                       ZC_RESTARTS_FLAG(plan),
+                       {NULL}};
+    int program = zc_flags_parse(argc, argv, "zerocast run [OPTION]... -- PROGRAM [ARG]...", flags, true);
     if (program < 0)
         return zc_flags_exit_status(program);
     if (program < argc)
-        return zc_launch((int)ranks, become_program, argv + program);
-    zc_set_error("run needs a program: zerocast run [--ranks N] -- PROGRAM [ARG]...");
+        return zc_launch(&plan, become_program, argv + program);
+    zc_set_error("run needs a program: zerocast run [OPTION]... -- PROGRAM [ARG]...");
     return zc_exit_for_bad_input();
 }

@@ -20,7 +20,7 @@ enum { LOCK_TRIES = 40, LOCK_PAUSE_US = 50000 };
 typedef struct request {
     const char *data, *model, *log;
     zc_config_flags config_flags;
-    int64_t ranks;
+    zc_launch_plan plan;
     bool overwrites;
     bool launched, leads; /* another launcher started this process as a rank, perhaps as rank 0 */
     zc_config *config;
@@ -34,16 +34,19 @@ static zc_status find_ranks(request *r) {
     long launched = world_size && rank ? strtol(world_size, NULL, 10) : 0;
     r->launched = launched > 1 && launched <= INT32_MAX;
     r->leads = !r->launched || strcmp(rank, "0") == 0;
-    if (r->launched && r->ranks && r->ranks != launched)
+    if (r->launched && r->plan.ranks && r->plan.ranks != launched)
         return ZC_FAIL(ZC_ERR_INPUT, "--ranks is %lld, but a launcher has set WORLD_SIZE=%ld; leave --ranks out",
-                       (long long)r->ranks, launched);
-    r->ranks = r->launched ? launched : r->ranks + !r->ranks;
+                       (long long)r->plan.ranks, launched);
+    if (r->launched && r->plan.max_restarts)
+        return ZC_FAIL(ZC_ERR_INPUT,
+                       "another launcher has started this job, so give --max-restarts to that one, and --resume here");
+    r->plan.ranks = r->launched ? launched : r->plan.ranks + !r->plan.ranks;
     return ZC_OK;
 }
 
 static zc_status check_config(request *r) {
     zc_resolved *resolved;
-    ZC_TRY(zc_config_resolve(r->config, (zc_job){.ranks = (int)r->ranks, .groups = 1}, &resolved));
+    ZC_TRY(zc_config_resolve(r->config, (zc_job){.ranks = (int)r->plan.ranks, .groups = 1}, &resolved));
     zc_status status = zc_resolved_check_runnable(resolved);
     if (resolved->settings.optimizer.kind == ZC_OPT_NONE)
         status = ZC_FAIL(ZC_ERR_INPUT, "optimizer.type is none, which is for evaluation; train needs an optimizer");
@@ -85,8 +88,8 @@ static zc_status lock_folder(const char *folder) {
 
 static zc_status claim_folder(const request *r) {
     const char *out = r->training.out;
-    if (!out && (r->training.resumes || r->training.save_every))
-        return ZC_FAIL(ZC_ERR_INPUT, "--resume and --save-every need a folder: --out FOLDER");
+    if (!out && (r->training.resumes || r->training.save_every || r->plan.max_restarts))
+        return ZC_FAIL(ZC_ERR_INPUT, "--resume, --save-every and --max-restarts need a folder: --out FOLDER");
     if (!out || !r->leads)
         return ZC_OK;
     zc_found *found;
@@ -95,6 +98,10 @@ static zc_status claim_folder(const request *r) {
     ZC_TRY(lock_folder(out));
     ZC_TRY(zc_folder_list(out, &found, &count));
     free(found);
+    if (count && !r->training.resumes && r->plan.max_restarts)
+        return ZC_FAIL(ZC_ERR_INPUT,
+                       "%s has checkpoints that a restart would resume from; add --resume, or choose another folder",
+                       out);
     if (count && !r->training.resumes && !r->overwrites)
         return ZC_FAIL(
             ZC_ERR_INPUT,
@@ -133,7 +140,10 @@ static zc_status prepare(request *r) {
 }
 
 static int train_as_rank(void *context) {
-    return zc_train(context);
+    zc_training *training = context;
+    const char *restarts = getenv("ZEROCAST_RESTART_COUNT");
+    training->resumes |= restarts && strcmp(restarts, "0") != 0;
+    return zc_train(training);
 }
 
 int zc_command_train(int argc, char **argv) {
@@ -142,7 +152,7 @@ int zc_command_train(int argc, char **argv) {
         {"--data", "FILE", "the text to learn from, read as bytes; or token ids", .text = &r.data},
         ZC_CONFIG_FLAGS(r.config_flags),
         {"--model", "MODEL", "tiny, small, wide, xl, or a folder with Hugging Face's GPT-2 (tiny)", .text = &r.model},
-        {"--ranks", "N", "processes to start (1, or the launcher's)", .number = &r.ranks, 1, ZC_MAX_LOCAL_RANKS},
+        {"--ranks", "N", "processes to start (1, or the launcher's)", .number = &r.plan.ranks, 1, ZC_MAX_LOCAL_RANKS},
         {"--steps", "N", "the step to reach (200)", .number = &r.training.steps, 1, INT32_MAX},
         {"--seed", "N", "of the first weights and the order of the data (0, or the checkpoint's)",
          .number = &r.training.seed, 0, INT64_MAX},
@@ -151,6 +161,7 @@ int zc_command_train(int argc, char **argv) {
         {"--out", "FOLDER", "gets a checkpoint at the end, and on SIGTERM or Ctrl-C", .text = &r.training.out},
         {"--save-every", "N", "steps between further checkpoints", .number = &r.training.save_every, 1, INT32_MAX},
         {"--resume", "", "goes on from the newest whole checkpoint, if there is one", .present = &r.training.resumes},
+        ZC_RESTARTS_FLAG(r.plan),
         {"--log-json", "FILE", "gets a JSON line for each event", .text = &r.log},
         {NULL}};
     int status = zc_flags_parse(argc, argv, "zerocast train --data FILE [OPTION]...", flags, false);
@@ -159,7 +170,7 @@ int zc_command_train(int argc, char **argv) {
     if (prepare(&r) != ZC_OK)
         status = zc_exit_for_bad_input();
     else
-        status = r.launched ? zc_train(&r.training) : zc_launch((int)r.ranks, train_as_rank, &r.training);
+        status = r.launched ? zc_train(&r.training) : zc_launch(&r.plan, train_as_rank, &r.training);
     if (r.training.log)
         fclose(r.training.log);
     zc_corpus_close(&r.corpus);

@@ -130,6 +130,11 @@ typedef struct zc_recompute_settings {
     bool offloads;
 } zc_recompute_settings;
 
+typedef struct zc_series_settings {
+    bool enabled;
+    char folder[ZC_MAX_TEXT + 1], job[ZC_MAX_TEXT + 1];
+} zc_series_settings;
+
 typedef enum zc_tag_rule { ZC_TAGS_IGNORE, ZC_TAGS_WARN, ZC_TAGS_FAIL } zc_tag_rule;
 
 typedef struct zc_checkpoint_settings {
@@ -170,6 +175,11 @@ typedef struct zc_settings {
     zc_pipeline_settings pipeline;
     zc_recompute_settings recompute;
     bool holds_gradients;
+
+    zc_series_settings tensorboard, csv;
+    bool logs_phases;
+    char trace_file[ZC_MAX_TEXT + 1];
+    int64_t trace_steps;
 
     bool reproducible, shortcuts;
     int64_t bucket_buffers, memory_limit;

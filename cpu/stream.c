@@ -1,6 +1,7 @@
 /* A CPU stream is a queue, and a mark is a position in it. */
 #include <stdlib.h>
 
+#include "base/machine.h"
 #include "cpu/device.h"
 
 typedef struct awaited {
@@ -56,6 +57,27 @@ static void finish_up_to(zc_stream *stream, zc_mark point) {
     (void)stream, (void)point;
 }
 
+typedef struct span_task {
+    zc_stream *stream;
+    zc_span_sink sink;
+} span_task;
+
+static void time_now(void *payload) {
+    const span_task *task = payload;
+    double now = zc_now(), start = task->stream->span_start;
+    task->stream->span_start = now;
+    if (task->sink.take)
+        task->sink.take(task->sink.context, task->sink.tag, start, now - start);
+}
+
+static void end_span(zc_stream *stream, zc_span_sink sink) {
+    zc_queue_add(stream->queue, time_now, &(span_task){stream, sink}, sizeof(span_task), NULL, 0);
+}
+
+static void begin_span(zc_stream *stream) {
+    end_span(stream, (zc_span_sink){0});
+}
+
 void zc_cpu_bind_streams(zc_device *device) {
     device->stream_new = stream_new;
     device->stream_destroy = stream_destroy;
@@ -64,4 +86,6 @@ void zc_cpu_bind_streams(zc_device *device) {
     device->wait = wait_for;
     device->finish = finish;
     device->finish_up_to = finish_up_to;
+    device->begin_span = begin_span;
+    device->end_span = end_span;
 }

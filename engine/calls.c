@@ -32,7 +32,7 @@ zc_status zc_call_end(zc_world *world, zc_status status) {
     if (zc_fault_raised(&world->fault))
         zc_call_halt(world);
     status = status == ZC_OK ? zc_fault_check(&world->fault) : status;
-    world->call = NULL;
+    world->call = world->gauges.waits_in = NULL;
     return status;
 }
 
@@ -61,28 +61,43 @@ bool zc_read_replies(zc_world *world) {
         else if (reply.type == ZC_MSG_DONE)
             take_done(world, reply.arg[0]);
         world->waited = 0;
+        world->gauges.waits_in = NULL;
     }
     return any;
 }
 
-static void report_overdue(zc_world *world) {
-    char sentence[ZC_FAULT_MAX / 4];
-    zc_message *message = ZC_MESSAGE(OVERDUE, ZC_TO_SUPERVISOR, 0);
+static void report_overdue(zc_world *world, bool is_final, double seconds) {
+    char sentence[ZC_FAULT_MAX / 2];
+    zc_subject subject = zc_open_vote(&world->gauges);
+    bool has_unit = subject.task == ZC_TASK_GATHER || subject.task == ZC_TASK_REDUCE;
+    zc_message *message = ZC_MESSAGE(OVERDUE, ZC_TO_SUPERVISOR, is_final);
     message->bytes = sentence;
-    message->size = (size_t)snprintf(sentence, sizeof sentence, "rank %d waited %g s (zerocast.op_timeout_s) in %s",
-                                     world->place.rank, world->place.op_timeout_s, world->call);
-    world->overdue = zc_channel_send(zc_loop_channel(world->watch), NULL, message);
+    message->size =
+        (size_t)snprintf(sentence, sizeof sentence, "%s%.100s in step %llu\nrank %d waited %g s%s in %s",
+                         !has_unit                        ? ""
+                         : subject.task == ZC_TASK_GATHER ? "the gather of "
+                                                          : "the reduction of ",
+                         has_unit ? zc_engine_name_subject(world->engines[subject.engine], subject) : world->call,
+                         (unsigned long long)zc_gauges_figures(&world->gauges).step + 1, world->place.rank, seconds,
+                         is_final ? " (zerocast.op_timeout_s)" : "", world->call);
+    world->overdue[is_final] = zc_channel_send(zc_loop_channel(world->watch), NULL, message);
 }
 
 static zc_status await_within(zc_world *world, double slice) {
     ZC_TRY(zc_fault_check(&world->fault));
     if (zc_read_replies(world))
         return ZC_OK;
-    if (world->waited >= world->place.op_timeout_s && !world->overdue)
-        report_overdue(world);
+    world->overdue[false] &= world->waited > 0;
+    bool is_final = world->waited >= world->place.op_timeout_s;
+    if ((is_final || world->waited >= world->place.timeout_s) && !world->overdue[is_final])
+        report_overdue(world, is_final, is_final ? world->place.op_timeout_s : world->place.timeout_s);
     double start = zc_now();
+    world->gauges.waits_in = world->call;
     zc_channel_await(zc_loop_channel(world->work), world->fault.bell, slice);
-    world->waited += fmin(zc_now() - start, 2 * SLICE_S);
+    double seconds = zc_now() - start;
+    world->waited += fmin(seconds, 2 * SLICE_S);
+    world->waited_in_all += seconds;
+    zc_gauges_trace(&world->gauges, ZC_HOST_TRACK, world->call, start, seconds);
     if (!zc_read_replies(world) && world->waited > SLICE_S / 2 && world->place.interrupted &&
         world->place.interrupted(world->place.context))
         zc_fault_raise(&world->fault, ZC_ERR_INTERRUPTED, "rank %d was interrupted in %s", world->place.rank,
@@ -108,6 +123,7 @@ zc_status zc_ask(zc_world *world, const zc_message *message) {
     ZC_TRY(zc_check_outside_pass(world));
     ZC_TRY(zc_fault_check(&world->fault));
     world->done = false;
+    zc_gauges_note(&world->gauges, "called %s", world->call);
     ZC_TRY(zc_tell(world, message));
     while (!world->done) {
         zc_status status = zc_await_reply(world);

@@ -100,10 +100,12 @@ static zc_status prepare(zc_engine *engine, const zc_config *config, const zc_mo
                            .stream = world->stream,
                            .comm = world->comm,
                            .replica = world->comm->rank % engine->plan->ranks,
-                           .fault = &world->fault};
+                           .fault = &world->fault,
+                           .gauges = &world->gauges};
     zc_text_printf(&engine->backend, "%s/%s", world->device->name, world->comm->name);
     ZC_TRY(zc_arenas_check_fit(engine, site, host_room));
     ZC_TRY(make_ledger(engine));
+    ZC_TRY(zc_meter_new(engine));
     ZC_TRY(zc_holds_new(engine));
     ZC_TRY(zc_intake_new(engine));
     ZC_TRY(list_replicas(engine));
@@ -124,9 +126,11 @@ static zc_status seat_actors(zc_engine *engine, bool attach) {
 static void adopt_timeouts(zc_world *world, const zc_settings *settings) {
     if (settings->op_timeout_s > 0)
         world->place.op_timeout_s = settings->op_timeout_s;
-    if (settings->timeout_s > 0)
-        zc_channel_send(zc_loop_channel(world->watch), NULL,
-                        ZC_MESSAGE(SET_TIMEOUT, ZC_TO_SUPERVISOR, zc_double_bits(settings->timeout_s)));
+    if (settings->timeout_s <= 0)
+        return;
+    world->place.timeout_s = settings->timeout_s;
+    zc_channel_send(zc_loop_channel(world->watch), NULL,
+                    ZC_MESSAGE(SET_TIMEOUT, ZC_TO_SUPERVISOR, zc_double_bits(settings->timeout_s)));
 }
 
 static zc_status build(zc_engine *engine, const zc_config *config, const zc_model *model) {
@@ -146,13 +150,16 @@ static zc_status build(zc_engine *engine, const zc_config *config, const zc_mode
     ZC_TRY(seat_actors(engine, true));
     ZC_TRY(zc_agree_on_status(world, zc_fill_initial_values(engine)));
     ZC_TRY(zc_ask(world, ZC_MESSAGE(START, zc_engine_address(engine, ZC_OPTIMIZER), ZC_TASK_NEW_ENGINE)));
+    ZC_TRY(zc_records_open(engine));
     adopt_timeouts(world, &engine->settings);
+    zc_meter_start(engine);
     return ZC_OK;
 }
 
 static zc_status retire_actors(zc_engine *engine) {
     zc_world *world = engine->world;
     ZC_TRY(zc_meet(world, ZC_TASK_DESTROY_ENGINE, (uint64_t)engine->rig.engine, (zc_errand){0}));
+    ZC_TRY(zc_records_close(engine));
     zc_status saved = zc_saving_finish(engine);
     ZC_TRY(zc_ask(world, ZC_MESSAGE(DRAIN, zc_engine_address(engine, ZC_SWAPPER), false)));
     ZC_TRY(seat_actors(engine, false));
@@ -180,6 +187,8 @@ zc_status zc_engine_end(zc_engine *engine) {
     zc_holds_free(engine);
     zc_arenas_release(engine);
     zc_stream_drain(world->stream);
+    free(engine->meter);
+    free(engine->records);
     free(engine->replicas);
     free(engine->ledger.order);
     free(engine->ledger.groups);
@@ -209,7 +218,7 @@ zc_status zc_engine_new(zc_world *world, const zc_config *config, const zc_model
     else
         zc_engine_end(engine);
     /* A fault that comes after success is for the next call to report. */
-    world->call = NULL;
+    world->call = world->gauges.waits_in = NULL;
     return status;
 }
 
@@ -230,6 +239,8 @@ zc_status zc_engine_describe(const zc_engine *engine, zc_engine_info *info) {
     ZC_NEED(engine);
     ZC_NEED(info);
     const zc_settings *settings = &engine->settings;
+    zc_figures figures;
+    zc_gauges_complete(&engine->world->gauges, engine->rig.engine, &figures);
     zc_engine_info ours = {.zero_stage = (int)settings->zero_stage,
                            .backend = zc_text_string(&engine->backend),
                            .config = zc_text_string(&engine->config),
@@ -243,8 +254,8 @@ zc_status zc_engine_describe(const zc_engine *engine, zc_engine_info *info) {
                            .accumulation_steps = settings->accumulation,
                            .reproducible = settings->reproducible,
                            .trains = engine->plan->trains,
-                           .gathers = engine->rig.gathers,
-                           .reductions = engine->rig.reductions,
+                           .gathers = figures.gathers.count,
+                           .reductions = figures.reductions.count,
                            .window_ends = zc_engine_window_ends(engine),
                            .steps = engine->ledger.report.steps,
                            .skipped_steps = engine->ledger.report.skipped_steps,
@@ -268,7 +279,7 @@ zc_status zc_engine_memory(const zc_engine *engine, zc_memory *memory) {
                       .saved = footprint.saved,
                       .on_host = footprint.by_tier[ZC_TIER_HOST],
                       .on_disk = footprint.by_tier[ZC_TIER_DISK],
-                      .activations = zc_runner_bytes(engine)};
+                      .activations = zc_runner_bytes(engine).device};
     zc_parking_count(engine, &ours);
     return zc_struct_write(memory, &ours, sizeof ours, "zc_memory");
 }

@@ -10,6 +10,8 @@
 typedef struct zc_holds zc_holds;
 typedef struct zc_intake zc_intake;
 typedef struct zc_loaded zc_loaded;
+typedef struct zc_meter zc_meter;
+typedef struct zc_records zc_records;
 typedef struct zc_runner zc_runner;
 
 typedef struct zc_saving {
@@ -33,12 +35,15 @@ struct zc_engine {
     zc_ledger ledger;
     zc_holds *holds;
     zc_intake *intake;
+    zc_meter *meter;
+    zc_records *records;
     zc_runner *runner;
     bool follows_list;
     int *replicas; /* the ranks of this pipeline stage */
     zc_saving saving;
     zc_loaded *loaded;
     uint64_t samples;
+    int shown_group; /* the first that has a trainable tensor */
     unsigned parked; /* kinds of state */
 
     zc_parcel parcels[ZC_ARENA_COUNT];
@@ -103,9 +108,25 @@ const char *zc_optimizer_family(const zc_engine *engine);
 zc_status zc_drop_gradients(zc_engine *engine);
 zc_status zc_end_micro_batch(zc_engine *engine, zc_step_report *report);
 
+/* meter.c: where the host's time goes, and the rest of the figures. */
+typedef enum zc_phase { ZC_IN_FORWARD, ZC_IN_BACKWARD, ZC_IN_UPDATE } zc_phase;
+zc_status zc_meter_new(zc_engine *engine);
+void zc_meter_start(zc_engine *engine);
+void zc_meter_enter(const zc_engine *engine, zc_phase phase);
+/* Around the meeting of a step. */
+void zc_meter_offer_loss(zc_engine *engine);
+const zc_figures *zc_meter_end_step(zc_engine *engine);
+void zc_meter_set_idle_share(const zc_engine *engine, double share);
+
+/* records.c: the files of series, the log of phases, and the trace. Opening and closing are collective. */
+zc_status zc_records_open(zc_engine *engine);
+zc_status zc_records_add_step(zc_engine *engine, const zc_figures *figures);
+void zc_records_add_evaluation(zc_engine *engine, double loss);
+zc_status zc_records_close(zc_engine *engine);
+
 /* layers/ */
 zc_status zc_runner_check_unit(const zc_engine *engine, int unit, bool for_gradient);
-uint64_t zc_runner_bytes(const zc_engine *engine);
+zc_tiers zc_runner_bytes(const zc_engine *engine);
 void zc_runner_free(zc_engine *engine);
 
 /* parking.c: state that the host has offloaded for a while. */
@@ -114,6 +135,8 @@ zc_status zc_parking_restore_pool(zc_engine *engine);
 /* Frees the copies of state that is back. The stream must have finished with them. */
 void zc_parking_tidy(zc_engine *engine);
 void zc_parking_count(const zc_engine *engine, zc_memory *memory);
+/* Moves what is parked to its tier, in figures for each kind of memory. */
+void zc_parking_shift(const zc_engine *engine, zc_tiers *const *kinds);
 
 /* holds.c: the units that the host has acquired. */
 zc_status zc_holds_new(zc_engine *engine);

@@ -117,6 +117,8 @@ zc_status zc_holds_acquire(zc_engine *engine, int host_unit) {
     holds->units[unit].holds++;
     holds->counts[host_unit]++;
     holds->total++;
+    if (!engine->follows_list)
+        zc_gauges_note(&engine->world->gauges, "acquired %s", engine->model->unit_names[host_unit]);
     return ZC_OK;
 }
 

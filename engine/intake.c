@@ -94,6 +94,8 @@ static void zero_the_gaps(const zc_engine *engine, int index) {
 static zc_status send_bucket(zc_engine *engine, int index) {
     zc_intake *intake = engine->intake;
     bucket_intake *bucket = &intake->buckets[index];
+    zc_gauges_note(&engine->world->gauges, "handed in gradients of %s",
+                   zc_engine_name_subject(engine, (zc_subject){ZC_TASK_REDUCE, .index = index}));
     zero_the_gaps(engine, index);
     zc_mark_host(engine->world);
     ZC_TRY(zc_follow_host(engine->world));
@@ -150,6 +152,7 @@ static zc_status check_gradient(const zc_engine *engine, int tensor) {
 
 static zc_status open_gradient(zc_engine *engine, int tensor, void **grad) {
     ZC_TRY(check_gradient(engine, tensor));
+    zc_meter_enter(engine, ZC_IN_BACKWARD);
     zc_intake *intake = engine->intake;
     int index = engine->plan->places[tensor].bucket;
     bucket_intake *bucket = &intake->buckets[index];

@@ -73,6 +73,17 @@ void zc_parking_count(const zc_engine *engine, zc_memory *memory) {
     }
 }
 
+void zc_parking_shift(const zc_engine *engine, zc_tiers *const *kinds) {
+    for (zc_arena_id id = 0; id < ZC_ARENA_COUNT; id++) {
+        const zc_parcel *parcel = &engine->parcels[id];
+        zc_tiers *tiers = kinds[engine->plan->arenas[id].kind];
+        if (!(kind_of[id] & engine->parked))
+            continue;
+        tiers->device -= zc_min(tiers->device, parcel->bytes);
+        *(parcel->volume.file_count ? &tiers->disk : &tiers->host) += parcel->kept ? parcel->bytes : 0;
+    }
+}
+
 /* /tmp is often memory itself. */
 static const zc_folders *choose_folders(const zc_settings *settings, zc_folders *temporary) {
     const char *folder = getenv("TMPDIR");

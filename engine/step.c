@@ -11,6 +11,8 @@ zc_status zc_engine_check_trains(const zc_engine *engine) {
 double zc_backward_seed(const zc_engine *engine) {
     if (!engine)
         return NAN;
+    if (!engine->follows_list)
+        zc_meter_enter(engine, ZC_IN_BACKWARD);
     int64_t replicas = engine->settings.average == ZC_AVERAGE_SUM ? 1 : engine->plan->ranks;
     return engine->ledger.report.loss_scale / (double)(engine->settings.accumulation * replicas);
 }
@@ -44,6 +46,7 @@ static zc_status update(zc_engine *engine, bool *save_failed) {
     }
     zc_mark_host(engine->world);
     zc_intake_offer_order(engine);
+    zc_meter_offer_loss(engine);
     *engine->ledger.save_failed = zc_saving_has_failed(engine);
     ZC_TRY(zc_follow_host(engine->world));
     ZC_TRY(settle(engine, ZC_TASK_STEP, signature));
@@ -55,7 +58,7 @@ static zc_status update(zc_engine *engine, bool *save_failed) {
     zc_intake_start_window(engine);
     if (engine->world->place.rank == 0)
         log_step(engine);
-    return ZC_OK;
+    return zc_records_add_step(engine, zc_meter_end_step(engine));
 }
 
 zc_status zc_end_micro_batch(zc_engine *engine, zc_step_report *report) {
@@ -74,6 +77,7 @@ zc_status zc_end_micro_batch(zc_engine *engine, zc_step_report *report) {
         ZC_TRY(update(engine, &save_failed));
     else
         engine->micro_batches++;
+    zc_meter_enter(engine, ZC_IN_FORWARD);
     ours = engine->ledger.report;
     ours.boundary = boundary;
     if (report)

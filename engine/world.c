@@ -1,20 +1,44 @@
 /* Joining and leaving a job, and the collectives that a host may use for itself. */
 #include "engine/world.h"
 
+#include <fcntl.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
+#include <zmq.h>
 
+#include "actors/monitor/monitor.h"
 #include "actors/supervisor/rendezvous.h"
 #include "actors/supervisor/supervisor.h"
 #include "base/machine.h"
 #include "base/numbers.h"
 
-/* Keeps a stray process of another job out of the rendezvous. */
+enum { MONITOR_MAILBOX = 320, LONGEST_REQUEST = 1024 };
+
+/* Keeps a stray process of another job, or of an earlier attempt, out of the rendezvous. */
 static uint64_t key_from_launcher(void) {
+    static const char *const names[] = {"ZEROCAST_JOB_KEY", "ZEROCAST_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"};
     uint64_t key = 0;
-    for (const char *text = getenv("ZEROCAST_JOB_KEY"); text && *text; text++)
-        key = zc_mix(key, (unsigned char)*text);
+    for (size_t i = 0; i < ZC_COUNT_OF(names); i++)
+        for (const char *text = getenv(names[i]); text && *text; text++)
+            key = zc_mix(key, (unsigned char)*text);
     return key;
+}
+
+/* The name of the usual endpoint is what `zerocast top` looks for. */
+static zc_status open_outlet(zc_world *world) {
+    const char *wish = world->place.monitor ? world->place.monitor : getenv("ZEROCAST_MONITOR");
+    if (world->place.rank || (wish && strcmp(wish, "off") == 0))
+        return ZC_OK;
+    snprintf(world->endpoint, sizeof world->endpoint, "ipc://@zerocast-%u-%d-%04x", geteuid(), getpid(),
+             (uint16_t)zc_random());
+    world->visitors.mailbox = MONITOR_MAILBOX;
+    world->visitors.longest_frame = LONGEST_REQUEST;
+    ZC_TRY(zc_network_open(&world->visitors));
+    if (zc_channel_bind(&world->visitors, ZMQ_ROUTER, wish && *wish ? wish : world->endpoint, &world->outlet) != ZC_OK)
+        return ZC_FAIL(ZC_ERR_INPUT, "for the monitor: %s", zc_last_error());
+    zc_channel_endpoint(world->outlet, world->endpoint);
+    return ZC_OK;
 }
 
 static int watch_launcher(void) {
@@ -25,13 +49,16 @@ static int watch_launcher(void) {
 
 static zc_status start_supervisor(zc_world *world, const zc_rendezvous *meeting, zc_loop_options *loop) {
     const zc_world_options *place = &world->place;
-    ZC_TRY(
-        zc_supervisor_new(&(zc_supervisor_options){place->rank, place->world_size, meeting->roll.pids, world->launcher,
-                                                   place->timeout_s, &world->fault, &world->ballots},
-                          &world->supervisor));
+    ZC_TRY(zc_supervisor_new(&(zc_supervisor_options){place->rank, place->world_size, meeting->roll.pids,
+                                                      world->launcher, place->timeout_s, &world->fault, &world->gauges},
+                             &world->supervisor));
     loop->name = "zc-watch";
     ZC_TRY(zc_loop_start(loop, ZC_TO_SUPERVISOR, world->supervisor, &world->watch));
     zc_channel_send(zc_loop_channel(world->watch), NULL, ZC_MESSAGE(START, ZC_TO_SUPERVISOR, 0));
+    ZC_TRY(open_outlet(world));
+    ZC_TRY(zc_monitor_new(place->world_size, &world->gauges, world->outlet, &world->monitor));
+    zc_channel_send(zc_loop_channel(world->watch), NULL,
+                    ZC_MESSAGE(ATTACH, ZC_TO_LOOP, ZC_TO_MONITOR, zc_pointer_arg(world->monitor)));
     return ZC_OK;
 }
 
@@ -46,16 +73,22 @@ static zc_status start_cast(zc_world *world, zc_rendezvous *meeting) {
                             .fault = &world->fault};
     ZC_TRY(start_supervisor(world, meeting, &loop));
     ZC_TRY(zc_backend_open_transport(world, &meeting->roll.ticket));
-    ZC_TRY(zc_sequencer_new(world->comm, world->stream, &world->fault, &world->ballots, &world->sequencer));
+    ZC_TRY(zc_sequencer_new(world->comm, world->stream, &world->fault, &world->gauges, &world->sequencer));
     loop.name = "zc-work";
+    loop.gauges = &world->gauges;
     ZC_TRY(zc_loop_start(&loop, ZC_TO_SEQUENCER, world->sequencer, &world->work));
     ZC_TRY(zc_call_begin(world, "zc_world_join"));
-    return zc_call_end(world, zc_meet(world, ZC_TASK_JOIN, 0, (zc_errand){0}));
+    ZC_TRY(zc_call_end(world, zc_meet(world, ZC_TASK_JOIN, 0, (zc_errand){0})));
+    zc_channel_send(zc_loop_channel(world->watch), NULL, ZC_MESSAGE(START, ZC_TO_MONITOR, 0));
+    return ZC_OK;
 }
 
 static zc_status join(zc_world *world, const zc_world_options *options) {
     ZC_TRY(zc_fault_open(&world->fault));
     ZC_TRY(zc_place_resolve(options, &world->place));
+    world->gauges.rank = world->place.rank;
+    const char *progress = getenv("ZEROCAST_PROGRESS_FILE");
+    world->progress = progress && world->place.local_rank == 0 ? open(progress, O_WRONLY | O_CLOEXEC) : -1;
     ZC_TRY(zc_backend_open_device(world));
     ZC_TRY(zc_network_open(&world->network));
     world->network.key = key_from_launcher();
@@ -71,6 +104,9 @@ static zc_status join(zc_world *world, const zc_world_options *options) {
 
 static void dismantle(zc_world *world) {
     zc_loop_stop(world->work);
+    /* Ahead of the stop, so that a monitor learns of the failure rather than of an end. */
+    if (world->watch && zc_fault_raised(&world->fault))
+        zc_channel_send(zc_loop_channel(world->watch), NULL, ZC_MESSAGE(FAULT, ZC_TO_SUPERVISOR, 0));
     if (world->comm) {
         zc_stream_drain(world->stream);
         world->comm->destroy(world->comm);
@@ -79,10 +115,12 @@ static void dismantle(zc_world *world) {
         world->device->stream_destroy(world->stream);
     zc_loop_destroy(&world->work);
     zc_loop_destroy(&world->watch);
-    if (world->sequencer)
-        world->sequencer->destroy(world->sequencer);
-    if (world->supervisor)
-        world->supervisor->destroy(world->supervisor);
+    zc_actor *actors[] = {world->sequencer, world->supervisor, world->monitor};
+    for (size_t i = 0; i < ZC_COUNT_OF(actors); i++)
+        if (actors[i])
+            actors[i]->destroy(actors[i]);
+    zc_channel_close(&world->outlet);
+    zc_network_close(&world->visitors);
 
     if (world->device && world->device != world->cpu)
         world->device->destroy(world->device);
@@ -92,6 +130,9 @@ static void dismantle(zc_world *world) {
     zc_fault_close(&world->fault);
     if (world->launcher >= 0)
         close(world->launcher);
+    if (world->progress >= 0)
+        close(world->progress);
+    zc_gauges_destroy(&world->gauges);
     free((char *)world->place.address);
     free(world);
 }
@@ -103,6 +144,8 @@ zc_status zc_world_join(const zc_world_options *options, zc_world **out) {
     if (!world)
         return ZC_NO_MEMORY();
     world->launcher = watch_launcher();
+    world->progress = -1;
+    zc_gauges_init(&world->gauges, 0);
     zc_status status = join(world, options);
     if (status == ZC_OK) {
         *out = world;
@@ -154,7 +197,8 @@ zc_status zc_world_describe(const zc_world *world, zc_world_info *info) {
                           .threads = place->threads,
                           .dropped_messages = world->network.dropped,
                           .device = world->device->name,
-                          .device_index = world->device->index};
+                          .device_index = world->device->index,
+                          .monitor = world->outlet ? world->endpoint : NULL};
     return zc_struct_write(info, &ours, sizeof ours, "zc_world_info");
 }
 

@@ -16,15 +16,19 @@ struct zc_world {
     bool noted_threads, noted_buffering; /* the two fallbacks of disks */
     zc_stream *stream;
     zc_comm *comm;
-    zc_actor *sequencer, *supervisor;
+    zc_actor *sequencer, *supervisor, *monitor;
+    zc_network visitors; /* apart, so that no flood holds up a vote */
+    zc_channel *outlet;
+    char endpoint[ZC_MAX_ENDPOINT];
     zc_loop *work, *watch;
-    int launcher;
-    _Atomic uint64_t ballots;
+    int launcher, progress; /* descriptors, or -1; the second tells the launcher of each step */
+    zc_gauges gauges;
     zc_engine *engines[ZC_MAX_ENGINES];
 
     _Atomic(const char *) call; /* the one in progress */
     double waited;              /* since that call last heard from an actor */
-    bool done, overdue, is_in_pass;
+    double waited_in_all;
+    bool done, overdue[2], is_in_pass;        /* the host has reported a long wait, and one past the deadline */
     uint64_t formed_pipelines[ZC_MAX_FORMED]; /* their numbers of stages, for which the transport has groups */
     zc_mark done_mark;                        /* that came with DONE */
     zc_mark host_mark;                        /* behind all that the host's streams had been given at its last call */
@@ -89,5 +93,7 @@ void zc_engine_take_outcome(zc_engine *engine);
 void zc_engine_take_shapes(zc_engine *engine, const zc_message *message);
 void zc_engine_take_transfer(zc_engine *engine, void *bundle, zc_mark mark);
 void zc_engine_take_credit(zc_engine *engine, int bucket, void *memory, zc_mark read);
+/* "h.3", for a gather or a reduction. */
+const char *zc_engine_name_subject(const zc_engine *engine, zc_subject subject);
 /* zc_engine_destroy, within a call. */
 zc_status zc_engine_end(zc_engine *engine);

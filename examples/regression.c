@@ -63,6 +63,7 @@ int main(void) {
         double loss = backward(weights, grad, zc_backward_seed(engine), &random);
         check(zc_release(engine, spec.unit, NULL));
         check(zc_grad_put(engine, tensor, grad, ZC_F32, NULL));
+        check(zc_report_loss(engine, loss));
         check(zc_step(engine, NULL, NULL));
 
         check(zc_all_reduce(world, &loss, 1, ZC_F64, ZC_SUM));

@@ -40,6 +40,7 @@ bool zc_cuda_reaches(const void *memory) {
 
 static void watch(void *context) {
     zc_cuda_stream *stream = context;
+    zc_cuda_read_spans_now(stream);
     if (stream->watch)
         stream->watch(stream->watch_context);
 }
@@ -48,6 +49,8 @@ static void watch(void *context) {
 static bool await_event(zc_cuda_stream *stream, cudaEvent_t event, cudaError_t state) {
     for (unsigned polls = 0; state == cudaSuccess || state == cudaErrorNotReady; polls++) {
         state = cudaEventQuery(event);
+        if (state == cudaErrorNotReady)
+            cudaGetLastError(); /* or a later check could take it for a failure */
         if (state != cudaErrorNotReady || zc_fault_raised(stream->base.device->fault))
             break;
         watch(stream);
@@ -182,6 +185,7 @@ static void close_now(void *payload) {
     if (stream->event)
         cudaEventDestroy(stream->event);
     zc_cuda_destroy_marks(stream);
+    zc_cuda_destroy_spans(stream);
     cudaStream_t handles[] = {stream->handle, stream->uploads, stream->downloads};
     for (size_t i = 0; i < ZC_COUNT_OF(handles) && handles[i]; i++)
         cudaStreamDestroy(handles[i]);
@@ -223,4 +227,5 @@ void zc_cuda_bind_streams(zc_device *device) {
     device->wait = wait_for;
     device->finish = finish;
     device->finish_up_to = finish_up_to;
+    zc_cuda_bind_spans(device);
 }

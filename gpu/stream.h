@@ -8,7 +8,13 @@
 
 #include "base/device.h"
 
-enum { ZC_CUDA_MARKS = 512, ZC_CUDA_STAGING_BYTES = 4 << 20 };
+enum { ZC_CUDA_MARKS = 512, ZC_CUDA_SPANS = 512, ZC_CUDA_STAGING_BYTES = 4 << 20 };
+
+typedef struct zc_cuda_span {
+    cudaEvent_t events[2];
+    double start;
+    zc_span_sink sink;
+} zc_cuda_span;
 
 typedef struct zc_cuda_stream {
     zc_stream base;
@@ -23,6 +29,8 @@ typedef struct zc_cuda_stream {
     void *pinned, *staging;       /* on the host, and on the device */
     void (*watch)(void *context); /* called while the queue waits or idles */
     void *watch_context;
+    zc_cuda_span spans[ZC_CUDA_SPANS]; /* a ring; the oldest is lost if it fills up */
+    uint64_t spans_ended, spans_read;
 } zc_cuda_stream;
 
 typedef struct zc_cuda_device {
@@ -54,5 +62,9 @@ void zc_cuda_copy_now(zc_cuda_stream *stream, void *out, const void *in, size_t 
 /* Fill in the device's functions. */
 void zc_cuda_bind_streams(zc_device *device);
 void zc_cuda_bind_kernels(zc_device *device);
+void zc_cuda_bind_spans(zc_device *device);
+/* Hands the spans that are done to their sinks, and waits for none. */
+void zc_cuda_read_spans_now(zc_cuda_stream *stream);
+void zc_cuda_destroy_spans(zc_cuda_stream *stream);
 cudaError_t zc_cuda_make_marks(zc_cuda_stream *stream);
 void zc_cuda_destroy_marks(zc_cuda_stream *stream);

@@ -71,6 +71,7 @@ typedef struct zc_world_options {
     /* Asked a few times a second during a long wait, on the waiting thread. True fails the job. */
     bool (*interrupted)(void *context);
     void *context;
+    const char *monitor; /* a ZeroMQ endpoint, or "off"; NULL takes ZEROCAST_MONITOR, else one for this user and node */
 } zc_world_options;
 
 typedef struct zc_world_info {
@@ -81,6 +82,7 @@ typedef struct zc_world_info {
     uint64_t dropped_messages; /* malformed, oversized or foreign control messages */
     const char *device;        /* "cpu" or "cuda" */
     int device_index;
+    const char *monitor; /* its endpoint, on rank 0; else NULL */
 } zc_world_info;
 
 /* Collective. `options` may be NULL. Without a launcher, the process is a job of one rank. */
@@ -321,6 +323,42 @@ ZC_API zc_status zc_pass_keep(zc_engine *engine, size_t bytes, void **memory);
 ZC_API zc_status zc_train_batch(zc_engine *engine, double *loss, zc_step_report *report, void *stream);
 /* Collective. Forward alone, on so many micro-batches for each replica. */
 ZC_API zc_status zc_eval_batch(zc_engine *engine, int micro_batches, double *loss, void *stream);
+
+/* ---- Figures: docs/monitoring.md explains each ---- */
+
+typedef struct zc_tally {
+    uint64_t count, bytes;
+    double seconds;
+} zc_tally;
+
+typedef struct zc_tiers {
+    uint64_t device, host, disk;
+} zc_tiers;
+
+typedef struct zc_backlog {
+    const char *waits_for; /* "" if it is idle */
+    uint64_t queued;
+} zc_backlog;
+
+/* Of this rank, as a monitor sees them. A value that is not known is NaN. */
+typedef struct zc_figures {
+    size_t size;
+    uint64_t step, skipped_steps, samples, loss_scale_changes;
+    double loss, rank_loss, grad_norm, lr, loss_scale;
+    double step_s, forward_s, backward_s, update_s, waiting_s, idle_share; /* of the last step */
+    zc_tally gathers, reductions, updates, swaps;                          /* so far */
+    uint64_t zero_stage, pipe_stage, pipe_stages;
+    const char *precision, *offload_optimizer, *offload_param;
+    zc_tiers parameters, gradients, optimizer, buffers, activations;
+    uint64_t shard_elements, saved_bytes, recomputed_layers, recompute_saved_bytes;
+    struct {
+        zc_backlog param_owner, grad_bucketer, optimizer, swapper, pipeline_stage, sequencer;
+    } actors;
+} zc_figures;
+
+/* A micro-batch's mean loss, before its zc_step. It is only shown. */
+ZC_API zc_status zc_report_loss(zc_engine *engine, double loss);
+ZC_API zc_status zc_engine_figures(const zc_engine *engine, zc_figures *figures);
 
 /* ---- Checkpoints: see docs/checkpoints.md ---- */
 

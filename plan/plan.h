@@ -170,6 +170,10 @@ static inline size_t zc_plan_updated_count(const zc_plan *plan, const zc_bucket 
     return zc_plan_updates_all(plan) ? bucket->count : bucket->shard;
 }
 
+static inline size_t zc_plan_updated_elements(const zc_plan *plan) {
+    return plan->trainable_elements / (zc_plan_updates_all(plan) ? 1 : (size_t)plan->ranks);
+}
+
 static inline zc_dtype zc_plan_dtype(const zc_plan *plan, zc_part part) {
     return part == ZC_PART_WEIGHTS ? plan->settings->dtype : part == ZC_PART_SUMS ? plan->settings->sum_dtype : ZC_F32;
 }

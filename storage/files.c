@@ -123,3 +123,12 @@ zc_status zc_file_replace(const char *folder, const char *name, const char *data
     *replaced = true;
     return zc_folder_sync(folder);
 }
+
+zc_status zc_file_append(const char *path, const void *data, size_t bytes) {
+    int fd = open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | O_NONBLOCK, 0666);
+    if (fd < 0)
+        return ZC_FAIL(ZC_ERR_CHECKPOINT, "cannot write %s: %s", path, strerror(errno));
+    zc_status status = zc_file_write(fd, path, data, bytes);
+    close(fd);
+    return status;
+}

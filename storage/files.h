@@ -17,6 +17,8 @@ zc_status zc_file_open(const char *path, int *fd, uint64_t *size);
 zc_status zc_file_read(int fd, const char *path, uint64_t offset, size_t bytes, void *out);
 zc_status zc_file_write(int fd, const char *path, const void *data, size_t bytes);
 zc_status zc_file_load(const char *path, size_t limit, zc_text *text);
+/* Makes the file if need be. */
+zc_status zc_file_append(const char *path, const void *data, size_t bytes);
 
 /* With its parents, and durably. */
 zc_status zc_folder_make(const char *path);

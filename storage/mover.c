@@ -24,6 +24,7 @@ struct zc_mover {
     zc_disk *disk;
     zc_io_settings settings;
     entry *first; /* in the order of adding */
+    size_t count;
     unsigned in_flight;
     zc_io *spare;
     request requests[];
@@ -84,6 +85,7 @@ bool zc_mover_add(zc_mover *mover, const zc_move *move) {
     for (; *link; link = &(*link)->next)
         item->blockers += conflict(&(*link)->move, move);
     *link = item;
+    mover->count++;
     return true;
 }
 
@@ -151,6 +153,7 @@ static void remove_entry(zc_mover *mover, entry *item) {
     *link = item->next;
     for (entry *later = item->next; later; later = later->next)
         later->blockers -= conflict(&item->move, &later->move);
+    mover->count--;
     free(item);
 }
 
@@ -172,8 +175,8 @@ bool zc_mover_advance(zc_mover *mover, zc_move *ended) {
     return false;
 }
 
-bool zc_mover_is_idle(const zc_mover *mover) {
-    return !mover->first;
+size_t zc_mover_count(const zc_mover *mover) {
+    return mover->count;
 }
 
 uint64_t zc_mover_oldest(const zc_mover *mover, int lane) {

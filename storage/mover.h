@@ -32,6 +32,7 @@ bool zc_mover_add(zc_mover *mover, const zc_move *move);
 /* Takes in completions and starts what can start. Call it until no more moves have ended, after each addition and
  * whenever the disk's bell rings. */
 bool zc_mover_advance(zc_mover *mover, zc_move *ended);
-bool zc_mover_is_idle(const zc_mover *mover);
+/* Moves that have not ended. */
+size_t zc_mover_count(const zc_mover *mover);
 /* The lowest ticket of a lane that has not ended, or 0. */
 uint64_t zc_mover_oldest(const zc_mover *mover, int lane);

@@ -22,13 +22,17 @@ static zc_label json_number(double value) {
     return isfinite(value) ? zc_number_label(value) : (zc_label){"null"};
 }
 
-zc_status zc_progress_start(const zc_progress *progress, const int64_t *pids, int ranks) {
+zc_status zc_progress_start(const zc_progress *progress, const int64_t *pids, int ranks, const char *monitor) {
     if (!progress->log)
         return ZC_OK;
     fprintf(progress->log, "{\"event\":\"start\",\"pids\":[");
     for (int rank = 0; rank < ranks; rank++)
         fprintf(progress->log, "%s%lld", rank ? "," : "", (long long)pids[rank]);
-    fprintf(progress->log, "],\"monitor\":null}\n");
+    zc_text endpoint = {0};
+    if (monitor)
+        zc_text_append_json(&endpoint, monitor);
+    fprintf(progress->log, "],\"monitor\":%s}\n", endpoint.length ? endpoint.data : "null");
+    zc_text_free(&endpoint);
     return flush_log(progress);
 }
 

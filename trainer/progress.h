@@ -13,7 +13,7 @@ typedef struct zc_progress {
     bool line_is_open;
 } zc_progress;
 
-zc_status zc_progress_start(const zc_progress *progress, const int64_t *pids, int ranks);
+zc_status zc_progress_start(const zc_progress *progress, const int64_t *pids, int ranks, const char *monitor);
 zc_status zc_progress_step(zc_progress *progress, const zc_step_report *report, double loss, double seconds);
 /* Moves a terminal past the progress line. */
 void zc_progress_pause(zc_progress *progress);

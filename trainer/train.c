@@ -123,18 +123,26 @@ static zc_status announce(run *r) {
                                 .steps = r->training->steps,
                                 .tokens_per_step = (double)r->info.batch_size * r->training->shape->sequence};
     if (status == ZC_OK && r->place.rank == 0)
-        status = zc_progress_start(&r->progress, pids, r->place.world_size);
+        status = zc_progress_start(&r->progress, pids, r->place.world_size, r->place.monitor);
     free(pids);
     return status == ZC_OK && r->place.rank == 0 ? introduce(r) : status;
 }
 
+static zc_status report_losses(const run *r) {
+    ZC_TRY(r->gpt2->settle(r->gpt2));
+    for (size_t k = (size_t)r->place.rank; k < r->micro_batches; k += (size_t)r->place.world_size)
+        ZC_TRY(zc_report_loss(r->engine, r->losses[k]));
+    return ZC_OK;
+}
+
 static zc_status run_micro_batches(run *r, zc_step_report *report) {
-    for (size_t k = (size_t)r->place.rank; k < r->micro_batches; k += (size_t)r->place.world_size) {
+    for (size_t k = (size_t)r->place.rank, ranks = (size_t)r->place.world_size; k < r->micro_batches; k += ranks) {
         ZC_TRY(draw(r, k));
         ZC_TRY(r->gpt2->learn(r->gpt2, r->text, &r->losses[k]));
+        ZC_TRY(k + ranks < r->micro_batches ? ZC_OK : report_losses(r));
         ZC_TRY(r->gpt2->step(r->gpt2, report));
     }
-    return r->gpt2->settle(r->gpt2);
+    return ZC_OK;
 }
 
 /* The losses are added in rising k, by the engine if it runs the layers. */

@@ -32,6 +32,7 @@ void zc_network_close(zc_network *network) {
     while (network->context && zmq_ctx_term(network->context) != 0 && errno == EINTR) {
     }
     network->context = NULL;
+    zc_guard_destroy(&network->guard);
 }
 
 static void set_option(void *socket, int option, int value) {
@@ -48,12 +49,20 @@ static zc_status open_channel(zc_network *network, int type, const char *endpoin
     channel->socket = zmq_socket(network->context, type);
     if (channel->socket) {
         /* Within a process, the limits of the two ends add up. */
-        set_option(channel->socket, ZMQ_SNDHWM, ZC_MAILBOX_LIMIT / 2);
-        set_option(channel->socket, ZMQ_RCVHWM, ZC_MAILBOX_LIMIT / 2);
+        set_option(channel->socket, ZMQ_SNDHWM, network->mailbox ? network->mailbox : ZC_MAILBOX_LIMIT / 2);
+        set_option(channel->socket, ZMQ_RCVHWM, network->mailbox ? network->mailbox : ZC_MAILBOX_LIMIT / 2);
         set_option(channel->socket, ZMQ_LINGER, LINGER_MS);
         set_option(channel->socket, ZMQ_RECONNECT_IVL, RECONNECT_MS);
         set_option(channel->socket, ZMQ_IPV6, strchr(endpoint, '[') != NULL);
-        zmq_setsockopt(channel->socket, ZMQ_MAXMSGSIZE, &(int64_t){LONGEST_FRAME}, sizeof(int64_t));
+        zmq_setsockopt(channel->socket, ZMQ_MAXMSGSIZE,
+                       &(int64_t){network->longest_frame ? network->longest_frame : LONGEST_FRAME}, sizeof(int64_t));
+        if (type == ZMQ_ROUTER)
+            set_option(channel->socket, ZMQ_ROUTER_MANDATORY, 1);
+        zc_status status = zc_guard_admit(&network->guard, network->context, channel->socket, endpoint, binds);
+        if (status != ZC_OK) {
+            zc_channel_close(&channel);
+            return status;
+        }
     }
     if (!channel->socket || (binds ? zmq_bind : zmq_connect)(channel->socket, endpoint) != 0) {
         zc_set_error("cannot %s %s: %s", binds ? "listen on" : "connect to", endpoint, zmq_strerror(errno));
@@ -98,12 +107,17 @@ static bool send_frame(zc_channel *channel, const void *bytes, size_t size, int 
     return result >= 0;
 }
 
+zc_delivery zc_channel_send_frame(zc_channel *channel, const zc_sender *sender, const char *bytes, size_t size) {
+    if ((!sender || send_frame(channel, sender->id, sender->size, ZMQ_SNDMORE)) && send_frame(channel, bytes, size, 0))
+        return ZC_SENT;
+    return errno == EAGAIN ? ZC_PEER_IS_FULL : ZC_PEER_IS_GONE;
+}
+
 bool zc_channel_send(zc_channel *channel, const zc_sender *sender, const zc_message *message) {
     char frame[ZC_MAX_MESSAGE];
     size_t size = zc_message_encode(message, channel->network->key, frame);
     channel->network->handovers++;
-    return size && (!sender || send_frame(channel, sender->id, sender->size, ZMQ_SNDMORE)) &&
-           send_frame(channel, frame, size, 0);
+    return size && zc_channel_send_frame(channel, sender, frame, size) == ZC_SENT;
 }
 
 static bool receive_frame(zc_channel *channel) {
@@ -115,13 +129,28 @@ static bool receive_frame(zc_channel *channel) {
     return result >= 0;
 }
 
+static void take_sender(zc_channel *channel, zc_sender *sender) {
+    if (!sender)
+        return;
+    sender->size = (unsigned char)zmq_msg_size(&channel->frame);
+    memcpy(sender->id, zmq_msg_data(&channel->frame), sender->size);
+    receive_frame(channel);
+}
+
+bool zc_channel_receive_frame(zc_channel *channel, zc_sender *sender, const char **bytes, size_t *size) {
+    if (!receive_frame(channel))
+        return false;
+    take_sender(channel, sender);
+    while (zmq_msg_more(&channel->frame) && receive_frame(channel)) {
+    }
+    *bytes = zmq_msg_data(&channel->frame);
+    *size = zmq_msg_size(&channel->frame);
+    return true;
+}
+
 bool zc_channel_receive(zc_channel *channel, zc_sender *sender, zc_message *message) {
     for (int drops = 0; drops < DROPS_PER_RECEIVE && receive_frame(channel); drops++) {
-        if (sender) {
-            sender->size = (unsigned char)zmq_msg_size(&channel->frame);
-            memcpy(sender->id, zmq_msg_data(&channel->frame), sender->size);
-            receive_frame(channel);
-        }
+        take_sender(channel, sender);
         if (!zmq_msg_more(&channel->frame) &&
             zc_message_decode(zmq_msg_data(&channel->frame), zmq_msg_size(&channel->frame), channel->network->key,
                               channel->remote, message))
@@ -140,4 +169,15 @@ void zc_channel_await(zc_channel *channel, int bell, double seconds) {
 
 void *zc_channel_socket(const zc_channel *channel) {
     return channel->socket;
+}
+
+int zc_channel_bell(const zc_channel *channel) {
+    int fd = -1;
+    zmq_getsockopt(channel->socket, ZMQ_FD, &fd, &(size_t){sizeof fd});
+    return fd;
+}
+
+void zc_channel_endpoint(const zc_channel *channel, char endpoint[ZC_MAX_ENDPOINT]) {
+    endpoint[0] = '\0';
+    zmq_getsockopt(channel->socket, ZMQ_LAST_ENDPOINT, endpoint, &(size_t){ZC_MAX_ENDPOINT});
 }

@@ -7,9 +7,14 @@ enum { FIELD_VERSION, FIELD_KEY, FIELD_TYPE, FIELD_TO, FIELD_ARGUMENTS, FIELD_BY
 static const struct shape {
     uint32_t arguments;
     bool has_bytes, remote;
+    const char *name;
 } shapes[] = {
-#define DESCRIBE(name, arguments, has_bytes, remote) {arguments, has_bytes, remote},
+#define DESCRIBE(name, arguments, has_bytes, remote) {arguments, has_bytes, remote, #name},
     ZC_MESSAGE_TYPES(DESCRIBE)};
+
+const char *zc_message_name(zc_message_type type) {
+    return shapes[type].name;
+}
 
 typedef struct writer {
     char *frame;

@@ -16,7 +16,7 @@ enum { ZC_PROTOCOL_VERSION = 1, ZC_MAX_ARGUMENTS = 10, ZC_MAX_MESSAGE = 32 << 10
     X(WELCOME, 2, true, true)       /* job key, job name; the ticket and every rank's pid */                         \
     X(REFUSED, 0, true, true)       /* sentence */                                                                   \
     X(HEARTBEAT, 1, false, true)    /* rank */                                                                       \
-    X(INQUIRY, 1, true, true)       /* ballots that the waiting rank has cast; what it waits in */                   \
+    X(INQUIRY, 4, true, true)       /* whether it is final, round, side, key; claim */                               \
     X(VERDICT, 1, true, true)       /* status; sentence */                                                           \
     X(GOODBYE, 1, false, true)      /* rank */                                                                       \
     X(VOTE, 10, false, true)        /* vote, round, least ballot, greatest ballot */                                 \
@@ -28,8 +28,8 @@ enum { ZC_PROTOCOL_VERSION = 1, ZC_MAX_ARGUMENTS = 10, ZC_MAX_MESSAGE = 32 << 10
     X(FAULT, 0, false, false)       /* the world's fault was raised */                                               \
     X(EXITED, 1, false, false)      /* which of the watched processes */                                             \
     X(MOURN, 1, false, false)       /* the same, once its last messages had time to arrive */                        \
-    X(OVERDUE, 0, true, false)      /* what the host waits in */                                                     \
-    X(UNANSWERED, 0, false, false)  /* no rank owned up to an inquiry */                                             \
+    X(OVERDUE, 1, true, false)      /* whether it is final; what the host waits for, a newline, and how long */      \
+    X(CONCLUDE, 2, false, false)    /* whether it is final, round: an inquiry has had its time */                    \
     X(LEAVE, 0, false, false)       /* all ranks have agreed to */                                                   \
     X(SET_TIMEOUT, 1, false, false) /* seconds */                                                                    \
     X(PROPOSE, 6, false, false)     /* task, index, actor, priority, signature, cargo */                             \
@@ -68,12 +68,17 @@ enum { ZC_PROTOCOL_VERSION = 1, ZC_MAX_ARGUMENTS = 10, ZC_MAX_MESSAGE = 32 << 10
     X(ANNOUNCED, 2, true, false) /* engine, cell; shapes */                                                          \
     X(TRANSFER, 1, false, false) /* bundle */                                                                        \
     X(TRANSFERRED, 3, false, false) /* engine, bundle, mark */                                                       \
+    X(REPORT, 4, true, true)        /* rank, route, ballots, its busy seconds; figures */                            \
+    X(NOTICE, 4, true, true)        /* rank, route, ballots, kind; sentence */                                       \
+    X(REQUESTS, 0, false, false)    /* a monitor may have sent some */                                               \
     X(PARK, 4, false, false) /* parcels, a bit for each that moves, whether they come back, whether the host waits */
 
 typedef enum zc_message_type {
 #define ZC_ENUMERATE(name, arguments, has_bytes, remote) ZC_MSG_##name,
     ZC_MESSAGE_TYPES(ZC_ENUMERATE) ZC_MESSAGE_TYPE_COUNT
 } zc_message_type;
+
+const char *zc_message_name(zc_message_type type);
 
 typedef struct zc_message {
     zc_message_type type;

@@ -4,6 +4,7 @@
 
 #include "actors/optimizer/rules.h"
 #include "actors/optimizer/sweep.h"
+#include "base/machine.h"
 #include "plan/memory.h"
 
 #define CLIPPING_EPS 1e-6
@@ -107,10 +108,13 @@ static void sweep_on(optimizer *self) {
     self->sweeping = !zc_sweep_continue(&self->sweep);
     if (self->sweeping)
         return;
-    if (self->sweep.kind == ZC_RULE_LAMB_MEASURE)
+    if (self->sweep.kind == ZC_RULE_LAMB_MEASURE) {
         add_up_trust(self);
-    else
-        publish(self, ZC_CHANGED_TRAINABLE, 0);
+        return;
+    }
+    const zc_plan *plan = self->rig->plan;
+    zc_rig_end_work(self->rig, ZC_UPDATES, zc_plan_updated_elements(plan) * sizeof(float) * (1 + (size_t)plan->states));
+    publish(self, ZC_CHANGED_TRAINABLE, 0);
 }
 
 static void apply_trust_ratios(optimizer *self) {
@@ -133,6 +137,7 @@ static void update(optimizer *self, zc_ledger *ledger, double loss_scale) {
     for (int group = 0; settings->scheduler.kind != ZC_SCHED_NONE && group < self->rig->plan->model->group_count;
          group++)
         ledger->groups[group].lr = zc_group_defaults(self->rig->plan, group, ledger->updates).lr;
+    zc_rig_begin_work(self->rig);
     zc_sweep_start(&self->sweep, zc_rule_kind_for(&settings->optimizer));
     sweep_on(self);
 }
@@ -140,6 +145,7 @@ static void update(optimizer *self, zc_ledger *ledger, double loss_scale) {
 static void judge(optimizer *self, zc_ledger *ledger) {
     zc_step_report *report = &ledger->report;
     double loss_scale = ledger->scaler.scale;
+    ledger->update_began = zc_now();
     report->grad_norm = sqrt(zc_exact_value(&ledger->squares)) / loss_scale;
     report->skipped = !isfinite(report->grad_norm);
     report->steps++;

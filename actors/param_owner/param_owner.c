@@ -173,6 +173,7 @@ static void gather(param_owner *self, int unit, bool wanted) {
     const zc_unit *layout = &rig->plan->units[unit];
     zc_dtype dtype = rig->plan->settings->dtype;
     zc_lane *lane = &rig->lanes[ZC_LANE_WEIGHTS];
+    zc_rig_begin_work(rig);
     for (int i = layout->first_bucket; i < layout->first_bucket + layout->bucket_count; i++) {
         const zc_bucket *bucket = &rig->plan->buckets[i];
         if (bucket->resident)
@@ -184,7 +185,7 @@ static void gather(param_owner *self, int unit, bool wanted) {
                        .kind = ZC_ALL_GATHER, .send = shard, .receive = place, .count = bucket->shard, .dtype = dtype});
         zc_lane_give_back(lane);
     }
-    rig->gathers++;
+    zc_rig_end_work(rig, ZC_GATHERS, unit_bytes(self, unit));
     if (!wanted)
         return;
     zc_send_when_passed(

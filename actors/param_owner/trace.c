@@ -27,7 +27,8 @@ void zc_trace_free(zc_trace *trace) {
 zc_status zc_trace_expect(zc_trace *trace, const int *units, int count) {
     if (count > trace->capacity) {
         zc_trace_free(trace);
-        *trace = (zc_trace){trace->plan, calloc((size_t)count, sizeof(int)), calloc((size_t)count, sizeof(int))};
+        trace->expected = calloc((size_t)count, sizeof(int));
+        trace->seen = calloc((size_t)count, sizeof(int));
         if (!trace->expected || !trace->seen)
             return ZC_NO_MEMORY();
         trace->capacity = count;

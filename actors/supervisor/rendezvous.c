@@ -16,22 +16,6 @@
 #define LONGEST_SLEEP_S 0.25
 enum { ENDPOINT_MAX = NI_MAXHOST + 32, BIND_TRIES = 50, BIND_PAUSE_US = 10000 };
 
-/* ZeroMQ binds to numbers only. IPv4 comes first, so that all ranks pick the same one of several. */
-static zc_status find_endpoint(const zc_world_options *place, char endpoint[ENDPOINT_MAX]) {
-    struct addrinfo *found;
-    int error = getaddrinfo(place->address, NULL, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &found);
-    if (error)
-        return ZC_FAIL(ZC_ERR_INPUT, "cannot resolve rank 0's address \"%s\": %s", place->address, gai_strerror(error));
-    const struct addrinfo *chosen = found;
-    while (chosen->ai_family != AF_INET && chosen->ai_next)
-        chosen = chosen->ai_next;
-    char host[NI_MAXHOST] = "";
-    getnameinfo(chosen->ai_addr, chosen->ai_addrlen, host, sizeof host, NULL, 0, NI_NUMERICHOST);
-    snprintf(endpoint, ENDPOINT_MAX, chosen->ai_family == AF_INET ? "tcp://%s:%d" : "tcp://[%s]:%d", host, place->port);
-    freeaddrinfo(found);
-    return ZC_OK;
-}
-
 /* ZC_ERR_TIMEOUT comes back without a sentence, since only the caller knows who is missing. */
 static zc_status next_message(const zc_rendezvous *meeting, zc_channel *channel, double deadline, zc_sender *sender,
                               zc_message *message) {
@@ -143,7 +127,7 @@ zc_status zc_rendezvous_run(zc_rendezvous *meeting, zc_network *network) {
     if (meeting->place->world_size == 1)
         return ZC_OK;
     char endpoint[ENDPOINT_MAX];
-    ZC_TRY(find_endpoint(meeting->place, endpoint));
+    snprintf(endpoint, sizeof endpoint, "ipc://@zc-meet-%u-port-%d", geteuid(), meeting->place->port);
     zc_channel *channel;
     ZC_TRY(leads ? listen_at(network, endpoint, &channel)
                  : zc_channel_connect(network, ZMQ_DEALER, endpoint, &channel));

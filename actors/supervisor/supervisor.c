@@ -6,13 +6,16 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "actors/monitor/monitor.h"
+#include "actors/supervisor/inquiry.h"
 #include "base/machine.h"
 #include "base/numbers.h"
 
 /* Seconds. A process that fails says why before it exits, and that sentence is better than "it ended". */
 #define LAST_WORDS_S 0.2
 #define INQUIRY_S 1.0
-#define LONGEST_TICK_S 1.0
+#define LONGEST_TICK_S 0.25
+#define SUSPICION_S 1.25
 
 enum { LAUNCHER = ZC_MAX_LINKS };
 
@@ -20,7 +23,7 @@ typedef struct neighbour {
     int rank, watch;
     int64_t pid;
     double silence; /* summed from ticks, so that it stands still while the whole job is suspended */
-    bool left;
+    bool left, is_suspect;
 } neighbour;
 
 typedef struct supervisor {
@@ -29,8 +32,9 @@ typedef struct supervisor {
     neighbour neighbours[ZC_MAX_LINKS];
     int links;
     double tick_s;
-    bool verdict_sent, inquiry_sent;
-    char overdue[ZC_FAULT_MAX / 2];
+    bool verdict_sent;
+    zc_inquiry inquiries[2]; /* one that only reports, and the final one */
+    uint64_t reported_at;    /* this rank's ballots when it last said that it is late */
 } supervisor;
 
 static void tell_neighbours(const supervisor *self, zc_message *message, const char *sentence) {
@@ -40,11 +44,35 @@ static void tell_neighbours(const supervisor *self, zc_message *message, const c
         self->actor.post->send_peer(self->actor.post, link, message);
 }
 
+static void notify(const supervisor *self, int rank, uint64_t ballots, zc_notice_kind kind, const char *sentence) {
+    zc_message *message = ZC_MESSAGE(NOTICE, ZC_TO_MONITOR, (uint64_t)rank, 0, ballots, kind);
+    message->bytes = sentence;
+    message->size = strlen(sentence);
+    zc_send(&self->actor, message);
+}
+
 static void spread_verdict(supervisor *self) {
     const zc_fault *fault = self->options.fault;
-    if (!self->verdict_sent)
-        tell_neighbours(self, ZC_MESSAGE(VERDICT, ZC_TO_SUPERVISOR, fault->status), fault->sentence);
+    if (self->verdict_sent)
+        return;
     self->verdict_sent = true;
+    tell_neighbours(self, ZC_MESSAGE(VERDICT, ZC_TO_SUPERVISOR, fault->status), fault->sentence);
+    if (self->options.rank == 0)
+        notify(self, 0, 0, ZC_HAS_FAILED, fault->sentence);
+}
+
+/* Of the ranks that notice, the nearest speaks. */
+static void suspect(supervisor *self, int link) {
+    neighbour *peer = &self->neighbours[link];
+    char sentence[ZC_FAULT_MAX];
+    snprintf(sentence, sizeof sentence,
+             "rank %d (process %lld) is silent, so stopped or frozen; after %g s it counts as lost", peer->rank,
+             (long long)peer->pid, self->options.timeout_s);
+    peer->is_suspect = true;
+    if (link)
+        return;
+    zc_log("warning: %s", sentence);
+    notify(self, peer->rank, 0, ZC_IS_SILENT, sentence);
 }
 
 static void beat(supervisor *self) {
@@ -52,6 +80,8 @@ static void beat(supervisor *self) {
     for (int link = 0; link < self->links; link++) {
         neighbour *peer = &self->neighbours[link];
         peer->silence += self->tick_s;
+        if (!peer->left && !peer->is_suspect && peer->silence > SUSPICION_S && !zc_fault_raised(self->options.fault))
+            suspect(self, link);
         if (!peer->left && peer->silence > self->options.timeout_s + self->tick_s)
             zc_fault_raise(self->options.fault, ZC_ERR_PEER,
                            "rank %d (process %lld) has been silent for %g s, the limit in zerocast.timeout_s",
@@ -87,6 +117,7 @@ static bool hear_from(supervisor *self, const zc_message *message) {
         neighbour *peer = &self->neighbours[link];
         if ((uint64_t)peer->rank == message->arg[0]) {
             peer->silence = 0;
+            peer->is_suspect = false;
             peer->left |= message->type == ZC_MSG_GOODBYE;
             return true;
         }
@@ -94,17 +125,61 @@ static bool hear_from(supervisor *self, const zc_message *message) {
     return false;
 }
 
-/* The waiting rank cannot see who keeps it waiting, so it asks everyone, and whoever is behind owns up. */
-static void inquire(supervisor *self, uint64_t ballots, const zc_message *message) {
-    if (self->inquiry_sent)
+static void weigh(supervisor *self, bool is_final, int side, zc_claim claim) {
+    zc_inquiry *inquiry = &self->inquiries[is_final];
+    if (claim.key >= inquiry->claims[side].key)
         return;
-    self->inquiry_sent = true;
-    snprintf(self->overdue, sizeof self->overdue, "%.*s", (int)message->size, message->bytes);
-    if (*self->options.ballots < ballots)
-        zc_fault_raise(self->options.fault, ZC_ERR_TIMEOUT, "%s: rank %d is alive, but has made no matching call",
-                       self->overdue, self->options.rank);
-    tell_neighbours(self, ZC_MESSAGE(INQUIRY, ZC_TO_SUPERVISOR, ballots), self->overdue);
-    self->actor.post->after(self->actor.post, self->links ? INQUIRY_S : 0, ZC_MESSAGE(UNANSWERED, ZC_TO_SUPERVISOR, 0));
+    inquiry->claims[side] = claim;
+    tell_neighbours(self, ZC_MESSAGE(INQUIRY, ZC_TO_SUPERVISOR, is_final, inquiry->round, (uint64_t)side, claim.key),
+                    inquiry->claims[side].text);
+}
+
+/* A rank makes its claims only on first hearing of a round, so they have settled long before it ends. */
+static void join_inquiry(supervisor *self, bool is_final, uint64_t round) {
+    self->inquiries[is_final] = (zc_inquiry){round, true, {{UINT64_MAX}, {UINT64_MAX}}};
+    for (int link = 0; link < self->links; link++)
+        if (self->neighbours[link].is_suspect)
+            weigh(self, is_final, ZC_LAGGARD, zc_claim_silence(self->neighbours[link].rank));
+    weigh(self, is_final, ZC_LAGGARD, zc_claim_progress(self->options.gauges));
+    self->actor.post->after(self->actor.post, self->links ? INQUIRY_S : 0,
+                            ZC_MESSAGE(CONCLUDE, ZC_TO_SUPERVISOR, is_final, round));
+}
+
+static void inquire(supervisor *self, const zc_message *message) {
+    bool is_final = message->arg[0];
+    if (self->inquiries[is_final].is_open)
+        return;
+    join_inquiry(self, is_final, self->inquiries[is_final].round + 1);
+    weigh(self, is_final, ZC_WAITER, zc_claim_wait(self->options.gauges, message));
+}
+
+static bool hear_claim(supervisor *self, const zc_message *message) {
+    const uint64_t *arg = message->arg;
+    if (arg[0] > 1 || arg[2] > ZC_WAITER)
+        return false;
+    zc_claim claim = {arg[3]};
+    snprintf(claim.text, sizeof claim.text, "%.*s", (int)message->size, message->bytes);
+    if (arg[1] > self->inquiries[arg[0]].round)
+        join_inquiry(self, arg[0], arg[1]);
+    if (arg[1] == self->inquiries[arg[0]].round && self->inquiries[arg[0]].is_open)
+        weigh(self, arg[0], (int)arg[2], claim);
+    return true;
+}
+
+static void conclude(supervisor *self, bool is_final, uint64_t round) {
+    zc_inquiry *inquiry = &self->inquiries[is_final];
+    zc_finding finding = zc_inquiry_conclude(inquiry);
+    if (round != inquiry->round)
+        return;
+    inquiry->is_open = false;
+    if (is_final) {
+        zc_fault_raise(self->options.fault, ZC_ERR_TIMEOUT, "%s", finding.sentence);
+    } else if (finding.blames && !finding.is_silent && finding.rank == self->options.rank &&
+               finding.ballots != self->reported_at) {
+        self->reported_at = finding.ballots;
+        zc_log("warning: %s", finding.sentence);
+        notify(self, finding.rank, finding.ballots, ZC_IS_LATE, finding.sentence);
+    }
 }
 
 static bool accept_verdict(const supervisor *self, const zc_message *message) {
@@ -139,16 +214,16 @@ static bool handle(zc_actor *actor, const zc_message *message) {
         mourn(self, message->arg[0]);
         return true;
     case ZC_MSG_OVERDUE:
-    case ZC_MSG_INQUIRY:
-        inquire(self, message->type == ZC_MSG_INQUIRY ? message->arg[0] : *self->options.ballots, message);
+        inquire(self, message);
         return true;
-    case ZC_MSG_UNANSWERED:
-        zc_fault_raise(self->options.fault, ZC_ERR_TIMEOUT, "%s, although no rank is behind it", self->overdue);
+    case ZC_MSG_INQUIRY:
+        return hear_claim(self, message);
+    case ZC_MSG_CONCLUDE:
+        conclude(self, message->arg[0], message->arg[1]);
         return true;
     case ZC_MSG_VERDICT:
         return accept_verdict(self, message);
     case ZC_MSG_FAULT:
-    case ZC_MSG_STOP:
         if (zc_fault_raised(self->options.fault))
             spread_verdict(self);
         return true;

@@ -1,7 +1,7 @@
 /* The supervisor watches this rank's neighbours, and gives all ranks one verdict when the job fails. */
 #pragma once
 
-#include "actors/actor.h"
+#include "actors/monitor/gauges.h"
 #include "base/fault.h"
 
 typedef struct zc_supervisor_options {
@@ -10,7 +10,7 @@ typedef struct zc_supervisor_options {
     int launcher;        /* a descriptor from zc_process_watch, or -1; it stays the caller's */
     double timeout_s;
     zc_fault *fault;
-    const _Atomic uint64_t *ballots;
+    zc_gauges *gauges;
 } zc_supervisor_options;
 
 /* It begins its work on START. */

@@ -6,6 +6,7 @@
 
 #include "actors/swapper/parking.h"
 #include "actors/swapper/save.h"
+#include "base/machine.h"
 
 enum { MOVES_PER_PROGRESS = 256 };
 
@@ -13,6 +14,9 @@ typedef struct swapper {
     zc_actor actor;
     zc_rig *rig;
     uint64_t arrived[ZC_GATE_COUNT], ended;
+
+    size_t moves;
+    double busy_since;
     bool listens, drains;
     zc_saver saver;
 } swapper;
@@ -29,6 +33,7 @@ static void end_move(swapper *self, const zc_move *move) {
         zc_saver_end_move(&self->saver, move);
         return;
     }
+    zc_gauges_count(rig->gauges, rig->engine, ZC_SWAPS, (zc_tally){1, move->bytes});
     if (move->error) {
         zc_fault_raise(rig->fault, ZC_ERR_SYSTEM, "rank %d cannot %s the swap file %s: %s", rig->comm->rank,
                        move->writes ? "write" : "read", move->failed_file,
@@ -39,13 +44,27 @@ static void end_move(swapper *self, const zc_move *move) {
     zc_gate_raise(&rig->lanes[move->lane].gate, oldest ? oldest - 1 : self->arrived[move->lane]);
 }
 
+/* A disk counts as busy while it has any move to make. */
+static void gauge_disk(swapper *self, size_t moves) {
+    zc_rig *rig = self->rig;
+    rig->gauges->backlog[ZC_SWAPPER][ZC_AWAITS_DISK] += (int)moves - (int)self->moves;
+    if (moves && !self->moves)
+        self->busy_since = zc_now();
+    zc_span_sink sink = zc_gauges_sink(rig->gauges, rig->engine, ZC_SWAPS);
+    if (!moves && self->moves)
+        sink.take(sink.context, sink.tag, self->busy_since, zc_now() - self->busy_since);
+    self->moves = moves;
+}
+
 static void advance(swapper *self) {
     zc_mover *mover = self->rig->mover;
+    gauge_disk(self, mover ? zc_mover_count(mover) : 0);
     for (zc_move move; mover && !zc_fault_raised(self->rig->fault) && zc_mover_advance(mover, &move);)
         end_move(self, &move);
+    gauge_disk(self, mover ? zc_mover_count(mover) : 0);
     if (zc_fault_raised(self->rig->fault) || self->listens)
         return;
-    if (mover && !zc_mover_is_idle(mover)) {
+    if (self->moves) {
         self->listens = true;
         self->actor.post->when_readable(self->actor.post, self->rig->disk_bell,
                                         ZC_MESSAGE(DISK_RANG, own_address(self), 0));

@@ -1,6 +1,7 @@
 /* A whole batch: this stage's list from end to end, then the loss and the update. */
 #include <stdlib.h>
 
+#include "base/machine.h"
 #include "engine/layers/runner.h"
 
 static void free_cells(zc_runner *runner) {
@@ -29,8 +30,8 @@ void zc_runner_free(zc_engine *engine) {
     engine->runner = NULL;
 }
 
-uint64_t zc_runner_bytes(const zc_engine *engine) {
-    return engine->runner ? engine->runner->pool.bytes : 0;
+zc_tiers zc_runner_bytes(const zc_engine *engine) {
+    return engine->runner ? (zc_tiers){engine->runner->pool.bytes, engine->runner->pinned.bytes} : (zc_tiers){0};
 }
 
 static zc_status make_lists(const zc_pipeline *pipeline, int micro_batches, bool trains, zc_lists *lists) {
@@ -100,10 +101,10 @@ static zc_status follow_list(zc_runner *runner, const zc_lists *lists) {
         if (action->kind == ZC_DO_GATHER && engine->plan->units[action->layer].gathered)
             runner->acquires[acquires++] = action->layer;
     ZC_TRY(zc_ask(world, ZC_MESSAGE(FOLLOW_LIST, owner, zc_pointer_arg(runner->acquires), acquires)));
-    world->ballots++;
+    world->gauges.ballots++;
     for (const zc_action *action = first; action < end; action++)
         ZC_TRY(do_action(runner, lists, action));
-    world->ballots--;
+    world->gauges.ballots--;
     ZC_TRY(zc_holds_settle(engine));
     return zc_tell(world, ZC_MESSAGE(FOLLOW_LIST, owner, 0, 0));
 }
@@ -174,9 +175,16 @@ static zc_status run_batch(zc_engine *engine, int micro_batches, bool trains, do
         return zc_agree_on_status(world, status);
     bool was_set = engine->boundary_is_set, boundary = engine->boundary;
     engine->boundary_is_set = true;
+    double start = zc_now();
+    engine->runner->busy_s = 0;
     status = run_passes(engine->runner, &engine->runner->lists[trains], loss);
-    if (status == ZC_OK && trains)
+    if (status == ZC_OK && trains) {
+        zc_meter_set_idle_share(engine, (zc_now() - start) / engine->runner->busy_s - 1);
+        zc_report_loss(engine, *loss);
         status = zc_end_micro_batch(engine, report);
+    } else if (status == ZC_OK) {
+        zc_records_add_evaluation(engine, *loss);
+    }
     engine->boundary_is_set = was_set;
     engine->boundary = boundary;
     return status;

@@ -1,5 +1,6 @@
 /* One call of the host's layer, and what the host may ask for within it. */
 
+#include "base/machine.h"
 #include "engine/layers/runner.h"
 
 static zc_status check_within_pass(const zc_engine *engine, size_t bytes) {
@@ -72,12 +73,19 @@ static zc_status call_host(zc_runner *runner, const zc_action *action, zc_pass *
     const char *call = world->call;
     runner->action = action;
     world->is_in_pass = true;
-    world->ballots--;
+    world->gauges.ballots--;
     world->call = NULL;
     zc_set_error("no reason given");
+    zc_meter_enter(engine, action->pass == ZC_FORWARD && !action->replays ? ZC_IN_FORWARD : ZC_IN_BACKWARD);
+    zc_gauges_note(&world->gauges, "began the %s pass of micro-batch %d through %s", names[action->pass],
+                   action->micro_batch, engine->model->unit_names[action->layer]);
+    double start = zc_now();
     zc_status status = engine->model->layer_call(engine->model->layer_context, engine, pass);
+    double seconds = zc_now() - start;
+    runner->busy_s += seconds;
+    zc_gauges_trace(&world->gauges, ZC_HOST_TRACK, engine->model->unit_names[action->layer], start, seconds);
     zc_status claimed = zc_call_claim(world, call);
-    world->ballots++;
+    world->gauges.ballots++;
     world->is_in_pass = false;
     runner->action = NULL;
     if (status == ZC_OK && claimed == ZC_OK)

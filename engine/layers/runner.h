@@ -26,6 +26,7 @@ struct zc_runner {
     size_t cell_count;
     int *acquires;
     void *stream;
+    double busy_s; /* in this batch's passes */
     /* During a pass. */
     const zc_action *action;
     zc_flow *emitted;

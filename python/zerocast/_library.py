@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 from collections.abc import Callable, Generator
 from ctypes import c_bool, c_char_p, c_double, c_int, c_int64, c_size_t, c_uint64, c_void_p
 from pathlib import Path
@@ -87,6 +88,40 @@ class EngineInfo(Sized):
 
 class Memory(Sized):
     _fields_ = _fields((c_uint64, "parameters gradients optimizer buffers saved on_host on_disk activations"))
+
+
+def _record(*groups: tuple[Any, str]) -> type[ctypes.Structure]:
+    return type("Record", (ctypes.Structure,), {"_fields_": _fields(*groups)[1:]})
+
+
+class Figures(Sized):
+    _fields_ = _fields(
+        (c_uint64, "step skipped_steps samples loss_scale_changes"),
+        (c_double, "loss rank_loss grad_norm lr loss_scale step_s forward_s backward_s update_s waiting_s idle_share"),
+        (_record((c_uint64, "count bytes"), (c_double, "seconds")), "gathers reductions updates swaps"),
+        (c_uint64, "zero_stage pipe_stage pipe_stages"),
+        (c_char_p, "precision offload_optimizer offload_param"),
+        (_record((c_uint64, "device host disk")), "parameters gradients optimizer buffers activations"),
+        (c_uint64, "shard_elements saved_bytes recomputed_layers recompute_saved_bytes"),
+        (
+            _record(
+                (
+                    _record((c_char_p, "waits_for"), (c_uint64, "queued")),
+                    "param_owner grad_bucketer optimizer swapper pipeline_stage sequencer",
+                )
+            ),
+            "actors",
+        ),
+    )
+
+
+def as_plain(value: Any) -> Any:
+    """A struct as a dict, with None for what is not known."""
+    if isinstance(value, ctypes.Structure):
+        return {field[0]: as_plain(getattr(value, field[0])) for field in value._fields_ if field[0] != "size"}
+    if isinstance(value, bytes):
+        return value.decode()
+    return value if math.isfinite(value) else None
 
 
 class Attachment(Sized):

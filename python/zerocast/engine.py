@@ -19,12 +19,14 @@ from torch.utils._pytree import tree_map_only
 from . import checkpoints
 from ._library import (
     ERR_CHECKPOINT,
+    Figures,
     LoadOptions,
     Memory,
     OffloadOptions,
     SaveOptions,
     StepReport,
     ZerocastError,
+    as_plain,
     call,
     raw,
 )
@@ -63,6 +65,7 @@ class Engine(nn.Module):
         self._state, self._on_shards, self._report = state, on_shards, StepReport()
         self._boundary, self._in_backward, self._in_no_sync, self._has_gradients = COUNTING, False, False, False
 
+        self._losses: list[Tensor] = []
         self._hooks: list[Any] = []
         self._watch_module(paths)
         self._place_buffers()
@@ -140,6 +143,7 @@ class Engine(nn.Module):
         steps = self.gradient_accumulation_steps()
         seed = raw.zc_backward_seed(self._state.handle) * (1 if scale_wrt_gas else steps)
         self._in_backward = self._has_gradients = True
+        self._losses.append(loss.detach().float() * (1 if scale_wrt_gas else steps))
         try:
             (loss.float() * seed).backward(retain_graph=retain_graph)
         finally:
@@ -165,6 +169,9 @@ class Engine(nn.Module):
         """Call it after every micro-batch. It updates when an accumulation window ends."""
         if self._in_no_sync:
             raise RuntimeError("step cannot be called inside no_sync")
+        # Reading a loss waits for the device, as the end of a window does anyway.
+        while self._losses and self.is_gradient_accumulation_boundary():
+            call.report_loss(self._state.handle, c_double(self._losses.pop().item()))
         self._step_with(call.step, lr_kwargs=lr_kwargs)
 
     def _step_with(self, function: Any, *results: Any, lr_kwargs: dict[str, Any] | None = None) -> None:
@@ -194,6 +201,7 @@ class Engine(nn.Module):
         """Collective. Drops the window's gradients, and starts it again. A step has done so already."""
         if self._has_gradients:
             call.zero_grads(self._state.handle, self._state.world.stream())
+            self._losses.clear()
         self._has_gradients = False
 
     @contextlib.contextmanager
@@ -375,7 +383,13 @@ class Engine(nn.Module):
         """This rank's bytes, under the names of zc_memory."""
         memory = Memory()
         call.engine_memory(self._state.handle, byref(memory))
-        return {field[0]: getattr(memory, field[0]) for field in Memory._fields_[1:]}
+        return as_plain(memory)
+
+    def figures(self) -> dict[str, Any]:
+        """What a monitor sees of this rank; see docs/monitoring.md."""
+        figures = Figures()
+        call.engine_figures(self._state.handle, byref(figures))
+        return as_plain(figures)
 
     def _let_go(self, keep_weights: bool) -> None:
         for hook in self._hooks:

@@ -34,7 +34,7 @@ def spawn(fn: Callable[..., object], ranks: int, args: tuple[Any, ...] = ()) -> 
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": world.free_port(),
         "ZEROCAST_PORT": world.free_port(),
-        "ZEROCAST_JOB_KEY": secrets.token_hex(8),
+        "ZEROCAST_JOB_KEY": os.environ.get("ZEROCAST_JOB_KEY") or secrets.token_hex(16),
         "ZEROCAST_LAUNCHER_PID": os.getpid(),
     }
     threads = max(1, len(os.sched_getaffinity(0)) // ranks)

@@ -62,13 +62,13 @@ static zc_message proposal_of(int rank, int number) {
 static uint64_t vote_under(int ranks, uint64_t seed) {
     zc_actor *actors[RANKS];
     zc_comm comms[RANKS];
-    _Atomic uint64_t ballots[RANKS] = {0};
+    static zc_gauges gauges[RANKS];
     int proposed[RANKS] = {0};
     zc_fault fault;
     assert_ok(zc_fault_open(&fault));
     for (int rank = 0; rank < ranks; rank++) {
         comms[rank] = (zc_comm){.rank = rank, .size = ranks};
-        assert_ok(zc_sequencer_new(&comms[rank], NULL, &fault, &ballots[rank], &actors[rank]));
+        assert_ok(zc_sequencer_new(&comms[rank], NULL, &fault, &gauges[rank], &actors[rank]));
         plug_in(actors[rank], rank);
     }
     for (int move = 0; move < 50000; move++) {
@@ -109,8 +109,8 @@ TEST(the_sequencer_drops_votes_that_cannot_be) {
     zc_fault fault;
     zc_comm comm = {.size = 2};
     assert_ok(zc_fault_open(&fault));
-    static _Atomic uint64_t ballots;
-    assert_ok(zc_sequencer_new(&comm, NULL, &fault, &ballots, &actor));
+    static zc_gauges gauges;
+    assert_ok(zc_sequencer_new(&comm, NULL, &fault, &gauges, &actor));
     plug_in(actor, 0);
     assert_false(actor->handle(actor, ZC_MESSAGE(VOTE, ZC_TO_SEQUENCER, 2, 0)));
     assert_false(actor->handle(actor, ZC_MESSAGE(VOTE, ZC_TO_SEQUENCER, 0, 1)));
@@ -123,16 +123,17 @@ TEST(the_sequencer_drops_votes_that_cannot_be) {
 
 typedef struct watch {
     zc_fault fault;
-    _Atomic uint64_t ballots;
+    zc_gauges gauges;
     zc_actor *actor;
 } watch;
 
 /* Rank 0 of 4, which hears from ranks 3 and 2. */
 static void start_watch(watch *w) {
     int64_t pid = getpid(), pids[] = {pid, pid, pid, pid};
-    w->ballots = 0;
+    memset(w, 0, sizeof *w);
+    zc_gauges_init(&w->gauges, 0);
     assert_ok(zc_fault_open(&w->fault));
-    assert_ok(zc_supervisor_new(&(zc_supervisor_options){0, 4, pids, -1, 10, &w->fault, &w->ballots}, &w->actor));
+    assert_ok(zc_supervisor_new(&(zc_supervisor_options){0, 4, pids, -1, 10, &w->fault, &w->gauges}, &w->actor));
     plug_in(w->actor, 0);
     w->actor->handle(w->actor, ZC_MESSAGE(START, ZC_TO_SUPERVISOR, 0));
 }
@@ -152,7 +153,9 @@ TEST(the_supervisor_names_a_silent_neighbour_and_spreads_the_verdict) {
             assert_true(w.actor->handle(w.actor, ZC_MESSAGE(HEARTBEAT, ZC_TO_SUPERVISOR, 2)));
         w.actor->handle(w.actor, take(&posts[0].later));
     }
-    assert_in_range(ticks, 60, 63);
+    assert_in_range(ticks, 90, 93);
+    const zc_message *notice = take(&posts[0].local);
+    assert_null(notice); /* rank 3, the nearer neighbour of rank 2, speaks */
     assert_mentions(w.fault.sentence, "rank 2 (process");
     assert_false(w.actor->handle(w.actor, ZC_MESSAGE(HEARTBEAT, ZC_TO_SUPERVISOR, 1)));
     w.actor->handle(w.actor, ZC_MESSAGE(FAULT, ZC_TO_SUPERVISOR, 0));

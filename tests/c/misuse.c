@@ -122,11 +122,25 @@ TEST(collective_calls_that_differ_name_both_ranks) {
     run_job(2, other_counts, NULL);
 }
 
+/* Two ranks lag equally, and three wait. */
 static void dawdles(test_rank *me) {
-    toy_engine(me, "zerocast.op_timeout_s: 2");
-    while (me->rank == 3 && !zc_fault_raised(&me->world->fault))
+    static _Atomic int waiter;
+    bool lags = me->rank >= 3;
+    waiter = -1;
+    zc_engine *engine = toy_engine(me, "zerocast: {op_timeout_s: 2, bucket_buffers: 1}, zero_optimization.stage: 2");
+    for (int unit = TOY_UNITS - 1; unit >= 0; unit--) {
+        OK(zc_acquire(engine, unit, NULL));
+        if (lags || unit < TOY_UNITS - 1)
+            break;
+        OK(zc_grad_put(engine, TOY_TIED, (float[TOY_LARGEST]){0}, ZC_F32, NULL));
+    }
+    while (lags && !zc_fault_raised(&me->world->fault))
         usleep(1000);
-    FAILS(zc_barrier(me->world), ZC_ERR_TIMEOUT, "in zc_barrier: rank 3 is alive, but has made no matching call");
+    FAILS(zc_barrier(me->world), ZC_ERR_TIMEOUT,
+          "rank 3 has not joined the reduction of head in step 1; its host last acquired head; rank ");
+    const char *rest = strrchr(zc_last_error(), ';');
+    int named = rest[strlen("; rank ")], before = atomic_exchange(&waiter, named);
+    EXPECT((before == -1 || before == named) && strstr(rest, "waited 2 s (zerocast.op_timeout_s) in zc_barrier"));
     zc_world_leave(&me->world);
 }
 

@@ -1,3 +1,6 @@
+from jobs import start  # noqa: F401
+
+
 def pytest_unconfigure(config):
     reporter = config.pluginmanager.get_plugin("terminalreporter")
     passed, failed, errors, skipped = (

@@ -1,56 +1,17 @@
 """When a process dies or stops, the job ends soon, says why, and leaves nothing behind."""
 
-import json
 import os
+import random
+import re
 import signal
 import socket
-import subprocess
 import time
-from pathlib import Path
 
 import pytest
-from support import BUILD, COMMAND, TEXT, run, sets
+from jobs import PATIENCE_S, is_gone, wait_until
+from support import BUILD, COMMAND, TEXT, run, sets, train
 
-# Far more than it takes, and far less than the deadlines that would end a hang.
-PATIENCE_S = 30
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE_S
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
-def is_gone(pid):
-    try:
-        return ") Z" in Path(f"/proc/{pid}/stat").read_text()
-    except OSError:
-        return True
-
-
-def leftovers():
-    return {*os.listdir("/dev/shm"), *(word for word in Path("/proc/net/unix").read_text().split() if "@zc-" in word)}
-
-
-@pytest.fixture
-def start(tmp_path):
-    """Starts processes that train without end, and gives them with the pids of the ranks."""
-    log, before, processes = tmp_path / "log.json", leftovers(), []
-
-    def start_job(*flags, prefix=(), environments=({},)):
-        command = [*prefix, COMMAND, "train", "--data", TEXT, "--steps=1000000", "--log-json", log, *flags]
-        for extra in environments:
-            pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
-            processes.append(subprocess.Popen(command, env=os.environ | extra, **pipes))
-        wait_until(lambda: log.exists() and log.read_text().count("\n") >= 2)
-        return processes, json.loads(log.read_text().splitlines()[0])["pids"]
-
-    yield start_job
-    for process in processes:
-        process.kill()
-        process.communicate(timeout=PATIENCE_S)
-    assert leftovers() <= before
+SMALL_STEPS = sets("train_micro_batch_size_per_gpu=1")
 
 
 @pytest.mark.parametrize("victim", [0, 2])
@@ -95,6 +56,62 @@ def test_ranks_behind_a_shell_end_with_their_launcher_too(start):
     launcher.kill()
     assert "the launcher of rank" in launcher.stderr.read()
     wait_until(lambda: all(map(is_gone, pids)))
+
+
+def test_a_rank_that_is_stopped_for_a_while_is_flagged_and_goes_on(start):
+    (launcher,), pids = start("--ranks=4", *SMALL_STEPS)
+    os.kill(pids[2], signal.SIGSTOP)
+    assert f"rank 2 (process {pids[2]}) is silent" in launcher.stderr.readline()
+    steps = len(start.events("step"))
+    os.kill(pids[2], signal.SIGCONT)
+    wait_until(lambda: len(start.events("step")) > steps + 3)
+
+
+def test_a_run_that_is_killed_five_times_ends_as_an_undisturbed_one(start, tmp_path):
+    flags = ["--ranks=3", "--steps=150", "--config=zero3", *SMALL_STEPS, *sets("zerocast.reproducible=true")]
+    (launcher,), _ = start(*flags, "--out", tmp_path / "out", "--save-every=3", "--max-restarts=5")
+    choices = random.Random(1)
+    for attempt in range(5):
+        wait_until(lambda attempt=attempt: len(start.events("start")) > attempt)
+        steps = len(start.events("step")) + choices.randint(3, 9)
+        wait_until(lambda steps=steps: len(start.events("step")) > steps)
+        time.sleep(choices.random() / 50)
+        os.kill(choices.choice(start.events("start")[-1]["pids"]), signal.SIGKILL)
+    assert launcher.wait(10 * PATIENCE_S) == 0
+    assert len(start.events("start")) == 6
+    assert len(start.events("step")) < 150 + 5 * 6
+    assert start.events("end") == train(tmp_path, *flags)[-1:]
+
+
+@pytest.mark.parametrize(
+    ("script", "limit", "status", "attempts", "words"),
+    [
+        ('[ "$ZEROCAST_RESTART_COUNT" = 1 ]', 9, 0, 2, "restart 1 of at most 9"),
+        ("exit 1", 9, 1, 3, "failed in the same way"),
+        ("exit 1", 1, 1, 2, "giving up after 1 restarts"),
+        ("exit 2", 9, 2, 1, ""),
+    ],
+)
+def test_restarts_have_their_limits(script, limit, status, attempts, words):
+    done = run(COMMAND, "run", "--max-restarts", limit, "sh", "-c", f"echo began; {script}", status=status)
+    assert done.stdout.count("began") == attempts
+    assert words in done.stderr
+
+
+def test_a_failure_at_one_step_is_not_tried_for_ever(tmp_path):
+    flags = ["--out", tmp_path, "--max-restarts=50", *sets("optimizer.params.lr=1e30", "zerocast.max_skipped_steps=2")]
+    done = run(COMMAND, "train", "--device=cpu", "--data", TEXT, "--ranks=2", *SMALL_STEPS, *flags, status=1)
+    assert len(re.findall("starting again", done.stderr)) == 2
+    assert "need a folder" in run(COMMAND, "train", "--data", TEXT, "--max-restarts=1", status=2).stderr
+
+
+def test_a_rank_of_an_earlier_attempt_cannot_join(start):
+    job = {"WORLD_SIZE": "2", "ZEROCAST_PORT": str(20000 + os.getpid() % 20000)}
+    attempts = [("0", "1"), ("1", "0"), ("1", "1")]
+    ranks, pids = start(
+        environments=[job | {"RANK": rank, "ZEROCAST_RESTART_COUNT": count} for rank, count in attempts]
+    )
+    assert pids == [ranks[0].pid, ranks[2].pid]
 
 
 def test_run_gives_each_rank_its_place():

@@ -72,7 +72,7 @@ def test_the_log_and_the_screen(tmp_path):
     flags = ["--data", "/dev/stdin", "--ranks=2", "--steps=3", "--log-json", log, *sets("steps_per_print=2")]
     done = run(COMMAND, "train", *flags, input=TEXT.read_text())
     start, *steps, end = map(json.loads, log.read_text().splitlines())
-    assert (start["event"], len(set(start["pids"])), start["monitor"]) == ("start", 2, None)
+    assert (start["event"], len(set(start["pids"])), start["monitor"][:6]) == ("start", 2, "ipc://")
     assert [(step["step"], step["lr"]) for step in steps] == [(1, 0.001), (2, 0.001), (3, 0.001)]
     assert all(step["grad_norm"] > 0 and step["step_ms"] > 0 for step in steps)
     assert all(words in done.stdout for words in ("step 3/3", "tokens/s", "left", "sample", end["weights_hash"]))

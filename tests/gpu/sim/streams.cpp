@@ -1,4 +1,5 @@
 /* Streams and events, and the choice of what runs when. */
+#include <chrono>
 #include <unistd.h>
 
 #include <list>
@@ -11,6 +12,7 @@ struct CUevent_st {
     cudaStream_t stream = nullptr; /* until it is recorded */
     uint64_t position = 0;
     bool asked = false;
+    std::chrono::steady_clock::time_point recorded = std::chrono::steady_clock::now();
 };
 
 namespace {
@@ -135,6 +137,15 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
     event->asked = true;
     bool done = advance(event->stream, event->position);
     return sticky_error ? sticky_error : done ? cudaSuccess : cudaErrorNotReady;
+}
+
+/* Unlike a query, it lets no stream go on, so it hides no missing wait. */
+cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEvent_t end) {
+    std::lock_guard<std::recursive_mutex> guard(lock);
+    if (!start->stream || !end->stream)
+        report("the time of an event that was never recorded");
+    *milliseconds = std::chrono::duration<float, std::milli>(end->recorded - start->recorded).count();
+    return end->stream->done >= end->position ? cudaSuccess : cudaErrorNotReady;
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {

@@ -1,0 +1,78 @@
+/* What a rank's threads note of their work. The supervisor and the monitor read it here, and do not ask, so that they
+ * can tell of a thread that is stuck. */
+#pragma once
+
+#include <pthread.h>
+
+#include "actors/actor.h"
+#include "base/text.h"
+
+/* The working actors by their roles, then the sequencer; a trace has three more tracks. */
+enum {
+    ZC_SEQUENCER_TRACK = ZC_ROLE_COUNT,
+    ZC_ACTOR_TRACKS,
+    ZC_HOST_TRACK = ZC_ACTOR_TRACKS,
+    ZC_STREAM_TRACK,
+    ZC_DISK_TRACK,
+    ZC_TRACK_COUNT
+};
+typedef enum zc_awaited { ZC_AWAITS_DISK, ZC_AWAITS_VOTE, ZC_AWAITS_STREAM, ZC_AWAITED_COUNT } zc_awaited;
+typedef enum zc_work_kind { ZC_GATHERS, ZC_REDUCTIONS, ZC_UPDATES, ZC_SWAPS, ZC_TRANSFERS, ZC_WORK_KINDS } zc_work_kind;
+enum { ZC_JOURNAL_LINES = 6, ZC_JOURNAL_LINE = 128, ZC_STEPS_KEPT = 256 };
+
+typedef struct zc_step_event {
+    uint64_t step, skipped_steps, samples;
+    double loss, grad_norm, lr, loss_scale, step_s;
+} zc_step_event;
+
+typedef struct zc_journal {
+    char lines[ZC_JOURNAL_LINES][ZC_JOURNAL_LINE]; /* a ring */
+    uint64_t count;
+} zc_journal;
+
+typedef struct zc_gauges {
+    int rank;
+    double calendar_offset;         /* from zc_now, which nodes do not share */
+    _Atomic uint64_t ballots;       /* votes that this rank has entered, which shows who lags */
+    _Atomic uint64_t vote;          /* the subject of the one that is open, or 0 */
+    _Atomic(const char *) waits_in; /* the host's call, while it waits */
+    _Atomic int backlog[ZC_ACTOR_TRACKS][ZC_AWAITED_COUNT];
+    _Atomic bool traces;
+
+    pthread_mutex_t lock; /* for the rest */
+    zc_tally tallies[ZC_MAX_ENGINES][ZC_WORK_KINDS];
+    int engine; /* the last that stepped, or else was made */
+    zc_figures figures;
+    zc_journal journal;
+    zc_step_event steps[ZC_STEPS_KEPT]; /* a ring */
+    uint64_t step_count;
+    zc_text trace;
+} zc_gauges;
+
+/* Of zeroed memory. */
+void zc_gauges_init(zc_gauges *gauges, int rank);
+void zc_gauges_destroy(zc_gauges *gauges);
+/* All is zero, or not known. */
+zc_figures zc_blank_figures(void);
+
+static inline int zc_track_of(uint32_t address) {
+    return address < ZC_ADDRESS_STRIDE ? ZC_SEQUENCER_TRACK : (int)(address % ZC_ADDRESS_STRIDE);
+}
+
+/* What the host did: "acquired h.4". */
+void zc_gauges_note(zc_gauges *gauges, const char *format, ...) ZC_PRINTF(2, 3);
+zc_journal zc_gauges_journal(zc_gauges *gauges);
+void zc_gauges_count(zc_gauges *gauges, int engine, zc_work_kind kind, zc_tally more);
+/* Adds a span's time to the tally, and the span to the trace. */
+zc_span_sink zc_gauges_sink(zc_gauges *gauges, int engine, zc_work_kind kind);
+/* For a new engine, or after a step of it. */
+void zc_gauges_publish(zc_gauges *gauges, int engine, const zc_figures *figures, bool is_step);
+/* Fills in the tallies and the actors. */
+void zc_gauges_complete(zc_gauges *gauges, int engine, zc_figures *figures);
+/* The last that were published. */
+zc_figures zc_gauges_figures(zc_gauges *gauges);
+
+/* Events are lines of Chrome's JSON format. The caller of the last frees them. */
+void zc_gauges_start_trace(zc_gauges *gauges);
+void zc_gauges_trace(zc_gauges *gauges, int track, const char *name, double start, double seconds);
+zc_text zc_gauges_take_trace(zc_gauges *gauges);

@@ -1,0 +1,7 @@
+/* A rank's part of a snapshot: the keys and values of a msgpack map, without the map's head. */
+#pragma once
+
+#include "actors/monitor/gauges.h"
+
+size_t zc_report_key_count(void);
+void zc_report_pack(zc_gauges *gauges, const zc_figures *figures, zc_text *out);

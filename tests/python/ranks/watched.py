@@ -1,0 +1,31 @@
+"""watched.py FOLDER: rank 1 is slow, and at last late. Rank 0 prints its figures, and waits for a file `seen`."""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+import torch
+import zerocast
+from torch import nn
+
+NAME = "h\x1b[2J\x07=1"
+model = nn.Sequential()
+for name in ("first", NAME):
+    model.add_module(name, nn.Linear(64, 64))
+config = {
+    "optimizer": {"type": "SGD"},
+    "zero_optimization": {"stage": 3, "param_persistence_threshold": 0, "max_reuse_distance": 0},
+    "zerocast": {"shortcuts": False, "timeout_s": 3, "recompute": {"layers": [0]}},
+}
+engine = zerocast.initialize(model=model, config=config)[0]
+for _ in range(20):
+    loss = engine(torch.ones(2, 64)).sum() * 0 + engine.global_rank - 5
+    time.sleep(0.05 * engine.global_rank)
+    engine.backward(loss)
+    engine.step()
+if engine.global_rank == 0:
+    print(json.dumps(engine.figures()), flush=True)
+while engine.global_rank == 1 and not (Path(sys.argv[1]) / "seen").exists():
+    time.sleep(0.05)
+zerocast.barrier()
