@@ -37,21 +37,22 @@ library_sources = files(
   'conf/batch.c', 'conf/config.c', 'conf/convert.c', 'conf/dialects.c', 'conf/draft.c', 'conf/encoding.c',
   'conf/hjson.c', 'conf/key_lookup.c', 'conf/keys.c', 'conf/read.c', 'conf/resolve.c', 'conf/rules.c', 'conf/write.c',
   'plan/homes.c', 'plan/layout.c', 'plan/memory.c', 'plan/model.c', 'plan/pipeline/check.c', 'plan/pipeline/lists.c',
-  'plan/pipeline/order.c', 'plan/pipeline/recompute.c', 'plan/pipeline/split.c', 'plan/schedule.c',
-  'cpu/device.c', 'cpu/kernels_plain.c', 'cpu/stream.c', 'cpu/team.c',
+  'plan/pipeline/order.c', 'plan/pipeline/recompute.c', 'plan/pipeline/split.c', 'plan/schedule.c', 'plan/traffic.c',
+  'cpu/codecs.c', 'cpu/device.c', 'cpu/kernels_plain.c', 'cpu/stream.c', 'cpu/team.c',
+  'transport/address.c', 'transport/mpi/collectives.c', 'transport/mpi/library.c', 'transport/mpi/session.c',
   'transport/channel.c', 'transport/guard.c', 'transport/message.c', 'transport/pack.c', 'transport/shm/board.c', 'transport/shm/collectives.c',
   'transport/shm/region.c', 'transport/shm/shm.c', 'transport/shm/transfers.c',
   'storage/checkpoint/folder.c', 'storage/checkpoint/manifest.c', 'storage/checkpoint/reader.c', 'storage/disk_ring.c',
   'storage/disk_threads.c', 'storage/files.c', 'storage/mover.c', 'storage/safetensors.c', 'storage/series.c', 'storage/volume.c',
   'actors/grad_bucketer.c', 'actors/loop.c', 'actors/monitor/desk.c', 'actors/monitor/gauges.c', 'actors/monitor/monitor.c',
-  'actors/monitor/report.c', 'actors/supervisor/inquiry.c', 'actors/optimizer/optimizer.c', 'actors/optimizer/rules.c',
+  'actors/monitor/report.c', 'actors/supervisor/inquiry.c', 'actors/supervisor/roll.c', 'actors/wire.c', 'actors/optimizer/optimizer.c', 'actors/optimizer/rules.c',
   'actors/optimizer/sweep.c', 'actors/param_owner/param_owner.c', 'actors/param_owner/trace.c',
   'actors/pipeline_stage.c', 'actors/rig.c', 'actors/sequencer.c', 'actors/supervisor/rendezvous.c',
   'actors/supervisor/supervisor.c', 'actors/swapper/lane.c', 'actors/swapper/parking.c', 'actors/swapper/save.c',
   'actors/swapper/swapper.c',
   'engine/agreement.c', 'engine/arenas.c', 'engine/backend.c', 'engine/buffers.c', 'engine/calls.c', 'engine/disks.c',
   'engine/engine.c', 'engine/filling.c', 'engine/holds.c', 'engine/intake.c', 'engine/layers/batch.c',
-  'engine/layers/flows.c', 'engine/layers/passes.c', 'engine/layers/pool.c', 'engine/load.c', 'engine/meter.c', 'engine/records.c', 'engine/parking.c',
+  'engine/layers/flows.c', 'engine/layers/passes.c', 'engine/layers/pool.c', 'engine/load.c', 'engine/groups.c', 'engine/meter.c', 'engine/residuals.c', 'engine/records.c', 'engine/parking.c',
   'engine/place.c', 'engine/save.c', 'engine/save_layout.c', 'engine/step.c', 'engine/tensors.c', 'engine/world.c',
 )
 nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: get_option('cuda'))
@@ -110,6 +111,7 @@ endif
 executable('config-page', 'docs/config_page.c', dependencies: internal)
 executable('swap-speed', 'bench/swap_speed.c', dependencies: internal)
 executable('pipeline-idle', 'bench/pipeline_idle.c', dependencies: internal)
+executable('simulation', 'bench/simulation.c', dependencies: internal)
 
 onednn = cc.find_library('dnnl', has_headers: 'oneapi/dnnl/dnnl.h', required: get_option('command'))
 openmp = dependency('openmp', required: get_option('command'))

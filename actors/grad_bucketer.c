@@ -98,15 +98,16 @@ static void reduce(bucketer *self, int index, bool mine, const void *buffer) {
     zc_dtype dtype = plan->local_sums ? sum_dtype : plan->settings->wire_dtype;
     void *sums = borrow_sums(self, bucket->summed_in);
     zc_rig_begin_work(rig);
-    zc_rig_run(rig, (zc_collective){.kind = ZC_REDUCE_SCATTER,
-                                    .send = send,
-                                    .receive = sums,
-                                    .count = bucket->shard,
-                                    .dtype = dtype,
-                                    .receive_dtype = sum_dtype,
-                                    .accumulate = self->buckets[bucket->summed_in].summed,
-                                    .squares = fresh_squares(self, bucket->summed_in)});
-    zc_rig_end_work(rig, ZC_REDUCTIONS, bucket->count * zc_dtype_size(dtype));
+    size_t bytes = zc_wire_reduce(rig, bucket,
+                                  (zc_collective){.kind = ZC_REDUCE_SCATTER,
+                                                  .send = send,
+                                                  .receive = sums,
+                                                  .count = bucket->shard,
+                                                  .dtype = dtype,
+                                                  .receive_dtype = sum_dtype,
+                                                  .accumulate = self->buckets[bucket->summed_in].summed,
+                                                  .squares = fresh_squares(self, bucket->summed_in)});
+    zc_rig_end_work(rig, ZC_REDUCTIONS, bytes);
     if (buffer && !plan->local_sums)
         return_buffer(self, index, buffer);
     give_sums_back(self, bucket->summed_in);
@@ -184,13 +185,31 @@ static void forget_window(bucketer *self, zc_ledger *ledger) {
     self->has_begun = false;
 }
 
+static bool copies_sum_apart(const zc_plan *plan) {
+    return zc_plan_contributors(plan) < plan->replicas;
+}
+
+static void add_up_copies(bucketer *self, int index) {
+    const zc_rig *rig = self->rig;
+    zc_sum_job squaring = {borrow_sums(self, index), rig->plan->settings->sum_dtype,
+                           .count = rig->plan->buckets[index].shard, true, fresh_squares(self, index)};
+    zc_rig_run_among(rig, ZC_COPIES, zc_all_reduce_of(squaring.out, squaring.count, squaring.out_dtype, ZC_SUM));
+    rig->device->sum(rig->device, rig->stream, &squaring);
+    give_sums_back(self, index);
+}
+
 static void close_window(bucketer *self, zc_ledger *ledger) {
     const zc_rig *rig = self->rig;
     fold_tied_uses(self);
     for (int i = 0; i < rig->plan->bucket_count; i++)
-        if (self->buckets[i].summed)
+        if (self->buckets[i].summed && copies_sum_apart(rig->plan))
+            add_up_copies(self, i);
+        else if (self->buckets[i].summed)
             zc_rig_replicate(rig, &rig->plan->buckets[i], ZC_PART_SUMS);
     forget_window(self, ledger);
+    /* The first copy's gradient counts for all. */
+    if (rig->replica != rig->shard)
+        rig->cpu->zero(rig->cpu, rig->stream, &ledger->squares, sizeof ledger->squares);
     zc_rig_run_everywhere(
         rig, zc_all_reduce_of(ledger, offsetof(zc_ledger, update_began) / sizeof(int64_t), ZC_I64, ZC_SUM));
     zc_rig_run_everywhere(rig, zc_all_reduce_of(ledger->order, ledger->merged_bytes, ZC_U8, ZC_MAX));
@@ -200,11 +219,13 @@ static void close_window(bucketer *self, zc_ledger *ledger) {
 
 static void read_gradient(const bucketer *self, const zc_access *access) {
     zc_rig *rig = self->rig;
+    size_t count = rig->plan->model->tensors[access->tensor].count;
     if (self->buckets[rig->plan->places[access->tensor].bucket].summed)
         zc_rig_read(rig, access->tensor, ZC_PART_SUMS, access->values);
     else
-        rig->device->zero(rig->device, rig->stream, access->values,
-                          rig->plan->model->tensors[access->tensor].count * sizeof(float));
+        rig->device->zero(rig->device, rig->stream, access->values, count * sizeof(float));
+    if (copies_sum_apart(rig->plan))
+        zc_rig_run_among(rig, ZC_COPIES, zc_all_reduce_of(access->values, count, ZC_F32, ZC_SUM));
 }
 
 static void write_gradient(bucketer *self, const zc_access *access) {

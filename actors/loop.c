@@ -44,7 +44,8 @@ typedef struct line {
 struct zc_loop {
     zc_post post;
     zc_loop_options options;
-    zc_channel *host_end, *loop_end, *mail_in, *mail_out, *peers_in, *peers_out[ZC_MAX_LINKS];
+    zc_channel *host_end, *loop_end, *mail_in, *mail_out, *peers_in, *peers_out[ZC_MAX_LINKS], *closures[ZC_MAX_LINKS];
+    int watched_links;
     size_t mail_waiting;
     int bell, track;
     pthread_t thread;
@@ -192,7 +193,9 @@ static void sound_alarms(zc_loop *loop) {
 }
 
 static void turn_once(zc_loop *loop) {
-    zmq_pollitem_t items[FIXED_ITEMS + MAX_ALARMS];
+    zmq_pollitem_t items[FIXED_ITEMS + MAX_ALARMS + ZC_MAX_LINKS], *links = items + FIXED_ITEMS + loop->alarm_count;
+    for (int link = 0; link < loop->watched_links; link++)
+        links[link] = (zmq_pollitem_t){zc_channel_socket(loop->closures[link]), -1, ZMQ_POLLIN};
     items[0] = (zmq_pollitem_t){.socket = zc_channel_socket(loop->loop_end), .events = ZMQ_POLLIN};
     items[1] = (zmq_pollitem_t){.fd = loop->bell, .events = ZMQ_POLLIN};
     items[2] = (zmq_pollitem_t){loop->peers_in ? zc_channel_socket(loop->peers_in) : NULL, -1, ZMQ_POLLIN};
@@ -202,11 +205,14 @@ static void turn_once(zc_loop *loop) {
         due = fmin(due, loop->alarms[i].due);
     }
     long milliseconds = isinf(due) ? -1 : (long)ceil(fmax(0, due - zc_now()) * 1000);
-    if (zmq_poll(items, FIXED_ITEMS + loop->alarm_count, milliseconds) < 0)
+    if (zmq_poll(items, FIXED_ITEMS + loop->alarm_count + loop->watched_links, milliseconds) < 0)
         return;
     for (int i = 0; i < loop->alarm_count; i++)
         if (items[FIXED_ITEMS + i].revents)
             loop->alarms[i].due = 0;
+    for (int link = 0; link < loop->watched_links; link++)
+        if (links[link].revents && zc_channel_has_closed(loop->closures[link]))
+            send_message(&loop->post, ZC_MESSAGE(CLOSED, ZC_TO_SUPERVISOR, (uint64_t)link));
     if (items[2].revents)
         read_channel(loop, loop->peers_in);
     if (items[1].revents)
@@ -225,17 +231,14 @@ static void *run(void *context) {
     return NULL;
 }
 
-/* Abstract socket names vanish with their process, however it ends. */
 static zc_status open_mesh(zc_loop *loop) {
     const zc_loop_options *options = &loop->options;
-    for (int link = -1; options->ranks > 1 && link < zc_link_count(options->ranks); link++) {
-        char endpoint[ZC_MAX_ENDPOINT];
-        snprintf(endpoint, sizeof endpoint, "ipc://@%s-%016llx-%d", options->name,
-                 (unsigned long long)options->job_name,
-                 link < 0 ? options->rank : (options->rank + (1 << link)) % options->ranks);
-        ZC_TRY(link < 0 ? zc_channel_bind(options->network, ZMQ_PULL, endpoint, &loop->peers_in)
-                        : zc_channel_connect(options->network, ZMQ_PUSH, endpoint, &loop->peers_out[link]));
-    }
+    loop->peers_in = *options->inbox;
+    *options->inbox = NULL;
+    for (int link = 0; link < zc_link_count(options->ranks); link++)
+        ZC_TRY(zc_channel_connect_watched(options->network, ZMQ_PUSH, options->peers[link], &loop->peers_out[link],
+                                          options->watches_links ? &loop->closures[link] : NULL));
+    loop->watched_links = options->watches_links ? zc_link_count(options->ranks) : 0;
     return ZC_OK;
 }
 
@@ -296,8 +299,10 @@ void zc_loop_destroy(zc_loop **handle) {
     zc_channel **channels[] = {&loop->host_end, &loop->loop_end, &loop->mail_in, &loop->mail_out, &loop->peers_in};
     for (size_t i = 0; i < ZC_COUNT_OF(channels); i++)
         zc_channel_close(channels[i]);
-    for (int link = 0; link < ZC_MAX_LINKS; link++)
+    for (int link = 0; link < ZC_MAX_LINKS; link++) {
         zc_channel_close(&loop->peers_out[link]);
+        zc_channel_close(&loop->closures[link]);
+    }
     for (int i = 0; i < loop->line_count; i++)
         free_completions(loop->lines[i].first);
     if (loop->bell >= 0)

@@ -8,8 +8,10 @@
 typedef struct zc_loop zc_loop;
 
 typedef struct zc_loop_options {
-    const char *name; /* of the thread, and of the mesh that it forms with the other ranks' loops */
-    uint64_t job_name;
+    const char *name;               /* of the thread */
+    zc_channel **inbox;             /* for other ranks' loops; it is taken over */
+    char (*peers)[ZC_MAX_ENDPOINT]; /* their inboxes, by link */
+    bool watches_links;             /* the supervisor gets CLOSED */
     int rank, ranks;
     zc_network *network;
 

@@ -4,7 +4,7 @@ zc_shard zc_rig_shard(const zc_rig *rig, const zc_bucket *bucket, zc_part part) 
     const zc_home *home = &bucket->homes[part];
     zc_dtype dtype = zc_plan_dtype(rig->plan, part);
     bool within_whole = part == ZC_PART_WEIGHTS ? bucket->resident : zc_plan_updates_all(rig->plan);
-    size_t own = within_whole ? (size_t)rig->replica * bucket->shard : 0;
+    size_t own = within_whole ? (size_t)rig->shard * bucket->shard : 0;
     bool copied =
         home->arena && within_whole && rig->plan->ranks > 1 && rig->plan->arenas[home->arena].sharing != ZC_COMMON;
     char *arena = rig->arenas[home->arena];
@@ -12,7 +12,7 @@ zc_shard zc_rig_shard(const zc_rig *rig, const zc_bucket *bucket, zc_part part) 
 }
 
 void *zc_rig_whole(const zc_rig *rig, const zc_bucket *bucket, zc_shard shard) {
-    return (char *)shard.data - (size_t)rig->replica * bucket->shard * zc_dtype_size(shard.dtype);
+    return (char *)shard.data - (size_t)rig->shard * bucket->shard * zc_dtype_size(shard.dtype);
 }
 
 void zc_rig_replicate(const zc_rig *rig, const zc_bucket *bucket, zc_part part) {
@@ -27,7 +27,7 @@ void zc_rig_replicate(const zc_rig *rig, const zc_bucket *bucket, zc_part part) 
 
 /* Each owner sends its slice of a whole tensor to the other replicas, or to all ranks. */
 static void spread_slices(const zc_rig *rig, int tensor, void *whole, zc_dtype dtype, bool everywhere) {
-    int first = everywhere ? zc_rig_bucket_of(rig, tensor)->pipe_stage * rig->plan->ranks : 0;
+    int first = everywhere ? zc_rig_bucket_of(rig, tensor)->pipe_stage * rig->plan->replicas : 0;
     for (int owner = 0; rig->comm->size > 1 && owner < rig->plan->ranks; owner++) {
         zc_slice slice = zc_plan_shard_slice(rig->plan, tensor, owner);
         void *data = zc_element(whole, dtype, slice.first);
@@ -42,7 +42,7 @@ static void spread_slices(const zc_rig *rig, int tensor, void *whole, zc_dtype d
 }
 
 static zc_copy own_slice(const zc_rig *rig, int tensor, zc_part part, const float *values) {
-    zc_slice slice = zc_plan_shard_slice(rig->plan, tensor, rig->replica);
+    zc_slice slice = zc_plan_shard_slice(rig->plan, tensor, rig->shard);
     return (zc_copy){rig->plan->places[tensor].bucket, part,  slice.at, slice.count,
                      (float *)values + slice.first,    ZC_F32};
 }
@@ -50,7 +50,7 @@ static zc_copy own_slice(const zc_rig *rig, int tensor, zc_part part, const floa
 void zc_rig_read(zc_rig *rig, int tensor, zc_part part, float *values) {
     if (zc_rig_bucket_of(rig, tensor)->pipe_stage == rig->plan->pipe_stage)
         zc_lane_copy_out(&rig->lanes[ZC_LANE_UPDATE], own_slice(rig, tensor, part, values));
-    spread_slices(rig, tensor, values, ZC_F32, true);
+    spread_slices(rig, tensor, values, ZC_F32, part != ZC_PART_SUMS);
 }
 
 /* Copies come from the owners too, so they agree even if the hosts' values do not. */

@@ -7,15 +7,20 @@
 #include "plan/plan.h"
 #include "plan/schedule.h"
 
+/* This rank's groups: its stage's replicas; those that share its copy of the state; those that have its shards in the
+ * other copies; and those that share its second copy of the weights. */
+typedef enum zc_group_kind { ZC_REPLICAS, ZC_SHARERS, ZC_COPIES, ZC_NEIGHBOURS, ZC_GROUP_KINDS } zc_group_kind;
+
 typedef struct zc_rig {
     int engine;
     const zc_plan *plan;
     zc_device *device, *cpu; /* the same, on a CPU rank */
     zc_stream *stream;
     zc_comm *comm;
-    int replica;       /* this rank's place among those of its pipeline stage, and so its shard */
-    zc_ranks replicas; /* {0} without a pipeline */
-    bool follows_list; /* so do all replicas, and their collectives need no vote */
+    int replica, shard;              /* this rank's place among those of its pipeline stage, and among its sharers */
+    zc_ranks groups[ZC_GROUP_KINDS]; /* {0} for all ranks */
+    const zc_step_report *report;    /* the last step's, which changes only between windows */
+    bool follows_list;               /* so do all replicas, and their collectives need no vote */
     zc_fault *fault;
     void *arenas[ZC_ARENA_COUNT];
     zc_volume volumes[ZC_ARENA_COUNT]; /* of the arenas on disk */
@@ -79,11 +84,14 @@ void zc_rig_read(zc_rig *rig, int tensor, zc_part part, float *values);
 /* With `everywhere`, it also changes the other ranks' copies of this shard. */
 void zc_rig_write(zc_rig *rig, int tensor, zc_part part, const float *values, bool everywhere);
 
-/* Among the replicas of this stage. */
-static inline void zc_rig_run(const zc_rig *rig, zc_collective collective) {
+static inline void zc_rig_run_among(const zc_rig *rig, zc_group_kind group, zc_collective collective) {
     collective.scratch = rig->arenas[ZC_ARENA_EXCHANGE];
-    collective.group = rig->replicas;
+    collective.group = rig->groups[group];
     rig->comm->run(rig->comm, rig->stream, &collective);
+}
+
+static inline void zc_rig_run(const zc_rig *rig, zc_collective collective) {
+    zc_rig_run_among(rig, ZC_SHARERS, collective);
 }
 
 static inline void zc_rig_run_everywhere(const zc_rig *rig, zc_collective collective) {
@@ -102,7 +110,7 @@ static inline void zc_rig_end_work(const zc_rig *rig, zc_work_kind kind, size_t 
 
 /* The rank that has this one's shards on another stage. */
 static inline int zc_rig_twin(const zc_rig *rig, int pipe_stage) {
-    return pipe_stage * rig->plan->ranks + rig->replica;
+    return pipe_stage * rig->plan->replicas + rig->replica;
 }
 
 static inline uint64_t zc_rig_signature(const zc_rig *rig) {
@@ -122,6 +130,11 @@ static inline zc_collective zc_all_reduce_of(void *data, size_t count, zc_dtype 
 static inline const zc_bucket *zc_rig_bucket_of(const zc_rig *rig, int tensor) {
     return &rig->plan->buckets[rig->plan->places[tensor].bucket];
 }
+
+/* wire.c: a bucket's two collectives, in the form that the config asks for. Each returns the whole bucket's bytes in
+ * that form. The first may have a NULL `whole`; the second takes a reduce-scatter's arguments. */
+size_t zc_wire_gather(const zc_rig *rig, const zc_bucket *bucket, const void *shard, void *whole);
+size_t zc_wire_reduce(const zc_rig *rig, const zc_bucket *bucket, zc_collective reduction);
 
 zc_status zc_param_owner_new(zc_rig *rig, zc_actor **actor);
 zc_status zc_grad_bucketer_new(zc_rig *rig, zc_actor **actor);

@@ -92,7 +92,7 @@ static void follow_host(const sequencer *self, zc_mark mark) {
 
 static void run_errand(const sequencer *self, const zc_errand *errand) {
     if (errand->new_group)
-        self->comm->form_group(self->comm, self->stream, *errand->new_group);
+        errand->comm->form_group(errand->comm, self->stream, *errand->new_group);
     if (errand->collective)
         self->comm->run(self->comm, self->stream, errand->collective);
     if (errand->reservation)

@@ -42,6 +42,7 @@ typedef struct zc_errand {
     const zc_collective *collective;
     zc_reservation *reservation;
     const zc_ranks *new_group;
+    zc_comm *comm; /* for that group */
 } zc_errand;
 
 zc_status zc_sequencer_new(zc_comm *comm, zc_stream *stream, zc_fault *fault, zc_gauges *gauges, zc_actor **actor);

@@ -5,6 +5,7 @@
  * the work. */
 #pragma once
 
+#include "base/codec.h"
 #include "base/queue.h"
 #include "base/work.h"
 
@@ -73,6 +74,8 @@ struct zc_device {
                     zc_dtype in_dtype, size_t count);
     void (*sum)(zc_device *device, zc_stream *stream, const zc_sum_job *job);
     void (*update)(zc_device *device, zc_stream *stream, const zc_update_job *job);
+    void (*encode)(zc_device *device, zc_stream *stream, const zc_encode_job *job);
+    void (*decode)(zc_device *device, zc_stream *stream, const zc_decode_job *job);
     /* Sets `total` to the sum of `parts`, and clears them. */
     void (*collect)(zc_device *device, zc_stream *stream, zc_exact_sum *total, zc_exact_sum *parts, size_t count);
 };

@@ -159,3 +159,22 @@ void zc_text_append_json(zc_text *text, const char *string) {
     }
     zc_text_append(text, "\"", 1);
 }
+
+void zc_text_append_shell_word(zc_text *text, const char *word) {
+    bool is_plain =
+        *word && !word[strspn(word, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+=.,:/@%")];
+    zc_text_printf(text, is_plain ? " " : " '");
+    for (; *word; word++)
+        zc_text_printf(text, *word == '\'' ? "'\\'%c" : "%c", *word);
+    zc_text_printf(text, "%s", is_plain ? "" : "'");
+}
+
+void zc_text_append_own_command(zc_text *text) {
+    FILE *file = fopen("/proc/self/cmdline", "re");
+    char *word = NULL;
+    for (size_t room = 0; file && getdelim(&word, &room, '\0', file) > 0;)
+        zc_text_append_shell_word(text, word);
+    free(word);
+    if (file)
+        fclose(file);
+}

@@ -15,6 +15,9 @@ void zc_text_printf(zc_text *text, const char *format, ...) ZC_PRINTF(2, 3);
 void zc_text_append_codepoint(zc_text *text, uint32_t codepoint);
 /* As a JSON string that cannot steer a terminal either. Malformed UTF-8 becomes U+FFFD. */
 void zc_text_append_json(zc_text *text, const char *string);
+/* A space, and then the word as a shell reads it back; or all words of this process's command line. */
+void zc_text_append_shell_word(zc_text *text, const char *word);
+void zc_text_append_own_command(zc_text *text);
 /* Never NULL. */
 const char *zc_text_string(const zc_text *text);
 void zc_text_free(zc_text *text);

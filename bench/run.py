@@ -8,10 +8,11 @@ import sys
 from collections.abc import Callable
 from importlib.metadata import version
 
+import cluster
 import disk
 import pipelines
 import supervision
-from measure import CPU, HAS_BF16, ROOT, alternate, in_pytorch, ours, peak_mib, verdict
+from measure import CPU, DATA, HAS_BF16, ROOT, alternate, in_pytorch, ours, peak_mib, verdict
 
 # How many times as fast as DDP, in bf16 and in fp32.
 SPEED_TARGETS = {"wide": (2.0, 1.25), "small": (1.3, 1.1)}
@@ -98,6 +99,10 @@ PARTS: dict[str, Callable[[argparse.Namespace], list[str]]] = {
     "failures": supervision.failures,
     "monitors": supervision.monitors,
     "crowd": supervision.crowd,
+    "link": cluster.link,
+    "lossy": cluster.lossy,
+    "nodes": cluster.overhead,
+    "simulated": cluster.simulated,
 }
 
 
@@ -107,6 +112,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="runs of each engine")
     parser.add_argument("--steps", type=int, default=8, help="timed steps in a run")
     parser.add_argument("--folder", default=ROOT / "build", help="on the drive to use, with 50 GB free")
+    parser.add_argument("--text", default=DATA, help="to learn from, where the loss is compared")
     flags = parser.parse_args()
     name = next((line.split(": ")[1] for line in CPU.splitlines() if line.startswith("model name")), "unnamed CPU")
     print(f"{name}, {'with' if HAS_BF16 else 'without'} bf16 instructions; PyTorch {version('torch')}")

@@ -149,6 +149,16 @@ def main() -> None:
     parser.add_argument("--log-json", type=Path, required=True)
     flags = parser.parse_args()
 
+    if "RANK" not in os.environ:  # under mpirun; DeepSpeed would need mpi4py to find this out
+        for name, theirs in {
+            "RANK": "RANK",
+            "WORLD_SIZE": "SIZE",
+            "LOCAL_RANK": "LOCAL_RANK",
+            "LOCAL_SIZE": "LOCAL_SIZE",
+        }.items():
+            os.environ[name] = os.environ[f"OMPI_COMM_WORLD_{theirs}"]
+        os.environ["MASTER_PORT"] = "29500"
+        torch.set_num_threads(1)
     shape, rank = SHAPES[flags.model], int(os.environ["RANK"])
     torch.manual_seed(0)
     step = ENGINES[flags.engine](Gpt2(shape), flags)

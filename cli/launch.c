@@ -24,7 +24,7 @@
 enum { FAILURES_THAT_REPEAT = 3 };
 
 typedef struct job {
-    int ranks, running;
+    int ranks, first_rank, running;
     pid_t pids[ZC_MAX_LOCAL_RANKS];
     bool is_stopped[ZC_MAX_LOCAL_RANKS];
     int status, interrupted_by;
@@ -53,13 +53,16 @@ static int hold_port(const char *variable) {
     return fd;
 }
 
-static void describe_job(int ranks) {
-    set_number("WORLD_SIZE", ranks);
+static void describe_job(const zc_launch_plan *plan) {
+    int ranks = (int)plan->ranks;
+    int64_t nodes = plan->nodes > 1 ? plan->nodes : 1;
+    set_number("WORLD_SIZE", ranks * nodes);
     set_number("LOCAL_WORLD_SIZE", ranks);
     set_number("LOCAL_SIZE", ranks);
-    set_number("CROSS_RANK", 0);
-    set_number("CROSS_SIZE", 1);
-    setenv("MASTER_ADDR", "127.0.0.1", 1);
+    set_number("CROSS_RANK", plan->node);
+    set_number("CROSS_SIZE", nodes);
+    if (nodes == 1)
+        setenv("MASTER_ADDR", "127.0.0.1", 1);
     /* A monitor over TCP needs a key that the user knows. */
     const char *monitor = getenv("ZEROCAST_MONITOR");
     char key[40];
@@ -95,10 +98,10 @@ static void reap(job *j) {
         j->killer = WIFSIGNALED(outcome) && !j->killer && j->next_signal != SIGKILL ? WTERMSIG(outcome) : j->killer;
         int code = WIFEXITED(outcome) ? WEXITSTATUS(outcome) : ZC_EXIT_FAILED;
         if (WIFSIGNALED(outcome) && j->next_signal != SIGKILL)
-            zc_log("rank %d (process %d) was ended by signal %d (%s)", rank, j->pids[rank], WTERMSIG(outcome),
-                   strsignal(WTERMSIG(outcome)));
+            zc_log("rank %d (process %d) was ended by signal %d (%s)", j->first_rank + rank, j->pids[rank],
+                   WTERMSIG(outcome), strsignal(WTERMSIG(outcome)));
         else if (code && code != ZC_EXIT_BAD_INPUT && !j->status)
-            zc_log("rank %d (process %d) exited with status %d", rank, j->pids[rank], code);
+            zc_log("rank %d (process %d) exited with status %d", j->first_rank + rank, j->pids[rank], code);
         if (code)
             fail(j, code == ZC_EXIT_BAD_INPUT ? code : ZC_EXIT_FAILED, SIGTERM);
         j->pids[rank] = 0;
@@ -149,9 +152,13 @@ typedef struct launch {
     sigset_t signals, before;
 } launch;
 
-static job attempt(const launch *l, int ranks) {
-    int ports[] = {hold_port("MASTER_PORT"), hold_port("ZEROCAST_PORT")};
-    job j = {.ranks = ranks, .status = ports[0] < 0 || ports[1] < 0 ? ZC_EXIT_FAILED : 0};
+static job attempt(const launch *l, const zc_launch_plan *plan) {
+    bool is_alone = plan->nodes < 2;
+    int ranks = (int)plan->ranks,
+        ports[] = {is_alone ? hold_port("MASTER_PORT") : -1, is_alone ? hold_port("ZEROCAST_PORT") : -1};
+    job j = {.ranks = ranks,
+             .first_rank = (int)plan->node * ranks,
+             .status = is_alone && (ports[0] < 0 || ports[1] < 0) ? ZC_EXIT_FAILED : 0};
     fflush(NULL);
     for (pid_t launcher = getpid(); !j.status && j.running < ranks; j.running++) {
         j.pids[j.running] = fork();
@@ -166,7 +173,7 @@ static job attempt(const launch *l, int ranks) {
         sigprocmask(SIG_SETMASK, &l->before, NULL);
         close(ports[0]);
         close(ports[1]);
-        set_number("RANK", j.running);
+        set_number("RANK", j.first_rank + j.running);
         set_number("LOCAL_RANK", j.running);
         exit(getppid() == launcher ? l->rank_main(l->context) : ZC_EXIT_FAILED);
     }
@@ -194,7 +201,7 @@ static job run_attempts(const launch *l, const zc_launch_plan *plan, int progres
     uint64_t last_failure = UINT64_MAX;
     for (int restarts = 0, repeats = 0;; restarts++) {
         set_number("ZEROCAST_RESTART_COUNT", restarts);
-        job j = attempt(l, (int)plan->ranks);
+        job j = attempt(l, plan);
         if (j.status != ZC_EXIT_FAILED || j.interrupted_by || !plan->max_restarts)
             return j;
         uint64_t step = take_progress(progress), failure = zc_mix(step, (uint64_t)j.killer);
@@ -213,7 +220,7 @@ static job run_attempts(const launch *l, const zc_launch_plan *plan, int progres
 int zc_launch(const zc_launch_plan *plan, int (*rank_main)(void *context), void *context) {
     launch l = {rank_main, context, signals_to_await()};
     int progress = plan->max_restarts ? make_progress_file() : -1;
-    describe_job((int)plan->ranks);
+    describe_job(plan);
     signal(SIGCHLD, SIG_DFL);
     sigprocmask(SIG_BLOCK, &l.signals, &l.before);
     job j = run_attempts(&l, plan, progress);

@@ -7,6 +7,7 @@ enum { ZC_MAX_LOCAL_RANKS = 256 };
 
 typedef struct zc_launch_plan {
     int64_t ranks, max_restarts;
+    int64_t nodes, node; /* with fewer than 2, the job has this node alone */
 } zc_launch_plan;
 
 /* Each rank is a forked process that finds its place in the environment, and exits with what `rank_main`

@@ -13,7 +13,9 @@
 #include "cli/cli.h"
 #include "cli/launch.h"
 #include "conf/config.h"
+#include "engine/world.h"
 #include "storage/checkpoint/folder.h"
+#include "transport/mpi/open.h"
 
 enum { LOCK_TRIES = 40, LOCK_PAUSE_US = 50000 };
 
@@ -30,12 +32,14 @@ typedef struct request {
 } request;
 
 static zc_status find_ranks(request *r) {
-    const char *world_size = getenv("WORLD_SIZE"), *rank = getenv("RANK");
-    long launched = world_size && rank ? strtol(world_size, NULL, 10) : 0;
-    r->launched = launched > 1 && launched <= INT32_MAX;
-    r->leads = !r->launched || strcmp(rank, "0") == 0;
+    zc_world_options place;
+    ZC_TRY(zc_place_resolve(NULL, &place));
+    free((char *)place.address);
+    long launched = place.world_size;
+    r->launched = launched > 1 || zc_mpi_is_launched();
+    r->leads = place.rank == 0;
     if (r->launched && r->plan.ranks && r->plan.ranks != launched)
-        return ZC_FAIL(ZC_ERR_INPUT, "--ranks is %lld, but a launcher has set WORLD_SIZE=%ld; leave --ranks out",
+        return ZC_FAIL(ZC_ERR_INPUT, "--ranks is %lld, but a launcher has started %ld; leave --ranks out",
                        (long long)r->plan.ranks, launched);
     if (r->launched && r->plan.max_restarts)
         return ZC_FAIL(ZC_ERR_INPUT,
@@ -47,7 +51,7 @@ static zc_status find_ranks(request *r) {
 static zc_status check_config(request *r) {
     zc_resolved *resolved;
     ZC_TRY(zc_config_resolve(r->config, (zc_job){.ranks = (int)r->plan.ranks, .groups = 1}, &resolved));
-    zc_status status = zc_resolved_check_runnable(resolved);
+    zc_status status = ZC_OK;
     if (resolved->settings.optimizer.kind == ZC_OPT_NONE)
         status = ZC_FAIL(ZC_ERR_INPUT, "optimizer.type is none, which is for evaluation; train needs an optimizer");
     if (!resolved->settings.managed_accumulation && resolved->settings.accumulation > 1)

@@ -61,8 +61,6 @@ typedef struct zc_resolved {
 /* The error lists every fault of the config. */
 zc_status zc_config_resolve(const zc_config *config, zc_job job, zc_resolved **resolved);
 void zc_resolved_destroy(zc_resolved **resolved);
-/* Fails if the config turns on something that resolves, but that this version cannot run. */
-zc_status zc_resolved_check_runnable(const zc_resolved *resolved);
 /* Logs the warnings, and the keys that were set to no effect. */
 void zc_resolved_log(const zc_resolved *resolved);
 

@@ -24,10 +24,6 @@
     { .path = (key), .length = sizeof(key) - 1, .fate = ZC_HONOURED, .doc = (text), __VA_ARGS__ }
 #define IDLE(key, text, ...) \
     { .path = (key), .length = sizeof(key) - 1, .fate = ZC_NO_EFFECT, .doc = (text), __VA_ARGS__ }
-#define PLANNED(key, text, ...) \
-    { .path = (key), .length = sizeof(key) - 1, .fate = ZC_PLANNED, .doc = (text), __VA_ARGS__ }
-#define TUNES(key, text, ...) \
-    { .path = (key), .length = sizeof(key) - 1, .fate = ZC_TUNES_PLANNED, .doc = (text), __VA_ARGS__ }
 #define REFUSED(key, text, ...) \
     { .path = (key), .length = sizeof(key) - 1, .fate = ZC_REFUSED, .doc = (text), __VA_ARGS__ }
 #define IGNORED(key, text) \
@@ -190,14 +186,14 @@ const zc_key zc_keys[] = {
     IDLE(ZERO "log_trace_cache_warnings", no_debugging, ANY),
     IDLE(ZERO "enable_sanity_checks", "ranks always compare their models and calls", ANY),
     IDLE(ZERO "save_muon_momentum_buffer_in_memory", "it tunes Muon", ANY),
-    PLANNED(ZERO "zero_hpz_partition_size", "Ranks that share a second copy of the parameters, at stage 3", COUNT(1)),
-    PLANNED(ZERO "mics_shard_size", "Ranks that share one copy of everything, at stage 3", INT(-1, -1, INFINITY)),
-    TUNES(ZERO "mics_hierarchical_params_gather", "Gathers in two levels", BOOL(0)),
-    PLANNED(ZERO "zero_quantized_weights", "8-bit gathers; lossy", BOOL(0)),
-    PLANNED(ZERO "zero_quantized_nontrainable_weights", "8-bit frozen weights; lossy", BOOL(0)),
-    PLANNED(ZERO "zero_quantized_gradients", "4-bit gradient exchange; lossy", BOOL(0)),
-    TUNES(ZERO "zeropp_loco_param.err_beta", "Error feedback for that exchange", NUMBER(NONE, 0, 1)),
-    TUNES(ZERO "zeropp_loco_param.reset_T", "Steps until the error is cleared", COUNT(NONE)),
+    USED(ZERO "zero_hpz_partition_size", "Ranks that share a second copy of the parameters, at stage 3", COUNT(1), INTO(hpz_size)),
+    USED(ZERO "mics_shard_size", "Ranks that share one copy of everything, at stage 3", INT(-1, -1, INFINITY), INTO(mics_size)),
+    IDLE(ZERO "mics_hierarchical_params_gather", "the transport chooses how a gather crosses nodes", BOOL(0)),
+    USED(ZERO "zero_quantized_weights", "8-bit gathers, at stage 3; lossy", BOOL(0), INTO(lossy.weights)),
+    USED(ZERO "zero_quantized_nontrainable_weights", "The same for frozen weights alone, which are still stored in full", BOOL(0), INTO(lossy.frozen_weights)),
+    USED(ZERO "zero_quantized_gradients", "4-bit gradient exchange, at stage 3; lossy", BOOL(0), INTO(lossy.gradients)),
+    REFUSED(ZERO "zeropp_loco_param.err_beta", "the 4-bit exchange has no error feedback; zerocast.compress_gradients has", NUMBER(NONE, 0, 1)),
+    REFUSED(ZERO "zeropp_loco_param.reset_T", "the 4-bit exchange has no error feedback", COUNT(NONE)),
     USED(ZERO "cpu_offload", "Old form of `offload_optimizer.device: cpu`", BOOL(NONE), SOURCE),
     USED(ZERO "cpu_offload_param", "Old form of `offload_param.device: cpu`", BOOL(NONE), SOURCE),
     IGNORED(ZERO "cpu_offload_use_pin_memory", "it is left from old versions; use zero_optimization.offload_optimizer.pin_memory"),
@@ -247,7 +243,7 @@ const zc_key zc_keys[] = {
     IGNORED("pipeline.seed_layers", meaningless),
 
     USED("checkpoint.tag_validation", "If ranks give different tags; unless it fails, rank 0's is used", CHOICE(1, "Ignore|Warn|Fail"), INTO(checkpoint.tag_rule)),
-    IDLE("checkpoint.use_node_local_storage", "a job has one node", BOOL(0)),
+    IDLE("checkpoint.use_node_local_storage", "a checkpoint is one folder, which all nodes must share", BOOL(0)),
     IDLE("checkpoint.load_universal", "it picks one of DeepSpeed's file formats", ANY),
     IDLE("checkpoint.parallel_write", "it tunes DeepSpeed's writer", ANY),
     IDLE("checkpoint.checkpoint_serialization", "it tunes DeepSpeed's writer", ANY),
@@ -301,7 +297,9 @@ const zc_key zc_keys[] = {
     USED("zerocast.recompute.every_n_layers", "Their spacing, in place of a share", COUNT(NONE), INTO(recompute.every)),
     USED("zerocast.recompute.layers", "Their numbers, from 0, for `selective`", NUMBERS(NONE, 0, 1e6), INTO(recompute.layers)),
     USED("zerocast.recompute.offload", "On a GPU, keeps their inputs in host memory", BOOL(0), INTO(recompute.offloads)),
-    PLANNED("zerocast.compress_gradients", "Sends only the largest gradients; lossy", BOOL(0)),
+    USED("zerocast.compress_gradients", "Sends only the largest gradients; lossy", BOOL(0), INTO(lossy.top_k)),
+    USED("zerocast.compress_ratio", "Their share of each block of 128", NUMBER(0.1, 0.001, 1), INTO(lossy.ratio)),
+    USED("zerocast.compress_warmup_steps", "Steps before that begins", SIZE(100), INTO(lossy.warmup_steps)),
 
     REFUSED("amp", "Apex is not used; fp16.enabled gives mixed precision", SWITCHED),
     REFUSED("torch_autocast", "the engine sets no autocast; bf16.enabled gives mixed precision", SWITCHED),

@@ -18,10 +18,8 @@ typedef enum zc_key_type {
 typedef enum zc_fate {
     ZC_HONOURED,
     ZC_NO_EFFECT, /* results are the same without it */
-    ZC_PLANNED,   /* resolves, but an engine refuses any value except the default */
-    ZC_TUNES_PLANNED,
-    ZC_REFUSED, /* unless it has its default, or is switched off */
-    ZC_IGNORED  /* by DeepSpeed too */
+    ZC_REFUSED,   /* unless it has its default, or is switched off */
+    ZC_IGNORED    /* by DeepSpeed too */
 } zc_fate;
 
 typedef enum zc_dialect { ZC_DEEPSPEED, ZC_FAIRSCALE, ZC_TRUSTFORMERS } zc_dialect;

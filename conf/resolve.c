@@ -94,23 +94,6 @@ bool zc_resolved_changes(const zc_resolved *resolved, const zc_key *key) {
     return entry->number != key->fallback;
 }
 
-zc_status zc_resolved_check_runnable(const zc_resolved *resolved) {
-    zc_text refusals = {0};
-    for (const zc_key *key = zc_keys; key < zc_keys + zc_key_count; key++) {
-        if (key->fate != ZC_PLANNED || !zc_resolved_changes(resolved, key))
-            continue;
-        zc_text_printf(&refusals, "%sZerocast %s cannot run %s = ", refusals.length ? "\n" : "", zc_version(),
-                       key->path);
-        zc_resolved_append_value(resolved, key, &refusals);
-        zc_text_printf(&refusals, " (");
-        zc_resolved_append_origin(resolved, key, &refusals);
-        zc_text_printf(&refusals, "); remove it");
-    }
-    zc_status status = refusals.length ? ZC_FAIL(ZC_ERR_INPUT, "%s", zc_text_string(&refusals)) : ZC_OK;
-    zc_text_free(&refusals);
-    return status;
-}
-
 void zc_resolved_log(const zc_resolved *resolved) {
     zc_log_lines("warning: ", zc_text_string(&resolved->warnings));
     for (const zc_key *key = zc_keys; key < zc_keys + zc_key_count; key++)

@@ -177,6 +177,21 @@ static int64_t count_replicas(zc_resolved *draft) {
     return 1;
 }
 
+static void check_traffic(zc_resolved *draft) {
+    double hpz = zc_draft_number(draft, ZERO "zero_hpz_partition_size"),
+           mics = zc_draft_number(draft, ZERO "mics_shard_size");
+    ignore_below(draft, ZERO "zero_quantized_weights", 3);
+    ignore_below(draft, ZERO "zero_quantized_nontrainable_weights", 3);
+    ignore_below(draft, ZERO "zero_quantized_gradients", 3);
+    if (mics > hpz && fmod(mics, hpz) != 0)
+        zc_draft_error(draft, zc_draft_entry(draft, ZERO "mics_shard_size"),
+                       ZERO "zero_hpz_partition_size is %.0f; it must divide mics_shard_size, %.0f", hpz, mics);
+    if (is_on(draft, ZERO "zero_quantized_gradients") && is_on(draft, "zerocast.compress_gradients"))
+        zc_draft_error(draft, zc_draft_entry(draft, "zerocast.compress_gradients"),
+                       "zerocast.compress_gradients and " ZERO
+                       "zero_quantized_gradients are two ways to send gradients; choose one");
+}
+
 static void check_reproducible(zc_resolved *draft) {
     static const char *const lossy[] = {
         "data_types.grad_accum_dtype",   ZERO "zero_quantized_weights", ZERO "zero_quantized_nontrainable_weights",
@@ -204,6 +219,7 @@ void zc_draft_apply_rules(zc_resolved *draft) {
     int64_t replicas = count_replicas(draft);
     fit_group(draft, ZERO "zero_hpz_partition_size", replicas);
     fit_group(draft, ZERO "mics_shard_size", replicas);
+    check_traffic(draft);
     if (batch_is_readable)
         zc_draft_solve_batch(draft, replicas);
     check_reproducible(draft);

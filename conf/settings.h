@@ -135,6 +135,12 @@ typedef struct zc_series_settings {
     char folder[ZC_MAX_TEXT + 1], job[ZC_MAX_TEXT + 1];
 } zc_series_settings;
 
+typedef struct zc_lossy_settings {
+    bool weights, frozen_weights, gradients, top_k;
+    double ratio;
+    int64_t warmup_steps;
+} zc_lossy_settings;
+
 typedef enum zc_tag_rule { ZC_TAGS_IGNORE, ZC_TAGS_WARN, ZC_TAGS_FAIL } zc_tag_rule;
 
 typedef struct zc_checkpoint_settings {
@@ -175,6 +181,8 @@ typedef struct zc_settings {
     zc_pipeline_settings pipeline;
     zc_recompute_settings recompute;
     bool holds_gradients;
+    int64_t hpz_size, mics_size;
+    zc_lossy_settings lossy;
 
     zc_series_settings tensorboard, csv;
     bool logs_phases;

@@ -6,6 +6,7 @@
 #include "base/host_optimizer.h"
 #include "base/machine.h"
 #include "base/numbers.h"
+#include "cpu/codecs.h"
 #include "cpu/team.h"
 
 typedef struct cpu_device {
@@ -30,6 +31,8 @@ typedef struct work {
         } collect;
         zc_sum_job sum;
         zc_update_job update;
+        zc_encode_job encode;
+        zc_decode_job decode;
     };
 } work;
 
@@ -163,6 +166,24 @@ static void update(zc_device *device, zc_stream *stream, const zc_update_job *jo
     submit(device, stream, (work){.task = update_part, .elements = elements, .update = *job});
 }
 
+static void encode_part(void *context, size_t part, size_t parts) {
+    const work *job = context;
+    zc_cpu_encode(job->cpu->kernels, &job->encode, cut(job, part, parts), cut(job, part + 1, parts));
+}
+
+static void encode(zc_device *device, zc_stream *stream, const zc_encode_job *job) {
+    submit(device, stream, (work){.task = encode_part, .elements = job->count, .encode = *job});
+}
+
+static void decode_part(void *context, size_t part, size_t parts) {
+    const work *job = context;
+    zc_cpu_decode(job->cpu->kernels, &job->decode, cut(job, part, parts), cut(job, part + 1, parts));
+}
+
+static void decode(zc_device *device, zc_stream *stream, const zc_decode_job *job) {
+    submit(device, stream, (work){.task = decode_part, .elements = job->count, .decode = *job});
+}
+
 static void collect_all(void *context, size_t part, size_t parts) {
     (void)part, (void)parts;
     const work *job = context;
@@ -229,6 +250,8 @@ zc_status zc_cpu_device_new(const zc_kernels *kernels, int threads, zc_fault *fa
                                       .convert = convert,
                                       .sum = sum,
                                       .update = update,
+                                      .encode = encode,
+                                      .decode = decode,
                                       .collect = collect},
                         .kernels = kernels};
     zc_cpu_bind_streams(&cpu->interface);

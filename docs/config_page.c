@@ -33,7 +33,7 @@ static void print_owners(const zc_key *key) {
 }
 
 static void print_keys(const char *title, zc_dialect dialect, unsigned fates) {
-    bool in_full = fates & (1 << ZC_HONOURED | 1 << ZC_PLANNED);
+    bool in_full = fates & 1 << ZC_HONOURED;
     printf("\n## %s\n\n%s\n", title,
            in_full ? "| Key | Value | Default | Meaning |\n|---|---|---|---|" : "| Key | Why |\n|---|---|");
     for (const zc_key *key = zc_keys; key < zc_keys + zc_key_count; key++) {
@@ -66,7 +66,6 @@ int main(int argc, char **argv) {
         return 2;
     }
     print_keys("Honoured", ZC_DEEPSPEED, 1 << ZC_HONOURED);
-    print_keys("Resolved, but not runnable", ZC_DEEPSPEED, 1 << ZC_PLANNED | 1 << ZC_TUNES_PLANNED);
     print_keys("Without effect here", ZC_DEEPSPEED, 1 << ZC_NO_EFFECT);
     print_keys("Refused", ZC_DEEPSPEED, 1 << ZC_REFUSED);
     print_keys("Ignored, with a warning", ZC_DEEPSPEED, 1 << ZC_IGNORED);

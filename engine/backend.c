@@ -7,6 +7,7 @@
 #include "cpu/device.h"
 #include "engine/world.h"
 #include "gpu/open.h"
+#include "transport/mpi/open.h"
 #include "transport/nccl/open.h"
 #include "transport/shm/shm.h"
 
@@ -16,10 +17,12 @@ static zc_status choose_gpu(const zc_world_options *place, const char *name, int
     int count;
     ZC_TRY(zc_cuda_count(&count));
     const char *digits = strchr(name, ':');
-    *index = digits ? (int)strtol(digits + 1, NULL, 10) : place->local_rank;
+    /* Slurm can show each task only its own. */
+    bool has_own = count == 1 && getenv("SLURM_GPUS_PER_TASK");
+    *index = digits ? (int)strtol(digits + 1, NULL, 10) : has_own ? 0 : place->local_rank;
     if (digits && *index >= count)
         return ZC_FAIL(ZC_ERR_INPUT, "there is no %s; this node has %d GPUs", name, count);
-    if (!digits && place->local_size > count)
+    if (!digits && !has_own && place->local_size > count)
         return ZC_FAIL(ZC_ERR_INPUT, "there are more ranks than GPUs: %d ranks on this node, and %d GPUs",
                        place->local_size, count);
     return ZC_OK;
@@ -47,9 +50,15 @@ zc_status zc_backend_open_device(zc_world *world) {
     return world->device->stream_new(world->device, &world->stream);
 }
 
+static bool has_one_board(const zc_world *world) {
+    return !world->device->host_stream && world->place.local_size == world->place.world_size;
+}
+
 zc_status zc_backend_make_ticket(const zc_world *world, zc_ticket *ticket) {
     if (world->device->host_stream)
         return world->place.world_size > 1 ? zc_nccl_make_ticket(ticket) : ZC_OK;
+    if (!has_one_board(world))
+        return ZC_OK;
     zc_region_ticket board;
     size_t bytes = zc_shm_board_bytes(world->place.world_size);
     int error = zc_region_make(bytes, &board);
@@ -68,13 +77,19 @@ static zc_region_ticket board_in(const zc_ticket *ticket) {
 
 void zc_backend_close_ticket(const zc_world *world, const zc_ticket *ticket) {
     zc_region_ticket board = board_in(ticket);
-    if (!world->device->host_stream)
+    if (has_one_board(world))
         zc_region_close_ticket(&board);
 }
 
 zc_status zc_backend_open_transport(zc_world *world, const zc_ticket *ticket) {
     int rank = world->place.rank, ranks = world->place.world_size;
     zc_region_ticket board = board_in(ticket);
+    if (has_one_board(world))
+        return zc_shm_open(&board, rank, ranks, world->device, &world->fault, &world->comm);
     return world->device->host_stream ? zc_nccl_open(ticket, rank, ranks, world->stream, &world->comm)
-                                      : zc_shm_open(&board, rank, ranks, world->device, &world->fault, &world->comm);
+                                      : zc_mpi_open(rank, ranks, world->node_size, world->device, &world->comm);
+}
+
+zc_status zc_backend_force_mpi(zc_world *world) {
+    return world->mpi ? ZC_OK : zc_mpi_open(world->place.rank, world->place.world_size, 1, world->device, &world->mpi);
 }

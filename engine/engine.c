@@ -27,12 +27,21 @@ static zc_status resolve_config(zc_engine *engine, const zc_config *config) {
         (engine->settings.offload_optimizer.tier == ZC_TIER_HOST ||
          engine->settings.offload_param.tier == ZC_TIER_HOST))
         zc_log("note: these ranks compute in host memory, so offload to cpu moves nothing");
-    zc_status status = zc_resolved_check_runnable(resolved);
     const zc_key *key = zc_key_find("zerocast.transport");
     zc_label transport = zc_key_choice_name(key, (int)resolved->entries[key - zc_keys].number);
-    if (zc_resolved_changes(resolved, key) && strcmp(transport.text, engine->world->comm->name) != 0)
-        status = ZC_FAIL(ZC_ERR_INPUT, "%s is %s, but ranks on %s use %s", key->path, transport.text,
-                         engine->world->device->name, engine->world->comm->name);
+    zc_status status = ZC_OK;
+    if (zc_resolved_changes(resolved, key) && strcmp(transport.text, engine->world->comm->name) != 0) {
+        engine->forces_mpi = strcmp(transport.text, "mpi") == 0 && engine->world->device == engine->world->cpu;
+        status = engine->forces_mpi ? ZC_OK
+                                    : ZC_FAIL(ZC_ERR_INPUT, "%s is %s, but ranks on %s use %s", key->path,
+                                              transport.text, engine->world->device->name, engine->world->comm->name);
+    }
+    const zc_lossy_settings *lossy = &engine->settings.lossy;
+    if (engine->world->place.rank == 0 && (lossy->weights || lossy->frozen_weights || lossy->gradients || lossy->top_k))
+        zc_log("note: this run is lossy, and its results differ from an exact one's:%s%s%s",
+               lossy->weights || lossy->frozen_weights ? " weights are gathered in 8 bits." : "",
+               lossy->gradients ? " gradients are sent in 4 bits." : "",
+               lossy->top_k ? " only the largest gradients are sent." : "");
     zc_resolved_destroy(&resolved);
     return engine->config.failed ? ZC_NO_MEMORY() : status;
 }
@@ -57,30 +66,6 @@ static zc_status make_ledger(zc_engine *engine) {
     return ZC_OK;
 }
 
-static zc_status list_replicas(zc_engine *engine) {
-    int count = engine->plan->ranks;
-    if (engine->plan->pipeline.stages == 1)
-        return ZC_OK;
-    engine->replicas = calloc((size_t)count, sizeof *engine->replicas);
-    if (!engine->replicas)
-        return ZC_NO_MEMORY();
-    for (int i = 0; i < count; i++)
-        engine->replicas[i] = engine->plan->pipe_stage * count + i;
-    engine->rig.replicas = (zc_ranks){engine->replicas, count};
-    return ZC_OK;
-}
-
-/* A world has fewer divisors than there are places to note them in. */
-static zc_status form_groups(const zc_engine *engine) {
-    uint64_t stages = (uint64_t)engine->plan->pipeline.stages, *formed = engine->world->formed_pipelines;
-    while (*formed && *formed != stages)
-        formed++;
-    if (*formed || engine->rig.replicas.count <= 1)
-        return ZC_OK;
-    *formed = stages;
-    return zc_meet(engine->world, ZC_TASK_NEW_ENGINE, stages, (zc_errand){.new_group = &engine->rig.replicas});
-}
-
 /* All that a rank can do alone. */
 static zc_status prepare(zc_engine *engine, const zc_config *config, const zc_model *model, zc_site site,
                          uint64_t host_room) {
@@ -92,6 +77,7 @@ static zc_status prepare(zc_engine *engine, const zc_config *config, const zc_mo
         return ZC_FAIL(ZC_ERR_USAGE, "a world has at most %d engines at a time", ZC_MAX_ENGINES);
     ZC_TRY(zc_model_copy(model, &engine->model));
     ZC_TRY(resolve_config(engine, config));
+    site.one_memory &= !engine->forces_mpi;
     ZC_TRY(zc_plan_new(&engine->settings, engine->model, site, &engine->plan));
     engine->rig = (zc_rig){.engine = slot,
                            .plan = engine->plan,
@@ -99,16 +85,18 @@ static zc_status prepare(zc_engine *engine, const zc_config *config, const zc_mo
                            .cpu = world->cpu,
                            .stream = world->stream,
                            .comm = world->comm,
-                           .replica = world->comm->rank % engine->plan->ranks,
+                           .replica = world->comm->rank % engine->plan->replicas,
+                           .shard = world->comm->rank % engine->plan->ranks,
+                           .report = &engine->ledger.report,
                            .fault = &world->fault,
                            .gauges = &world->gauges};
-    zc_text_printf(&engine->backend, "%s/%s", world->device->name, world->comm->name);
+    zc_text_printf(&engine->backend, "%s/%s", world->device->name, engine->forces_mpi ? "mpi" : world->comm->name);
     ZC_TRY(zc_arenas_check_fit(engine, site, host_room));
     ZC_TRY(make_ledger(engine));
     ZC_TRY(zc_meter_new(engine));
     ZC_TRY(zc_holds_new(engine));
     ZC_TRY(zc_intake_new(engine));
-    ZC_TRY(list_replicas(engine));
+    ZC_TRY(zc_groups_list(engine));
     ZC_TRY(zc_pipeline_stage_new(&engine->rig, &engine->actors[ZC_PIPELINE_STAGE]));
     ZC_TRY(zc_swapper_new(&engine->rig, &engine->actors[ZC_SWAPPER]));
     ZC_TRY(zc_param_owner_new(&engine->rig, &engine->actors[ZC_PARAM_OWNER]));
@@ -135,14 +123,19 @@ static void adopt_timeouts(zc_world *world, const zc_settings *settings) {
 
 static zc_status build(zc_engine *engine, const zc_config *config, const zc_model *model) {
     zc_world *world = engine->world;
-    zc_site site = {world->comm->size, world->comm->rank, world->comm->one_memory, world->device != world->cpu};
+    zc_site site = {world->comm->size, world->comm->rank, world->comm->one_memory, world->device != world->cpu,
+                    .node_size = world->node_size};
     uint64_t host_room = 0;
     ZC_TRY(zc_agree_on_room(world, world->device, &site.room));
     if (site.on_gpu)
         ZC_TRY(zc_agree_on_room(world, world->cpu, &host_room));
     ZC_TRY(zc_agree_on_status(world, prepare(engine, config, model, site, host_room)));
     ZC_TRY(zc_agree_on_plan(engine));
-    ZC_TRY(form_groups(engine));
+    if (engine->forces_mpi) {
+        ZC_TRY(zc_agree_on_status(world, zc_backend_force_mpi(world)));
+        engine->rig.comm = world->mpi;
+    }
+    ZC_TRY(zc_groups_form(engine));
     ZC_TRY(zc_agree_on_status(world, zc_arenas_reserve(engine)));
 
     world->engines[engine->rig.engine] = engine;
@@ -189,7 +182,7 @@ zc_status zc_engine_end(zc_engine *engine) {
     zc_stream_drain(world->stream);
     free(engine->meter);
     free(engine->records);
-    free(engine->replicas);
+    free(engine->members);
     free(engine->ledger.order);
     free(engine->ledger.groups);
     free(engine->ledger.tensor_updates);
@@ -263,7 +256,7 @@ zc_status zc_engine_describe(const zc_engine *engine, zc_engine_info *info) {
                            .saves = engine->saving.durable,
                            .pipe_stages = engine->plan->pipeline.stages,
                            .pipe_stage = engine->plan->pipe_stage,
-                           .replicas = engine->plan->ranks,
+                           .replicas = engine->plan->replicas,
                            .replica = engine->rig.replica};
     return zc_struct_write(info, &ours, sizeof ours, "zc_engine_info");
 }

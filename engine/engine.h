@@ -31,7 +31,7 @@ struct zc_engine {
     zc_plan *plan;
     zc_rig rig;
     zc_actor *actors[ZC_ROLE_COUNT];
-    bool attached;
+    bool attached, forces_mpi;
     zc_ledger ledger;
     zc_holds *holds;
     zc_intake *intake;
@@ -39,7 +39,7 @@ struct zc_engine {
     zc_records *records;
     zc_runner *runner;
     bool follows_list;
-    int *replicas; /* the ranks of this pipeline stage */
+    int *members; /* of the rig's groups */
     zc_saving saving;
     zc_loaded *loaded;
     uint64_t samples;
@@ -71,6 +71,15 @@ zc_status zc_agree_on_status(zc_world *world, zc_status mine);
 zc_status zc_agree_on_room(zc_world *world, zc_device *device, uint64_t *room);
 zc_status zc_agree_on_plan(const zc_engine *engine);
 zc_status zc_agree_with_first(zc_world *world, void *data, size_t bytes);
+
+/* groups.c. The second is collective. */
+zc_status zc_groups_list(zc_engine *engine);
+zc_status zc_groups_form(const zc_engine *engine);
+
+/* residuals.c: what top-k has not sent yet, in a checkpoint. Without `stores`, the second only checks. */
+struct zc_checkpoint;
+const float *zc_residual_of(const zc_engine *engine, int tensor);
+zc_status zc_residuals_load(zc_engine *engine, struct zc_checkpoint *checkpoint, bool stores);
 
 /* arenas.c */
 zc_status zc_arenas_check_fit(const zc_engine *engine, zc_site site, uint64_t host_room);

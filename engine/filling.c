@@ -11,7 +11,7 @@ static zc_status fill_piece(zc_engine *engine, zc_copy piece, const zc_filling *
     const zc_plan *plan = engine->plan;
     const zc_bucket *bucket = &plan->buckets[piece.bucket];
     const int *members = plan->members + bucket->first_member;
-    size_t start = (size_t)engine->rig.replica * bucket->shard + piece.first;
+    size_t start = (size_t)engine->rig.shard * bucket->shard + piece.first;
     bool whole = true;
     for (int i = 0; filling->spared && i < bucket->member_count; i++)
         whole &= !filling->spared[members[i]];

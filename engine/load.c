@@ -125,7 +125,7 @@ static zc_status check_part(loading *l, const zc_bucket *bucket, zc_part part) {
     const zc_plan *plan = l->engine->plan;
     for (int i = 0; i < bucket->member_count; i++) {
         int tensor = plan->members[bucket->first_member + i];
-        zc_slice slice = zc_plan_shard_slice(plan, tensor, l->engine->rig.replica);
+        zc_slice slice = zc_plan_shard_slice(plan, tensor, l->engine->rig.shard);
         ZC_TRY(read_values(l, tensor, part, slice.first, slice.count, NULL));
     }
     return ZC_OK;
@@ -142,7 +142,7 @@ static zc_status visit_parts(loading *l, bool stores) {
                           : check_part(l, bucket, part));
         }
     }
-    return ZC_OK;
+    return takes_state(l) ? zc_residuals_load(l->engine, &l->checkpoint, stores) : ZC_OK;
 }
 
 static bool starts_with(const char *text, const char *prefix) {

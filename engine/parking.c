@@ -8,11 +8,15 @@
 
 enum { LARGEST_PAGE = 64 << 10 };
 
-static const unsigned kind_of[ZC_ARENA_COUNT] = {
-    [ZC_ARENA_RESIDENT] = ZC_MODEL_WEIGHTS,  [ZC_ARENA_SHARDS] = ZC_MODEL_WEIGHTS,
-    [ZC_ARENA_MASTERS] = ZC_MASTER_WEIGHTS,  [ZC_ARENA_STATE] = ZC_OPTIMIZER_STATES,
-    [ZC_ARENA_SUMS] = ZC_GRADIENTS,          [ZC_ARENA_LOCAL_SUMS] = ZC_GRADIENTS,
-    [ZC_ARENA_BUCKETS] = ZC_GRADIENT_BUFFERS};
+static const unsigned kind_of[ZC_ARENA_COUNT] = {[ZC_ARENA_RESIDENT] = ZC_MODEL_WEIGHTS,
+                                                 [ZC_ARENA_SHARDS] = ZC_MODEL_WEIGHTS,
+                                                 [ZC_ARENA_MASTERS] = ZC_MASTER_WEIGHTS,
+                                                 [ZC_ARENA_STATE] = ZC_OPTIMIZER_STATES,
+                                                 [ZC_ARENA_SUMS] = ZC_GRADIENTS,
+                                                 [ZC_ARENA_LOCAL_SUMS] = ZC_GRADIENTS,
+                                                 [ZC_ARENA_BUCKETS] = ZC_GRADIENT_BUFFERS,
+                                                 [ZC_ARENA_SECOND_COPY] = ZC_MODEL_WEIGHTS,
+                                                 [ZC_ARENA_RESIDUALS] = ZC_OPTIMIZER_STATES};
 
 zc_status zc_parking_check_present(const zc_engine *engine, unsigned kinds) {
     static const char *const names[] = {"optimizer's state", "master weights", "model's weights", "gradients",
@@ -97,7 +101,7 @@ static const zc_folders *choose_folders(const zc_settings *settings, zc_folders 
 
 static zc_status pack(zc_engine *engine, zc_arena_id id, const zc_offload_options *options, bool kept) {
     const zc_arena *arena = &engine->plan->arenas[id];
-    size_t begin = 0, end = arena->bytes, ranks = (size_t)engine->plan->ranks, rank = (size_t)engine->rig.replica;
+    size_t begin = 0, end = arena->bytes, ranks = (size_t)engine->plan->ranks, rank = (size_t)engine->rig.shard;
     if (arena->sharing == ZC_COMMON) {
         size_t part = zc_round_up((end + ranks - 1) / ranks, LARGEST_PAGE);
         begin = zc_min(end, part * rank);

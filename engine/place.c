@@ -6,6 +6,7 @@
 
 #include "actors/supervisor/rendezvous.h"
 #include "base/machine.h"
+#include "base/numbers.h"
 #include "engine/world.h"
 
 enum { DEFAULT_PORT = 29501, LAST_PORT = 65535, MOST_THREADS = 1024 };
@@ -31,17 +32,63 @@ static zc_status read_variable(const char *name, int least, int most, int *value
     return ZC_OK;
 }
 
+/* Launchers nest, and their variables are inherited. So one whole set counts: the first whose `proof` is there. */
+static const struct launcher {
+    const char *proof, *rank, *world_size, *local_rank, *local_size, *job;
+} launchers[] = {
+    {"WORLD_SIZE", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "TORCHELASTIC_RUN_ID"},
+    {"OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK",
+     "OMPI_COMM_WORLD_LOCAL_SIZE", "PMIX_NAMESPACE"},
+    {"SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", NULL, "SLURM_JOB_ID"}};
+
+static const struct launcher *find_launcher(void) {
+    for (size_t i = 0; i < ZC_COUNT_OF(launchers); i++)
+        if (variable(launchers[i].proof))
+            return &launchers[i];
+    return NULL;
+}
+
+/* From a list such as "8(x3),4". */
+static zc_status read_slurm_node_size(int *size) {
+    const char *list = variable("SLURM_STEP_TASKS_PER_NODE");
+    int node = 0;
+    ZC_TRY(read_variable("SLURM_NODEID", 0, INT32_MAX, &node));
+    for (char *end; list && node >= 0; list = strchr(end, ',') ? strchr(end, ',') + 1 : NULL) {
+        *size = (int)strtol(list, &end, 10);
+        node -= strncmp(end, "(x", 2) == 0 ? (int)strtol(end + 2, NULL, 10) : 1;
+    }
+    return ZC_OK;
+}
+
 static zc_status read_ranks(zc_world_options *place) {
+    const struct launcher *names = find_launcher();
     place->rank = place->local_size = 0;
     place->world_size = 1;
-    ZC_TRY(read_variable("WORLD_SIZE", 1, INT32_MAX, &place->world_size));
-    if (place->world_size > 1 && !variable("RANK"))
-        return ZC_FAIL(ZC_ERR_INPUT, "the environment has WORLD_SIZE=%d, but no RANK", place->world_size);
-    ZC_TRY(read_variable("RANK", 0, place->world_size - 1, &place->rank));
-    ZC_TRY(read_variable("LOCAL_SIZE", 1, place->world_size, &place->local_size));
-    ZC_TRY(read_variable("LOCAL_WORLD_SIZE", 1, place->world_size, &place->local_size));
+    if (!names)
+        return ZC_OK;
+    ZC_TRY(read_variable(names->world_size, 1, INT32_MAX, &place->world_size));
+    if (place->world_size > 1 && !variable(names->rank))
+        return ZC_FAIL(ZC_ERR_INPUT, "the environment has %s=%d, but no %s", names->world_size, place->world_size,
+                       names->rank);
+    ZC_TRY(read_variable(names->rank, 0, place->world_size - 1, &place->rank));
+    ZC_TRY(names == launchers ? read_variable("LOCAL_SIZE", 1, place->world_size, &place->local_size) : ZC_OK);
+    ZC_TRY(names->local_size ? read_variable(names->local_size, 1, place->world_size, &place->local_size)
+                             : read_slurm_node_size(&place->local_size));
     place->local_rank = place->rank;
-    return read_variable("LOCAL_RANK", 0, place->world_size - 1, &place->local_rank);
+    return read_variable(names->local_rank, 0, place->world_size - 1, &place->local_rank);
+}
+
+static uint64_t digest_of(uint64_t digest, const char *name) {
+    for (const char *text = name ? variable(name) : NULL; text && *text; text++)
+        digest = zc_mix(digest, (unsigned char)*text);
+    return digest;
+}
+
+void zc_place_identify(zc_card *card) {
+    const struct launcher *names = find_launcher();
+    card->secret = digest_of(0, "ZEROCAST_JOB_KEY");
+    card->job = names ? digest_of(digest_of(0, names->job), names->local_size ? NULL : "SLURM_STEP_ID") : 0;
+    card->attempt = digest_of(digest_of(0, "ZEROCAST_RESTART_COUNT"), "TORCHELASTIC_RESTART_COUNT");
 }
 
 static zc_status check(const zc_world_options *place) {
@@ -49,10 +96,9 @@ static zc_status check(const zc_world_options *place) {
         place->local_rank >= place->local_size || place->local_size > place->world_size)
         return ZC_FAIL(ZC_ERR_INPUT, "rank %d of %d, with local rank %d of %d, is no place in a job", place->rank,
                        place->world_size, place->local_rank, place->local_size);
-    if (place->local_size != place->world_size || place->world_size > ZC_MAX_RANKS)
-        return ZC_FAIL(ZC_ERR_INPUT,
-                       "the job has %d ranks, %d on this node; Zerocast %s runs up to %d, all on one node",
-                       place->world_size, place->local_size, zc_version(), ZC_MAX_RANKS);
+    if (place->local_size > ZC_MAX_NODE_RANKS || place->world_size > ZC_MAX_RANKS)
+        return ZC_FAIL(ZC_ERR_INPUT, "the job has %d ranks, %d on this node; the limits are %d and %d",
+                       place->world_size, place->local_size, ZC_MAX_RANKS, ZC_MAX_NODE_RANKS);
     if (place->port < 0 || place->port > LAST_PORT || place->threads < 0 || place->threads > MOST_THREADS)
         return ZC_FAIL(ZC_ERR_INPUT, "port %d must be from 0 to %d, and threads %d from 0 to %d", place->port,
                        LAST_PORT, place->threads, MOST_THREADS);
@@ -86,6 +132,8 @@ zc_status zc_place_resolve(const zc_world_options *options, zc_world_options *pl
     given.timeout_s = given.timeout_s > 0 ? given.timeout_s : DEFAULT_TIMEOUT_S;
     given.op_timeout_s = given.op_timeout_s > 0 ? given.op_timeout_s : DEFAULT_OP_TIMEOUT_S;
     const char *address = given.address ? given.address : variable("MASTER_ADDR");
+    if (!address && given.local_size < given.world_size)
+        return ZC_FAIL(ZC_ERR_INPUT, "the job has several nodes, so set MASTER_ADDR to the address of rank 0's");
     *place = given;
     place->address = strdup(address ? address : "127.0.0.1");
     return place->address ? ZC_OK : ZC_NO_MEMORY();

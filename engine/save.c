@@ -163,6 +163,18 @@ static void abandon(zc_engine *engine, const char *folder, const char *tag) {
     rmdir(zc_path_join(folder, tag).text);
 }
 
+static zc_status check_folder_is_shared(zc_engine *engine, const char *folder, uint64_t mark) {
+    zc_world *world = engine->world;
+    bool leads = world->place.rank == 0;
+    if (world->place.local_size == world->place.world_size)
+        return ZC_OK;
+    ZC_TRY(zc_agree_on_status(world, leads ? zc_folder_leave_mark(folder, mark) : ZC_OK));
+    zc_status status = zc_agree_on_status(world, zc_folder_find_mark(folder, mark));
+    if (leads)
+        zc_folder_remove_mark(folder, mark);
+    return status;
+}
+
 static zc_status save(zc_engine *engine, const zc_save_options *given) {
     zc_world *world = engine->world;
     zc_save_options options = {0};
@@ -172,6 +184,7 @@ static zc_status save(zc_engine *engine, const zc_save_options *given) {
     ZC_TRY(zc_saving_finish(engine));
     identity mine = propose_identity(engine, options.tag), chosen = mine;
     ZC_TRY(zc_agree_with_first(world, &chosen, sizeof chosen));
+    ZC_TRY(check_folder_is_shared(engine, options.folder, chosen.id));
     engine->saving.run = chosen.run;
     engine->saving.last_ms = chosen.saved_at_ms;
     status = compare_tags(engine, mine.tag.text, chosen.tag.text);

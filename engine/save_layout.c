@@ -30,7 +30,7 @@ static zc_status add_part(layout *l, int index, int slot) {
     zc_dtype dtype = zc_plan_dtype(plan, part);
     for (int i = 0; i < bucket->member_count; i++) {
         int tensor = plan->members[bucket->first_member + i];
-        zc_slice slice = zc_plan_shard_slice(plan, tensor, l->engine->rig.replica);
+        zc_slice slice = zc_plan_shard_slice(plan, tensor, l->engine->rig.shard);
         zc_entry_name name = zc_slice_name(plan->model->tensors[tensor].spec.name, slot, slice.first);
         if (slice.count)
             ZC_TRY(add_segment(l, (zc_stored){name.text, zc_stored_dtype_name(dtype), 1, {(int64_t)slice.count}},
@@ -43,8 +43,22 @@ static zc_status add_buckets(layout *l, bool trainable) {
     const zc_plan *plan = l->engine->plan;
     for (int i = 0; i < plan->bucket_count; i++)
         for (int slot = ZC_WEIGHTS_SLOT; slot < (trainable ? plan->states : 0); slot++)
-            if (plan->buckets[i].trainable == trainable && plan->buckets[i].primary)
+            if (plan->buckets[i].trainable == trainable && plan->buckets[i].primary &&
+                l->engine->rig.replica < plan->ranks)
                 ZC_TRY(add_part(l, i, slot));
+    return ZC_OK;
+}
+
+static zc_status add_residuals(layout *l) {
+    const zc_model *model = l->engine->model;
+    for (int i = 0; i < model->tensor_count; i++) {
+        zc_entry_name name = zc_residual_name(model->tensors[i].spec.name);
+        if (zc_residual_of(l->engine, i))
+            ZC_TRY(add_segment(l, (zc_stored){name.text, "F32", 1, {(int64_t)model->tensors[i].count}},
+                               (zc_segment){{.values = (float *)zc_residual_of(l->engine, i), .dtype = ZC_U8},
+                                            true,
+                                            .is_on_device = true}));
+    }
     return ZC_OK;
 }
 
@@ -70,13 +84,14 @@ static zc_status add_attachments(layout *l, const zc_save_options *options) {
 static zc_status list_contents(layout *l, const zc_save_options *options) {
     zc_save_job *job = l->job;
     const zc_plan *plan = l->engine->plan;
-    size_t most = (size_t)plan->model->tensor_count * (1 + (size_t)plan->states) + options->attachment_count;
+    size_t most = (size_t)plan->model->tensor_count * (2 + (size_t)plan->states) + options->attachment_count;
     if (options->attachment_count > ZC_MAX_TENSORS)
         return ZC_FAIL(ZC_ERR_INPUT, "a checkpoint has at most %d attachments", ZC_MAX_TENSORS);
     job->segments = calloc(most, sizeof *job->segments);
     if (!job->segments)
         return ZC_NO_MEMORY();
     ZC_TRY(add_buckets(l, true));
+    ZC_TRY(add_residuals(l));
     if (!options->without_frozen)
         ZC_TRY(add_buckets(l, false));
     ZC_TRY(add_attachments(l, options));
@@ -126,7 +141,7 @@ static zc_listed_tensor list_tensor(const zc_engine *engine, int number, bool wi
             listed.runs[listed.run_count - 1].files++;
         else if (count)
             listed.runs[listed.run_count++] = (zc_slice_run){
-                zc_rig_bucket_of(&engine->rig, number)->pipe_stage * engine->plan->ranks + rank, 1, count};
+                zc_rig_bucket_of(&engine->rig, number)->pipe_stage * engine->plan->replicas + rank, 1, count};
     }
     return listed;
 }

@@ -13,7 +13,7 @@ double zc_backward_seed(const zc_engine *engine) {
         return NAN;
     if (!engine->follows_list)
         zc_meter_enter(engine, ZC_IN_BACKWARD);
-    int64_t replicas = engine->settings.average == ZC_AVERAGE_SUM ? 1 : engine->plan->ranks;
+    int64_t replicas = engine->settings.average == ZC_AVERAGE_SUM ? 1 : engine->plan->replicas;
     return engine->ledger.report.loss_scale / (double)(engine->settings.accumulation * replicas);
 }
 
@@ -156,10 +156,10 @@ zc_status zc_set_boundary(zc_engine *engine, int boundary) {
 
 zc_status zc_set_batch(zc_engine *engine, int64_t micro_batch_size, int64_t accumulation_steps) {
     ZC_NEED(engine);
-    double batch = (double)micro_batch_size * (double)accumulation_steps * engine->plan->ranks;
+    double batch = (double)micro_batch_size * (double)accumulation_steps * engine->plan->replicas;
     if (micro_batch_size < 1 || accumulation_steps < 1 || batch > INT32_MAX)
         return ZC_FAIL(ZC_ERR_INPUT, "a micro-batch of %lld, %lld times on %d ranks, is no batch of 1 to %d",
-                       (long long)micro_batch_size, (long long)accumulation_steps, engine->plan->ranks, INT32_MAX);
+                       (long long)micro_batch_size, (long long)accumulation_steps, engine->plan->replicas, INT32_MAX);
     if (engine->micro_batches)
         return ZC_FAIL(ZC_ERR_USAGE, "the batch cannot change in the middle of an accumulation window");
     engine->settings.micro_batch = micro_batch_size;

@@ -74,13 +74,15 @@ static zc_status visit_tied_uses(zc_engine *engine, const zc_access *total, floa
 
 static zc_status serve_gradient(zc_engine *engine, zc_access access, float *room, size_t count) {
     double scale = engine->ledger.report.loss_scale;
+    /* Where copies add their sums at the step, a written gradient goes to the first alone. */
+    bool holds_it = engine->rig.replica < zc_plan_contributors(engine->plan);
     ZC_TRY(zc_intake_flush(engine));
     if (!access.writes)
         ZC_TRY(ask_for(engine, &access));
     ZC_TRY(visit_tied_uses(engine, &access, room, count));
     float *out = access.writes ? room : access.values;
     for (size_t i = 0; i < count; i++)
-        out[i] = (float)(access.writes ? access.values[i] * scale : access.values[i] / scale);
+        out[i] = (float)(access.writes ? access.values[i] * (holds_it ? scale : 0) : access.values[i] / scale);
     access.values = out;
     engine->ledger.has_gradient[access.tensor] |= access.writes;
     return access.writes ? ask_for(engine, &access) : ZC_OK;

@@ -12,18 +12,9 @@
 #include "actors/supervisor/supervisor.h"
 #include "base/machine.h"
 #include "base/numbers.h"
+#include "transport/mpi/open.h"
 
 enum { MONITOR_MAILBOX = 320, LONGEST_REQUEST = 1024 };
-
-/* Keeps a stray process of another job, or of an earlier attempt, out of the rendezvous. */
-static uint64_t key_from_launcher(void) {
-    static const char *const names[] = {"ZEROCAST_JOB_KEY", "ZEROCAST_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"};
-    uint64_t key = 0;
-    for (size_t i = 0; i < ZC_COUNT_OF(names); i++)
-        for (const char *text = getenv(names[i]); text && *text; text++)
-            key = zc_mix(key, (unsigned char)*text);
-    return key;
-}
 
 /* The name of the usual endpoint is what `zerocast top` looks for. */
 static zc_status open_outlet(zc_world *world) {
@@ -47,12 +38,15 @@ static int watch_launcher(void) {
     return pid > 0 ? zc_process_watch(pid) : -1;
 }
 
-static zc_status start_supervisor(zc_world *world, const zc_rendezvous *meeting, zc_loop_options *loop) {
+static zc_status start_supervisor(zc_world *world, zc_rendezvous *meeting, zc_loop_options *loop) {
     const zc_world_options *place = &world->place;
-    ZC_TRY(zc_supervisor_new(&(zc_supervisor_options){place->rank, place->world_size, meeting->roll.pids,
+    ZC_TRY(zc_supervisor_new(&(zc_supervisor_options){place->rank, place->world_size, &meeting->welcome,
                                                       world->launcher, place->timeout_s, &world->fault, &world->gauges},
                              &world->supervisor));
     loop->name = "zc-watch";
+    loop->inbox = &meeting->inboxes[0];
+    loop->peers = meeting->peers[0];
+    loop->watches_links = place->local_size < place->world_size;
     ZC_TRY(zc_loop_start(loop, ZC_TO_SUPERVISOR, world->supervisor, &world->watch));
     zc_channel_send(zc_loop_channel(world->watch), NULL, ZC_MESSAGE(START, ZC_TO_SUPERVISOR, 0));
     ZC_TRY(open_outlet(world));
@@ -65,16 +59,19 @@ static zc_status start_supervisor(zc_world *world, const zc_rendezvous *meeting,
 static zc_status start_cast(zc_world *world, zc_rendezvous *meeting) {
     const zc_world_options *place = &world->place;
     ZC_TRY(zc_rendezvous_run(meeting, &world->network));
-    zc_loop_options loop = {.job_name = meeting->job_name,
-                            .rank = place->rank,
+    world->node_size = meeting->welcome.node_size;
+    zc_loop_options loop = {.rank = place->rank,
                             .ranks = place->world_size,
                             .network = &world->network,
 
                             .fault = &world->fault};
     ZC_TRY(start_supervisor(world, meeting, &loop));
-    ZC_TRY(zc_backend_open_transport(world, &meeting->roll.ticket));
+    ZC_TRY(zc_backend_open_transport(world, &meeting->welcome.ticket));
     ZC_TRY(zc_sequencer_new(world->comm, world->stream, &world->fault, &world->gauges, &world->sequencer));
     loop.name = "zc-work";
+    loop.inbox = &meeting->inboxes[1];
+    loop.peers = meeting->peers[1];
+    loop.watches_links = false;
     loop.gauges = &world->gauges;
     ZC_TRY(zc_loop_start(&loop, ZC_TO_SEQUENCER, world->sequencer, &world->work));
     ZC_TRY(zc_call_begin(world, "zc_world_join"));
@@ -91,14 +88,18 @@ static zc_status join(zc_world *world, const zc_world_options *options) {
     world->progress = progress && world->place.local_rank == 0 ? open(progress, O_WRONLY | O_CLOEXEC) : -1;
     ZC_TRY(zc_backend_open_device(world));
     ZC_TRY(zc_network_open(&world->network));
-    world->network.key = key_from_launcher();
-    zc_rendezvous meeting = {
-        .place = &world->place, .launcher = world->launcher, .has_gpu = world->device->host_stream != NULL};
+
+    zc_rendezvous meeting = {.place = &world->place,
+                             .launcher = world->launcher,
+                             .card = {.has_gpu = world->device->host_stream != NULL, .has_mpi = zc_mpi_is_launched()}};
+    zc_place_identify(&meeting.card);
     if (world->place.rank == 0)
-        ZC_TRY(zc_backend_make_ticket(world, &meeting.roll.ticket));
+        ZC_TRY(zc_backend_make_ticket(world, &meeting.welcome.ticket));
     zc_status status = start_cast(world, &meeting);
+    for (int mesh = 0; mesh < ZC_MESHES; mesh++)
+        zc_channel_close(&meeting.inboxes[mesh]);
     if (world->place.rank == 0)
-        zc_backend_close_ticket(world, &meeting.roll.ticket);
+        zc_backend_close_ticket(world, &meeting.welcome.ticket);
     return status;
 }
 
@@ -111,6 +112,8 @@ static void dismantle(zc_world *world) {
         zc_stream_drain(world->stream);
         world->comm->destroy(world->comm);
     }
+    if (world->mpi)
+        world->mpi->destroy(world->mpi);
     if (world->stream)
         world->device->stream_destroy(world->stream);
     zc_loop_destroy(&world->work);

@@ -3,6 +3,7 @@
 
 #include "actors/loop.h"
 #include "actors/sequencer.h"
+#include "actors/supervisor/roll.h"
 #include "storage/disk.h"
 
 enum { ZC_MAX_FORMED = 31 };
@@ -15,7 +16,8 @@ struct zc_world {
     zc_disk_opener open_disk;
     bool noted_threads, noted_buffering; /* the two fallbacks of disks */
     zc_stream *stream;
-    zc_comm *comm;
+    zc_comm *comm, *mpi; /* the second only if a config forces it */
+    int node_size;
     zc_actor *sequencer, *supervisor, *monitor;
     zc_network visitors; /* apart, so that no flood holds up a vote */
     zc_channel *outlet;
@@ -28,19 +30,24 @@ struct zc_world {
     _Atomic(const char *) call; /* the one in progress */
     double waited;              /* since that call last heard from an actor */
     double waited_in_all;
-    bool done, overdue[2], is_in_pass;        /* the host has reported a long wait, and one past the deadline */
-    uint64_t formed_pipelines[ZC_MAX_FORMED]; /* their numbers of stages, for which the transport has groups */
-    zc_mark done_mark;                        /* that came with DONE */
-    zc_mark host_mark;                        /* behind all that the host's streams had been given at its last call */
+    bool done, overdue[2], is_in_pass; /* the host has reported a long wait, and one past the deadline */
+    uint64_t formed[ZC_MAX_FORMED];    /* the kinds of group that the transports have */
+    zc_mark done_mark;                 /* that came with DONE */
+    zc_mark host_mark;                 /* behind all that the host's streams had been given at its last call */
 };
 
 /* Fills in what `options` leaves open, from the environment. The caller frees `place->address`. */
 zc_status zc_place_resolve(const zc_world_options *options, zc_world_options *place);
 
+/* Fills in the digests. */
+void zc_place_identify(zc_card *card);
+
 /* backend.c, in the order of joining. The ticket is rank 0's to make and to close. */
 zc_status zc_backend_open_device(zc_world *world);
 zc_status zc_backend_make_ticket(const zc_world *world, zc_ticket *ticket);
 zc_status zc_backend_open_transport(zc_world *world, const zc_ticket *ticket);
+/* Collective, once all ranks are known to make this call. */
+zc_status zc_backend_force_mpi(zc_world *world);
 void zc_backend_close_ticket(const zc_world *world, const zc_ticket *ticket);
 
 /* Both fail during another call. Only the second fails after a fault. */

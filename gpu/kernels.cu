@@ -224,6 +224,8 @@ static __global__ void __launch_bounds__(WARP) collect_kernel(Collect job) {
         job.total->words[blockIdx.x] = total;
 }
 
+#include "gpu/codecs.cuh"
+
 /* Neighbouring tensors of one rule are one run of memory, in every array alike. */
 static bool continues(const Span &last, const zc_update_span &next, zc_dtype weight_dtype) {
     return !last.squares && last.master + last.count == next.master &&
@@ -234,8 +236,9 @@ static bool continues(const Span &last, const zc_update_span &next, zc_dtype wei
 }
 
 cudaError_t zc_cuda_load_kernels(void) {
-    const void *kernels[] = {(const void *)convert_kernel, (const void *)sum_kernel, (const void *)update_kernel,
-                             (const void *)measure_kernel, (const void *)collect_kernel};
+    const void *kernels[] = {(const void *)convert_kernel, (const void *)sum_kernel,     (const void *)update_kernel,
+                             (const void *)measure_kernel, (const void *)collect_kernel, (const void *)encode_kernel,
+                             (const void *)decode_kernel};
     cudaError_t error = cudaSuccess;
     for (const void *kernel : kernels) {
         cudaFuncAttributes attributes;
@@ -293,4 +296,12 @@ cudaError_t zc_cuda_update(zc_cuda_lane lane, const zc_update_job *job) {
 
 cudaError_t zc_cuda_collect(zc_cuda_lane lane, zc_exact_sum *total, zc_exact_sum *parts, size_t count) {
     return launch(collect_kernel, ZC_EXACT_WORDS, WARP, 0, lane.stream, Collect{total, parts, count});
+}
+
+cudaError_t zc_cuda_encode(zc_cuda_lane lane, const zc_encode_job *job) {
+    return launch(encode_kernel, blocks_for(job->count, THREADS * QUAD), THREADS, 0, lane.stream, *job);
+}
+
+cudaError_t zc_cuda_decode(zc_cuda_lane lane, const zc_decode_job *job) {
+    return launch(decode_kernel, blocks_for(job->count, THREADS * QUAD), THREADS, 0, lane.stream, *job);
 }

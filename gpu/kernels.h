@@ -3,6 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include "base/codec.h"
 #include "base/work.h"
 
 #ifdef __cplusplus
@@ -20,6 +21,8 @@ cudaError_t zc_cuda_convert(zc_cuda_lane lane, void *out, zc_dtype out_dtype, co
                             size_t count);
 cudaError_t zc_cuda_sum(zc_cuda_lane lane, const zc_sum_job *job);
 cudaError_t zc_cuda_update(zc_cuda_lane lane, const zc_update_job *job);
+cudaError_t zc_cuda_encode(zc_cuda_lane lane, const zc_encode_job *job);
+cudaError_t zc_cuda_decode(zc_cuda_lane lane, const zc_decode_job *job);
 cudaError_t zc_cuda_collect(zc_cuda_lane lane, zc_exact_sum *total, zc_exact_sum *parts, size_t count);
 
 #ifdef __cplusplus

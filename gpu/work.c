@@ -17,6 +17,8 @@ typedef struct work {
     union {
         zc_sum_job sum; /* its sources follow, if it is queued */
         zc_update_job update;
+        zc_encode_job encode;
+        zc_decode_job decode;
     };
 } work;
 
@@ -151,6 +153,28 @@ static void update(zc_device *device, zc_stream *stream, const zc_update_job *jo
     zc_cuda_submit(stream, update_now, &(work){(zc_cuda_stream *)stream, .update = *job}, sizeof(work));
 }
 
+static void encode_now(void *payload) {
+    const work *job = payload;
+    if (is_sound(job->stream))
+        ZC_CUDA(job->stream, zc_cuda_encode(lane_of(job->stream), &job->encode));
+}
+
+static void encode(zc_device *device, zc_stream *stream, const zc_encode_job *job) {
+    (void)device;
+    zc_cuda_submit(stream, encode_now, &(work){(zc_cuda_stream *)stream, .encode = *job}, sizeof(work));
+}
+
+static void decode_now(void *payload) {
+    const work *job = payload;
+    if (is_sound(job->stream))
+        ZC_CUDA(job->stream, zc_cuda_decode(lane_of(job->stream), &job->decode));
+}
+
+static void decode(zc_device *device, zc_stream *stream, const zc_decode_job *job) {
+    (void)device;
+    zc_cuda_submit(stream, decode_now, &(work){(zc_cuda_stream *)stream, .decode = *job}, sizeof(work));
+}
+
 static void collect_now(void *payload) {
     const work *job = payload;
     zc_cuda_stream *stream = job->stream;
@@ -169,5 +193,7 @@ void zc_cuda_bind_kernels(zc_device *device) {
     device->convert = convert;
     device->sum = sum;
     device->update = update;
+    device->encode = encode;
+    device->decode = decode;
     device->collect = collect;
 }

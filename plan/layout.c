@@ -189,19 +189,29 @@ static zc_status plan_with(const zc_settings *settings, const zc_model *model, z
     if (!plan)
         return ZC_NO_MEMORY();
     int replicas = site.ranks / (int)settings->pipe_stages;
+    int ranks = settings->zero_stage == 3 && settings->mics_size > 0 && replicas % settings->mics_size == 0
+                    ? (int)settings->mics_size
+                    : replicas;
+    int node_size = site.node_size ? site.node_size : site.ranks;
     bool keeps_whole_gradients = (settings->zero_stage < 2 || settings->holds_gradients) && replicas > 1;
     *plan = (zc_plan){.settings = settings,
                       .model = model,
-                      .ranks = replicas,
+                      .replicas = replicas,
+                      .ranks = ranks,
+                      .node_size = node_size,
                       .thrift = thrift,
                       .one_memory = site.one_memory,
                       .on_gpu = site.on_gpu,
                       .trains = settings->optimizer.kind != ZC_OPT_NONE,
-                      .common_weights = site.one_memory && settings->shortcuts && settings->zero_stage > 0 &&
-                                        settings->offload_param.tier != ZC_TIER_DISK,
+                      .common_weights = site.one_memory && node_size % ranks == 0 && settings->shortcuts &&
+                                        !settings->lossy.weights && !settings->lossy.frozen_weights &&
+                                        settings->zero_stage > 0 && settings->offload_param.tier != ZC_TIER_DISK,
                       .local_sums = keeps_whole_gradients && settings->accumulation > 1 && !settings->reproducible,
                       .states = optimizer_states(&settings->optimizer, model)};
     plan->bucket_homes = keeps_whole_gradients && settings->zero_stage == 1 && !plan->local_sums;
+    plan->neighbours = settings->hpz_size > 1 && settings->hpz_size < ranks && ranks % settings->hpz_size == 0
+                           ? (int)settings->hpz_size
+                           : 0;
     zc_status status = lay_out(plan);
     if (status != ZC_OK)
         zc_plan_destroy(&plan);
@@ -228,7 +238,7 @@ static zc_status choose_stage(zc_plan *plan, zc_site site, uint64_t room, uint64
     for (int stage = 0; stage < stages; stage++)
         fullest = bytes[stage] + peaks[stage] > bytes[fullest] + peaks[fullest] ? stage : fullest;
     *fits = bytes[fullest] + peaks[fullest] <= room;
-    zc_plan_size_arenas(plan, site.rank < 0 ? fullest : site.rank / plan->ranks);
+    zc_plan_size_arenas(plan, site.rank < 0 ? fullest : site.rank / plan->replicas);
     plan->activations = peaks[plan->pipe_stage];
     return ZC_OK;
 }

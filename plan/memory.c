@@ -8,7 +8,7 @@
 enum { LARGEST_USEFUL_REUSE = 1 << 20 };
 
 typedef struct totals {
-    size_t whole, largest_bucket, largest_gathered, trainable_buckets, most_in_unit;
+    size_t whole, largest_bucket, largest_gathered, trainable_buckets, most_in_unit, second_copy;
 } totals;
 
 static totals count_buckets(zc_plan *plan) {
@@ -23,6 +23,8 @@ static totals count_buckets(zc_plan *plan) {
         if (!present)
             continue;
         all.most_in_unit = zc_max(all.most_in_unit, (size_t)plan->units[bucket->unit].bucket_count);
+        bucket->second_at = all.second_copy;
+        all.second_copy += plan->neighbours && !bucket->resident ? bucket->count / (size_t)plan->neighbours : 0;
         if (!bucket->resident)
             all.largest_gathered = zc_max(all.largest_gathered, bucket->count);
         if (!bucket->trainable)
@@ -53,7 +55,7 @@ static void size_pool(zc_plan *plan) {
 static void describe_arenas(zc_plan *plan) {
     const zc_offload_settings *optimizer = &plan->settings->offload_optimizer, *param = &plan->settings->offload_param;
     bool stage0 = zc_plan_updates_all(plan);
-    zc_sharing sent = plan->ranks > 1 && plan->one_memory ? ZC_PEERS_READ : ZC_PRIVATE;
+    zc_sharing sent = plan->replicas > 1 && plan->one_memory ? ZC_PEERS_READ : ZC_PRIVATE;
     zc_sharing resident = plan->common_weights && plan->ranks > 1 ? ZC_COMMON : sent;
     zc_tier lanes = plan->on_gpu ? ZC_TIER_HOST : ZC_TIER_DEVICE;
     const zc_arena arenas[ZC_ARENA_COUNT] = {
@@ -67,6 +69,9 @@ static void describe_arenas(zc_plan *plan) {
         [ZC_ARENA_GATHERED] = {0, ZC_KIND_BUFFERS},
         [ZC_ARENA_SQUARES] = {0, ZC_KIND_BUFFERS},
         [ZC_ARENA_EXCHANGE] = {0, ZC_KIND_BUFFERS},
+        [ZC_ARENA_SECOND_COPY] = {0, ZC_KIND_PARAMETERS, sent},
+        [ZC_ARENA_WIRE] = {0, ZC_KIND_BUFFERS, sent},
+        [ZC_ARENA_RESIDUALS] = {0, ZC_KIND_GRADIENTS},
         [ZC_ARENA_HOST_SHARDS] = {0, ZC_KIND_PARAMETERS, ZC_PRIVATE, ZC_TIER_HOST, param->pinned},
         [ZC_ARENA_HOST_STATE] = {0, ZC_KIND_OPTIMIZER, ZC_PRIVATE, ZC_TIER_HOST}, /* no GPU ever copies it */
         [ZC_ARENA_HOST_SUMS] = {0, ZC_KIND_GRADIENTS, ZC_PRIVATE, ZC_TIER_HOST, optimizer->pinned},
@@ -93,7 +98,7 @@ static size_t snapshot_bytes(const zc_plan *plan) {
         size_t item = bucket->trainable ? sizeof(float) * (1 + (size_t)plan->states) : zc_dtype_size(settings->dtype);
         bytes += bucket->primary ? bucket->shard * item : 0;
     }
-    return bytes;
+    return bytes + plan->arenas[ZC_ARENA_RESIDUALS].bytes;
 }
 
 void zc_plan_size_arenas(zc_plan *plan, int pipe_stage) {
@@ -113,13 +118,21 @@ void zc_plan_size_arenas(zc_plan *plan, int pipe_stage) {
     size_t weight = zc_dtype_size(settings->dtype), wire = zc_dtype_size(settings->wire_dtype);
     size_t sum = zc_dtype_size(settings->sum_dtype);
     size_t squares = plan->trains ? (size_t)plan->bucket_count + zc_plan_lamb_squares(plan) : 0;
-    size_t exchange = zc_max(all.largest_bucket * (plan->local_sums ? sum : wire), all.largest_gathered * weight);
+    int contributors = zc_plan_contributors(plan);
+    bool reads_in_place = contributors == 1 || (plan->one_memory && zc_plan_fits_a_node(plan, contributors));
+    size_t parts = all.largest_bucket / (size_t)plan->ranks * (size_t)contributors * (plan->local_sums ? sum : wire);
+    zc_codec weights = zc_plan_weight_codec(plan, &(zc_bucket){0}), gradients = zc_plan_gradient_codec(plan);
     zc_arena *arenas = plan->arenas;
     arenas[ZC_ARENA_LOCAL_SUMS].bytes = plan->local_sums ? all.whole * sum : 0;
     arenas[ZC_ARENA_BUCKETS].bytes =
         wire * (plan->bucket_homes ? all.whole : (size_t)plan->buffer_count * plan->buffer_elements);
     arenas[ZC_ARENA_GATHERED].bytes = plan->pool_elements * weight;
-    arenas[ZC_ARENA_EXCHANGE].bytes = plan->one_memory || plan->ranks == 1 ? 0 : exchange;
+    arenas[ZC_ARENA_EXCHANGE].bytes =
+        zc_max(reads_in_place ? 0 : parts, reads_in_place && !plan->neighbours ? 0 : all.largest_gathered * weight);
+    arenas[ZC_ARENA_SECOND_COPY].bytes = all.second_copy * weight;
+    arenas[ZC_ARENA_WIRE].bytes = zc_max(weights.kind ? zc_codec_bytes(weights, all.largest_gathered) : 0,
+                                         gradients.kind ? 2 * zc_codec_bytes(gradients, all.largest_bucket) : 0);
+    arenas[ZC_ARENA_RESIDUALS].bytes = settings->lossy.top_k ? all.whole * sizeof(float) : 0;
     arenas[ZC_ARENA_SNAPSHOT].bytes = snapshot_bytes(plan);
     arenas[ZC_ARENA_SQUARES].bytes = squares * sizeof(zc_exact_sum);
 }
@@ -151,40 +164,4 @@ zc_footprint zc_plan_footprint(const zc_plan *plan) {
     }
     footprint.saved = unsharded_bytes(plan) > state ? unsharded_bytes(plan) - state : 0;
     return footprint;
-}
-
-zc_traffic zc_plan_traffic(const zc_plan *plan) {
-    const zc_settings *settings = plan->settings;
-    uint64_t micro_batches = (uint64_t)settings->accumulation;
-    size_t weight = zc_dtype_size(settings->dtype), sum = zc_dtype_size(settings->sum_dtype);
-    bool gathers_once = plan->pool_holds_all &&
-                        (!settings->reshard_after_forward || (size_t)settings->reuse_limit >= 2 * plan->pool_elements);
-    uint64_t gathers = gathers_once ? 1 : micro_batches * (plan->trains ? 2 : 1);
-
-    zc_traffic traffic = {0};
-    for (int i = 0; i < plan->bucket_count; i++) {
-        const zc_bucket *bucket = &plan->buckets[i];
-        uint64_t from_peers = bucket->pipe_stage == plan->pipe_stage ? bucket->count - bucket->shard : 0;
-        if (bucket->trainable && bucket->imported)
-            traffic.parameters += bucket->shard * weight;
-        if (bucket->trainable && bucket->pipe_stage != plan->pipe_stage && plan->buckets[bucket->original].primary)
-            traffic.gradients += bucket->shard * sum;
-        if (!bucket->resident)
-            traffic.parameters += gathers * from_peers * weight;
-        if (!bucket->trainable)
-            continue;
-        traffic.gradients +=
-            from_peers * (plan->local_sums ? sum : micro_batches * zc_dtype_size(settings->wire_dtype));
-        if (bucket->original == i && zc_plan_updates_all(plan))
-            traffic.gradients += from_peers * sum;
-        else if (bucket->original == i && bucket->resident && !plan->common_weights)
-            traffic.parameters += from_peers * weight;
-    }
-    for (int layer = 1; layer < plan->pipeline.layer_count; layer++) {
-        bool from = zc_pipeline_stage(&plan->pipeline, layer - 1) == plan->pipe_stage,
-             to = zc_pipeline_stage(&plan->pipeline, layer) == plan->pipe_stage;
-        traffic.activations +=
-            from != to && (to || plan->trains) ? micro_batches * plan->pipeline.layers[layer].input_bytes : 0;
-    }
-    return traffic;
 }

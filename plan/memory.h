@@ -12,6 +12,7 @@ typedef struct zc_footprint {
 /* Bytes that a rank receives from its peers in one optimizer step. */
 typedef struct zc_traffic {
     uint64_t gradients, parameters, activations;
+    uint64_t between_nodes; /* the part of all three that comes from other nodes */
 } zc_traffic;
 
 /* The last step of planning: gives each bucket its homes, and each arena its size. */

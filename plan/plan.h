@@ -4,7 +4,9 @@
  * padded and cut into one equal shard per rank; it is what one collective moves. Offsets are in elements. */
 #pragma once
 
-#include "base/dtype.h"
+#include <math.h>
+
+#include "base/codec.h"
 #include "conf/settings.h"
 #include "plan/pipeline/pipeline.h"
 
@@ -26,6 +28,9 @@ typedef enum zc_arena_id {
     ZC_ARENA_GATHERED,
     ZC_ARENA_SQUARES,
     ZC_ARENA_EXCHANGE,
+    ZC_ARENA_SECOND_COPY,
+    ZC_ARENA_WIRE, /* a bucket in a lossy form, going and coming */
+    ZC_ARENA_RESIDUALS,
     ZC_ARENA_HOST_SHARDS,
     ZC_ARENA_HOST_STATE, /* with the master weights, as on the disk */
     ZC_ARENA_HOST_SUMS,
@@ -66,6 +71,7 @@ typedef struct zc_bucket {
     size_t count, shard; /* count = shard * ranks */
     zc_home homes[ZC_PART_COUNT];
     size_t gathered_at; /* in its unit, when that is gathered */
+    size_t second_at;   /* in the second copy */
     size_t whole_at;    /* in the arenas that hold every gradient whole */
 } zc_bucket;
 
@@ -106,17 +112,21 @@ typedef struct zc_arena {
 /* Where a plan is to run. */
 typedef struct zc_site {
     int ranks, rank;
-    bool one_memory; /* ranks can map each other's memory */
+    bool one_memory; /* the ranks of a node can map each other's memory */
     bool on_gpu;     /* if not, the host's memory is the device's */
     uint64_t room;   /* free on each rank's device; 0 if unknown */
+    int node_size;   /* 0 is all ranks */
 } zc_site;
 
 typedef struct zc_plan {
     const zc_settings *settings;
     const zc_model *model;
     zc_pipeline pipeline;
-    int pipe_stage;       /* whose arenas these are */
-    int ranks;            /* of a stage: they are its replicas, and share its state */
+    int pipe_stage; /* whose arenas these are */
+    int replicas;   /* of a stage */
+    int ranks;      /* consecutive replicas that share one copy of its state: all, except under MiCS */
+    int neighbours; /* those that share a second copy of the weights under hpZ, or 0 */
+    int node_size;
     uint64_t activations; /* at their peak on this stage, as far as the host has described them */
     int thrift;           /* 0 takes the buffers that are fastest; each step more takes less, to fit the memory */
     bool trains, one_memory, on_gpu;
@@ -195,4 +205,27 @@ static inline bool zc_plan_updates_on_host(const zc_plan *plan, const zc_bucket 
 static inline size_t zc_plan_gathered_here(const zc_plan *plan, int unit) {
     const zc_unit *its = &plan->units[unit];
     return its->gathered && plan->buckets[its->first_bucket].pipe_stage == plan->pipe_stage ? its->gathered : 0;
+}
+
+static inline zc_codec zc_plan_weight_codec(const zc_plan *plan, const zc_bucket *bucket) {
+    const zc_lossy_settings *lossy = &plan->settings->lossy;
+    return (zc_codec){lossy->weights || (lossy->frozen_weights && !bucket->trainable) ? ZC_EIGHT_BITS : ZC_LOSSLESS};
+}
+
+/* After the warm-up. */
+static inline zc_codec zc_plan_gradient_codec(const zc_plan *plan) {
+    const zc_lossy_settings *lossy = &plan->settings->lossy;
+    return (zc_codec){lossy->top_k       ? ZC_TOP_K
+                      : lossy->gradients ? ZC_FOUR_BITS
+                                         : ZC_LOSSLESS,
+                      (int)ceil(lossy->ratio * ZC_BLOCK)};
+}
+
+/* The ranks whose gradients an owner adds up itself. Otherwise the copies add their sums at the step. */
+static inline int zc_plan_contributors(const zc_plan *plan) {
+    return plan->settings->reproducible ? plan->replicas : plan->ranks;
+}
+
+static inline bool zc_plan_fits_a_node(const zc_plan *plan, int consecutive_ranks) {
+    return plan->node_size % consecutive_ranks == 0;
 }

@@ -132,3 +132,35 @@ zc_status zc_file_append(const char *path, const void *data, size_t bytes) {
     close(fd);
     return status;
 }
+
+static zc_path path_of_mark(const char *folder, uint64_t mark) {
+    char name[32];
+    snprintf(name, sizeof name, ".mark-%016llx", (unsigned long long)mark);
+    return zc_path_join(folder, name);
+}
+
+zc_status zc_folder_leave_mark(const char *folder, uint64_t mark) {
+    ZC_TRY(zc_folder_make(folder));
+    return zc_file_append(path_of_mark(folder, mark).text, "", 0);
+}
+
+/* Opening a folder makes a network file system forget what it has cached of it. */
+zc_status zc_folder_find_mark(const char *folder, uint64_t mark) {
+    enum { TRIES = 20, PAUSE_US = 100000 };
+    char host[HOST_NAME_MAX + 1] = "";
+    for (int tries = 0; tries < TRIES; tries++, usleep(PAUSE_US)) {
+        int fd = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+        if (fd >= 0)
+            close(fd);
+        if (access(path_of_mark(folder, mark).text, F_OK) == 0)
+            return ZC_OK;
+    }
+    gethostname(host, sizeof host - 1);
+    return ZC_FAIL(ZC_ERR_INPUT,
+                   "node %s does not see what rank 0 writes to %s; checkpoints need a folder that all nodes share",
+                   host, folder);
+}
+
+void zc_folder_remove_mark(const char *folder, uint64_t mark) {
+    unlink(path_of_mark(folder, mark).text);
+}

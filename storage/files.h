@@ -25,3 +25,8 @@ zc_status zc_folder_make(const char *path);
 zc_status zc_folder_sync(const char *path);
 /* After a crash the file is the old one or the new, whole. `*replaced` may become true even on failure. */
 zc_status zc_file_replace(const char *folder, const char *name, const char *data, size_t bytes, bool *replaced);
+
+/* Whether nodes share a folder: rank 0 leaves an empty file in it, which the others must find. */
+zc_status zc_folder_leave_mark(const char *folder, uint64_t mark);
+zc_status zc_folder_find_mark(const char *folder, uint64_t mark);
+void zc_folder_remove_mark(const char *folder, uint64_t mark);

@@ -3,6 +3,9 @@
 #include <signal.h>
 #include <string.h>
 
+#include "base/machine.h"
+#include "storage/files.h"
+
 static volatile sig_atomic_t stop_is_wanted;
 
 static void ask_for_stop(int number) {
@@ -21,6 +24,19 @@ void zc_saves_catch_signals(void) {
 
 bool zc_saves_stop_is_wanted(void) {
     return stop_is_wanted;
+}
+
+zc_status zc_saves_check_folder(const char *folder, zc_world *world, int rank) {
+    uint64_t mark = zc_random();
+    char failure[ZC_ERROR_MAX] = "";
+    ZC_TRY(rank ? ZC_OK : zc_folder_leave_mark(folder, mark));
+    ZC_TRY(zc_broadcast(world, &mark, sizeof mark, 0));
+    int64_t blind = zc_folder_find_mark(folder, mark) == ZC_OK ? -1 : rank;
+    snprintf(failure, sizeof failure, "%s", zc_last_error());
+    ZC_TRY(zc_all_reduce(world, &blind, 1, ZC_I64, ZC_MAX));
+    zc_folder_remove_mark(folder, mark);
+    ZC_TRY(blind < 0 ? ZC_OK : zc_broadcast(world, failure, sizeof failure, (int)blind));
+    return blind < 0 ? ZC_OK : ZC_FAIL(ZC_ERR_INPUT, "%s", failure);
 }
 
 zc_status zc_saves_resume(zc_saves *saves) {

@@ -21,3 +21,5 @@ bool zc_saves_stop_is_wanted(void);
 zc_status zc_saves_resume(zc_saves *saves);
 /* Saves if that is due. After the last step it also waits for the disk. */
 zc_status zc_saves_after_step(zc_saves *saves, uint64_t step, bool is_last);
+/* Collective. So that a folder which the nodes do not share is refused before any training. */
+zc_status zc_saves_check_folder(const char *folder, zc_world *world, int rank);

@@ -196,6 +196,8 @@ static zc_status train(run *r) {
     ZC_TRY(zc_world_describe(r->world, &r->place));
     r->saves = (zc_saves){r->training, NULL, r->place.rank ? NULL : &r->progress,
                           r->training->seed < 0 ? 0 : (uint64_t)r->training->seed};
+    if (r->training->out && r->place.local_size < r->place.world_size)
+        ZC_TRY(zc_saves_check_folder(r->training->out, r->world, r->place.rank));
     ZC_TRY(make_engine(r));
     r->saves.engine = r->engine;
     if (r->training->resumes)
@@ -225,8 +227,8 @@ int zc_train(const zc_training *training) {
     zc_status status = train(&r);
     if (status != ZC_OK) {
         zc_progress_pause(&r.progress);
-        /* Rank 0 learns of every failure and speaks for all, unless it may be the one that is lost. */
-        if (r.place.rank == 0 || status == ZC_ERR_PEER)
+        /* A node's first rank learns of every failure and speaks for all, unless it may be the one that is lost. */
+        if (r.place.local_rank == 0 || status == ZC_ERR_PEER)
             zc_log_lines("", zc_last_error());
         if (r.may_fail_alone)
             zc_world_abort(r.world, zc_last_error());

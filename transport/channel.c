@@ -11,6 +11,7 @@
 enum {
     LINGER_MS = 200, /* long enough for last words to leave */
     RECONNECT_MS = 10,
+    BACKLOG = 4096,
     /* ZeroMQ cuts the link on a longer frame without telling us; up to here we can count and drop it. */
     LONGEST_FRAME = 16 << 20,
     DROPS_PER_RECEIVE = 256 /* so that a flood cannot starve the timers */
@@ -39,7 +40,20 @@ static void set_option(void *socket, int option, int value) {
     zmq_setsockopt(socket, option, &value, sizeof value);
 }
 
-static zc_status open_channel(zc_network *network, int type, const char *endpoint, bool binds, zc_channel **out) {
+static void name_anew(char endpoint[ZC_MAX_ENDPOINT]) {
+    snprintf(endpoint, ZC_MAX_ENDPOINT, "inproc://%016llx", (unsigned long long)zc_random());
+}
+
+static zc_status watch_closures(zc_channel *channel, zc_channel **closures) {
+    char endpoint[ZC_MAX_ENDPOINT];
+    name_anew(endpoint);
+    if (zmq_socket_monitor(channel->socket, endpoint, ZMQ_EVENT_DISCONNECTED) != 0)
+        return ZC_FAIL(ZC_ERR_SYSTEM, "cannot watch a link: %s", zmq_strerror(errno));
+    return zc_channel_connect(channel->network, ZMQ_PAIR, endpoint, closures);
+}
+
+static zc_status open_channel(zc_network *network, int type, const char *endpoint, bool binds, zc_channel **closures,
+                              zc_channel **out) {
     zc_channel *channel = calloc(1, sizeof *channel);
     if (!channel)
         return ZC_NO_MEMORY();
@@ -56,9 +70,12 @@ static zc_status open_channel(zc_network *network, int type, const char *endpoin
         set_option(channel->socket, ZMQ_IPV6, strchr(endpoint, '[') != NULL);
         zmq_setsockopt(channel->socket, ZMQ_MAXMSGSIZE,
                        &(int64_t){network->longest_frame ? network->longest_frame : LONGEST_FRAME}, sizeof(int64_t));
+        set_option(channel->socket, ZMQ_BACKLOG, BACKLOG);
         if (type == ZMQ_ROUTER)
             set_option(channel->socket, ZMQ_ROUTER_MANDATORY, 1);
         zc_status status = zc_guard_admit(&network->guard, network->context, channel->socket, endpoint, binds);
+        if (status == ZC_OK && closures)
+            status = watch_closures(channel, closures);
         if (status != ZC_OK) {
             zc_channel_close(&channel);
             return status;
@@ -74,16 +91,21 @@ static zc_status open_channel(zc_network *network, int type, const char *endpoin
 }
 
 zc_status zc_channel_bind(zc_network *network, int type, const char *endpoint, zc_channel **channel) {
-    return open_channel(network, type, endpoint, true, channel);
+    return open_channel(network, type, endpoint, true, NULL, channel);
 }
 
 zc_status zc_channel_connect(zc_network *network, int type, const char *endpoint, zc_channel **channel) {
-    return open_channel(network, type, endpoint, false, channel);
+    return open_channel(network, type, endpoint, false, NULL, channel);
+}
+
+zc_status zc_channel_connect_watched(zc_network *network, int type, const char *endpoint, zc_channel **channel,
+                                     zc_channel **closures) {
+    return open_channel(network, type, endpoint, false, closures, channel);
 }
 
 zc_status zc_channel_pair(zc_network *network, zc_channel **first, zc_channel **second) {
     char endpoint[ZC_MAX_ENDPOINT];
-    snprintf(endpoint, sizeof endpoint, "inproc://%016llx", (unsigned long long)zc_random());
+    name_anew(endpoint);
     ZC_TRY(zc_channel_bind(network, ZMQ_PAIR, endpoint, first));
     return zc_channel_connect(network, ZMQ_PAIR, endpoint, second);
 }
@@ -93,8 +115,10 @@ void zc_channel_close(zc_channel **handle) {
     if (!channel)
         return;
     zmq_msg_close(&channel->frame);
-    if (channel->socket)
+    if (channel->socket) {
+        zmq_socket_monitor(channel->socket, NULL, 0); /* or an event that nobody reads would block the I/O thread */
         zmq_close(channel->socket);
+    }
     free(channel);
     *handle = NULL;
 }
@@ -180,4 +204,11 @@ int zc_channel_bell(const zc_channel *channel) {
 void zc_channel_endpoint(const zc_channel *channel, char endpoint[ZC_MAX_ENDPOINT]) {
     endpoint[0] = '\0';
     zmq_getsockopt(channel->socket, ZMQ_LAST_ENDPOINT, endpoint, &(size_t){ZC_MAX_ENDPOINT});
+}
+
+bool zc_channel_has_closed(zc_channel *closures) {
+    bool has_closed = false;
+    while (receive_frame(closures))
+        has_closed = true;
+    return has_closed;
 }

@@ -28,6 +28,10 @@ void zc_network_close(zc_network *network);
 /* `type` is a ZeroMQ socket type. Endpoints other than inproc:// count as remote. */
 zc_status zc_channel_bind(zc_network *network, int type, const char *endpoint, zc_channel **channel);
 zc_status zc_channel_connect(zc_network *network, int type, const char *endpoint, zc_channel **channel);
+/* `closures` becomes readable when a connection of the channel ends. Close it after the channel. */
+zc_status zc_channel_connect_watched(zc_network *network, int type, const char *endpoint, zc_channel **channel,
+                                     zc_channel **closures);
+bool zc_channel_has_closed(zc_channel *closures);
 /* Two ends within this process. */
 zc_status zc_channel_pair(zc_network *network, zc_channel **first, zc_channel **second);
 void zc_channel_close(zc_channel **channel);

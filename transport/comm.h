@@ -40,12 +40,18 @@ typedef struct zc_collective {
     zc_reduce_op op; /* of an all-reduce */
     int root;        /* an index into the group */
     /* A reduce-scatter is the owner's zc_sum_job over the members' parts, in the group's order. */
+    int parts; /* of its `send`, if fewer than members; member i then gets part i mod parts */
     zc_dtype receive_dtype;
     bool accumulate;
     zc_exact_sum *squares;
-    /* Without `one_memory`: room for all members' parts, for a reduce-scatter or a NULL `receive`. */
+    /* Unless the members can map each other's memory: room for all members' parts, for a reduce-scatter or a NULL
+     * `receive`. */
     void *scratch;
 } zc_collective;
+
+static inline size_t zc_part_for(const zc_collective *collective, int member) {
+    return (size_t)(collective->parts ? member % collective->parts : member);
+}
 
 /* One send or receive. Those between two ranks pair up in order, and a send ends only when it is received. */
 typedef struct zc_transfer {
@@ -67,7 +73,7 @@ typedef struct zc_reservation {
 struct zc_comm {
     const char *name;
     int rank, size;
-    bool one_memory; /* ranks can map each other's memory */
+    bool one_memory; /* the ranks of a node can map each other's memory */
     void (*destroy)(zc_comm *comm);
     void (*run)(zc_comm *comm, zc_stream *stream, const zc_collective *collective);
     /* The transfers of one call progress together, so they may cross. */

@@ -12,9 +12,9 @@ enum { ZC_PROTOCOL_VERSION = 1, ZC_MAX_ARGUMENTS = 10, ZC_MAX_MESSAGE = 32 << 10
 
 /* X(name, arguments, has bytes, between processes). The numbers are on the wire, so add at the end. */
 #define ZC_MESSAGE_TYPES(X)                                                                                          \
-    X(HELLO, 4, false, true)        /* rank, world size, pid, whether it has a GPU */                                \
-    X(WELCOME, 2, true, true)       /* job key, job name; the ticket and every rank's pid */                         \
-    X(REFUSED, 0, true, true)       /* sentence */                                                                   \
+    X(HELLO, 1, true, true)         /* rank; its card */                                                             \
+    X(WELCOME, 0, true, true)       /* a zc_welcome */                                                               \
+    X(REFUSED, 1, true, true)       /* status; sentence */                                                           \
     X(HEARTBEAT, 1, false, true)    /* rank */                                                                       \
     X(INQUIRY, 4, true, true)       /* whether it is final, round, side, key; claim */                               \
     X(VERDICT, 1, true, true)       /* status; sentence */                                                           \
@@ -71,6 +71,7 @@ enum { ZC_PROTOCOL_VERSION = 1, ZC_MAX_ARGUMENTS = 10, ZC_MAX_MESSAGE = 32 << 10
     X(REPORT, 4, true, true)        /* rank, route, ballots, its busy seconds; figures */                            \
     X(NOTICE, 4, true, true)        /* rank, route, ballots, kind; sentence */                                       \
     X(REQUESTS, 0, false, false)    /* a monitor may have sent some */                                               \
+    X(CLOSED, 1, false, false)      /* link, whose connection has ended */                                           \
     X(PARK, 4, false, false) /* parcels, a bit for each that moves, whether they come back, whether the host waits */
 
 typedef enum zc_message_type {

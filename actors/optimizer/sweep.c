@@ -49,7 +49,7 @@ static zc_wish wish_for(const zc_sweep *sweep, zc_cursor at) {
 
 static zc_slice slice_of(const zc_sweep *sweep, const zc_wish *wish, int tensor) {
     const zc_plan *plan = sweep->rig->plan;
-    size_t start = zc_plan_updates_all(plan) ? 0 : (size_t)sweep->rig->replica * plan->buckets[wish->bucket].shard;
+    size_t start = zc_plan_updates_all(plan) ? 0 : (size_t)sweep->rig->shard * plan->buckets[wish->bucket].shard;
     return zc_plan_slice(plan, tensor, start + wish->first, wish->count);
 }
 
@@ -101,7 +101,7 @@ static void list_spans(zc_sweep *sweep, const zc_wish *wish, const zc_borrowed *
     const zc_plan *plan = sweep->rig->plan;
     const zc_bucket *bucket = &plan->buckets[wish->bucket];
     /* A lane counts from this rank's shard, which at stage 0 lies within what it updates. */
-    size_t own = zc_plan_updates_all(plan) ? (size_t)sweep->rig->replica * bucket->shard : 0;
+    size_t own = zc_plan_updates_all(plan) ? (size_t)sweep->rig->shard * bucket->shard : 0;
     zc_part master = zc_master_part(bucket);
     for (int i = 0; i < bucket->member_count; i++) {
         int tensor = plan->members[bucket->first_member + i];

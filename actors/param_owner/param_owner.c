@@ -24,6 +24,7 @@ typedef struct param_owner {
     zc_trace trace;
     int first_pooled;
     uint64_t walks;
+    bool *has_second_copy; /* for each bucket, of its present weights; the same on all replicas */
     unit_state units[];
 } param_owner;
 
@@ -110,7 +111,8 @@ static void read_ahead(param_owner *self) {
         state->walk = self->walks;
         bool wanted = !state->gathered && (at >= trace->cursor || state->memory);
         for (int i = 0; wanted && i < unit->bucket_count; i++)
-            if (!zc_lane_read_ahead(&self->rig->lanes[ZC_LANE_WEIGHTS], wish_for_weights(self, unit->first_bucket + i),
+            if (!self->has_second_copy[unit->first_bucket + i] &&
+                !zc_lane_read_ahead(&self->rig->lanes[ZC_LANE_WEIGHTS], wish_for_weights(self, unit->first_bucket + i),
                                     ZC_PART(ZC_PART_WEIGHTS)))
                 return;
     }
@@ -168,24 +170,42 @@ static void release(param_owner *self, int unit) {
     prefetch(self);
 }
 
-static void gather(param_owner *self, int unit, bool wanted) {
+/* Under hpZ, the first gather after a change leaves each rank its part of a second copy, which serves the others. */
+static size_t gather_bucket(param_owner *self, int index, void *place) {
     zc_rig *rig = self->rig;
-    const zc_unit *layout = &rig->plan->units[unit];
+    const zc_bucket *bucket = &rig->plan->buckets[index];
     zc_dtype dtype = rig->plan->settings->dtype;
     zc_lane *lane = &rig->lanes[ZC_LANE_WEIGHTS];
-    zc_rig_begin_work(rig);
-    for (int i = layout->first_bucket; i < layout->first_bucket + layout->bucket_count; i++) {
-        const zc_bucket *bucket = &rig->plan->buckets[i];
-        if (bucket->resident)
-            continue;
-        const void *shard = zc_lane_borrow(lane, wish_for_weights(self, i)).of[ZC_PART_WEIGHTS];
-        void *place = wanted ? zc_element(self->units[unit].memory, dtype, bucket->gathered_at) : NULL;
-        zc_rig_run(rig,
-                   (zc_collective){
-                       .kind = ZC_ALL_GATHER, .send = shard, .receive = place, .count = bucket->shard, .dtype = dtype});
-        zc_lane_give_back(lane);
+    int neighbours = rig->plan->neighbours;
+    size_t part = neighbours ? bucket->count / (size_t)neighbours : 0;
+    void *second = neighbours ? zc_element(rig->arenas[ZC_ARENA_SECOND_COPY], dtype, bucket->second_at) : NULL;
+    if (self->has_second_copy[index]) {
+        zc_rig_run_among(rig, ZC_NEIGHBOURS, (zc_collective){ZC_ALL_GATHER, .send = second, place, part, dtype});
+        return bucket->count * zc_dtype_size(dtype);
     }
-    zc_rig_end_work(rig, ZC_GATHERS, unit_bytes(self, unit));
+    place = place || !neighbours ? place : rig->arenas[ZC_ARENA_EXCHANGE];
+    size_t bytes =
+        zc_wire_gather(rig, bucket, zc_lane_borrow(lane, wish_for_weights(self, index)).of[ZC_PART_WEIGHTS], place);
+    zc_lane_give_back(lane);
+    if (neighbours)
+        rig->device->convert(rig->device, rig->stream, second, dtype,
+                             zc_element(place, dtype, (size_t)(rig->shard % neighbours) * part), dtype, part);
+    self->has_second_copy[index] = neighbours;
+    return bytes;
+}
+
+static void gather(param_owner *self, int unit, bool wanted) {
+    const zc_rig *rig = self->rig;
+    const zc_unit *layout = &rig->plan->units[unit];
+    size_t bytes = 0;
+    zc_rig_begin_work(rig);
+    for (int i = layout->first_bucket; i < layout->first_bucket + layout->bucket_count; i++)
+        if (!rig->plan->buckets[i].resident)
+            bytes += gather_bucket(self, i,
+                                   wanted ? zc_element(self->units[unit].memory, rig->plan->settings->dtype,
+                                                       rig->plan->buckets[i].gathered_at)
+                                          : NULL);
+    zc_rig_end_work(rig, ZC_GATHERS, bytes);
     if (!wanted)
         return;
     zc_send_when_passed(
@@ -239,6 +259,8 @@ static void publish(param_owner *self, zc_change change, int tensor) {
     const zc_rig *rig = self->rig;
     const zc_plan *plan = rig->plan;
     empty_pool(self);
+    for (int i = 0; i < plan->bucket_count; i++)
+        self->has_second_copy[i] &= change == ZC_CHANGED_TRAINABLE && !plan->buckets[i].trainable;
     bool copies_are_stale = change == ZC_CHANGED_ALL || (change == ZC_CHANGED_TRAINABLE && !zc_plan_updates_all(plan));
     for (int i = 0; copies_are_stale && i < plan->bucket_count; i++) {
         const zc_bucket *bucket = &plan->buckets[i];
@@ -295,6 +317,7 @@ static void destroy(zc_actor *actor) {
         if (self->units[unit].outside_pool)
             drop(self, unit);
     zc_trace_free(&self->trace);
+    free(self->has_second_copy);
     free(self);
 }
 
@@ -306,5 +329,6 @@ zc_status zc_param_owner_new(zc_rig *rig, zc_actor **actor) {
     self->rig = rig;
     self->first_pooled = NONE;
     *actor = &self->actor;
-    return zc_trace_init(&self->trace, rig->plan);
+    self->has_second_copy = calloc((size_t)rig->plan->bucket_count, sizeof *self->has_second_copy);
+    return self->has_second_copy ? zc_trace_init(&self->trace, rig->plan) : ZC_NO_MEMORY();
 }

@@ -1,21 +1,19 @@
 /* The supervisor's first job, done before any loop runs: all ranks meet at rank 0's address. */
 #pragma once
 
+#include "actors/supervisor/roll.h"
 #include "transport/channel.h"
-#include "transport/comm.h"
-
-enum { ZC_MAX_RANKS = 256 };
 
 typedef struct zc_rendezvous {
     const zc_world_options *place; /* with nothing left at its default */
     int launcher;                  /* a descriptor that becomes readable when it ends, or -1 */
-    bool has_gpu;
-    uint64_t job_name;
-    struct {
-        zc_ticket ticket; /* given by rank 0, and learnt by the others */
-        int64_t pids[ZC_MAX_RANKS];
-    } roll;
+    zc_card card;                  /* the caller fills in the digests, and what it has */
+    zc_welcome welcome;            /* rank 0 brings the ticket */
+
+    /* For each loop. The caller closes the inboxes, also on failure. */
+    zc_channel *inboxes[ZC_MESHES];
+    char peers[ZC_MESHES][ZC_MAX_LINKS][ZC_MAX_ENDPOINT];
 } zc_rendezvous;
 
-/* Ranks must arrive with one `network->key`, and leave with a new and secret one. */
+/* Ranks leave with a new and secret `network->key`. */
 zc_status zc_rendezvous_run(zc_rendezvous *meeting, zc_network *network);

@@ -17,11 +17,16 @@
 #define LONGEST_TICK_S 0.25
 #define SUSPICION_S 1.25
 
-enum { LAUNCHER = ZC_MAX_LINKS };
+/* The processes that may end: those that this rank hears from, the launcher, and those that it sends to. */
+enum { LAUNCHER = ZC_MAX_LINKS, FIRST_FOLLOWER };
+
+typedef struct title {
+    char text[128];
+} title;
 
 typedef struct neighbour {
     int rank, watch;
-    int64_t pid;
+    title name;
     double silence; /* summed from ticks, so that it stands still while the whole job is suspended */
     bool left, is_suspect;
 } neighbour;
@@ -30,9 +35,10 @@ typedef struct supervisor {
     zc_actor actor;
     zc_supervisor_options options;
     neighbour neighbours[ZC_MAX_LINKS];
+    title followers[ZC_MAX_LINKS];
     int links;
     double tick_s;
-    bool verdict_sent;
+    bool verdict_sent, leaves;
     zc_inquiry inquiries[2]; /* one that only reports, and the final one */
     uint64_t reported_at;    /* this rank's ballots when it last said that it is late */
 } supervisor;
@@ -65,9 +71,8 @@ static void spread_verdict(supervisor *self) {
 static void suspect(supervisor *self, int link) {
     neighbour *peer = &self->neighbours[link];
     char sentence[ZC_FAULT_MAX];
-    snprintf(sentence, sizeof sentence,
-             "rank %d (process %lld) is silent, so stopped or frozen; after %g s it counts as lost", peer->rank,
-             (long long)peer->pid, self->options.timeout_s);
+    snprintf(sentence, sizeof sentence, "%s is silent, so stopped, frozen or cut off; after %g s it counts as lost",
+             peer->name.text, self->options.timeout_s);
     peer->is_suspect = true;
     if (link)
         return;
@@ -84,8 +89,8 @@ static void beat(supervisor *self) {
             suspect(self, link);
         if (!peer->left && peer->silence > self->options.timeout_s + self->tick_s)
             zc_fault_raise(self->options.fault, ZC_ERR_PEER,
-                           "rank %d (process %lld) has been silent for %g s, the limit in zerocast.timeout_s",
-                           peer->rank, (long long)peer->pid, self->options.timeout_s);
+                           "%s has been silent for %g s, the limit in zerocast.timeout_s", peer->name.text,
+                           self->options.timeout_s);
     }
     self->tick_s = fmin(LONGEST_TICK_S, self->options.timeout_s / 4);
     if (self->links && !zc_fault_raised(self->options.fault))
@@ -107,9 +112,10 @@ static void start(supervisor *self) {
 static void mourn(const supervisor *self, uint64_t which) {
     if (which == LAUNCHER)
         zc_fault_raise(self->options.fault, ZC_ERR_PEER, "the launcher of rank %d has ended", self->options.rank);
-    else if (!self->neighbours[which].left)
-        zc_fault_raise(self->options.fault, ZC_ERR_PEER, "rank %d (process %lld) ended without leaving the job",
-                       self->neighbours[which].rank, (long long)self->neighbours[which].pid);
+    else if (which > LAUNCHER ? !self->leaves : !self->neighbours[which].left)
+        zc_fault_raise(
+            self->options.fault, ZC_ERR_PEER, "%s ended without leaving the job",
+            (which > LAUNCHER ? &self->followers[which - FIRST_FOLLOWER] : &self->neighbours[which].name)->text);
 }
 
 static bool hear_from(supervisor *self, const zc_message *message) {
@@ -208,7 +214,10 @@ static bool handle(zc_actor *actor, const zc_message *message) {
     case ZC_MSG_GOODBYE:
         return hear_from(self, message);
     case ZC_MSG_EXITED:
-        actor->post->after(actor->post, LAST_WORDS_S, ZC_MESSAGE(MOURN, ZC_TO_SUPERVISOR, message->arg[0]));
+    case ZC_MSG_CLOSED:
+        actor->post->after(actor->post, LAST_WORDS_S,
+                           ZC_MESSAGE(MOURN, ZC_TO_SUPERVISOR,
+                                      message->arg[0] + (message->type == ZC_MSG_CLOSED ? FIRST_FOLLOWER : 0)));
         return true;
     case ZC_MSG_MOURN:
         mourn(self, message->arg[0]);
@@ -228,6 +237,7 @@ static bool handle(zc_actor *actor, const zc_message *message) {
             spread_verdict(self);
         return true;
     case ZC_MSG_LEAVE:
+        self->leaves = true;
         tell_neighbours(self, ZC_MESSAGE(GOODBYE, ZC_TO_SUPERVISOR, (uint64_t)self->options.rank), "");
         return true;
     default:
@@ -243,6 +253,14 @@ static void destroy(zc_actor *actor) {
     free(self);
 }
 
+static title title_of(const zc_card *card) {
+    title name;
+    snprintf(name.text, sizeof name.text,
+             card->local_size == card->world_size ? "rank %d (process %lld)" : "rank %d (process %lld on node %s)",
+             card->rank, (long long)card->pid, card->host);
+    return name;
+}
+
 zc_status zc_supervisor_new(const zc_supervisor_options *options, zc_actor **actor) {
     supervisor *self = malloc(sizeof *self);
     if (!self)
@@ -250,9 +268,11 @@ zc_status zc_supervisor_new(const zc_supervisor_options *options, zc_actor **act
     *self = (supervisor){
         .actor = {.handle = handle, .destroy = destroy}, .options = *options, .links = zc_link_count(options->ranks)};
     for (int link = 0; link < self->links; link++) {
-        int rank = (options->rank + options->ranks - (1 << link)) % options->ranks;
-        self->neighbours[link] =
-            (neighbour){.rank = rank, .pid = options->pids[rank], .watch = zc_process_watch(options->pids[rank])};
+        const zc_card *card = &options->welcome->before[link];
+        bool is_local =
+            card->pid && card->rank / options->welcome->node_size == options->rank / options->welcome->node_size;
+        self->neighbours[link] = (neighbour){card->rank, is_local ? zc_process_watch(card->pid) : -1, title_of(card)};
+        self->followers[link] = title_of(&options->welcome->after[link]);
     }
     *actor = &self->actor;
     return ZC_OK;

@@ -2,12 +2,13 @@
 #pragma once
 
 #include "actors/monitor/gauges.h"
+#include "actors/supervisor/roll.h"
 #include "base/fault.h"
 
 typedef struct zc_supervisor_options {
     int rank, ranks;
-    const int64_t *pids; /* of every rank */
-    int launcher;        /* a descriptor from zc_process_watch, or -1; it stays the caller's */
+    const zc_welcome *welcome; /* it is copied */
+    int launcher;              /* a descriptor from zc_process_watch, or -1; it stays the caller's */
     double timeout_s;
     zc_fault *fault;
     zc_gauges *gauges;

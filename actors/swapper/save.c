@@ -47,8 +47,9 @@ static void fill_block(zc_saver *self, size_t block) {
         copy.values = block_memory(job, block) + (from - begin);
         copy.first += skip / zc_dtype_size(copy.dtype);
         copy.count = bytes / zc_dtype_size(copy.dtype);
+        zc_device *device = segment->is_on_device ? rig->device : rig->cpu;
         if (segment->attached)
-            rig->cpu->copy(rig->cpu, rig->stream, copy.values, (const char *)segment->from.values + skip, bytes);
+            device->copy(device, rig->stream, copy.values, (const char *)segment->from.values + skip, bytes);
         else
             zc_lane_copy_out(&rig->lanes[ZC_LANE_UPDATE], copy);
         if (segment->at + segment->bytes > end)

@@ -12,6 +12,7 @@
 typedef struct zc_segment {
     zc_copy from;
     bool attached;
+    bool is_on_device; /* if it is attached */
     uint64_t at, bytes;
 } zc_segment;
 

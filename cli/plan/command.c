@@ -8,7 +8,7 @@ enum { MOST_RANKS = 1 << 20 };
 typedef struct request {
     const char *model, *memory;
     zc_config_flags config_flags;
-    int64_t ranks, steps;
+    int64_t ranks, nodes, steps;
     bool json;
     zc_config *config;
     zc_sized_model sized;
@@ -21,17 +21,18 @@ static zc_status make_report(request *r) {
     double limit = 0;
     if (r->memory && (!zc_parse_bytes(r->memory, &limit) || limit < 1 || limit > 0x1p62))
         return ZC_FAIL(ZC_ERR_INPUT, "--memory is \"%.80s\"; it must be a size such as 80GiB", r->memory);
+    if (r->ranks % r->nodes)
+        return ZC_FAIL(ZC_ERR_INPUT, "--nnodes is %lld; it must divide the %lld ranks", (long long)r->nodes,
+                       (long long)r->ranks);
     ZC_TRY(zc_size_model(r->model, &r->sized));
     ZC_TRY(zc_config_from_flags(&r->config_flags, &r->config));
     ZC_TRY(zc_shape_suggest(&r->sized.shape, r->steps, r->config));
     ZC_TRY(zc_config_resolve(r->config, (zc_job){.ranks = (int)r->ranks}, &r->resolved));
     zc_resolved_log(r->resolved);
-    if (zc_resolved_check_runnable(r->resolved) != ZC_OK)
-        zc_log_lines("note: ", zc_last_error());
     /* The host's function is not at hand, and the units that it would join are the nearest thing. */
     if (r->resolved->settings.unit_rule == ZC_UNITS_CUSTOM)
         r->resolved->settings.unit_rule = ZC_UNITS_HOST;
-    r->forecast = (zc_forecast){r->resolved, &r->sized,
+    r->forecast = (zc_forecast){r->resolved, &r->sized, .node_size = r->nodes > 1 ? (int)(r->ranks / r->nodes) : 0,
                                 .limit = r->memory ? (uint64_t)limit : (uint64_t)r->resolved->settings.memory_limit};
     ZC_TRY(zc_forecast_make(&r->forecast));
     (r->json ? zc_forecast_append_json : zc_forecast_append_text)(&r->forecast, &r->report);
@@ -39,12 +40,14 @@ static zc_status make_report(request *r) {
 }
 
 int zc_command_plan(int argc, char **argv) {
-    request r = {.model = "tiny", .ranks = 1, .steps = ZC_DEFAULT_STEPS};
+    request r = {.model = "tiny", .ranks = 1, .nodes = 1, .steps = ZC_DEFAULT_STEPS};
     zc_flag flags[] = {
         ZC_CONFIG_FLAGS(r.config_flags),
         {"--model", "MODEL", "one of train's, a count such as 70B, or a folder with a config.json (tiny)",
          .text = &r.model},
         {"--ranks", "N", "of the job (1)", .number = &r.ranks, 1, MOST_RANKS},
+        {"--nnodes", "N", "over which the ranks are spread, for the traffic between them (1)", .number = &r.nodes, 1,
+         MOST_RANKS},
         {"--steps", "N", "of the run, for a schedule that says \"auto\" (200)", .number = &r.steps, 1, INT32_MAX},
         {"--memory", "SIZE", "says whether a rank fits in this, such as 80GiB, and what would", .text = &r.memory},
         {"--json", "", "prints JSON", .present = &r.json},

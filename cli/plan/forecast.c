@@ -21,7 +21,7 @@ zc_status zc_forecast_estimate(zc_forecast *forecast, const zc_settings *setting
     zc_layering layering = zc_layering_for(settings);
     zc_settings planned = *settings;
     zc_plan *plan;
-    forecast->one_node = sized->built_in && ranks <= ZC_MAX_LOCAL_RANKS;
+    forecast->on_cpus = sized->built_in && (forecast->node_size ? forecast->node_size : ranks) <= ZC_MAX_LOCAL_RANKS;
     sized->model->layered = layering.way != ZC_WHOLE;
     ZC_TRY(sized->model->layered && sized->built_in ? zc_layers_describe(&sized->shape, &layering, sized->model)
                                                     : ZC_OK);
@@ -31,7 +31,10 @@ zc_status zc_forecast_estimate(zc_forecast *forecast, const zc_settings *setting
         if (layering.is_timed || strchr(planned.pipeline.partition, ':'))
             snprintf(planned.pipeline.partition, sizeof planned.pipeline.partition, "parameters");
     }
-    ZC_TRY(zc_plan_new(&planned, sized->model, (zc_site){ranks, -1, forecast->one_node, !forecast->one_node}, &plan));
+    ZC_TRY(zc_plan_new(&planned, sized->model,
+                       (zc_site){ranks, -1, forecast->on_cpus && forecast->node_size != 1, !forecast->on_cpus,
+                                 .node_size = forecast->node_size},
+                       &plan));
     plan->settings = settings;
     forecast->footprint = zc_plan_footprint(plan);
     forecast->traffic = zc_plan_traffic(plan);
@@ -56,7 +59,7 @@ static void append_offload(zc_text *out, const char *section, zc_tier was, zc_ti
 /* Leaves `advice` empty unless these settings fit. */
 static zc_status try_out(zc_forecast *forecast, const zc_settings *settings, int ranks) {
     const zc_settings *given = &forecast->resolved->settings;
-    zc_forecast trial = {.sized = forecast->sized};
+    zc_forecast trial = {.sized = forecast->sized, .node_size = forecast->node_size};
     ZC_TRY(zc_forecast_estimate(&trial, settings, ranks, NULL));
     if (trial.need > forecast->limit)
         return ZC_OK;

@@ -8,7 +8,8 @@
 typedef struct zc_forecast {
     const zc_resolved *resolved;
     const zc_sized_model *sized; /* its layers are described anew for each estimate */
-    bool one_node;               /* CPU ranks, whose device memory is the host's */
+    int node_size;               /* 0 is all ranks */
+    bool on_cpus;                /* CPU ranks, whose device memory is the host's */
     zc_footprint footprint;
     zc_traffic traffic;
     uint64_t activations; /* known for the trainer's models only */

@@ -46,7 +46,8 @@ void zc_forecast_append_text(const zc_forecast *forecast, zc_text *out) {
     zc_text_printf(out, "\nModel %s: %zu parameters%s%s\n", sized->shape.name, sized->model->elements,
                    sized->caveat ? ", " : "", sized->caveat ? sized->caveat : "");
     zc_text_printf(out, "%d rank%s, %s\n", ranks, ranks > 1 ? "s" : "",
-                   forecast->one_node ? "on the CPUs of one node" : "each with a device of its own");
+                   forecast->on_cpus ? forecast->node_size ? "on CPUs" : "on the CPUs of one node"
+                                     : "each with a device of its own");
     zc_text_printf(out, "\n%-20s%6s%12s%12s\n", forecast->stages.length ? "The fullest holds" : "Each rank holds",
                    tier_names[0], tier_names[1], tier_names[2]);
     for (int kind = 0; kind < ZC_KIND_COUNT; kind++)
@@ -59,6 +60,8 @@ void zc_forecast_append_text(const zc_forecast *forecast, zc_text *out) {
         zc_text_printf(out, "Activations are the host's, and come on top.\n");
     zc_text_printf(out, "Traffic a step: it receives %s of gradients and %s of parameters.\n",
                    zc_bytes_label(forecast->traffic.gradients).text, zc_bytes_label(forecast->traffic.parameters).text);
+    if (forecast->node_size)
+        zc_text_printf(out, "From other nodes it receives %s.\n", zc_bytes_label(forecast->traffic.between_nodes).text);
     zc_text_printf(out, "%s", zc_text_string(&forecast->stages));
     if (forecast->limit)
         zc_text_printf(out, "\nThe job %s in %s a rank: it needs %s.\n",
@@ -103,9 +106,9 @@ void zc_forecast_append_json(const zc_forecast *forecast, zc_text *out) {
     zc_text_printf(out, "\n    \"saved\": %llu", (unsigned long long)forecast->footprint.saved);
     if (forecast->sized->built_in)
         zc_text_printf(out, ",\n    \"activations\": %llu", (unsigned long long)forecast->activations);
-    zc_text_printf(out, "\n  },\n  \"traffic\": {\"gradients\": %llu, \"parameters\": %llu}%s",
+    zc_text_printf(out, "\n  },\n  \"traffic\": {\"gradients\": %llu, \"parameters\": %llu, \"between_nodes\": %llu}%s",
                    (unsigned long long)forecast->traffic.gradients, (unsigned long long)forecast->traffic.parameters,
-                   zc_text_string(&forecast->stages_json));
+                   (unsigned long long)forecast->traffic.between_nodes, zc_text_string(&forecast->stages_json));
     if (forecast->limit)
         zc_text_printf(out, ",\n  \"fits\": %s", forecast->need <= forecast->limit ? "true" : "false");
     if (forecast->advice.length) {

@@ -82,7 +82,7 @@ static zc_status list_trades(zc_forecast *forecast) {
                                           "zerocast.reshard_after_forward false)\n");
     zc_text_printf(&forecast->stages_json, "\n    ],\n    \"trades\": {");
     for (int holds = 0; has_choice && holds < (settings.zero_stage == 3 ? 4 : 2); holds += 1 + settings.reproducible) {
-        zc_forecast trial = {.sized = forecast->sized};
+        zc_forecast trial = {.sized = forecast->sized, .node_size = forecast->node_size};
         settings.holds_gradients = holds & 1;
         settings.reshard_after_forward = !(holds & 2);
         ZC_TRY(zc_forecast_estimate(&trial, &settings, forecast->resolved->job.ranks, NULL));
@@ -106,7 +106,7 @@ static zc_status describe(zc_forecast *forecast, zc_plan *plan, timeline *t, zc_
     for (size_t i = 0; i < t->count * (size_t)stages; i++)
         t->length = t->turns[i].end > t->length ? t->turns[i].end : t->length;
     zc_text_printf(&forecast->stages, "\nA step of %d stages x %d replicas: F is forward, B backward%s%s\n", stages,
-                   plan->ranks, t->pipeline->schedule == ZC_ZERO_BUBBLE ? " to the inputs, W to the weights" : "",
+                   plan->replicas, t->pipeline->schedule == ZC_ZERO_BUBBLE ? " to the inputs, W to the weights" : "",
                    t->pipeline->chunks > 1 ? "; every second chunk is in small letters" : "");
     for (int stage = 0; stage < stages && stage < MOST_ROWS; stage++)
         draw_row(t, stage, &forecast->stages);

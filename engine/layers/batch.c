@@ -127,7 +127,7 @@ static zc_status read_loss(const zc_runner *runner, const zc_flow *flow, double 
 /* The micro-batches' losses are added in rising k, whichever ranks had them. Without a loss, it is NaN. */
 static zc_status share_loss(zc_runner *runner, int micro_batches, double *losses, double *loss) {
     zc_engine *engine = runner->engine;
-    size_t replicas = (size_t)engine->plan->ranks, count = (size_t)micro_batches * replicas;
+    size_t replicas = (size_t)engine->plan->replicas, count = (size_t)micro_batches * replicas;
     zc_mark_host(engine->world);
     ZC_TRY(zc_follow_host(engine->world));
     ZC_TRY(zc_meet(engine->world, ZC_TASK_BATCH, 0, (zc_errand){0}));
@@ -146,7 +146,7 @@ static zc_status share_loss(zc_runner *runner, int micro_batches, double *losses
 
 static zc_status run_passes(zc_runner *runner, const zc_lists *lists, double *loss) {
     zc_engine *engine = runner->engine;
-    double *losses = calloc((size_t)lists->micro_batches * (size_t)engine->plan->ranks, sizeof *losses);
+    double *losses = calloc((size_t)lists->micro_batches * (size_t)engine->plan->replicas, sizeof *losses);
     engine->follows_list = true;
     zc_status status = losses ? follow_list(runner, lists) : ZC_NO_MEMORY();
     engine->follows_list = false;

@@ -25,11 +25,24 @@ def free_port() -> int:
         return probe.getsockname()[1]
 
 
+def _adopt_launcher(timeout_s: float) -> None:
+    """Gives a rank of mpirun or srun the variables that scripts and torch.distributed read."""
+    if "WORLD_SIZE" in os.environ or not {"OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"} & os.environ.keys():
+        return
+    os.environ["LOCAL_RANK"] = os.environ.get("OMPI_COMM_WORLD_LOCAL_RANK") or os.environ["SLURM_LOCALID"]
+    world, port = current(timeout_s), torch.tensor(free_port())
+    world.broadcast(port, 0)
+    os.environ.update(RANK=str(world.rank), WORLD_SIZE=str(world.size), LOCAL_WORLD_SIZE=str(world.local_size))
+    os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
+    os.environ.setdefault("MASTER_PORT", str(int(port)))
+
+
 def _choose_device() -> torch.device:
     if os.environ.get("DS_ACCELERATOR") == "cpu" or not torch.cuda.is_available():
         return torch.device("cpu")
     if "LOCAL_RANK" in os.environ:
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        has_own = torch.cuda.device_count() == 1 and "SLURM_GPUS_PER_TASK" in os.environ
+        torch.cuda.set_device(0 if has_own else int(os.environ["LOCAL_RANK"]))
     return torch.device("cuda", torch.cuda.current_device())
 
 
@@ -52,6 +65,7 @@ class World:
         self.rank: int = place.rank
         self.size: int = place.world_size
         self.local_rank: int = place.local_rank
+        self.local_size: int = place.local_size
 
     def stream(self) -> c_void_p | None:
         return c_void_p(torch.cuda.current_stream(self.device).cuda_stream) if self.device.type == "cuda" else None
@@ -68,10 +82,10 @@ _world: World | None = None
 _owns_process_group = False
 
 
-def current() -> World:
+def current(timeout_s: float = 0) -> World:
     """Joins the job on first use."""
     global _world
-    _world = _world or World()
+    _world = _world or World(timeout_s)
     return _world
 
 
@@ -88,7 +102,9 @@ def init_distributed(
     world_size: int = -1,
 ) -> None:
     """Joins the job. Like DeepSpeed it also sets up torch.distributed for the script, which Zerocast does not need."""
-    global _world, _owns_process_group
+    global _owns_process_group
+    if auto_mpi_discovery and not distributed.is_initialized():
+        _adopt_launcher(timeout.total_seconds() if timeout else 0)
     if dist_init_required is not False and not distributed.is_initialized():
         on_gpu = _choose_device().type == "cuda"
         backend = (dist_backend or "nccl") if on_gpu else "gloo"
@@ -98,7 +114,7 @@ def init_distributed(
         else:
             distributed.init_process_group(backend, store=torch._C._distributed_c10d.HashStore(), rank=0, world_size=1)
         _owns_process_group = True
-    _world = _world or World(timeout.total_seconds() if timeout else 0)
+    current(timeout.total_seconds() if timeout else 0)
 
 
 def _leave(keep_weights: bool) -> None:

@@ -16,6 +16,12 @@ zc_entry_name zc_slice_name(const char *tensor, int slot, uint64_t first) {
     return name;
 }
 
+zc_entry_name zc_residual_name(const char *tensor) {
+    zc_entry_name name;
+    snprintf(name.text, sizeof name.text, "residual/%s", tensor);
+    return name;
+}
+
 zc_status zc_checkpoint_open(const char *folder, zc_checkpoint *c) {
     *c = (zc_checkpoint){.kernels = zc_kernels_best(), .fd = -1, .open_file = NONE};
     snprintf(c->folder.text, sizeof c->folder.text, "%s", folder);

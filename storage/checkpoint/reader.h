@@ -17,6 +17,7 @@ typedef struct zc_entry_name {
 
 /* `slot` is one of the optimizer's states, or ZC_WEIGHTS_SLOT. */
 zc_entry_name zc_slice_name(const char *tensor, int slot, uint64_t first);
+zc_entry_name zc_residual_name(const char *tensor);
 
 typedef struct zc_shard_file {
     zc_safetensors contents;

@@ -1,5 +1,6 @@
 /* Actors alone, on a simulated post: the test decides when each message arrives. */
 #include <math.h>
+#include <stdlib.h>
 #include <unistd.h>
 
 #include "actors/sequencer.h"
@@ -129,11 +130,11 @@ typedef struct watch {
 
 /* Rank 0 of 4, which hears from ranks 3 and 2. */
 static void start_watch(watch *w) {
-    int64_t pid = getpid(), pids[] = {pid, pid, pid, pid};
+    zc_welcome welcome = {.node_size = 4, .before = {{.rank = 3, .pid = getpid()}, {.rank = 2, .pid = getpid()}}};
     memset(w, 0, sizeof *w);
     zc_gauges_init(&w->gauges, 0);
     assert_ok(zc_fault_open(&w->fault));
-    assert_ok(zc_supervisor_new(&(zc_supervisor_options){0, 4, pids, -1, 10, &w->fault, &w->gauges}, &w->actor));
+    assert_ok(zc_supervisor_new(&(zc_supervisor_options){0, 4, &welcome, -1, 10, &w->fault, &w->gauges}, &w->actor));
     plug_in(w->actor, 0);
     w->actor->handle(w->actor, ZC_MESSAGE(START, ZC_TO_SUPERVISOR, 0));
 }
@@ -178,5 +179,25 @@ TEST(an_exit_is_a_fault_unless_a_goodbye_came) {
     end_watch(&w);
 }
 
+TEST(the_roll_tells_another_version_from_a_stranger) {
+    zc_card first = {"1.0", .world_size = 4, .local_size = 2, .has_gpu = true}, card = first;
+    zc_message hello = {ZC_MSG_HELLO, .arg = {1}, (const char *)&card, sizeof card - 8};
+    zc_roll roll;
+    assert_ok(zc_roll_open(&roll, &first));
+    snprintf(card.version, sizeof card.version, "0.9");
+    assert_int_equal(zc_roll_admit(&roll, &hello, &(int){0}), ZC_ERR_INPUT);
+    assert_mentions(zc_last_error(), "rank 1 has Zerocast 0.9, and rank 0 has 1.0");
+    hello.size = sizeof card;
+    card = first;
+    card.rank = card.local_rank = 1;
+    card.secret = 1;
+    assert_int_equal(zc_roll_admit(&roll, &hello, &(int){0}), ZC_ERR_PEER);
+    card.secret = 0;
+    assert_ok(zc_roll_admit(&roll, &hello, &(int){0}));
+    assert_int_equal(roll.present, 2);
+    free(roll.cards);
+}
+
 SUITE(T(timing_never_chooses_the_order_of_collectives), T(the_sequencer_drops_votes_that_cannot_be),
-      T(the_supervisor_names_a_silent_neighbour_and_spreads_the_verdict), T(an_exit_is_a_fault_unless_a_goodbye_came))
+      T(the_supervisor_names_a_silent_neighbour_and_spreads_the_verdict), T(an_exit_is_a_fault_unless_a_goodbye_came),
+      T(the_roll_tells_another_version_from_a_stranger))

@@ -139,7 +139,7 @@ static void dawdles(test_rank *me) {
     FAILS(zc_barrier(me->world), ZC_ERR_TIMEOUT,
           "rank 3 has not joined the reduction of head in step 1; its host last acquired head; rank ");
     const char *rest = strrchr(zc_last_error(), ';');
-    int named = rest[strlen("; rank ")], before = atomic_exchange(&waiter, named);
+    int named = (unsigned char)rest[strlen("; rank ")], before = atomic_exchange(&waiter, named);
     EXPECT((before == -1 || before == named) && strstr(rest, "waited 2 s (zerocast.op_timeout_s) in zc_barrier"));
     zc_world_leave(&me->world);
 }
@@ -173,7 +173,7 @@ static zc_status join(zc_world_options options) {
 TEST(joining_refuses_a_bad_place_and_names_missing_ranks) {
     assert_int_equal(join((zc_world_options){.rank = 2, .world_size = 2}), ZC_ERR_INPUT);
     assert_int_equal(join((zc_world_options){.world_size = 4, .local_size = 2}), ZC_ERR_INPUT);
-    assert_mentions(zc_last_error(), "one node");
+    assert_mentions(zc_last_error(), "MASTER_ADDR");
     int holder, port = hold_free_port(&holder);
     zc_world_options options = {.world_size = 3, .address = "127.0.0.1", .port = port, .op_timeout_s = 0.1};
     assert_int_equal(join(options), ZC_ERR_TIMEOUT);

@@ -1,4 +1,5 @@
 /* Sharded training against plain, unsharded training. */
+#include "tests/support/offloads.h"
 #include "tests/support/reference.h"
 #include "tests/support/suite.h"
 
@@ -111,6 +112,64 @@ TEST(reproducible_hides_the_layout_from_every_optimizer) {
     }
 }
 
+#define HPZ(size) "zero_optimization.zero_hpz_partition_size: " #size ", "
+#define MICS(size) "zero_optimization.mics_shard_size: " #size ", "
+
+TEST(second_copies_and_groups_lose_nothing) {
+    static const char *const layouts[] = {HPZ(2), HPZ(3) ALL_ON_DISK, MICS(3), MICS(1), MICS(2) ALL_ON_DISK};
+    static toy_weights first;
+    char more[512];
+    run = (toy_run){.steps = 3, .has_gaps = true};
+    train((toy_layout){1, 0, 12, 6000, true, "zerocast.reproducible: true"}, toy_adamw);
+    first = run.weights;
+    for (size_t i = 0; i < 2 * ZC_COUNT_OF(layouts); i++) {
+        run.shuffles = run.parks = i % 2;
+        train_and_match((toy_layout){6, 3, 12, 6000, i == 4, layouts[i / 2]}, i % 2 ? toy_sgd : &toy_optimizers[8]);
+        snprintf(more, sizeof more, "%s zerocast.reproducible: true", layouts[i / 2]);
+        train((toy_layout){6, 3, 12, 6000, i == 4, more}, toy_adamw);
+        assert_true(same_bits(&first, &run.weights));
+    }
+    run = (toy_run){.steps = 1, .has_gaps = true, .saves_to = "groups", .layered = true};
+    train((toy_layout){4, 3, 12, 6000, false, MICS(1) "pipeline.stages: 2, zerocast.reproducible: true"}, toy_adamw);
+    run = (toy_run){.steps = 3, .has_gaps = true, .resumes_from = "groups"};
+    train((toy_layout){4, 3, 12, 6000, false, HPZ(2) "zerocast.reproducible: true"}, toy_adamw);
+    assert_true(same_bits(&first, &run.weights));
+}
+
+#define TOP_K "zerocast.compress_gradients: true, zerocast.compress_warmup_steps: 1, "
+
+TEST(each_lossy_form_stays_near_and_has_an_effect) {
+    static const struct {
+        const char *keys;
+        double limit;
+    } cases[] = {{"zero_optimization.zero_quantized_weights: true, " HPZ(2), 0.01},
+                 {"zero_optimization.zero_quantized_gradients: true, ", 0.05},
+                 {TOP_K "zerocast.compress_ratio: 0.5", 0.1},
+                 {TOP_K MICS(2) "zerocast.compress_ratio: 1", 0.01}};
+    for (size_t i = 0; i < 2 * ZC_COUNT_OF(cases); i++) {
+        reference_recipe recipe = {8, 1, 1, toy_sgd->settings};
+        run = (toy_run){.steps = 12, .shuffles = i % 2, .has_gaps = i % 2};
+        train((toy_layout){4, 3, 8, 6000, true, cases[i / 2].keys}, toy_sgd);
+        double error = compare_with_reference(&run, &recipe).change;
+        if (!(error > 1e-5 && error < cases[i / 2].limit))
+            FAIL("an error of %g with %s", error, run.config);
+    }
+}
+
+TEST(residuals_survive_overflows_and_checkpoints) {
+    static toy_weights unbroken;
+    toy_layout layout = {3, 2, 6, 6000, true, TOP_K "fp16: {enabled: true, initial_scale_power: 25, hysteresis: 1}"};
+    run = (toy_run){.steps = 12};
+    train(layout, toy_sgd);
+    assert_in_range(run.report.skipped_steps, 2, 7);
+    unbroken = run.weights;
+    run = (toy_run){.steps = 9, .saves_to = "residuals"};
+    train(layout, toy_sgd);
+    run = (toy_run){.steps = 12, .resumes_from = "residuals"};
+    train(layout, toy_sgd);
+    assert_true(same_bits(&unbroken, &run.weights));
+}
+
 TEST(one_layout_repeats_its_bits_whatever_the_timing) {
     static toy_weights first;
     run = (toy_run){.steps = 5, .shuffles = true, .has_gaps = true};
@@ -179,5 +238,7 @@ SUITE(T(every_stage_matches_adamw_for_every_split_of_the_batch), T(sgd_shows_tha
       T(any_order_with_gaps_needs_only_two_buffers), T(two_gradients_for_one_tensor_add_up),
       T(tensors_may_be_smaller_than_the_world), T(each_optimizer_follows_its_formula),
       T(sixteen_bit_types_stay_near_fp32_and_each_has_an_effect), T(reproducible_hides_the_layout_from_every_optimizer),
-      T(one_layout_repeats_its_bits_whatever_the_timing), T(stage_3_gathers_as_its_limits_say),
-      T(small_tensors_persist_and_large_ones_are_gathered), T(each_stage_shards_one_more_kind_of_state))
+      T(second_copies_and_groups_lose_nothing), T(each_lossy_form_stays_near_and_has_an_effect),
+      T(residuals_survive_overflows_and_checkpoints), T(one_layout_repeats_its_bits_whatever_the_timing),
+      T(stage_3_gathers_as_its_limits_say), T(small_tensors_persist_and_large_ones_are_gathered),
+      T(each_stage_shards_one_more_kind_of_state))

@@ -25,7 +25,7 @@ static zc_status resolve_to_json(const char *bytes, size_t size, zc_text *json) 
     zc_status status = zc_config_resolve(&config, (zc_job){.ranks = 2}, &resolved);
     if (status == ZC_OK) {
         zc_resolved_append_json(resolved, 0, json);
-        zc_resolved_check_runnable(resolved);
+
         zc_resolved_destroy(&resolved);
     }
     zc_value_free(config.root);

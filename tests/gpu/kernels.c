@@ -101,6 +101,32 @@ static void check_large_work(void) {
     gpu->release(gpu, wide, 0);
 }
 
+/* Against the CPU's, with a block of zeros and one with an Inf. */
+static void check_codec(zc_device *cpu, zc_codec codec, zc_dtype dtype) {
+    enum { COUNT = 22 * ZC_BLOCK };
+    static struct {
+        float in[COUNT], residual[COUNT], out[COUNT / 2];
+        _Alignas(4) uint8_t wire[3 * COUNT];
+    } sides[2];
+    memset(sides, 0, sizeof sides);
+    for (size_t i = ZC_BLOCK; i < COUNT; i++) {
+        zc_store(sides[0].in, dtype, i, i == 300 ? INFINITY : (float)(zc_mix(1, i) % 2001) / 77 - 13);
+        sides[0].residual[i] = sides[0].out[i / 2] = (float)(zc_mix(2, i) % 64) / 8;
+    }
+    sides[1] = sides[0];
+    cpu->encode(cpu, NULL, &(zc_encode_job){codec, sides[0].wire, sides[0].in, dtype, COUNT, sides[0].residual, 4});
+    cpu->decode(cpu, NULL, &(zc_decode_job){codec, sides[0].wire, sides[0].out, ZC_F32, COUNT / 2, 2, true});
+    __typeof__(sides[0]) *there = lend(&sides[1], ZC_U8, 0, sizeof sides[1]);
+    gpu->encode(gpu, stream, &(zc_encode_job){codec, there->wire, there->in, dtype, COUNT, there->residual, 4});
+    gpu->decode(gpu, stream, &(zc_decode_job){codec, there->wire, there->out, ZC_F32, COUNT / 2, 2, true});
+    take_back();
+    EXPECT(!isfinite(sides[0].out[300]));
+    /* Processors differ in the NaNs that they make. */
+    for (size_t i = 0; i < COUNT; i++)
+        sides[i % 2].out[i / 2] = isnan(sides[i % 2].out[i / 2]) ? -1 : sides[i % 2].out[i / 2];
+    EXPECT(memcmp((const char *)&sides[0], (const char *)&sides[1], sizeof sides[0]) == 0);
+}
+
 void check_kernels(test_rank *me) {
     gpu = me->world->device;
     stream = me->world->stream;
@@ -109,5 +135,8 @@ void check_kernels(test_rank *me) {
     if (culprit)
         fail_rank(__FILE__, __LINE__, "a kernel differs from its plain twin", culprit);
     check_large_work();
+    for (zc_dtype dtype = ZC_F32; dtype <= ZC_F16; dtype++)
+        for (zc_codec_kind kind = ZC_EIGHT_BITS; kind <= ZC_TOP_K; kind++)
+            check_codec(me->world->cpu, (zc_codec){kind, 1 + 12 * (int)dtype}, dtype);
     gpu->release(gpu, slots, 0);
 }

@@ -202,16 +202,30 @@ void check_pipelines(test_rank *me) {
     }
 }
 
+static const char *const traffic_savers[] = {
+    "zerocast.reproducible: true", "zerocast.reproducible: true, zero_optimization.mics_shard_size: 2",
+    "zero_optimization.mics_shard_size: 2",
+    "zero_optimization.zero_hpz_partition_size: 2, zero_optimization.zero_quantized_weights: true, "
+    "zero_optimization.zero_quantized_gradients: true",
+    "zerocast.compress_gradients: true, zerocast.compress_warmup_steps: 1"};
+
 void print_digest(test_rank *me) {
+    bool saves_traffic = me->context;
     zc_world_info place = {.size = sizeof place};
     OK(zc_world_describe(me->world, &place));
     run = (toy_run){.steps = 3, .has_gaps = true, .gpu = strcmp(place.device, "cuda") == 0 ? &gpu : NULL};
     if (run.gpu)
         prepare();
-    for (int stage = 0; stage <= 3; stage++) {
-        toy_configure(
-            &run, (toy_layout){me->ranks, stage, 12, 6000, .more = "zerocast.reproducible: true, bf16.enabled: true"},
-            toy_adamw);
+    for (int way = 0; way < (saves_traffic ? (int)ZC_COUNT_OF(traffic_savers) : 4); way++) {
+        char more[512];
+        snprintf(more, sizeof more, "%s, bf16.enabled: true, zerocast.checkpoint.overwrite: true",
+                 traffic_savers[saves_traffic ? way : 0]);
+        run.resumes_from = NULL;
+        toy_configure(&run, (toy_layout){me->ranks, saves_traffic ? 3 : way, 12, 6000, .more = more}, toy_adamw);
+        run.steps = 4;
+        run.shuffles = saves_traffic;
+        if (saves_traffic && run.gpu)
+            train_half_and_save(me);
         toy_train(&(test_rank){me->rank, me->ranks, me->world, &run});
         uint64_t digest = 0;
         for (size_t i = 0; i < (size_t)TOY_TENSORS * TOY_LARGEST; i++)

@@ -59,6 +59,13 @@ def test_reproducible_gives_the_cpus_bits_on_any_layout():
     assert digests == digests[:1] * 12
 
 
+def test_the_ways_to_save_traffic_give_the_cpus_bits():
+    on_cpu, on_gpu = (on(4, CHECKS, device, "digest", "traffic").stdout.split() for device in ("cpu", "cuda"))
+    assert on_gpu == on_cpu
+    assert on_gpu[0] == on_gpu[1]
+    assert len(set(on_gpu)) == 4
+
+
 def probe(folder, device, ranks, steps, config, program=PROBE, **settings):
     """Its losses, first gradients and final logits."""
     config = {"train_micro_batch_size_per_gpu": 1, "optimizer": {"type": "SGD", "params": {"lr": 0.1}}} | config

@@ -47,7 +47,9 @@ def test_a_huge_job_is_planned_in_little_memory():
     assert report["parameters"] == 70e9
     for kind, size in {"parameters": 2, "gradients": 4, "optimizer": 12}.items():
         assert report["memory"][kind]["device"] == pytest.approx(size * 70e9 / 1024, rel=0.05)
-    assert report["traffic"] == pytest.approx({"gradients": 2 * 70e9, "parameters": 4 * 70e9}, rel=0.01)
+    assert report["traffic"] == pytest.approx(
+        {"gradients": 2 * 70e9, "parameters": 4 * 70e9, "between_nodes": 0}, rel=0.01
+    )
 
 
 @pytest.mark.parametrize(("config", "count"), [(GPT_2, 124439808), (LLAMA_2_7B, 6738415616), (MIXTRAL, 46702792704)])

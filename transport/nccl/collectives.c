@@ -33,7 +33,7 @@ static bool exchange(zc_nccl *nccl, const zc_nccl_group *group, const zc_collect
     for (int peer = 0; peer < group->count; peer++) {
         if (peer == group->me)
             continue;
-        void *from = zc_element(send, op->dtype, (size_t)peer * stride);
+        void *from = zc_element(send, op->dtype, zc_part_for(op, peer) * stride);
         void *to = zc_element(receive, op->dtype, (size_t)peer * op->count);
         result = first_error(result, nccl->call.Send(from, op->count, types[op->dtype], peer, group->handle, stream));
         result = first_error(result, nccl->call.Recv(to, op->count, types[op->dtype], peer, group->handle, stream));
@@ -43,7 +43,8 @@ static bool exchange(zc_nccl *nccl, const zc_nccl_group *group, const zc_collect
 
 static void reduce_scatter(zc_nccl *nccl, const zc_nccl_group *group, const zc_collective *op) {
     zc_cuda_stream *stream = nccl->stream;
-    void *own = zc_element(op->send ? op->send : op->scratch, op->dtype, (size_t)group->me * op->count);
+    void *own = zc_element(op->send ? op->send : op->scratch, op->dtype,
+                           (op->send ? zc_part_for(op, group->me) : (size_t)group->me) * op->count);
     if (!op->send)
         ZC_CUDA(stream, cudaMemsetAsync(own, 0, op->count * zc_dtype_size(op->dtype), stream->handle));
     if (!exchange(nccl, group, op, op->send ? op->send : own, op->send ? op->count : 0, op->scratch))

@@ -27,7 +27,7 @@ static void stage_piece(const dance *d, size_t first, size_t count) {
 
 /* What a member has for this rank, or NULL. */
 static const void *piece_from(const dance *d, int member, size_t first) {
-    size_t part = d->parts > 1 ? (size_t)d->me : 0;
+    size_t part = (size_t)d->me % d->parts;
     const zc_notice *notice = &d->notices[member];
     if (notice->region == ZC_NO_DATA)
         return NULL;
@@ -152,7 +152,9 @@ void zc_shm_run_collective(zc_shm *shm, const zc_collective *op) {
                        shm->interface.rank, kind_names[op->kind]);
         return;
     }
-    d.parts = op->kind == ZC_REDUCE_SCATTER || op->kind == ZC_ALL_TO_ALL ? (size_t)d.group.count : 1;
+    d.parts = op->kind == ZC_REDUCE_SCATTER || op->kind == ZC_ALL_TO_ALL
+                  ? (size_t)(op->parts ? op->parts : d.group.count)
+                  : 1;
     d.item = zc_dtype_size(op->dtype);
     d.piece_limit = ZC_STAGING_BYTES / zc_max(d.item, sizeof(float)) / d.parts / ZC_BLOCK * ZC_BLOCK;
 

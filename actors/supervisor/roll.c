@@ -1,0 +1,83 @@
+#include "actors/supervisor/roll.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/text.h"
+
+zc_status zc_roll_open(zc_roll *roll, const zc_card *first) {
+    *roll = (zc_roll){calloc((size_t)first->world_size, sizeof *first), 1, first->local_size};
+    if (!roll->cards)
+        return ZC_NO_MEMORY();
+    roll->cards[0] = *first;
+    return ZC_OK;
+}
+
+static zc_status check_membership(const zc_card *first, const zc_card *card) {
+    const char *difference = card->secret != first->secret     ? "has another ZEROCAST_JOB_KEY"
+                             : card->job != first->job         ? "belongs to another job"
+                             : card->attempt != first->attempt ? "belongs to another attempt of the job"
+                                                               : NULL;
+    return difference
+               ? ZC_FAIL(ZC_ERR_PEER, "rank %d (process %lld on %s) %s than rank 0 (process %lld on %s)", card->rank,
+                         (long long)card->pid, card->host, difference, (long long)first->pid, first->host)
+               : ZC_OK;
+}
+
+zc_status zc_roll_admit(zc_roll *roll, const zc_message *hello, int *rank) {
+    const zc_card *first = &roll->cards[0];
+    zc_card card = {{0}};
+    memcpy(&card, hello->bytes, hello->size < sizeof card ? hello->size : sizeof card);
+    card.version[sizeof card.version - 1] = card.host[sizeof card.host - 1] = card.address[sizeof card.address - 1] =
+        '\0';
+    if (hello->size != sizeof card || strcmp(card.version, first->version) != 0)
+        return ZC_FAIL(ZC_ERR_INPUT, "the versions differ: rank %llu has Zerocast %s, and rank 0 has %s",
+                       (unsigned long long)hello->arg[0], card.version, first->version);
+    ZC_TRY(check_membership(first, &card));
+    if (card.world_size != first->world_size || card.rank < 0 || card.rank >= card.world_size)
+        return ZC_FAIL(ZC_ERR_INPUT, "rank %d has a world size of %d, but rank 0 has %d", card.rank, card.world_size,
+                       first->world_size);
+    const zc_card *rival = &roll->cards[card.rank];
+    if (rival->world_size)
+        return ZC_FAIL(ZC_ERR_INPUT, "processes %lld on %s and %lld on %s both claim rank %d", (long long)rival->pid,
+                       rival->host, (long long)card.pid, card.host, card.rank);
+    if (card.has_gpu != first->has_gpu)
+        return ZC_FAIL(ZC_ERR_INPUT, "of ranks 0 and %d, one runs on a GPU and the other on the CPU", card.rank);
+    if (card.local_size != first->local_size || card.local_rank != card.rank % card.local_size)
+        roll->node_size = 1;
+    roll->cards[ *rank = card.rank] = card;
+    roll->present++;
+    return ZC_OK;
+}
+
+static zc_status advise_mpirun(const zc_roll *roll) {
+    zc_text hosts = {0}, command = {0};
+    for (const zc_card *card = roll->cards; card < roll->cards + roll->present; card++)
+        if (card->local_rank == 0)
+            zc_text_printf(&hosts, "%s%s:%d", hosts.length ? "," : "", card->host, card->local_size);
+    zc_text_append_shell_word(&command, zc_text_string(&hosts));
+    zc_text_append_own_command(&command);
+    zc_set_error("CPU ranks on several nodes need MPI; with MASTER_ADDR and ZEROCAST_JOB_KEY set, run this on %s:\n"
+                 "mpirun -n %d --bind-to none -x MASTER_ADDR -x ZEROCAST_JOB_KEY --host%s",
+                 roll->cards[0].host, roll->present, zc_text_string(&command));
+    zc_text_free(&hosts);
+    zc_text_free(&command);
+    return ZC_ERR_INPUT;
+}
+
+zc_status zc_roll_close(zc_roll *roll) {
+    const zc_card *first = &roll->cards[0];
+    for (int rank = 0; !first->has_gpu && first->local_size < first->world_size && rank < roll->present; rank++)
+        if (!roll->cards[rank].has_mpi)
+            return advise_mpirun(roll);
+    roll->node_size = roll->present % roll->node_size ? 1 : roll->node_size;
+    return ZC_OK;
+}
+
+void zc_roll_welcome(const zc_roll *roll, int rank, zc_welcome *welcome) {
+    welcome->node_size = roll->node_size;
+    for (int link = 0; link < zc_link_count(roll->present); link++) {
+        welcome->before[link] = roll->cards[(rank + roll->present - (1 << link)) % roll->present];
+        welcome->after[link] = roll->cards[(rank + (1 << link)) % roll->present];
+    }
+}

@@ -1,0 +1,39 @@
+/* Rank 0's list of the ranks that have come, and what it tells each of them. */
+#pragma once
+
+#include "actors/actor.h"
+#include "transport/comm.h"
+
+enum { ZC_MAX_RANKS = 1 << ZC_MAX_LINKS, ZC_MAX_NODE_RANKS = 256, ZC_MESHES = 2 };
+
+/* What a rank says of itself. The version comes first in every release. */
+typedef struct zc_card {
+    char version[32];
+    uint64_t secret, job, attempt; /* digests of the job key, and of what the launcher calls the job and the attempt */
+    int64_t pid;
+    int rank, world_size, local_rank, local_size;
+    bool has_gpu, has_mpi;
+    char host[72], address[48];
+    uint32_t inboxes[ZC_MESHES]; /* of its two loops: ports, or on one node numbers in a name */
+} zc_card;
+
+typedef struct zc_welcome {
+    zc_ticket ticket;
+    uint64_t key;                                      /* of all later messages */
+    int node_size;                                     /* 1 unless each node has so many consecutive ranks */
+    zc_card before[ZC_MAX_LINKS], after[ZC_MAX_LINKS]; /* the ranks that it hears from, and that it sends to */
+} zc_welcome;
+
+typedef struct zc_roll {
+    zc_card *cards;
+    int present, node_size;
+} zc_roll;
+
+/* The caller frees `cards`. */
+zc_status zc_roll_open(zc_roll *roll, const zc_card *first);
+/* ZC_ERR_PEER for a stranger, without whom the job goes on. Any other failure is the job's. */
+zc_status zc_roll_admit(zc_roll *roll, const zc_message *hello, int *rank);
+/* Once all are present. */
+zc_status zc_roll_close(zc_roll *roll);
+/* Fills in all but the ticket and the key. */
+void zc_roll_welcome(const zc_roll *roll, int rank, zc_welcome *welcome);

@@ -1,0 +1,49 @@
+/* Only the sum of the replicas' residuals matters. So each takes those of the files whose number is its own, modulo
+ * the replicas; on the layout that saved them, that is the one it wrote. */
+#include <stdlib.h>
+
+#include "engine/engine.h"
+#include "storage/checkpoint/reader.h"
+
+const float *zc_residual_of(const zc_engine *engine, int tensor) {
+    const zc_bucket *bucket = zc_rig_bucket_of(&engine->rig, tensor);
+    const float *residuals = engine->rig.arenas[ZC_ARENA_RESIDUALS];
+    return residuals && bucket->trainable && bucket->pipe_stage == engine->plan->pipe_stage
+               ? residuals + bucket->whole_at + engine->plan->places[tensor].at
+               : NULL;
+}
+
+/* `total` has room for the tensor twice, or is NULL. */
+static zc_status add_up(const zc_engine *engine, zc_checkpoint *checkpoint, const zc_tensor *tensor, float *total) {
+    for (int64_t file = engine->rig.replica; file < checkpoint->manifest.file_count; file += engine->plan->replicas) {
+        const zc_safetensors *contents;
+        ZC_TRY(zc_checkpoint_contents(checkpoint, file, &contents));
+        const zc_stored *entry = zc_safetensors_find(contents, zc_residual_name(tensor->spec.name).text);
+        if (!entry || entry->bytes != tensor->count * sizeof(float))
+            continue;
+        ZC_TRY(
+            zc_checkpoint_read_bytes(checkpoint, file, entry->at, entry->bytes, total ? total + tensor->count : NULL));
+        for (size_t i = 0; total && i < tensor->count; i++)
+            total[i] += total[tensor->count + i];
+    }
+    return ZC_OK;
+}
+
+zc_status zc_residuals_load(zc_engine *engine, zc_checkpoint *checkpoint, bool stores) {
+    zc_rig *rig = &engine->rig;
+    for (int i = 0; i < engine->model->tensor_count; i++) {
+        const zc_tensor *tensor = &engine->model->tensors[i];
+        if (!zc_residual_of(engine, i))
+            continue;
+        float *total = stores ? calloc(2 * tensor->count + 1, sizeof *total) : NULL;
+        zc_status status = total || !stores ? add_up(engine, checkpoint, tensor, total) : ZC_NO_MEMORY();
+        if (status == ZC_OK && stores) {
+            rig->device->convert(rig->device, rig->stream, (float *)zc_residual_of(engine, i), ZC_F32, total, ZC_F32,
+                                 tensor->count);
+            zc_stream_drain(rig->stream);
+        }
+        free(total);
+        ZC_TRY(status);
+    }
+    return ZC_OK;
+}
