@@ -44,15 +44,8 @@ static void name_anew(char endpoint[ZC_MAX_ENDPOINT]) {
     snprintf(endpoint, ZC_MAX_ENDPOINT, "inproc://%016llx", (unsigned long long)zc_random());
 }
 
-static zc_status watch_closures(zc_channel *channel, zc_channel **closures) {
-    char endpoint[ZC_MAX_ENDPOINT];
-    name_anew(endpoint);
-    if (zmq_socket_monitor(channel->socket, endpoint, ZMQ_EVENT_DISCONNECTED) != 0)
-        return ZC_FAIL(ZC_ERR_SYSTEM, "cannot watch a link: %s", zmq_strerror(errno));
-    return zc_channel_connect(channel->network, ZMQ_PAIR, endpoint, closures);
-}
-
-static zc_status open_channel(zc_network *network, int type, const char *endpoint, bool binds, zc_channel **closures,
+/* ZeroMQ reports at `watcher`, if there is one, when a connection closes. */
+static zc_status open_channel(zc_network *network, int type, const char *endpoint, bool binds, const char *watcher,
                               zc_channel **out) {
     zc_channel *channel = calloc(1, sizeof *channel);
     if (!channel)
@@ -74,8 +67,8 @@ static zc_status open_channel(zc_network *network, int type, const char *endpoin
         if (type == ZMQ_ROUTER)
             set_option(channel->socket, ZMQ_ROUTER_MANDATORY, 1);
         zc_status status = zc_guard_admit(&network->guard, network->context, channel->socket, endpoint, binds);
-        if (status == ZC_OK && closures)
-            status = watch_closures(channel, closures);
+        if (status == ZC_OK && watcher && zmq_socket_monitor(channel->socket, watcher, ZMQ_EVENT_DISCONNECTED) != 0)
+            status = ZC_FAIL(ZC_ERR_SYSTEM, "cannot watch a link: %s", zmq_strerror(errno));
         if (status != ZC_OK) {
             zc_channel_close(&channel);
             return status;
@@ -100,7 +93,15 @@ zc_status zc_channel_connect(zc_network *network, int type, const char *endpoint
 
 zc_status zc_channel_connect_watched(zc_network *network, int type, const char *endpoint, zc_channel **channel,
                                      zc_channel **closures) {
-    return open_channel(network, type, endpoint, false, closures, channel);
+    char watcher[ZC_MAX_ENDPOINT];
+    name_anew(watcher);
+    ZC_TRY(open_channel(network, type, endpoint, false, closures ? watcher : NULL, channel));
+    zc_status status = closures ? zc_channel_connect(network, ZMQ_PAIR, watcher, closures) : ZC_OK;
+    if (status != ZC_OK) {
+        zmq_socket_monitor((*channel)->socket, NULL, 0);
+        zc_channel_close(channel);
+    }
+    return status;
 }
 
 zc_status zc_channel_pair(zc_network *network, zc_channel **first, zc_channel **second) {

@@ -224,7 +224,7 @@ void print_digest(test_rank *me) {
         toy_configure(&run, (toy_layout){me->ranks, saves_traffic ? 3 : way, 12, 6000, .more = more}, toy_adamw);
         run.steps = 4;
         run.shuffles = saves_traffic;
-        if (saves_traffic && run.gpu)
+        if (saves_traffic)
             train_half_and_save(me);
         toy_train(&(test_rank){me->rank, me->ranks, me->world, &run});
         uint64_t digest = 0;
