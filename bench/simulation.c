@@ -63,7 +63,8 @@ static void schedule(double time, int to, const zc_message *message) {
     event item = {time, world.events++, to, malloc(sizeof *message + message->size)};
     if (world.size == world.room)
         world.heap = realloc(world.heap, (world.room = 2 * world.room + 1) * sizeof item);
-    check(item.message && world.heap, "out of memory");
+    if (!item.message || !world.heap)
+        abort();
     *item.message = *message;
     item.message->bytes = message->size ? memcpy(item.message + 1, message->bytes, message->size) : "";
     size_t at = world.size++;
@@ -82,6 +83,7 @@ static event take_earliest(void) {
         world.heap[at] = world.heap[child];
     }
     world.heap[at] = last;
+    world.heap[world.size].message = NULL;
     return first;
 }
 

@@ -42,7 +42,7 @@ zc_line_of_text zc_string(const msgpack_object *value) {
     return line;
 }
 
-/* msgpack-c refuses to nest deeper than 32. */
+/* NOLINTNEXTLINE(misc-no-recursion): msgpack-c refuses to nest deeper than 32 */
 void zc_append_as_json(const msgpack_object *value, zc_text *out) {
     if (value->type == MSGPACK_OBJECT_MAP) {
         zc_text_printf(out, "{");

@@ -114,7 +114,7 @@ static zc_status take_list(const zc_list *balance, int layers, int *lengths) {
     double total = 0;
     for (int part = 0; part < balance->count; part++) {
         lengths[part] = (int)balance->values[part];
-        total += lengths[part] == balance->values[part] ? lengths[part] : NAN;
+        total += lengths[part] == balance->values[part] ? balance->values[part] : NAN;
     }
     if (isnan(total))
         return ZC_FAIL(ZC_ERR_INPUT, "pipeline.balance must have whole numbers of layers");

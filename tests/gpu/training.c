@@ -221,7 +221,9 @@ void print_digest(test_rank *me) {
         snprintf(more, sizeof more, "%s, bf16.enabled: true, zerocast.checkpoint.overwrite: true",
                  traffic_savers[saves_traffic ? way : 0]);
         run.resumes_from = NULL;
-        toy_configure(&run, (toy_layout){me->ranks, saves_traffic ? 3 : way, 12, 6000, .more = more}, toy_adamw);
+        toy_configure(&run,
+                      (toy_layout){me->ranks, saves_traffic ? 3 : way, saves_traffic ? 8 : 12, 6000, .more = more},
+                      toy_adamw);
         run.steps = 4;
         run.shuffles = saves_traffic;
         if (saves_traffic)

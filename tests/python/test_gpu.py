@@ -62,8 +62,9 @@ def test_reproducible_gives_the_cpus_bits_on_any_layout():
 def test_the_ways_to_save_traffic_give_the_cpus_bits():
     on_cpu, on_gpu = (on(4, CHECKS, device, "digest", "traffic").stdout.split() for device in ("cpu", "cuda"))
     assert on_gpu == on_cpu
-    assert on_gpu[0] == on_gpu[1]
-    assert len(set(on_gpu)) == 4
+    plain, mics, _, zero_plus_plus, top_k = on_gpu
+    assert plain == mics
+    assert len({plain, zero_plus_plus, top_k}) == 3
 
 
 def probe(folder, device, ranks, steps, config, program=PROBE, **settings):

@@ -68,6 +68,7 @@ zc_status toy_layer(void *context, zc_engine *engine, zc_pass *pass) {
     if (pass->kind & ZC_BACKWARD_INPUTS)
         emit_from(run, engine, pass, grads, TENSORS);
     if (pass->kind & ZC_BACKWARD_WEIGHTS) {
+        EXPECT(grads);
         float *notes = now.book->notes[pass->micro_batch][pass->layer];
         map(run, pass, 1, input, &notes[INPUT]);
         map(run, pass, 1, pass->kept, &notes[KEPT]);
