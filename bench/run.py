@@ -10,7 +10,7 @@ from importlib.metadata import version
 
 import cluster
 import disk
-import pipelines
+import schedules
 import supervision
 from measure import CPU, DATA, HAS_BF16, ROOT, alternate, in_pytorch, ours, peak_mib, verdict
 
@@ -93,9 +93,9 @@ PARTS: dict[str, Callable[[argparse.Namespace], list[str]]] = {
     "swapper": disk.swapper,
     "offload": disk.offload,
     "checkpoint": disk.checkpoint,
-    "idle": pipelines.idle,
-    "pipeline": pipelines.speed,
-    "pipeline-memory": pipelines.memory,
+    "idle": schedules.idle,
+    "pipeline": schedules.speed,
+    "pipeline-memory": schedules.memory,
     "failures": supervision.failures,
     "monitors": supervision.monitors,
     "crowd": supervision.crowd,
