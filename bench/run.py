@@ -12,7 +12,7 @@ import cluster
 import disk
 import schedules
 import supervision
-from measure import CPU, DATA, HAS_BF16, ROOT, alternate, in_pytorch, ours, peak_mib, verdict
+from measure import COMMAND, CPU, DATA, HAS_BF16, ROOT, alternate, in_pytorch, ours, peak_mib, verdict
 
 # How many times as fast as DDP, in bf16 and in fp32.
 SPEED_TARGETS = {"wide": (2.0, 1.25), "small": (1.3, 1.1)}
@@ -85,10 +85,31 @@ def pytorch(flags: argparse.Namespace) -> list[str]:
     return results
 
 
+def trainer(flags: argparse.Namespace) -> list[str]:
+    print("SmolLM2-135M under Transformers' Trainer, 2 ranks: a step", flush=True)
+    script = ["--", sys.executable, str(ROOT / "bench" / "trainer_rank.py"), *["--bf16"] * HAS_BF16]
+    commands = {
+        f"{name} {stage}": [COMMAND, "run", "--ranks=2", *more, *script, f"--stage={stage}"]
+        for stage in (2, 3)
+        for name, more in (("zerocast", ["--replace-deepspeed"]), ("deepspeed", []))
+    }
+    times, peaks = alternate(commands, flags), {name: peak_mib(command) for name, command in commands.items()}
+    results = []
+    for stage in (2, 3):
+        us, them = f"zerocast {stage}", f"deepspeed {stage}"
+        ratio, share = times[them] / times[us], peaks[us] / peaks[them]
+        results.append(
+            f"Trainer, stage {stage}: {ratio:.2f} times as fast as DeepSpeed, in {share:.2f} of its memory "
+            f"({peaks[us]:.0f} and {peaks[them]:.0f} MiB); {verdict(ratio > 1 > share, 'faster and smaller')}"
+        )
+    return results
+
+
 PARTS: dict[str, Callable[[argparse.Namespace], list[str]]] = {
     "speed": speed,
     "memory": memory,
     "pytorch": pytorch,
+    "trainer": trainer,
     "large": disk.large,
     "swapper": disk.swapper,
     "offload": disk.offload,

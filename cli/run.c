@@ -1,4 +1,6 @@
 #include <errno.h>
+#include <libgen.h>
+#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -7,6 +9,7 @@
 #include "base/text.h"
 #include "cli/cli.h"
 #include "cli/launch.h"
+#include "storage/files.h"
 #include "transport/guard.h"
 
 static int become_program(void *context) {
@@ -34,20 +37,39 @@ static zc_status prepare_nodes(const zc_launch_plan *plan, const char *address) 
     return ZC_OK;
 }
 
+/* The stand-in's folder is beside the command's in the Python package, and two levels further down in a checkout. */
+static zc_status put_stand_in_on_path(void) {
+    static const char *const places[] = {"../standin/path", "../python/zerocast/standin/path"};
+    char program[PATH_MAX], found[PATH_MAX];
+    const char *folder = realpath("/proc/self/exe", program) ? dirname(program) : NULL, *old = getenv("PYTHONPATH");
+    for (size_t i = 0; folder && i < ZC_COUNT_OF(places); i++) {
+        if (!realpath(zc_path_join(folder, places[i]).text, found))
+            continue;
+        zc_text path = {0};
+        zc_text_printf(&path, "%s%s%s", found, old && *old ? ":" : "", old ? old : "");
+        bool is_set = !path.failed && setenv("PYTHONPATH", zc_text_string(&path), 1) == 0;
+        zc_text_free(&path);
+        return is_set ? ZC_OK : ZC_NO_MEMORY();
+    }
+    return ZC_FAIL(ZC_ERR_INPUT, "--replace-deepspeed needs the zerocast command that the Python package installs");
+}
+
 int zc_command_run(int argc, char **argv) {
     zc_launch_plan plan = {.ranks = 1, .nodes = 1};
     const char *address = getenv("MASTER_ADDR");
+    bool replaces = false;
     zc_flag flags[] = {
         {"--ranks", "N", "processes to start on this node (1)", .number = &plan.ranks, 1, ZC_MAX_LOCAL_RANKS},
         ZC_RESTARTS_FLAG(plan),
         {"--nnodes", "N", "nodes, on each of which this command is run (1)", .number = &plan.nodes, 1, ZC_MAX_RANKS},
         {"--node-rank", "I", "this node's number (0)", .number = &plan.node, 0, ZC_MAX_RANKS},
         {"--master-addr", "HOST", "node 0, whose ports MASTER_PORT (29500) and the next are used", .text = &address},
+        {"--replace-deepspeed", NULL, "makes Python's `import deepspeed` give Zerocast", .present = &replaces},
         {NULL}};
     int program = zc_flags_parse(argc, argv, "zerocast run [OPTION]... -- PROGRAM [ARG]...", flags, true);
     if (program < 0)
         return zc_flags_exit_status(program);
-    if (prepare_nodes(&plan, address) != ZC_OK)
+    if (prepare_nodes(&plan, address) != ZC_OK || (replaces && put_stand_in_on_path() != ZC_OK))
         return zc_exit_for_bad_input();
     if (program < argc)
         return zc_launch(&plan, become_program, argv + program);

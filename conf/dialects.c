@@ -88,7 +88,12 @@ static void translate_fsdp(zc_resolved *draft) {
     derive(draft, "zerocast.unit_policy", policy, ZC_UNITS_NONE + zc_draft_number(draft, policy));
     zc_draft_offer(draft, ZERO "stage", (zc_entry){.origin = ZC_FROM_DIALECT, .reason = "fsdp", .number = 3});
     zc_draft_solve(draft, ZERO "stage3_param_persistence_threshold", 0, "FSDP shards every tensor");
-    carry(draft, "data_types.buffer_dtype", "fsdp.buffer_dtype");
+    if (zc_draft_given(draft, "fsdp.buffer_dtype"))
+        carry(draft, "data_types.buffer_dtype", "fsdp.buffer_dtype");
+    else if (zc_draft_given(draft, "fsdp.compute_dtype"))
+        carry(draft, "data_types.buffer_dtype", "fsdp.compute_dtype");
+    else
+        switch_on(draft, "data_types.buffer_dtype", "fsdp.mixed_precision", ZC_F16);
     carry(draft, "zerocast.unit_min_parameters", "fsdp.min_num_params");
     carry(draft, "zerocast.reshard_after_forward", "fsdp.reshard_after_forward");
     if (!zc_draft_given(draft, "fsdp.compute_dtype"))

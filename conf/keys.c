@@ -155,7 +155,7 @@ const zc_key zc_keys[] = {
     REFUSED("bf16.bf16_optimizer_states", masters_16, BOOL(0)),
     USED("data_types.grad_accum_dtype", "In which gradients are summed; DeepSpeed's default is the model's type", CHOICE(ZC_F32, DTYPES), INTO(sum_dtype)),
     USED("data_types.param_dtype", "Must agree with the fp16 and bf16 sections", CHOICE(NONE, DTYPES), SOURCE),
-    USED("data_types.buffer_dtype", "PyTorch: the type of floating-point buffers; the model's if absent", CHOICE(NONE, DTYPES)),
+    USED("data_types.buffer_dtype", "PyTorch: the type of floating-point buffers; if absent, only a batch norm's are cast", CHOICE(NONE, DTYPES)),
 
     USED(ZERO "stage", "1 shards the optimizer, 2 also gradients, 3 also parameters", INT(0, 0, 3), INTO(zero_stage)),
     USED(ZERO "reduce_bucket_size", "Most elements in a bucket; a larger tensor has its own", SIZE(5e8), INTO(bucket_limit)),

@@ -1,16 +1,19 @@
 """ZeRO 0-3 for PyTorch. In a DeepSpeed script, `import zerocast as deepspeed`; see docs/pytorch.md."""
 
-from . import checkpointing, pipe, utils, zero
+from . import checkpointing, comm, ops, pipe, utils, zero
 from ._library import ZerocastError, version
+from .absent import refuser as _refuser
 from .engine import Engine
 from .launch import spawn
 from .offload import OffloadDeviceEnum, OffloadStateTypeEnum
 from .optimizers import decay_groups
 from .pipe import PipelineEngine, PipelineModule
+from .standin import replace_deepspeed
 from .startup import add_config_arguments, initialize
 from .world import all_gather, barrier, get_rank, get_world_size, init_distributed, shutdown, sync_tensor
 
 __version__ = version()
+__getattr__ = _refuser(__name__)
 DeepSpeedEngine = Engine
 
 __all__ = [
@@ -25,12 +28,15 @@ __all__ = [
     "all_gather",
     "barrier",
     "checkpointing",
+    "comm",
     "decay_groups",
     "get_rank",
     "get_world_size",
     "init_distributed",
     "initialize",
+    "ops",
     "pipe",
+    "replace_deepspeed",
     "shutdown",
     "spawn",
     "sync_tensor",

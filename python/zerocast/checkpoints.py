@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from . import plain_values
-from ._library import MAX_DIMS, Attachment, LoadOptions, SaveOptions, address_of, call
+from ._library import MAX_DIMS, Attachment, LoadOptions, SaveOptions, ZerocastError, address_of, call
 from .homes import home_of
 from .state import Slot, State
 from .world import barrier, sync_tensor
@@ -46,7 +46,7 @@ def entries_of(module: nn.Module) -> Entries:
     return slots, buffers, extras
 
 
-def _text(value: Any) -> Tensor:
+def as_text(value: Any) -> Tensor:
     return torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
 
 
@@ -56,17 +56,23 @@ def _on_host(name: str, tensor: Tensor) -> Tensor:
     return tensor.detach().cpu().contiguous()
 
 
+def host_files(host_state: dict[str, Any]) -> dict[str, Tensor]:
+    tensors: list[Tensor] = []
+    parts = {key: plain_values.encode(value, tensors, key) for key, value in host_state.items()}
+    return {HOST_STATE: as_text(parts)} | {f"tensor{number}": tensor for number, tensor in enumerate(tensors)}
+
+
 def _collect(
     state: State, module: nn.Module, entries: Entries, host_state: dict[str, Any]
 ) -> dict[tuple[str, bool], Tensor]:
     slots, buffers, extras = entries
-    tensors: list[Tensor] = []
-    parts = {key: plain_values.encode(value, tensors, key) for key, value in (host_state | {"extras": extras}).items()}
-    own = {HOST_STATE: _text(parts)} | {f"tensor{number}": tensor for number, tensor in enumerate(tensors)}
+    own = host_files(host_state | {"extras": extras})
     if state.world.rank == 0:
-        own["export.json"] = _text({"aliases": {name: slot.name for name, slot in slots.items() if name != slot.name}})
+        own["export.json"] = as_text(
+            {"aliases": {name: slot.name for name, slot in slots.items() if name != slot.name}}
+        )
         if hasattr(config := getattr(module, "config", None), "to_json_string"):
-            own["config.json"] = _text(json.loads(config.to_json_string()))  # type: ignore[union-attr]
+            own["config.json"] = as_text(json.loads(config.to_json_string()))  # type: ignore[union-attr]
     kinds = ((own, False), (buffers, True))
     return {(name, is_buffer): _on_host(name, tensor) for named, is_buffer in kinds for name, tensor in named.items()}
 
@@ -110,7 +116,13 @@ def _restore_buffers(buffers: dict[str, Tensor], stored: dict[str, Tensor], stri
 
 def load(state: State, module: nn.Module, entries: Entries, options: LoadOptions) -> tuple[str, dict[str, Any]] | None:
     """The checkpoint's path and the host's state."""
-    call.load_checkpoint(state.handle, byref(options), byref(path := c_char_p()))
+    try:
+        call.load_checkpoint(state.handle, byref(options), byref(path := c_char_p()))
+    except ZerocastError as error:
+        if any((folder := Path(os.fsdecode(options.folder or b""))).glob("*/*_model_states.pt")):
+            advice = f"{folder} has a checkpoint of DeepSpeed's; convert it with python -m zerocast.import_deepspeed"
+            error.args = (f"{error}. {advice}",)
+        raise
     if not path.value:
         return None
     tensors = dict(_attachments(state))
@@ -127,8 +139,8 @@ def load(state: State, module: nn.Module, entries: Entries, options: LoadOptions
     return os.fsdecode(path.value), host_state
 
 
-def _safetensors_header(layout: dict[str, tuple[torch.dtype, torch.Size]]) -> bytes:
-    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+def safetensors_header(layout: dict[str, tuple[torch.dtype, torch.Size]], **metadata: str) -> bytes:
+    entries: dict[str, Any] = {"__metadata__": metadata}
     end = 0
     for name, (dtype, shape) in layout.items():
         begin, end = end, end + shape.numel() * dtype.itemsize
@@ -136,6 +148,18 @@ def _safetensors_header(layout: dict[str, tuple[torch.dtype, torch.Size]]) -> by
     text = json.dumps(entries).encode()
     text += b" " * (-len(text) % 8)
     return struct.pack("<Q", len(text)) + text
+
+
+def whole_state_dict(state: State, entries: Entries, without_frozen: bool) -> dict[str, Any] | None:
+    """For rank 0, in the model's type and in host memory. Tied names share a tensor."""
+    slots, buffers, extras = entries
+    wanted = {name: slot for name, slot in slots.items() if slot.parameter.requires_grad or not without_frozen}
+    values = ((slot, slot.read().to(state.dtype)) for slot in dict.fromkeys(wanted.values()))
+    whole = {slot: value for slot, value in values if state.world.rank == 0}
+    if state.world.rank != 0:
+        return None
+    copies = {name: buffer.detach().to("cpu", copy=True) for name, buffer in buffers.items()}
+    return {name: whole[slot] for name, slot in wanted.items()} | copies | extras
 
 
 def save_whole_weights(state: State, entries: Entries, path: Path) -> None:
@@ -151,7 +175,7 @@ def save_whole_weights(state: State, entries: Entries, path: Path) -> None:
             path.parent.mkdir(parents=True, exist_ok=True)
             with part.open("wb") as file:
                 if path.suffix == ".safetensors":
-                    file.write(_safetensors_header(layout))
+                    file.write(safetensors_header(layout, format="pt"))
                     file.writelines(ctypes.string_at(address_of(value), value.nbytes) for value in values)
                 else:
                     torch.save(dict(zip(layout, values, strict=True)) | extras, file)

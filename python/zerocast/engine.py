@@ -30,7 +30,9 @@ from ._library import (
     call,
     raw,
 )
+from .absent import complaint
 from .checkpointing import Recomputed
+from .homes import Stash, move_in, shelf_for
 from .offload import MODEL_WEIGHTS, OffloadDeviceEnum, kinds_of
 from .optimizers import ConfiguredScheduler, OnShards
 from .state import Slot, State, return_freed_memory
@@ -39,6 +41,7 @@ from .world import all_gather
 
 BUFFER_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 COUNTING = -1
+GATHER_ON_SAVE = "stage3_gather_16bit_weights_on_model_save"
 
 
 class Engine(nn.Module):
@@ -58,7 +61,9 @@ class Engine(nn.Module):
         self.config: dict[str, Any] = json.loads(state.describe().config)
         self.optimizer = optimizer
         self.training_dataloader: Any = None
-        self.lr_scheduler: Any = ConfiguredScheduler(optimizer) if "scheduler" in self.config else scheduler
+        self.lr_scheduler: Any = (
+            ConfiguredScheduler(optimizer) if optimizer and "scheduler" in self.config else scheduler
+        )
         self.device, self.world_size = state.world.device, state.world.size
         self.global_rank, self.local_rank = state.world.rank, state.world.local_rank
         self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
@@ -71,6 +76,7 @@ class Engine(nn.Module):
         self._place_buffers()
         if optimizer:
             self._read_rates()
+            optimizer.overflow = False
             for name in ("offload_states", "reload_states", "empty_partition_cache"):
                 setattr(optimizer, name, getattr(self, name))
         state.world.farewells.append(self._let_go)
@@ -99,13 +105,21 @@ class Engine(nn.Module):
         try:
             return super().__getattr__(name)
         except AttributeError:
-            return getattr(super().__getattr__("module"), name)
+            if hasattr(module := super().__getattr__("module"), name):
+                return getattr(module, name)
+        raise AttributeError(f"{complaint(f'engine.{name}')}. Nor has {type(module).__name__} such an attribute")
+
+    def compile(self, *_: Any, **__: Any) -> None:
+        raise NotImplementedError(complaint("engine.compile"))
 
     def _place_buffers(self) -> None:
-        dtype = BUFFER_DTYPES.get(self.config["data_types"].get("buffer_dtype"), self._state.dtype)
-        whole_numbers = [parameter for parameter in self.module.parameters() if not parameter.is_floating_point()]
-        for tensor in (*self.module.buffers(), *whole_numbers):
-            tensor.data = tensor.data.to(self.device, dtype if tensor.is_floating_point() else None)
+        # Rounding a buffer, such as rotary frequencies, changes the model. But batch norm's kernels take one type.
+        asked = BUFFER_DTYPES.get(self.config["data_types"].get("buffer_dtype"))
+        for module in self.module.modules():
+            dtype = asked or (self._state.dtype if hasattr(module, "running_mean") else None)
+            whole_numbers = [value for value in module.parameters(recurse=False) if not value.is_floating_point()]
+            for tensor in (*module.buffers(recurse=False), *whole_numbers):
+                tensor.data = tensor.data.to(self.device, dtype if tensor.is_floating_point() else None)
         self._broadcast_buffers()
 
     def _broadcast_buffers(self) -> None:
@@ -119,6 +133,11 @@ class Engine(nn.Module):
         return self.module(*args, **kwargs)
 
     def _before_forward(self, inputs: Any) -> Any:
+        if not self._state.handle:
+            raise RuntimeError(
+                "this engine has been destroyed. Transformers' Trainer does that to the engine of an earlier evaluate "
+                "or train, and yet keeps it; set trainer.model_wrapped = trainer.model before train"
+            )
         if self._state.weights_are_away:
             raise RuntimeError("offload_states has taken the model's weights away; call reload_states first")
         if self.config["zerocast"]["broadcast_buffers"] and self.module.training and torch.is_grad_enabled():
@@ -193,8 +212,10 @@ class Engine(nn.Module):
         self.global_samples += self.train_batch_size()
         self._has_gradients = False
         self._read_rates()
-        if self.lr_scheduler is not None and "scheduler" not in self.config and not self._report.skipped:
+        if self.optimizer:
+            self.optimizer.overflow = self._report.skipped
             self.optimizer._opt_called = True  # or PyTorch's schedulers warn of a missing optimizer.step()
+        if self.lr_scheduler is not None and "scheduler" not in self.config and not self._report.skipped:
             self.lr_scheduler.step(**(lr_kwargs or {}))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -328,17 +349,26 @@ class Engine(nn.Module):
                 {slot.index: states[slot.name] for slot in self._state.slots if slot.name in states}
             )
         if self.optimizer and not options.without_schedule:
-            for group, saved in zip(self.optimizer.param_groups, host_state.get("param_groups", ()), strict=False):
+            groups, saved_groups = self.optimizer.param_groups, host_state.get("param_groups", ())
+            if len(saved_groups) < len(groups):  # DeepSpeed drops the empty ones
+                groups = [group for group in groups if group["params"]]
+            for group, saved in zip(groups, saved_groups, strict=False):
                 group.update({key: saved[key] for key in saved if key == "lr" or not options.without_optimizer})
             if self._has_own_scheduler() and host_state.get("lr_scheduler"):
                 self.lr_scheduler.load_state_dict(host_state["lr_scheduler"])
             self._read_rates()
 
+    def zero_gather_16bit_weights_on_model_save(self) -> bool:
+        return self.config["zero_optimization"][GATHER_ON_SAVE]
+
+    def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:
+        """Collective. Only rank 0 gets it. Transformers and Accelerate call it by this name."""
+        return checkpoints.whole_state_dict(self._state, self._entries(), exclude_frozen_parameters)
+
     def save_16bit_model(self, save_dir: str | Path, save_filename: str = "pytorch_model.bin") -> bool:
         """Collective. Rank 0 writes the whole state dict; to a .safetensors file without holding it all."""
-        key = "stage3_gather_16bit_weights_on_model_save"
-        if self.zero_optimization_stage() == 3 and not self.config["zero_optimization"][key]:
-            warnings.warn(f"nothing was saved, because zero_optimization.{key} is false", stacklevel=2)
+        if self.zero_optimization_stage() == 3 and not self.zero_gather_16bit_weights_on_model_save():
+            warnings.warn(f"nothing was saved, because zero_optimization.{GATHER_ON_SAVE} is false", stacklevel=2)
             return False
         checkpoints.save_whole_weights(self._state, self._entries(), Path(save_dir) / save_filename)
         return True
@@ -400,8 +430,21 @@ class Engine(nn.Module):
         self._state.world.farewells.remove(self._let_go)
         self._state.handle = c_void_p()  # the caller frees the runtime's engine
 
+    def _stash_shards(self) -> dict[Tensor, Stash]:
+        state = self._state
+        if state.weights_are_away:
+            self.reload_states()
+        shelf = shelf_for(self.config["zero_optimization"]["offload_param"], state.world)
+        sharded = [slot for slot in state.slots if not slot.resident]
+        return {slot.parameter: Stash(state.world, slot.read().to(state.dtype), shelf, 0) for slot in sharded}
+
     def destroy(self) -> None:
-        """Collective. Frees the runtime's memory. The module keeps the weights that were whole on this rank."""
+        """Collective. Frees the runtime's memory. The module keeps its weights, sharded ones as after zero.Init."""
         if handle := self._state.handle:
+            stashes = {}
+            with contextlib.suppress(ZerocastError):  # a failed job has lost some shards, and has said so
+                stashes = self._stash_shards()
             self._let_go(keep_weights=True)
+            for parameter, stash in stashes.items():
+                move_in(parameter, stash)
             call.engine_destroy(byref(handle))

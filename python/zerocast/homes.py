@@ -76,6 +76,17 @@ class Shelf:
         os.posix_fadvise(self.file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def shelf_for(offload: dict[str, Any], world: World) -> Shelf | None:
+    """From a resolved `offload_param`."""
+    if offload.get("device") != "nvme":
+        return None
+    if not (folders := offload.get("nvme_path")):
+        raise ValueError(
+            "remote_device is 'nvme', so a valid config must name zero_optimization.offload_param.nvme_path"
+        )
+    return Shelf(folders if isinstance(folders, str) else folders[world.rank % len(folders)])
+
+
 class Stash:
     """Before there is an engine: each rank keeps one slice of the root's values."""
 

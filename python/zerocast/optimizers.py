@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from . import _library as library
+from .ops.adagrad import DeepSpeedCPUAdagrad
+from .ops.adam import DeepSpeedCPUAdam, FusedAdam
 from .world import World
 
 Group = dict[str, Any]
@@ -23,6 +25,11 @@ FUSED: dict[type, tuple[str, ...]] = {
     torch.optim.AdamW: ("eps",),
     torch.optim.SGD: ("dampening", "nesterov"),
     torch.optim.Adagrad: ("eps", "lr_decay", "initial_accumulator_value"),
+}
+ALIASES: dict[type, type] = {
+    FusedAdam: torch.optim.Adam,
+    DeepSpeedCPUAdam: torch.optim.Adam,
+    DeepSpeedCPUAdagrad: torch.optim.Adagrad,
 }
 
 
@@ -39,7 +46,7 @@ def decay_groups(model: nn.Module, weight_decay: float, no_decay: Iterable[str] 
 
 def fused_section(optimizer: Optimizer) -> dict[str, Any] | None:
     """The config's `optimizer` section that does the same, if there is one."""
-    kind, groups = type(optimizer), optimizer.param_groups
+    kind, groups = ALIASES.get(type(optimizer), type(optimizer)), optimizer.param_groups
     if kind not in FUSED or any(group.get("amsgrad") or group.get("maximize") for group in groups):
         return None
     first = groups[0]

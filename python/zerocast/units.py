@@ -19,11 +19,19 @@ ALIGNMENT = 128
 CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
+def is_leaf(module: nn.Module) -> bool:
+    return vars(module).get("_z3_leaf", False)
+
+
+def external_parameters(module: nn.Module) -> list[nn.Parameter]:
+    return vars(module).get("_zerocast_external", [])
+
+
 def _unit_modules(module: nn.Module, path: str, classes: Collection[str]) -> Iterator[tuple[str, nn.Module]]:
     """The modules of the named classes; without names, the members of the outermost lists of layers."""
-    for name, child in module.named_children():
+    for name, child in () if is_leaf(module) else module.named_children():
         is_layer = isinstance(module, CONTAINERS) and type(child).forward is not nn.Module.forward
-        is_unit = type(child).__name__ in classes if classes else is_layer
+        is_unit = is_leaf(child) or (type(child).__name__ in classes if classes else is_layer)
         if is_unit:
             yield path + name, child
         if classes or not is_unit:
@@ -39,6 +47,9 @@ def find_units(root: nn.Module, classes: Collection[str]) -> dict[str, dict[str,
     names: dict[nn.Parameter, list[str]] = {}
     for name, parameter in root.named_parameters(remove_duplicate=False):
         names.setdefault(parameter, []).append(name)
+    for path, module in root.named_modules(remove_duplicate=False):
+        for parameter in external_parameters(module):
+            names.get(parameter, []).append(f"{path}.")
     for parameter, uses in names.items():
         if not parameter.is_floating_point():
             continue
@@ -123,7 +134,11 @@ class Gatherer:
             unit, mine = Unit(state, slots), {slot.parameter for slot in slots}
             # A wrapper may call the inner model's forward directly, so any way in to the root's weights counts.
             doors = (
-                [module for module in root.modules() if not mine.isdisjoint(module.parameters())]
+                [
+                    module
+                    for module in root.modules()
+                    if not mine.isdisjoint((*module.parameters(), *external_parameters(module)))
+                ]
                 if not paths[number]
                 else [root.get_submodule(paths[number])]
             )

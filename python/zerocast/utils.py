@@ -1,4 +1,4 @@
-"""Whole fp32 values of a parameter, however it is sharded. All of these are collective."""
+"""DeepSpeed's `utils`. The `safe_` calls are collective, and deal in fp32 values, however they are sharded."""
 
 from __future__ import annotations
 
@@ -6,13 +6,21 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ._library import FIRST_MOMENT, GRADIENT, SECOND_MOMENT, WEIGHTS
+from .absent import refuser
 from .homes import home_of
 from .state import Slot
 from .world import all_gather
 
+__all__ = [
+    "RepeatingLoader", "safe_get_full_fp32_param", "safe_get_full_grad", "safe_get_full_optimizer_state",
+    "safe_get_local_fp32_param", "safe_get_local_grad", "safe_get_local_optimizer_state", "safe_set_full_fp32_param",
+    "safe_set_full_grad", "safe_set_full_optimizer_state", "safe_set_local_fp32_param", "safe_set_local_grad",
+    "safe_set_local_optimizer_state", "set_z3_leaf_modules",
+]  # fmt: skip
+__getattr__ = refuser(__name__)
 _STATES = {"exp_avg": FIRST_MOMENT, "momentum_buffer": FIRST_MOMENT, "sum": FIRST_MOMENT, "exp_avg_sq": SECOND_MOMENT}
 
 
@@ -94,6 +102,27 @@ def safe_set_local_grad(param: Tensor, value: Tensor) -> None:
 
 def safe_set_local_optimizer_state(param: Tensor, value: Tensor, optim_state_key: str) -> None:
     _set_local(param, _state(param, optim_state_key), value)
+
+
+def set_z3_leaf_modules(model: nn.Module, leaf_module_classes: Iterable[type | str]) -> list[nn.Module]:
+    """Before `initialize`: each module of these classes is gathered as a whole. Returns those modules."""
+    if any(isinstance(home_of(parameter), Slot) for parameter in model.parameters()):
+        raise RuntimeError("call set_z3_leaf_modules before initialize, which chooses the units")
+    kinds = list(leaf_module_classes)
+
+    def is_of(kind: type | str, module: nn.Module) -> bool:
+        own = type(module)
+        return (
+            kind in (own.__name__, f"{own.__module__}.{own.__name__}")
+            if isinstance(kind, str)
+            else isinstance(module, kind)
+        )
+
+    if not (leaves := [module for module in model.modules() if any(is_of(kind, module) for kind in kinds)]):
+        raise ValueError(f"the model has no module of {kinds}")
+    for leaf in leaves:
+        vars(leaf)["_z3_leaf"] = True
+    return leaves
 
 
 class RepeatingLoader:

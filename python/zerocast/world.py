@@ -37,8 +37,12 @@ def _adopt_launcher(timeout_s: float) -> None:
     os.environ.setdefault("MASTER_PORT", str(int(port)))
 
 
+def uses_gpu() -> bool:
+    return os.environ.get("DS_ACCELERATOR") != "cpu" and torch.cuda.is_available()
+
+
 def _choose_device() -> torch.device:
-    if os.environ.get("DS_ACCELERATOR") == "cpu" or not torch.cuda.is_available():
+    if not uses_gpu():
         return torch.device("cpu")
     if "LOCAL_RANK" in os.environ:
         has_own = torch.cuda.device_count() == 1 and "SLURM_GPUS_PER_TASK" in os.environ

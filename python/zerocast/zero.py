@@ -1,4 +1,4 @@
-"""DeepSpeed's two scopes for sharded parameters."""
+"""DeepSpeed's `zero`: building a model in shards, and using its sharded parameters."""
 
 from __future__ import annotations
 
@@ -13,10 +13,14 @@ from torch.utils._pytree import tree_leaves
 
 from . import world
 from ._library import ZerocastError
+from .absent import refuser
 from .config import loaded, resolve
-from .homes import Shelf, Stash, ZeroParamStatus, fill, home_of, label, stash
+from .homes import Shelf, Stash, ZeroParamStatus, fill, home_of, label, shelf_for, stash
+from .state import Slot
+from .units import external_parameters
 
-__all__ = ["GatheredParameters", "Init", "ZeroParamStatus"]
+__all__ = ["GatheredParameters", "Init", "ZeroParamStatus", "register_external_parameter"]
+__getattr__ = refuser(__name__)
 
 
 class _ShardWhileBuilding(TorchFunctionMode):
@@ -62,13 +66,7 @@ def _choose_shelf(source: Any, remote_device: str | None) -> Shelf | None:
     # A config may need the optimizer that only `initialize` gets, which reports its faults.
     with contextlib.suppress(ZerocastError), loaded({} if source is None else source) as config:
         offload = resolve(config, world.get_world_size())["zero_optimization"]["offload_param"]
-    if "nvme" not in (remote_device, offload.get("device")):
-        return None
-    if not (folders := offload.get("nvme_path")):
-        raise ValueError(
-            "remote_device is 'nvme', so a valid config must name zero_optimization.offload_param.nvme_path"
-        )
-    return Shelf(folders if isinstance(folders, str) else folders[world.get_rank() % len(folders)])
+    return shelf_for(offload | {"device": "nvme"} if remote_device == "nvme" else offload, world.current())
 
 
 @contextlib.contextmanager
@@ -126,3 +124,12 @@ def GatheredParameters(
         for parameter, home in homes.items():
             home.lent -= 1
             fill(parameter, before[parameter] if before[parameter].numel() else None)
+
+
+def register_external_parameter(module: nn.Module, parameter: nn.Parameter) -> None:
+    """Says that the module uses another's parameter, which then belongs to a unit around both."""
+    if any(parameter is known for known in (*external_parameters(module), *module.parameters())):
+        return
+    if isinstance(home_of(parameter), Slot):
+        raise RuntimeError("call register_external_parameter before initialize, which chooses the units")
+    vars(module)["_zerocast_external"] = [*external_parameters(module), parameter]

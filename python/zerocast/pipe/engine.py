@@ -37,6 +37,10 @@ class PipelineEngine(Engine):
     def _watch_module(self, paths: list[str]) -> None:
         """The runtime calls the layers, so they need no hooks."""
 
+    def _stash_shards(self) -> dict[Tensor, Any]:
+        """A PipelineModule serves one engine."""
+        return {}
+
     def _of_each_stage(self, value: Any) -> list[Any]:
         info = self._state.describe()
         mine = None if info.replica else tree_map_only(Tensor, lambda x: x.detach().cpu().clone(), value)

@@ -18,6 +18,7 @@ from safetensors.torch import load_file
 from torch import nn
 from zerocast import utils
 from zerocast.state import return_freed_memory
+from zerocast.units import find_units
 from zerocast.zero import GatheredParameters, ZeroParamStatus
 
 ADAM = {"optimizer": {"type": "AdamW"}}
@@ -167,6 +168,56 @@ def check_frozen_weights_and_buffers():
     model.seen.fill_(engine.global_rank + 1)
     learn(engine)
     assert model.seen.dtype == torch.float16 and model.seen.eq(1).all() and model.head.weight.dtype == torch.bfloat16
+    as_fairscale = fairscale | {"fsdp": {"compute_dtype": "bfloat16"}}
+    for config, kept in ((ADAM | {"bf16": {"enabled": True}}, torch.float32), (as_fairscale, torch.bfloat16)):
+        model = nn.BatchNorm1d(3)
+        model.register_buffer("frequencies", torch.rand(3))
+        make(config, model)(torch.rand(2, 3).bfloat16())
+        assert model.frequencies.dtype == kept
+
+
+def check_deepspeeds_optimizer_classes_are_fused():
+    results = []
+    for kind in (torch.optim.AdamW, zerocast.ops.adam.FusedAdam, zerocast.ops.adam.DeepSpeedCPUAdam):
+        engine = make({}, optimizer=functools.partial(kind, weight_decay=0.1))
+        learn(engine)
+        results.append(weights_of(engine))
+        assert engine.config["optimizer"]["type"].startswith("Adam") and engine.optimizer.overflow is False
+    assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
+
+
+class Borrower(nn.Linear):
+    def forward(self, inputs):
+        return super().forward(inputs) @ self.lender[0].weight
+
+
+def check_leaves_and_external_parameters():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), Borrower(4, 4))
+    model[2].lender, inputs = [model[0]], torch.ones(4)
+    zerocast.zero.register_external_parameter(model[2], model[0].weight)
+    assert list(find_units(model, ())[""]) == ["0.weight"]
+    expected = zerocast.all_gather(model(inputs))[0]
+    assert torch.equal(make(SHARDED, model)(inputs), expected)
+    with pytest.raises(RuntimeError, match="before initialize"):
+        zerocast.zero.register_external_parameter(model[2], model[1].weight)
+
+    model = models.Tied(models.Mixture)
+    apart = find_units(model, ["Linear"])
+    assert len(utils.set_z3_leaf_modules(model, [models.Mixture])) == len(model.layers)
+    assert len(find_units(model, ["Linear"])) <= len(model.layers) + 1 < len(apart)
+    with pytest.raises(ValueError, match="no module of"):
+        utils.set_z3_leaf_modules(model, ["Lair"])
+
+
+def check_a_sharded_model_outlives_its_engine():
+    engine = make(SHARDED | ADAM)
+    learn(engine)
+    expected = weights_of(engine)
+    engine.destroy()
+    assert not engine.module.layers[0].up.weight.numel()
+    with pytest.raises(RuntimeError, match="has been destroyed"):
+        learn(engine)
+    assert torch.equal(weights_of(make(SHARDED | ADAM, engine.module)), expected)
 
 
 def check_collectives():

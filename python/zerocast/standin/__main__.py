@@ -1,0 +1,5 @@
+"""Prints the folder that turns the stand-in on when it leads PYTHONPATH."""
+
+from . import FOLDER
+
+print(FOLDER)

@@ -1,0 +1,93 @@
+"""Each of DeepSpeed's import paths that the stand-in has, with what is found there."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from importlib import metadata
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from .. import checkpointing, comm, offload, pipe, startup, utils, zero, zero_to_fp32
+from ..engine import Engine
+from ..ops import adagrad, adam
+from ..world import uses_gpu
+from .accelerator import get_accelerator
+
+
+def initialize(*args: Any, **kwargs: Any) -> Any:
+    """Trainers expect a second run in one folder to replace the first one's checkpoints."""
+    for key in ("config", "config_params"):
+        if isinstance(config := kwargs.get(key), dict):
+            ours = config.get("zerocast") or {}
+            kwargs[key] = config | {"zerocast": ours | {"checkpoint": {"overwrite": True} | ours.get("checkpoint", {})}}
+    return startup.initialize(*args, **kwargs)
+
+
+def is_initialized() -> bool:
+    """Accelerate asks this as it sets itself up. Without a GPU it has by then taken each rank for a job of its own, and
+    would give all ranks the same samples; so it is told here what it is part of."""
+    if (accelerate := sys.modules.get("accelerate.state")) and not uses_gpu():
+        state = accelerate.PartialState._shared_state
+        if state and state["backend"] is None and "num_processes" not in state:
+            state.update(backend="gloo", distributed_type=accelerate.DistributedType.MULTI_CPU)
+    return comm.is_initialized()
+
+
+def clone_tensors_for_torch_save(item: Any, device: Any = "cpu") -> Any:
+    """Tied weights stay tied."""
+    clones: dict[object, torch.Tensor] = {}
+
+    def clone(tensor: torch.Tensor) -> torch.Tensor:
+        if (place := (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())) not in clones:
+            clones[place] = tensor.detach().to(device, copy=True)
+        return clones[place]
+
+    return tree_map_only(torch.Tensor, clone, item)
+
+
+def _public(module: ModuleType) -> dict[str, Any]:
+    return {name: getattr(module, name) for name in module.__all__}
+
+
+_offload = {"OffloadDeviceEnum": offload.OffloadDeviceEnum, "OffloadStateTypeEnum": offload.OffloadStateTypeEnum}
+
+# A package stands before its members.
+MODULES: dict[str, dict[str, Any]] = {
+    "deepspeed": {
+        "__zerocast__": True,
+        "__version__": metadata.version("deepspeed"),
+        "DeepSpeedEngine": Engine,
+        "PipelineEngine": pipe.PipelineEngine,
+        "PipelineModule": pipe.PipelineModule,
+        "add_config_arguments": startup.add_config_arguments,
+        "get_accelerator": get_accelerator,
+        "init_distributed": comm.init_distributed,
+        "initialize": initialize,
+    },
+    "deepspeed.accelerator": {"get_accelerator": get_accelerator},
+    "deepspeed.checkpoint": {},
+    "deepspeed.checkpoint.utils": {"clone_tensors_for_torch_save": clone_tensors_for_torch_save},
+    "deepspeed.checkpointing": _public(checkpointing),
+    "deepspeed.comm": _public(comm) | {"is_initialized": is_initialized},
+    "deepspeed.launcher": {},
+    "deepspeed.launcher.runner": {"DEEPSPEED_ENVIRONMENT_NAME": ".deepspeed_env"},
+    "deepspeed.ops": {},
+    "deepspeed.ops.adagrad": _public(adagrad),
+    "deepspeed.ops.adam": _public(adam),
+    "deepspeed.pipe": _public(pipe),
+    "deepspeed.runtime": {},
+    "deepspeed.runtime.engine": {"DeepSpeedEngine": Engine},
+    # The classes of DeepSpeed's schedulers, of which there are none: a config names them instead.
+    "deepspeed.runtime.lr_schedules": {"VALID_LR_SCHEDULES": []},
+    "deepspeed.runtime.zero": _public(zero),
+    "deepspeed.runtime.zero.offload_config": _offload,
+    # Transformers swaps the wrapper so that zero.Init will not cast `arange`. Ours casts no new tensor.
+    "deepspeed.runtime.zero.partition_parameters": _public(zero) | {"zero_wrapper_for_fp_tensor_constructor": None},
+    "deepspeed.utils": _public(utils) | {"logger": logging.getLogger("DeepSpeed")},
+    "deepspeed.utils.zero_to_fp32": _public(zero_to_fp32),
+    "deepspeed.zero": _public(zero),
+}
