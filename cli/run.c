@@ -64,7 +64,7 @@ int zc_command_run(int argc, char **argv) {
         {"--nnodes", "N", "nodes, on each of which this command is run (1)", .number = &plan.nodes, 1, ZC_MAX_RANKS},
         {"--node-rank", "I", "this node's number (0)", .number = &plan.node, 0, ZC_MAX_RANKS},
         {"--master-addr", "HOST", "node 0, whose ports MASTER_PORT (29500) and the next are used", .text = &address},
-        {"--replace-deepspeed", NULL, "makes Python's `import deepspeed` give Zerocast", .present = &replaces},
+        {"--replace-deepspeed", "", "makes Python's `import deepspeed` give Zerocast", .present = &replaces},
         {NULL}};
     int program = zc_flags_parse(argc, argv, "zerocast run [OPTION]... -- PROGRAM [ARG]...", flags, true);
     if (program < 0)

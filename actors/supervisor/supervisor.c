@@ -109,8 +109,21 @@ static void start(supervisor *self) {
     beat(self);
 }
 
+/* When a node is cut off, a rank that gave up on it a moment sooner may have had no way left to say so. */
+static bool is_about_to_lose_another(const supervisor *self, uint64_t which) {
+    for (int link = 0; which != LAUNCHER && link < self->links; link++) {
+        const neighbour *peer = &self->neighbours[link];
+        if ((uint64_t)link != which && peer->is_suspect && !peer->left &&
+            peer->silence > self->options.timeout_s - 2 * LONGEST_TICK_S)
+            return !zc_fault_raised(self->options.fault);
+    }
+    return false;
+}
+
 static void mourn(const supervisor *self, uint64_t which) {
-    if (which == LAUNCHER)
+    if (is_about_to_lose_another(self, which))
+        self->actor.post->after(self->actor.post, LAST_WORDS_S, ZC_MESSAGE(MOURN, ZC_TO_SUPERVISOR, which));
+    else if (which == LAUNCHER)
         zc_fault_raise(self->options.fault, ZC_ERR_PEER, "the launcher of rank %d has ended", self->options.rank);
     else if (which > LAUNCHER ? !self->leaves : !self->neighbours[which].left)
         zc_fault_raise(

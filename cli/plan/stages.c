@@ -78,13 +78,16 @@ static zc_status list_trades(zc_forecast *forecast) {
     zc_settings settings = forecast->resolved->settings;
     bool has_choice = settings.zero_stage >= 2 && forecast->resolved->job.ranks > settings.pipe_stages;
     if (has_choice)
-        zc_text_printf(&forecast->stages, "\nHeld for a whole step      memory     traffic   (zerocast.hold_gradients; "
-                                          "zerocast.reshard_after_forward false)\n");
+        zc_text_printf(&forecast->stages,
+                       "\nHeld for a whole step      memory     traffic   (zerocast.hold_gradients; "
+                       "zerocast.reshard_after_forward false,\n%48sand no stage3_max_live_parameters in the way)\n",
+                       "");
     zc_text_printf(&forecast->stages_json, "\n    ],\n    \"trades\": {");
     for (int holds = 0; has_choice && holds < (settings.zero_stage == 3 ? 4 : 2); holds += 1 + settings.reproducible) {
         zc_forecast trial = {.sized = forecast->sized, .node_size = forecast->node_size};
         settings.holds_gradients = holds & 1;
         settings.reshard_after_forward = !(holds & 2);
+        settings.live_limit = holds & 2 ? INT64_MAX : settings.live_limit;
         ZC_TRY(zc_forecast_estimate(&trial, &settings, forecast->resolved->job.ranks, NULL));
         uint64_t traffic = trial.traffic.gradients + trial.traffic.parameters + trial.traffic.activations;
         zc_text_printf(&forecast->stages, "  %-19s%12s%12s\n", names[holds], zc_bytes_label(trial.need).text,

@@ -167,6 +167,19 @@ TEST(the_supervisor_names_a_silent_neighbour_and_spreads_the_verdict) {
     end_watch(&w);
 }
 
+TEST(a_neighbour_that_gave_up_on_a_silent_one_is_not_blamed) {
+    watch w;
+    start_watch(&w);
+    for (int ticks = 0; !zc_fault_raised(&w.fault); ticks++) {
+        w.actor->handle(w.actor, ZC_MESSAGE(HEARTBEAT, ZC_TO_SUPERVISOR, 3));
+        if (ticks == 39)
+            w.actor->handle(w.actor, ZC_MESSAGE(MOURN, ZC_TO_SUPERVISOR, 0));
+        w.actor->handle(w.actor, take(&posts[0].later));
+    }
+    assert_mentions(w.fault.sentence, "has been silent");
+    end_watch(&w);
+}
+
 TEST(an_exit_is_a_fault_unless_a_goodbye_came) {
     watch w;
     start_watch(&w);

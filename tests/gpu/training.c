@@ -222,7 +222,7 @@ void print_digest(test_rank *me) {
                  traffic_savers[saves_traffic ? way : 0]);
         run.resumes_from = NULL;
         toy_configure(&run,
-                      (toy_layout){me->ranks, saves_traffic ? 3 : way, saves_traffic ? 8 : 12, 6000, .more = more},
+                      (toy_layout){me->ranks, saves_traffic ? 3 : way, saves_traffic ? 4 : 12, 6000, .more = more},
                       toy_adamw);
         run.steps = 4;
         run.shuffles = saves_traffic;

@@ -43,6 +43,10 @@ def test_every_stage_matches_the_reference(ranks, seeds):
     assert not on(ranks, CHECKS, "cuda", "training", ranks * seeds, seeds, seed=ranks).stderr
 
 
+def test_it_does_so_when_no_stream_runs_unless_awaited():
+    assert not on(1, CHECKS, "cuda", "training", 0, 3, lazy=1).stderr
+
+
 @pytest.mark.parametrize(("ranks", "seeds"), [(1, 6), (2, 1), pytest.param(3, 4, marks=pytest.mark.slow)])
 def test_offload_and_checkpoints_change_no_bit(ranks, seeds):
     assert not on(ranks, CHECKS, "cuda", "offload", ranks * seeds, seeds, seed=ranks).stderr
@@ -264,7 +268,8 @@ def test_removing_any_one_wait_fails(tmp_path, path, span):
         ranks, check = (
             (2, "pipelines") if "layers" in path.parts else (1, "offload" if "swapper" in path.parts else "training")
         )
-        on(ranks, build_without(path, span, CHECKS, tmp_path), "cuda", check, 0, 100, status=1)
+        lazy = int(path.name == "load.c")  # a load asks after so many events that a stream would get ahead by chance
+        on(ranks, build_without(path, span, CHECKS, tmp_path), "cuda", check, 0, 100, status=1, lazy=lazy)
 
 
 def test_the_runtimes_kernels_spill_no_registers():

@@ -234,7 +234,7 @@ def test_top_finds_the_job_and_draws_on_a_terminal(start, size):
     with subprocess.Popen([COMMAND, "top", start.endpoint], stdin=inside, stdout=inside, env=environment) as top:
         os.close(inside)
         drawn = os.read(outside, 1 << 16)
-        while b"rank" not in drawn:
+        while (b"rank" if size[0] >= 24 else b"\x1b[2J") not in drawn:
             drawn += os.read(outside, 1 << 16)
         os.write(outside, b"q")
         with contextlib.suppress(OSError):

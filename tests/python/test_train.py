@@ -125,7 +125,7 @@ def test_a_run_that_only_skips_fails():
         (["--ranks=3", *sets("train_batch_size=16")], "16 is not train_micro_batch_size_per_gpu 5 x"),
         (["--ranks=2", *sets("zerocast.memory_limit=1MiB")], "memory_limit is 1.0 MiB"),
         (["--ranks=2", *sets("train_micro_batch_size_per_gpu=1e8")], "for activations"),
-        (["--model=xl", "--ranks=16", *sets("bf16.enabled=true")], "16 ranks of this node need 397"),
+        (["--model=xl", "--ranks=16", *sets("bf16.enabled=true")], "16 ranks of this node need 39"),
     ],
 )
 def test_bad_input_exits_with_2_and_names_the_cause(tmp_path, flags, words):

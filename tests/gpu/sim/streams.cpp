@@ -39,8 +39,9 @@ bool advance(cudaStream_t stream, uint64_t position) {
 }
 
 void let_some_streams_run_ahead() {
+    static const bool never = setting("ZC_SIM_LAZY", 0);
     for (CUstream_st &stream : streams)
-        if (!stream.waiting.empty() && draw(3) == 0)
+        if (!never && !stream.waiting.empty() && draw(3) == 0)
             advance(&stream, stream.queued);
 }
 

@@ -170,7 +170,7 @@ def check_frozen_weights_and_buffers():
     assert model.seen.dtype == torch.float16 and model.seen.eq(1).all() and model.head.weight.dtype == torch.bfloat16
     as_fairscale = fairscale | {"fsdp": {"compute_dtype": "bfloat16"}}
     for config, kept in ((ADAM | {"bf16": {"enabled": True}}, torch.float32), (as_fairscale, torch.bfloat16)):
-        model = nn.BatchNorm1d(3)
+        model = nn.Sequential(nn.BatchNorm1d(3))
         model.register_buffer("frequencies", torch.rand(3))
         make(config, model)(torch.rand(2, 3).bfloat16())
         assert model.frequencies.dtype == kept
