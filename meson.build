@@ -109,9 +109,8 @@ if has_cuda
              dependencies: [public, libraries])
 endif
 executable('config-page', 'docs/config_page.c', dependencies: internal)
-executable('swap-speed', 'bench/swap_speed.c', dependencies: internal)
-executable('pipeline-idle', 'bench/pipeline_idle.c', dependencies: internal)
-executable('simulation', 'bench/simulation.c', dependencies: internal)
+mpi = dependency('ompi-c', required: false, include_type: 'system')
+subdir('bench')
 
 onednn = cc.find_library('dnnl', has_headers: 'oneapi/dnnl/dnnl.h', required: get_option('command'))
 openmp = dependency('openmp', required: get_option('command'))

@@ -9,7 +9,7 @@ import statistics
 import subprocess
 import tempfile
 
-from measure import COMMAND, HAS_BF16, ROOT, alternate, in_pytorch, ours, step_ms, verdict
+from measure import COMMAND, HAS_BF16, PROGRAMS, alternate, in_pytorch, ours, step_ms, verdict
 from nodes import Nodes, two_nodes
 
 ALWAYS_GATHER = "zero_optimization={stage3_max_reuse_distance: 0, stage3_param_persistence_threshold: 0}"
@@ -77,12 +77,11 @@ def lossy(flags: argparse.Namespace) -> list[str]:
 
 
 def overhead(flags: argparse.Namespace) -> list[str]:
-    print("wide in PyTorch, 2 nodes of 2 ranks: a step", flush=True)
     with two_nodes() as nodes:
         commands = {"alone": _on_both(nodes, in_pytorch("alone", "wide", 4, HAS_BF16))}
         for name in ("zerocast 2", "zerocast 3", "deepspeed 2", "deepspeed 3"):
             commands[name] = _on_both(nodes, in_pytorch(name[:-2], "wide", 4, HAS_BF16, f"--stage={name[-1]}"))
-        times = alternate(commands, flags)
+        times = alternate("A step of wide under PyTorch, on 2 nodes of 2 ranks", commands, flags)
     shares = {n: (times[f"zerocast {n}"] - times["alone"]) / (times[f"deepspeed {n}"] - times["alone"]) for n in (2, 3)}
     return [
         f"stage {n}: {share:.2f} of DeepSpeed's overhead; {verdict(share <= 0.5, '0.5')}" for n, share in shares.items()
@@ -94,7 +93,7 @@ def simulated(_: argparse.Namespace) -> list[str]:
     for ranks, loss in ((64, 0.01), (1024, 0), (1024, 0.01), (16384, 0)):
         seeds = range(20 if ranks < 10000 else 2)
         runs = [
-            json.loads(subprocess.check_output([ROOT / "build" / "simulation", str(ranks), str(seed), str(loss)]))
+            json.loads(subprocess.check_output([PROGRAMS / "simulation", str(ranks), str(seed), str(loss)]))
             for seed in seeds
         ]
         worst = {key: max(run[key] for run in (runs[::2] if key == "verdict_s" else runs)) for key in runs[0]}

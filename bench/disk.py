@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from measure import COMMAND, HAS_BF16, ROOT, alternate, in_pytorch, ours, peak_mib, verdict
+from measure import COMMAND, HAS_BF16, PROGRAMS, alternate, in_pytorch, ours, peak_mib, verdict
 
 LARGE_MODEL_MIB, EXPORT_MIB = 1536, 512
 
@@ -64,7 +64,7 @@ def swapper(flags: argparse.Namespace) -> list[str]:
     rates, peers = [], []
     for _ in range(flags.rounds):
         with scratch(flags) as folder:
-            lines = subprocess.check_output([ROOT / "build" / "swap-speed", folder], text=True).splitlines()
+            lines = subprocess.check_output([PROGRAMS / "swap-speed", folder], text=True).splitlines()
             read, written, seconds = (sum(map(float, column)) for column in zip(*map(str.split, lines), strict=True))
             rates.append((read + written) / seconds)
             peers.append(fio_rate(folder, read / (read + written)))
@@ -73,13 +73,12 @@ def swapper(flags: argparse.Namespace) -> list[str]:
 
 
 def offload(flags: argparse.Namespace) -> list[str]:
-    print("wide in PyTorch, 2 ranks, stage 3, the optimizer on disk: a step", flush=True)
     with scratch(flags) as folder:
         commands = {
             name: in_pytorch(name.split()[0], "wide", 2, HAS_BF16, "--stage=3", f"--nvme={folder}", *name.split()[1:])
             for name in ("zerocast", "deepspeed", "deepspeed --pipelined")
         }
-        times = alternate(commands, flags)
+        times = alternate("A step of wide under PyTorch, with the optimizer on disk", commands, flags)
         peer = min(list(times)[1:], key=times.__getitem__)
         ratio, peak, peers = times[peer] / times["zerocast"], peak_mib(commands["zerocast"]), peak_mib(commands[peer])
     return [
@@ -89,11 +88,12 @@ def offload(flags: argparse.Namespace) -> list[str]:
 
 
 def checkpoint(flags: argparse.Namespace) -> list[str]:
-    print("wide in PyTorch, 2 ranks, stage 3: the pause for a save", flush=True)
     with scratch(flags) as folder:
         engines = ("zerocast", "deepspeed", "fsdp2")
         pauses = alternate(
-            {name: in_pytorch(name, "wide", 2, HAS_BF16, "--stage=3", f"--save={folder}") for name in engines}, flags
+            "The pause for a save of wide under PyTorch",
+            {name: in_pytorch(name, "wide", 2, HAS_BF16, "--stage=3", f"--save={folder}") for name in engines},
+            flags,
         )
     shares = {peer: (pauses["zerocast"] / pauses[peer], target) for peer, target in (("deepspeed", 0.2), ("fsdp2", 1))}
     return [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import json
 import os
 import statistics
@@ -12,9 +13,13 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
+
+from record import note
 
 ROOT = Path(__file__).resolve().parent.parent
 COMMAND = str(ROOT / "build" / "zerocast")
+PROGRAMS = ROOT / "build" / "bench"
 DATA = str(ROOT / "LICENSE")
 CPU = Path("/proc/cpuinfo").read_text()
 HAS_BF16 = "avx512_bf16" in CPU
@@ -41,13 +46,17 @@ def in_pytorch(engine: str, model: str, ranks: int, bf16: bool, *flags: str) -> 
     return [COMMAND, "run", "--ranks", str(ranks), "--", *script, *["--bf16"] * bf16, *flags]
 
 
-def start(command: list[str], steps: int, log: str) -> subprocess.Popen[bytes]:
+def environment() -> dict[str, str]:
     # A machine's own BLAS settings would slow the peer down.
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(("OPENBLAS_", "OMP_"))}
-    environment |= {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT / "python")}
-    environment["PATH"] += f":{Path(sys.executable).parent}"  # DeepSpeed looks for ninja
+    variables = {name: value for name, value in os.environ.items() if not name.startswith(("OPENBLAS_", "OMP_"))}
+    variables |= {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT / "python")}
+    variables["PATH"] += f":{Path(sys.executable).parent}"  # DeepSpeed looks for ninja
+    return variables
+
+
+def start(command: list[str], steps: int, log: str) -> subprocess.Popen[bytes]:
     whole = [*command, "--data", DATA, "--steps", str(steps), "--log-json", log]
-    return subprocess.Popen(whole, env=environment, stdout=subprocess.DEVNULL)
+    return subprocess.Popen(whole, env=environment(), stdout=subprocess.DEVNULL)
 
 
 def finish(job: subprocess.Popen[bytes]) -> None:
@@ -55,11 +64,15 @@ def finish(job: subprocess.Popen[bytes]) -> None:
         sys.exit(f"this run failed: {job.args!r}")
 
 
+def events_of(command: list[str], steps: int) -> list[dict[str, Any]]:
+    with tempfile.NamedTemporaryFile("r") as log:
+        finish(start(command, steps, log.name))
+        return [*map(json.loads, log)]
+
+
 def step_ms(command: list[str], steps: int) -> float:
     """The median step, after the warm-up."""
-    with tempfile.NamedTemporaryFile("r") as log:
-        finish(start(command, WARM_UP_STEPS + steps, log.name))
-        times = [event["step_ms"] for event in map(json.loads, log) if event["event"] == "step"]
+    times = [event["step_ms"] for event in events_of(command, WARM_UP_STEPS + steps) if event["event"] == "step"]
     return float(statistics.median(times[WARM_UP_STEPS:]))
 
 
@@ -90,12 +103,24 @@ def verdict(met: bool, target: str) -> str:
     return f"{'meets' if met else 'MISSES'} {target}"
 
 
-def alternate(commands: dict[str, list[str]], flags: argparse.Namespace) -> dict[str, float]:
-    """Prints and returns each command's median over the rounds."""
-    rounds = [{name: step_ms(command, flags.steps) for name, command in commands.items()} for _ in range(flags.rounds)]
-    medians = {}
-    for name in commands:
-        times = [one_round[name] for one_round in rounds]
-        medians[name] = statistics.median(times)
-        print(f"  {name:<32}{medians[name]:7.0f} ms  ({min(times):.0f}-{max(times):.0f})", flush=True)
-    return medians
+def in_turn(title: str, unit: str, measures: dict[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    """Each one's median over the rounds."""
+    taken = [{name: measure() for name, measure in measures.items()} for _ in range(rounds)]
+    return {name: note(title, name, unit, [one_round[name] for one_round in taken]) for name in measures}
+
+
+def alternate(title: str, commands: dict[str, list[str]], flags: argparse.Namespace) -> dict[str, float]:
+    measures: dict[str, Callable[[], float]] = {
+        name: functools.partial(step_ms, command, flags.steps) for name, command in commands.items()
+    }
+    return in_turn(title, "ms", measures, flags.rounds)
+
+
+def peaks_of(title: str, commands: dict[str, list[str]]) -> dict[str, float]:
+    return {name: note(title, name, "MiB", [peak_mib(command)]) for name, command in commands.items()}
+
+
+def lines_of(*command: object, cwd: str | None = None) -> list[list[str]]:
+    """The words that it prints."""
+    printed = subprocess.check_output([*map(str, command)], text=True, cwd=cwd, env=environment())
+    return [line.split() for line in printed.splitlines()]

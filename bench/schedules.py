@@ -6,7 +6,7 @@ import argparse
 import json
 import subprocess
 
-from measure import COMMAND, HAS_BF16, ROOT, alternate, in_pytorch, ours, peak_mib, verdict
+from measure import COMMAND, HAS_BF16, PROGRAMS, alternate, in_pytorch, ours, peak_mib, verdict
 
 # Idle over useful time, for 4 stages, 8 micro-batches and 2 chunks.
 THEORY = {"gpipe": 3 / 8, "1f1b": 3 / 8, "interleaved": 3 / 16, "zero-bubble": 3 / 24}
@@ -16,9 +16,7 @@ TWO_STAGES = ["pipeline.stages=2", "gradient_accumulation_steps=4", "train_micro
 def idle(_: argparse.Namespace) -> list[str]:
     results = []
     for schedule, theory in THEORY.items():
-        share = float(
-            subprocess.check_output([COMMAND, "run", "--ranks=4", str(ROOT / "build" / "pipeline-idle"), schedule])
-        )
+        share = float(subprocess.check_output([COMMAND, "run", "--ranks=4", str(PROGRAMS / "pipeline-idle"), schedule]))
         results.append(
             f"{schedule}, sleeping layers: idle {100 * share:.1f}%, in theory {100 * theory:.1f}%; "
             + verdict(abs(share - theory) <= 0.04, "4 points")
@@ -27,14 +25,13 @@ def idle(_: argparse.Namespace) -> list[str]:
 
 
 def speed(flags: argparse.Namespace) -> list[str]:
-    print("small on 2 stages, 4 micro-batches: a step", flush=True)
     schedules = ("1f1b", "zero-bubble")
     commands = {name: ours("small", 2, 1, HAS_BF16, *TWO_STAGES, f"pipeline.schedule={name}") for name in schedules}
     for engine in ("zerocast-pipeline", "torch-pipeline"):
         commands |= {
             f"{engine} {name}": in_pytorch(engine, "small", 2, HAS_BF16, f"--schedule={name}") for name in schedules
         }
-    times = alternate(commands, flags)
+    times = alternate("A step of small on 2 stages, with 4 micro-batches", commands, flags)
     ratio = times["1f1b"] / times["zero-bubble"]
     results = [f"C trainer: zero-bubble is {ratio:.2f} times as fast as 1F1B; {verdict(ratio > 1, 'over 1')}"]
     for name in schedules:

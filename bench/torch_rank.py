@@ -161,10 +161,13 @@ def main() -> None:
         torch.set_num_threads(1)
     shape, rank = SHAPES[flags.model], int(os.environ["RANK"])
     torch.manual_seed(0)
-    step = ENGINES[flags.engine](Gpt2(shape), flags)
+    model = Gpt2(shape)
+    start = time.perf_counter()
+    step = ENGINES[flags.engine](model, flags)
+    events: list[dict[str, object]] = [{"event": "start", "start_ms": 1000 * (time.perf_counter() - start)}]
+    del model  # a pipeline keeps only its own layers
     windows = torch.tensor(list(flags.data.read_bytes())).unfold(0, shape.sequence + 1, 1)
     torch.manual_seed(1 if flags.schedule else 1 + rank)
-    events = []
     for number in range(1, flags.steps + 1):
         start = time.perf_counter()
         loss = step(windows[torch.randint(len(windows), (shape.micro_batch,))]).item()

@@ -18,7 +18,6 @@ programs += executable('best-kernels', 'programs/best_kernels.c', link_with: sup
                        build_by_default: false)
 programs += shared_module('forgetful-disk', 'programs/forgetful_disk.c', 
                           override_options: 'b_sanitize=none', build_by_default: false)
-mpi = dependency('ompi-c', required: false, include_type: 'system')
 if mpi.found() and get_option('b_sanitize') == 'none'
   programs += executable('mpi-host', 'programs/mpi_host.c', link_with: support, dependencies: [internal, cmocka, mpi],
                          build_by_default: false)

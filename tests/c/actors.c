@@ -213,4 +213,4 @@ TEST(the_roll_tells_another_version_from_a_stranger) {
 
 SUITE(T(timing_never_chooses_the_order_of_collectives), T(the_sequencer_drops_votes_that_cannot_be),
       T(the_supervisor_names_a_silent_neighbour_and_spreads_the_verdict), T(an_exit_is_a_fault_unless_a_goodbye_came),
-      T(the_roll_tells_another_version_from_a_stranger))
+      T(a_neighbour_that_gave_up_on_a_silent_one_is_not_blamed), T(the_roll_tells_another_version_from_a_stranger))
