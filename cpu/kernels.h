@@ -16,6 +16,9 @@ typedef struct zc_kernels {
 
 extern const zc_kernels zc_kernels_plain, zc_kernels_avx2, zc_kernels_avx512, zc_kernels_neon;
 
+/* A result of more bytes than this is written past the caches, which saves reading each line before overwriting it. */
+enum { ZC_LARGEST_CACHED = 1 << 20 };
+
 enum { ZC_MAX_KERNEL_TABLES = 3 };
 
 /* The tables that this CPU can run, from plain to fastest. Returns their number. */

@@ -31,9 +31,24 @@ ALWAYS_INLINE void convert_to(void *out, const void *in, zc_dtype in_dtype, size
     FOR_DTYPE(in_dtype, convert_from, out, dtype, in, count);
 }
 
+static void stream_bytes(char *out, const char *in, size_t bytes) {
+    size_t head = -(uintptr_t)out % sizeof(vector), end = bytes - (bytes - head) % sizeof(vector);
+    memcpy(out, in, head);
+    for (size_t at = head; at < end; at += sizeof(vector)) {
+        vector value;
+        memcpy(&value, in + at, sizeof value);
+        STREAM(out + at, value);
+    }
+    END_STREAM();
+    memcpy(out + end, in + end, bytes - end);
+}
+
 static void convert(void *out, zc_dtype out_dtype, const void *in, zc_dtype in_dtype, size_t count) {
-    if (out_dtype == in_dtype)
-        memcpy(out, in, count * zc_dtype_size(in_dtype));
+    size_t bytes = count * zc_dtype_size(in_dtype);
+    if (out_dtype == in_dtype && bytes > ZC_LARGEST_CACHED)
+        stream_bytes(out, in, bytes);
+    else if (out_dtype == in_dtype)
+        memcpy(out, in, bytes);
     else
         FOR_DTYPE(out_dtype, convert_to, out, in, in_dtype, count);
 }
@@ -72,12 +87,34 @@ ALWAYS_INLINE void sum_from(const zc_sum_job *job, size_t begin, size_t end, zc_
     }
 }
 
+/* The first sum of a window, in fp32. */
+ALWAYS_INLINE void stream_sum(const zc_sum_job *job, size_t begin, size_t end, zc_exact_sum *squares, zc_dtype dtype) {
+    for (size_t block = begin; block < end; block += ZC_BLOCK) {
+        vector totals[VECTORS];
+        for (size_t i = 0; i < VECTORS; i++)
+            totals[i] = (vector){0} + vector_load(job->sources[0], dtype, block + i * LANES);
+        for (size_t source = 1; source < job->source_count; source++)
+            for (size_t i = 0; i < VECTORS; i++)
+                totals[i] += vector_load(job->sources[source], dtype, block + i * LANES);
+        for (size_t i = 0; i < VECTORS; i++)
+            STREAM((float *)job->out + block + i * LANES, totals[i]);
+        if (squares)
+            zc_exact_add(squares, block_squares(totals, ZC_F32, 0));
+    }
+    END_STREAM();
+}
+
 ALWAYS_INLINE void sum_to(const zc_sum_job *job, size_t begin, size_t end, zc_exact_sum *squares, zc_dtype dtype) {
     FOR_DTYPE(job->source_dtype, sum_from, job, begin, end, squares, dtype);
 }
 
 static void sum(const zc_sum_job *job, size_t begin, size_t end, zc_exact_sum *squares) {
-    FOR_DTYPE(job->out_dtype, sum_to, job, begin, end, squares);
+    bool streams = job->out_dtype == ZC_F32 && !job->accumulate && job->source_count &&
+                   (end - begin) * sizeof(float) > ZC_LARGEST_CACHED && (uintptr_t)job->out % sizeof(vector) == 0;
+    if (streams)
+        FOR_DTYPE(job->source_dtype, stream_sum, job, begin, end, squares);
+    else
+        FOR_DTYPE(job->out_dtype, sum_to, job, begin, end, squares);
 }
 
 static void measure_block(zc_rule rule, const float *restrict w, const float *restrict g, float *restrict m,

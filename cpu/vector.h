@@ -9,6 +9,8 @@
 #define VECTOR_NAME "avx512"
 enum { LANES = 16 };
 typedef __m512 vector;
+#define STREAM(to, v) _mm512_stream_ps((float *)(to), v)
+#define END_STREAM() _mm_sfence()
 #define WIDEN_F16(from) _mm512_cvtph_ps(_mm256_loadu_si256((const void *)(from)))
 #define NARROW_F16(to, v) _mm256_storeu_si256((void *)(to), _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT))
 #define WIDEN_U16(from) _mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)(from)))
@@ -19,6 +21,8 @@ typedef __m512 vector;
 #define VECTOR_NAME "avx2"
 enum { LANES = 8 };
 typedef __m256 vector;
+#define STREAM(to, v) _mm256_stream_ps((float *)(to), v)
+#define END_STREAM() _mm_sfence()
 #define WIDEN_F16(from) _mm256_cvtph_ps(_mm_loadu_si128((const void *)(from)))
 #define NARROW_F16(to, v) _mm_storeu_si128((void *)(to), _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT))
 #define WIDEN_U16(from) _mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)(from)))
@@ -31,6 +35,9 @@ typedef __m256 vector;
 #define VECTOR_NAME "neon"
 enum { LANES = 4 };
 typedef float32x4_t vector;
+/* These cores see for themselves when whole lines are being overwritten. */
+#define STREAM(to, v) vst1q_f32((float *)(to), v)
+#define END_STREAM() ((void)0)
 #define WIDEN_F16(from) vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)))
 #define NARROW_F16(to, v) vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(v)))
 #define WIDEN_U16(from) vmovl_u16(vld1_u16(from))

@@ -75,6 +75,28 @@ static bool updates_alike(const zc_kernels *tables[2], zc_dtype weights, zc_dtyp
     return true;
 }
 
+/* Results that are written past the caches, at every alignment. */
+static bool streams_alike(const zc_kernels *tables[2], zc_dtype in) {
+    enum { LONG = ZC_LARGEST_CACHED / sizeof(float) + 3 * (size_t)ZC_BLOCK };
+    static _Alignas(64) float sources[2][LONG], outs[2][2][LONG + ZC_BLOCK];
+    zc_exact_sum squares[2] = {{{0}}};
+    for (size_t i = 0; i < 2 * (size_t)LONG; i++)
+        zc_store(sources[i % 2], in, i / 2, i % 7 ? (float)(zc_mix(in, i) % 2000) / 999 - 1 : -0.0F);
+    for (size_t shift = 0; shift < 6; shift++) {
+        for (size_t t = 0; t < 2; t++) {
+            zc_sum_job job = {outs[t][0] + shift / 2 * 8, ZC_F32, in, (const void *[]){sources[0], sources[1]},
+                              1 + shift % 2, LONG};
+            tables[t]->sum(&job, ZC_BLOCK, LONG, &squares[t]);
+            tables[t]->convert((char *)outs[t][1] + 13 * shift, ZC_U8, (char *)sources[0] + in, ZC_U8,
+                               sizeof sources[0] - 5 * shift - in);
+        }
+        if (memcmp((const char *)outs[0], (const char *)outs[1], sizeof outs[0]) != 0 ||
+            memcmp(&squares[0], &squares[1], sizeof squares[0]) != 0)
+            return false;
+    }
+    return true;
+}
+
 const char *kernel_that_differs(const zc_kernels *table) {
     const zc_kernels *tables[] = {&zc_kernels_plain, table};
     for (int pair = 0; pair < 9; pair++) {
@@ -85,6 +107,8 @@ const char *kernel_that_differs(const zc_kernels *table) {
             return "sum";
         if (!updates_alike(tables, out, in))
             return "update";
+        if (out == ZC_F32 && !streams_alike(tables, in))
+            return "a large sum or copy";
     }
     return NULL;
 }

@@ -86,20 +86,26 @@ static void combine(void *totals, const void *values, zc_dtype dtype, zc_reduce_
 }
 
 /* Every rank reduces the whole piece, in the group's order; 16-bit values are combined in fp32. */
-static void reduce_piece(const dance *d, size_t first, size_t count) {
+static void all_reduce_piece(const dance *d, size_t first, size_t count) {
     zc_device *cpu = d->shm->cpu;
     zc_dtype dtype = d->op->dtype, wide = zc_dtype_is_trainable(dtype) ? ZC_F32 : dtype;
-    cpu->convert(cpu, NULL, d->shm->scratch, wide, piece_from(d, 0, first), dtype, count);
+    const void *sources[ZC_SHM_MAX_RANKS];
+    for (int member = 0; member < d->group.count; member++)
+        sources[member] = piece_from(d, member, first);
+    size_t summed = d->op->op == ZC_SUM && wide == ZC_F32 ? count - count % ZC_BLOCK : 0, rest = count - summed;
+    char *out = zc_element(d->op->receive, dtype, first);
+    cpu->sum(cpu, NULL, &(zc_sum_job){out, dtype, dtype, sources, (size_t)d->group.count, summed});
+    cpu->convert(cpu, NULL, d->shm->scratch, wide, zc_element(piece_from(d, 0, first), dtype, summed), dtype, rest);
     for (int member = 1; member < d->group.count; member++)
-        combine(d->shm->scratch, piece_from(d, member, first), dtype, d->op->op, count);
-    cpu->convert(cpu, NULL, zc_element(d->op->receive, dtype, first), dtype, d->shm->scratch, wide, count);
+        combine(d->shm->scratch, zc_element(sources[member], dtype, summed), dtype, d->op->op, rest);
+    cpu->convert(cpu, NULL, out + summed * d->item, dtype, d->shm->scratch, wide, rest);
 }
 
 static void read_piece(const dance *d, size_t first, size_t count) {
     if (d->op->kind == ZC_REDUCE_SCATTER)
         sum_piece(d, first, count);
     else if (d->op->kind == ZC_ALL_REDUCE)
-        reduce_piece(d, first, count);
+        all_reduce_piece(d, first, count);
     else if (d->op->kind == ZC_BROADCAST)
         copy_piece(d, d->op->root, 0, first, count);
     else
