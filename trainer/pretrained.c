@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <unistd.h>
 
+#include "base/numbers.h"
 #include "cpu/kernels.h"
 
 enum { LARGEST_CONFIG = 1 << 20, LARGEST_EXTENT = 1 << 16, RUN = 4096, END_OF_TEXT = 50256 };
@@ -72,8 +73,9 @@ static zc_status load_shape(const char *folder, zc_shape *shape) {
 }
 
 static const zc_stored *find(const zc_pretrained *pretrained, int tensor) {
-    const char *name = pretrained->model->tensors[tensor].spec.name;
-    char prefixed[sizeof ZC_PRETRAINED_PREFIX + ZC_MAX_NAME];
+    zc_shape_tensor described = zc_shape_describe(&pretrained->shape, tensor);
+    const char *name = described.name;
+    char prefixed[sizeof ZC_PRETRAINED_PREFIX + ZC_SHAPE_NAME_BYTES];
     snprintf(prefixed, sizeof prefixed, ZC_PRETRAINED_PREFIX "%s", name);
     const zc_stored *entry = zc_safetensors_find(&pretrained->weights, name);
     return entry ? entry : zc_safetensors_find(&pretrained->weights, prefixed);
@@ -86,16 +88,14 @@ zc_status zc_pretrained_open(const char *folder, zc_pretrained *p) {
     ZC_TRY(load_shape(folder, &p->shape));
     ZC_TRY(zc_file_open(p->path.text, &p->fd, &size));
     ZC_TRY(zc_safetensors_read(p->fd, p->path.text, size, &p->weights));
-    ZC_TRY(zc_model_new(&p->model));
-    ZC_TRY(zc_shape_declare(&p->shape, p->model));
-    for (int i = 0; i < p->model->tensor_count; i++) {
-        const zc_tensor_spec *spec = &p->model->tensors[i].spec;
-        const zc_stored *entry = find(p, p->model->tensors[i].original);
+    for (int i = 0; i < zc_shape_tensor_count(&p->shape); i++) {
+        zc_shape_tensor wanted = zc_shape_describe(&p->shape, i);
+        const zc_stored *entry = find(p, i);
         zc_dtype dtype;
-        if (!entry || !zc_stored_is_float(entry, &dtype) || entry->dims != spec->dims ||
-            memcmp(entry->shape, spec->shape, (size_t)spec->dims * sizeof(int64_t)) != 0)
+        if (!entry || !zc_stored_is_float(entry, &dtype) || entry->dims != wanted.dims ||
+            memcmp(entry->shape, wanted.extents, (size_t)wanted.dims * sizeof(int64_t)) != 0)
             return ZC_FAIL(ZC_ERR_INPUT, "%s has no %s of the shape that config.json gives it", p->path.text,
-                           spec->name);
+                           wanted.name);
     }
     return ZC_OK;
 }
@@ -104,7 +104,6 @@ void zc_pretrained_close(zc_pretrained *pretrained) {
     if (pretrained->shape.name && pretrained->fd >= 0)
         close(pretrained->fd);
     zc_safetensors_close(&pretrained->weights);
-    zc_model_destroy(&pretrained->model);
 }
 
 void zc_pretrained_initialize(void *context, int tensor, size_t first, size_t count, float *values) {

@@ -1,7 +1,6 @@
 /* GPT-2 as Hugging Face keeps it: a folder with config.json and model.safetensors. */
 #pragma once
 
-#include "plan/model.h"
 #include "storage/files.h"
 #include "storage/safetensors.h"
 #include "trainer/shape.h"
@@ -13,7 +12,6 @@ typedef struct zc_pretrained {
     zc_path path;
     int fd;
     zc_safetensors weights;
-    zc_model *model;
     char failure[ZC_ERROR_MAX]; /* of the initializer, which cannot return one */
 } zc_pretrained;
 

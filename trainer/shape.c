@@ -5,7 +5,6 @@
 
 #include "base/numbers.h"
 
-enum { NAME_MAX_BYTES = 64 };
 #define INITIAL_DEVIATION 0.02F
 
 static const zc_shape shapes[] = {{"tiny", 4, 128, 4, 128, 8, ZC_BYTE_TOKENS},
@@ -23,44 +22,47 @@ const zc_shape *zc_shape_find(const char *name) {
     return NULL;
 }
 
-/* A vector has no rows. */
-static zc_status add(zc_model *model, int unit, const char *prefix, const char *suffix, int rows, int columns) {
-    char name[2 * NAME_MAX_BYTES];
-    snprintf(name, sizeof name, "%s.%s", prefix, suffix);
-    zc_tensor_spec spec = {
-        .size = sizeof spec, .name = name, .unit = unit, .dims = rows ? 2 : 1, .shape = {rows ? rows : columns}};
-    spec.shape[1] = rows ? columns : 0;
-    return zc_model_add_tensor(model, &spec, NULL);
+static const char *const half_names[2][4] = {{"attn", "ln_1", "attn.c_attn", "attn.c_proj"},
+                                             {"mlp", "ln_2", "mlp.c_fc", "mlp.c_proj"}};
+
+int zc_shape_tensor_count(const zc_shape *shape) {
+    return zc_half_tensor(2 * shape->layers, ZC_IN_MATRIX);
 }
 
-static zc_status add_layer(zc_model *model, int unit, const char *name, int inputs, int outputs) {
-    ZC_TRY(add(model, unit, name, "weight", inputs, outputs));
-    return add(model, unit, name, "bias", 0, outputs);
-}
-
-static zc_status add_half(zc_model *model, int half, int width) {
-    static const char *const names[2][4] = {{"attn", "ln_1", "attn.c_attn", "attn.c_proj"},
-                                            {"mlp", "ln_2", "mlp.c_fc", "mlp.c_proj"}};
-    char name[4][NAME_MAX_BYTES];
-    for (int i = 0; i < 4; i++)
-        snprintf(name[i], sizeof name[i], "h.%d.%s", half / 2, names[half % 2][i]);
-    int unit;
-    ZC_TRY(zc_model_add_unit(model, name[0], &unit));
-    ZC_TRY(add_layer(model, unit, name[1], 0, width));
-    ZC_TRY(add_layer(model, unit, name[2], width, (half % 2 ? 4 : 3) * width));
-    return add_layer(model, unit, name[3], (half % 2 ? 4 : 1) * width, width);
+zc_shape_tensor zc_shape_describe(const zc_shape *shape, int tensor) {
+    int64_t width = shape->width;
+    if (tensor < ZC_FIRST_HALF_TENSOR)
+        return tensor == ZC_TOKEN_TABLE ? (zc_shape_tensor){"wte.weight", 0, 2, {shape->vocabulary, width}}
+                                        : (zc_shape_tensor){"wpe.weight", 0, 2, {shape->sequence, width}};
+    int half = (tensor - ZC_FIRST_HALF_TENSOR) / ZC_HALF_TENSORS, role = tensor - zc_half_tensor(half, 0);
+    int64_t widened = (half % 2 ? 4 : 3) * width, mixed = (half % 2 ? 4 : 1) * width;
+    const int64_t extents[ZC_HALF_TENSORS][2] = {{width},   {width},        {width, widened},
+                                                 {widened}, {mixed, width}, {width}};
+    zc_shape_tensor found = {"", zc_half_unit(half), extents[role][1] ? 2 : 1, {extents[role][0], extents[role][1]}};
+    const char *suffix = role % 2 ? "bias" : "weight";
+    if (half == 2 * shape->layers)
+        snprintf(found.name, sizeof found.name, "ln_f.%s", suffix);
+    else
+        snprintf(found.name, sizeof found.name, "h.%d.%s.%s", half / 2, half_names[half % 2][1 + role / 2], suffix);
+    return found;
 }
 
 zc_status zc_shape_declare(const zc_shape *shape, zc_model *model) {
-    int unit;
-    ZC_TRY(zc_model_add_unit(model, "embedding", &unit));
-    ZC_TRY(add(model, unit, "wte", "weight", shape->vocabulary, shape->width));
-    ZC_TRY(add(model, unit, "wpe", "weight", shape->sequence, shape->width));
-    for (int half = 0; half < 2 * shape->layers; half++)
-        ZC_TRY(add_half(model, half, shape->width));
-    ZC_TRY(zc_model_add_unit(model, "head", &unit));
-    ZC_TRY(add_layer(model, unit, "ln_f", 0, shape->width));
-    return zc_model_tie(model, "lm_head.weight", unit, ZC_TOKEN_TABLE, NULL);
+    int head;
+    ZC_TRY(zc_model_add_unit(model, "embedding", NULL));
+    for (int half = 0; half < 2 * shape->layers; half++) {
+        char name[ZC_SHAPE_NAME_BYTES];
+        snprintf(name, sizeof name, "h.%d.%s", half / 2, half_names[half % 2][0]);
+        ZC_TRY(zc_model_add_unit(model, name, NULL));
+    }
+    ZC_TRY(zc_model_add_unit(model, "head", &head));
+    for (int i = 0; i < zc_shape_tensor_count(shape); i++) {
+        zc_shape_tensor tensor = zc_shape_describe(shape, i);
+        zc_tensor_spec spec = {sizeof spec, tensor.name, tensor.unit, .dims = tensor.dims,
+                               .shape = {tensor.extents[0], tensor.extents[1]}};
+        ZC_TRY(zc_model_add_tensor(model, &spec, NULL));
+    }
+    return zc_model_tie(model, "lm_head.weight", head, ZC_TOKEN_TABLE, NULL);
 }
 
 /* Box and Muller's transform, of two uniform numbers that the key alone decides. */
@@ -80,7 +82,7 @@ void zc_shape_initialize(void *context, int tensor, size_t first, size_t count, 
 }
 
 static zc_status suggest_number(zc_config *config, const char *key, int64_t number) {
-    char text[NAME_MAX_BYTES];
+    char text[32];
     snprintf(text, sizeof text, "%lld", (long long)number);
     return number ? zc_config_suggest(config, key, text) : ZC_OK;
 }

@@ -24,6 +24,18 @@ static inline int zc_half_unit(int half) {
     return half + 1;
 }
 
+enum { ZC_SHAPE_NAME_BYTES = 64 };
+
+typedef struct zc_shape_tensor {
+    char name[ZC_SHAPE_NAME_BYTES];
+    int unit, dims;
+    int64_t extents[2];
+} zc_shape_tensor;
+
+/* These leave out the head's use of the token table, which comes last. */
+int zc_shape_tensor_count(const zc_shape *shape);
+zc_shape_tensor zc_shape_describe(const zc_shape *shape, int tensor);
+
 /* NULL, with an error that lists the names, if there is none. */
 const zc_shape *zc_shape_find(const char *name);
 zc_status zc_shape_declare(const zc_shape *shape, zc_model *model);
