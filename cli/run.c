@@ -66,7 +66,9 @@ int zc_command_run(int argc, char **argv) {
         {"--master-addr", "HOST", "node 0, whose ports MASTER_PORT (29500) and the next are used", .text = &address},
         {"--replace-deepspeed", "", "makes Python's `import deepspeed` give Zerocast", .present = &replaces},
         {NULL}};
-    int program = zc_flags_parse(argc, argv, "zerocast run [OPTION]... -- PROGRAM [ARG]...", flags, true);
+    static const char usage[] = "zerocast run [OPTION]... -- PROGRAM [ARG]...\n\n"
+                                "example: zerocast run --ranks 2 -- printenv RANK";
+    int program = zc_flags_parse(argc, argv, usage, flags, true);
     if (program < 0)
         return zc_flags_exit_status(program);
     if (prepare_nodes(&plan, address) != ZC_OK || (replaces && put_stand_in_on_path() != ZC_OK))

@@ -168,7 +168,9 @@ int zc_command_train(int argc, char **argv) {
         ZC_RESTARTS_FLAG(r.plan),
         {"--log-json", "FILE", "gets a JSON line for each event", .text = &r.log},
         {NULL}};
-    int status = zc_flags_parse(argc, argv, "zerocast train --data FILE [OPTION]...", flags, false);
+    static const char usage[] = "zerocast train --data FILE [OPTION]...\n\n"
+                                "example: zerocast train --data book.txt --ranks 2 --config zero3 --out run";
+    int status = zc_flags_parse(argc, argv, usage, flags, false);
     if (status < 0)
         return zc_flags_exit_status(status);
     if (prepare(&r) != ZC_OK)

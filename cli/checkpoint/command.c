@@ -13,7 +13,8 @@ static const char usage[] = "usage: zerocast checkpoint info FOLDER\n"
                             "       zerocast checkpoint verify FOLDER\n"
                             "       zerocast checkpoint export FOLDER DESTINATION\n\n"
                             "FOLDER is one checkpoint, or a folder of them, in which info and export take the latest.\n"
-                            "DESTINATION is a folder, or a file that ends in .safetensors.\n";
+                            "DESTINATION is a folder, or a file that ends in .safetensors.\n\n"
+                            "example: zerocast checkpoint export run my-gpt2\n";
 
 typedef struct request {
     const char *folder;

@@ -52,7 +52,9 @@ int zc_command_plan(int argc, char **argv) {
         {"--memory", "SIZE", "says whether a rank fits in this, such as 80GiB, and what would", .text = &r.memory},
         {"--json", "", "prints JSON", .present = &r.json},
         {NULL}};
-    int parsed = zc_flags_parse(argc, argv, "zerocast plan [OPTION]...", flags, false);
+    static const char usage[] = "zerocast plan [OPTION]...\n\n"
+                                "example: zerocast plan --config ds_config.json --model 7B --ranks 8 --memory 80GiB";
+    int parsed = zc_flags_parse(argc, argv, usage, flags, false);
     if (parsed < 0)
         return zc_flags_exit_status(parsed);
     int status = make_report(&r) == ZC_OK ? 0 : zc_exit_for_bad_input();

@@ -111,7 +111,7 @@ static zc_status follow(watch *w) {
 }
 
 int zc_command_top(int argc, char **argv) {
-    static const char usage[] = "zerocast top [ENDPOINT] [OPTION]...";
+    static const char usage[] = "zerocast top [ENDPOINT] [OPTION]...\n\nexample: zerocast top --json --count 1";
     watch w = {0};
     zc_flag flags[] = {{"--json", "", "prints one snapshot a line", .present = &w.json},
                        {"--count", "N", "ends after so many snapshots", .number = &w.count, 1, INT64_MAX},

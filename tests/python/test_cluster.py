@@ -239,7 +239,7 @@ def test_a_repeated_rank_and_a_port_in_use(launch):
 
 
 def simulate(ranks, seed):
-    return json.loads(run(BUILD / "simulation", ranks, seed, 0.01).stdout)
+    return json.loads(run(BUILD / "bench" / "simulation", ranks, seed, 0.01).stdout)
 
 
 def test_a_simulated_job_of_1024_ranks():

@@ -1,9 +1,12 @@
 """What is installed, what is exported, other CPUs, and the generated docs."""
 
 import os
+import re
 import shutil
 
 import pytest
+import surface
+from layers import exports, wrong_includes
 from support import BUILD, COMMAND, ROOT, run
 
 CROSS_COMPILER = "aarch64-linux-gnu-gcc"
@@ -14,15 +17,24 @@ needs_aarch64 = pytest.mark.skipif(
 )
 
 
-def symbols(*flags):
-    return {line.split()[2] for line in run("nm", "--defined-only", *flags).stdout.splitlines() if line.count(" ") == 2}
+def test_the_check_of_the_folder_order_sees_faults(tmp_path):
+    for folder, used in [("cpu", "gpu"), ("base", "plan"), ("trainer", "engine"), ("engine", "plan")]:
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "a.c").write_text(f'#include "{used}/b.h"\n')
+    assert [fault.split("/")[0] for fault in wrong_includes(tmp_path)] == ["base", "cpu", "trainer"]
 
 
-def test_the_libraries_export_zc_names_only():
-    assert {name for name in symbols("-g", BUILD / "libzerocast.a") if not name.startswith("zc_")} == set()
+def test_the_public_surface_only_grows():
+    stored, found = set(surface.STORED.read_text().splitlines()), surface.describe()
+    assert not stored - found, "these were promised, and have changed or gone"
+    assert not found - stored, "these are new; if they are meant to last for ever, run ./dev surface"
+
+
+def test_the_library_exports_what_the_header_declares_and_the_manual_lists():
     header = (ROOT / "include" / "zerocast.h").read_text()
     declared = {line.split("(")[0].split()[-1].lstrip("*") for line in header.splitlines() if line.startswith("ZC_API")}
-    assert symbols("-D", BUILD / "libzerocast.so") == declared
+    assert exports(BUILD / "libzerocast.so") == declared
+    assert set(re.findall(r"`(zc_\w+)`", (ROOT / "docs" / "c-api.md").read_text())) >= declared
     assert "dnnl" not in run("ldd", BUILD / "libzerocast.so").stdout
 
 
