@@ -16,7 +16,7 @@ from .pickles import Refused
 from .source import Source, find_checkpoint, refusing_nonsense
 from .writer import write_checkpoint, write_durably
 
-NOT_COPIED = ("latest", "zero_to_fp32.py")
+NOT_COPIED = ("latest", "zero_to_fp32.py", "zero_to_torch.py")
 
 
 def _sync(path: Path) -> None:

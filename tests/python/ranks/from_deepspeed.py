@@ -81,7 +81,8 @@ def write(library, case, folder):
     end = learn(library, engine)
     if engine.global_rank == 0:
         save_file({"half": half, "end": end}, folder / "expected.safetensors")
-        (folder / "zero_to_fp32.py").unlink()
+        for script in folder.glob("*.py"):  # DeepSpeed copies its own converters in
+            script.unlink()
 
 
 def go_on(library, case, folder):
