@@ -120,7 +120,8 @@ if has_command
   trainer_sources = files(
     'trainer/pretrained.c', 'trainer/saving.c',
     'trainer/corpus.c', 'trainer/gpt2.c', 'trainer/layers.c', 'trainer/cpu/memory.c', 'trainer/progress.c', 'trainer/sample.c', 'trainer/shape.c', 'trainer/train.c',
-    'trainer/cpu/attention.c', 'trainer/cpu/gpt2.c', 'trainer/cpu/products.c', 'trainer/cpu/rows.c')
+    'trainer/cpu/attention.c', 'trainer/cpu/gpt2.c', 'trainer/cpu/products.c', 'trainer/cpu/rows.c',
+    'trainer/cpu/tiles.c')
   if has_cuda
     trainer_sources += files('trainer/cuda/gpt2.c', 'trainer/cuda/memory.c', 'trainer/cuda/products.c')
     foreach source : ['trainer/cuda/attention.cu', 'trainer/cuda/layers.cu']

@@ -1,5 +1,6 @@
 /* The trainer's fast paths against plain ones. tests/python compares the whole with PyTorch. */
 #include <math.h>
+#include <stdlib.h>
 
 #include "base/dtype.h"
 #include "tests/support/job.h"
@@ -40,9 +41,9 @@ static void check_linear(zc_products *products, zc_dtype dtype, zc_dtype grad_dt
         assert_true(y[i] == 0 && dx[i % ZC_COUNT_OF(dx)] == 0);
 }
 
-static void check_products(zc_dtype dtype, bool in_bf16) {
+static void check_products(zc_dtype dtype, zc_multiplier multiplier) {
     zc_products *products;
-    assert_ok(zc_products_new(&(zc_products_options){dtype, in_bf16, 2, (size_t)ROWS * OUTPUTS, MATRIX}, &products));
+    assert_ok(zc_products_new(&(zc_products_options){dtype, multiplier, 2, (size_t)ROWS * OUTPUTS, MATRIX}, &products));
     for (int round = 0; round < 6; round++)
         check_linear(products, dtype, (zc_dtype)(round / 2), round % 2);
     zc_products_destroy(&products);
@@ -50,11 +51,11 @@ static void check_products(zc_dtype dtype, bool in_bf16) {
 
 TEST(widened_products_match_plain_loops) {
     for (int dtype = ZC_F32; dtype <= ZC_F16; dtype++)
-        check_products((zc_dtype)dtype, false);
+        check_products((zc_dtype)dtype, ZC_ONEDNN_FP32);
 }
 
 TEST(bf16_products_match_plain_loops) {
-    bool runs = zc_cpu_multiplies_bf16();
+    bool runs = zc_best_multiplier(ZC_BF16, ROWS) != ZC_ONEDNN_FP32;
 #if defined(__x86_64__)
     runs |= __builtin_cpu_supports("avx512bw") != 0; /* oneDNN emulates them */
 #endif
@@ -62,7 +63,67 @@ TEST(bf16_products_match_plain_loops) {
         print_message("oneDNN has no bf16 products for this CPU\n");
         skip();
     }
-    check_products(ZC_BF16, true);
+    check_products(ZC_BF16, ZC_ONEDNN_BF16);
+}
+
+static size_t place_in(zc_matrix matrix, size_t row, size_t column) {
+    return matrix.transposed ? column * matrix.stride + row : row * matrix.stride + column;
+}
+
+/* What lies between the rows is not a number, so reading it shows. */
+static zc_matrix random_matrix(uint64_t seed, size_t rows, size_t columns, bool may_transpose) {
+    zc_matrix matrix = {.dtype = seed % 2 ? ZC_BF16 : ZC_F32, .transposed = may_transpose && seed / 2 % 2};
+    matrix.stride = (matrix.transposed ? rows : columns) + seed / 4 % 3;
+    size_t count = place_in(matrix, rows - 1, columns - 1) + 1;
+    void *data = malloc(count * zc_dtype_size(matrix.dtype));
+    for (size_t i = 0; i < count; i++)
+        zc_store(data, matrix.dtype, i,
+                 i % matrix.stride < (matrix.transposed ? rows : columns) ? small_number(seed, i) : NAN);
+    matrix.data = data;
+    return matrix;
+}
+
+static float value_in(zc_matrix matrix, size_t row, size_t column) {
+    return zc_load(matrix.data, matrix.dtype, place_in(matrix, row, column));
+}
+
+static void check_tiles(uint64_t seed, size_t m, size_t n, size_t k) {
+    zc_product p = {m,
+                    n,
+                    k,
+                    0.5F,
+                    random_matrix(zc_mix(seed, 1), m, k, true),
+                    random_matrix(zc_mix(seed, 2), k, n, true),
+                    random_matrix(zc_mix(seed, 3), m, n, false)};
+    p.adds = p.out.dtype == ZC_F32 && seed % 2;
+    zc_matrix expected = random_matrix(zc_mix(seed, 3), m, n, false);
+    for (size_t i = 0; i < m * n; i++) {
+        float sum = 0;
+        for (size_t step = 0; step < k; step++)
+            sum += value_in(p.a, i / n, step) * value_in(p.b, step, i % n);
+        zc_store((void *)expected.data, expected.dtype, place_in(expected, i / n, i % n),
+                 p.scale * sum + (p.adds ? value_in(expected, i / n, i % n) : 0));
+    }
+    assert_true(zc_tiles_multiply(&p, 1 + (int)(seed % 3)));
+    assert_memory_equal(p.out.data, expected.data,
+                        (place_in(expected, m - 1, n - 1) + 1) * zc_dtype_size(expected.dtype));
+    const void *made[] = {p.a.data, p.b.data, p.out.data, expected.data};
+    for (size_t i = 0; i < ZC_COUNT_OF(made); i++)
+        free((void *)made[i]);
+}
+
+TEST(tiles_match_plain_loops_at_any_shape) {
+    if (!zc_tiles_usable()) {
+        print_message("this CPU lacks AVX-512's bf16 instructions\n");
+        skip();
+    }
+    check_products(ZC_BF16, ZC_TILES);
+    for (uint64_t seed = 0; seed < 150; seed++)
+        check_tiles(seed, 1 + zc_mix(seed, 4) % 70, 1 + zc_mix(seed, 5) % 70, 1 + zc_mix(seed, 6) % 70);
+    for (uint64_t seed = 0; seed < 12; seed++) {
+        check_tiles(seed, 3, 150, 2051); /* several blocks */
+        check_tiles(seed, 600, 5, 9);
+    }
 }
 
 static void predicts(test_rank *me) {
@@ -102,4 +163,4 @@ TEST(predicting_byte_by_byte_gives_the_loss_of_a_whole_pass) {
 }
 
 SUITE(T(widened_products_match_plain_loops), T(bf16_products_match_plain_loops),
-      T(predicting_byte_by_byte_gives_the_loss_of_a_whole_pass))
+      T(tiles_match_plain_loops_at_any_shape), T(predicting_byte_by_byte_gives_the_loss_of_a_whole_pass))

@@ -2,39 +2,39 @@
 #include "trainer/cpu/attention.h"
 
 #include <math.h>
-#include <oneapi/dnnl/dnnl.h>
 #include <stdlib.h>
 
 #include "base/numbers.h"
+#include "trainer/cpu/products.h"
 #include "trainer/cpu/rows.h"
 
 enum { QUERY_BLOCK = 64 };
-
-typedef struct matrix {
-    const float *data;
-    size_t stride;
-    char form; /* 'N', or 'T' for transposed */
-} matrix;
 
 /* One head of one sequence. */
 typedef struct head {
     size_t size, width, length;
     size_t qkv_at, out_at, saved_at;
     float scale;
+    zc_multiplier multiplier;
 } head;
 
-/* out[m, n] = scale a b + keep out */
-static bool product(size_t m, size_t n, size_t k, float scale, matrix a, matrix b, float keep, float *out,
-                    size_t stride) {
-    return dnnl_sgemm(a.form, b.form, (dnnl_dim_t)m, (dnnl_dim_t)n, (dnnl_dim_t)k, scale, a.data, (dnnl_dim_t)a.stride,
-                      b.data, (dnnl_dim_t)b.stride, keep, out, (dnnl_dim_t)stride) == dnnl_success;
+static zc_matrix straight(const float *data, size_t stride) {
+    return (zc_matrix){data, ZC_F32, stride, false};
+}
+
+static zc_matrix turned(const float *data, size_t stride) {
+    return (zc_matrix){data, ZC_F32, stride, true};
+}
+
+static bool multiply(head h, zc_product product) {
+    return zc_multiply_activations(h.multiplier, &product);
 }
 
 size_t zc_attention_saved(const zc_shape *shape) {
     return (size_t)shape->heads * (size_t)shape->sequence * (size_t)shape->sequence;
 }
 
-static head head_at(const zc_shape *shape, size_t index) {
+static head head_at(const zc_shape *shape, zc_dtype dtype, size_t index) {
     size_t heads = (size_t)shape->heads, width = (size_t)shape->width, length = (size_t)shape->sequence;
     size_t size = width / heads, first_row = index / heads * length, column = index % heads * size;
     return (head){size,
@@ -43,7 +43,8 @@ static head head_at(const zc_shape *shape, size_t index) {
                   first_row * 3 * width + column,
                   first_row * width + column,
                   index * length * length,
-                  1 / sqrtf((float)size)};
+                  1 / sqrtf((float)size),
+                  zc_best_multiplier(dtype, QUERY_BLOCK)};
 }
 
 static bool forward_head(head h, zc_span span, const float *qkv, float *saved, float *out) {
@@ -53,12 +54,12 @@ static bool forward_head(head h, zc_span span, const float *qkv, float *saved, f
     for (size_t first = span.first; first < span.end; first += QUERY_BLOCK) {
         size_t end = zc_min(first + QUERY_BLOCK, span.end), rows = end - first;
         float *p = saved + h.saved_at + first * h.length; /* [rows, end] */
-        good &= product(rows, end, h.size, h.scale, (matrix){q + first * stride, stride, 'N'}, (matrix){k, stride, 'T'},
-                        0, p, end);
+        good &= multiply(h, (zc_product){rows, end, h.size, h.scale, straight(q + first * stride, stride),
+                                         turned(k, stride), straight(p, end)});
         for (size_t row = 0; row < rows; row++)
             zc_row_softmax(p + row * end, first + row + 1, end);
-        good &= product(rows, h.size, end, 1, (matrix){p, end, 'N'}, (matrix){v, stride, 'N'}, 0,
-                        out + h.out_at + first * h.width, h.width);
+        good &= multiply(h, (zc_product){rows, h.size, end, 1, straight(p, end), straight(v, stride),
+                                         straight(out + h.out_at + first * h.width, h.width)});
     }
     return good;
 }
@@ -73,35 +74,36 @@ static bool backward_head(head h, const float *qkv, const float *saved, const fl
     for (size_t end = h.length, first; good && end > 0; end = first) {
         first = (end - 1) / QUERY_BLOCK * QUERY_BLOCK;
         size_t rows = end - first;
-        float keep = end < h.length ? 1 : 0;
+        bool adds = end < h.length;
         const float *p = saved + h.saved_at + first * h.length;
-        matrix d_rows = {d_out + h.out_at + first * h.width, h.width, 'N'};
-        good &= product(end, h.size, rows, 1, (matrix){p, end, 'T'}, d_rows, keep, dv, stride);
-        good &= product(rows, end, h.size, 1, d_rows, (matrix){v, stride, 'T'}, 0, dp, end);
+        zc_matrix d_rows = straight(d_out + h.out_at + first * h.width, h.width);
+        good &= multiply(h, (zc_product){end, h.size, rows, 1, turned(p, end), d_rows, straight(dv, stride), adds});
+        good &= multiply(h, (zc_product){rows, end, h.size, 1, d_rows, turned(v, stride), straight(dp, end)});
         for (size_t row = 0; row < rows; row++)
             zc_row_softmax_backward(dp + row * end, p + row * end, end);
-        good &= product(rows, h.size, end, h.scale, (matrix){dp, end, 'N'}, (matrix){k, stride, 'N'}, 0,
-                        dq + first * stride, stride);
-        good &= product(end, h.size, rows, h.scale, (matrix){dp, end, 'T'}, (matrix){q + first * stride, stride, 'N'},
-                        keep, dk, stride);
+        good &= multiply(h, (zc_product){rows, h.size, end, h.scale, straight(dp, end), straight(k, stride),
+                                         straight(dq + first * stride, stride)});
+        good &= multiply(h, (zc_product){end, h.size, rows, h.scale, turned(dp, end),
+                                         straight(q + first * stride, stride), straight(dk, stride), adds});
     }
     free(dp);
     return good;
 }
 
-zc_status zc_attention_forward(const zc_shape *shape, zc_span span, const float *qkv, float *saved, float *out) {
+zc_status zc_attention_forward(const zc_shape *shape, zc_dtype dtype, zc_span span, const float *qkv, float *saved,
+                               float *out) {
     int failures = 0;
 #pragma omp parallel for reduction(+ : failures)
     for (size_t index = 0; index < span.batch * (size_t)shape->heads; index++)
-        failures += !forward_head(head_at(shape, index), span, qkv, saved, out);
+        failures += !forward_head(head_at(shape, dtype, index), span, qkv, saved, out);
     return failures ? ZC_NO_MEMORY() : ZC_OK;
 }
 
-zc_status zc_attention_backward(const zc_shape *shape, size_t batch, const float *qkv, const float *saved,
-                                const float *d_out, float *d_qkv) {
+zc_status zc_attention_backward(const zc_shape *shape, zc_dtype dtype, size_t batch, const float *qkv,
+                                const float *saved, const float *d_out, float *d_qkv) {
     int failures = 0;
 #pragma omp parallel for reduction(+ : failures)
     for (size_t index = 0; index < batch * (size_t)shape->heads; index++)
-        failures += !backward_head(head_at(shape, index), qkv, saved, d_out, d_qkv);
+        failures += !backward_head(head_at(shape, dtype, index), qkv, saved, d_out, d_qkv);
     return failures ? ZC_NO_MEMORY() : ZC_OK;
 }

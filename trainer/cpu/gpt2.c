@@ -45,7 +45,7 @@ static zc_status forward_half(zc_cpu_net *net, int half, zc_span span) {
         zc_rows_gelu(net->broad[0], hidden, net->vectors[0], rows, hidden_width);
     } else {
         zc_rows_add(hidden, hidden, net->vectors[0], NULL, rows, hidden_width);
-        ZC_TRY(zc_attention_forward(&net->shape, span, kept->hidden, kept->probabilities, kept->mixed));
+        ZC_TRY(zc_attention_forward(&net->shape, net->dtype, span, kept->hidden, kept->probabilities, kept->mixed));
     }
     zc_linear out;
     ZC_TRY(zc_gpt2_linear(&net->shape, net->engine, half, ZC_OUT_MATRIX, rows, &out));
@@ -158,8 +158,8 @@ static zc_status backward_half(zc_cpu_net *net, int half, size_t rows, zc_pass_k
     if (parts & ZC_BACKWARD_INPUTS && half % 2)
         zc_rows_gelu_backward(kept->d_hidden, kept->mixed, kept->hidden, rows, hidden_width);
     else if (parts & ZC_BACKWARD_INPUTS)
-        ZC_TRY(zc_attention_backward(&net->shape, net->batch, kept->hidden, kept->probabilities, net->narrow[1],
-                                     kept->d_hidden));
+        ZC_TRY(zc_attention_backward(&net->shape, net->dtype, net->batch, kept->hidden, kept->probabilities,
+                                     net->narrow[1], kept->d_hidden));
     if (parts & ZC_BACKWARD_WEIGHTS) {
         ZC_TRY(hand_in_sum(net, zc_half_tensor(half, ZC_OUT_BIAS), net->residual, NULL, rows, net->width));
         ZC_TRY(hand_in_matrix(net, zc_half_tensor(half, ZC_OUT_MATRIX), &out, kept->mixed));

@@ -70,15 +70,16 @@ zc_status zc_cpu_net_reserve(zc_cpu_net *net, const zc_engine_info *info, int th
     ZC_TRY(zc_pages_reserve(net->floats * sizeof(float), &net->memory));
     lay_out(net);
     omp_set_num_threads(threads);
+    size_t rows = net->batch * (size_t)net->shape.sequence;
+    zc_multiplier multiplier = zc_best_multiplier(info->dtype, rows);
     size_t broadest = zc_max(4 * net->width, net->vocabulary);
     /* oneDNN's way of sharing out a product, and so its rounding, depends on the thread count. */
-    return zc_products_new(
-        &(zc_products_options){.dtype = info->dtype,
-                               .in_bf16 = info->dtype == ZC_BF16 && zc_cpu_multiplies_bf16(),
-                               .threads = info->reproducible ? 1 : threads,
-                               .largest_activation = net->batch * (size_t)net->shape.sequence * broadest,
-                               .largest_matrix = net->width * broadest},
-        &net->products);
+    return zc_products_new(&(zc_products_options){.dtype = info->dtype,
+                                                  .multiplier = multiplier,
+                                                  .threads = info->reproducible && multiplier != ZC_TILES ? 1 : threads,
+                                                  .largest_activation = rows * broadest,
+                                                  .largest_matrix = net->width * broadest},
+                           &net->products);
 }
 
 void zc_cpu_net_destroy(zc_gpt2 *gpt2) {

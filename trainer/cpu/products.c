@@ -9,7 +9,7 @@
 #include "base/machine.h"
 #include "cpu/kernels.h"
 
-enum { KEPT_PRIMITIVES = 48 };
+enum { KEPT_PRIMITIVES = 48, MOST_ROWS_IN_TILES = 256 };
 
 #define DNNL_TRY(call)                                                                                    \
     do {                                                                                                  \
@@ -34,20 +34,26 @@ struct zc_products {
     const zc_kernels *kernels;
     zc_dtype operand_dtype;
     void *x, *dy, *matrix; /* room for converted operands */
-    const void *last_dy;
+    zc_matrix last_dy;
     dnnl_engine_t engine;
     dnnl_stream_t stream;
     primitive kept[KEPT_PRIMITIVES];
     size_t made;
 };
 
-bool zc_cpu_multiplies_bf16(void) {
-    dnnl_cpu_isa_t wanted = dnnl_cpu_isa_avx512_core_bf16;
+static bool has(dnnl_cpu_isa_t wanted) {
     return (dnnl_get_effective_cpu_isa() & wanted) == wanted;
 }
 
+zc_multiplier zc_best_multiplier(zc_dtype dtype, size_t rows) {
+    if (dtype != ZC_BF16 || !has(dnnl_cpu_isa_avx512_core_bf16))
+        return ZC_ONEDNN_FP32;
+    return rows <= MOST_ROWS_IN_TILES && zc_tiles_usable() && !has(dnnl_cpu_isa_avx512_core_amx) ? ZC_TILES
+                                                                                                 : ZC_ONEDNN_BF16;
+}
+
 static size_t activation_bytes(const zc_products *products) {
-    return products->options.in_bf16 ? products->options.largest_activation * sizeof(uint16_t) : 0;
+    return products->options.multiplier == ZC_ONEDNN_BF16 ? products->options.largest_activation * sizeof(uint16_t) : 0;
 }
 
 static zc_status open_products(zc_products *products) {
@@ -68,7 +74,7 @@ zc_status zc_products_new(const zc_products_options *options, zc_products **out)
         return ZC_NO_MEMORY();
     products->options = *options;
     products->kernels = zc_kernels_best();
-    products->operand_dtype = options->in_bf16 ? ZC_BF16 : ZC_F32;
+    products->operand_dtype = options->multiplier == ZC_ONEDNN_FP32 ? ZC_F32 : ZC_BF16;
     zc_status status = open_products(products);
     if (status != ZC_OK)
         zc_products_destroy(out);
@@ -130,7 +136,9 @@ static zc_status make_primitive(const zc_products *products, form f, primitive *
     return ZC_OK;
 }
 
-static zc_status multiply_bf16(zc_products *products, form f, const void *a, const void *b, void *out) {
+static zc_status multiply_bf16(zc_products *products, const zc_product *p) {
+    form f = {(dnnl_dim_t)p->m, (dnnl_dim_t)p->n, (dnnl_dim_t)p->k,
+              p->a.transposed,  p->b.transposed,  p->out.dtype == ZC_BF16};
     primitive *item = products->kept;
     while (item < products->kept + KEPT_PRIMITIVES && memcmp(&item->form, &f, sizeof f) != 0)
         item++;
@@ -141,7 +149,7 @@ static zc_status multiply_bf16(zc_products *products, form f, const void *a, con
     }
     dnnl_exec_arg_t arguments[] = {
         {DNNL_ARG_SRC, item->operands[0]}, {DNNL_ARG_WEIGHTS, item->operands[1]}, {DNNL_ARG_DST, item->operands[2]}};
-    void *data[] = {(void *)a, (void *)b, out};
+    void *data[] = {(void *)p->a.data, (void *)p->b.data, (void *)p->out.data};
     for (int i = 0; i < 3; i++)
         DNNL_TRY(dnnl_memory_set_data_handle(item->operands[i], data[i]));
     DNNL_TRY(dnnl_primitive_execute(item->handle, products->stream, 3, arguments));
@@ -149,60 +157,83 @@ static zc_status multiply_bf16(zc_products *products, form f, const void *a, con
     return ZC_OK;
 }
 
-static zc_status multiply_f32(form f, const float *a, const float *b, float *out) {
-    DNNL_TRY(dnnl_sgemm(f.a_transposed ? 'T' : 'N', f.b_transposed ? 'T' : 'N', f.m, f.n, f.k, 1, a,
-                        f.a_transposed ? f.m : f.k, b, f.b_transposed ? f.k : f.n, 0, out, f.n));
-    return ZC_OK;
+bool zc_multiply_activations(zc_multiplier multiplier, const zc_product *p) {
+    if (multiplier == ZC_TILES)
+        return zc_tiles_multiply(p, 1);
+    return dnnl_sgemm(p->a.transposed ? 'T' : 'N', p->b.transposed ? 'T' : 'N', (dnnl_dim_t)p->m, (dnnl_dim_t)p->n,
+                      (dnnl_dim_t)p->k, p->scale, p->a.data, (dnnl_dim_t)p->a.stride, p->b.data,
+                      (dnnl_dim_t)p->b.stride, p->adds, (float *)p->out.data,
+                      (dnnl_dim_t)p->out.stride) == dnnl_success;
 }
 
-static zc_status multiply(zc_products *products, form f, const void *a, const void *b, void *out) {
+static zc_status multiply(zc_products *products, zc_product product) {
+    zc_multiplier multiplier = products->options.multiplier;
+    if (multiplier == ZC_TILES)
+        return zc_tiles_multiply(&product, products->options.threads) ? ZC_OK : ZC_NO_MEMORY();
     int usual = omp_get_max_threads();
     omp_set_num_threads(products->options.threads);
-    zc_status status = products->options.in_bf16 ? multiply_bf16(products, f, a, b, out) : multiply_f32(f, a, b, out);
+    zc_status status = ZC_OK;
+    if (multiplier == ZC_ONEDNN_BF16)
+        status = multiply_bf16(products, &product);
+    else if (!zc_multiply_activations(multiplier, &product))
+        status = ZC_NO_MEMORY();
     omp_set_num_threads(usual);
     return status;
 }
 
-static const void *as_operand(const zc_products *products, void *room, const void *data, zc_dtype dtype, size_t count) {
-    if (dtype == products->operand_dtype)
-        return data;
-    products->kernels->convert(room, products->operand_dtype, data, dtype, count);
-    return room;
+static zc_matrix as_operand(const zc_products *products, void *room, zc_matrix matrix, size_t rows) {
+    if (matrix.dtype == products->operand_dtype || products->options.multiplier == ZC_TILES)
+        return matrix;
+    products->kernels->convert(room, products->operand_dtype, matrix.data, matrix.dtype, rows * matrix.stride);
+    return (zc_matrix){room, products->operand_dtype, matrix.stride, matrix.transposed};
 }
 
-static const void *weights_of(const zc_products *products, const zc_linear *layer) {
-    return as_operand(products, products->matrix, layer->weights, products->options.dtype,
-                      layer->inputs * layer->outputs);
+static zc_matrix flipped(zc_matrix matrix) {
+    matrix.transposed = !matrix.transposed;
+    return matrix;
 }
 
-static form form_of(size_t m, size_t n, size_t k, bool a_transposed, bool b_transposed) {
-    return (form){(dnnl_dim_t)m, (dnnl_dim_t)n, (dnnl_dim_t)k, a_transposed, b_transposed, false};
+static zc_matrix weights_of(const zc_products *products, const zc_linear *layer) {
+    zc_matrix weights = {layer->weights, products->options.dtype, layer->transposed ? layer->inputs : layer->outputs,
+                         layer->transposed};
+    return as_operand(products, products->matrix, weights, layer->transposed ? layer->outputs : layer->inputs);
+}
+
+static zc_matrix input_of(const zc_products *products, const zc_linear *layer, const float *x) {
+    return as_operand(products, products->x, (zc_matrix){x, ZC_F32, layer->inputs}, layer->rows);
 }
 
 zc_status zc_linear_forward(zc_products *products, const zc_linear *layer, const float *x, float *y) {
-    return multiply(products, form_of(layer->rows, layer->outputs, layer->inputs, false, layer->transposed),
-                    as_operand(products, products->x, x, ZC_F32, layer->rows * layer->inputs),
-                    weights_of(products, layer), y);
+    return multiply(products, (zc_product){layer->rows,
+                                           layer->outputs,
+                                           layer->inputs,
+                                           1,
+                                           input_of(products, layer, x),
+                                           weights_of(products, layer),
+                                           {y, ZC_F32, layer->outputs}});
 }
 
 void zc_linear_take_grad(zc_products *products, const zc_linear *layer, const float *dy) {
-    products->last_dy = as_operand(products, products->dy, dy, ZC_F32, layer->rows * layer->outputs);
+    products->last_dy = as_operand(products, products->dy, (zc_matrix){dy, ZC_F32, layer->outputs}, layer->rows);
 }
 
 zc_status zc_linear_input_grad(zc_products *products, const zc_linear *layer, float *dx) {
-    return multiply(products, form_of(layer->rows, layer->inputs, layer->outputs, false, !layer->transposed),
-                    products->last_dy, weights_of(products, layer), dx);
+    return multiply(products, (zc_product){layer->rows,
+                                           layer->inputs,
+                                           layer->outputs,
+                                           1,
+                                           products->last_dy,
+                                           flipped(weights_of(products, layer)),
+                                           {dx, ZC_F32, layer->inputs}});
 }
 
 zc_status zc_linear_weight_grad(zc_products *products, const zc_linear *layer, const float *x, void *dw,
                                 zc_dtype dtype) {
-    const void *input = as_operand(products, products->x, x, ZC_F32, layer->rows * layer->inputs);
-    bool flipped = layer->transposed, direct = dtype == ZC_F32 || dtype == products->operand_dtype;
-    form f = form_of(flipped ? layer->outputs : layer->inputs, flipped ? layer->inputs : layer->outputs, layer->rows,
-                     true, false);
-    f.out_is_bf16 = direct && dtype == ZC_BF16;
-    ZC_TRY(multiply(products, f, flipped ? products->last_dy : input, flipped ? input : products->last_dy,
-                    direct ? dw : products->matrix));
+    zc_matrix sides[] = {input_of(products, layer, x), products->last_dy};
+    zc_matrix a = sides[layer->transposed], b = sides[!layer->transposed];
+    bool direct = dtype == ZC_F32 || dtype == products->operand_dtype;
+    zc_matrix out = {direct ? dw : products->matrix, direct ? dtype : ZC_F32, b.stride};
+    ZC_TRY(multiply(products, (zc_product){a.stride, b.stride, layer->rows, 1, flipped(a), b, out}));
     if (!direct)
         products->kernels->convert(dw, dtype, products->matrix, ZC_F32, layer->inputs * layer->outputs);
     return ZC_OK;

@@ -1,19 +1,25 @@
-/* Matrix products, on oneDNN. Operands are bf16 where the model is and the CPU has the instructions for it;
- * otherwise they are widened, and multiplied in fp32. Matrices are row-major. */
+/* Matrix products. Operands are bf16 where the model is and the CPU has the instructions for it; otherwise they are
+ * widened, and multiplied in fp32. Matrices are row-major. */
 #pragma once
 
+#include "trainer/cpu/tiles.h"
 #include "trainer/gpt2.h"
+
+typedef enum zc_multiplier { ZC_ONEDNN_FP32, ZC_ONEDNN_BF16, ZC_TILES } zc_multiplier;
 
 typedef struct zc_products zc_products;
 
 typedef struct zc_products_options {
     zc_dtype dtype; /* of the model */
-    bool in_bf16;
+    zc_multiplier multiplier;
     int threads;
     size_t largest_activation, largest_matrix; /* elements */
 } zc_products_options;
 
-bool zc_cpu_multiplies_bf16(void);
+zc_multiplier zc_best_multiplier(zc_dtype dtype, size_t rows);
+/* For fp32 matrices, from within a parallel region. False without memory. */
+bool zc_multiply_activations(zc_multiplier multiplier, const zc_product *product);
+
 zc_status zc_products_new(const zc_products_options *options, zc_products **products);
 void zc_products_destroy(zc_products **products);
 
