@@ -79,6 +79,25 @@ TEST(every_collective_works_on_any_group_from_any_memory) {
     run_job(RANKS, runs_collectives, NULL);
 }
 
+static void reduces_in_place(test_rank *me) {
+    static const size_t counts[] = {16383, 16384, 16385, 131072 + 1, 131072 + 300};
+    static int64_t values[RANKS][131072 + 301];
+    int64_t *mine = values[me->rank];
+    for (size_t round = 0; round < ZC_COUNT_OF(counts); round++) {
+        size_t count = counts[round];
+        for (size_t i = 0; i <= count; i++)
+            mine[i] = (int64_t)i << 8 * me->rank;
+        OK(zc_all_reduce(me->world, mine, count, ZC_I64, ZC_SUM));
+        for (size_t i = 0; i < count; i++)
+            EXPECT(mine[i] == (int64_t)i * 0x010101);
+        EXPECT(mine[count] == (int64_t)count << 8 * me->rank);
+    }
+}
+
+TEST(an_all_reduce_is_right_at_the_edges_of_its_slices) {
+    run_job(3, reduces_in_place, NULL);
+}
+
 static void passes_around(test_rank *me) {
     static float out[RANKS][LONG_COUNT], in[RANKS][LONG_COUNT];
     int next = (me->rank + 1) % me->ranks, previous = (me->rank + me->ranks - 1) % me->ranks;
@@ -167,6 +186,7 @@ TEST(a_channel_drops_and_counts_what_it_cannot_read) {
     zc_network_close(&network);
 }
 
-SUITE(T(every_collective_works_on_any_group_from_any_memory), T(grouped_sends_and_receives_may_cross),
-      T(sizes_that_differ_are_a_fault), T(messages_survive_the_wire_and_damage_is_refused),
-      T(a_frame_cannot_make_the_decoder_allocate_what_it_declares), T(a_channel_drops_and_counts_what_it_cannot_read))
+SUITE(T(every_collective_works_on_any_group_from_any_memory), T(an_all_reduce_is_right_at_the_edges_of_its_slices),
+      T(grouped_sends_and_receives_may_cross), T(sizes_that_differ_are_a_fault),
+      T(messages_survive_the_wire_and_damage_is_refused), T(a_frame_cannot_make_the_decoder_allocate_what_it_declares),
+      T(a_channel_drops_and_counts_what_it_cannot_read))

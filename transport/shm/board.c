@@ -5,8 +5,13 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "base/machine.h"
+
 /* How soon a sleeper notices that the job has failed. */
 enum { FAULT_POLL_NS = 50 * 1000 * 1000 };
+
+/* About what it costs to sleep and be woken. */
+#define SPIN_S 50e-6
 
 void zc_board_ring(const zc_shm *shm, int rank) {
     zc_doorbell *doorbell = &shm->doorbells[rank];
@@ -27,7 +32,21 @@ bool zc_board_sleep(const zc_shm *shm, uint32_t rings) {
     return !zc_fault_raised(shm->fault);
 }
 
-bool zc_board_meet(const zc_shm *shm, zc_ranks group, const zc_notice *mine, zc_notice *all) {
+/* A rank spins only after a wait that was short, which shows that its peer is running and in step with it. */
+static bool await_meeting(zc_shm *shm, const zc_line *line, uint64_t meeting) {
+    if (line->meetings >= meeting)
+        return true;
+    double began = zc_now();
+    while (shm->may_spin && line->meetings < meeting && zc_now() - began < SPIN_S)
+        continue;
+    for (uint32_t rings = zc_board_rings(shm); line->meetings < meeting; rings = zc_board_rings(shm))
+        if (!zc_board_sleep(shm, rings))
+            return false;
+    shm->may_spin = shm->has_a_core && zc_now() - began < 4 * SPIN_S;
+    return true;
+}
+
+bool zc_board_meet(zc_shm *shm, zc_ranks group, const zc_notice *mine, zc_notice *all) {
     int me = shm->interface.rank;
     if (zc_fault_raised(shm->fault))
         return false;
@@ -41,9 +60,8 @@ bool zc_board_meet(const zc_shm *shm, zc_ranks group, const zc_notice *mine, zc_
     for (int i = 0; i < group.count; i++) {
         uint64_t meeting = zc_board_line(shm, me, group.members[i])->meetings;
         const zc_line *line = zc_board_line(shm, group.members[i], me);
-        for (uint32_t rings = zc_board_rings(shm); line->meetings < meeting; rings = zc_board_rings(shm))
-            if (!zc_board_sleep(shm, rings))
-                return false;
+        if (!await_meeting(shm, line, meeting))
+            return false;
         if (all)
             all[i] = line->notices[meeting % 2];
     }

@@ -46,6 +46,7 @@ typedef struct zc_shm {
     zc_shm_region regions[ZC_SHM_MAX_REGIONS];
     int region_count;
     int everyone[ZC_SHM_MAX_RANKS];
+    bool has_a_core, may_spin;
     char *scratch; /* ZC_STAGING_BYTES */
 } zc_shm;
 
@@ -71,7 +72,7 @@ uint32_t zc_board_rings(const zc_shm *shm);
 bool zc_board_sleep(const zc_shm *shm, uint32_t rings);
 
 /* A barrier that hands each member's notice to all, if `all` is given. False once the job has failed. */
-bool zc_board_meet(const zc_shm *shm, zc_ranks group, const zc_notice *mine, zc_notice *all);
+bool zc_board_meet(zc_shm *shm, zc_ranks group, const zc_notice *mine, zc_notice *all);
 
 /* Fills in where peers find `data`. */
 void zc_board_locate(const zc_shm *shm, const void *data, size_t bytes, zc_notice *notice);

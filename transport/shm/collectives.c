@@ -1,7 +1,13 @@
 /* Every collective is the same dance: meet, read the peers' data, and meet again so that they may reuse it.
  * If any member's data must be staged, all members dance once for each piece. */
 #include "base/numbers.h"
+#include "cpu/kernels.h"
 #include "transport/shm/board.h"
+
+/* Results of up to so many bytes are left in the caches, for whoever reads them next. */
+enum { LARGEST_WARM_RESULT = 8 << 20 };
+/* From so many elements, an all-reduce is worth one more meeting, to share out the sums. */
+enum { LEAST_SLICED = 1 << 14 };
 
 static const char *const kind_names[] = {"barrier",        "broadcast",  "all-gather",
                                          "reduce-scatter", "all-reduce", "all-to-all"};
@@ -16,13 +22,28 @@ typedef struct dance {
     zc_notice notices[ZC_SHM_MAX_RANKS];
 } dance;
 
+/* Where the members' slices of an all-reduce's piece begin. */
+static size_t slice_start(const dance *d, int member, size_t count) {
+    return zc_min(count, zc_round_up(count * (size_t)member / (size_t)d->group.count, ZC_BLOCK));
+}
+
+static bool is_sliced(const dance *d) {
+    return d->op->kind == ZC_ALL_REDUCE && d->op->count >= LEAST_SLICED;
+}
+
 static void stage_piece(const dance *d, size_t first, size_t count) {
     if (d->notices[d->me].region != ZC_STAGED || !count)
         return;
     char *staging = zc_board_staging(d->shm, d->shm->interface.rank);
+    const char *send = (const char *)d->op->send + first * d->item;
+    if (is_sliced(d)) {
+        size_t begin = slice_start(d, d->me, count) * d->item, end = slice_start(d, d->me + 1, count) * d->item;
+        memcpy(staging, send, begin);
+        memcpy(staging + end, send + end, count * d->item - end);
+        return;
+    }
     for (size_t part = 0; part < d->parts; part++)
-        memcpy(staging + part * d->piece_limit * d->item,
-               (const char *)d->op->send + (part * d->op->count + first) * d->item, count * d->item);
+        memcpy(staging + part * d->piece_limit * d->item, send + part * d->op->count * d->item, count * d->item);
 }
 
 /* What a member has for this rank, or NULL. */
@@ -39,9 +60,12 @@ static const void *piece_from(const dance *d, int member, size_t first) {
 
 static void copy_piece(const dance *d, int member, size_t to, size_t first, size_t count) {
     const void *from = piece_from(d, member, first);
-    if (d->op->receive && from)
-        d->shm->cpu->convert(d->shm->cpu, NULL, zc_element(d->op->receive, d->op->dtype, to + first), d->op->dtype,
-                             from, d->op->dtype, count);
+    size_t result_bytes = d->op->count * d->item * (d->op->kind == ZC_BROADCAST ? 1 : (size_t)d->group.count);
+    size_t run = result_bytes <= LARGEST_WARM_RESULT ? ZC_LARGEST_CACHED / d->item : count;
+    zc_dtype dtype = d->op->dtype;
+    for (size_t at = 0; d->op->receive && from && at < count; at += run)
+        d->shm->cpu->convert(d->shm->cpu, NULL, zc_element(d->op->receive, dtype, to + first + at), dtype,
+                             zc_element(from, dtype, at), dtype, zc_min(run, count - at));
 }
 
 static void sum_piece(const dance *d, size_t first, size_t count) {
@@ -85,20 +109,38 @@ static void combine(void *totals, const void *values, zc_dtype dtype, zc_reduce_
     }
 }
 
-/* Every rank reduces the whole piece, in the group's order; 16-bit values are combined in fp32. */
-static void all_reduce_piece(const dance *d, size_t first, size_t count) {
+/* From `begin` in the piece at `first`, in the group's order; 16-bit values are combined in fp32. */
+static void reduce_range(const dance *d, size_t first, size_t begin, size_t count, char *out) {
     zc_device *cpu = d->shm->cpu;
     zc_dtype dtype = d->op->dtype, wide = zc_dtype_is_trainable(dtype) ? ZC_F32 : dtype;
-    const void *sources[ZC_SHM_MAX_RANKS];
+    const void *sources[ZC_SHM_MAX_RANKS] = {0};
     for (int member = 0; member < d->group.count; member++)
-        sources[member] = piece_from(d, member, first);
+        sources[member] = zc_element(piece_from(d, member, first), dtype, begin);
     size_t summed = d->op->op == ZC_SUM && wide == ZC_F32 ? count - count % ZC_BLOCK : 0, rest = count - summed;
-    char *out = zc_element(d->op->receive, dtype, first);
     cpu->sum(cpu, NULL, &(zc_sum_job){out, dtype, dtype, sources, (size_t)d->group.count, summed});
-    cpu->convert(cpu, NULL, d->shm->scratch, wide, zc_element(piece_from(d, 0, first), dtype, summed), dtype, rest);
+    cpu->convert(cpu, NULL, d->shm->scratch, wide, zc_element(sources[0], dtype, summed), dtype, rest);
     for (int member = 1; member < d->group.count; member++)
         combine(d->shm->scratch, zc_element(sources[member], dtype, summed), dtype, d->op->op, rest);
     cpu->convert(cpu, NULL, out + summed * d->item, dtype, d->shm->scratch, wide, rest);
+}
+
+/* Each member leaves the result for its slice in the gap of its staging area. */
+static void all_reduce_piece(const dance *d, size_t first, size_t count) {
+    char *out = zc_element(d->op->receive, d->op->dtype, first);
+    if (!is_sliced(d)) {
+        reduce_range(d, first, 0, count, out);
+        return;
+    }
+    size_t begin = slice_start(d, d->me, count);
+    reduce_range(d, first, begin, slice_start(d, d->me + 1, count) - begin,
+                 zc_board_staging(d->shm, d->shm->interface.rank) + begin * d->item);
+    if (!zc_board_meet(d->shm, d->group, NULL, NULL))
+        return;
+    for (int member = 0; member < d->group.count; member++) {
+        size_t at = slice_start(d, member, count) * d->item;
+        memcpy(out + at, zc_board_staging(d->shm, d->group.members[member]) + at,
+               slice_start(d, member + 1, count) * d->item - at);
+    }
 }
 
 static void read_piece(const dance *d, size_t first, size_t count) {

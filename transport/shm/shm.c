@@ -2,6 +2,7 @@
 #include <errno.h>
 #include <stdlib.h>
 
+#include "base/machine.h"
 #include "base/numbers.h"
 #include "base/text.h"
 #include "transport/shm/board.h"
@@ -142,6 +143,7 @@ zc_status zc_shm_open(const zc_region_ticket *ticket, int rank, int ranks, zc_de
     shm->interface = (zc_comm){"shm", rank, ranks, true, destroy, run, transfer, form_group, reserve, release};
     shm->cpu = cpu;
     shm->fault = fault;
+    shm->has_a_core = ranks <= zc_usable_cores();
     shm->board = board;
     shm->doorbells = board;
     shm->lines = (zc_line *)(shm->doorbells + ranks);
