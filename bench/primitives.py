@@ -17,7 +17,9 @@ def collectives(_: argparse.Namespace) -> list[str]:
     mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", "2"]
     gloo = lines_of(COMMAND, "run", "--ranks=2", "--", sys.executable, "-Wignore", ROOT / "bench" / "gloo_rank.py")
     gains: dict[str, dict[tuple[str, int], float]] = {"Open MPI": {}, "Gloo": {}}
-    for (name, size, *times), (*_same, last) in zip(lines_of(*mpirun, PROGRAMS / "collective-speed"), gloo, strict=True):
+    for (name, size, *times), (*_same, last) in zip(
+        lines_of(*mpirun, PROGRAMS / "collective-speed"), gloo, strict=True
+    ):
         for library, seconds in zip(("Zerocast", *gains), (*times, last), strict=True):
             note(f"{name} of {int(size) >> 10} KiB", library, "ms", [1000 * float(seconds)])
             gains.get(library, {})[name, int(size)] = float(seconds) / float(times[0])

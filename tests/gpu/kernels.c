@@ -4,7 +4,7 @@
 #include "tests/gpu/checks.h"
 #include "tests/support/kernel_twins.h"
 
-enum { SLOT_BYTES = 1 << 16, SLOTS = 8 };
+enum { SLOT_BYTES = 2 * ZC_LARGEST_CACHED, SLOTS = 8 };
 
 static zc_device *gpu;
 static zc_stream *stream;

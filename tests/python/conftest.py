@@ -1,7 +1,35 @@
+import fcntl
+
+import pytest
 from jobs import start  # noqa: F401
+
+# Their tests share no fixture, and are many.
+SPREAD = ("test_c", "test_gpu")
+
+
+def needs_the_machine(item):
+    """A job in the background is found, and checked for leftovers, by what the whole machine shows."""
+    return "start" in item.fixturenames
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: (needs_the_machine(item), item.path.stem in SPREAD))
+    for item in items:
+        if needs_the_machine(item) or item.path.stem not in SPREAD:
+            item.add_marker(pytest.mark.xdist_group("alone" if needs_the_machine(item) else item.path.stem))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_protocol(item):
+    with open(__file__) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX if needs_the_machine(item) else fcntl.LOCK_SH)
+        return (yield)
 
 
 def pytest_unconfigure(config):
+    if hasattr(config, "workerinput"):
+        return
     reporter = config.pluginmanager.get_plugin("terminalreporter")
     passed, failed, errors, skipped = (
         len(reporter.stats.get(kind, [])) for kind in ("passed", "failed", "error", "skipped")

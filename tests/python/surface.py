@@ -21,7 +21,7 @@ def _without_parameter_names(declaration):
 
 def _members(body):
     """Of a struct, in order; a nested one counts as a member."""
-    for statement in re.findall(r"(?:struct \{[^}]*\})?[^;]+", body):
+    for statement in re.findall(r" ?(?:struct \{[^}]*\})?[^;]+", body):
         if "(" in statement or "{" in statement:
             yield statement.strip()
         elif statement.strip():
@@ -89,7 +89,8 @@ def in_configs():
         for key, cells in re.findall(r"^\| `([^`]+)` \|(.*)\|$", section, re.MULTILINE) * (section[:7] != "Refused"):
             value, *rest = (cell.strip() for cell in cells.split(" | "))
             yield f"config {key}"
-            yield from [f"config {key} defaults to {rest[0]}"] * (len(rest) == 2 and rest[0] != "")
+            if len(rest) == 2 and rest[0]:
+                yield f"config {key} defaults to {rest[0]}"
             if value.startswith("one of "):
                 yield from (f"config {key} takes {choice}" for choice in value[7:].split(", "))
 
@@ -130,7 +131,7 @@ def of_a_running_job():
         for kind in ("start", "step"):
             yield from _keys(f"log {kind}", jobs.events(kind)[0])
     report = json.loads(subprocess.check_output([COMMAND, "plan", "--json"]))
-    yield from _keys("plan --json", report | {"config": None})
+    yield from _keys("plan --json", report | {"config": None, "origins": None})
 
 
 def describe():

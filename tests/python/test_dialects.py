@@ -33,7 +33,7 @@ LOSSLESS = {
     "oss": {"oss": OSS | {"gradient_predivide_factor": 2.0, "gradient_postdivide_factor": 1.0}},
     "recomputation": {"activation_checkpointing": RECOMPUTE | {"use_gradient_checkpointing": True}},
     "a timed pipeline": {"pipeline_parallelism": PIPELINE | {"balance_mode": "Time", "schedule": "OneF1B"}},
-    "a manual pipeline": {"pipeline_parallelism": {"stages": 2, "balance_mode": "Manual", "balance": [1, 3]}},
+    "a manual pipeline": {"pipeline_parallelism": {"stages": 2, "balance_mode": "Manual", "balance": [2, 4]}},
     "offloading": {
         "fsdp": {"auto_wrap_policy": "None"},
         "memory_optimization": dict.fromkeys((*OFFLOADING, "memory_defragmentation", "lazy_parameter_init"), True),

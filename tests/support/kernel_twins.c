@@ -84,8 +84,8 @@ static bool streams_alike(const zc_kernels *tables[2], zc_dtype in) {
         zc_store(sources[i % 2], in, i / 2, i % 7 ? (float)(zc_mix(in, i) % 2000) / 999 - 1 : -0.0F);
     for (size_t shift = 0; shift < 6; shift++) {
         for (size_t t = 0; t < 2; t++) {
-            zc_sum_job job = {outs[t][0] + shift / 2 * 8, ZC_F32, in, (const void *[]){sources[0], sources[1]},
-                              1 + shift % 2, LONG};
+            zc_sum_job job = {
+                outs[t][0] + shift / 2 * 8, ZC_F32, in, (const void *[]){sources[0], sources[1]}, 1 + shift % 2, LONG};
             tables[t]->sum(&job, ZC_BLOCK, LONG, &squares[t]);
             tables[t]->convert((char *)outs[t][1] + 13 * shift, ZC_U8, (char *)sources[0] + in, ZC_U8,
                                sizeof sources[0] - 5 * shift - in);
