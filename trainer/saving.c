@@ -13,17 +13,27 @@ static void ask_for_stop(int number) {
     stop_is_wanted = 1;
 }
 
+/* oneDNN's products point the stack into the heap, where a handler's frame would overwrite other blocks. So the threads
+ * that compute leave the signal pending, or to another thread. */
 void zc_saves_catch_signals(void) {
     static const int numbers[] = {SIGINT, SIGTERM};
+    sigset_t caught;
+    sigemptyset(&caught);
     for (size_t i = 0; i < ZC_COUNT_OF(numbers); i++) {
         struct sigaction before;
-        if (sigaction(numbers[i], NULL, &before) == 0 && before.sa_handler != SIG_IGN)
-            sigaction(numbers[i], &(struct sigaction){.sa_handler = ask_for_stop, .sa_flags = SA_RESTART}, NULL);
+        if (sigaction(numbers[i], NULL, &before) != 0 || before.sa_handler == SIG_IGN)
+            continue;
+        sigaction(numbers[i], &(struct sigaction){.sa_handler = ask_for_stop, .sa_flags = SA_RESTART}, NULL);
+        sigaddset(&caught, numbers[i]);
     }
+#pragma omp parallel
+    pthread_sigmask(SIG_BLOCK, &caught, NULL);
 }
 
 bool zc_saves_stop_is_wanted(void) {
-    return stop_is_wanted;
+    sigset_t pending;
+    sigpending(&pending);
+    return stop_is_wanted || sigismember(&pending, SIGINT) || sigismember(&pending, SIGTERM);
 }
 
 zc_status zc_saves_check_folder(const char *folder, zc_world *world, int rank) {

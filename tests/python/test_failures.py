@@ -1,5 +1,6 @@
 """When a process dies or stops, the job ends soon, says why, and leaves nothing behind."""
 
+import contextlib
 import os
 import random
 import re
@@ -56,6 +57,14 @@ def test_ranks_behind_a_shell_end_with_their_launcher_too(start):
     launcher.kill()
     assert "the launcher of rank" in launcher.stderr.read()
     wait_until(lambda: all(map(is_gone, pids)))
+
+
+def test_signals_amid_a_product_leave_the_heap_whole(start, tmp_path):
+    (launcher,), (pid,) = start("--model=small", "--out", tmp_path / "out")
+    with contextlib.suppress(ProcessLookupError):
+        while not is_gone(pid):
+            os.kill(pid, signal.SIGTERM)
+    assert "is saved" in launcher.communicate(timeout=PATIENCE_S)[1]
 
 
 def test_a_rank_that_is_stopped_for_a_while_is_flagged_and_goes_on(start):
