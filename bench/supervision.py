@@ -51,8 +51,8 @@ def running(command: list[str], flags: argparse.Namespace) -> Iterator[Job]:
             job.await_steps(2)
             yield job
         finally:
-            job.launcher.kill()
-            job.launcher.communicate()
+            with job.launcher:
+                job.launcher.kill()
 
 
 def in_backward(job: Job, _: int) -> None:
