@@ -88,13 +88,14 @@ static float value_in(zc_matrix matrix, size_t row, size_t column) {
 }
 
 static void check_tiles(uint64_t seed, size_t m, size_t n, size_t k) {
+    zc_matrix out = random_matrix(zc_mix(seed, 3), m, n, false);
     zc_product p = {m,
                     n,
                     k,
                     0.5F,
                     random_matrix(zc_mix(seed, 1), m, k, true),
                     random_matrix(zc_mix(seed, 2), k, n, true),
-                    random_matrix(zc_mix(seed, 3), m, n, false)};
+                    {(void *)out.data, out.dtype, out.stride}};
     p.adds = p.out.dtype == ZC_F32 && seed % 2;
     zc_matrix expected = random_matrix(zc_mix(seed, 3), m, n, false);
     for (size_t i = 0; i < m * n; i++) {

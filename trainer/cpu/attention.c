@@ -55,11 +55,11 @@ static bool forward_head(head h, zc_span span, const float *qkv, float *saved, f
         size_t end = zc_min(first + QUERY_BLOCK, span.end), rows = end - first;
         float *p = saved + h.saved_at + first * h.length; /* [rows, end] */
         good &= multiply(h, (zc_product){rows, end, h.size, h.scale, straight(q + first * stride, stride),
-                                         turned(k, stride), straight(p, end)});
+                                         turned(k, stride), zc_floats_at(p, end)});
         for (size_t row = 0; row < rows; row++)
             zc_row_softmax(p + row * end, first + row + 1, end);
         good &= multiply(h, (zc_product){rows, h.size, end, 1, straight(p, end), straight(v, stride),
-                                         straight(out + h.out_at + first * h.width, h.width)});
+                                         zc_floats_at(out + h.out_at + first * h.width, h.width)});
     }
     return good;
 }
@@ -77,14 +77,14 @@ static bool backward_head(head h, const float *qkv, const float *saved, const fl
         bool adds = end < h.length;
         const float *p = saved + h.saved_at + first * h.length;
         zc_matrix d_rows = straight(d_out + h.out_at + first * h.width, h.width);
-        good &= multiply(h, (zc_product){end, h.size, rows, 1, turned(p, end), d_rows, straight(dv, stride), adds});
-        good &= multiply(h, (zc_product){rows, end, h.size, 1, d_rows, turned(v, stride), straight(dp, end)});
+        good &= multiply(h, (zc_product){end, h.size, rows, 1, turned(p, end), d_rows, zc_floats_at(dv, stride), adds});
+        good &= multiply(h, (zc_product){rows, end, h.size, 1, d_rows, turned(v, stride), zc_floats_at(dp, end)});
         for (size_t row = 0; row < rows; row++)
             zc_row_softmax_backward(dp + row * end, p + row * end, end);
         good &= multiply(h, (zc_product){rows, h.size, end, h.scale, straight(dp, end), straight(k, stride),
-                                         straight(dq + first * stride, stride)});
+                                         zc_floats_at(dq + first * stride, stride)});
         good &= multiply(h, (zc_product){end, h.size, rows, h.scale, turned(dp, end),
-                                         straight(q + first * stride, stride), straight(dk, stride), adds});
+                                         straight(q + first * stride, stride), zc_floats_at(dk, stride), adds});
     }
     free(dp);
     return good;

@@ -149,7 +149,7 @@ static zc_status multiply_bf16(zc_products *products, const zc_product *p) {
     }
     dnnl_exec_arg_t arguments[] = {
         {DNNL_ARG_SRC, item->operands[0]}, {DNNL_ARG_WEIGHTS, item->operands[1]}, {DNNL_ARG_DST, item->operands[2]}};
-    void *data[] = {(void *)p->a.data, (void *)p->b.data, (void *)p->out.data};
+    void *data[] = {(void *)p->a.data, (void *)p->b.data, p->out.data};
     for (int i = 0; i < 3; i++)
         DNNL_TRY(dnnl_memory_set_data_handle(item->operands[i], data[i]));
     DNNL_TRY(dnnl_primitive_execute(item->handle, products->stream, 3, arguments));
@@ -162,8 +162,7 @@ bool zc_multiply_activations(zc_multiplier multiplier, const zc_product *p) {
         return zc_tiles_multiply(p, 1);
     return dnnl_sgemm(p->a.transposed ? 'T' : 'N', p->b.transposed ? 'T' : 'N', (dnnl_dim_t)p->m, (dnnl_dim_t)p->n,
                       (dnnl_dim_t)p->k, p->scale, p->a.data, (dnnl_dim_t)p->a.stride, p->b.data,
-                      (dnnl_dim_t)p->b.stride, p->adds, (float *)p->out.data,
-                      (dnnl_dim_t)p->out.stride) == dnnl_success;
+                      (dnnl_dim_t)p->b.stride, p->adds, p->out.data, (dnnl_dim_t)p->out.stride) == dnnl_success;
 }
 
 static zc_status multiply(zc_products *products, zc_product product) {
@@ -204,13 +203,8 @@ static zc_matrix input_of(const zc_products *products, const zc_linear *layer, c
 }
 
 zc_status zc_linear_forward(zc_products *products, const zc_linear *layer, const float *x, float *y) {
-    return multiply(products, (zc_product){layer->rows,
-                                           layer->outputs,
-                                           layer->inputs,
-                                           1,
-                                           input_of(products, layer, x),
-                                           weights_of(products, layer),
-                                           {y, ZC_F32, layer->outputs}});
+    return multiply(products, (zc_product){layer->rows, layer->outputs, layer->inputs, 1, input_of(products, layer, x),
+                                           weights_of(products, layer), zc_floats_at(y, layer->outputs)});
 }
 
 void zc_linear_take_grad(zc_products *products, const zc_linear *layer, const float *dy) {
@@ -218,13 +212,8 @@ void zc_linear_take_grad(zc_products *products, const zc_linear *layer, const fl
 }
 
 zc_status zc_linear_input_grad(zc_products *products, const zc_linear *layer, float *dx) {
-    return multiply(products, (zc_product){layer->rows,
-                                           layer->inputs,
-                                           layer->outputs,
-                                           1,
-                                           products->last_dy,
-                                           flipped(weights_of(products, layer)),
-                                           {dx, ZC_F32, layer->inputs}});
+    return multiply(products, (zc_product){layer->rows, layer->inputs, layer->outputs, 1, products->last_dy,
+                                           flipped(weights_of(products, layer)), zc_floats_at(dx, layer->inputs)});
 }
 
 zc_status zc_linear_weight_grad(zc_products *products, const zc_linear *layer, const float *x, void *dw,
@@ -232,7 +221,7 @@ zc_status zc_linear_weight_grad(zc_products *products, const zc_linear *layer, c
     zc_matrix sides[] = {input_of(products, layer, x), products->last_dy};
     zc_matrix a = sides[layer->transposed], b = sides[!layer->transposed];
     bool direct = dtype == ZC_F32 || dtype == products->operand_dtype;
-    zc_matrix out = {direct ? dw : products->matrix, direct ? dtype : ZC_F32, b.stride};
+    zc_result out = {direct ? dw : products->matrix, direct ? dtype : ZC_F32, b.stride};
     ZC_TRY(multiply(products, (zc_product){a.stride, b.stride, layer->rows, 1, flipped(a), b, out}));
     if (!direct)
         products->kernels->convert(dw, dtype, products->matrix, ZC_F32, layer->inputs * layer->outputs);

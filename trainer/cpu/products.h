@@ -16,6 +16,10 @@ typedef struct zc_products_options {
     size_t largest_activation, largest_matrix; /* elements */
 } zc_products_options;
 
+static inline zc_result zc_floats_at(void *data, size_t stride) {
+    return (zc_result){data, ZC_F32, stride};
+}
+
 zc_multiplier zc_best_multiplier(zc_dtype dtype, size_t rows);
 /* For fp32 matrices, from within a parallel region. False without memory. */
 bool zc_multiply_activations(zc_multiplier multiplier, const zc_product *product);

@@ -15,11 +15,18 @@ typedef struct zc_matrix {
     bool transposed;
 } zc_matrix;
 
-/* out[m, n] = scale a[m, k] b[k, n]. It is not transposed, and only one in fp32 can be added to. */
+typedef struct zc_result {
+    void *data;
+    zc_dtype dtype;
+    size_t stride;
+} zc_result;
+
+/* out[m, n] = scale a[m, k] b[k, n]. Only one in fp32 can be added to. */
 typedef struct zc_product {
     size_t m, n, k;
     float scale;
-    zc_matrix a, b, out;
+    zc_matrix a, b;
+    zc_result out;
     bool adds;
 } zc_product;
 
