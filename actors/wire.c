@@ -31,7 +31,7 @@ size_t zc_wire_reduce(const zc_rig *rig, const zc_bucket *bucket, zc_collective 
     if (reduction.send)
         device->encode(device, rig->stream,
                        &(zc_encode_job){codec, going, reduction.send, reduction.dtype, bucket->count, residual,
-                                        (float)rig->report->loss_scale});
+                                        (float)rig->report->loss_scale, (float)plan->settings->lossy.feedback});
     else
         device->zero(device, rig->stream, going, bytes);
     zc_rig_run(rig, (zc_collective){ZC_ALL_TO_ALL, .send = going, coming, zc_codec_bytes(codec, bucket->shard), ZC_U8});

@@ -19,9 +19,9 @@ typedef struct zc_encode_job {
     const void *in;
     zc_dtype dtype;
     size_t count; /* whole blocks */
-    /* Top-k adds what earlier jobs left out, and keeps what it leaves out. It is kept without the loss scale. */
+    /* Top-k adds a share, `feedback`, of what was left out, and keeps what it leaves out, without the loss scale. */
     float *residual;
-    float loss_scale;
+    float loss_scale, feedback;
 } zc_encode_job;
 
 /* out = (accumulate ? out : 0) + each source, in fp32. The sources follow each other in `wire`. */

@@ -298,7 +298,8 @@ const zc_key zc_keys[] = {
     USED("zerocast.recompute.layers", "Their numbers, from 0, for `selective`", NUMBERS(NONE, 0, 1e6), INTO(recompute.layers)),
     USED("zerocast.recompute.offload", "On a GPU, keeps their inputs in host memory", BOOL(0), INTO(recompute.offloads)),
     USED("zerocast.compress_gradients", "Sends only the largest gradients; lossy", BOOL(0), INTO(lossy.top_k)),
-    USED("zerocast.compress_ratio", "Their share of each block of 128", NUMBER(0.1, 0.001, 1), INTO(lossy.ratio)),
+    USED("zerocast.compress_ratio", "Their share of each block of 128", NUMBER(0.2, 0.001, 1), INTO(lossy.ratio)),
+    USED("zerocast.compress_feedback", "The share of the rest that is added to the next gradients", NUMBER(0.5, 0, 1), INTO(lossy.feedback)),
     USED("zerocast.compress_warmup_steps", "Steps before that begins", SIZE(100), INTO(lossy.warmup_steps)),
 
     REFUSED("amp", "Apex is not used; fp16.enabled gives mixed precision", SWITCHED),

@@ -137,7 +137,7 @@ typedef struct zc_series_settings {
 
 typedef struct zc_lossy_settings {
     bool weights, frozen_weights, gradients, top_k;
-    double ratio;
+    double ratio, feedback;
     int64_t warmup_steps;
 } zc_lossy_settings;
 

@@ -26,7 +26,7 @@ static void keep_largest(const zc_encode_job *job, float values[ZC_BLOCK], float
     int32_t keys[ZC_BLOCK];
     uint16_t *kept = (uint16_t *)block;
     for (size_t i = 0; i < ZC_BLOCK; i++) {
-        values[i] += residual[i] * job->loss_scale;
+        values[i] += residual[i] * (job->loss_scale * job->feedback);
         keys[i] = zc_top_key(values[i], i);
         residual[i] = zc_top_residual(values[i], 0, job->loss_scale);
     }

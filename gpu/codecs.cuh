@@ -33,7 +33,7 @@ static __device__ __forceinline__ void keep_largest(const zc_encode_job &job, Fl
     Floats residual = load(job.residual, ZC_F32, at);
     int32_t keys[QUAD];
     for (unsigned i = 0; i < QUAD; i++) {
-        values.at[i] += residual.at[i] * job.loss_scale;
+        values.at[i] += residual.at[i] * (job.loss_scale * job.feedback);
         keys[i] = zc_top_key(values.at[i], at % ZC_BLOCK + i);
         residual.at[i] = zc_top_residual(values.at[i], 0, job.loss_scale);
     }

@@ -144,7 +144,7 @@ TEST(each_lossy_form_stays_near_and_has_an_effect) {
         double limit;
     } cases[] = {{"zero_optimization.zero_quantized_weights: true, " HPZ(2), 0.01},
                  {"zero_optimization.zero_quantized_gradients: true, ", 0.05},
-                 {TOP_K "zerocast.compress_ratio: 0.5", 0.1},
+                 {TOP_K "zerocast.compress_ratio: 0.5, zerocast.compress_feedback: 1", 0.1},
                  {TOP_K MICS(2) "zerocast.compress_ratio: 1", 0.01}};
     for (size_t i = 0; i < 2 * ZC_COUNT_OF(cases); i++) {
         reference_recipe recipe = {8, 1, 1, toy_sgd->settings};
@@ -153,6 +153,19 @@ TEST(each_lossy_form_stays_near_and_has_an_effect) {
         double error = compare_with_reference(&run, &recipe).change;
         if (!(error > 1e-5 && error < cases[i / 2].limit))
             FAIL("an error of %g with %s", error, run.config);
+    }
+}
+
+TEST(more_feedback_brings_sgd_nearer) {
+    static const char *const keys[] = {TOP_K "zerocast.compress_feedback: 0", TOP_K,
+                                       TOP_K "zerocast.compress_feedback: 1"};
+    double before = 1;
+    for (size_t i = 0; i < ZC_COUNT_OF(keys); i++) {
+        run = (toy_run){.steps = 12};
+        train((toy_layout){2, 2, 8, 6000, true, keys[i]}, toy_sgd);
+        double error = compare_with_reference(&run, &(reference_recipe){8, 1, 1, toy_sgd->settings}).change;
+        assert_true(error < before);
+        before = error;
     }
 }
 
@@ -239,6 +252,6 @@ SUITE(T(every_stage_matches_adamw_for_every_split_of_the_batch), T(sgd_shows_tha
       T(tensors_may_be_smaller_than_the_world), T(each_optimizer_follows_its_formula),
       T(sixteen_bit_types_stay_near_fp32_and_each_has_an_effect), T(reproducible_hides_the_layout_from_every_optimizer),
       T(second_copies_and_groups_lose_nothing), T(each_lossy_form_stays_near_and_has_an_effect),
-      T(residuals_survive_overflows_and_checkpoints), T(one_layout_repeats_its_bits_whatever_the_timing),
-      T(stage_3_gathers_as_its_limits_say), T(small_tensors_persist_and_large_ones_are_gathered),
-      T(each_stage_shards_one_more_kind_of_state))
+      T(more_feedback_brings_sgd_nearer), T(residuals_survive_overflows_and_checkpoints),
+      T(one_layout_repeats_its_bits_whatever_the_timing), T(stage_3_gathers_as_its_limits_say),
+      T(small_tensors_persist_and_large_ones_are_gathered), T(each_stage_shards_one_more_kind_of_state))

@@ -114,10 +114,11 @@ static void check_codec(zc_device *cpu, zc_codec codec, zc_dtype dtype) {
         sides[0].residual[i] = sides[0].out[i / 2] = (float)(zc_mix(2, i) % 64) / 8;
     }
     sides[1] = sides[0];
-    cpu->encode(cpu, NULL, &(zc_encode_job){codec, sides[0].wire, sides[0].in, dtype, COUNT, sides[0].residual, 4});
+    cpu->encode(cpu, NULL,
+                &(zc_encode_job){codec, sides[0].wire, sides[0].in, dtype, COUNT, sides[0].residual, 4, 0.75F});
     cpu->decode(cpu, NULL, &(zc_decode_job){codec, sides[0].wire, sides[0].out, ZC_F32, COUNT / 2, 2, true});
     __typeof__(sides[0]) *there = lend(&sides[1], ZC_U8, 0, sizeof sides[1]);
-    gpu->encode(gpu, stream, &(zc_encode_job){codec, there->wire, there->in, dtype, COUNT, there->residual, 4});
+    gpu->encode(gpu, stream, &(zc_encode_job){codec, there->wire, there->in, dtype, COUNT, there->residual, 4, 0.75F});
     gpu->decode(gpu, stream, &(zc_decode_job){codec, there->wire, there->out, ZC_F32, COUNT / 2, 2, true});
     take_back();
     EXPECT(!isfinite(sides[0].out[300]));
