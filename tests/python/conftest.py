@@ -9,7 +9,7 @@ SPREAD = ("test_c", "test_gpu")
 
 def needs_the_machine(item):
     """A job in the background is found, and checked for leftovers, by what the whole machine shows."""
-    return "start" in item.fixturenames
+    return "start" in item.fixturenames or bool(item.get_closest_marker("alone"))
 
 
 @pytest.hookimpl(tryfirst=True)

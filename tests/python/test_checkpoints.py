@@ -90,6 +90,7 @@ def record_as_durable(records, path):
 
 @pytest.mark.parametrize("loses_unsynced", [False, True])
 @pytest.mark.parametrize("kills", [15, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.alone
 def test_a_killed_run_resumes_from_the_last_reported_save(tmp_path, kills, loses_unsynced):
     out, log, records, chance, reported = (
         tmp_path / "out",
@@ -120,7 +121,9 @@ def test_a_killed_run_resumes_from_the_last_reported_save(tmp_path, kills, loses
             (tmp_path / "after").rename(out)
     assert reported > kills / 3
     run(*TRAIN, "--out", out, "--resume", "--steps", reported + 3, *sets("zerocast.checkpoint.keep=1"))
-    assert len(list(out.rglob("*.safetensors"))) == 1
+    # A run that was killed before its first save is another run, whose files are not this one's to remove.
+    (last,) = (out / (out / "latest").read_text()).glob("*.safetensors")
+    assert [*out.rglob(f"{last.name.split('-')[0]}-*")] == [last]
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])

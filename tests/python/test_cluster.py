@@ -128,6 +128,7 @@ def test_a_folder_that_the_nodes_do_not_share_is_refused_before_training(nodes):
 
 
 @pytest.mark.parametrize("failure", ["cut", "kill"])
+@pytest.mark.alone
 def test_both_sides_name_what_was_lost(nodes, tmp_path, failure):
     script = f'"$@" 2>{tmp_path}/errors$OMPI_COMM_WORLD_RANK; true'
     jobs = Jobs(tmp_path / "log.json")

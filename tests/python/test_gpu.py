@@ -157,6 +157,7 @@ def test_the_example_learns():
         ("stall:1:60", "op_timeout_s"),
     ],
 )
+@pytest.mark.alone
 def test_a_fault_ends_every_rank_with_a_clear_error(fault, words):
     script = '"$@"; echo "rank $RANK ended with $?"'
     flags = ["--config=zero3", "--steps=50", *sets("zerocast.op_timeout_s=8")]

@@ -104,6 +104,7 @@ def test_the_figures_are_those_of_the_log_and_the_plan(start, tmp_path):
         )
 
 
+@pytest.mark.alone
 def test_a_late_rank_is_named_and_python_has_the_same_figures(tmp_path, attach):
     endpoint = f"ipc://{tmp_path}/monitor"
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

@@ -74,6 +74,7 @@ def test_an_exception_on_one_rank_reaches_the_other():
     )
 
 
+@pytest.mark.alone
 def test_ctrl_c_ends_a_wait():
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     # A shell starts background jobs with the signal ignored, and that is inherited.
