@@ -1,5 +1,6 @@
 support = static_library('support', 'support/bad_disk.c', 'support/job.c', 'support/kernel_twins.c', 'support/reference.c', 
-                         'support/toy.c', 'support/toy_layers.c', 'fuzz/checks.c', dependencies: [internal, cmocka], build_by_default: false)
+                         'support/toy.c', 'support/toy_layers.c', 'support/toy_views.c',
+                         'fuzz/checks.c', dependencies: [internal, cmocka], build_by_default: false)
 programs = []
 foreach suite : ['actors', 'api', 'checkpoint', 'config', 'device', 'misuse', 'offload', 'pipeline', 'schedules', 'training', 'transport']
   programs += executable(suite, 'c' / suite + '.c', link_with: support,

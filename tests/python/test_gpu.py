@@ -217,10 +217,18 @@ def test_the_simulator_reports(mistake, words):
     assert words in on(2, CHECKS, "cuda", "mistake", mistake, status=1).stderr
 
 
-@pytest.mark.parametrize("nth", [35, 40, 70])
-def test_swapping_two_collectives_on_one_rank_fails(nth):
-    done = on(2, CHECKS, "cuda", "training", 0, 1, status=1, fault=f"swap:1:{nth}")
-    assert re.search(r"mismatched collectives|tests/.*\.c:\d+: rank", done.stderr)
+@pytest.mark.parametrize(
+    ("nth", "words"),
+    [
+        pytest.param(46, "mismatched collectives", id="unlike sizes"),
+        pytest.param(43, "differs from the reference", id="like reductions"),
+        pytest.param(152, "saw different weights", id="a replica's last update"),
+        pytest.param(432, "saw different weights", id="like gathers that only forward reads"),
+    ],
+)
+def test_swapping_two_collectives_on_one_rank_fails(nth, words):
+    """A change to the order of collectives moves these places."""
+    assert words in on(2, CHECKS, "cuda", "training", 0, 1, status=1, fault=f"swap:1:{nth}").stderr
 
 
 WAIT_CALLS = r"cudaStreamWaitEvent|cudaEventSynchronize|[\w>-]+->wait|zc_follow_host|zc_host_follows|await_copy"

@@ -114,10 +114,26 @@ static void backward_at_random(const toy_run *run, zc_engine *engine, int step, 
         void *stream = stream_for(run);
         OK(zc_acquire(engine, unit, stream));
         OK(zc_acquire(engine, also, stream));
+        toy_view(run, engine, step, order[i], stream);
         if (toy_has_gradient(run, step, micro_batch, order[i]))
             hand_in(run, engine, step, micro_batch, order[i], stream);
         OK(zc_release(engine, unit, stream));
         OK(zc_release(engine, also, stream));
+    }
+}
+
+static void view_unit(const toy_run *run, zc_engine *engine, int step, int unit, void *stream) {
+    for (int tensor = 0; tensor < TOY_TENSORS; tensor++)
+        if (toy_tensors[tensor].unit == unit)
+            toy_view(run, engine, step, tensor, stream);
+}
+
+static void forward(const toy_run *run, zc_engine *engine, int step) {
+    for (int unit = 0; unit < TOY_UNITS; unit++) {
+        void *stream = stream_for(run);
+        OK(zc_acquire(engine, unit, stream));
+        view_unit(run, engine, step, unit, stream);
+        OK(zc_release(engine, unit, stream));
     }
 }
 
@@ -126,14 +142,11 @@ void toy_backward(const toy_run *run, const test_rank *me, zc_engine *engine, in
         backward_at_random(run, engine, step, micro_batch, toy_key(step, micro_batch, me->ranks));
         return;
     }
-    for (int unit = 0; unit < TOY_UNITS; unit++) {
-        void *stream = stream_for(run);
-        OK(zc_acquire(engine, unit, stream));
-        OK(zc_release(engine, unit, stream));
-    }
+    forward(run, engine, step);
     for (int unit = TOY_UNITS - 1; unit >= 0; unit--) {
         void *stream = stream_for(run);
         OK(zc_acquire(engine, unit, stream));
+        view_unit(run, engine, step, unit, stream);
         toy_hand_in_unit(run, engine, step, micro_batch, unit, stream);
         OK(zc_release(engine, unit, stream));
     }
@@ -178,6 +191,8 @@ void toy_train(test_rank *me) {
     if (run->resumes_from)
         OK(zc_load_checkpoint(engine, &(zc_load_options){sizeof(zc_load_options), run->resumes_from}, &path));
     OK(zc_engine_describe(engine, &info));
+    if (!run->layered)
+        toy_views_open(run, 2 * run->steps * info.accumulation_steps + 1);
     for (int step = (int)info.steps; step < run->steps; step++) {
         if (run->layered)
             toy_train_batch(run, engine, step, &report);
@@ -204,5 +219,9 @@ void toy_train(test_rank *me) {
         run->gathers = info.gathers;
         run->report = report;
     }
+    if (!run->layered)
+        forward(run, engine, run->steps);
     OK(zc_engine_destroy(&engine));
+    if (!run->layered)
+        toy_views_compare(run, me);
 }

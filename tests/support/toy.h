@@ -67,3 +67,9 @@ void toy_hand_in_unit(const toy_run *run, zc_engine *engine, int step, int micro
 /* toy_layers.c. The first is a zc_layer_call on a toy_run. The second checks the loss, and what every pass saw. */
 zc_status toy_layer(void *context, zc_engine *engine, zc_pass *pass);
 void toy_train_batch(const toy_run *run, zc_engine *engine, int step, zc_step_report *report);
+
+/* toy_views.c. Between the first and the last, which is collective, up to `passes` views of each tensor are kept.
+ * All views of a tensor in one step must be the same, on every rank. */
+void toy_views_open(const toy_run *run, int passes);
+void toy_view(const toy_run *run, zc_engine *engine, int step, int tensor, void *stream);
+void toy_views_compare(const toy_run *run, const test_rank *me);

@@ -1,5 +1,6 @@
 /* NCCL's non-blocking communicators. A collective is an exchange of every member's input. */
 #include <algorithm>
+#include <chrono>
 #include <cstring>
 #include <memory>
 #include <thread>
@@ -34,7 +35,11 @@ struct Operation {
     std::vector<std::vector<char>> inputs; /* of a collective's members */
     std::function<void(Operation &)> conclude;
     bool hangs = false;
+    std::chrono::steady_clock::time_point issued = std::chrono::steady_clock::now();
 };
+
+constexpr std::chrono::seconds SWAP_PATIENCE{30};
+std::shared_ptr<Operation> first_of_swap;
 
 thread_local int group_depth = 0;
 thread_local std::shared_ptr<Operation> grouped;
@@ -69,18 +74,21 @@ bool run(Operation &operation) {
     return true;
 }
 
+/* The first of two that swap places must not begin before the second comes, or timing would decide what happens. */
+bool awaits_swap(const Operation &operation) {
+    if (&operation != first_of_swap.get())
+        return false;
+    if (std::chrono::steady_clock::now() - operation.issued > SWAP_PATIENCE)
+        report("no collective came to swap places with; the host awaits this one first");
+    return true;
+}
+
 void put_on_stream(const std::shared_ptr<Operation> &operation) {
-    static bool swaps = false;
-    static std::shared_ptr<Operation> previous;
     operation->hangs = fault_strikes("stall");
-    /* Swapping needs the first of the two to be waiting still. */
-    if (swaps && previous.use_count() > 1) {
-        std::swap(*previous, *operation);
-        swaps = false;
-    }
-    swaps |= fault_strikes("swap");
-    previous = operation;
-    queue(operation->stream, [operation] { return run(*operation); });
+    if (first_of_swap)
+        std::swap(*first_of_swap, *operation);
+    first_of_swap = fault_strikes("swap") ? operation : nullptr;
+    queue(operation->stream, [operation] { return !awaits_swap(*operation) && run(*operation); });
 }
 
 ncclResult_t launch(const std::shared_ptr<Operation> &operation) {

@@ -5,7 +5,7 @@
  * process with a report. The environment describes the machine:
  *
  *     ZC_SIM_SEED, ZC_SIM_GPUS, ZC_SIM_DRIVER (as 13000; 0 is none), ZC_SIM_MEBIBYTES, ZC_SIM_FUSED_GELU
- *     ZC_SIM_FAULT=KIND:RANK:NTH, where KIND is oom, sticky, async, stall or swap */
+ *     ZC_SIM_FAULT=KIND:RANK:NTH, where KIND is oom, sticky, async, stall or swap (with the next collective) */
 #pragma once
 
 #include <cuda_runtime_api.h>
