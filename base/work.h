@@ -4,7 +4,8 @@
 #include "base/exact_sum.h"
 #include "base/update_rule.h"
 
-/* out = (accumulate ? out : 0) + sources[0] + sources[1] + ..., in fp32 and in that order. */
+/* out = (accumulate ? out : 0) + sources[0] + sources[1] + ..., in fp32 and in that order.
+ * On the CPU, `out` may be one of the sources. */
 typedef struct zc_sum_job {
     void *out;
     zc_dtype out_dtype, source_dtype;

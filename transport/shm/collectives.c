@@ -8,6 +8,8 @@
 enum { LARGEST_WARM_RESULT = 8 << 20 };
 /* From so many elements, an all-reduce is worth one more meeting, to share out the sums. */
 enum { LEAST_SLICED = 1 << 14 };
+/* Elements of a slice: few enough that their result is copied out from the core's own cache. */
+enum { REDUCED_AT_ONCE = 1 << 15 };
 
 static const char *const kind_names[] = {"barrier",        "broadcast",  "all-gather",
                                          "reduce-scatter", "all-reduce", "all-to-all"};
@@ -124,22 +126,30 @@ static void reduce_range(const dance *d, size_t first, size_t begin, size_t coun
     cpu->convert(cpu, NULL, out + summed * d->item, dtype, d->shm->scratch, wide, rest);
 }
 
-/* Each member leaves the result for its slice in the gap of its staging area. */
+/* A slice's result replaces what the next member staged for it, which is in the reducer's cache by then. */
+static char *results_of(const dance *d, int member) {
+    return zc_board_staging(d->shm, d->group.members[(member + 1) % d->group.count]);
+}
+
 static void all_reduce_piece(const dance *d, size_t first, size_t count) {
     char *out = zc_element(d->op->receive, d->op->dtype, first);
     if (!is_sliced(d)) {
         reduce_range(d, first, 0, count, out);
         return;
     }
-    size_t begin = slice_start(d, d->me, count);
-    reduce_range(d, first, begin, slice_start(d, d->me + 1, count) - begin,
-                 zc_board_staging(d->shm, d->shm->interface.rank) + begin * d->item);
+    size_t end = slice_start(d, d->me + 1, count);
+    for (size_t at = slice_start(d, d->me, count); at < end; at += REDUCED_AT_ONCE) {
+        size_t run = zc_min(REDUCED_AT_ONCE, end - at);
+        char *result = results_of(d, d->me) + at * d->item;
+        reduce_range(d, first, at, run, result);
+        memcpy(out + at * d->item, result, run * d->item);
+    }
     if (!zc_board_meet(d->shm, d->group, NULL, NULL))
         return;
     for (int member = 0; member < d->group.count; member++) {
         size_t at = slice_start(d, member, count) * d->item;
-        memcpy(out + at, zc_board_staging(d->shm, d->group.members[member]) + at,
-               slice_start(d, member + 1, count) * d->item - at);
+        if (member != d->me)
+            memcpy(out + at, results_of(d, member) + at, slice_start(d, member + 1, count) * d->item - at);
     }
 }
 
