@@ -16,6 +16,8 @@ from ._library import DTYPES, WEIGHTS, EngineInfo, LayerFacts, TensorSpec, addre
 from .homes import Stash, fill, home_of, label, move_in, stash
 from .world import World
 
+SETTLED_BETWEEN_TRIMS = 4_000_000  # parameters
+
 
 @dataclass
 class Outline:
@@ -156,9 +158,14 @@ class State:
         finally:
             raw.zc_model_destroy(byref(model))
         info = self.describe()
-        for slot in self.slots:
+        settled = 0
+        # The engine and the stash together are a job's peak, so the large copies come when the stash has shrunk.
+        for slot in sorted(self.slots, key=lambda slot: slot.shape.numel()):
             slot.is_here = self.layer(slot.unit).pipe_stage == info.pipe_stage
             self._settle(slot, home_of(slot.parameter), info.zero_stage == 3)
+            if (settled := settled + slot.shape.numel()) >= SETTLED_BETWEEN_TRIMS:
+                return_freed_memory()
+                settled = 0
         self.show_weights()
         return_freed_memory()
 
