@@ -3,6 +3,7 @@
 import copy
 import itertools
 import sys
+import time
 
 import pytest
 import torch
@@ -169,8 +170,13 @@ def each_partition_gives_its_split():
     for method, lengths in splits.items():
         assert match(config_for(0, 4), num_stages=4, partition_method=method) == lengths, method
     fairscale = {"pipeline_parallelism": {"stages": 2, "micro_batch_size": 2, "balance_mode": "Time"}}
-    engine = start(fairscale, example=batch(0)[0])
-    assert engine.lengths[0] in (3, 4, 5)
+    # So slow that no load on the machine makes another split the best.
+    slow = TiedLayerSpec(
+        "table", nn.Embedding, VOCABULARY, WIDTH, forward_fn=lambda table, x: time.sleep(0.3) or table(x)
+    )
+    module = PipelineModule([slow, *specs()[1:]], loss_fn=loss_fn, example=batch(0)[0])
+    engine = zerocast.initialize(model=module, optimizer=sgd, config=fairscale)[0]
+    assert engine.lengths == [1, 7]
     assert engine.train_batch(data_for(engine)).isfinite()
     engine.destroy()
 
