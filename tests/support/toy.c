@@ -192,7 +192,7 @@ void toy_train(test_rank *me) {
         OK(zc_load_checkpoint(engine, &(zc_load_options){sizeof(zc_load_options), run->resumes_from}, &path));
     OK(zc_engine_describe(engine, &info));
     if (!run->layered)
-        toy_views_open(run, 2 * run->steps * info.accumulation_steps + 1);
+        toy_views_open(run, 2 * run->steps * (int)info.accumulation_steps + 1);
     for (int step = (int)info.steps; step < run->steps; step++) {
         if (run->layered)
             toy_train_batch(run, engine, step, &report);
