@@ -43,7 +43,12 @@ def test_every_stage_matches_the_reference(ranks, seeds):
     assert not on(ranks, CHECKS, "cuda", "training", ranks * seeds, seeds, seed=ranks).stderr
 
 
-def test_it_does_so_when_no_stream_runs_unless_awaited():
+def test_a_backlog_of_collectives_ends_while_the_other_hosts_wait_for_a_vote():
+    # With this seed, one rank awaits its stream behind hundreds of tiny collectives.
+    assert not on(4, CHECKS, "cuda", "training", 813, 1, seed=4).stderr
+
+
+def test_training_matches_when_no_stream_runs_unless_awaited():
     assert not on(1, CHECKS, "cuda", "training", 0, 3, lazy=1).stderr
 
 

@@ -24,6 +24,7 @@ struct ncclComm {
     bool aborted = false, finalized = false;
     int splits = 0, in_flight = 0;
     cudaStream_t stream = nullptr;
+    std::chrono::steady_clock::time_point polled = std::chrono::steady_clock::now();
 };
 
 namespace {
@@ -37,6 +38,10 @@ struct Operation {
     bool hangs = false;
     std::chrono::steady_clock::time_point issued = std::chrono::steady_clock::now();
 };
+
+/* On either side of the period at which base/queue.c polls when idle. */
+constexpr std::chrono::milliseconds IDLE_AFTER{40}, BACKLOG_PATIENCE{60};
+constexpr std::chrono::microseconds BACKLOG_POLL{50};
 
 constexpr std::chrono::seconds SWAP_PATIENCE{30};
 std::shared_ptr<Operation> first_of_swap;
@@ -109,6 +114,32 @@ ncclResult_t launch(const std::shared_ptr<Operation> &operation) {
         return true;
     };
     return ncclInProgress;
+}
+
+/* A real GPU would have run it long ago. */
+void run_what_peers_await(const ncclComm *comm) {
+    if (comm->in_flight && comm->board->someone_waits_for(comm->members[comm->me]))
+        run_stream(comm->stream);
+}
+
+/* Idle ranks poll seldom, and not together. Each stays until the others have come too, or a backlog would move by one
+ * piece a poll. */
+void work_off_backlog(const ncclComm *comm) {
+    using Clock = std::chrono::steady_clock;
+    if (Clock::now() - comm->polled < IDLE_AFTER || !comm->board->someone_waits_for(comm->members[comm->me]))
+        return;
+    uint64_t moves = comm->board->moves;
+    for (auto moved = Clock::now(); Clock::now() - moved < BACKLOG_PATIENCE;
+         std::this_thread::sleep_for(BACKLOG_POLL)) {
+        std::lock_guard<std::recursive_mutex> guard(lock);
+        run_what_peers_await(comm);
+        if (!comm->in_flight || comm->error || sticky_error)
+            return;
+        if (moves != comm->board->moves) {
+            moves = comm->board->moves;
+            moved = Clock::now();
+        }
+    }
 }
 
 ncclResult_t collective(ncclComm *comm, cudaStream_t stream, const void *send, size_t bytes, uint64_t signature,
@@ -210,13 +241,13 @@ ncclResult_t ncclCommSplit(ncclComm_t parent, int colour, int key, ncclComm_t *o
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state) {
-    Call call(__func__);
     expect_owner(comm);
+    work_off_backlog(comm);
+    Call call(__func__);
+    comm->polled = std::chrono::steady_clock::now();
     if (comm->unfinished && comm->unfinished())
         comm->unfinished = nullptr;
-    /* A real GPU would have run it long ago. */
-    if (comm->in_flight && comm->board->someone_waits_for(comm->members[comm->me]))
-        run_stream(comm->stream);
+    run_what_peers_await(comm);
     *state = comm->error ? comm->error : comm->unfinished ? ncclInProgress : ncclSuccess;
     return ncclSuccess;
 }
