@@ -249,15 +249,10 @@ def address_of(tensor: torch.Tensor) -> c_void_p:
     return c_void_p(tensor.data_ptr() or ctypes.addressof(interrupted))
 
 
-class _DeviceBytes:
-    def __init__(self, address: int, count: int) -> None:
-        self.__cuda_array_interface__ = {"shape": (count,), "typestr": "|u1", "data": (address, False), "version": 2}
-
-
 def borrow(address: int, count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """A flat tensor on the runtime's memory, without a copy."""
+    tensor = torch.empty(0, dtype=dtype, device=device)
     if not count:
-        return torch.empty(0, dtype=dtype, device=device)
-    if device.type == "cuda":
-        return torch.as_tensor(_DeviceBytes(address, count * dtype.itemsize), device=device).view(dtype)
-    return torch.frombuffer((ctypes.c_char * (count * dtype.itemsize)).from_address(address), dtype=dtype)
+        return tensor
+    # A failed backward keeps tensors past Python's end, when freeing one made by torch.frombuffer would crash.
+    return tensor.set_(torch._C._construct_storage_from_data_pointer(address, device, count * dtype.itemsize))

@@ -74,6 +74,11 @@ def test_an_exception_on_one_rank_reaches_the_other():
     )
 
 
+def test_a_failure_within_backward_ends_the_process_without_a_crash():
+    done = run(sys.executable, JOB, "zerocast", 2, "fail-in-backward", env=ENVIRONMENT, status=1)
+    assert "modified by an inplace operation" in done.stderr
+
+
 @pytest.mark.alone
 def test_ctrl_c_ends_a_wait():
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

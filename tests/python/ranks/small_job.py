@@ -1,4 +1,7 @@
-"""A few steps under whichever launcher: small_job.py LIBRARY STAGE [spawn | stall | fail]. Rank 0 prints its losses."""
+"""A few steps under whichever launcher: small_job.py LIBRARY STAGE [spawn | stall | fail | fail-in-backward].
+
+Rank 0 prints its losses.
+"""
 
 import importlib
 import sys
@@ -26,6 +29,9 @@ def main(_rank=None):
         time.sleep(600)
     if rank == 1 and "fail" in sys.argv:
         raise KeyError("no data")
+    if "fail-in-backward" in sys.argv:
+        # The later branch has spoiled a saved tensor. It fails while the model's is queued with its saved weights.
+        engine.backward(engine(models.batch_for(0, rank)) + torch.ones((), requires_grad=True).exp().add_(1))
     for step in range(40):
         loss = engine(models.batch_for(step % 4, rank))
         engine.backward(loss)
