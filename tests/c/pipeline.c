@@ -1,6 +1,8 @@
 /* Pipelines against one rank that drives its own loop. */
 #include <stdlib.h>
+#include <unistd.h>
 
+#include "engine/world.h"
 #include "tests/support/offloads.h"
 #include "tests/support/reference.h"
 #include "tests/support/suite.h"
@@ -113,54 +115,90 @@ TEST(the_fast_settings_match_the_reference) {
     }
 }
 
-static zc_status failing_layer(void *context, zc_engine *engine, zc_pass *pass) {
-    const test_rank *me = context;
-    if (pass->kind == ZC_FORWARD) {
-        FAILS(zc_barrier(me->world), ZC_ERR_USAGE, "within a layer's pass");
-        FAILS(zc_acquire(engine, (pass->layer + 1) % TOY_UNITS, NULL), ZC_ERR_USAGE, "needs zc_model_tie");
-        FAILS(zc_release(engine, pass->layer, NULL), ZC_ERR_USAGE, "not acquired");
-        FAILS(zc_engine_destroy(&engine), ZC_ERR_USAGE, "within a layer's pass");
-    }
-    pass->failure = "out of data";
-    return me->rank == 3 && pass->kind != ZC_FORWARD && pass->micro_batch == 1 ? ZC_ERR_INPUT : ZC_OK;
-}
-
-static zc_status make_failing_engine(test_rank *me, const char *text, zc_engine **engine) {
+static zc_status make_engine(test_rank *me, const char *text, zc_layer_call layer, zc_engine **engine) {
     zc_config *config;
     zc_model *model = toy_model(&run);
     OK(zc_config_parse(text, &config));
     OK(zc_config_suggest(config, "optimizer.type", "SGD"));
-    OK(zc_model_set_layers(model, failing_layer, me));
+    OK(zc_model_set_layers(model, layer, me));
     zc_status status = zc_engine_new(me->world, config, model, engine);
     zc_model_destroy(&model);
     zc_config_destroy(&config);
     return status;
 }
 
+#define TWO_STAGES "pipeline.stages: 2, gradient_accumulation_steps: 3, zero_optimization.stage: 2"
+
+static zc_status misusing_layer(void *context, zc_engine *engine, zc_pass *pass) {
+    const test_rank *me = context;
+    FAILS(zc_barrier(me->world), ZC_ERR_USAGE, "within a layer's pass");
+    FAILS(zc_acquire(engine, (pass->layer + 1) % TOY_UNITS, NULL), ZC_ERR_USAGE, "needs zc_model_tie");
+    FAILS(zc_release(engine, pass->layer, NULL), ZC_ERR_USAGE, "not acquired");
+    FAILS(zc_engine_destroy(&engine), ZC_ERR_USAGE, "within a layer's pass");
+    ++*(_Atomic int *)me->context;
+    return ZC_OK;
+}
+
 static void misuse(test_rank *me) {
     zc_engine *engine;
     double loss;
-    FAILS(make_failing_engine(me, "pipeline.stages: 3", &engine), ZC_ERR_INPUT, "divide the 4 ranks");
-    FAILS(make_failing_engine(me, "pipeline: {stages: 4, schedule: 'interleaved'}", &engine), ZC_ERR_INPUT,
+    FAILS(make_engine(me, "pipeline.stages: 3", misusing_layer, &engine), ZC_ERR_INPUT, "divide the 4 ranks");
+    FAILS(make_engine(me, "pipeline: {stages: 4, schedule: 'interleaved'}", misusing_layer, &engine), ZC_ERR_INPUT,
           "5 layers cannot be cut into 8");
-    FAILS(make_failing_engine(me, "pipeline: {stages: 2, balance: [1, 3]}", &engine), ZC_ERR_INPUT,
+    FAILS(make_engine(me, "pipeline: {stages: 2, balance: [1, 3]}", misusing_layer, &engine), ZC_ERR_INPUT,
           "covers 4 layers, but the model has 5");
-    OK(make_failing_engine(me, "pipeline.stages: 2, gradient_accumulation_steps: 3, zero_optimization.stage: 2",
-                           &engine));
+    OK(make_engine(me, TWO_STAGES, misusing_layer, &engine));
     FAILS(zc_step(engine, NULL, NULL), ZC_ERR_USAGE, "zc_train_batch");
     FAILS(zc_pass_emit(engine, &(zc_activation){0}), ZC_ERR_USAGE, "for a layer's pass");
     FAILS(zc_eval_batch(engine, 0, &loss, NULL), ZC_ERR_INPUT, "0 micro-batches");
-    FAILS(zc_train_batch(engine, &loss, NULL, NULL), ZC_ERR_INPUT,
-          "on pipeline stage 1, failed in the backward pass of micro-batch 1 through layer 4 (head): out of data");
+    OK(zc_train_batch(engine, &loss, NULL, NULL));
+}
+
+TEST(wrong_calls_around_and_within_a_pass_are_refused) {
+    _Atomic int passes = 0;
+    run = (toy_run){0};
+    run_job(4, misuse, &passes);
+    assert_int_equal(passes, 2 * 3 * 2 * TOY_UNITS); /* replicas, micro-batches and directions */
+}
+
+#define VERDICT \
+    "rank 3, on pipeline stage 1, failed in the backward pass of micro-batch 1 through layer 4 (head): no data"
+
+/* Rank 3 fails while its replica, rank 2, is within a pass. */
+static zc_status failing_layer(void *context, zc_engine *engine, zc_pass *pass) {
+    const test_rank *me = context;
+    _Atomic bool *replica_is_within = me->context;
+    if (pass->kind == ZC_FORWARD || pass->micro_batch != 1)
+        return ZC_OK;
+    if (me->rank == 3) {
+        while (!*replica_is_within && !zc_fault_raised(&me->world->fault))
+            usleep(1000);
+        pass->failure = "no data";
+        return ZC_ERR_INPUT;
+    }
+    if (me->rank == 2) {
+        *replica_is_within = true;
+        while (!zc_fault_raised(&me->world->fault))
+            usleep(1000);
+        FAILS(zc_acquire(engine, pass->layer, NULL), ZC_ERR_INPUT, VERDICT);
+    }
+    return ZC_OK;
+}
+
+static void fail_a_pass(test_rank *me) {
+    zc_engine *engine;
+    OK(make_engine(me, TWO_STAGES, failing_layer, &engine));
+    FAILS(zc_train_batch(engine, &(double){0}, NULL, NULL), ZC_ERR_INPUT, VERDICT);
     zc_world_leave(&me->world);
 }
 
 TEST(a_failed_pass_is_named_on_every_rank) {
+    _Atomic bool replica_is_within = false;
     run = (toy_run){0};
-    run_job(4, misuse, NULL);
+    run_job(4, fail_a_pass, &replica_is_within);
 }
 
 SUITE(T(every_schedule_and_stage_gives_the_bits_of_one_rank),
       T(so_does_every_optimizer_with_fewer_micro_batches_than_stages), T(so_does_recomputation),
       T(so_does_every_offload), T(so_does_a_run_that_resumes_on_other_splits), T(the_fast_settings_match_the_reference),
-      T(a_failed_pass_is_named_on_every_rank))
+      T(wrong_calls_around_and_within_a_pass_are_refused), T(a_failed_pass_is_named_on_every_rank))
