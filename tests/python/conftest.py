@@ -1,7 +1,7 @@
 import fcntl
 
 import pytest
-from jobs import start  # noqa: F401
+from jobs import held_port, start  # noqa: F401
 
 # Their tests share no fixture, and are many.
 SPREAD = ("test_c", "test_gpu")

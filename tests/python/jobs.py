@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import time
 from pathlib import Path
@@ -61,6 +62,15 @@ class Jobs:
         wait_until(lambda: self.events("step"))
         self.endpoint = self.events("start")[0]["monitor"]
         return self.processes, self.events("start")[0]["pids"]
+
+
+@pytest.fixture
+def held_port():
+    """A socket that keeps a port of the loopback address free for a job."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder
 
 
 @pytest.fixture

@@ -101,7 +101,7 @@ def test_a_killed_run_resumes_from_the_last_reported_save(tmp_path, kills, loses
     )
     shim = {"LD_PRELOAD": str(BUILD / "tests" / "libforgetful-disk.so"), "DURABLE": str(records)}
     out.mkdir()
-    for _ in range(kills):
+    for kill in range(kills):
         shutil.rmtree(records, ignore_errors=True)
         records.mkdir()
         record_as_durable(records, out)
@@ -110,6 +110,8 @@ def test_a_killed_run_resumes_from_the_last_reported_save(tmp_path, kills, loses
         with start(out, log, *flags, env=os.environ | (shim if loses_unsynced else {}), process_group=0) as job:
             try:
                 assert await_event(job, log, "step")["step"] > reported
+                if kill % 2:  # on a slow disk, no save would end otherwise
+                    await_event(job, log, "saved")
                 time.sleep(chance.uniform(0, 0.15))
             finally:
                 os.killpg(job.pid, signal.SIGKILL)
@@ -119,7 +121,7 @@ def test_a_killed_run_resumes_from_the_last_reported_save(tmp_path, kills, loses
             rebuild(records, out.stat().st_ino, tmp_path / "after", chance.choice([out, None]))
             shutil.rmtree(out)
             (tmp_path / "after").rename(out)
-    assert reported > kills / 3
+    assert reported >= kills // 2
     run(*TRAIN, "--out", out, "--resume", "--steps", reported + 3, *sets("zerocast.checkpoint.keep=1"))
     # A run that was killed before its first save is another run, whose files are not this one's to remove.
     (last,) = (out / (out / "latest").read_text()).glob("*.safetensors")

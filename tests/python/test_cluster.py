@@ -6,7 +6,6 @@ import re
 import shlex
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 
@@ -165,33 +164,29 @@ def test_both_sides_name_what_was_lost(nodes, tmp_path, failure):
 
 
 @pytest.fixture
-def launch():
+def launch(held_port):
     """Runs a command for each of two nodes, both on the loopback address, and gives what they print."""
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
 
-        def on_two(*commands, status, differences=({}, {}), environment=os.environ):
-            common = environment | {"ZEROCAST_PORT": str(holder.getsockname()[1]), "ZEROCAST_JOB_KEY": KEY}
-            start = [COMMAND, "run", "--nnodes=2", "--master-addr=127.0.0.1"]
-            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-            jobs = [
-                subprocess.Popen([*map(str, [*start, *command])], env=common | more, **pipes)
-                for command, more in zip(commands, differences, strict=True)
-            ]
-            try:
-                last = jobs[1].communicate(timeout=4 * PATIENCE_S)[0]
-                if status[0] is None:
-                    jobs[0].terminate()
-                outputs = [jobs[0].communicate(timeout=PATIENCE_S)[0], last]
-            finally:
-                for job in jobs:
-                    job.kill()
-            assert all(wanted in (None, job.returncode) for job, wanted in zip(jobs, status, strict=True)), outputs
-            return outputs
+    def on_two(*commands, status, differences=({}, {}), environment=os.environ):
+        common = environment | {"ZEROCAST_PORT": str(held_port.getsockname()[1]), "ZEROCAST_JOB_KEY": KEY}
+        start = [COMMAND, "run", "--nnodes=2", "--master-addr=127.0.0.1"]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        jobs = [
+            subprocess.Popen([*map(str, [*start, *command])], env=common | more, **pipes)
+            for command, more in zip(commands, differences, strict=True)
+        ]
+        try:
+            last = jobs[1].communicate(timeout=4 * PATIENCE_S)[0]
+            if status[0] is None:
+                jobs[0].terminate()
+            outputs = [jobs[0].communicate(timeout=PATIENCE_S)[0], last]
+        finally:
+            for job in jobs:
+                job.kill()
+        assert all(wanted in (None, job.returncode) for job, wanted in zip(jobs, status, strict=True)), outputs
+        return outputs
 
-        on_two.holder = holder
-        yield on_two
+    return on_two
 
 
 def test_cpu_ranks_are_told_the_mpirun_command(launch):
@@ -229,10 +224,10 @@ def test_each_wrong_guest_has_its_own_message(launch, second, difference, status
     assert words in launch(["--", *TRAIN], [*second, "--", *TRAIN], status=status, differences=({}, difference))[1]
 
 
-def test_a_repeated_rank_and_a_port_in_use(launch):
+def test_a_repeated_rank_and_a_port_in_use(launch, held_port):
     twice = ["--nnodes=4", "--node-rank=1", "--", "sh", "-c", '"$@" & "$@"; wait', "sh", *TRAIN]
     assert "both claim rank 1" in launch(["--nnodes=4", "--", *TRAIN], twice, status=(2, 0))[0]
-    launch.holder.listen()
+    held_port.listen()
     assert (
         "Address already in use; set ZEROCAST_PORT"
         in launch(["--", *TRAIN], ["--node-rank=1", "true"], status=(1, 0))[0]

@@ -5,7 +5,6 @@ import os
 import random
 import re
 import signal
-import socket
 import time
 
 import pytest
@@ -24,12 +23,9 @@ def test_a_killed_rank_ends_the_job(start, victim):
     assert all(map(is_gone, pids))
 
 
-def test_ranks_notice_a_death_without_a_launcher(start):
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-        job = {"WORLD_SIZE": "4", "MASTER_ADDR": "localhost", "MASTER_PORT": str(holder.getsockname()[1] - 1)}
-        ranks, _ = start(environments=[job | {"RANK": str(rank)} for rank in range(4)])
+def test_ranks_notice_a_death_without_a_launcher(start, held_port):
+    job = {"WORLD_SIZE": "4", "MASTER_ADDR": "localhost", "MASTER_PORT": str(held_port.getsockname()[1] - 1)}
+    ranks, _ = start(environments=[job | {"RANK": str(rank)} for rank in range(4)])
     ranks[1].kill()
     for survivor in (ranks[0], *ranks[2:]):
         assert survivor.wait(PATIENCE_S) == 1
@@ -114,8 +110,8 @@ def test_a_failure_at_one_step_is_not_tried_for_ever(tmp_path):
     assert "need a folder" in run(COMMAND, "train", "--data", TEXT, "--max-restarts=1", status=2).stderr
 
 
-def test_a_rank_of_an_earlier_attempt_cannot_join(start):
-    job = {"WORLD_SIZE": "2", "ZEROCAST_PORT": str(20000 + os.getpid() % 20000)}
+def test_a_rank_of_an_earlier_attempt_cannot_join(start, held_port):
+    job = {"WORLD_SIZE": "2", "ZEROCAST_PORT": str(held_port.getsockname()[1])}
     attempts = [("0", "1"), ("1", "0"), ("1", "1")]
     ranks, pids = start(
         environments=[job | {"RANK": rank, "ZEROCAST_RESTART_COUNT": count} for rank, count in attempts]

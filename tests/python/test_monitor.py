@@ -69,6 +69,7 @@ def test_the_figures_are_those_of_the_log_and_the_plan(start, tmp_path):
     _, pids = start(*settings)
     wait_until(lambda: all(rank.get("step", 0) > 12 for rank in snapshot_of(start.endpoint)["ranks"]))
     snapshot = snapshot_of(start.endpoint)
+    wait_until(lambda: len(start.events("step")) >= max(rank["step"] for rank in snapshot["ranks"]))
     steps, stages = start.events("step"), plan(*settings)["pipeline"]["stages"]
     assert [loss for _, loss in snapshot["losses"][:5]] == pytest.approx([step["loss"] for step in steps[:5]]) or len(
         steps
