@@ -17,6 +17,8 @@ if has_command
 endif
 programs += executable('best-kernels', 'programs/best_kernels.c', link_with: support, dependencies: internal,
                        build_by_default: false)
+programs += shared_module('jitter', 'programs/jitter.c', dependencies: internal.partial_dependency(includes: true),
+                          override_options: 'b_sanitize=none', build_by_default: false)
 programs += shared_module('forgetful-disk', 'programs/forgetful_disk.c', 
                           override_options: 'b_sanitize=none', build_by_default: false)
 if mpi.found() and get_option('b_sanitize') == 'none'

@@ -2,9 +2,26 @@ import fcntl
 
 import pytest
 from jobs import held_port, start  # noqa: F401
+from support import BUILD
 
 # Their tests share no fixture, and are many.
 SPREAD = ("test_c", "test_gpu")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--rounds", type=int, default=0, help="run each test this often, with threads delayed at random")
+
+
+def pytest_generate_tests(metafunc):
+    if rounds := metafunc.config.getoption("rounds"):
+        metafunc.fixturenames.append("jitter")
+        metafunc.parametrize("jitter", range(rounds), indirect=True)
+
+
+@pytest.fixture
+def jitter(request, monkeypatch):
+    monkeypatch.setenv("LD_PRELOAD", str(BUILD / "tests" / "libjitter.so"))
+    monkeypatch.setenv("JITTER_SEED", str(request.param))
 
 
 def needs_the_machine(item):

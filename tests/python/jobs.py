@@ -14,10 +14,10 @@ from support import COMMAND, TEXT
 PATIENCE_S = 30
 
 
-def wait_until(condition):
+def wait_until(condition, explain=lambda: "still not so"):
     deadline = time.monotonic() + PATIENCE_S
     while not (outcome := condition()):
-        assert time.monotonic() < deadline
+        assert time.monotonic() < deadline, explain()
         time.sleep(0.02)
     return outcome
 
@@ -31,7 +31,9 @@ def is_gone(pid):
 
 def leftovers():
     sockets = Path("/proc/net/unix").read_text().split()
-    return {*os.listdir("/dev/shm"), *(word for word in sockets if word.startswith(("@zc-", "@zerocast-")))}
+    # These are of PyTorch's OpenMP, in the tests' own forks or in any other program.
+    files = (name for name in os.listdir("/dev/shm") if not name.startswith("__KMP_"))
+    return {*files, *(word for word in sockets if word.startswith(("@zc-", "@zerocast-")))}
 
 
 class Jobs:
@@ -80,4 +82,4 @@ def start(tmp_path):
     for process in jobs.processes:
         process.kill()
         process.communicate(timeout=PATIENCE_S)
-    wait_until(lambda: leftovers() <= before)
+    wait_until(lambda: leftovers() <= before, lambda: leftovers() - before)
