@@ -1,4 +1,4 @@
-"""All that programs may rely on, a fact to a line. A compatible change only adds lines. Running this stores them."""
+"""What the user docs promise to programs, a fact to a line. Running this updates the stored lines."""
 
 import enum
 import inspect
@@ -13,6 +13,8 @@ from jobs import Jobs
 from support import COMMAND, ROOT, run
 
 STORED = ROOT / "tests" / "stored" / "surface.txt"
+CHANGELOG = ROOT / "CHANGELOG.md"
+FOR_DEVELOPERS = {"architecture.md", "contributing.md"}
 
 
 def _without_parameter_names(declaration):
@@ -135,9 +137,78 @@ def of_a_running_job():
 
 
 def describe():
+    """Every fact, whether the docs show it or not."""
     return {*in_c(), *_public("zerocast", zerocast), *on_the_command_line(), *in_configs(), *of_a_running_job()}
 
 
+def _words(text):
+    return re.findall(r"(?:--)?\w+(?:-\w+)*", text)
+
+
+def names_in(line):
+    """What a text must hold to name the fact, from the outermost name to the innermost."""
+    kind, _, fact = line.partition(" ")
+    if kind == "c":
+        owner, _, member = re.split(r"(, member \d+: |$)", fact, maxsplit=1)
+        name = re.search(r"(\w+)\)?\(", owner) or re.search(r"\b((?:zc|ZC)_\w+)", owner)
+        return name[1], *re.findall(r"^.*?(\w+)(?:\)\(.*|\[\w+\])?$", member)
+    if kind == "python":
+        path = re.match(r"[\w.]+", fact)[0].split(".")[1:]
+        # Programs write `engine.step` and `"optim_states"`, without the class.
+        owners = [name for name in path[:-1] if not name.endswith(("Engine", "Enum"))]
+        return *owners, *{path[-1]} - {"__init__"}, *re.findall(r": (\w+)=", fact)
+    if kind == "command":
+        return tuple(word for word in _words(fact) if not word.isupper())
+    return tuple(_words(re.sub(r" defaults to .*| takes", "", line if kind == "plan" else fact)))
+
+
+def _in_code(markdown):
+    return {*_words(" ".join(re.findall(r"```.*?```|`.*?`", markdown, re.DOTALL)))}
+
+
+def user_docs():
+    """The names in each page's code, and in each example."""
+    pages = [page for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")] if page.name not in FOR_DEVELOPERS]
+    examples = [path for path in (ROOT / "examples").iterdir() if path.is_file()]
+    return [*(_in_code(page.read_text()) for page in pages), *({*_words(path.read_text())} for path in examples)]
+
+
+def shown(facts, docs):
+    """Those whose names all stand in one text. Flags and keys come from --help and the manual in the first place."""
+    found = {line for line in facts if line.startswith(("command ", "config "))}
+    calls = [line for line in facts if line.startswith("c ") and "(" in line]
+    for words in docs:
+        # A call shows the types that it takes, and `safe_` stands for all names that start so.
+        words = words | {word for line in calls if names_in(line)[0] in words for word in _words(line) if "zc_" in word}
+        stems = tuple(word for word in words if re.fullmatch(r"[a-z]+_", word))
+        found |= {line for line in facts if all(name in words or name.startswith(stems) for name in names_in(line))}
+    return found
+
+
+def without_upgrade_step(lines, facts, changelog):
+    """A step is an item or a paragraph with "Upgrade:". For a function or type that is gone, its name covers its parts."""
+    steps = [_in_code(item) for item in re.split(r"\n(?=\n|[-*#])", changelog) if "Upgrade:" in item]
+    living = {names[:end] for names in map(names_in, facts) for end in range(1, len(names) + 1)}
+
+    def needed(names):
+        return next((names[:end] for end in range(1, len(names)) if names[:end] not in living), names)
+
+    return {line for line in lines if not any(step.issuperset(needed(names_in(line))) for step in steps)}
+
+
+def ever_stored(root=ROOT):
+    """In any commit that has a changelog."""
+    path = STORED.relative_to(ROOT)
+    commits = run("git", "log", "--full-history", "--format=%H", "--", path, cwd=root).stdout.split()
+    return {
+        line
+        for commit in commits
+        if run("git", "ls-tree", commit, CHANGELOG.name, cwd=root).stdout
+        for line in run("git", "show", f"{commit}:{path}", cwd=root).stdout.splitlines()
+    }
+
+
 if __name__ == "__main__":
-    STORED.touch()
-    STORED.write_text("".join(f"{line}\n" for line in sorted({*STORED.read_text().splitlines(), *describe()})))
+    facts = describe()
+    kept = without_upgrade_step(STORED.read_text().splitlines(), facts, CHANGELOG.read_text())
+    STORED.write_text("".join(f"{line}\n" for line in sorted(kept | shown(facts, user_docs()))))

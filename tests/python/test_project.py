@@ -24,10 +24,57 @@ def test_the_check_of_the_folder_order_sees_faults(tmp_path):
     assert [fault.split("/")[0] for fault in wrong_includes(tmp_path)] == ["base", "cpu", "trainer"]
 
 
-def test_the_public_surface_only_grows():
-    stored, found = set(surface.STORED.read_text().splitlines()), surface.describe()
-    assert not stored - found, "these were promised, and have changed or gone"
-    assert not found - stored, "these are new; if they are meant to last for ever, run ./dev surface"
+@pytest.fixture(scope="module")
+def facts():
+    return surface.describe()
+
+
+def test_what_the_user_docs_show_is_stored_and_true(facts):
+    stored = set(surface.STORED.read_text().splitlines())
+    assert not stored - facts, "these were promised; restore them, or add an upgrade step and run ./dev surface"
+    assert not surface.shown(facts, surface.user_docs()) - stored, "the docs now promise these; run ./dev surface"
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs git's history")
+def test_a_line_leaves_the_surface_only_with_an_upgrade_step(facts):
+    left = surface.ever_stored() - set(surface.STORED.read_text().splitlines())
+    missing = surface.without_upgrade_step(left, facts, surface.CHANGELOG.read_text())
+    assert not {line: surface.names_in(line) for line in missing}, "an upgrade step must have these names in backticks"
+
+
+def test_the_history_of_the_surface_starts_with_the_changelog(tmp_path):
+    (stored := tmp_path / surface.STORED.relative_to(ROOT)).parent.mkdir(parents=True)
+    run("git", "init", cwd=tmp_path)
+    for line in ("before", "removed", "present"):
+        stored.write_text(line)
+        run("git", "add", ".", cwd=tmp_path)
+        run("git", "-c", "user.name=a", "-c", "user.email=a@example.org", "commit", "-m", line, cwd=tmp_path)
+        (tmp_path / surface.CHANGELOG.name).touch()
+    assert surface.ever_stored(tmp_path) == {"removed", "present"}
+
+
+STEP, RATE = "python zerocast.Engine.step(self)", "python zerocast.Engine.step, parameter 01: lr_kwargs=None"
+
+
+def test_only_what_one_text_shows_is_guarded():
+    call, member = "c zc_status zc_save(zc_options *)", "c zc_options, member 01: int64_t shape[ZC_MAX_DIMS]"
+    facts = {STEP, RATE, call, member}
+    assert surface.shown(facts, [{"step", "zc_save"}, {"lr_kwargs", "shape"}]) == {STEP, call}
+    assert surface.shown(facts, [{"step", "lr_kwargs"}, {"zc_save", "shape"}]) == facts
+
+
+@pytest.mark.parametrize(
+    ("changelog", "facts", "excused"),
+    [
+        ("- `engine.step` has no `lr_kwargs`.\n  Upgrade: drop it.", {STEP}, True),
+        ("- `engine.step` has no `lr_kwargs`.\n- Upgrade: call `save`.", {STEP}, False),
+        ("- engine.step has no lr_kwargs. Upgrade: drop it.", {STEP}, False),
+        ("- `engine.step` is gone. Upgrade: drop it.", {STEP}, False),
+        ("- `engine.step` is gone. Upgrade: drop it.", set(), True),
+    ],
+)
+def test_an_upgrade_step_must_name_the_line(changelog, facts, excused):
+    assert surface.without_upgrade_step({RATE}, facts, changelog) == (set() if excused else {RATE})
 
 
 def test_the_library_exports_what_the_header_declares_and_the_manual_lists():
