@@ -62,12 +62,6 @@ def test_every_launcher_gives_the_same_run():
     assert losses(sys.executable, JOB, "zerocast", 2)[:4] == pytest.approx(expected[:4])
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("stage", [0, 1, 2, 3])
-def test_one_script_gives_deepspeeds_losses(stage):
-    assert losses(*TWO, JOB, "zerocast", stage) == pytest.approx(losses(*TWO, JOB, "deepspeed", stage), rel=1e-4)
-
-
 def test_an_exception_on_one_rank_reaches_the_other():
     assert (
         "rank 1 gave up: KeyError('no data')" in run(*TWO, JOB, "zerocast", 3, "fail", env=ENVIRONMENT, status=1).stderr

@@ -1,6 +1,6 @@
-"""A few steps under whichever launcher: small_job.py LIBRARY STAGE [spawn | stall | fail | fail-in-backward].
+"""A few steps under whichever launcher: small_job.py LIBRARY STAGES [spawn | stall | fail | fail-in-backward].
 
-Rank 0 prints its losses.
+Rank 0 prints its losses, for each of the stages that commas separate.
 """
 
 import importlib
@@ -11,8 +11,7 @@ import models
 import torch
 
 
-def main(_rank=None):
-    deepspeed = importlib.import_module(sys.argv[1])
+def train(deepspeed, stage):
     torch.manual_seed(0)
     model = models.Tied()
     config = {
@@ -20,7 +19,7 @@ def main(_rank=None):
         "gradient_accumulation_steps": 2,
         "gradient_clipping": 0.5,
         "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": 0.01, "warmup_num_steps": 5}},
-        "zero_optimization": {"stage": int(sys.argv[2]), "reduce_bucket_size": 1e5},
+        "zero_optimization": {"stage": stage, "reduce_bucket_size": 1e5},
     }
     optimizer = torch.optim.AdamW(model.parameters(), eps=1e-5)
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
@@ -38,6 +37,15 @@ def main(_rank=None):
         if rank == 0:
             print("loss", loss.item(), flush=True)
         engine.step()
+
+
+def main(_rank=None):
+    deepspeed = importlib.import_module(sys.argv[1])
+    if sys.argv[1] == "deepspeed":
+        # Its collectives then go through Gloo, and it compiles nothing.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    for stage in sys.argv[2].split(","):
+        train(deepspeed, int(stage))
 
 
 if __name__ == "__main__":
