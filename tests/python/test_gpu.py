@@ -57,7 +57,9 @@ def test_offload_and_checkpoints_change_no_bit(ranks, seeds):
     assert not on(ranks, CHECKS, "cuda", "offload", ranks * seeds, seeds, seed=ranks).stderr
 
 
-@pytest.mark.parametrize(("ranks", "seeds"), [(2, 4), (4, 4), pytest.param(6, 20, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("ranks", "seeds"), [(2, 4), (4, 1), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(4, 4), (6, 20)])]
+)
 def test_pipelines_change_no_bit(ranks, seeds):
     assert not on(ranks, CHECKS, "cuda", "pipelines", ranks * seeds, seeds, seed=ranks).stderr
 
@@ -272,6 +274,15 @@ def build_without(path, span, program, folder):
     return folder / "mutant"
 
 
+# How each check says that it computed other values. A crash, a hang or a refusal also ends with status 1.
+WRONG_RESULTS = {
+    "training": r"differs from the reference|saw different weights|\*found == toy_scaled_gradient",
+    "offload": "offload changed the result|saw different weights",
+    "pipelines": r"the pipeline changed the result|loss - expected_loss",
+}
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("path", "span"), WAITS)
 def test_removing_any_one_wait_fails(tmp_path, path, span):
     if "trainer" in path.parts:
@@ -283,7 +294,8 @@ def test_removing_any_one_wait_fails(tmp_path, path, span):
             (2, "pipelines") if "layers" in path.parts else (1, "offload" if "swapper" in path.parts else "training")
         )
         lazy = int(path.name == "load.c")  # a load asks after so many events that a stream would get ahead by chance
-        on(ranks, build_without(path, span, CHECKS, tmp_path), "cuda", check, 0, 100, status=1, lazy=lazy)
+        done = on(ranks, build_without(path, span, CHECKS, tmp_path), "cuda", check, 0, 100, status=1, lazy=lazy)
+        assert re.search(WRONG_RESULTS[check], done.stderr), done.stderr
 
 
 def test_the_runtimes_kernels_spill_no_registers():
