@@ -37,7 +37,7 @@ TEST(ten_steps_and_ten_more_on_another_layout_are_twenty) {
         "fp16.enabled: true, zerocast.loss_scaler: {type: 'fairscale', init_scale: 1e7, growth_interval: 3}"};
     static const int later_ranks[] = {1, 3, 6};
     static toy_run unbroken;
-    for (int i = 0; i < TOY_OPTIMIZERS; i++) {
+    for (int i = 0; i < TOY_OPTIMIZERS; i += sweep_stride()) {
         const char *extra = extras[(size_t)i % ZC_COUNT_OF(extras)];
         run = (toy_run){.steps = 20, .has_gaps = true};
         train((toy_layout){1, 0, 12, 6000, false, extra}, "", &toy_optimizers[i]);

@@ -54,7 +54,7 @@ static void expect_the_same_bits(void) {
 static const char *const precisions[] = {"", "bf16.enabled: true", "fp16: {enabled: true, initial_scale_power: 23}"};
 
 static void try_every_setting(rank_main main, uint64_t seed) {
-    for (size_t i = 0; i < (size_t)2 * TOY_OFFLOADS; i++) {
+    for (size_t i = 0; i < (size_t)2 * TOY_OFFLOADS; i += (size_t)sweep_stride()) {
         const toy_optimizer *optimizer = &toy_optimizers[(i + seed % TOY_OPTIMIZERS) % TOY_OPTIMIZERS];
         const char *offload = toy_offloads[i / 2], *precision = precisions[i % 2 ? 1 + draw_below(&seed, 2) : 0];
         run = (toy_run){.steps = strstr(precision, "fp16") ? 7 : 3, .has_gaps = true};
@@ -195,8 +195,8 @@ TEST(each_transfer_may_fail_or_be_corrupt) {
     assert_true(mkdtemp(folder) && chdir(folder) == 0);
     int descriptors = entries_in("/proc/self/fd");
     for (mishap kind = FAILS_OUTRIGHT; kind <= IS_CORRUPT; kind++) {
-        int nth = 0, noticed = 0;
-        for (saboteur.struck = true; saboteur.struck; nth += kind == ENDS_EARLY ? 5 : 1) {
+        int nth = 0, noticed = 0, stride = kind == ENDS_EARLY ? 5 : sweep_stride();
+        for (saboteur.struck = true; saboteur.struck; nth += stride) {
             saboteur.kind = kind;
             saboteur.countdown = nth;
             saboteur.struck = false;
@@ -207,7 +207,7 @@ TEST(each_transfer_may_fail_or_be_corrupt) {
             noticed += told / 2;
             assert_int_equal(entries_in("/proc/self/fd"), descriptors);
         }
-        assert_true(nth > 20 && noticed > (kind == ENDS_EARLY ? nth / 5 - 2 : nth / 3));
+        assert_true(nth > 20 && noticed > (kind == ENDS_EARLY ? nth / 5 - 2 : nth / stride / 3));
     }
     assert_true(chdir("..") == 0 && rmdir(folder) == 0);
 }

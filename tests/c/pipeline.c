@@ -43,10 +43,11 @@ TEST(every_schedule_and_stage_gives_the_bits_of_one_rank) {
     for (size_t i = 0; i < ZC_COUNT_OF(grids); i++)
         for (size_t schedule = 0; schedule < ZC_COUNT_OF(schedules); schedule++)
             for (int stage = 0; stage <= 3; stage++)
-                expect_bits(grids[i][0], schedule,
-                            (toy_layout){grids[i][0] * grids[i][1], stage, 6, schedule % 2 ? 1 : 6000, stage == 2,
-                                         REPRODUCIBLE},
-                            toy_adamw);
+                if (sweep_takes_next())
+                    expect_bits(grids[i][0], schedule,
+                                (toy_layout){grids[i][0] * grids[i][1], stage, 6, schedule % 2 ? 1 : 6000, stage == 2,
+                                             REPRODUCIBLE},
+                                toy_adamw);
 }
 
 TEST(so_does_every_optimizer_with_fewer_micro_batches_than_stages) {

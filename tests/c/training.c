@@ -27,7 +27,8 @@ TEST(every_stage_matches_adamw_for_every_split_of_the_batch) {
     for (int stage = 0; stage <= 3; stage++)
         for (int ranks = 1; ranks <= 4; ranks *= 2)
             for (int micro_batches = ranks; micro_batches <= 16; micro_batches *= 4)
-                train_and_match((toy_layout){ranks, stage, micro_batches, 4000, micro_batches > 4}, toy_adamw);
+                if (sweep_takes_next())
+                    train_and_match((toy_layout){ranks, stage, micro_batches, 4000, micro_batches > 4}, toy_adamw);
 }
 
 TEST(sgd_shows_that_gradients_have_the_right_scale) {
@@ -47,8 +48,9 @@ TEST(any_order_with_gaps_needs_only_two_buffers) {
     for (int stage = 0; stage <= 3; stage++)
         for (size_t i = 0; i < ZC_COUNT_OF(configs); i++)
             for (int rounds = 1; rounds <= 2; rounds++)
-                train_and_match((toy_layout){1 + rounds, stage, rounds * (1 + rounds), 6000, false, configs[i]},
-                                rounds == 1 ? toy_adamw : toy_sgd);
+                if (sweep_takes_next())
+                    train_and_match((toy_layout){1 + rounds, stage, rounds * (1 + rounds), 6000, false, configs[i]},
+                                    rounds == 1 ? toy_adamw : toy_sgd);
 }
 
 TEST(two_gradients_for_one_tensor_add_up) {
@@ -96,7 +98,7 @@ TEST(reproducible_hides_the_layout_from_every_optimizer) {
         "zerocast.reproducible: true, fp16: {enabled: true, initial_scale_power: 25}"};
     static toy_weights first;
     uint64_t seed = 1;
-    for (size_t i = 0; i < TOY_OPTIMIZERS; i++) {
+    for (size_t i = 0; i < TOY_OPTIMIZERS; i += (size_t)sweep_stride()) {
         run = (toy_run){.steps = i % 3 == 2 ? 9 : 3, .has_gaps = true};
         train((toy_layout){1, 0, 12, 1 << 30, true, configs[i % 3]}, &toy_optimizers[i]);
         assert_true(run.report.skipped_steps < (uint64_t)run.steps);
@@ -122,7 +124,7 @@ TEST(second_copies_and_groups_lose_nothing) {
     run = (toy_run){.steps = 3, .has_gaps = true};
     train((toy_layout){1, 0, 12, 6000, true, "zerocast.reproducible: true"}, toy_adamw);
     first = run.weights;
-    for (size_t i = 0; i < 2 * ZC_COUNT_OF(layouts); i++) {
+    for (size_t i = 0; i < 2 * ZC_COUNT_OF(layouts); i += (size_t)sweep_stride()) {
         run.shuffles = run.parks = i % 2;
         train_and_match((toy_layout){6, 3, 12, 6000, i == 4, layouts[i / 2]}, i % 2 ? toy_sgd : &toy_optimizers[8]);
         snprintf(more, sizeof more, "%s zerocast.reproducible: true", layouts[i / 2]);

@@ -20,19 +20,46 @@ FIXED_ADDRESSES = ["setarch", platform.machine(), "-R"]
 if not shutil.which("setarch") or subprocess.run([*FIXED_ADDRESSES, "true"], capture_output=True).returncode:
     FIXED_ADDRESSES = []
 
+# Under a sanitizer these take minutes together, so there all of their cases run only in the slow suite.
+SWEEPS = {
+    "any_order_with_gaps_needs_only_two_buffers",
+    "each_transfer_may_fail_or_be_corrupt",
+    "every_schedule_and_stage_gives_the_bits_of_one_rank",
+    "every_setting_gives_the_bits_of_no_offload",
+    "every_stage_matches_adamw_for_every_split_of_the_batch",
+    "reproducible_hides_the_layout_from_every_optimizer",
+    "second_copies_and_groups_lose_nothing",
+    "so_does_the_fallback",
+    "ten_steps_and_ten_more_on_another_layout_are_twenty",
+}
+
+
+def cases_of(build, suite, name):
+    label, mark = f"{build}-{suite}-{name}", getattr(pytest.mark, build)
+    sampled = build != "plain" and name in SWEEPS
+    yield pytest.param(build, suite, name, {}, marks=[mark, *[pytest.mark.slow] * sampled], id=label)
+    if sampled:
+        yield pytest.param(build, suite, name, {"ZC_TEST_SAMPLE": "1"}, marks=mark, id=f"{label}-sample")
+
+
 CASES = [
-    pytest.param(build, source.stem, name, marks=getattr(pytest.mark, build), id=f"{build}-{source.stem}-{name}")
+    case
     for build in FOLDERS
     for source in sorted((ROOT / "tests" / "c").glob("*.c"))
     for name in re.findall(r"^TEST\((\w+)\)", source.read_text(), re.MULTILINE)
     if build != "tsan" or source.stem in UNDER_TSAN
+    for case in cases_of(build, source.stem, name)
 ]
 
 
-@pytest.mark.parametrize(("build", "suite", "name"), CASES)
-def test_c(tmp_path, build, suite, name):
+@pytest.mark.parametrize(("build", "suite", "name", "sample"), CASES)
+def test_c(tmp_path, build, suite, name, sample):
     done = run(
-        *FIXED_ADDRESSES, ROOT / FOLDERS[build] / "tests" / suite, name, cwd=tmp_path, env=os.environ | SANITIZERS
+        *FIXED_ADDRESSES,
+        ROOT / FOLDERS[build] / "tests" / suite,
+        name,
+        cwd=tmp_path,
+        env=os.environ | SANITIZERS | sample,
     )
     if skipped := re.search(r"(.*)\n\[  SKIPPED \]", done.stdout):
         pytest.skip(skipped[1])

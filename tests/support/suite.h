@@ -6,6 +6,7 @@
 #include <stddef.h>
 #include <stdint.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include <cmocka.h>
@@ -45,6 +46,16 @@
         if (!strstr(text, part))                     \
             FAIL("\"%s\" lacks \"%s\"", text, part); \
     } while (0)
+
+/* A long sweep may be asked for a sample of its cases. Five shares no factor with the sizes of their dimensions. */
+static inline int sweep_stride(void) {
+    return getenv("ZC_TEST_SAMPLE") ? 5 : 1;
+}
+
+static inline bool sweep_takes_next(void) {
+    static int cases;
+    return cases++ % sweep_stride() == 0;
+}
 
 static inline uint64_t draw_below(uint64_t *seed, uint64_t limit) {
     *seed = zc_mix(*seed, 0);
