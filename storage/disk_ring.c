@@ -8,6 +8,17 @@
 
 #include "storage/disk.h"
 
+/* liburing maps its rings by bare system calls, so TSan must be told that the kernel hands their addresses on. */
+#ifdef __SANITIZE_THREAD__
+#include <sanitizer/tsan_interface.h>
+static char addresses;
+#define BEFORE_UNMAPPING() __tsan_release(&addresses)
+#define AFTER_MAPPING() __tsan_acquire(&addresses)
+#else
+#define BEFORE_UNMAPPING()
+#define AFTER_MAPPING()
+#endif
+
 typedef struct ring_disk {
     zc_disk interface;
     struct io_uring ring;
@@ -75,6 +86,7 @@ static void destroy(zc_disk *interface) {
     /* Closing the ring would unlock them only some time later. */
     if (disk->registered_count)
         io_uring_unregister_buffers(&disk->ring);
+    BEFORE_UNMAPPING();
     io_uring_queue_exit(&disk->ring);
     close(interface->bell);
     free(disk);
@@ -95,6 +107,7 @@ int zc_disk_open_ring(const zc_disk_options *options, int bell, zc_disk **out) {
         return ENOMEM;
     *disk = (ring_disk){.interface = {0, bell, start, submit, reap, destroy}, .fault = options->fault};
     int error = -io_uring_queue_init(options->depth, &disk->ring, 0);
+    AFTER_MAPPING();
     if (!error) {
         /* That feature came with the plain read and write operations, in Linux 5.6. */
         error = disk->ring.features & IORING_FEAT_RW_CUR_POS ? -io_uring_register_eventfd(&disk->ring, bell) : ENOSYS;

@@ -4,7 +4,11 @@
 #include <fcntl.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
 #include <stdlib.h>
+#include <sys/eventfd.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -212,6 +216,53 @@ TEST(each_transfer_may_fail_or_be_corrupt) {
     assert_true(chdir("..") == 0 && rmdir(folder) == 0);
 }
 
+typedef struct ring_user {
+    int turn, bell, file, refusal;
+    int64_t bytes_read;
+} ring_user;
+
+static atomic_int ring_turn; /* relaxed, so that TSan takes no order from it */
+
+static void *read_through_a_new_ring(void *context) {
+    ring_user *user = context;
+    while (atomic_load_explicit(&ring_turn, memory_order_relaxed) != user->turn)
+        sched_yield();
+    zc_fault fault = {0};
+    zc_disk *disk;
+    user->refusal = zc_disk_open_ring(&(zc_disk_options){.depth = 2, .fault = &fault}, user->bell, &disk);
+    if (!user->refusal) {
+        char byte;
+        zc_io io = {.fd = user->file, .memory = &byte, .bytes = 1};
+        disk->start(disk, &io);
+        disk->submit(disk);
+        disk->destroy(disk);
+        user->bytes_read = io.result;
+    }
+    atomic_fetch_add_explicit(&ring_turn, 1, memory_order_relaxed);
+    return NULL;
+}
+
+TEST(a_ring_at_the_addresses_of_an_earlier_one_is_no_race) {
+    ring_user users[4];
+    pthread_t threads[ZC_COUNT_OF(users)];
+    int file = open("/dev/zero", O_RDONLY), count = ZC_COUNT_OF(users);
+    for (int i = 0; i < count; i++) {
+        users[i] = (ring_user){i + 1, eventfd(0, 0), file};
+        assert_int_equal(pthread_create(&threads[i], NULL, read_through_a_new_ring, &users[i]), 0);
+    }
+    atomic_store_explicit(&ring_turn, 1, memory_order_relaxed);
+    for (int i = 0; i < count; i++)
+        pthread_join(threads[i], NULL);
+    close(file);
+    if (users[0].refusal) {
+        print_message("io_uring is refused here\n");
+        skip();
+    }
+    for (int i = 0; i < count; i++)
+        assert_int_equal(users[i].bytes_read, 1);
+}
+
 SUITE(T(every_setting_gives_the_bits_of_no_offload), T(so_does_the_fallback),
       T(so_does_offloading_and_reloading_each_set_of_kinds), T(gradients_that_only_their_rank_holds_survive_it_too),
-      T(a_call_that_needs_offloaded_state_says_so), T(short_transfers_go_on), T(each_transfer_may_fail_or_be_corrupt))
+      T(a_call_that_needs_offloaded_state_says_so), T(short_transfers_go_on), T(each_transfer_may_fail_or_be_corrupt),
+      T(a_ring_at_the_addresses_of_an_earlier_one_is_no_race))
