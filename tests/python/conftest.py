@@ -1,8 +1,12 @@
 import fcntl
+import os
 
 import pytest
 from jobs import held_port, start  # noqa: F401
 from support import BUILD
+
+# Tests share the cores, so a thread of OpenMP that spins keeps the one that it waits for from running.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 # Their tests share no fixture, and are many.
 SPREAD = ("test_c", "test_gpu")

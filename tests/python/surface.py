@@ -186,7 +186,7 @@ def shown(facts, docs):
 
 
 def without_upgrade_step(lines, facts, changelog):
-    """A step is an item or a paragraph with "Upgrade:". For a function or type that is gone, its name covers its parts."""
+    """A step is an item or a paragraph with "Upgrade:". The name of something that is gone covers its parts."""
     steps = [_in_code(item) for item in re.split(r"\n(?=\n|[-*#])", changelog) if "Upgrade:" in item]
     living = {names[:end] for names in map(names_in, facts) for end in range(1, len(names) + 1)}
 

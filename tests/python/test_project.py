@@ -98,6 +98,7 @@ def test_the_example_builds_against_an_installation_and_learns(tmp_path):
     assert float(printed[-1]) < 0.01 * float(printed[3])
 
 
+@pytest.mark.slow
 @needs_aarch64
 def test_neon_kernels_agree_under_emulation(tmp_path):
     sources = [
@@ -111,6 +112,7 @@ def test_neon_kernels_agree_under_emulation(tmp_path):
     assert run("qemu-aarch64", tmp_path / "kernels").stdout == "neon agrees\n"
 
 
+@pytest.mark.slow
 @needs_aarch64
 def test_the_source_compiles_for_aarch64():
     folders = ["base", "conf", "plan", "cpu", "transport", "actors", "engine", "trainer", "cli"]
