@@ -274,11 +274,11 @@ def build_without(path, span, program, folder):
     return folder / "mutant"
 
 
-# How each check says that it computed other values. A crash, a hang or a refusal also ends with status 1.
+# How each check says that it met wrong values; timing decides which comes first. A crash or a refusal also gives 1.
 WRONG_RESULTS = {
     "training": r"differs from the reference|saw different weights|\*found == toy_scaled_gradient",
-    "offload": "offload changed the result|saw different weights",
-    "pipelines": r"the pipeline changed the result|loss - expected_loss",
+    "offload": "offload changed the result|saw different weights|what was read is not what was written",
+    "pipelines": r"the pipeline changed the result|loss - expected_loss|notes\[INPUT\] == output",
 }
 
 
