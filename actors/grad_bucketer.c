@@ -221,7 +221,7 @@ static void read_gradient(const bucketer *self, const zc_access *access) {
     zc_rig *rig = self->rig;
     size_t count = rig->plan->model->tensors[access->tensor].count;
     if (self->buckets[rig->plan->places[access->tensor].bucket].summed)
-        zc_rig_read(rig, access->tensor, ZC_PART_SUMS, access->values);
+        zc_rig_read(rig, access, ZC_PART_SUMS);
     else
         rig->device->zero(rig->device, rig->stream, access->values, count * sizeof(float));
     if (copies_sum_apart(rig->plan))
@@ -238,7 +238,7 @@ static void write_gradient(bucketer *self, const zc_access *access) {
                           squaring.count * zc_dtype_size(squaring.out_dtype));
         give_sums_back(self, index);
     }
-    zc_rig_write(rig, access->tensor, ZC_PART_SUMS, access->values, false); /* the step replicates it */
+    zc_rig_write(rig, access, ZC_PART_SUMS, false); /* the step replicates it */
     squaring.out = borrow_sums(self, index);
     squaring.squares = fresh_squares(self, index);
     rig->device->sum(rig->device, rig->stream, &squaring);

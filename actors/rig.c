@@ -2,7 +2,7 @@
 
 zc_shard zc_rig_shard(const zc_rig *rig, const zc_bucket *bucket, zc_part part) {
     const zc_home *home = &bucket->homes[part];
-    zc_dtype dtype = zc_plan_dtype(rig->plan, part);
+    zc_dtype dtype = zc_plan_dtype(rig->plan, bucket, part);
     bool within_whole = part == ZC_PART_WEIGHTS ? bucket->resident : zc_plan_updates_all(rig->plan);
     size_t own = within_whole ? (size_t)rig->shard * bucket->shard : 0;
     bool copied =
@@ -41,25 +41,27 @@ static void spread_slices(const zc_rig *rig, int tensor, void *whole, zc_dtype d
     }
 }
 
-static zc_copy own_slice(const zc_rig *rig, int tensor, zc_part part, const float *values) {
-    zc_slice slice = zc_plan_shard_slice(rig->plan, tensor, rig->shard);
-    return (zc_copy){rig->plan->places[tensor].bucket, part,  slice.at, slice.count,
-                     (float *)values + slice.first,    ZC_F32};
+static zc_copy own_slice(const zc_rig *rig, const zc_access *access, zc_part part) {
+    zc_slice slice = zc_plan_shard_slice(rig->plan, access->tensor, rig->shard);
+    void *values = zc_element(access->values, access->dtype, access->is_slice ? 0 : slice.first);
+    return (zc_copy){rig->plan->places[access->tensor].bucket, part, slice.at, slice.count, values, access->dtype};
 }
 
-void zc_rig_read(zc_rig *rig, int tensor, zc_part part, float *values) {
-    if (zc_rig_bucket_of(rig, tensor)->pipe_stage == rig->plan->pipe_stage)
-        zc_lane_copy_out(&rig->lanes[ZC_LANE_UPDATE], own_slice(rig, tensor, part, values));
-    spread_slices(rig, tensor, values, ZC_F32, part != ZC_PART_SUMS);
+void zc_rig_read(zc_rig *rig, const zc_access *access, zc_part part) {
+    if (zc_rig_bucket_of(rig, access->tensor)->pipe_stage == rig->plan->pipe_stage)
+        zc_lane_copy_out(&rig->lanes[ZC_LANE_UPDATE], own_slice(rig, access, part));
+    if (!access->is_slice)
+        spread_slices(rig, access->tensor, access->values, access->dtype, part != ZC_PART_SUMS);
 }
 
 /* Copies come from the owners too, so they agree even if the hosts' values do not. */
-void zc_rig_write(zc_rig *rig, int tensor, zc_part part, const float *values, bool everywhere) {
+void zc_rig_write(zc_rig *rig, const zc_access *access, zc_part part, bool everywhere) {
+    int tensor = access->tensor;
     const zc_bucket *bucket = zc_rig_bucket_of(rig, tensor);
     zc_shard shard = zc_rig_shard(rig, bucket, part);
     if (bucket->pipe_stage != rig->plan->pipe_stage)
         return;
-    zc_lane_copy_in(&rig->lanes[ZC_LANE_UPDATE], own_slice(rig, tensor, part, values));
+    zc_lane_copy_in(&rig->lanes[ZC_LANE_UPDATE], own_slice(rig, access, part));
     if (shard.replicated && everywhere)
         spread_slices(rig, tensor,
                       zc_element(zc_rig_whole(rig, bucket, shard), shard.dtype, rig->plan->places[tensor].at),

@@ -60,8 +60,10 @@ typedef struct zc_access {
     int tensor;
     zc_tensor_part part;
     bool writes;
-    float *values;
-    bool without_masters; /* they are parked, so the model's own weights are read */
+    void *values;
+    zc_dtype dtype;
+    bool without_masters; /* the model's own weights are read */
+    bool is_slice;        /* `values` holds only what this rank owns of the tensor */
 } zc_access;
 
 typedef enum zc_change { ZC_CHANGED_ONE, ZC_CHANGED_TRAINABLE, ZC_CHANGED_ALL } zc_change;
@@ -80,9 +82,9 @@ void *zc_rig_whole(const zc_rig *rig, const zc_bucket *bucket, zc_shard shard);
 
 /* These queue collectives, so they need a meeting. The first brings a replicated bucket up to date. */
 void zc_rig_replicate(const zc_rig *rig, const zc_bucket *bucket, zc_part part);
-void zc_rig_read(zc_rig *rig, int tensor, zc_part part, float *values);
+void zc_rig_read(zc_rig *rig, const zc_access *access, zc_part part);
 /* With `everywhere`, it also changes the other ranks' copies of this shard. */
-void zc_rig_write(zc_rig *rig, int tensor, zc_part part, const float *values, bool everywhere);
+void zc_rig_write(zc_rig *rig, const zc_access *access, zc_part part, bool everywhere);
 
 static inline void zc_rig_run_among(const zc_rig *rig, zc_group_kind group, zc_collective collective) {
     collective.scratch = rig->arenas[ZC_ARENA_EXCHANGE];

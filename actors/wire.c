@@ -1,7 +1,7 @@
 #include "actors/rig.h"
 
 size_t zc_wire_gather(const zc_rig *rig, const zc_bucket *bucket, const void *shard, void *whole) {
-    zc_dtype dtype = rig->plan->settings->dtype;
+    zc_dtype dtype = bucket->dtype;
     zc_codec codec = zc_plan_weight_codec(rig->plan, bucket);
     if (!codec.kind) {
         zc_rig_run(rig, (zc_collective){ZC_ALL_GATHER, .send = shard, whole, bucket->shard, dtype});
@@ -31,7 +31,8 @@ size_t zc_wire_reduce(const zc_rig *rig, const zc_bucket *bucket, zc_collective 
     if (reduction.send)
         device->encode(device, rig->stream,
                        &(zc_encode_job){codec, going, reduction.send, reduction.dtype, bucket->count, residual,
-                                        (float)rig->report->loss_scale, (float)plan->settings->lossy.feedback});
+                                        (float)(rig->report->loss_scale * (double)zc_plan_divisor(plan)),
+                                        (float)plan->settings->lossy.feedback});
     else
         device->zero(device, rig->stream, going, bytes);
     zc_rig_run(rig, (zc_collective){ZC_ALL_TO_ALL, .send = going, coming, zc_codec_bytes(codec, bucket->shard), ZC_U8});

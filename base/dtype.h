@@ -73,6 +73,25 @@ ZC_MATHS uint16_t zc_f16_narrow(float value) {
     return (uint16_t)(sign | (magnitude - (112U << 23) + 0xfff + ((magnitude >> 13) & 1)) >> 13);
 }
 
+/* The conversions above make every NaN a quiet one, as hardware does. These two bring back each 16-bit pattern as it
+ * was, for frozen tensors that hold packed codes rather than numbers. */
+static inline float zc_widen_pattern(uint16_t value, zc_dtype dtype) {
+    if (dtype == ZC_BF16)
+        return zc_bf16_widen(value);
+    if ((value & 0x7fff) <= 0x7c00)
+        return zc_f16_widen(value);
+    return zc_bits_float((uint32_t)(value & 0x8000) << 16 | 0x7f800000 | (uint32_t)(value & 0x3ff) << 13);
+}
+
+static inline uint16_t zc_narrow_pattern(float value, zc_dtype dtype) {
+    uint32_t bits = zc_float_bits(value);
+    if (dtype == ZC_BF16)
+        return bits & 0xffff ? zc_bf16_narrow(value) : (uint16_t)(bits >> 16);
+    if ((bits & 0x7fffffff) <= 0x7f800000 || bits & 0x1fff)
+        return zc_f16_narrow(value);
+    return (uint16_t)((bits >> 16 & 0x8000) | 0x7c00 | (bits >> 13 & 0x3ff));
+}
+
 ZC_MATHS float zc_load(const void *array, zc_dtype dtype, size_t index) {
     if (dtype == ZC_F32)
         return ((const float *)array)[index];

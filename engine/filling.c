@@ -3,7 +3,14 @@
 
 #include "engine/engine.h"
 
+/* Frozen weights are narrowed here, in place, because a device's conversion would change some of their patterns. */
 static zc_status store(zc_engine *engine, zc_copy run) {
+    const zc_bucket *bucket = &engine->plan->buckets[run.bucket];
+    run.dtype = zc_plan_dtype(engine->plan, bucket, run.part);
+    for (size_t i = 0; run.dtype != ZC_F32 && i < run.count; i++) {
+        uint16_t pattern = zc_narrow_pattern(((const float *)run.values)[i], run.dtype);
+        memcpy(zc_element(run.values, run.dtype, i), &pattern, sizeof pattern);
+    }
     return zc_ask(engine->world, ZC_MESSAGE(STORE, zc_engine_address(engine, ZC_OPTIMIZER), zc_pointer_arg(&run)));
 }
 

@@ -161,9 +161,10 @@ zc_status zc_weights(zc_engine *engine, int tensor, const void **weights) {
         return ZC_FAIL(ZC_ERR_USAGE, "zc_weights: acquire unit %s before reading %s",
                        engine->model->unit_names[spec->unit], spec->name);
     const zc_bucket *bucket = zc_rig_bucket_of(&engine->rig, tensor);
-    void *base = bucket->resident ? engine->rig.arenas[ZC_ARENA_RESIDENT] : engine->holds->units[bucket->unit].granted;
-    size_t at = bucket->resident ? bucket->homes[ZC_PART_WEIGHTS].at / zc_dtype_size(engine->settings.dtype)
-                                 : bucket->gathered_at;
-    *weights = zc_element(base, engine->settings.dtype, at + engine->plan->places[tensor].at);
+    void *start =
+        bucket->resident
+            ? zc_element(engine->rig.arenas[ZC_ARENA_RESIDENT], ZC_U8, bucket->homes[ZC_PART_WEIGHTS].at)
+            : zc_element(engine->holds->units[bucket->unit].granted, engine->settings.dtype, bucket->gathered_at);
+    *weights = zc_element(start, bucket->dtype, engine->plan->places[tensor].at);
     return ZC_OK;
 }

@@ -27,7 +27,7 @@ static zc_status add_part(layout *l, int index, int slot) {
     const zc_plan *plan = l->engine->plan;
     const zc_bucket *bucket = &plan->buckets[index];
     zc_part part = slot == ZC_WEIGHTS_SLOT ? zc_master_part(bucket) : (zc_part)(ZC_PART_STATE0 + slot);
-    zc_dtype dtype = zc_plan_dtype(plan, part);
+    zc_dtype dtype = zc_plan_dtype(plan, bucket, part);
     for (int i = 0; i < bucket->member_count; i++) {
         int tensor = plan->members[bucket->first_member + i];
         zc_slice slice = zc_plan_shard_slice(plan, tensor, l->engine->rig.shard);

@@ -14,7 +14,8 @@ double zc_backward_seed(const zc_engine *engine) {
     if (!engine->follows_list)
         zc_meter_enter(engine, ZC_IN_BACKWARD);
     int64_t replicas = engine->settings.average == ZC_AVERAGE_SUM ? 1 : engine->plan->replicas;
-    return engine->ledger.report.loss_scale / (double)(engine->settings.accumulation * replicas);
+    int64_t shares = engine->settings.accumulation * replicas / zc_plan_divisor(engine->plan);
+    return engine->ledger.report.loss_scale / (double)shares;
 }
 
 static zc_status settle(zc_engine *engine, zc_task task, uint64_t signature) {
@@ -22,7 +23,7 @@ static zc_status settle(zc_engine *engine, zc_task task, uint64_t signature) {
                                             zc_pointer_arg(&engine->ledger)));
 }
 
-static void log_step(const zc_engine *engine) {
+static void log_step(const zc_engine *engine, double lr) {
     const zc_step_report *report = &engine->ledger.report;
     uint64_t period = (uint64_t)engine->settings.steps_per_print;
     unsigned long long step = report->steps;
@@ -31,8 +32,7 @@ static void log_step(const zc_engine *engine) {
                "now %g",
                step, report->loss_scale);
     if (period && step % period == 0)
-        zc_log("step %llu, %llu skipped, lr %g", step, (unsigned long long)report->skipped_steps,
-               engine->ledger.groups[0].lr);
+        zc_log("step %llu, %llu skipped, lr %g", step, (unsigned long long)report->skipped_steps, lr);
 }
 
 /* All ranks learn here whether any knows of a failed save, so that they report it in the same step. */
@@ -44,6 +44,7 @@ static zc_status update(zc_engine *engine, bool *save_failed) {
         for (size_t i = 0; i < ZC_COUNT_OF(values); i++)
             signature = zc_mix(signature, zc_double_bits(values[i]));
     }
+    double lr = engine->ledger.groups[engine->shown_group].lr; /* a scheduler is about to replace it */
     zc_mark_host(engine->world);
     zc_intake_offer_order(engine);
     zc_meter_offer_loss(engine);
@@ -57,7 +58,7 @@ static zc_status update(zc_engine *engine, bool *save_failed) {
     zc_intake_adopt_order(engine);
     zc_intake_start_window(engine);
     if (engine->world->place.rank == 0)
-        log_step(engine);
+        log_step(engine, lr);
     return zc_records_add_step(engine, zc_meter_end_step(engine));
 }
 

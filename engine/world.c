@@ -205,6 +205,17 @@ zc_status zc_world_describe(const zc_world *world, zc_world_info *info) {
     return zc_struct_write(info, &ours, sizeof ours, "zc_world_info");
 }
 
+zc_status zc_exchange_op_timeout(zc_world *world, double *seconds) {
+    ZC_NEED(world);
+    ZC_NEED(seconds);
+    double wanted = *seconds;
+    if (!(wanted > 0))
+        return ZC_FAIL(ZC_ERR_INPUT, "a limit on waits must be above 0 seconds, not %g", wanted);
+    *seconds = world->place.op_timeout_s;
+    world->place.op_timeout_s = wanted;
+    return ZC_OK;
+}
+
 zc_status zc_barrier(zc_world *world) {
     ZC_NEED(world);
     ZC_RETURN_CALL(world, zc_meet(world, ZC_TASK_BARRIER, 0, (zc_errand){0}));

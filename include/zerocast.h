@@ -92,6 +92,8 @@ ZC_API zc_status zc_world_leave(zc_world **world);
 /* Fails the job on every rank with `reason`, for a host that cannot go on. Leave the world afterwards. */
 ZC_API void zc_world_abort(zc_world *world, const char *reason);
 ZC_API zc_status zc_world_describe(const zc_world *world, zc_world_info *info);
+/* Sets this rank's op_timeout_s to `*seconds`, and leaves the former limit there. */
+ZC_API zc_status zc_exchange_op_timeout(zc_world *world, double *seconds);
 
 /* Collective, in place, on host memory. All ranks get the same bits. */
 ZC_API zc_status zc_barrier(zc_world *world);
@@ -123,6 +125,8 @@ typedef struct zc_tensor_spec {
     bool frozen; /* has no gradient and no optimizer state */
     /* Only from zc_tensor_describe: the weights keep their address, and may be read without an acquire. */
     bool resident;
+    zc_dtype dtype; /* of its weights; zc_tensor_describe always sets it */
+    bool has_dtype; /* without it, the tensor takes the config's type */
 } zc_tensor_spec;
 
 /* Writes the initial values of elements [first, first + count) of a tensor. Each rank is asked for its own
@@ -161,6 +165,9 @@ ZC_API zc_status zc_model_set_initializer(zc_model *model, zc_initializer initia
 /* Replaces the config's optimizer. `states` is the number of fp32 values kept per weight, 0 to 4. */
 ZC_API zc_status zc_model_set_optimizer(zc_model *model, zc_optimizer optimizer, int states, void *context);
 ZC_API zc_status zc_model_set_unit_policy(zc_model *model, zc_unit_policy policy, void *context);
+/* The update divides by the number of ranks, and zc_backward_seed does not, so backward computes the gradients of one
+ * process. With zerocast.reproducible the same goes for the number of micro-batches. */
+ZC_API zc_status zc_model_average_in_update(zc_model *model);
 
 /* ---- The engine ---- */
 
@@ -169,7 +176,7 @@ typedef struct zc_engine_info {
     int zero_stage;
     const char *backend; /* device and transport, such as "cpu/shm" */
     const char *config;  /* resolved, as JSON */
-    zc_dtype dtype;      /* of zc_weights */
+    zc_dtype dtype;      /* of zc_weights, unless the tensor has a type of its own */
     zc_dtype grad_dtype; /* of zc_grad_open */
     int unit_count, tensor_count, group_count;
     int64_t batch_size, micro_batch_size, accumulation_steps;
@@ -254,6 +261,35 @@ ZC_API zc_status zc_set_decays(zc_engine *engine, int group, double weight_decay
  * use the stream of the last call. */
 ZC_API zc_status zc_tensor_read(zc_engine *engine, int tensor, zc_tensor_part part, float *values, size_t count);
 ZC_API zc_status zc_tensor_write(zc_engine *engine, int tensor, zc_tensor_part part, const float *values, size_t count);
+/* Likewise for the model's weights, bit for bit in the tensor's own type. An edit replaces a master weight only
+ * where it differs from that weight's cast, so the others keep their precision. */
+ZC_API zc_status zc_weights_read(zc_engine *engine, int tensor, void *values, size_t count);
+ZC_API zc_status zc_weights_edit(zc_engine *engine, int tensor, const void *values, size_t count);
+
+/* ---- Counts: with the tensors' values, all that another engine needs to carry a run on ---- */
+
+typedef struct zc_run_counts {
+    size_t size;
+    uint64_t run; /* by which a save knows its own checkpoints */
+    int64_t last_save_ms;
+    uint64_t steps, skipped_steps, samples, saves;
+    uint64_t updates;      /* as the scheduler counts them */
+    int64_t micro_batches; /* that have ended in this window */
+    double loss_scale;
+    int64_t overflow_credit, clean_steps, hopeless_skips;
+} zc_run_counts;
+
+typedef struct zc_tensor_counts {
+    size_t size;
+    uint64_t updates;
+    bool has_gradient; /* from this rank, in this window; a tensor stands still unless it has one from some rank */
+} zc_tensor_counts;
+
+/* Set the same on every rank. */
+ZC_API zc_status zc_get_run_counts(const zc_engine *engine, zc_run_counts *counts);
+ZC_API zc_status zc_set_run_counts(zc_engine *engine, const zc_run_counts *counts);
+ZC_API zc_status zc_get_tensor_counts(const zc_engine *engine, int tensor, zc_tensor_counts *counts);
+ZC_API zc_status zc_set_tensor_counts(zc_engine *engine, int tensor, const zc_tensor_counts *counts);
 
 /* ---- Layers that the engine runs, for pipelines and recomputation: see docs/pipelines.md ---- */
 

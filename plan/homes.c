@@ -20,8 +20,8 @@ static zc_tier effective(const zc_plan *plan, zc_tier tier) {
     return tier == ZC_TIER_HOST && !plan->on_gpu ? ZC_TIER_DEVICE : tier;
 }
 
-static size_t bytes_of(const zc_plan *plan, zc_part part, size_t count) {
-    return count * zc_dtype_size(zc_plan_dtype(plan, part));
+static size_t bytes_of(const zc_plan *plan, const zc_bucket *bucket, zc_part part, size_t count) {
+    return count * zc_dtype_size(zc_plan_dtype(plan, bucket, part));
 }
 
 static void settle(zc_plan *plan, zc_bucket *bucket, zc_part part, zc_tier tier) {
@@ -29,7 +29,7 @@ static void settle(zc_plan *plan, zc_bucket *bucket, zc_part part, zc_tier tier)
     zc_part like = part > ZC_PART_STATE0 && part < ZC_PART_SUMS ? ZC_PART_STATE0 : part;
     zc_arena_id id = whole && part == ZC_PART_WEIGHTS ? ZC_ARENA_RESIDENT : arenas_of[like][tier];
     zc_arena *arena = &plan->arenas[id];
-    size_t bytes = bytes_of(plan, part, whole ? bucket->count : bucket->shard);
+    size_t bytes = bytes_of(plan, bucket, part, whole ? bucket->count : bucket->shard);
     bucket->homes[part] = (zc_home){id, arena->bytes, arena->pieces};
     arena->bytes += tier == ZC_TIER_DISK ? zc_round_up(bytes, ZC_SECTOR) : bytes;
     arena->pieces += tier == ZC_TIER_DISK ? (bucket->shard + plan->piece - 1) / plan->piece : 0;
@@ -58,7 +58,7 @@ static void settle_weights(zc_plan *plan) {
 static void settle_state(zc_plan *plan, zc_bucket *bucket, zc_tier tier) {
     bool on_device = zc_plan_tier(plan, bucket, ZC_PART_WEIGHTS) == ZC_TIER_DEVICE;
     /* In fp32 the weights are their own master copy, unless another processor updates them. */
-    if (plan->settings->dtype != ZC_F32 || (plan->on_gpu && on_device != (tier == ZC_TIER_DEVICE)))
+    if (bucket->dtype != ZC_F32 || (plan->on_gpu && on_device != (tier == ZC_TIER_DEVICE)))
         settle(plan, bucket, ZC_PART_MASTERS, tier);
     for (int i = 0; i < plan->states; i++)
         settle(plan, bucket, (zc_part)(ZC_PART_STATE0 + i), tier);
@@ -110,10 +110,10 @@ void zc_plan_size_lanes(zc_plan *plan) {
         size_t piece = 0;
         for (zc_part part = 0; part < ZC_PART_COUNT; part++) {
             zc_tier tier = zc_plan_tier(plan, bucket, part);
-            size_t shard = zc_round_up(bytes_of(plan, part, bucket->shard), ZC_SECTOR);
+            size_t shard = zc_round_up(bytes_of(plan, bucket, part, bucket->shard), ZC_SECTOR);
             bool uploaded = part == ZC_PART_WEIGHTS && tier == ZC_TIER_DEVICE && zc_plan_updates_on_host(plan, bucket);
             if (tier == ZC_TIER_DISK || uploaded)
-                piece += zc_min(shard, bytes_of(plan, part, plan->piece));
+                piece += zc_min(shard, bytes_of(plan, bucket, part, plan->piece));
             if (tier == ZC_TIER_DISK)
                 shards[part] = zc_max(shards[part], shard);
             if (tier != ZC_TIER_DEVICE && (part == ZC_PART_WEIGHTS || part == ZC_PART_SUMS))
@@ -122,12 +122,13 @@ void zc_plan_size_lanes(zc_plan *plan) {
         largest_piece = zc_max(largest_piece, piece);
     }
     const zc_offload_settings *param = &plan->settings->offload_param;
-    size_t unit = zc_max(shards[ZC_PART_WEIGHTS], bytes_of(plan, ZC_PART_WEIGHTS, largest_unit_shard(plan)));
+    size_t weight = zc_dtype_size(plan->settings->dtype);
+    size_t unit = zc_max(shards[ZC_PART_WEIGHTS], weight * largest_unit_shard(plan));
     size_t ahead = zc_min(plan->arenas[ZC_ARENA_DISK_STATE].bytes / READ_AHEAD_SHARE, MOST_READ_AHEAD_BYTES);
     size_lane(plan, ZC_LANE_WEIGHTS, shards[ZC_PART_WEIGHTS], zc_plan_thrifty(plan, OVERLAPPING * unit),
-              allowed_bytes(param, (double)bytes_of(plan, ZC_PART_WEIGHTS, 1)));
+              allowed_bytes(param, (double)weight));
     size_lane(plan, ZC_LANE_SUMS, shards[ZC_PART_SUMS], zc_plan_thrifty(plan, OVERLAPPING * shards[ZC_PART_SUMS]),
-              allowed_bytes(param, (double)bytes_of(plan, ZC_PART_SUMS, 1)));
+              allowed_bytes(param, (double)zc_dtype_size(plan->settings->sum_dtype)));
     size_lane(plan, ZC_LANE_UPDATE, largest_piece, zc_max((OVERLAPPING + 1) * largest_piece, ahead >> 2 * plan->thrift),
               allowed_bytes(&plan->settings->offload_optimizer, (double)largest_piece / (double)plan->piece));
     plan->arenas[ZC_ARENA_STAGING].bytes = plan->on_gpu ? staging : 0;

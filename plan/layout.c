@@ -9,7 +9,7 @@ enum { LARGEST_USEFUL_BUCKET = 4 << 20 };
 enum { MOST_THRIFT = 8 };
 
 /* A bucket holds one class. Backward meets the classes roughly from last to first. */
-enum { CLASS_FROZEN = 1, CLASS_GATHERED = 2, CLASS_COUNT = 4 };
+enum { CLASS_FROZEN = 1, CLASS_GATHERED = 2, CLASS_PER_DTYPE = 4, CLASS_COUNT = CLASS_PER_DTYPE * (ZC_F16 + 1) };
 
 /* The length of a name up to its first all-digit part: 3 for "h.7.attn". The whole name if it has none. */
 static size_t block_prefix(const char *name) {
@@ -65,6 +65,7 @@ static void classify(const zc_plan *plan, int *classes) {
             continue;
         }
         classes[i] = tensor->spec.frozen || !plan->trains ? CLASS_FROZEN : 0;
+        classes[i] += CLASS_PER_DTYPE * (int)(tensor->spec.has_dtype ? tensor->spec.dtype : settings->dtype);
         if (settings->zero_stage < 3 || plan->common_weights)
             continue;
         if (tensor->count <= (size_t)settings->persist_limit &&
@@ -114,7 +115,8 @@ static void fill_buckets(zc_plan *plan, const int *classes) {
                                   .first_member = i,
                                   .pipe_stage = zc_pipeline_stage(&plan->pipeline, model->tensors[tensor].spec.unit),
                                   .trainable = !(classes[tensor] & CLASS_FROZEN),
-                                  .resident = !(classes[tensor] & CLASS_GATHERED)};
+                                  .resident = !(classes[tensor] & CLASS_GATHERED),
+                                  .dtype = (zc_dtype)(classes[tensor] / CLASS_PER_DTYPE)};
             zc_unit *unit = &plan->units[bucket->unit];
             if (unit->bucket_count++ == 0)
                 unit->first_bucket = plan->bucket_count;
@@ -137,7 +139,7 @@ static void shard_buckets(zc_plan *plan) {
         bucket->summed_in = apart ? i : bucket->original;
         if (!bucket->resident) {
             bucket->gathered_at = plan->units[bucket->unit].gathered;
-            plan->units[bucket->unit].gathered += bucket->count;
+            plan->units[bucket->unit].gathered += zc_plan_pool_elements(plan, bucket);
         }
     }
 }

@@ -8,7 +8,7 @@
 enum { LARGEST_USEFUL_REUSE = 1 << 20 };
 
 typedef struct totals {
-    size_t whole, largest_bucket, largest_gathered, trainable_buckets, most_in_unit, second_copy;
+    size_t whole, largest_bucket, largest_gathered, largest_pooled, trainable_buckets, most_in_unit, second_copy;
 } totals;
 
 static totals count_buckets(zc_plan *plan) {
@@ -24,9 +24,12 @@ static totals count_buckets(zc_plan *plan) {
             continue;
         all.most_in_unit = zc_max(all.most_in_unit, (size_t)plan->units[bucket->unit].bucket_count);
         bucket->second_at = all.second_copy;
-        all.second_copy += plan->neighbours && !bucket->resident ? bucket->count / (size_t)plan->neighbours : 0;
-        if (!bucket->resident)
+        if (!bucket->resident) {
+            size_t pooled = zc_plan_pool_elements(plan, bucket);
+            all.second_copy += plan->neighbours ? pooled / (size_t)plan->neighbours : 0;
             all.largest_gathered = zc_max(all.largest_gathered, bucket->count);
+            all.largest_pooled = zc_max(all.largest_pooled, pooled);
+        }
         if (!bucket->trainable)
             continue;
         plan->trainable_elements += bucket->primary ? bucket->count : 0;
@@ -95,7 +98,7 @@ static size_t snapshot_bytes(const zc_plan *plan) {
         return 0;
     for (int i = 0; i < plan->bucket_count; i++) {
         const zc_bucket *bucket = &plan->buckets[i];
-        size_t item = bucket->trainable ? sizeof(float) * (1 + (size_t)plan->states) : zc_dtype_size(settings->dtype);
+        size_t item = bucket->trainable ? sizeof(float) * (1 + (size_t)plan->states) : zc_dtype_size(bucket->dtype);
         bytes += bucket->primary ? bucket->shard * item : 0;
     }
     return bytes + plan->arenas[ZC_ARENA_RESIDUALS].bytes;
@@ -128,7 +131,7 @@ void zc_plan_size_arenas(zc_plan *plan, int pipe_stage) {
         wire * (plan->bucket_homes ? all.whole : (size_t)plan->buffer_count * plan->buffer_elements);
     arenas[ZC_ARENA_GATHERED].bytes = plan->pool_elements * weight;
     arenas[ZC_ARENA_EXCHANGE].bytes =
-        zc_max(reads_in_place ? 0 : parts, reads_in_place && !plan->neighbours ? 0 : all.largest_gathered * weight);
+        zc_max(reads_in_place ? 0 : parts, reads_in_place && !plan->neighbours ? 0 : all.largest_pooled * weight);
     arenas[ZC_ARENA_SECOND_COPY].bytes = all.second_copy * weight;
     arenas[ZC_ARENA_WIRE].bytes = zc_max(weights.kind ? zc_codec_bytes(weights, all.largest_gathered) : 0,
                                          gradients.kind ? 2 * zc_codec_bytes(gradients, all.largest_bucket) : 0);
@@ -138,13 +141,15 @@ void zc_plan_size_arenas(zc_plan *plan, int pipe_stage) {
 }
 
 static uint64_t unsharded_bytes(const zc_plan *plan) {
-    const zc_settings *settings = plan->settings;
-    size_t per_trainable =
-        zc_dtype_size(settings->sum_dtype) + sizeof(float) * ((size_t)plan->states + (settings->dtype != ZC_F32));
-    size_t elements = 0;
-    for (int i = 0; i < plan->model->tensor_count; i++)
-        elements += plan->buckets[plan->places[i].bucket].primary ? plan->model->tensors[i].count : 0;
-    return elements * zc_dtype_size(settings->dtype) + plan->trainable_elements * per_trainable;
+    size_t bytes =
+        plan->trainable_elements * (zc_dtype_size(plan->settings->sum_dtype) + sizeof(float) * (size_t)plan->states);
+    for (int i = 0; i < plan->model->tensor_count; i++) {
+        const zc_bucket *bucket = &plan->buckets[plan->places[i].bucket];
+        bytes += bucket->primary ? plan->model->tensors[i].count * zc_dtype_size(bucket->dtype) : 0;
+    }
+    for (const zc_bucket *bucket = plan->buckets; bucket < plan->buckets + plan->bucket_count; bucket++)
+        bytes += bucket->primary && bucket->trainable && bucket->dtype != ZC_F32 ? bucket->count * sizeof(float) : 0;
+    return bytes;
 }
 
 zc_footprint zc_plan_footprint(const zc_plan *plan) {

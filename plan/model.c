@@ -5,7 +5,7 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
-#include "base/numbers.h"
+#include "base/dtype.h"
 
 /* Grows an array by doubling whenever its count reaches a power of two. NULL if memory ran out. */
 static void *with_room(void *array, int count, size_t item_size) {
@@ -170,6 +170,9 @@ zc_status zc_model_add_tensor(zc_model *model, const zc_tensor_spec *spec, int *
     ZC_TRY(zc_struct_read(&tensor.spec, sizeof tensor.spec, spec, "zc_tensor_spec"));
     ZC_TRY(check_name(tensor.spec.name, "tensor"));
     ZC_TRY(count_elements(model, &tensor.spec, &tensor.count));
+    if (tensor.spec.has_dtype && !zc_dtype_is_trainable(tensor.spec.dtype))
+        return ZC_FAIL(ZC_ERR_INPUT, "tensor %s has type %d; weights are fp32, bf16 or fp16", tensor.spec.name,
+                       tensor.spec.dtype);
     if (tensor.spec.group < 0 || tensor.spec.group >= model->group_count)
         return ZC_FAIL(ZC_ERR_INPUT, "tensor %s names group %d, but the model has %d groups", tensor.spec.name,
                        tensor.spec.group, model->group_count);
@@ -215,6 +218,12 @@ zc_status zc_model_set_unit_policy(zc_model *model, zc_unit_policy policy, void 
     ZC_NEED(model);
     model->unit_policy = policy;
     model->unit_policy_context = context;
+    return ZC_OK;
+}
+
+zc_status zc_model_average_in_update(zc_model *model) {
+    ZC_NEED(model);
+    model->averages_in_update = true;
     return ZC_OK;
 }
 
@@ -279,7 +288,7 @@ zc_status zc_model_copy(const zc_model *model, zc_model **out) {
 
 uint64_t zc_tensor_hash(const zc_tensor *tensor) {
     const zc_tensor_spec *spec = &tensor->spec;
-    int facts[] = {spec->unit, spec->group, spec->frozen, tensor->original};
+    int facts[] = {spec->unit, spec->group, spec->frozen, tensor->original, spec->has_dtype ? (int)spec->dtype : -1};
     uint64_t hash = XXH3_64bits_withSeed(facts, sizeof facts, name_hash(spec->name));
     return XXH3_64bits_withSeed(spec->shape, (size_t)spec->dims * sizeof spec->shape[0], hash);
 }
@@ -287,6 +296,7 @@ uint64_t zc_tensor_hash(const zc_tensor *tensor) {
 uint64_t zc_model_hash(const zc_model *model) {
     uint64_t hash = XXH3_64bits(model->groups, (size_t)model->group_count * sizeof(zc_group));
     hash = zc_mix(zc_mix(hash, (uint64_t)model->unit_count), (uint64_t)model->optimizer_states);
+    hash = zc_mix(hash, model->averages_in_update);
     for (int i = 0; i < model->tensor_count; i++)
         hash = zc_mix(hash, zc_tensor_hash(&model->tensors[i]));
     return hash;

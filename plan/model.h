@@ -39,7 +39,7 @@ struct zc_model {
     int optimizer_states;
     zc_unit_policy unit_policy;
     void *unit_policy_context;
-    bool layered;
+    bool averages_in_update, layered;
     zc_layer_call layer_call;
     void *layer_context;
 };

@@ -68,16 +68,17 @@ typedef struct zc_bucket {
     bool imported; /* it is a tied use on this stage, whose weights are a copy of another stage's */
     bool trainable;
     bool resident;       /* every rank sees all its weights at all times */
+    zc_dtype dtype;      /* of its weights */
     size_t count, shard; /* count = shard * ranks */
     zc_home homes[ZC_PART_COUNT];
-    size_t gathered_at; /* in its unit, when that is gathered */
+    size_t gathered_at; /* in its unit, when that is gathered; this and the next are in pool elements */
     size_t second_at;   /* in the second copy */
     size_t whole_at;    /* in the arenas that hold every gradient whole */
 } zc_bucket;
 
 typedef struct zc_unit {
     int first_bucket, bucket_count;
-    size_t gathered; /* 0 if all of it is resident */
+    size_t gathered; /* in pool elements; 0 if all of it is resident */
     bool joined;     /* from several of the host's units */
 } zc_unit;
 
@@ -184,8 +185,22 @@ static inline size_t zc_plan_updated_elements(const zc_plan *plan) {
     return plan->trainable_elements / (zc_plan_updates_all(plan) ? 1 : (size_t)plan->ranks);
 }
 
-static inline zc_dtype zc_plan_dtype(const zc_plan *plan, zc_part part) {
-    return part == ZC_PART_WEIGHTS ? plan->settings->dtype : part == ZC_PART_SUMS ? plan->settings->sum_dtype : ZC_F32;
+static inline zc_dtype zc_plan_dtype(const zc_plan *plan, const zc_bucket *bucket, zc_part part) {
+    return part == ZC_PART_WEIGHTS ? bucket->dtype : part == ZC_PART_SUMS ? plan->settings->sum_dtype : ZC_F32;
+}
+
+/* Gathered weights are measured in elements of the config's type, as the config's limits are. */
+static inline size_t zc_plan_pool_elements(const zc_plan *plan, const zc_bucket *bucket) {
+    return bucket->count * zc_dtype_size(bucket->dtype) / zc_dtype_size(plan->settings->dtype);
+}
+
+/* What the update divides the gradients by, besides the loss scale. */
+static inline int64_t zc_plan_divisor(const zc_plan *plan) {
+    const zc_settings *settings = plan->settings;
+    if (!plan->model->averages_in_update)
+        return 1;
+    return (settings->average == ZC_AVERAGE_SUM ? 1 : plan->replicas) *
+           (settings->reproducible ? settings->accumulation : 1);
 }
 
 static inline zc_tier zc_plan_tier(const zc_plan *plan, const zc_bucket *bucket, zc_part part) {

@@ -14,7 +14,7 @@ static void add_gathers(const zc_plan *plan, int ranks, uint64_t part_bytes, uin
 
 static void add_weights(const zc_plan *plan, const zc_bucket *bucket, zc_traffic *traffic) {
     const zc_settings *settings = plan->settings;
-    size_t weight = zc_dtype_size(settings->dtype);
+    size_t weight = zc_dtype_size(bucket->dtype);
     zc_codec codec = zc_plan_weight_codec(plan, bucket);
     bool gathers_once = plan->pool_holds_all &&
                         (!settings->reshard_after_forward || (size_t)settings->reuse_limit >= 2 * plan->pool_elements);
@@ -46,7 +46,7 @@ static void add_gradients(const zc_plan *plan, const zc_bucket *bucket, zc_traff
     if (zc_plan_updates_all(plan))
         add_gathers(plan, plan->ranks, sum, &traffic->gradients, traffic);
     else if (bucket->resident && !plan->common_weights)
-        add_gathers(plan, plan->ranks, bucket->shard * zc_dtype_size(settings->dtype), &traffic->parameters, traffic);
+        add_gathers(plan, plan->ranks, bucket->shard * zc_dtype_size(bucket->dtype), &traffic->parameters, traffic);
 }
 
 static void add_transfer(const zc_plan *plan, int from_stage, uint64_t bytes, uint64_t *kind, zc_traffic *traffic) {
@@ -63,8 +63,8 @@ zc_traffic zc_plan_traffic(const zc_plan *plan) {
         const zc_bucket *original = &plan->buckets[bucket->original];
         bool is_here = bucket->pipe_stage == plan->pipe_stage;
         if (bucket->trainable && bucket->imported)
-            add_transfer(plan, original->pipe_stage, bucket->shard * zc_dtype_size(settings->dtype),
-                         &traffic.parameters, &traffic);
+            add_transfer(plan, original->pipe_stage, bucket->shard * zc_dtype_size(bucket->dtype), &traffic.parameters,
+                         &traffic);
         if (bucket->trainable && !is_here && original->primary)
             add_transfer(plan, bucket->pipe_stage, bucket->shard * zc_dtype_size(settings->sum_dtype),
                          &traffic.gradients, &traffic);

@@ -129,10 +129,10 @@ static void apply_trust_ratios(optimizer *self) {
     sweep_on(self);
 }
 
-static void update(optimizer *self, zc_ledger *ledger, double loss_scale) {
+static void update(optimizer *self, zc_ledger *ledger, double scale) {
     const zc_settings *settings = self->rig->plan->settings;
     double excess = settings->clipping > 0 ? (ledger->report.grad_norm + CLIPPING_EPS) / settings->clipping : 1;
-    choose_rules(self, ledger, 1 / (loss_scale * fmax(1, excess)));
+    choose_rules(self, ledger, 1 / (scale * fmax(1, excess)));
     ledger->updates++;
     for (int group = 0; settings->scheduler.kind != ZC_SCHED_NONE && group < self->rig->plan->model->group_count;
          group++)
@@ -144,9 +144,9 @@ static void update(optimizer *self, zc_ledger *ledger, double loss_scale) {
 
 static void judge(optimizer *self, zc_ledger *ledger) {
     zc_step_report *report = &ledger->report;
-    double loss_scale = ledger->scaler.scale;
+    double scale = ledger->scaler.scale * (double)zc_plan_divisor(self->rig->plan);
     ledger->update_began = zc_now();
-    report->grad_norm = sqrt(zc_exact_value(&ledger->squares)) / loss_scale;
+    report->grad_norm = sqrt(zc_exact_value(&ledger->squares)) / scale;
     report->skipped = !isfinite(report->grad_norm);
     report->steps++;
     report->skipped_steps += report->skipped;
@@ -158,7 +158,7 @@ static void judge(optimizer *self, zc_ledger *ledger) {
     else if (report->skipped)
         zc_send(&self->actor, ZC_MESSAGE(DONE, ZC_TO_HOST, 0));
     else
-        update(self, ledger, loss_scale);
+        update(self, ledger, scale);
 }
 
 static void serve(const optimizer *self, const zc_access *access) {
@@ -167,13 +167,13 @@ static void serve(const optimizer *self, const zc_access *access) {
     if (access->part != ZC_WEIGHTS)
         part = (zc_part)(ZC_PART_STATE0 + access->part - ZC_FIRST_MOMENT);
     if (!access->writes) {
-        zc_rig_read(rig, access->tensor, part, access->values);
+        zc_rig_read(rig, access, part);
         zc_send_when_done(&self->actor, rig->stream, ZC_MESSAGE(DONE, ZC_TO_HOST, 0));
         return;
     }
-    zc_rig_write(rig, access->tensor, part, access->values, true);
+    zc_rig_write(rig, access, part, true);
     if (part == ZC_PART_MASTERS)
-        zc_rig_write(rig, access->tensor, ZC_PART_WEIGHTS, access->values, true);
+        zc_rig_write(rig, access, ZC_PART_WEIGHTS, true);
     publish(self, ZC_CHANGED_ONE, access->tensor);
 }
 

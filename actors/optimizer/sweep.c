@@ -110,7 +110,7 @@ static void list_spans(zc_sweep *sweep, const zc_wish *wish, const zc_borrowed *
             continue;
         void *of[ZC_PART_COUNT] = {NULL};
         for (zc_part part = 0; part < ZC_PART_COUNT; part++) {
-            size_t item = zc_dtype_size(zc_plan_dtype(plan, part));
+            size_t item = zc_dtype_size(zc_plan_dtype(plan, bucket, part));
             of[part] = piece->of[part] ? (char *)piece->of[part] - own * item + slice.at * item : NULL;
         }
         zc_update_span *span = &sweep->spans[sweep->span_count++];
@@ -132,7 +132,7 @@ static void queue_spans(zc_sweep *sweep, zc_device *device) {
         device->update(device, sweep->rig->stream,
                        &(zc_update_job){.kind = sweep->kind,
                                         .grad_dtype = plan->settings->sum_dtype,
-                                        .weight_dtype = plan->settings->dtype,
+                                        .weight_dtype = sweep->weight_dtype,
                                         .spans = sweep->spans + sweep->queued,
                                         .span_count = sweep->span_count - sweep->queued,
                                         .custom = plan->model->optimizer,
@@ -151,8 +151,10 @@ bool zc_sweep_continue(zc_sweep *sweep) {
         if (!narrow(sweep, &wish))
             continue;
         bool travels = zc_lane_is_needed(lane, wish);
-        if (travels)
+        zc_dtype dtype = rig->plan->buckets[wish.bucket].dtype;
+        if (travels || dtype != sweep->weight_dtype)
             queue_spans(sweep, rig->device);
+        sweep->weight_dtype = dtype;
         zc_borrowed piece = zc_lane_borrow(lane, wish);
         list_spans(sweep, &wish, &piece);
         if (travels)

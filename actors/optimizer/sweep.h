@@ -17,6 +17,7 @@ typedef struct zc_sweep {
     zc_cursor next, ahead;
     zc_update_span *spans;
     size_t span_count, queued;
+    zc_dtype weight_dtype; /* of the spans that are not queued yet */
 } zc_sweep;
 
 zc_status zc_sweep_init(zc_sweep *sweep, zc_rig *rig);

@@ -174,11 +174,13 @@ static void release(param_owner *self, int unit) {
 static size_t gather_bucket(param_owner *self, int index, void *place) {
     zc_rig *rig = self->rig;
     const zc_bucket *bucket = &rig->plan->buckets[index];
-    zc_dtype dtype = rig->plan->settings->dtype;
+    zc_dtype dtype = bucket->dtype;
     zc_lane *lane = &rig->lanes[ZC_LANE_WEIGHTS];
     int neighbours = rig->plan->neighbours;
     size_t part = neighbours ? bucket->count / (size_t)neighbours : 0;
-    void *second = neighbours ? zc_element(rig->arenas[ZC_ARENA_SECOND_COPY], dtype, bucket->second_at) : NULL;
+    void *second = neighbours
+                       ? zc_element(rig->arenas[ZC_ARENA_SECOND_COPY], rig->plan->settings->dtype, bucket->second_at)
+                       : NULL;
     if (self->has_second_copy[index]) {
         zc_rig_run_among(rig, ZC_NEIGHBOURS, (zc_collective){ZC_ALL_GATHER, .send = second, place, part, dtype});
         return bucket->count * zc_dtype_size(dtype);
@@ -234,7 +236,7 @@ static void export_tied_weights(const param_owner *self, zc_change change, int t
         zc_wish wish = use->imported ? (zc_wish){i, 0, use->shard, 0, ZC_PART(ZC_PART_WEIGHTS)}
                                      : wish_for_weights(self, use->original);
         zc_transfer transfer = {!use->imported, zc_rig_twin(rig, (use->imported ? original : use)->pipe_stage),
-                                zc_lane_borrow(lane, wish).of[ZC_PART_WEIGHTS], use->shard, plan->settings->dtype};
+                                zc_lane_borrow(lane, wish).of[ZC_PART_WEIGHTS], use->shard, use->dtype};
         rig->comm->transfer(rig->comm, rig->stream, &transfer, 1);
         zc_lane_give_back(lane);
         if (use->imported)

@@ -48,8 +48,9 @@ static zc_tier tier_of(const zc_lane *lane, const zc_wish *wish, zc_part part) {
     return lane->rig->plan->arenas[home_of(lane, wish, part)->arena].tier;
 }
 
-static size_t bytes_of(const zc_lane *lane, zc_part part, size_t count) {
-    return count * zc_dtype_size(zc_plan_dtype(lane->rig->plan, part));
+static size_t bytes_of(const zc_lane *lane, const zc_wish *wish, zc_part part, size_t count) {
+    const zc_plan *plan = lane->rig->plan;
+    return count * zc_dtype_size(zc_plan_dtype(plan, &plan->buckets[wish->bucket], part));
 }
 
 static unsigned parts_in(const zc_lane *lane, const zc_wish *wish, zc_tier tier) {
@@ -83,7 +84,9 @@ static size_t capacity(const zc_lane *lane) {
 static size_t bytes_before(const zc_lane *lane, const zc_loan *loan, zc_part end) {
     size_t bytes = 0;
     for (zc_part part = 0; part < end; part++)
-        bytes += loan->held & ZC_PART(part) ? zc_round_up(bytes_of(lane, part, loan->wish.count), ZC_SECTOR) : 0;
+        bytes += loan->held & ZC_PART(part)
+                     ? zc_round_up(bytes_of(lane, &loan->wish, part, loan->wish.count), ZC_SECTOR)
+                     : 0;
     return bytes;
 }
 
@@ -100,9 +103,10 @@ static zc_volume *volume_of(const zc_lane *lane, const zc_loan *loan, zc_part pa
 static zc_piece range_in(const zc_lane *lane, const zc_loan *loan, zc_part part, size_t skip, size_t count) {
     const zc_home *home = home_of(lane, &loan->wish, part);
     size_t first = loan->wish.first + skip;
-    return (zc_piece){home->first_piece + first / lane->rig->plan->piece, home->at + bytes_of(lane, part, first),
-                      place_in(lane, loan, part) + bytes_of(lane, part, skip),
-                      bytes_of(lane, part, zc_min(count, loan->wish.count - skip))};
+    return (zc_piece){home->first_piece + first / lane->rig->plan->piece,
+                      home->at + bytes_of(lane, &loan->wish, part, first),
+                      place_in(lane, loan, part) + bytes_of(lane, &loan->wish, part, skip),
+                      bytes_of(lane, &loan->wish, part, zc_min(count, loan->wish.count - skip))};
 }
 
 /* One that was read ahead; or with `or_latest`, the last one made, whose contents are still whole. */
@@ -205,7 +209,7 @@ static zc_loan *lend(zc_lane *lane, const zc_wish *wish) {
 static void *in_memory(const zc_lane *lane, zc_part part) {
     const zc_wish *wish = &lane->open;
     char *shard = zc_rig_shard(lane->rig, &lane->rig->plan->buckets[wish->bucket], part).data;
-    return shard ? shard + bytes_of(lane, part, wish->first) : NULL;
+    return shard ? shard + bytes_of(lane, wish, part, wish->first) : NULL;
 }
 
 static void *on_host(const zc_lane *lane, zc_part part) {
@@ -220,7 +224,7 @@ static zc_mark copy_across(zc_lane *lane, zc_part part, bool to_host) {
     zc_rig *rig = lane->rig;
     void *host = on_host(lane, part), *device = on_device(lane, part);
     rig->device->copy(rig->device, rig->stream, to_host ? host : device, to_host ? device : host,
-                      bytes_of(lane, part, lane->open.count));
+                      bytes_of(lane, &lane->open, part, lane->open.count));
     zc_mark *last = tier_of(lane, &lane->open, part) == ZC_TIER_HOST ? &rig->host_homes_copied : &lane->lent->copied;
     return *last = zc_rig_mark(rig);
 }
@@ -286,7 +290,7 @@ void zc_lane_give_back(zc_lane *lane) {
 static void copy_by_pieces(zc_lane *lane, zc_copy copy, bool inward) {
     const zc_rig *rig = lane->rig;
     const zc_bucket *bucket = &rig->plan->buckets[copy.bucket];
-    zc_dtype dtype = zc_plan_dtype(rig->plan, copy.part);
+    zc_dtype dtype = zc_plan_dtype(rig->plan, bucket, copy.part);
     bool away = zc_plan_tier(rig->plan, bucket, copy.part) != ZC_TIER_DEVICE;
     zc_device *device = away ? rig->cpu : rig->device;
     for (size_t done = 0, count; done < copy.count; done += count) {

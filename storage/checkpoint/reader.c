@@ -142,7 +142,8 @@ static zc_status read_floats(zc_checkpoint *c, int64_t file, uint64_t at, zc_dty
     for (uint64_t done = 0, run; done < count; done += run) {
         run = zc_min(count - done, ZC_CHECKED_BLOCK / item);
         ZC_TRY(zc_checkpoint_read_bytes(c, file, at + done * item, run * item, c->narrow));
-        c->kernels->convert(out + done, ZC_F32, c->narrow, dtype, run);
+        for (uint64_t i = 0; i < run; i++)
+            out[done + i] = zc_widen_pattern(((const uint16_t *)c->narrow)[i], dtype);
     }
     return ZC_OK;
 }
