@@ -133,7 +133,8 @@ if has_command
                                    c_args: ['-fno-trapping-math', has_cuda ? '-DZC_HAS_CUDA' : []])
   trainer = declare_dependency(link_with: trainer_library, dependencies: [internal, onednn, openmp])
   command_library = static_library(
-    'command', 'cli/checkpoint/command.c', 'cli/checkpoint/export.c',
+    'command', 'cli/checkpoint/command.c', 'cli/checkpoint/contents.c', 'cli/checkpoint/export.c',
+    'cli/checkpoint/names.c',
     'cli/flags.c', 'cli/launch.c', 'cli/main.c', 'cli/run.c', 'cli/train.c',
     'cli/plan/command.c', 'cli/plan/forecast.c', 'cli/plan/models.c', 'cli/plan/report.c', 'cli/plan/stages.c',
     'cli/top/command.c', 'cli/top/feed.c', 'cli/top/view.c', dependencies: [trainer, curses])

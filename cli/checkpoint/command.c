@@ -9,15 +9,19 @@
 #include "cli/cli.h"
 #include "storage/checkpoint/folder.h"
 
+#define WITHOUT_FROZEN "--exclude-frozen-parameters"
+
 static const char usage[] = "usage: zerocast checkpoint info FOLDER\n"
                             "       zerocast checkpoint verify FOLDER\n"
                             "       zerocast checkpoint export FOLDER DESTINATION\n\n"
                             "FOLDER is one checkpoint, or a folder of them, in which info and export take the latest.\n"
-                            "DESTINATION is a folder, or a file that ends in .safetensors.\n\n"
+                            "DESTINATION is a folder for from_pretrained, or a .safetensors file for load_state_dict.\n"
+                            "With " WITHOUT_FROZEN " at the end, a file gets no frozen tensors.\n\n"
                             "example: zerocast checkpoint export run my-gpt2\n";
 
 typedef struct request {
     const char *folder;
+    bool without_frozen;
     zc_found *found; /* none if the folder is itself a checkpoint */
     size_t count;
     zc_checkpoint checkpoint;
@@ -118,18 +122,20 @@ static zc_status run(request *r, char **argv) {
         return strcmp(argv[1], "info") == 0 ? describe(r) : verify(r);
     ZC_TRY(open_latest(r));
     signal(SIGXFSZ, SIG_IGN);
-    return zc_export(&r->checkpoint, argv[3]);
+    return zc_export(&r->checkpoint, &(zc_export_request){argv[3], r->without_frozen});
 }
 
 int zc_command_checkpoint(int argc, char **argv) {
     bool asked = strcmp(argv[argc - 1], "--help") == 0 || strcmp(argv[argc - 1], "-h") == 0;
+    bool without_frozen = argc == 5 && strcmp(argv[4], WITHOUT_FROZEN) == 0;
     bool sound = argc == 3 ? strcmp(argv[1], "info") == 0 || strcmp(argv[1], "verify") == 0
-                           : argc == 4 && strcmp(argv[1], "export") == 0 && *argv[3];
+                           : argc == 4 + without_frozen && strcmp(argv[1], "export") == 0 && *argv[3] &&
+                                 strcmp(argv[3], WITHOUT_FROZEN) != 0;
     if (asked || !sound) {
         fputs(usage, asked ? stdout : stderr);
         return asked ? 0 : ZC_EXIT_BAD_INPUT;
     }
-    request r = {argv[2], .checkpoint.fd = -1};
+    request r = {argv[2], without_frozen, .checkpoint.fd = -1};
     zc_status status = run(&r, argv);
     zc_make_printable(r.out.data, r.out.length);
     fputs(zc_text_string(&r.out), stdout);

@@ -1,7 +1,7 @@
-/* Streams a checkpoint's whole weights into one standard safetensors file. */
+/* Streams a checkpoint's whole weights into standard safetensors files. */
 #pragma once
 
-#include "storage/checkpoint/reader.h"
+#include "cli/checkpoint/contents.h"
 
-/* `destination` is a file that ends in .safetensors, or a folder. Nothing that is there is overwritten. */
-zc_status zc_export(zc_checkpoint *checkpoint, const char *destination);
+/* Nothing that is there is overwritten. */
+zc_status zc_export(zc_checkpoint *checkpoint, const zc_export_request *request);

@@ -32,28 +32,27 @@ def _map_safetensors(path: Path) -> dict[str, Tensor]:
     }
 
 
-def _read_ours(folder: Path) -> tuple[dict[str, Tensor], set[str]]:
+def _read_ours(folder: Path, without_frozen: bool) -> dict[str, Tensor]:
     with tempfile.TemporaryDirectory() as scratch:
-        path = Path(scratch) / "model.safetensors"
+        path, flags = Path(scratch) / "weights.safetensors", ["--exclude-frozen-parameters"] * without_frozen
         done = subprocess.run(
-            [PROGRAM, "checkpoint", "export", folder.absolute(), path], capture_output=True, text=True
+            [PROGRAM, "checkpoint", "export", folder.absolute(), path, *flags], capture_output=True, text=True
         )
         if done.returncode:
             raise ZerocastError(done.stderr.strip())
-        weights = _map_safetensors(path)
-    listed = json.loads((folder / "manifest.json").read_text())["tensors"]
-    return weights, {tensor["name"] for tensor in listed if tensor.get("frozen")}
+        return _map_safetensors(path)
 
 
-def _read_deepspeeds(folder: Path) -> tuple[dict[str, Tensor], set[str]]:
+def _read_deepspeeds(folder: Path, without_frozen: bool) -> dict[str, Tensor]:
     source = Source(folder)
-    weights = {name: torch.empty(parameter.shape) for name, parameter in source.parameters.items()}
-    for name, parameter in source.parameters.items():
+    wanted = {name: found for name, found in source.parameters.items() if not (without_frozen and found.frozen)}
+    weights = {name: torch.empty(parameter.shape) for name, parameter in wanted.items()}
+    for name, parameter in wanted.items():
         places = weights[name].view(-1).split([len(piece) for piece in parameter.weights])
         for place, piece in zip(places, parameter.weights, strict=True):
             place.copy_(piece)
-    weights |= {alias: weights[name] for alias, name in source.aliases.items()}
-    return weights | source.buffers, {name for name, parameter in source.parameters.items() if parameter.frozen}
+    weights |= {alias: weights[name] for alias, name in source.aliases.items() if name in wanted}
+    return weights | source.buffers
 
 
 def get_fp32_state_dict_from_zero_checkpoint(
@@ -61,9 +60,8 @@ def get_fp32_state_dict_from_zero_checkpoint(
 ) -> dict[str, Tensor]:
     """From a checkpoint of Zerocast's, which passes through a temporary file, or of DeepSpeed's."""
     folder = find_checkpoint(Path(checkpoint_dir), tag)
-    weights, frozen = (_read_ours if (folder / "manifest.json").exists() else _read_deepspeeds)(folder)
+    read = _read_ours if (folder / "manifest.json").exists() else _read_deepspeeds
     return {
         name: value.to(torch.float32 if value.is_floating_point() else value.dtype, copy=True)
-        for name, value in weights.items()
-        if not (exclude_frozen_parameters and name in frozen)
+        for name, value in read(folder, exclude_frozen_parameters).items()
     }
