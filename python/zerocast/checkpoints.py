@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from . import plain_values
 from ._library import MAX_DIMS, Attachment, LoadOptions, SaveOptions, ZerocastError, address_of, call
+from .exports import export_files
 from .homes import home_of
 from .state import Slot, State
 from .world import barrier, sync_tensor
@@ -68,11 +69,8 @@ def _collect(
     slots, buffers, extras = entries
     own = host_files(host_state | {"extras": extras})
     if state.world.rank == 0:
-        own["export.json"] = as_text(
-            {"aliases": {name: slot.name for name, slot in slots.items() if name != slot.name}}
-        )
-        if hasattr(config := getattr(module, "config", None), "to_json_string"):
-            own["config.json"] = as_text(json.loads(config.to_json_string()))  # type: ignore[union-attr]
+        files = export_files(module, {name: slot.name for name, slot in slots.items()})
+        own |= {name: as_text(value) for name, value in files.items()}
     kinds = ((own, False), (buffers, True))
     return {(name, is_buffer): _on_host(name, tensor) for named, is_buffer in kinds for name, tensor in named.items()}
 
