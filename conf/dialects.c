@@ -120,7 +120,10 @@ static void translate_oss(zc_resolved *draft) {
         zc_draft_solve(draft, "optimizer.params.adam_w_mode", 0, "PyTorch's default");
     const char *method = zc_draft_entry(draft, "oss.gradient_compression")->text;
     int dtype = method ? zc_key_choice(zc_key_find("communication_data_type"), method) : -1;
-    if (dtype >= 0)
+    if (method && !is_on(draft, "oss.compress_gradients"))
+        zc_draft_warn(draft, zc_draft_entry(draft, "oss.gradient_compression"),
+                      "oss.gradient_compression is ignored, because oss.compress_gradients is false");
+    else if (dtype >= 0)
         switch_on(draft, "communication_data_type", "oss.compress_gradients", dtype);
     else
         switch_on(draft, "zerocast.compress_gradients", "oss.compress_gradients", 1);
@@ -165,8 +168,14 @@ static void translate_pipeline(zc_resolved *draft) {
     carry(draft, "pipeline.partition", "pipeline_parallelism.balance_mode");
 }
 
+/* A file that is silent means no clipping, so a host's suggestion counts only where the file says "auto". */
+static void translate_clipping(zc_resolved *draft) {
+    zc_origin origin = zc_draft_entry(draft, "gradient_clipping")->automatic ? ZC_FROM_RULE : ZC_FROM_DIALECT;
+    zc_draft_offer(draft, "gradient_clipping", (zc_entry){.origin = origin, .reason = "FairScale's default"});
+}
+
 static void translate_fairscale(zc_resolved *draft) {
-    zc_draft_solve(draft, "gradient_clipping", 0, "FairScale clips only when asked");
+    translate_clipping(draft);
     if (has_section(draft, "fsdp"))
         translate_fsdp(draft);
     if (has_section(draft, "oss"))

@@ -61,7 +61,7 @@ static const char averaged[] = "backward starts from an averaged seed, and sums 
 static const char one_gather[] = "there is one way to gather, a bucket at a time";
 static const char one_reduce[] = "gradients are always packed into buckets, and reduce-scattered during backward";
 static const char always_overlapped[] = "reads, updates and writes always overlap";
-static const char no_limit[] = "every optimizer works at every stage";
+static const char no_limit[] = "an optimizer runs exactly, at any stage, or is refused";
 static const char for_model_code[] = "it tunes DeepSpeed's checkpoint function, and turns no recomputation on";
 static const char no_service[] = "nothing is reported to it";
 static const char no_debugging[] = "it is a debugging aid of DeepSpeed's";
@@ -272,7 +272,7 @@ const zc_key zc_keys[] = {
     USED("zerocast.timeout_s", "Silence after which a rank counts as lost; if absent the world's, 10", NUMBER(NONE, 0.01, 1e9), INTO(timeout_s)),
     USED("zerocast.op_timeout_s", "Limit on any one wait; if absent the world's, 600", NUMBER(NONE, 0.01, 1e9), INTO(op_timeout_s)),
     USED("zerocast.memory_limit", "Bytes, or a size such as `\"2GiB\"`, that an engine may take on a rank's device; 0 is what it has free", SIZE(0), INTO(memory_limit)),
-    USED("zerocast.shortcuts", "Lets the ranks of a node share one copy of the weights, so that nothing is gathered", BOOL(1), INTO(shortcuts)),
+    USED("zerocast.shortcuts", "Lets the ranks of a C host on one node share one copy of the weights, so that nothing is gathered", BOOL(1), INTO(shortcuts)),
     USED("zerocast.bucket_buffers", "Buckets that may be filling or on their way at once", INT(4, 1, 1024), INTO(bucket_buffers)),
     USED("zerocast.max_skipped_steps", "Skips in a row, that no smaller loss scale can cure, which end the run", COUNT(20), INTO(scaler.max_skipped)),
     USED("zerocast.prefetch_depth", "Most units gathered ahead of use", SIZE(8), INTO(prefetch_depth)),
@@ -380,7 +380,7 @@ const zc_key zc_keys[] = {
     USED("memory_optimization.optimizer_offloading", "Offloads the optimizer to `cpu`", BOOL(0), FAIRSCALE),
     USED("memory_optimization.gradient_compression", "`zerocast.compress_gradients`", BOOL(0), FAIRSCALE),
     IDLE("memory_optimization.memory_defragmentation", "memory is reserved once, and does not fragment", BOOL(0), FAIRSCALE),
-    IDLE("memory_optimization.lazy_parameter_init", "a rank only ever initialises its own shard", BOOL(0), FAIRSCALE),
+    IDLE("memory_optimization.lazy_parameter_init", "a C host initialises only its own shard, and PyTorch has zero.Init", BOOL(0), FAIRSCALE),
 
     USED("stage", "`zero_optimization.stage`", INT(1, 1, 3), TRUSTFORMERS),
     USED("bucket_size_mb", "In MiB; the smaller of this and the next is the bucket size", POSITIVE(25), TRUSTFORMERS),

@@ -36,6 +36,22 @@ static void settle_precision(zc_resolved *draft) {
                        zc_dtype_name((zc_dtype)asked->number), zc_dtype_name(dtype));
 }
 
+/* Each kind of dynamic scale reads only its own keys. */
+static void check_scaler(zc_resolved *draft) {
+    static const char *const deepspeeds[] = {"fp16.initial_scale_power", "fp16.loss_scale_window", "fp16.hysteresis",
+                                             "fp16.consecutive_hysteresis", NULL};
+    static const char *const fairscales[] = {"zerocast.loss_scaler.init_scale", "zerocast.loss_scaler.growth_factor",
+                                             "zerocast.loss_scaler.backoff_factor",
+                                             "zerocast.loss_scaler.growth_interval", NULL};
+    if (zc_draft_dtype(draft) != ZC_F16 || is_on(draft, "fp16.loss_scale"))
+        return;
+    bool is_fairscale = zc_draft_number(draft, "zerocast.loss_scaler.type") == ZC_SCALER_FAIRSCALE;
+    for (const char *const *path = is_fairscale ? deepspeeds : fairscales; *path; path++)
+        if (zc_resolved_changes(draft, zc_key_find(*path)))
+            zc_draft_warn(draft, zc_draft_entry(draft, *path), "%s is ignored, because zerocast.loss_scaler.type is %s",
+                          *path, is_fairscale ? "fairscale" : "deepspeed");
+}
+
 static void settle_optimizer(zc_resolved *draft) {
     if (draft->job.custom_optimizer)
         zc_draft_force(draft, "optimizer.type", ZC_OPT_CUSTOM, "the host has its own");
@@ -208,6 +224,7 @@ void zc_draft_apply_rules(zc_resolved *draft) {
     bool batch_is_readable = !strstr(zc_text_string(&draft->errors), "_batch_size") &&
                              !strstr(zc_text_string(&draft->errors), "accumulation_steps");
     settle_precision(draft);
+    check_scaler(draft);
     settle_optimizer(draft);
     settle_scheduler(draft);
     solve_sizes(draft);

@@ -113,6 +113,9 @@ def test_all_faults_come_at_once_with_their_places(config):
         ({"optimizer": {"type": "Adam", "params": {"max_grad_norm": 1}}}, "gradient_clipping"),
         ({"optimizer": {"type": "Lion", "params": {"eps": 1}}}, "because optimizer.type is Lion"),
         ({"zero_optimization": {"stage": 2, "zero_hpz_partition_size": 8}}, "ignored below stage 3"),
+        ({"fp16": {"enabled": True}, "zerocast": {"loss_scaler": {"init_scale": 8}}}, "loss_scaler.type is deepspeed"),
+        ({"fp16": {"enabled": True, "hysteresis": 5}, "sharded_grad_scaler": {}}, "loss_scaler.type is fairscale"),
+        ({"oss": {"optimizer": "SGD", "gradient_compression": "fp16"}}, "oss.compress_gradients is false"),
         ({"wandb": {"enabled": True}}, "wandb is without effect here"),
     ],
 )
@@ -262,6 +265,15 @@ def test_a_config_means_what_it_meant_and_reads_back_unchanged(config, name):
     values = flatten(whole)
     assert {key: values[key] for key in expected} == expected
     assert plan("--ranks=4", *config(whole))["config"] == whole
+
+
+@pytest.mark.parametrize("preset", ["fsdp", "fsdp-mixed"])
+def test_fairscales_configs_clip_only_when_asked(config, preset):
+    content = json.loads((ROOT / "conf" / "presets" / f"{preset}.json").read_text())
+    assert resolved("--config", preset)["gradient_clipping"] == 0
+    assert resolved("--config", preset, *sets("gradient_clipping=2"))["gradient_clipping"] == 2
+    for written, limit in ((None, 0), (0.5, 0.5), ("auto", 1)):
+        assert resolved(*config(content | {"gradient_clipping": written}))["gradient_clipping"] == limit
 
 
 def test_an_override_wins_and_origins_are_shown(config):

@@ -76,6 +76,7 @@ LOSSY = {
 }
 SAME_RUN = sets(
     "train_batch_size=4",
+    "gradient_clipping=1",
     "optimizer.params.lr=0.01",
     "optimizer.params.weight_decay=0",
     "zerocast.compress_warmup_steps=0",
@@ -107,6 +108,15 @@ def test_a_lossy_config_acts_and_still_learns(losses_under, name):
     found, plain = losses_under(LOSSY[name]), losses_under({})
     assert found != plain
     assert plain[0] - found[-1] > 0.3 * (plain[0] - plain[-1]) > 0
+
+
+def test_the_trainer_adds_no_clipping_to_the_fsdp_preset(tmp_path):
+    model, _ = small_gpt2(tmp_path, vocabulary=256)
+    silent, off, on = (
+        losses(train(tmp_path, "--model", model, "--ranks=2", "--steps=4", "--config=fsdp", *sets(*asked)))
+        for asked in ([], ["gradient_clipping=0"], ["gradient_clipping=1"])
+    )
+    assert silent == off != on
 
 
 def test_no_key_of_the_dialects_is_left_out():
