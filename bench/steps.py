@@ -30,6 +30,7 @@ PRECISION = "bf16" if HAS_BF16 else "fp32"
 # How many times as fast as DDP, in bf16 and in fp32.
 SPEED_TARGETS = {"wide": (2.5, 1.4), "small": (1.5, 1.25)}
 FLOOR_TARGETS = {"wide": 1.15, "small": 1.03}
+TRAINER_TARGET = 2
 PARAMETERS = {"wide": 85_301_760, "small": 10_844_160}
 MEMORY_TARGETS_MIB = {2: 1000, 3: 900}
 STAGE_3_SAVING_MIB = 100
@@ -152,6 +153,6 @@ def trainer(flags: argparse.Namespace) -> list[str]:
         ratio, share = times[them] / times[us], peaks[us] / peaks[them]
         results.append(
             f"Trainer, {us}: {ratio:.2f} times as fast as DeepSpeed, in {share:.2f} of its memory; "
-            + verdict(ratio > 1 > share, "faster and smaller")
+            + verdict(ratio >= TRAINER_TARGET and share < 1, f"{TRAINER_TARGET} times, in less memory")
         )
     return results

@@ -88,7 +88,7 @@ def like_deepspeed(model: Gpt2, flags: argparse.Namespace) -> Step:
         "gradient_clipping": 1.0,
         "bf16": {"enabled": flags.bf16},
         "zero_optimization": zero,
-        "zerocast": {"shortcuts": not flags.no_shortcuts, "checkpoint": {"background": bool(flags.save)}},
+        "zerocast": {"checkpoint": {"background": bool(flags.save)}},
     }
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, weight_decay=0, fused=True)
     if flags.nvme:
@@ -142,7 +142,6 @@ def main() -> None:
     parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--stage", type=int, default=0)
     parser.add_argument("--schedule", help="of a pipeline")
-    parser.add_argument("--no-shortcuts", action="store_true")
     parser.add_argument("--nvme", help="a folder for the optimizer")
     parser.add_argument("--save", type=Path, help="time a save to this folder after each step, instead of the step")
     parser.add_argument("--pipelined", action="store_true")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from ctypes import c_bool, c_char_p, c_double, c_int, c_int64, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.uint8]
+WEIGHT_DTYPES = DTYPES[:3]
 WEIGHTS, GRADIENT, FIRST_MOMENT, SECOND_MOMENT = range(4)
 SUM, MIN, MAX = range(3)
 FORWARD, BACKWARD_INPUTS, BACKWARD_WEIGHTS, BACKWARD = range(4)
@@ -55,8 +56,28 @@ class WorldInfo(Sized):
 
 class TensorSpec(Sized):
     _fields_ = _fields(
-        (c_char_p, "name"), (c_int, "unit group dims"), (c_int64 * MAX_DIMS, "shape"), (c_bool, "frozen resident")
+        (c_char_p, "name"),
+        (c_int, "unit group dims"),
+        (c_int64 * MAX_DIMS, "shape"),
+        (c_bool, "frozen resident"),
+        (c_int, "dtype"),
+        (c_bool, "has_dtype"),
     )
+
+
+class RunCounts(Sized):
+    _fields_ = _fields(
+        (c_uint64, "run"),
+        (c_int64, "last_save_ms"),
+        (c_uint64, "steps skipped_steps samples saves updates"),
+        (c_int64, "micro_batches"),
+        (c_double, "loss_scale"),
+        (c_int64, "overflow_credit clean_steps hopeless_skips"),
+    )
+
+
+class TensorCounts(Sized):
+    _fields_ = _fields((c_uint64, "updates"), (c_bool, "has_gradient"))
 
 
 class OptimizerRun(Sized):
@@ -249,10 +270,15 @@ def address_of(tensor: torch.Tensor) -> c_void_p:
     return c_void_p(tensor.data_ptr() or ctypes.addressof(interrupted))
 
 
-def borrow(address: int, count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """A flat tensor on the runtime's memory, without a copy."""
-    tensor = torch.empty(0, dtype=dtype, device=device)
-    if not count:
-        return tensor
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    """Of a contiguous tensor in host memory, without a copy."""
+    return memoryview((ctypes.c_char * tensor.nbytes).from_address(address_of(tensor).value or 0))
+
+
+def borrow(address: int, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A tensor on the runtime's memory, without a copy."""
+    if not (count := math.prod(shape)):
+        return torch.empty(shape, dtype=dtype, device=device)
     # A failed backward keeps tensors past Python's end, when freeing one made by torch.frombuffer would crash.
-    return tensor.set_(torch._C._construct_storage_from_data_pointer(address, device, count * dtype.itemsize))
+    storage = torch._C._construct_storage_from_data_pointer(address, device, count * dtype.itemsize)
+    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape)  # type: ignore[call-overload]

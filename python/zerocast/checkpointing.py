@@ -79,21 +79,19 @@ class KeptBuffers:
 
 
 class Recomputed:
-    """Until it is removed, the module's forward is checkpointed."""
+    """Checkpoints a module's forward. It is no closure, so that a copy of the module gets its own."""
 
     def __init__(self, module: nn.Module, offloads: bool) -> None:
-        self.module, self.plain = module, module.forward
+        self.module, self.offloads, self.__wrapped__ = module, offloads, module.forward
+        module.forward = self
 
-        @functools.wraps(self.plain)
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            bound = functools.partial(self.plain, **kwargs)
-            if not torch.is_grad_enabled():
-                return bound(*args)
-            return _checkpoint(
-                offloads, bound, args, context_fn=lambda: (contextlib.nullcontext(), KeptBuffers(module))
-            )
-
-        module.forward = forward
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        bound = functools.partial(self.__wrapped__, **kwargs)
+        if not torch.is_grad_enabled():
+            return bound(*args)
+        return _checkpoint(
+            self.offloads, bound, args, context_fn=lambda: (contextlib.nullcontext(), KeptBuffers(self.module))
+        )
 
     def remove(self) -> None:
-        self.module.forward = self.plain
+        self.module.forward = self.__wrapped__

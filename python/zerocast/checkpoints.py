@@ -10,7 +10,7 @@ import struct
 from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_size_t
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,8 +18,8 @@ from torch import Tensor, nn
 from . import plain_values
 from ._library import MAX_DIMS, Attachment, LoadOptions, SaveOptions, ZerocastError, address_of, call
 from .exports import export_files
-from .homes import home_of
-from .state import Slot, State
+from .placement import placement_of
+from .state import STORED_WEIGHTS, Slot, State
 from .world import barrier, sync_tensor
 
 HOST_STATE = "state.json"
@@ -38,7 +38,7 @@ def entries_of(module: nn.Module) -> Entries:
     """The state dict in three: what the runtime holds, other tensors, and modules' extra state."""
     slots, buffers, extras = {}, {}, {}
     for name, value in module.state_dict(keep_vars=True).items():
-        if isinstance(slot := home_of(value), Slot):
+        if isinstance(slot := getattr(placement_of(value), "home", None), Slot):
             slots[name] = slot
         elif name.endswith("_extra_state"):
             extras[name] = value
@@ -104,16 +104,21 @@ def _attachments(state: State) -> Iterator[tuple[tuple[str, bool], Tensor]]:
         yield (found.name.decode(), found.is_buffer), tensor
 
 
-def _restore_buffers(buffers: dict[str, Tensor], stored: dict[str, Tensor], strict: bool) -> None:
+class Loaded(NamedTuple):
+    path: str
+    host_state: dict[str, Any]
+    other_buffers: list[str]
+
+
+def _restore_buffers(buffers: dict[str, Tensor], stored: dict[str, Tensor], strict: bool) -> list[str]:
+    """Returns those that only one side has, or that have another shape, if that is an error."""
     fitting = {name for name, tensor in stored.items() if name in buffers and buffers[name].shape == tensor.shape}
     for name in fitting:
         buffers[name].data.copy_(stored[name])
-    if strict and (others := (buffers.keys() | stored.keys()) - fitting):
-        raise ValueError(f"the parameters are loaded, but these buffers differ: {', '.join(sorted(others))}")
+    return sorted((buffers.keys() | stored.keys()) - fitting) if strict else []
 
 
-def load(state: State, module: nn.Module, entries: Entries, options: LoadOptions) -> tuple[str, dict[str, Any]] | None:
-    """The checkpoint's path and the host's state."""
+def load(state: State, module: nn.Module, entries: Entries, options: LoadOptions) -> Loaded | None:
     try:
         call.load_checkpoint(state.handle, byref(options), byref(path := c_char_p()))
     except ZerocastError as error:
@@ -124,7 +129,7 @@ def load(state: State, module: nn.Module, entries: Entries, options: LoadOptions
     if not path.value:
         return None
     tensors = dict(_attachments(state))
-    _restore_buffers(
+    other_buffers = _restore_buffers(
         entries[1], {name: tensor for (name, buffer), tensor in tensors.items() if buffer}, not options.lenient
     )
     text = tensors.get((HOST_STATE, False))
@@ -134,7 +139,7 @@ def load(state: State, module: nn.Module, entries: Entries, options: LoadOptions
     for name, extra in host_state.pop("extras", {}).items():
         if name in here:
             module.get_submodule(name.rpartition(".")[0]).set_extra_state(extra)
-    return os.fsdecode(path.value), host_state
+    return Loaded(os.fsdecode(path.value), host_state, other_buffers)
 
 
 def safetensors_header(layout: dict[str, tuple[torch.dtype, torch.Size]], **metadata: str) -> bytes:
@@ -152,7 +157,7 @@ def whole_state_dict(state: State, entries: Entries, without_frozen: bool) -> di
     """For rank 0, in the model's type and in host memory. Tied names share a tensor."""
     slots, buffers, extras = entries
     wanted = {name: slot for name, slot in slots.items() if slot.parameter.requires_grad or not without_frozen}
-    values = ((slot, slot.read().to(state.dtype)) for slot in dict.fromkeys(wanted.values()))
+    values = ((slot, slot.read(STORED_WEIGHTS)) for slot in dict.fromkeys(wanted.values()))
     whole = {slot: value for slot, value in values if state.world.rank == 0}
     if state.world.rank != 0:
         return None
@@ -163,10 +168,10 @@ def whole_state_dict(state: State, entries: Entries, without_frozen: bool) -> di
 def save_whole_weights(state: State, entries: Entries, path: Path) -> None:
     """Rank 0 writes them in the model's type: to safetensors a tensor at a time, and otherwise with torch.save."""
     slots, buffers, extras = entries
-    layout = {name: (state.dtype, slot.shape) for name, slot in slots.items()}
+    layout = {name: (slot.dtype, slot.shape) for name, slot in slots.items()}
     layout |= {name: (buffer.dtype, buffer.shape) for name, buffer in buffers.items()}
     layout = dict(sorted(layout.items(), key=lambda item: -item[1][0].itemsize))
-    values = (slots[name].read().to(state.dtype) if name in slots else _on_host(name, buffers[name]) for name in layout)
+    values = (slots[name].read(STORED_WEIGHTS) if name in slots else _on_host(name, buffers[name]) for name in layout)
     part = path.with_name(f".{path.name}.part")
     try:
         if state.world.rank == 0:

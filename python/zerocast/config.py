@@ -15,18 +15,27 @@ from ._library import call, raw
 RESOLVED_BYTES = 1 << 16
 
 
-@contextlib.contextmanager
-def loaded(source: Any) -> Iterator[c_void_p]:
+def load(source: Any) -> c_void_p:
     """From a dict, a file or a preset's name."""
     config = c_void_p()
     if isinstance(source, dict):
         call.config_parse(json.dumps(source, indent=1, default=str).encode(), byref(config))
     else:
         call.config_load(os.fsencode(source), byref(config))
+    return config
+
+
+def free(config: c_void_p) -> None:
+    raw.zc_config_destroy(byref(config))
+
+
+@contextlib.contextmanager
+def loaded(source: Any) -> Iterator[c_void_p]:
+    config = load(source)
     try:
         yield config
     finally:
-        raw.zc_config_destroy(byref(config))
+        free(config)
 
 
 def override(config: c_void_p, section: str, value: dict[str, Any]) -> None:

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import json
 import os
+import types
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from ctypes import byref, c_bool, c_double, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from . import checkpoints
+from . import checkpoints, config, edits
 from ._library import (
     ERR_CHECKPOINT,
     Figures,
@@ -28,37 +28,34 @@ from ._library import (
     ZerocastError,
     as_plain,
     call,
-    raw,
 )
 from .absent import complaint
+from .allocator import return_freed_memory
 from .checkpointing import Recomputed
-from .homes import Stash, move_in, shelf_for
+from .gathering import UnitHooks
+from .initial_shards import spill_file_for
 from .offload import MODEL_WEIGHTS, OffloadDeviceEnum, kinds_of
-from .optimizers import ConfiguredScheduler, OnShards
-from .state import Slot, State, return_freed_memory
-from .units import Gatherer
-from .world import all_gather
+from .optimizer_state import DESTROYED
+from .optimizers import ConfiguredScheduler
+from .planning import Planner, unheld_parameters
+from .rendezvous import Place
+from .storage_types import StorageTypes
+from .storages import uncompiled, unobserved
+from .window import ZeroGrad
 
-BUFFER_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 COUNTING = -1
 GATHER_ON_SAVE = "stage3_gather_16bit_weights_on_model_save"
+RATES = ("lr", "initial_lr", "max_lr", "min_lr")
 
 
 class Engine(nn.Module):
     """Made by `initialize`. Attributes that it lacks are its module's."""
 
-    def __init__(
-        self,
-        module: nn.Module,
-        state: State,
-        paths: list[str],
-        optimizer: Any,
-        scheduler: Any,
-        on_shards: OnShards | None,
-    ) -> None:
+    def __init__(self, planner: Planner, scheduler: Any) -> None:
         super().__init__()
-        self.module = module
-        self.config: dict[str, Any] = json.loads(state.describe().config)
+        state, optimizer = planner.state, planner.optimizer
+        self.module: Any = planner.module
+        self.config: dict[str, Any] = planner.resolved
         self.optimizer = optimizer
         self.training_dataloader: Any = None
         self.lr_scheduler: Any = (
@@ -67,36 +64,55 @@ class Engine(nn.Module):
         self.device, self.world_size = state.world.device, state.world.size
         self.global_rank, self.local_rank = state.world.rank, state.world.local_rank
         self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
-        self._state, self._on_shards, self._report = state, on_shards, StepReport()
-        self._boundary, self._in_backward, self._in_no_sync, self._has_gradients = COUNTING, False, False, False
-
-        self._losses: list[Tensor] = []
+        self._state, self._planner, self._window, self._report = state, planner, state.window, StepReport()
+        self._boundary, self._in_no_sync = COUNTING, False
         self._hooks: list[Any] = []
-        self._watch_module(paths)
-        self._place_buffers()
+        self._optimizer_hooks: list[Any] = []
+        self._replaced: dict[str, Any] = {}  # the optimizer's own attributes
+        planner.before_move, planner.after_move = self._unwatch_module, self._adopt_plan
+        self._watch_module()
+        self._place_other_tensors()
+        state.world.farewells.append(self._let_go)
         if optimizer:
             self._read_rates()
-            optimizer.overflow = False
-            for name in ("offload_states", "reload_states", "empty_partition_cache"):
-                setattr(optimizer, name, getattr(self, name))
-        state.world.farewells.append(self._let_go)
+            self._take_over(optimizer)
+            state.optimizer_state.take_in_changes()
 
-    def _watch_module(self, paths: list[str]) -> None:
-        self._gatherer = Gatherer(self.module, paths, self._state)
-        groups = self.optimizer.param_groups if self.optimizer else ()
-        trained = {parameter for group in groups for parameter in group["params"]}
-        self._hooks += self._gatherer.hooks + [
-            slot.parameter.register_post_accumulate_grad_hook(
-                functools.partial(self._hand_in, slot, slot.parameter in trained)
-            )
-            for slot in self._state.slots
-            if slot.parameter.requires_grad
-        ]
+    def _watch_module(self) -> None:
+        paths = self._planner.paths
+        self._window.attach()
+        self._hooks += [UnitHooks(self.module, paths, self._state.slots), ZeroGrad(self.module, self._window)]
         self._hooks += [
             Recomputed(self.module.get_submodule(path), self.config["zerocast"]["recompute"]["offload"])
             for unit, path in enumerate(paths)
             if self._state.layer(unit).recomputed
         ]
+
+    def _unwatch_module(self) -> None:
+        self._window.detach()
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def _adopt_plan(self) -> None:
+        self.config = self._planner.resolved
+        call.set_boundary(self._state.handle, 0 if self._in_no_sync else self._boundary)
+        self._watch_module()
+        if self.optimizer:
+            self._read_rates()
+
+    def _take_over(self, optimizer: Any) -> None:
+        def step(_: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
+            with torch.enable_grad():
+                loss = closure() if closure else None
+            self._update_now()
+            return loss
+
+        step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]  # or PyTorch's schedulers warn
+        ours = {name: getattr(self, name) for name in ("offload_states", "reload_states", "empty_partition_cache")}
+        ours |= {"step": types.MethodType(step, optimizer), "zero_grad": ZeroGrad(optimizer, self._window)}
+        self._replaced = {name: vars(optimizer).get(name) if name == "step" else None for name in ours}
+        vars(optimizer).update(ours, overflow=False)
+        self._optimizer_hooks = self._state.optimizer_state.install_hooks()
 
     def _entries(self) -> checkpoints.Entries:
         return checkpoints.entries_of(self.module)
@@ -112,63 +128,56 @@ class Engine(nn.Module):
     def compile(self, *_: Any, **__: Any) -> None:
         raise NotImplementedError(complaint("engine.compile"))
 
-    def _place_buffers(self) -> None:
-        # Rounding a buffer, such as rotary frequencies, changes the model. But batch norm's kernels take one type.
-        asked = BUFFER_DTYPES.get(self.config["data_types"].get("buffer_dtype"))
-        for module in self.module.modules():
-            dtype = asked or (self._state.dtype if hasattr(module, "running_mean") else None)
-            whole_numbers = [value for value in module.parameters(recurse=False) if not value.is_floating_point()]
-            for tensor in (*module.buffers(recurse=False), *whole_numbers):
-                tensor.data = tensor.data.to(self.device, dtype if tensor.is_floating_point() else None)
-        self._broadcast_buffers()
+    def _place_other_tensors(self) -> None:
+        StorageTypes(self.module, self._state.dtype).place_buffers(self.device, self.config)
+        parameters = unheld_parameters(self.module)
+        for parameter in parameters:
+            parameter.data = parameter.data.to(self.device)
+        self._broadcast([its for its in parameters if type(its.data) is Tensor and its.layout == torch.strided])
+        if self.config["zerocast"]["broadcast_buffers"]:
+            self._broadcast(list(self.module.buffers()))
 
-    def _broadcast_buffers(self) -> None:
-        for buffer in self.module.buffers() if self.world_size > 1 else ():
-            values = buffer.detach().to("cpu", copy=True).contiguous()
+    def _broadcast(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors if self.world_size > 1 else ():
+            values = tensor.detach().to("cpu", copy=True).contiguous()
             self._state.world.broadcast(values, 0)
-            buffer.data.copy_(values)
+            tensor.data.copy_(values)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = self._before_forward((args, kwargs))
         return self.module(*args, **kwargs)
 
-    def _before_forward(self, inputs: Any) -> Any:
+    def _check_alive(self) -> None:
         if not self._state.handle:
             raise RuntimeError(
                 "this engine has been destroyed. Transformers' Trainer does that to the engine of an earlier evaluate "
                 "or train, and yet keeps it; set trainer.model_wrapped = trainer.model before train"
             )
+
+    @uncompiled
+    def _before_forward(self, inputs: Any) -> Any:
+        self._check_alive()
         if self._state.weights_are_away:
             raise RuntimeError("offload_states has taken the model's weights away; call reload_states first")
-        if self.config["zerocast"]["broadcast_buffers"] and self.module.training and torch.is_grad_enabled():
-            self._broadcast_buffers()
+        if self.module.training and torch.is_grad_enabled():
+            if not torch._C._are_functorch_transforms_active():
+                self._planner.update()
+            if self.config["zerocast"]["broadcast_buffers"]:
+                self._broadcast(list(self.module.buffers()))
         if self.fp16_enabled() and self.config["fp16"]["auto_cast"]:
             return tree_map_only(Tensor, lambda x: x.half() if x.is_floating_point() else x, inputs)
         return inputs
 
-    def _hand_in(self, slot: Slot, trained: bool, parameter: Tensor) -> None:
-        grad, parameter.grad = parameter.grad, None
-        if not self._in_backward:
-            raise RuntimeError(
-                "call engine.backward(loss), not loss.backward(): the engine scales and averages the loss"
-            )
-        if trained and grad is not None:
-            slot.hand_in(grad)
-
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
         """Adds the gradient of `loss`, divided by the accumulation steps, and returns the loss so divided."""
+        self._check_alive()
         if not self._state.describe().trains:
             raise RuntimeError("this engine has no optimizer, so it is for evaluation only")
         steps = self.gradient_accumulation_steps()
-        seed = raw.zc_backward_seed(self._state.handle) * (1 if scale_wrt_gas else steps)
-        self._in_backward = self._has_gradients = True
-        self._losses.append(loss.detach().float() * (1 if scale_wrt_gas else steps))
-        try:
-            (loss.float() * seed).backward(retain_graph=retain_graph)
-        finally:
-            self._in_backward = False
-            self._gatherer.end_backward()
-        call.end_backward(self._state.handle, self._state.world.stream())
+        factor = 1 if scale_wrt_gas else steps
+        with self._window.backward() as seed:
+            self._window.losses.append(loss.detach().float() * factor)
+            (loss.float() * (seed * factor)).backward(retain_graph=retain_graph)
         return loss / steps if scale_wrt_gas else loss
 
     def _read_rates(self) -> None:
@@ -179,23 +188,53 @@ class Engine(nn.Module):
 
     def _write_groups(self) -> None:
         for number, group in enumerate(self.optimizer.param_groups, 1):
-            call.set_lr(self._state.handle, number, c_double(group.get("lr", 0)))
-            if not self._on_shards:
+            call.set_lr(self._state.handle, number, c_double(group.get("lr") or 0))
+            if not self._planner.on_shards:
                 betas = group.get("betas", (group.get("momentum", 0), 0))
                 call.set_decays(self._state.handle, number, *map(c_double, (group["weight_decay"], *betas)))
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """Call it after every micro-batch. It updates when an accumulation window ends."""
+        self._check_alive()
         if self._in_no_sync:
             raise RuntimeError("step cannot be called inside no_sync")
-        # Reading a loss waits for the device, as the end of a window does anyway.
-        while self._losses and self.is_gradient_accumulation_boundary():
-            call.report_loss(self._state.handle, c_double(self._losses.pop().item()))
-        self._step_with(call.step, lr_kwargs=lr_kwargs)
+        self._window.catch_up()
+        if self.optimizer and self.is_gradient_accumulation_boundary():
+            self._update(call.step, lr_kwargs=lr_kwargs)
+        else:
+            self._call_step(call.step, (), None)
 
-    def _step_with(self, function: Any, *results: Any, lr_kwargs: dict[str, Any] | None = None) -> None:
-        if self.optimizer:
-            self._write_groups()
+    def _update_now(self) -> None:
+        """The optimizer's own step. As in PyTorch it applies whatever gradients there are, and leaves the caller's
+        scheduler to the caller."""
+        self._window.catch_up()
+        if self._state.world.rendezvous.meet(Place.OPTIMIZER_STEP, lambda: self._window.handed):
+            boundary = self._boundary
+            self.set_gradient_accumulation_boundary(True)
+            try:
+                self._update(call.step, steps_scheduler=False)
+            finally:
+                self.set_gradient_accumulation_boundary(None if boundary == COUNTING else bool(boundary))
+
+    def _update(
+        self, function: Any, *results: Any, lr_kwargs: dict[str, Any] | None = None, steps_scheduler: bool = True
+    ) -> None:
+        def update(_: Optimizer) -> None:
+            if self._planner.synchronize(Place.STEP, self.is_gradient_accumulation_boundary):
+                # Reading a loss waits for the device, as the end of a window does anyway.
+                while self._window.losses:
+                    call.report_loss(self._state.handle, c_double(self._window.losses.pop().item()))
+                if self.optimizer:
+                    self._write_groups()
+                if self._planner.on_shards:
+                    self._planner.on_shards.begin()
+            self._call_step(function, results, (lr_kwargs or {}) if steps_scheduler else None)
+
+        # This runs the optimizer's hooks around it.
+        (Optimizer.profile_hook_step(update) if self.optimizer else update)(self.optimizer)
+
+    def _call_step(self, function: Any, results: Any, lr_kwargs: dict[str, Any] | None) -> None:
+        self._state.release()
         try:
             function(self._state.handle, *results, byref(self._report), self._state.world.stream())
         except ZerocastError as error:
@@ -206,24 +245,34 @@ class Engine(nn.Module):
 
     def _count_step(self, lr_kwargs: dict[str, Any] | None) -> None:
         self.micro_steps += 1
+        self._window.end_micro_batch()
         if not self._report.boundary:
             return
         self.global_steps, self.skipped_steps = self._report.steps, self._report.skipped_steps
         self.global_samples += self.train_batch_size()
-        self._has_gradients = False
+        if not self._report.skipped:
+            self._show_update()
+        self._window.close()
         self._read_rates()
-        if self.optimizer:
-            self.optimizer.overflow = self._report.skipped
-            self.optimizer._opt_called = True  # or PyTorch's schedulers warn of a missing optimizer.step()
-        if self.lr_scheduler is not None and "scheduler" not in self.config and not self._report.skipped:
-            self.lr_scheduler.step(**(lr_kwargs or {}))
+        self.optimizer.overflow = self._report.skipped
+        self.optimizer._opt_called = True  # or PyTorch's schedulers warn of a missing optimizer.step()
+        is_callers = self.lr_scheduler is not None and "scheduler" not in self.config
+        if is_callers and lr_kwargs is not None and not self._report.skipped:
+            self.lr_scheduler.step(**lr_kwargs)
+
+    def _show_update(self) -> None:
+        state = self._state
+        state.count_change(self._window.handed)
+        state.refresh()
+        if self._planner.on_shards:
+            self._planner.on_shards.finish()
+        else:
+            state.optimizer_state.show_updated()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Collective. Drops the window's gradients, and starts it again. A step has done so already."""
-        if self._has_gradients:
-            call.zero_grads(self._state.handle, self._state.world.stream())
-            self._losses.clear()
-        self._has_gradients = False
+        """After a backward pass that no step has followed, it drops the window's gradients and starts it again.
+        Otherwise the engine has nothing to drop. It never waits for another rank."""
+        self.module.zero_grad(set_to_none)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -239,7 +288,11 @@ class Engine(nn.Module):
             call.set_boundary(self._state.handle, self._boundary)
 
     def is_gradient_accumulation_boundary(self) -> bool:
-        return self._state.describe().window_ends
+        info = self._state.describe()
+        if self._boundary == COUNTING and self._state.world.rendezvous.will_restart(self._state.number):
+            is_counted = self.config["managed_gradient_accumulation"]
+            return not self._in_no_sync and (info.accumulation_steps == 1 or not is_counted)
+        return info.window_ends
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
         self._boundary = COUNTING if is_boundary is None else int(is_boundary)
@@ -259,10 +312,14 @@ class Engine(nn.Module):
         steps, rest = divmod(train_batch_size, micro * replicas)
         if rest:
             raise ValueError(f"a batch of {train_batch_size} is no multiple of {micro} samples x {replicas} ranks")
-        call.set_batch(self._state.handle, c_int64(micro), c_int64(steps))
+        self._set_batch(micro, steps)
 
     def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
-        call.set_batch(self._state.handle, c_int64(micro_batch_size), c_int64(self.gradient_accumulation_steps()))
+        self._set_batch(micro_batch_size, self.gradient_accumulation_steps())
+
+    def _set_batch(self, micro_batch_size: int, steps: int) -> None:
+        self._window.catch_up()
+        call.set_batch(self._state.handle, c_int64(micro_batch_size), c_int64(steps))
 
     def zero_optimization_stage(self) -> int:
         return self.config["zero_optimization"]["stage"]
@@ -288,6 +345,11 @@ class Engine(nn.Module):
     def _has_own_scheduler(self) -> bool:
         return "scheduler" not in self.config and hasattr(self.lr_scheduler, "state_dict")
 
+    def _synchronize(self, place: Place) -> None:
+        self._check_alive()
+        self._planner.synchronize(place)
+        self._state.prepare_for_writes()
+
     def save_checkpoint(
         self,
         save_dir: str | Path,
@@ -297,16 +359,17 @@ class Engine(nn.Module):
         exclude_frozen_parameters: bool = False,
     ) -> bool:
         """Collective. Returns once the checkpoint is durable, unless zerocast.checkpoint.background is set."""
-        groups = self.optimizer.param_groups if self.optimizer else []
+        self._synchronize(Place.SAVE)
+        groups = self._planner.groups
         host_state = {
             "client_state": client_state or {},
             "micro_steps": self.micro_steps,
             "param_groups": [{key: value for key, value in group.items() if key != "params"} for group in groups],
             "lr_scheduler": self.lr_scheduler.state_dict() if self._has_own_scheduler() else None,
         }
-        if self._on_shards:
-            parts, slots = all_gather(self._on_shards.tensor_states()), self._state.slots
-            host_state["on_shards"] = {slots[index].name: state for part in parts for index, state in part.items()}
+        if self._planner.on_shards:
+            host_state |= self._planner.on_shards.stored_form()
+        host_state["trained"] = [slot.name for slot in self._state.slots if slot.trainable]
         options = SaveOptions(folder=os.fsencode(save_dir), tag=None if tag is None else str(tag).encode())
         options.leaves_latest, options.without_frozen = not save_latest, exclude_frozen_parameters
         checkpoints.save(self._state, self.module, self._entries(), host_state, options)
@@ -330,39 +393,62 @@ class Engine(nn.Module):
         options.lenient, options.without_counters = not load_module_strict, load_module_only
         options.without_optimizer = load_module_only or not load_optimizer_states or not self.optimizer
         options.without_schedule = load_module_only or not load_lr_scheduler_states
-        call.end_backward(self._state.handle, self._state.world.stream())  # see Slot.write
+        self._synchronize(Place.LOAD)
         if not (loaded := checkpoints.load(self._state, self.module, self._entries(), options)):
             warnings.warn(f"{load_dir} has no file `latest`, so nothing was loaded", stacklevel=2)
             return None, None
-        path, host_state = loaded
+        path, host_state, other_buffers = loaded
+        # A layer that is frozen here may have state in the checkpoint, which it needs once it is unfrozen.
+        trained = set() if options.without_optimizer or self._planner.passes else set(host_state.get("trained", ()))
+        if more := [id(s.parameter) for s in self._state.slots if s.group and not s.trainable and s.name in trained]:
+            self._planner.move(also_trained=more)
+            options.tag = os.fsencode(Path(path).name)
+            checkpoints.load(self._state, self.module, self._entries(), options)
         self._restore(host_state, options)
+        if other_buffers:
+            raise ValueError(f"all else is loaded, but these buffers differ: {', '.join(other_buffers)}")
         return path, host_state.get("client_state", {})
 
     def _restore(self, host_state: dict[str, Any], options: LoadOptions) -> None:
-        info, self._has_gradients = self._state.describe(), False
+        state, info = self._state, self._state.describe()
+        self._window.close()
+        state.count_change(slot.placement for slot in state.slots)
+        state.refresh()
         self.global_steps, self.skipped_steps, self.global_samples = info.steps, info.skipped_steps, info.samples
         if not options.without_counters:
             self.micro_steps = host_state.get("micro_steps", 0)
-        if self._on_shards and not options.without_optimizer:
-            states = host_state.get("on_shards", {})
-            self._on_shards.restore(
-                {slot.index: states[slot.name] for slot in self._state.slots if slot.name in states}
-            )
+        if not options.without_optimizer:
+            self._restore_optimizer(host_state, with_rates=not options.without_schedule)
         if self.optimizer and not options.without_schedule:
-            groups, saved_groups = self.optimizer.param_groups, host_state.get("param_groups", ())
-            if len(saved_groups) < len(groups):  # DeepSpeed drops the empty ones
-                groups = [group for group in groups if group["params"]]
-            for group, saved in zip(groups, saved_groups, strict=False):
-                group.update({key: saved[key] for key in saved if key == "lr" or not options.without_optimizer})
-            if self._has_own_scheduler() and host_state.get("lr_scheduler"):
-                self.lr_scheduler.load_state_dict(host_state["lr_scheduler"])
+            if self._has_own_scheduler() and (saved := host_state.get("lr_scheduler")):
+                # A warm start takes its place in the schedule from the checkpoint, and its rates from the new run.
+                own = self.lr_scheduler.state_dict() if options.without_optimizer else {}
+                self.lr_scheduler.load_state_dict(
+                    saved | {key: own[key] for key in ("base_lrs", "_last_lr") if key in own}
+                )
             self._read_rates()
+
+    def _restore_optimizer(self, host_state: dict[str, Any], with_rates: bool) -> None:
+        state = self._state
+        state.optimizer_state.forget()
+        for slot in (slot for slot in state.slots if slot.trainable):
+            state.optimizer_state.peek(slot).clear()
+        if self._planner.on_shards:
+            self._planner.on_shards.restore(host_state)
+        else:
+            state.optimizer_state.show_updated()
+        groups, saved_groups = self.optimizer.param_groups, host_state.get("param_groups", ())
+        if len(saved_groups) < len(groups):  # DeepSpeed drops the empty ones
+            groups = [group for group in groups if group["params"]]
+        for group, saved in zip(groups, saved_groups, strict=False):
+            group.update({key: value for key, value in saved.items() if with_rates or key not in RATES})
 
     def zero_gather_16bit_weights_on_model_save(self) -> bool:
         return self.config["zero_optimization"][GATHER_ON_SAVE]
 
     def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:
         """Collective. Only rank 0 gets it. Transformers and Accelerate call it by this name."""
+        self._synchronize(Place.SAVE)
         return checkpoints.whole_state_dict(self._state, self._entries(), exclude_frozen_parameters)
 
     def save_16bit_model(self, save_dir: str | Path, save_filename: str = "pytorch_model.bin") -> bool:
@@ -370,6 +456,7 @@ class Engine(nn.Module):
         if self.zero_optimization_stage() == 3 and not self.zero_gather_16bit_weights_on_model_save():
             warnings.warn(f"nothing was saved, because zero_optimization.{GATHER_ON_SAVE} is false", stacklevel=2)
             return False
+        self._synchronize(Place.SAVE)
         checkpoints.save_whole_weights(self._state, self._entries(), Path(save_dir) / save_filename)
         return True
 
@@ -386,19 +473,28 @@ class Engine(nn.Module):
             return
         to_disk = target == OffloadDeviceEnum.nvme
         options = OffloadOptions(include=kinds, to_disk=to_disk, pin_memory=pin_memory, non_blocking=non_blocking)
-        call.offload_states(self._state.handle, byref(options))
-        if kinds & MODEL_WEIGHTS:
+        self._synchronize(Place.OFFLOAD)
+        hides = kinds & MODEL_WEIGHTS and not self._state.weights_are_away
+        if hides:
             self._state.hide_weights()
+        try:
+            call.offload_states(self._state.handle, byref(options))
+        except ZerocastError:
+            if hides:
+                self._state.show_weights()
+            raise
         self._return_cached_memory()
 
     def reload_states(self, non_blocking: bool = False) -> None:
         """Collective."""
+        self._state.world.rendezvous.meet(Place.OFFLOAD)
         self._return_cached_memory()
         call.reload_states(self._state.handle, c_bool(non_blocking))
         if self._state.weights_are_away:
             self._state.show_weights()
 
     def empty_partition_cache(self) -> None:
+        self._state.release()
         call.empty_partition_cache(self._state.handle)
         self._return_cached_memory()
 
@@ -422,29 +518,43 @@ class Engine(nn.Module):
         return as_plain(figures)
 
     def _let_go(self, keep_weights: bool) -> None:
-        for hook in self._hooks:
-            hook.remove()
-        if keep_weights and self._state.weights_are_away:
-            self.reload_states()
-        self._state.let_go(keep_weights)
-        self._state.world.farewells.remove(self._let_go)
-        self._state.handle = c_void_p()  # the caller frees the runtime's engine
-
-    def _stash_shards(self) -> dict[Tensor, Stash]:
         state = self._state
-        if state.weights_are_away:
+        self._unwatch_module()
+        if keep_weights and state.weights_are_away:
             self.reload_states()
-        shelf = shelf_for(self.config["zero_optimization"]["offload_param"], state.world)
+        for hook in self._optimizer_hooks:
+            hook.remove()
+        for name, former in self._replaced.items():
+            vars(self.optimizer).pop(name, None)
+            vars(self.optimizer).update({} if former is None else {name: former})
+        state.optimizer_state.forget(DESTROYED)
+        self._window.close()
+        state.let_go(keep_weights)
+        state.world.farewells.remove(self._let_go)
+        state.world.rendezvous.leave(state.number)
+        config.free(self._planner.config)
+        state.handle = c_void_p()  # the caller frees the runtime's engine
+
+    def _keep_sharded_state(self) -> None:
+        state, zero = self._state, self.config["zero_optimization"]
+        self.reload_states()
         sharded = [slot for slot in state.slots if not slot.resident]
-        return {slot.parameter: Stash(state.world, slot.read().to(state.dtype), shelf, 0) for slot in sharded}
+        edits.store_edits(state, sharded)
+        if state.world.largest([state.optimizer_state.was_exported])[0]:
+            state.optimizer_state.shard(spill_file_for(zero["offload_optimizer"], state.world))
+        state.shard_weights(sharded, spill_file_for(zero["offload_param"], state.world))
+        with unobserved():
+            for placement in (slot.placement for slot in sharded):
+                if not placement.home:
+                    placement.release()
+                elif not placement.uses:
+                    placement.drop()
 
     def destroy(self) -> None:
         """Collective. Frees the runtime's memory. The module keeps its weights, sharded ones as after zero.Init."""
         if handle := self._state.handle:
-            stashes = {}
             with contextlib.suppress(ZerocastError):  # a failed job has lost some shards, and has said so
-                stashes = self._stash_shards()
+                self._state.world.rendezvous.meet(Place.DESTROY)
+                self._keep_sharded_state()
             self._let_go(keep_weights=True)
-            for parameter, stash in stashes.items():
-                move_in(parameter, stash)
             call.engine_destroy(byref(handle))

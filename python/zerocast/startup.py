@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Collection, Iterable
+import warnings
+from collections.abc import Collection, Iterable, Iterator
 from ctypes import c_void_p
 from typing import Any
 
@@ -12,16 +13,19 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler
 
-from . import checkpointing, world
-from .config import loaded, override, resolve
-from .costs import Cost, measure_units
+from . import checkpointing, forks, world
+from ._library import call
+from .config import free, load, override, resolve
+from .distributed import order_collectives
 from .engine import Engine
-from .optimizers import ConfiguredOptimizer, Group, OnShards, fused_section
+from .optimizers import ConfiguredOptimizer, Group
 from .pipe import PipelineEngine, PipelineModule
-from .pipe.outline import outline_of
 from .pipe.passes import Passes
-from .state import Outline, State
-from .units import find_units
+from .planning import Planner
+from .rendezvous import Place
+from .state import State
+
+forks.guard()
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -40,44 +44,51 @@ def _as_groups(parameters: Iterable[Any]) -> list[Group]:
     ]
 
 
-def _configured_optimizer(groups: list[Group], params: dict[str, Any]) -> Optimizer:
-    if unknown := {key for group in groups for key in group if key in params} - {
-        "lr",
-        "weight_decay",
-        "betas",
-        "momentum",
-    }:
-        raise ValueError(f"a group cannot have its own {', '.join(sorted(unknown))}; pass a PyTorch optimizer instead")
-    return ConfiguredOptimizer(groups, params)
-
-
-def _outline_units(model: nn.Module, classes: Collection[str], example: Any, dtype: torch.dtype) -> Outline:
-    units = find_units(model, classes)
-    costs = {} if example is None else measure_units(model, units, example)
-    kinds = {path: type(model.get_submodule(path)).__name__ for path in units}
-    return Outline(
-        units, {unit: costs.get(path, Cost()).as_facts(kinds[path], dtype) for unit, path in enumerate(units) if path}
-    )
-
-
 def _dtype_of(resolved: dict[str, Any]) -> torch.dtype:
     if resolved["bf16"]["enabled"]:
         return torch.bfloat16
     return torch.float16 if resolved["fp16"]["enabled"] else torch.float32
 
 
-def _take_optimizer(optimizer: Any, groups: list[Group], config: c_void_p) -> tuple[Any, OnShards | None]:
-    if optimizer is None:
-        return None, None
-    if not isinstance(optimizer, Optimizer):
+class ReshufflingSampler(DistributedSampler[Any]):
+    """Goes on to the next epoch by itself, unless `set_epoch` says which it is."""
+
+    def __iter__(self) -> Iterator[Any]:
+        order = super().__iter__()
+        self.epoch += 1
+        return order
+
+
+def _keep_weights_apart(config: c_void_p, ranks: int) -> None:
+    """PyTorch lets a script write its weights, so ranks cannot share one copy of them."""
+    call.config_suggest(config, b"zerocast.shortcuts", b"false")
+    if resolve(config, ranks)["zerocast"]["shortcuts"]:
+        warnings.warn("zerocast.shortcuts is for C programs; under PyTorch each rank has its own weights", stacklevel=4)
+        call.config_set(config, b"zerocast.shortcuts", b"false")
+
+
+def _plan(
+    model: nn.Module, optimizer: Any, parameters: Any, config: c_void_p, classes: Collection[str], example: Any
+) -> Planner:
+    place = world.current()
+    if optimizer is not None:
+        override(config, "optimizer", {"type": "SGD"})
+    if isinstance(model, PipelineModule):
+        model.agree_with(config)
+    _keep_weights_apart(config, place.size)
+    groups = _as_groups(model.parameters() if parameters is None else parameters)
+    resolved, is_callers = resolve(config, place.size), isinstance(optimizer, Optimizer)
+    if optimizer is None and "optimizer" in resolved:
+        optimizer = ConfiguredOptimizer(groups, resolved["optimizer"]["params"])
+        optimizer.check_groups()
+    elif optimizer is not None and not is_callers:
         optimizer = optimizer(groups)
-    if any(float(state.get("step", 1)) for state in optimizer.state.values()):
-        raise ValueError(
-            "this optimizer has stepped or been loaded already; restore its state with safe_set_full_optimizer_state"
-        )
-    section = fused_section(optimizer)
-    override(config, "optimizer", section or {"type": "SGD"})
-    return optimizer, None if section else OnShards(optimizer, world.current())
+    planner = Planner(State(place, _dtype_of(resolved)), model, optimizer, config, classes)
+    planner.follows_module = optimizer is not None and parameters is None and not is_callers
+    if isinstance(model, PipelineModule):
+        planner.passes = Passes(model, planner.state)
+    planner.start(example)
+    return planner
 
 
 def initialize(
@@ -115,44 +126,33 @@ def initialize(
     if isinstance(model, PipelineModule) and (unit_classes or example is not None):
         raise ValueError("a PipelineModule's units are its layers, and it takes the example itself")
 
-    with loaded(sources[0]) as handle:
-        if optimizer is not None:
-            override(handle, "optimizer", {"type": "SGD"})
+    if args is not None and getattr(args, "local_rank", None) != place.local_rank:
+        args.local_rank = place.local_rank
+    order_collectives(place)
+    place.rendezvous.meet(Place.INITIALIZE)
+    handle = load(sources[0])
+    try:
         if lr_scheduler is not None:
             override(handle, "scheduler", {})
-        if isinstance(model, PipelineModule):
-            model.agree_with(handle)
-        groups = _as_groups(model.parameters() if model_parameters is None else model_parameters)
-        optimizer, on_shards = _take_optimizer(optimizer, groups, handle)
-        resolved = resolve(handle, place.size)
-        if not optimizer and "optimizer" in resolved:
-            optimizer = _configured_optimizer(groups, resolved["optimizer"]["params"])
-        state, groups, passes = State(place, _dtype_of(resolved)), optimizer.param_groups if optimizer else [], None
-        if isinstance(model, PipelineModule):
-            passes = Passes(model, state)
-            outline, groups = outline_of(model, groups, state.dtype)
-            outline.layer_call = passes.callback
-        else:
-            outline = _outline_units(model, unit_classes, example, state.dtype)
-        state.build(handle, outline, groups, on_shards)
+        planner = _plan(model, optimizer, model_parameters, handle, unit_classes, example)
+    except BaseException:
+        free(handle)
+        raise
 
-    if resolved["zerocast"]["recompute"]["offload"]:
+    if planner.resolved["zerocast"]["recompute"]["offload"]:
         checkpointing.configure(checkpoint_in_cpu=True)
-    if optimizer:
-        optimizer.state.clear()  # Adagrad has made a whole copy
     if callable(lr_scheduler) and not hasattr(lr_scheduler, "step"):
-        lr_scheduler = lr_scheduler(optimizer)
-    parts = list(outline.units), optimizer, lr_scheduler, on_shards
-    engine = PipelineEngine(passes, *parts) if passes else Engine(model, state, *parts)
+        lr_scheduler = lr_scheduler(planner.optimizer)
+    engine = (PipelineEngine if planner.passes else Engine)(planner, lr_scheduler)
     if training_data is not None:
-        info = state.describe()
+        info = planner.state.describe()
         engine.training_dataloader = DataLoader(
             training_data,
             info.micro_batch_size,
-            sampler=DistributedSampler(training_data, info.replicas, info.replica, shuffle=not passes),
+            sampler=ReshufflingSampler(training_data, info.replicas, info.replica, shuffle=not planner.passes),
             collate_fn=collate_fn,
-            drop_last=resolved["dataloader_drop_last"],
+            drop_last=planner.resolved["dataloader_drop_last"],
         )
-        if passes:
+        if planner.passes:
             engine.set_dataloader(engine.training_dataloader)
-    return engine, optimizer, engine.training_dataloader, engine.lr_scheduler
+    return engine, engine.optimizer, engine.training_dataloader, engine.lr_scheduler

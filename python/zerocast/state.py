@@ -2,28 +2,42 @@
 
 from __future__ import annotations
 
-import ctypes
+import contextlib
+import json
 import os
+from collections.abc import Iterable
 from ctypes import byref, c_double, c_size_t, c_void_p
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from . import _library as library
-from ._library import DTYPES, WEIGHTS, EngineInfo, LayerFacts, TensorSpec, address_of, call, raw
-from .homes import Stash, fill, home_of, label, move_in, stash
+from . import initial_shards
+from ._library import DTYPES, WEIGHTS, EngineInfo, LayerFacts, TensorCounts, TensorSpec, address_of, call, raw
+from .allocator import return_freed_memory
+from .gathering import Gatherer
+from .initial_shards import InitialShard, SpillFile
+from .placement import Memory, Placement, placement_of
+from .storages import unobserved
 from .world import World
 
-SETTLED_BETWEEN_TRIMS = 4_000_000  # parameters
+if TYPE_CHECKING:
+    from .optimizer_state import OptimizerState
+    from .planning import Planner
+    from .window import Window
+
+PLACED_BETWEEN_TRIMS = 4_000_000  # parameters
+STORED_WEIGHTS = 15  # as a part of a tensor: the model's weights, rather than their master copy
 
 
 @dataclass
 class Outline:
-    """A model as the runtime is to know it. All but `units` is for layers."""
+    """A model as the runtime is to know it. `ties`, `roots` and `layer_call` are for a pipeline."""
 
-    units: dict[str, dict[str, nn.Parameter]]
+    units: dict[str, dict[str, Any]]
+    dtypes: dict[str, torch.dtype] = field(default_factory=dict)
     facts: dict[int, LayerFacts] = field(default_factory=dict)
     ties: dict[str, str] = field(default_factory=dict)  # from a further use to the first
     roots: dict[int, int] = field(default_factory=dict)  # the rank whose values a unit starts from, if not 0
@@ -31,23 +45,50 @@ class Outline:
 
 
 class Slot:
-    """One parameter's place in an engine."""
+    """One parameter's place in an engine. The calls that take or give a whole tensor are collective."""
 
-    def __init__(self, state: State, name: str, unit: int, parameter: nn.Parameter, shape: torch.Size) -> None:
-        self.state, self.name, self.unit, self.parameter, self.shape = state, name, unit, parameter, shape
-        self.index = len(state.slots)
-        self.original, self.is_here, self.resident, self.lent = self, True, False, 0
+    placement: Placement
+
+    def __init__(self, state: State, name: str, unit: int, parameter: Any, dtype: torch.dtype, group: int) -> None:
+        self.state, self.name, self.unit, self.parameter, self.group = state, name, unit, parameter, group
+        self.index, self.shape, self.dtype = len(state.slots), parameter.shape, dtype
+        self.original, self.is_here, self.resident, self.is_lossy = self, True, False, False
+        self.trainable = bool(group) and parameter.requires_grad
 
     def read(self, part: int = WEIGHTS) -> Tensor:
-        whole = torch.empty(self.shape, dtype=torch.float32, device="cpu")
-        call.tensor_read(self.state.handle, self.index, part, address_of(whole), c_size_t(whole.numel()))
+        is_stored = part == STORED_WEIGHTS
+        whole = torch.empty(self.shape, dtype=self.dtype if is_stored else torch.float32, device="cpu")
+        values = address_of(whole), c_size_t(whole.numel())
+        if is_stored:
+            call.weights_read(self.state.handle, self.index, *values)
+        else:
+            call.tensor_read(self.state.handle, self.index, part, *values)
         return whole
 
     def write(self, whole: Tensor, part: int = WEIGHTS) -> None:
-        values = whole.detach().to("cpu", torch.float32).contiguous()
-        # The runtime learns from a call with our stream that earlier kernels may be reading the weights.
-        call.end_backward(self.state.handle, self.state.world.stream())
-        call.tensor_write(self.state.handle, self.index, part, address_of(values), c_size_t(values.numel()))
+        is_stored = part == STORED_WEIGHTS
+        on_host = whole.detach().to("cpu", self.dtype if is_stored else torch.float32).contiguous()
+        values = address_of(on_host), c_size_t(on_host.numel())
+        self.state.prepare_for_writes()
+        if is_stored:
+            call.weights_edit(self.state.handle, self.index, *values)
+        else:
+            call.tensor_write(self.state.handle, self.index, part, *values)
+
+    def request(self, part: int) -> Tensor:
+        """`read`, for a rank on its own. The others serve it when they next wait."""
+        self.state.check_readable(self.name)
+        return self.state.world.rendezvous.request(self.state.number, self.index, part)
+
+    def counts(self) -> TensorCounts:
+        call.get_tensor_counts(self.state.handle, self.index, byref(counts := TensorCounts()))
+        return counts
+
+    def set_counts(self, **values: int) -> None:
+        counts = self.counts()
+        for name, value in values.items():
+            setattr(counts, name, value)
+        call.set_tensor_counts(self.state.handle, self.index, byref(counts))
 
     def hand_in(self, grad: Tensor) -> None:
         dense, state = (grad.to_dense() if grad.is_sparse else grad).contiguous(), self.state
@@ -57,40 +98,129 @@ class Slot:
         """The weights in the runtime's memory. The unit must be acquired."""
         address = c_void_p()
         call.weights(self.state.handle, self.index, byref(address))
-        flat = library.borrow(address.value or 0, self.shape.numel(), self.state.dtype, self.state.world.device)
-        return flat.view(self.shape)
+        return library.borrow(address.value or 0, self.shape, self.dtype, self.state.world.device)
+
+    def fits(self) -> bool:
+        """False once the caller has given the parameter another shape or type."""
+        return self.placement.shape == self.shape and self.placement.dtype == self.dtype
+
+    def can_gather(self, exact: bool) -> bool:
+        state = self.state
+        return not (exact and self.is_lossy) and (state.pipe_stages == 1 or state.world.rendezvous.is_closed)
+
+    def fetch(self, placement: Placement, exact: bool) -> None:
+        self.state.check_readable(self.name)
+        if self.can_gather(exact):
+            self.state.gatherer.fetch(self)
+            placement.is_approximate = self.is_lossy
+        else:
+            placement.point_at(self.request(STORED_WEIGHTS).to(self.state.world.device), Memory.OWN)
+            self.state.gatherer.kept[placement] = None
+
+    def refuse_lossy_edit(self) -> None:
+        if self.placement.is_approximate and self.placement.has_edits():
+            self.placement.drop()
+            self.state.release()
+            call.empty_partition_cache(self.state.handle)
+            raise RuntimeError(
+                f"{self.name} was edited after a gather in 8 bits, so the edit is dropped; make it inside "
+                "zero.GatheredParameters"
+            )
+
+    def take_back(self, placement: Placement) -> None:
+        self.refuse_lossy_edit()
+        if placement.memory in (Memory.OWN, Memory.CALLERS):
+            self.state.gatherer.kept[placement] = None
+            if not placement.is_needed():
+                placement.drop()
+        if placement.has_edits() and self.fits():
+            self.state.planner.note_edit(self)
 
 
-def return_freed_memory() -> None:
-    """The C library keeps what PyTorch frees, and a model's worth of it would count against the peak."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+class Gone:
+    """The home of a parameter whose values went with the runtime."""
 
+    def fetch(self, placement: Placement, exact: bool) -> None:
+        raise RuntimeError(f"the values of {placement.name} went with its engine; save or copy them before shutdown")
 
-def keep_freed_memory() -> None:
-    """For what every step frees and needs again: giving it to the system and faulting it back in costs 5% of a step."""
-    trim_threshold, mmap_threshold = -1, -3
-    is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
-    if not is_tuned and (option := getattr(ctypes.CDLL(None), "mallopt", None)):
-        option(trim_threshold, (1 << 31) - 1)
-        option(mmap_threshold, 32 << 20)
+    def take_back(self, placement: Placement) -> None:
+        """There is nowhere to put them, so they stay."""
 
 
 class State:
+    planner: Planner
+    window: Window
+    optimizer_state: OptimizerState
+
     def __init__(self, world: World, dtype: torch.dtype) -> None:
         self.world, self.dtype, self.handle = world, dtype, c_void_p()
         self.slots: list[Slot] = []
-        self.weights_are_away = False
-        self.state_names: list[str] | None = None  # of an optimizer that runs itself
+        self.gatherer = Gatherer(self)
+        self.weights_are_away = self.is_lossy = False
+        self.number, self.pipe_stages = -1, 1
 
     def describe(self) -> EngineInfo:
         info = EngineInfo()
         call.engine_describe(self.handle, byref(info))
         return info
 
-    def _declare(self, model: c_void_p, outline: Outline, groups: list[dict[str, Any]]) -> None:
+    def layer(self, unit: int) -> LayerFacts:
+        facts = LayerFacts()
+        call.layer_describe(self.handle, unit, byref(facts))
+        return facts
+
+    def check_readable(self, name: str) -> None:
+        if self.world.pid != os.getpid():
+            raise RuntimeError(
+                f"a forked process, such as a data loader's worker, cannot read {name}, which is in its parent's "
+                "engine; give it a copy, made with detach().clone()"
+            )
+        if self.weights_are_away:
+            raise RuntimeError(f"offload_states has taken {name} away; call reload_states first")
+
+    def awaits_step(self) -> bool:
+        return self.window.awaits_step
+
+    def read_part(self, tensor: int, part: int) -> Tensor:
+        return self.slots[tensor].read(part)
+
+    def drop_window(self, restarts: bool) -> None:
+        self.window.drop(restarts)
+
+    def release(self) -> None:
+        with unobserved():
+            self.gatherer.release()
+
+    def prepare_for_writes(self) -> None:
+        self.release()
+        # The runtime learns from a call with our stream that earlier kernels may be reading the weights.
+        call.end_backward(self.handle, self.world.stream())
+
+    def refresh(self) -> None:
+        """After the runtime has changed the weights: the sharded ones that are whole here get the new values."""
+        with unobserved():
+            for placement in self.gatherer.kept:
+                placement.is_kept = False
+            self.gatherer.release()
+            for placement in [its for its in self.gatherer.kept if not its.has_edits()]:
+                slot = placement.home
+                fresh = self.gatherer.borrow(slot) if slot.can_gather(exact=True) else slot.request(STORED_WEIGHTS)
+                if placement.values is not None:
+                    placement.values.copy_(fresh)
+                    placement.forget_edits()
+
+    def count_change(self, changed: Iterable[Placement]) -> None:
+        """Lets autograd refuse a backward pass whose forward saw other weights, as it does without an engine."""
+        placements = list(changed)
+        with unobserved():
+            torch.autograd.graph.increment_version([placement.parameter for placement in placements])
+        for placement in placements:
+            placement.seen += 1
+
+    def _declare(self, model: c_void_p, outline: Outline, groups: list[dict[str, Any]], trained: set[int]) -> None:
         by_name: dict[str, Slot] = {}
         group_of: dict[Tensor, int] = {}
+        call.model_average_in_update(model)
         for number, group in enumerate(groups, 1):
             call.model_add_group(model, c_double(group.get("lr", -1)), c_double(group.get("weight_decay", -1)), None)
             group_of |= dict.fromkeys(group["params"], number)
@@ -99,115 +229,157 @@ class State:
             if unit in outline.facts:
                 call.model_describe_layer(model, unit, byref(outline.facts[unit]))
             for name, parameter in parameters.items():
-                home = home_of(parameter)
-                if isinstance(home, Slot):
-                    raise ValueError(f"{name} already belongs to an engine; destroy that one first")
-                shape = home.shape if home else parameter.shape
-                extents = shape if len(shape) <= library.MAX_DIMS else [shape.numel()]
-                spec = TensorSpec(name=name.encode(), unit=unit, group=group_of.get(parameter, 0), dims=len(extents))
-                spec.shape[: len(extents)] = extents
-                spec.frozen = not parameter.requires_grad or parameter not in group_of
-                slot = by_name[name] = Slot(self, name, unit, parameter, shape)
-                self.slots.append(slot)
+                slot = Slot(self, name, unit, parameter, outline.dtypes[name], group_of.get(parameter, 0))
+                slot.trainable |= bool(slot.group) and id(parameter) in trained
+                self.slots.append(by_name.setdefault(name, slot))
                 if name in outline.ties:
                     slot.original = by_name[outline.ties[name]]
+                    slot.trainable, slot.dtype = slot.original.trainable, slot.original.dtype
                     call.model_tie(model, name.encode(), unit, slot.original.index, None)
-                else:
-                    call.model_add_tensor(model, byref(spec), None)
+                    continue
+                extents = slot.shape if len(slot.shape) <= library.MAX_DIMS else [slot.shape.numel()]
+                spec = TensorSpec(name=name.encode(), unit=unit, group=slot.group, dims=len(extents))
+                spec.shape[: len(extents)] = extents
+                spec.frozen, spec.dtype, spec.has_dtype = not slot.trainable, DTYPES.index(slot.dtype), True
+                call.model_add_tensor(model, byref(spec), None)
         if outline.layer_call:
             call.model_set_layers(model, outline.layer_call, None)
 
-    def layer(self, unit: int) -> LayerFacts:
-        facts = LayerFacts()
-        call.layer_describe(self.handle, unit, byref(facts))
-        return facts
-
     def _check_sizes_agree(self) -> None:
-        """Stashing moves whole tensors, before the runtime gets to compare the models."""
-        mine = torch.tensor([len(self.slots), sum(slot.shape.numel() for slot in self.slots)])
-        extremes = torch.cat([mine, -mine])
-        call.all_reduce(self.world.handle, address_of(extremes), c_size_t(4), DTYPES.index(torch.int64), library.MAX)
-        if not torch.equal(extremes[:2], -extremes[2:]):
+        """The initial shards are made from whole tensors, before the runtime gets to compare the models."""
+        mine = [len(self.slots), sum(slot.shape.numel() for slot in self.slots)]
+        most_tensors, most, fewest_tensors, fewest = map(abs, self.world.largest([*mine, *(-n for n in mine)]))
+        if (most_tensors, most) != (fewest_tensors, fewest):
             raise library.ZerocastError(
-                f"the models differ: ranks have from {-extremes[2]} to {extremes[0]} tensors, and from {-extremes[3]} "
-                f"to {extremes[1]} parameters"
+                f"the models differ: ranks have from {fewest_tensors} to {most_tensors} tensors, and from {fewest} "
+                f"to {most} parameters"
             )
 
-    def build(self, config: c_void_p, outline: Outline, groups: list[dict[str, Any]], optimizer: Any) -> None:
-        """Moves rank 0's weights into a new engine. On failure the parameters have them still."""
-        model = c_void_p()
+    def _shard(self, slot: Slot, root: int) -> None:
+        placement = slot.placement
+        if placement.home and not initial_shards.forget(placement):
+            return
+        home = placement.home or InitialShard(self.world)
+        home.write(placement.values.to(slot.dtype), root)
+        if self.planner.is_in_graph:  # which may hold the parameter itself
+            placement.point_at(placement.values.to(self.world.device, copy=True).contiguous(), Memory.OWN)
+            placement.edited, placement.is_kept = False, True
+        else:
+            placement.drop()
+        placement.move_out(home)
+
+    def build(
+        self, config: c_void_p, outline: Outline, groups: list[dict[str, Any]], masters: dict[int, InitialShard | None]
+    ) -> None:
+        """Moves rank 0's weights into a new engine. On failure the parameters have them still.
+
+        `masters` has the parameters that an earlier plan trained, by their id, and their master weights if any.
+        """
+        model, were_plain, on_shards = c_void_p(), [], self.planner.on_shards
         call.model_new(byref(model))
-        were_whole = []
         try:
-            self._declare(model, outline, groups)
-            if optimizer:
-                self.state_names = optimizer.state_names
-                call.model_set_optimizer(model, optimizer.callback, len(optimizer.state_names), None)
+            self._declare(model, outline, groups, set(masters))
+            if on_shards:
+                call.model_set_optimizer(model, on_shards.callback, len(on_shards.names), None)
             self._check_sizes_agree()
             for slot in self.slots:
-                if not home_of(slot.parameter) and slot.original is slot:
-                    stash(self.world, slot.parameter, self.dtype, root=outline.roots.get(slot.unit, 0))
-                    were_whole.append(slot.parameter)
+                if not placement_of(slot.parameter):
+                    were_plain.append(Placement(slot.parameter, slot.name))
+                slot.placement = placement_of(slot.parameter)
+                with unobserved():
+                    if slot.original is slot:
+                        self._shard(slot, outline.roots.get(slot.unit, 0))
             return_freed_memory()
             call.engine_new(self.world.handle, config, model, byref(self.handle))
         except library.ZerocastError:
-            for parameter in were_whole:
-                fill(parameter, home_of(parameter).read().to(parameter))
-                move_in(parameter, None)
+            self.slots = []
+            with unobserved():
+                for placement in were_plain:
+                    placement.leave(placement.home.read() if placement.home else placement.values)
             raise
         finally:
             raw.zc_model_destroy(byref(model))
-        info = self.describe()
-        settled = 0
-        # The engine and the stash together are a job's peak, so the large copies come when the stash has shrunk.
+        with unobserved():
+            self._place_all(masters)
+
+    def _place_all(self, masters: dict[int, InitialShard | None]) -> None:
+        info, placed = self.describe(), 0
+        zero, self.pipe_stages = json.loads(info.config)["zero_optimization"], info.pipe_stages
+        for slot in self.slots:
+            call.tensor_describe(self.handle, slot.index, byref(spec := TensorSpec()))
+            slot.is_here, slot.resident = self.layer(slot.unit).pipe_stage == info.pipe_stage, spec.resident
+            quantized = zero["zero_quantized_weights"] or (zero["zero_quantized_nontrainable_weights"] and spec.frozen)
+            slot.is_lossy = quantized and not slot.resident
+        self.is_lossy = any(slot.is_lossy for slot in self.slots)
+        # The engine and the initial shards together are a job's peak, so the large copies come when those have shrunk.
         for slot in sorted(self.slots, key=lambda slot: slot.shape.numel()):
-            slot.is_here = self.layer(slot.unit).pipe_stage == info.pipe_stage
-            self._settle(slot, home_of(slot.parameter), info.zero_stage == 3)
-            if (settled := settled + slot.shape.numel()) >= SETTLED_BETWEEN_TRIMS:
+            if slot.original is slot:
+                if (master := masters.pop(id(slot.parameter), None)) and master.shape == slot.shape and slot.trainable:
+                    slot.write(master.read())
+                slot.write(slot.placement.home.read(), STORED_WEIGHTS)
+            self._place(slot, labels=info.zero_stage == 3)
+            if (placed := placed + slot.shape.numel()) >= PLACED_BETWEEN_TRIMS:
                 return_freed_memory()
-                settled = 0
+                placed = 0
         self.show_weights()
         return_freed_memory()
 
-    def _settle(self, slot: Slot, stashed: Stash, sharded: bool) -> None:
-        if slot.original is slot:
-            slot.write(stashed.read().to(self.dtype))
-        move_in(slot.parameter, slot.original)
-        spec = TensorSpec()
-        call.tensor_describe(self.handle, slot.index, byref(spec))
-        slot.resident, slot.parameter.grad = spec.resident and slot.is_here, None
-        slot.parameter.data = torch.empty(0, dtype=self.dtype, device=self.world.device)
-        if sharded:
-            label(slot.parameter, slot.shape)
-        fill(slot.parameter, None)
+    def _place(self, slot: Slot, labels: bool) -> None:
+        placement = slot.placement
+        if isinstance(placement.home, Slot):  # a further use of one parameter, on the same stage
+            return
+        placement.name = slot.name
+        placement.describe(slot.shape, slot.dtype, self.world.device)
+        placement.move_out(slot)
+        if labels:
+            placement.label()
+        if placement.values is not None and not slot.resident:
+            self.gatherer.kept[placement] = None
 
     def show_weights(self) -> None:
         """Points the resident parameters at the runtime's memory."""
-        for slot in self.slots:
-            if slot.resident:
-                call.acquire(self.handle, slot.unit, self.world.stream())
-                fill(slot.parameter, slot.borrow())
-                call.release(self.handle, slot.unit, self.world.stream())
         self.weights_are_away = False
+        with unobserved():
+            for slot in self.slots:
+                if slot.resident and slot.placement.home is slot:
+                    self.show(slot)
+
+    def show(self, slot: Slot) -> None:
+        call.acquire(self.handle, slot.unit, self.world.stream())
+        slot.placement.describe(slot.shape, slot.dtype, self.world.device)
+        slot.placement.move_in(slot.borrow())
+        call.release(self.handle, slot.unit, self.world.stream())
 
     def hide_weights(self) -> None:
-        for slot in self.slots:
-            fill(slot.parameter, None)
+        self.release()
+        with unobserved():
+            for slot in self.slots:
+                slot.placement.move_out(slot.placement.home)
         self.weights_are_away = True
+
+    def shard_weights(self, slots: Iterable[Slot], file: SpillFile | None) -> None:
+        """Collective. Moves their values to initial shards. One that no longer fits its slot stays as it is."""
+        self.release()
+        with unobserved():
+            for slot in slots:
+                home = None
+                if slot.fits():
+                    whole = slot.placement.values if slot.resident else slot.read(STORED_WEIGHTS)
+                    home = InitialShard(self.world, file).write(whole)
+                self.gatherer.kept.pop(slot.placement, None)
+                slot.placement.is_kept |= slot.resident and self.planner.is_in_graph and "ds_id" in vars(slot.parameter)
+                slot.placement.move_out(home)
 
     def let_go(self, keep_weights: bool) -> None:
         """Leaves no parameter pointing into the runtime's memory."""
-        for slot in self.slots:
-            parameter = slot.parameter
-            if slot.resident and keep_weights:
-                copy = parameter.detach().clone()
-                # Where PyTorch can, this also rescues the views that others hold, such as a state_dict.
-                swap = getattr(parameter.untyped_storage(), "_swap_data_ptr_", None)
-                if swap and parameter.numel():
-                    swap(copy.untyped_storage())
+        with contextlib.suppress(library.ZerocastError):  # a failed job has said so
+            self.release()
+        with unobserved():
+            for slot in self.slots:
+                if slot.placement.home is not slot:
+                    continue
+                if slot.resident and keep_weights and slot.placement.values is not None:
+                    slot.placement.release()
                 else:
-                    parameter.data = copy
-            else:
-                fill(parameter, None)
-            move_in(parameter, None)
-        self.slots = []
+                    slot.placement.move_out(Gone())
+        self.slots, self.gatherer = [], Gatherer(self)

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._library import FIRST_MOMENT, GRADIENT, SECOND_MOMENT, WEIGHTS
+from ._library import GRADIENT
 from .absent import refuser
-from .homes import home_of
+from .edits import agree
+from .placement import placement_of
+from .rendezvous import Place
 from .state import Slot
-from .world import all_gather
+from .world import all_gather, current
 
 __all__ = [
     "RepeatingLoader", "safe_get_full_fp32_param", "safe_get_full_grad", "safe_get_full_optimizer_state",
@@ -21,92 +23,90 @@ __all__ = [
     "safe_set_local_optimizer_state", "set_z3_leaf_modules",
 ]  # fmt: skip
 __getattr__ = refuser(__name__)
-_STATES = {"exp_avg": FIRST_MOMENT, "momentum_buffer": FIRST_MOMENT, "sum": FIRST_MOMENT, "exp_avg_sq": SECOND_MOMENT}
 
 
 def _slot(param: Tensor) -> Slot:
-    if not isinstance(slot := home_of(param), Slot):
+    """Collective. The runtime then knows of every edit."""
+    if not isinstance(slot := getattr(placement_of(param), "home", None), Slot):
         raise ValueError("this parameter belongs to no engine")
-    return slot
+    slot.state.planner.synchronize(Place.SAFE)
+    return placement_of(param).home
 
 
-def _state(param: Tensor, key: str) -> int:
-    own = _slot(param).state.state_names
-    parts = _STATES if own is None else {name: FIRST_MOMENT + number for number, name in enumerate(own)}
-    if key not in parts:
-        raise ValueError(f"there is no optimizer state {key!r}; the names are {', '.join(parts)}")
-    return parts[key]
-
-
-def _get(param: Tensor, part: int) -> Tensor:
-    return _slot(param).read(part).to(param.device)
-
-
-def _local(whole: Tensor, param: Tensor) -> Tensor:
+def _local(whole: Tensor) -> Tensor:
     """DeepSpeed's shard: the rank's equal part of the flat tensor, padded with zeros."""
-    world = _slot(param).state.world
+    world = current()
     padded = whole.new_zeros(-(-whole.numel() // world.size) * world.size)
     padded[: whole.numel()] = whole.flatten()
     return padded.view(world.size, -1)[world.rank].clone()
 
 
-def _set_local(param: Tensor, part: int, value: Tensor) -> None:
-    slot = _slot(param)
-    slot.write(torch.cat(all_gather(value.flatten()))[: slot.shape.numel()], part)
+def _joined(param: Tensor, value: Tensor) -> Tensor:
+    return torch.cat(all_gather(value.flatten()))[: param.numel()]
 
 
 def safe_get_full_fp32_param(param: Tensor) -> Tensor:
-    return _get(param, WEIGHTS)
+    return _slot(param).read().to(param.device)
 
 
 def safe_get_full_grad(param: Tensor) -> Tensor | None:
-    """Between backward and step: averaged over the ranks, and unscaled."""
-    return _get(param, GRADIENT) if param.requires_grad else None
+    """Of the window so far: averaged over the ranks, and unscaled. None after the update, which has used it up."""
+    slot = _slot(param)
+    window = slot.state.window
+    is_open, has_one = slot.state.world.largest([bool(window.handed), slot.placement in window.handed])
+    if has_one or (is_open and slot.trainable and param.requires_grad and slot.placement not in window.forgotten):
+        return slot.read(GRADIENT).to(param.device)
+    return None
 
 
 def safe_get_full_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor:
-    return _get(param, _state(param, optim_state_key))
+    slot = _slot(param)
+    return slot.state.optimizer_state.read(slot, optim_state_key).to(param.device)
 
 
 def safe_set_full_fp32_param(param: Tensor, value: Tensor) -> None:
-    _slot(param).write(value)
+    slot, whole = _slot(param), value.detach().clone()
+    slot.write(agree(slot.state.world, slot.name, whole, slot.shape, whole.dtype))
+    slot.state.refresh()
 
 
 def safe_set_full_grad(param: Tensor, value: Tensor) -> None:
-    _slot(param).write(value, GRADIENT)
+    slot = _slot(param)
+    slot.state.window.replace(slot, value.detach().clone())
 
 
 def safe_set_full_optimizer_state(param: Tensor, value: Tensor, optim_state_key: str) -> None:
-    _slot(param).write(value, _state(param, optim_state_key))
+    slot = _slot(param)
+    slot.state.optimizer_state.write(slot, optim_state_key, value.detach().clone())
 
 
 def safe_get_local_fp32_param(param: Tensor) -> Tensor:
-    return _local(_get(param, WEIGHTS), param)
+    return _local(safe_get_full_fp32_param(param))
 
 
-def safe_get_local_grad(param: Tensor) -> Tensor:
-    return _local(_get(param, GRADIENT), param)
+def safe_get_local_grad(param: Tensor) -> Tensor | None:
+    return None if (whole := safe_get_full_grad(param)) is None else _local(whole)
 
 
 def safe_get_local_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor:
-    return _local(_get(param, _state(param, optim_state_key)), param)
+    return _local(safe_get_full_optimizer_state(param, optim_state_key))
 
 
 def safe_set_local_fp32_param(param: Tensor, value: Tensor) -> None:
-    _set_local(param, WEIGHTS, value)
+    safe_set_full_fp32_param(param, _joined(param, value))
 
 
 def safe_set_local_grad(param: Tensor, value: Tensor) -> None:
-    _set_local(param, GRADIENT, value)
+    safe_set_full_grad(param, _joined(param, value))
 
 
 def safe_set_local_optimizer_state(param: Tensor, value: Tensor, optim_state_key: str) -> None:
-    _set_local(param, _state(param, optim_state_key), value)
+    safe_set_full_optimizer_state(param, _joined(param, value), optim_state_key)
 
 
 def set_z3_leaf_modules(model: nn.Module, leaf_module_classes: Iterable[type | str]) -> list[nn.Module]:
     """Before `initialize`: each module of these classes is gathered as a whole. Returns those modules."""
-    if any(isinstance(home_of(parameter), Slot) for parameter in model.parameters()):
+    if any(isinstance(getattr(placement_of(parameter), "home", None), Slot) for parameter in model.parameters()):
         raise RuntimeError("call set_z3_leaf_modules before initialize, which chooses the units")
     kinds = list(leaf_module_classes)
 

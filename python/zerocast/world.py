@@ -8,7 +8,7 @@ import io
 import os
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from ctypes import byref, c_size_t, c_void_p
 from datetime import timedelta
 from typing import Any
@@ -17,6 +17,7 @@ import torch
 import torch.distributed as distributed
 
 from ._library import DTYPES, SUM, WorldInfo, WorldOptions, ZerocastError, address_of, call, interrupted, raw
+from .rendezvous import Place, Rendezvous
 
 
 def free_port() -> int:
@@ -53,7 +54,7 @@ def _choose_device() -> torch.device:
 class World:
     def __init__(self, timeout_s: float = 0) -> None:
         self.device, self.pid, self.handle = _choose_device(), os.getpid(), c_void_p()
-        # Each engine's way to let go of the runtime's memory; the argument says whether to keep the weights.
+        # What must happen before it is left, such as an engine's end; the argument says whether to keep the weights.
         self.farewells: list[Callable[[bool], None]] = []
         options = WorldOptions(device=str(self.device).encode(), threads=torch.get_num_threads())
         options.op_timeout_s, options.interrupted = timeout_s, interrupted
@@ -70,6 +71,7 @@ class World:
         self.size: int = place.world_size
         self.local_rank: int = place.local_rank
         self.local_size: int = place.local_size
+        self.rendezvous = Rendezvous(self.handle, self.rank)
 
     def stream(self) -> c_void_p | None:
         return c_void_p(torch.cuda.current_stream(self.device).cuda_stream) if self.device.type == "cuda" else None
@@ -77,6 +79,10 @@ class World:
     def broadcast(self, tensor: torch.Tensor, root: int) -> None:
         """In place, on a contiguous tensor in host memory."""
         call.broadcast(self.handle, address_of(tensor), c_size_t(tensor.nbytes), root)
+
+    def largest(self, numbers: Sequence[int]) -> list[int]:
+        """Collective. Of each number, the largest that any rank has."""
+        return self.rendezvous.largest(numbers)
 
     def abort(self, reason: object) -> None:
         raw.zc_world_abort(self.handle, repr(reason).encode())
@@ -125,6 +131,8 @@ def _leave(keep_weights: bool) -> None:
     global _world, _owns_process_group
     world, _world = _world, None
     if world and world.pid == os.getpid():
+        with contextlib.suppress(RuntimeError):  # leaving tells of a failure, or of a rank that is elsewhere
+            world.rendezvous.meet(Place.SHUTDOWN)
         for farewell in list(world.farewells):
             farewell(keep_weights)
         call.world_leave(byref(world.handle))
@@ -158,13 +166,14 @@ def get_world_size() -> int:
 
 
 def barrier() -> None:
-    call.barrier(current().handle)
+    current().rendezvous.meet(Place.BARRIER)
 
 
 def sync_tensor(tensor: torch.Tensor, mode: str = "mean") -> torch.Tensor:
     """The sum or the mean over the ranks, as a new tensor."""
     if mode not in ("sum", "mean"):
         raise ValueError(f"mode is {mode!r}; it must be 'sum' or 'mean'")
+    current().rendezvous.meet(Place.SYNC_TENSOR)
     wide = torch.float64 if tensor.is_floating_point() else torch.int64
     total = tensor.detach().to("cpu", wide, copy=True).contiguous()
     call.all_reduce(current().handle, address_of(total), c_size_t(total.numel()), DTYPES.index(wide), SUM)
@@ -175,6 +184,7 @@ def sync_tensor(tensor: torch.Tensor, mode: str = "mean") -> torch.Tensor:
 def all_gather(value: Any) -> list[Any]:
     """Every rank's tensor or other picklable value, in rank order. Shapes may differ."""
     world, gathered = current(), []
+    world.rendezvous.meet(Place.ALL_GATHER)
     for root in range(world.size):
         stream = io.BytesIO()
         if root == world.rank:

@@ -8,65 +8,30 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
-from . import world
+from . import edits, initial_shards, saved_weights, world
 from ._library import ZerocastError
 from .absent import refuser
 from .config import loaded, resolve
-from .homes import Shelf, Stash, ZeroParamStatus, fill, home_of, label, shelf_for, stash
+from .distributed import order_collectives
+from .initial_shards import InitialShard, SpillFile, spill_file_for
+from .parameters import ZeroParamStatus
+from .placement import Placement, placement_of
+from .rendezvous import Place
 from .state import Slot
+from .storages import unobserved
 from .units import external_parameters
 
 __all__ = ["GatheredParameters", "Init", "ZeroParamStatus", "register_external_parameter"]
 __getattr__ = refuser(__name__)
 
 
-class _ShardWhileBuilding(TorchFunctionMode):
-    """Keeps only the parameters that were used last whole. Any operation on another makes it whole again first, so a
-    parent that initialises its children's weights gets what it would without sharding."""
-
-    KEPT = 4
-
-    def __init__(self, shelf: Shelf | None) -> None:
-        super().__init__()
-        self.world, self.shelf = world.current(), shelf
-        self.whole: dict[int, Tensor] = {}
-
-    def use(self, parameters: list[Tensor]) -> None:
-        with torch._C.DisableTorchFunction():
-            for parameter in parameters:
-                if self.whole.pop(id(parameter), None) is None and (home := home_of(parameter)):
-                    fill(parameter, home.read().to(parameter.device))
-                self.whole[id(parameter)] = parameter
-            for parameter in list(self.whole.values())[: -max(self.KEPT, len(parameters))]:
-                # Writes through a view that someone still holds would be lost. The two are its own and this call's.
-                if torch._C._storage_Use_Count(parameter.untyped_storage()._cdata) <= 2:
-                    self.shard(parameter)
-
-    def shard(self, parameter: Tensor) -> None:
-        label(parameter, parameter.shape)
-        stash(self.world, self.whole.pop(id(parameter)), parameter.dtype, self.shelf)
-
-    def register(self, _module: nn.Module, _name: str, parameter: nn.Parameter | None) -> None:
-        with torch._C.DisableTorchFunction():
-            if parameter is not None and parameter.is_floating_point() and not parameter.is_meta:
-                self.use([parameter])
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        leaves = tree_leaves((args, kwargs))
-        if used := [leaf for leaf in leaves if id(leaf) in self.whole or isinstance(home_of(leaf), Stash)]:
-            self.use(used)
-        return func(*args, **(kwargs or {}))
-
-
-def _choose_shelf(source: Any, remote_device: str | None) -> Shelf | None:
+def _choose_spill_file(source: Any, remote_device: str | None) -> SpillFile | None:
     offload: dict[str, Any] = {}
     # A config may need the optimizer that only `initialize` gets, which reports its faults.
     with contextlib.suppress(ZerocastError), loaded({} if source is None else source) as config:
         offload = resolve(config, world.get_world_size())["zero_optimization"]["offload_param"]
-    return shelf_for(offload | {"device": "nvme"} if remote_device == "nvme" else offload, world.current())
+    return spill_file_for(offload | {"device": "nvme"} if remote_device == "nvme" else offload, world.current())
 
 
 @contextlib.contextmanager
@@ -90,46 +55,62 @@ def Init(
     if data_parallel_group is not None or mpu is not None:
         raise ValueError("zero.Init shards over all ranks; remove data_parallel_group and mpu")
     world.init_distributed()
-    mode = _ShardWhileBuilding(
-        _choose_shelf(config if config_dict_or_path is None else config_dict_or_path, remote_device)
-    )
-    for parameter in module.parameters() if module else ():
-        mode.use([parameter])
-    with nn.modules.module.register_module_parameter_registration_hook(mode.register), mode:
+    place = world.current()
+    order_collectives(place)
+    file = _choose_spill_file(config if config_dict_or_path is None else config_dict_or_path, remote_device)
+
+    def shard(_module: Any, name: str, parameter: Any) -> None:
+        if type(parameter) is nn.Parameter and parameter.is_floating_point() and not parameter.is_meta:
+            placement = Placement(parameter, name)
+            with unobserved():
+                placement.label()
+                initial_shards.shard(placement, InitialShard(place, file))
+
+    for name, parameter in module.named_parameters() if module else ():
+        shard(module, name, parameter)
+    with nn.modules.module.register_module_parameter_registration_hook(shard):
         yield
-    for whole in list(mode.whole.values()):
-        mode.shard(whole)
+    with unobserved():
+        initial_shards.shard_oldest(place, kept=0)
+
+
+def _take_values_of(rank: int, placements: list[Placement]) -> None:
+    place = world.current()
+    if not 0 <= rank < place.size:
+        raise ValueError(f"modifier_rank is {rank}, but the job has {place.size} ranks")
+    place.rendezvous.meet(Place.GATHERED)
+    for state in dict.fromkeys(its.home.state for its in placements if isinstance(its.home, Slot)):
+        edits.store_values_of(rank, state, set(placements))
+    with unobserved():
+        for placement in (its for its in placements if isinstance(its.home, InitialShard)):
+            values = placement.values.to("cpu").contiguous()
+            place.broadcast(values, rank)
+            placement.values.copy_(values)
 
 
 @contextlib.contextmanager
 def GatheredParameters(
     params: Tensor | Iterable[Tensor], modifier_rank: int | None = None, fwd_module: Any = None, enabled: bool = True
 ) -> Iterator[None]:
-    """Collective. Within it the parameters are whole, and copies. Only the edits of `modifier_rank` last."""
+    """Keeps the parameters whole within it. With `modifier_rank` it is collective, and all ranks take that one's
+    values at its end. Without, edits last as they do anywhere else."""
     given = [params] if isinstance(params, Tensor) else list(params if enabled and params is not None else ())
-    homes = {parameter: home_of(parameter) for parameter in given if enabled and home_of(parameter)}
-    before = {parameter: parameter.data for parameter in homes}
-    for parameter, home in homes.items():
-        fill(parameter, home.read().to(parameter))
-        home.lent += 1
-    try:
+    placements = [*{its: None for parameter in given if enabled and (its := placement_of(parameter)) and its.home}]
+    with contextlib.ExitStack() as stack:
+        for placement in placements:
+            stack.enter_context(placement.in_use(escapes=False, exact=True))
+            placement.leave_pool()
+        if sharded := [placement for placement in placements if not placement.is_resident]:
+            stack.enter_context(saved_weights.by_reference(sharded))
         yield
-        for parameter, home in homes.items() if modifier_rank is not None else ():
-            whole = parameter.detach().cpu().contiguous()
-            world.current().broadcast(whole, modifier_rank or 0)
-            home.write(whole)
-            if home.lent > 1:
-                before[parameter].copy_(whole)
-    finally:
-        for parameter, home in homes.items():
-            home.lent -= 1
-            fill(parameter, before[parameter] if before[parameter].numel() else None)
+        if placements and modifier_rank is not None:
+            _take_values_of(modifier_rank, placements)
+    if any(isinstance(placement.home, InitialShard) for placement in placements):
+        with unobserved():
+            initial_shards.shard_oldest(world.current(), initial_shards.KEPT_WHOLE)
 
 
 def register_external_parameter(module: nn.Module, parameter: nn.Parameter) -> None:
-    """Says that the module uses another's parameter, which then belongs to a unit around both."""
-    if any(parameter is known for known in (*external_parameters(module), *module.parameters())):
-        return
-    if isinstance(home_of(parameter), Slot):
-        raise RuntimeError("call register_external_parameter before initialize, which chooses the units")
-    vars(module)["_zerocast_external"] = [*external_parameters(module), parameter]
+    """Any module may use any parameter. Before `initialize`, this also puts the two into one unit, which is faster."""
+    if not any(parameter is known for known in (*external_parameters(module), *module.parameters())):
+        vars(module)["_zerocast_external"] = [*external_parameters(module), parameter]

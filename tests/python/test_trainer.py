@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -49,9 +50,7 @@ def config_file(folder, which):
     batch = dict.fromkeys(
         ["train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"], "auto"
     )
-    (path := folder / f"{which}.json").write_text(
-        json.dumps(batch | {"zero_optimization": zero, "zerocast": {"shortcuts": False}})
-    )
+    (path := folder / f"{which}.json").write_text(json.dumps(batch | {"zero_optimization": zero}))
     return path
 
 
@@ -82,11 +81,9 @@ def facts_of(results, side, name):
 def weights_in(folder):
     from transformers import AutoModelForCausalLM
 
-    if (folder / "adapter_model.safetensors").exists():
-        return torch.cat(
-            [value.flatten() for _, value in sorted(load_file(folder / "adapter_model.safetensors").items())]
-        )
-    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    if (adapter := Path(folder) / "adapter_model.safetensors").exists():
+        return torch.cat([value.flatten() for _, value in sorted(load_file(adapter).items())])
+    model, report = AutoModelForCausalLM.from_pretrained(folder, dtype="float32", output_loading_info=True)
     assert not any(report.values()), report
     return torch.cat([value.detach().flatten() for value in model.parameters()])
 

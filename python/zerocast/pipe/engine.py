@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from ctypes import byref, c_double
@@ -13,11 +14,12 @@ from torch.utils._pytree import tree_map, tree_map_only
 
 from .. import checkpoints
 from .._library import call
+from ..allocator import keep_freed_memory
 from ..engine import Engine
-from ..state import keep_freed_memory
+from ..planning import Planner
+from ..rendezvous import Place
 from ..utils import RepeatingLoader
 from ..world import all_gather, sync_tensor
-from .passes import Passes
 
 
 class PipelineEngine(Engine):
@@ -25,32 +27,40 @@ class PipelineEngine(Engine):
 
     module: Any
 
-    def __init__(self, passes: Passes, *arguments: Any) -> None:
-        super().__init__(passes.module, passes.state, *arguments)
-        self._passes = passes
+    def __init__(self, planner: Planner, scheduler: Any) -> None:
+        super().__init__(planner, scheduler)
+        assert planner.passes
+        self._passes = planner.passes
         self.data_iterator: Iterator[Any] | None = None
         self.batch_fn: Callable[[Any], Any] | None = None
-        passes.attach()
+        self._passes.attach()
         if self.device.type == "cpu":
             keep_freed_memory()
 
-    def _watch_module(self, paths: list[str]) -> None:
+    def _watch_module(self) -> None:
         """The runtime calls the layers, so they need no hooks."""
 
-    def _stash_shards(self) -> dict[Tensor, Any]:
+    def _keep_sharded_state(self) -> None:
         """A PipelineModule serves one engine."""
-        return {}
 
     def _of_each_stage(self, value: Any) -> list[Any]:
         info = self._state.describe()
         mine = None if info.replica else tree_map_only(Tensor, lambda x: x.detach().cpu().clone(), value)
         return all_gather(mine)[:: info.replicas]
 
-    def _broadcast_buffers(self) -> None:
-        buffers = list(self.module.buffers())
+    def _broadcast(self, tensors: list[Tensor]) -> None:
         if self._state.describe().replicas > 1:
-            for buffer, values in zip(buffers, self._of_each_stage(buffers)[self.module.stage_id], strict=True):
-                buffer.data.copy_(values)
+            for tensor, values in zip(tensors, self._of_each_stage(tensors)[self.module.stage_id], strict=True):
+                tensor.data.copy_(values)
+
+    def _run_batch(self, function: Any, *arguments: Any) -> None:
+        self._state.release()
+        rendezvous = self._state.world.rendezvous
+        rendezvous.is_closed = True
+        try:
+            function(*arguments)
+        finally:
+            rendezvous.is_closed = False
 
     def _entries(self) -> checkpoints.Entries:
         """Of all stages, so that a checkpoint resumes on any split."""
@@ -98,7 +108,7 @@ class PipelineEngine(Engine):
         self.module.train()
         count, loss = self.gradient_accumulation_steps(), c_double()
         self._passes.begin(*self._draw(self.data_iterator, count), trains=True, computes_loss=True, keeps_outputs=False)
-        self._step_with(call.train_batch, byref(loss))
+        self._update(functools.partial(self._run_batch, call.train_batch), byref(loss))
         self.micro_steps += count - 1
         return torch.tensor(loss.value, device=self.device)
 
@@ -118,7 +128,8 @@ class PipelineEngine(Engine):
         count, loss = self.gradient_accumulation_steps() if num_micro_batches is None else num_micro_batches, c_double()
         passes = self._passes
         passes.begin(*self._draw(data_iter, count), False, compute_loss, return_logits or not compute_loss)
-        call.eval_batch(self._state.handle, count, byref(loss), self._state.world.stream())
+        self._planner.synchronize(Place.EDIT)
+        self._run_batch(call.eval_batch, self._state.handle, count, byref(loss), self._state.world.stream())
         result: Any = (passes.losses if compute_loss else passes.outputs) or None
         if reduce_output and compute_loss:
             result = torch.tensor(loss.value, device=self.device) if bcast_loss or self.is_last_stage() else None

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..homes import home_of
 from ..optimizers import Group
+from ..placement import placement_of
 from ..state import Outline
+from ..storage_types import StorageTypes, can_hold
 from ..world import all_gather, get_world_size
 from .module import PipelineModule, TiedLayerSpec, kind_of
 
@@ -19,12 +20,13 @@ class Entry(NamedTuple):
     layer: int
     name: str
     shape: torch.Size
+    dtype: torch.dtype
     requires_grad: bool
     group: int | None
     tie: object  # equal for the uses of one weight
 
 
-def _own_entries(module: PipelineModule, groups: list[Group]) -> Iterator[Entry]:
+def _own_entries(module: PipelineModule, groups: list[Group], types: StorageTypes) -> Iterator[Entry]:
     group_of = {parameter: number for number, group in enumerate(groups) for parameter in group["params"]}
     first_uses: dict[nn.Parameter, object] = {}
     for number, spec in enumerate(module.specs):
@@ -34,18 +36,26 @@ def _own_entries(module: PipelineModule, groups: list[Group]) -> Iterator[Entry]
         if missing := set(tied) - set(named):
             raise ValueError(f"layer {number} has no parameter {', '.join(sorted(missing))} to tie")
         for name, parameter in named.items():
-            if home_of(parameter):
+            if placement_of(parameter):
                 raise ValueError("a pipeline takes whole parameters; use LayerSpec in place of zero.Init")
             tie = first_uses.setdefault(parameter, ("key", spec.key, name) if name in tied else (number, name))
-            if number in module.forwards and parameter.is_floating_point():
-                yield Entry(number, name, parameter.shape, parameter.requires_grad, group_of.get(parameter), tie)
+            dtype, is_trained = (
+                types.of(f"{number}.{name}", parameter),
+                parameter.requires_grad and parameter in group_of,
+            )
+            if number in module.forwards and can_hold(f"{number}.{name}", parameter, dtype, is_trained):
+                yield Entry(number, name, parameter.shape, dtype, parameter.requires_grad, group_of.get(parameter), tie)
 
 
 def outline_of(module: PipelineModule, groups: list[Group], dtype: torch.dtype) -> tuple[Outline, list[Group]]:
     """Collective. Other stages' parameters get stand-ins without memory, also in the groups that are returned."""
     replicas = get_world_size() // module.num_stages
     entries: list[Any] = sorted(
-        (entry for stage in all_gather(list(_own_entries(module, groups)))[::replicas] for entry in stage),
+        (
+            entry
+            for stage in all_gather(list(_own_entries(module, groups, StorageTypes(module, dtype))))[::replicas]
+            for entry in stage
+        ),
         key=lambda entry: entry.layer,
     )
     outline = Outline({str(number): {} for number in range(len(module.specs))})
@@ -66,9 +76,9 @@ def outline_of(module: PipelineModule, groups: list[Group], dtype: torch.dtype) 
             parameter = module.get_parameter(name)
         else:
             parameter = nn.Parameter(
-                torch.zeros((), dtype=dtype, device="cpu").expand(entry.shape), entry.requires_grad
+                torch.zeros((), dtype=entry.dtype, device="cpu").expand(entry.shape), entry.requires_grad
             )
             if entry.group is not None and entry.group < len(groups):
                 groups[entry.group]["params"].append(parameter)
-        outline.units[str(entry.layer)][name] = parameter
+        outline.units[str(entry.layer)][name], outline.dtypes[name] = parameter, entry.dtype
     return outline, groups

@@ -15,10 +15,13 @@ from .. import _library as library
 from .._library import BACKWARD, BACKWARD_INPUTS, BACKWARD_WEIGHTS, FORWARD, Activation, LayerCall, Pass, call, raw
 from ..checkpointing import KeptBuffers
 from ..checkpoints import STORED_TYPES
-from ..state import Slot, State
-from ..units import Unit
+from ..gathering import Unit
+from ..optimizers import Group
+from ..state import Outline, Slot, State
+from ..storages import owner_of
 from .graphs import Grads, Graph
 from .module import PipelineModule
+from .outline import outline_of
 
 TYPES = [*STORED_TYPES, torch.complex128]
 # An activation's note is its type, and these.
@@ -54,17 +57,19 @@ class Passes:
         self.last = len(module.specs) - 1
         self.begin([], [], trains=False, computes_loss=False, keeps_outputs=False)
 
+    def outline(self, groups: list[Group]) -> tuple[Outline, list[Group]]:
+        outline, groups = outline_of(self.module, groups, self.state.dtype)
+        outline.layer_call = self.callback
+        return outline, groups
+
     def attach(self) -> None:
         """Once the engine is there."""
         self.slots: dict[int, list[Slot]] = {layer: [] for layer in self.module.forwards}
-        self.trained: set[Slot] = set()
         for slot in self.state.slots:
             if slot.is_here:
                 self.slots[slot.unit].append(slot)
-                call.tensor_describe(self.state.handle, slot.index, byref(spec := library.TensorSpec()))
-                self.trained |= set() if spec.frozen else {slot}
         gathered = {layer: [slot for slot in slots if not slot.resident] for layer, slots in self.slots.items()}
-        self.units = {layer: Unit(self.state, slots) for layer, slots in gathered.items() if slots}
+        self.units = {layer: Unit(slots) for layer, slots in gathered.items() if slots}
         self.recomputed = {layer for layer in self.slots if self.state.layer(layer).recomputed}
 
     def begin(
@@ -83,11 +88,10 @@ class Passes:
     def _on_pass(self, _context: int, _engine: int, pointer: Any) -> int:
         work, unit = pointer.contents, self.units.get(pointer.contents.layer)
         try:
+            with unit.in_use() if unit else contextlib.nullcontext():
+                (self._forward if work.kind == FORWARD else self._backward)(work)
             if unit:
-                unit.hold()
-            (self._forward if work.kind == FORWARD else self._backward)(work)
-            if unit:
-                unit.let_go()
+                self.state.release()
         except BaseException as error:
             error.__dict__.setdefault("__notes__", []).append(
                 f"on pipeline stage {self.module.stage_id}, in layer {work.layer}, for micro-batch {work.micro_batch}"
@@ -99,7 +103,7 @@ class Passes:
 
     def _view(self, item: Activation) -> Tensor:
         shape = torch.Size(item.shape[: item.dims])
-        return library.borrow(item.data, shape.numel(), TYPES[item.note & 0xFF], self.state.world.device).view(shape)
+        return library.borrow(item.data, shape, TYPES[item.note & 0xFF], self.state.world.device)
 
     def _emit(self, bundle: Bundle) -> None:
         for tensor, flags in bundle:
@@ -157,11 +161,7 @@ class Passes:
         ):
             inputs, graph = self._gather_inputs(work, comes_again)
             output = self.module.forwards[work.layer](inputs)
-            output = (
-                self._loss_of(output, work)
-                if work.layer == self.last
-                else self._detach_from_weights(output, work.layer)
-            )
+            output = self._loss_of(output, work) if work.layer == self.last else self._apart_from_weights(output)
         if work.keeps:
             self.graphs[key] = graph
         if output is None and work.layer == self.last:
@@ -178,16 +178,14 @@ class Passes:
         else:
             self.handed_on[work.layer + 1, work.micro_batch] = bundle
 
-    def _detach_from_weights(self, output: Any, layer: int) -> Any:
-        """A view of gathered weights would be emptied with them."""
-        if layer not in self.units:
-            return output
-        weights = self.units[layer].storage._cdata
-        return tree_map_only(Tensor, lambda x: x.clone() if x.untyped_storage()._cdata == weights else x, output)
+    @staticmethod
+    def _apart_from_weights(output: Any) -> Any:
+        """A view of the weights would keep them whole for as long as the micro-batch is in flight."""
+        return tree_map_only(Tensor, lambda x: x.clone() if owner_of(x) else x, output)
 
     def _loss_of(self, output: Any, work: Pass) -> Tensor | None:
         if self.keeps_outputs:
-            self.outputs.append(self._detach_from_weights(output, work.layer))
+            self.outputs.append(self._apart_from_weights(output))
         if not self.computes_loss:
             return None
         loss_fn = self.module.loss_fn
@@ -221,5 +219,5 @@ class Passes:
         if work.kind & BACKWARD_WEIGHTS:
             self.graphs.pop(key).run_to_weights(parameters)
             for slot in slots:
-                if slot in self.trained and slot.parameter in graph.weight_grads:
+                if slot.trainable and slot.parameter in graph.weight_grads:
                     slot.hand_in(graph.weight_grads[slot.parameter])

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..absent import refuser
-from ..state import return_freed_memory
+from ..allocator import return_freed_memory
 from ..world import uses_gpu
 
 

@@ -1,7 +1,6 @@
 """The package's calls, on two ranks. Rank 0 prints the name of each check that passed."""
 
 import argparse
-import contextlib
 import functools
 import gc
 import math
@@ -16,13 +15,14 @@ import torch
 import zerocast
 from safetensors.torch import load_file
 from torch import nn
+from twins import checks_in, common_folder, run
 from zerocast import utils
-from zerocast.state import return_freed_memory
+from zerocast.allocator import return_freed_memory
 from zerocast.units import find_units
 from zerocast.zero import GatheredParameters, ZeroParamStatus
 
 ADAM = {"optimizer": {"type": "AdamW"}}
-SHARDED = {"zero_optimization": {"stage": 3, "param_persistence_threshold": 0}, "zerocast": {"shortcuts": False}}
+SHARDED = {"zero_optimization": {"stage": 3, "param_persistence_threshold": 0}}
 
 
 def make(config, model=None, **arguments):
@@ -89,13 +89,12 @@ def check_whole_and_local_values():
         SHARDED | {"optimizer": {"type": "Adam"}, "fp16": {"enabled": True, "loss_scale": 8}, "gradient_clipping": 0}
     )
     weight, rank = engine.module.layers[0].up.weight, engine.global_rank
-    assert (weight.numel(), weight.ds_status, weight.ds_shape) == (0, ZeroParamStatus.NOT_AVAILABLE, (40, 24))
+    assert (weight.shape, weight.ds_status, weight.ds_shape) == ((40, 24), ZeroParamStatus.NOT_AVAILABLE, (40, 24))
     assert len({value.ds_id for value in engine.parameters()}) == len(list(engine.parameters()))
     with GatheredParameters(weight, modifier_rank=1):
         weight.data.fill_(rank)
     with GatheredParameters([weight]):
         assert weight.dtype == torch.float16 and weight.ds_status == ZeroParamStatus.AVAILABLE
-        weight.data.zero_()
     assert utils.safe_get_full_fp32_param(weight).eq(1).all()
     utils.safe_set_local_fp32_param(weight, torch.full([480], rank / 8))
     assert (
@@ -118,9 +117,7 @@ def check_init_shards_while_building():
             for layer in self.layers:
                 nn.init.normal_(layer.weight, std=0.1)
                 layer.bias.data.fill_(0.25)
-                whole = sum(
-                    getattr(value, "ds_status", None) != ZeroParamStatus.NOT_AVAILABLE for value in self.parameters()
-                )
+                whole = sum(map(models.is_whole, self.parameters()))
                 self.most_whole = max(self.most_whole, whole)
 
     torch.manual_seed(0)
@@ -128,7 +125,7 @@ def check_init_shards_while_building():
     torch.manual_seed(zerocast.get_rank())
     with zerocast.zero.Init():
         model = Big()
-    assert model.most_whole <= 4 and all(value.numel() == 0 for value in model.parameters())
+    assert model.most_whole <= 4 and not any(map(models.is_whole, model.parameters()))
     make(SHARDED, model)
     assert all(map(torch.equal, map(utils.safe_get_full_fp32_param, model.parameters()), expected.parameters()))
 
@@ -153,7 +150,7 @@ def check_backward_holds_few_units():
     for model in (models.Tied(), models.Checkpointed(True), models.Checkpointed(False)):
         engine, whole = make(SHARDED | ADAM, model), []
         model.layers[0].up.weight.register_hook(
-            lambda _, m=model, w=whole: w.append([layer.up.weight.numel() > 0 for layer in m.layers])
+            lambda _, m=model, w=whole: w.append([models.is_whole(layer.up.weight) for layer in m.layers])
         )
         learn(engine)
         assert whole[0][:3] == [True, False, False]
@@ -198,8 +195,6 @@ def check_leaves_and_external_parameters():
     assert list(find_units(model, ())[""]) == ["0.weight"]
     expected = zerocast.all_gather(model(inputs))[0]
     assert torch.equal(make(SHARDED, model)(inputs), expected)
-    with pytest.raises(RuntimeError, match="before initialize"):
-        zerocast.zero.register_external_parameter(model[2], model[1].weight)
 
     model = models.Tied(models.Mixture)
     apart = find_units(model, ["Linear"])
@@ -214,7 +209,7 @@ def check_a_sharded_model_outlives_its_engine():
     learn(engine)
     expected = weights_of(engine)
     engine.destroy()
-    assert not engine.module.layers[0].up.weight.numel()
+    assert not models.is_whole(engine.module.layers[0].up.weight)
     with pytest.raises(RuntimeError, match="has been destroyed"):
         learn(engine)
     assert torch.equal(weights_of(make(SHARDED | ADAM, engine.module)), expected)
@@ -265,7 +260,7 @@ def check_offload_changes_nothing():
         with zerocast.zero.Init(config_dict_or_path=config):
             model = models.Tied()
         on_disk = "offload_param" in config["zero_optimization"]
-        assert bool(model.table.weight._zerocast_home.shelf) == on_disk
+        assert bool(model.table.weight._zerocast_placement.home.file) == on_disk
         engine = make(config, model)
         assert bool(engine.memory()["on_disk"]) == on_disk
         for step, kind in enumerate([*zerocast.OffloadStateTypeEnum, None]):
@@ -280,13 +275,6 @@ def check_offload_changes_nothing():
         results.append(weights_of(engine))
         engine.destroy()
     assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
-
-
-@contextlib.contextmanager
-def common_folder():
-    with tempfile.TemporaryDirectory() as mine:
-        yield Path(zerocast.all_gather(mine)[0])
-        zerocast.barrier()
 
 
 class Normed(models.Tied):
@@ -372,7 +360,7 @@ def check_offloaded_memory_is_given_back():
     expected, before = engine.module.weight.clone(), proportional_mib()
     engine.offload_states()
     assert before - proportional_mib() > 0.95 * held > 50
-    assert engine.module.weight.numel() == 0 < engine.memory()["on_disk"]
+    assert engine.memory()["on_disk"] and not models.is_whole(engine.module.weight)
     module = engine.module
     engine.destroy()
     assert torch.equal(module.weight, expected)
@@ -392,10 +380,7 @@ def check_fifty_engines_leak_nothing():
     assert marks[1][:2] == marks[0][:2] and marks[1][2] - marks[0][2] < 256, marks
 
 
-CHECKS = {name: check for name, check in globals().items() if name.startswith("check_")}
+CHECKS = checks_in(globals())
 
 if __name__ == "__main__":
-    for name, check in CHECKS.items():
-        check()
-        if zerocast.get_rank() == 0:
-            print(name, flush=True)
+    run(CHECKS)

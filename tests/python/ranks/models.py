@@ -102,3 +102,9 @@ class InPlace(Tied):
 
 def batch_for(step, turn):
     return torch.randint(TOKENS, (2, 5), generator=torch.Generator().manual_seed(1000 * step + turn))
+
+
+def is_whole(parameter):
+    """Whether this rank holds all of its values right now."""
+    placement = getattr(parameter, "_zerocast_placement", None)
+    return not placement or placement.values is not None

@@ -6,16 +6,9 @@ import models
 import torch
 import zerocast
 from torch import optim
-from zerocast.units import Unit
 from zerocast.utils import safe_get_full_fp32_param
 
 STEPS = 20
-
-
-def poison(unit):
-    """Memory that was let go stays in place, full of NaNs, so that a late read shows instead of crashing."""
-    for view in unit.views:
-        view.fill_(float("nan"))
 
 
 def adamw(model):
@@ -92,12 +85,12 @@ def plain(case):
     return start, [value.detach() for value in model.parameters()]
 
 
-def sharded(case, stage, shortcuts):
+def sharded(case, stage):
     zero = {"stage": stage, "param_persistence_threshold": 0, "max_reuse_distance": 0}
     config = {"zero_optimization": zero, "gradient_accumulation_steps": case.get("accumulation", 1)}
-    config["zerocast"] = {"shortcuts": shortcuts}
     rank = zerocast.get_rank()
     model, optimizer, scheduler = build(case, rank)  # only rank 0's weights may count
+    config["zerocast"] = {"broadcast_buffers": bool([*model.buffers()])}
     engine, *_ = zerocast.initialize(
         None, model, optimizer, lr_scheduler=scheduler, config=config, unit_classes=case.get("classes", ())
     )
@@ -111,20 +104,19 @@ def sharded(case, stage, shortcuts):
         if "accumulation" not in case:
             engine.step()
     gathers = engine._state.describe().gathers
-    assert (gathers >= 2 * STEPS) if stage == 3 and not shortcuts else gathers == 0
-    assert gathers == 0 or all(value.numel() == 0 for value in model.parameters())
+    assert (gathers >= 2 * STEPS) if stage == 3 else gathers == 0
+    assert gathers == 0 or not any(map(models.is_whole, model.parameters()))
     weights = [safe_get_full_fp32_param(value) for value in model.parameters()]
     engine.destroy()
     return weights
 
 
 def main():
-    Unit.empty_storage = poison
     errors = {}
     for name, case in CASES.items():
         start, expected = map(torch.nn.utils.parameters_to_vector, plain(case))
-        for stage, shortcuts in [(0, True), (1, False), (2, True), (3, True), (3, False)]:
-            found = torch.nn.utils.parameters_to_vector(sharded(case, stage, shortcuts))
+        for stage in range(4):
+            found = torch.nn.utils.parameters_to_vector(sharded(case, stage))
             errors.setdefault(name, []).append(((found - expected).norm() / (expected - start).norm()).item())
     if zerocast.get_rank() == 0:
         print(json.dumps(errors))

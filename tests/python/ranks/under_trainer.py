@@ -10,6 +10,7 @@ import torch
 from accelerate import Accelerator, DeepSpeedPlugin
 from accelerate.state import AcceleratorState
 from accelerate.utils.deepspeed import DummyOptim, DummyScheduler
+from models import is_whole
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
@@ -43,7 +44,7 @@ def make_trainer(job, out):
         use_cpu=job["config"] is None,
     )
     model = AutoModelForCausalLM.from_pretrained(job["model"])
-    loaded = sum(parameter.numel() for parameter in model.parameters())
+    loaded = sum(parameter.numel() for parameter in model.parameters() if is_whole(parameter))
     if job.get("lora"):
         torch.manual_seed(0)
         model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=2))

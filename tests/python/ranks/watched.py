@@ -16,7 +16,7 @@ for name in ("first", NAME):
 config = {
     "optimizer": {"type": "SGD"},
     "zero_optimization": {"stage": 3, "param_persistence_threshold": 0, "max_reuse_distance": 0},
-    "zerocast": {"shortcuts": False, "timeout_s": 3, "recompute": {"layers": [0]}},
+    "zerocast": {"timeout_s": 3, "recompute": {"layers": [0]}},
 }
 engine = zerocast.initialize(model=model, config=config)[0]
 for _ in range(20):

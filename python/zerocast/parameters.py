@@ -1,0 +1,124 @@
+"""The classes that a parameter takes while Zerocast looks after it.
+
+One is for when its values are whole. It costs operations nothing, and only sees to `data`, `grad` and copies. The
+other is for when it is at rest, with its values sharded, and fetches them for every operation.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .lazy import Lazy, call_on_whole
+
+LABELS = ("_zerocast_placement", "ds_id", "ds_shape", "ds_numel")
+
+
+class ZeroParamStatus(enum.Enum):
+    AVAILABLE = 1
+    NOT_AVAILABLE = 2
+    INFLIGHT = 3
+
+
+class Whole:
+    __slots__ = ()
+    is_at_rest = False
+    plain_class: Any
+    _zerocast_placement: Any
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """`type(parameter)(values)` makes an ordinary parameter."""
+        return cls.plain_class(*args, **kwargs)
+
+    @property
+    def data(self) -> Any:
+        return self._zerocast_placement.alias()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        self._zerocast_placement.assign(values)
+
+    def detach(self: Any) -> Any:
+        if self._zerocast_placement.is_resident:
+            return Tensor.detach(self)
+        return self._zerocast_placement.alias()
+
+    @property
+    def grad(self) -> Any:
+        if (real := real_grad(self)) is not None or not (window := self._zerocast_placement.window):
+            return real
+        return window.gradient_of(self._zerocast_placement)
+
+    @grad.setter
+    def grad(self, values: Tensor | None) -> None:
+        window = self._zerocast_placement.window
+        if not window or not window.takes(self._zerocast_placement, values):
+            set_real_grad(self, values.clone() if isinstance(values, Lazy) else values)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    @property
+    def ds_status(self) -> ZeroParamStatus:
+        if not hasattr(self, "ds_id"):
+            raise AttributeError("only a parameter of stage 3 has a ds_status")
+        return ZeroParamStatus.NOT_AVAILABLE if self.is_at_rest else ZeroParamStatus.AVAILABLE
+
+    def register_post_accumulate_grad_hook(self: Any, hook: Any) -> Any:
+        """The engine's own hook takes the gradient away, so it stays the last."""
+        handle = Tensor.register_post_accumulate_grad_hook(self, hook)
+        if last := self._zerocast_placement.last_hook:
+            hooks = self._post_accumulate_grad_hooks
+            hooks[last.id] = hooks.pop(last.id)
+        return handle
+
+    def _plain(self: Any) -> Any:
+        values = self.data
+        plain = Tensor._make_subclass(
+            self.plain_class, values.fetch() if isinstance(values, Lazy) else values, self.requires_grad
+        )
+        vars(plain).update({name: value for name, value in vars(self).items() if name not in LABELS})
+        return plain
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._plain().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return self._plain().__deepcopy__({})
+
+
+class AtRest(Whole):
+    __slots__ = ()
+    is_at_rest = True
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return call_on_whole(func, args, kwargs or {})
+
+
+@functools.cache
+def classes_for(plain: type[Tensor]) -> tuple[type, type]:
+    """Whole and at rest. They keep the name, by which libraries tell their own parameters."""
+    fields: dict[str, Any] = {"plain_class": plain, "__slots__": ()}
+    quiet = {"__torch_function__": torch._C._disabled_torch_function_impl} if plain is Tensor else {}
+    return type(plain.__name__, (Whole, plain), fields | quiet), type(plain.__name__, (AtRest, plain), fields)
+
+
+_data: Any = Tensor.data
+_grad: Any = Tensor.grad
+real_data, set_real_data = _data.__get__, _data.__set__
+
+
+def real_grad(parameter: Any) -> Any:
+    with torch._C.DisableTorchFunction():
+        return _grad.__get__(parameter)
+
+
+def set_real_grad(parameter: Any, values: Tensor | None) -> None:
+    with torch._C.DisableTorchFunction():
+        _grad.__set__(parameter, values)

@@ -1,0 +1,259 @@
+"""Keeps the runtime's plan in step with the module and its optimizer.
+
+When the caller unfreezes a layer, adds a group, replaces a module or casts the model, all state moves out of the
+runtime into initial shards, and from there into an engine with a new plan.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Collection
+from ctypes import byref, c_int64, c_void_p
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from . import edits, gathering
+from ._library import GRADIENT, RunCounts, call
+from .config import override, resolve
+from .costs import Cost, measure_units
+from .initial_shards import InitialShard, spill_file_for
+from .on_shards import OnShards
+from .optimizer_state import OptimizerState
+from .optimizers import ConfiguredOptimizer, fixed_settings, fused_section, fused_state
+from .parameters import set_real_grad
+from .placement import placement_of
+from .rendezvous import Place
+from .state import Outline, Slot, State
+from .storage_types import StorageTypes, can_hold
+from .storages import unobserved
+from .units import find_units
+from .window import Window
+
+if TYPE_CHECKING:
+    from .pipe.passes import Passes
+
+OUTSIDE = "outside_model"  # names the optimizer's parameters that the module lacks
+NEW_PARAMETER = "it is new, so seed the ranks alike, or run forward through the engine, which takes rank 0's values"
+MOST_EDITED_BYTES = 256 << 20  # of sharded weights, which a rank holds whole until it stores them
+
+
+class Registrations:
+    """Counts the changes to any module, so that a plan looks for a replaced one only after there was one."""
+
+    count = 0
+
+    @classmethod
+    def note(cls, *_: Any) -> None:
+        cls.count += 1
+
+
+nn.modules.module.register_module_module_registration_hook(Registrations.note)
+nn.modules.module.register_module_parameter_registration_hook(Registrations.note)
+
+
+class Planner:
+    def __init__(self, state: State, module: Any, optimizer: Any, config: c_void_p, classes: Collection[str]) -> None:
+        self.state, self.module, self.optimizer, self.config, self.classes = state, module, optimizer, config, classes
+        self.passes: Passes | None = None
+        self.on_shards: OnShards | None = None
+        self.is_in_graph = False
+        self.follows_module = False  # its one group is all of the module's parameters
+        self.costs: dict[str, Cost] = {}
+        self.base_rates: list[float] = []
+        self.edited_bytes: dict[Slot, int] = {}
+        self.before_move: Callable[[], None] = lambda: None
+        self.after_move: Callable[[], None] = lambda: None
+        state.planner, state.window, state.optimizer_state = self, Window(state), OptimizerState(state, optimizer)
+
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        return self.optimizer.param_groups if self.optimizer else []
+
+    def _choose_optimizer(self) -> OnShards | None:
+        if self.optimizer is None or isinstance(self.optimizer, ConfiguredOptimizer):
+            return None
+        section = fused_section(self.optimizer)
+        on_shards = None if section else OnShards(self.optimizer, self.state)
+        override(self.config, "optimizer", section or {"type": "SGD"})
+        return on_shards
+
+    def _outline(self, trained: Collection[int]) -> Outline:
+        types, in_groups = StorageTypes(self.module, self.state.dtype), [p for g in self.groups for p in g["params"]]
+        names = {parameter: name for name, parameter in self.module.named_parameters()}
+        others = [parameter for parameter in dict.fromkeys(in_groups) if parameter not in names]
+        outside = {f"{OUTSIDE}.{number}": parameter for number, parameter in enumerate(others)}
+        wanted = {id(parameter) for parameter in in_groups if parameter.requires_grad or id(parameter) in trained}
+        dtypes, whole = {}, []
+        for name, parameter in [*((name, parameter) for parameter, name in names.items()), *outside.items()]:
+            home = getattr(placement := placement_of(parameter), "home", None)
+            if isinstance(home, Slot) and home.state is not self.state:
+                raise ValueError(f"{name} already belongs to an engine; destroy that one first")
+            dtype = (
+                types.of(name, parameter) if not self.is_in_graph and not isinstance(home, Slot) else parameter.dtype
+            )
+            if can_hold(name, parameter, dtype, id(parameter) in wanted):
+                dtypes[name] = dtype
+                if (values := placement.values if placement else parameter) is not None:
+                    whole.append((name, values, id(parameter) in wanted))
+        edits.refuse_shared_memory(whole)
+        outside = {name: parameter for name, parameter in outside.items() if name in dtypes}
+        units = find_units(self.module, self.classes, lambda parameter: names[parameter] in dtypes)
+        units = {"": units.pop("", {}) | outside} | units if outside else units
+        facts = {
+            unit: self.costs.get(path, Cost()).as_facts(
+                type(self.module.get_submodule(path)).__name__, self.state.dtype
+            )
+            for unit, path in enumerate(units)
+            if path
+        }
+        return Outline(units, dtypes, facts)
+
+    def _build(self, outline: Outline, groups: list[dict[str, Any]], masters: dict[int, InitialShard | None]) -> None:
+        state = self.state
+        # A config's scheduler starts from the rate that a group was given, which it has replaced since.
+        self.base_rates += [float(group.get("lr", -1)) for group in groups[len(self.base_rates) :]]
+        known = set(masters)
+        state.build(
+            self.config, outline, [g | {"lr": r} for g, r in zip(groups, self.base_rates, strict=False)], masters
+        )
+        self.paths, self.resolved = list(outline.units), json.loads(state.describe().config)
+        if self.on_shards:
+            state.optimizer_state.describe(self.on_shards.names, counts_steps=False, offset=0)
+        else:
+            state.optimizer_state.describe(*fused_state(self.resolved.get("optimizer")))
+        for slot in state.slots:
+            if id(slot.parameter) not in known:
+                set_real_grad(slot.parameter, None)
+        trained = {id(slot.parameter) for slot in state.slots if slot.trainable}
+        self.frozen = [p for group in self.groups for p in group["params"] if id(p) not in trained]
+        self.planned, self.members = self._wishes(), list(self.module.parameters())
+        self.registrations = Registrations.count
+        self.edited_bytes.clear()
+
+    def start(self, example: Any) -> None:
+        """Collective. Makes the first plan."""
+        self.on_shards = self._choose_optimizer()
+        resolve(self.config, self.state.world.size)
+        if self.passes:
+            outline, groups = self.passes.outline(self.groups)
+        else:
+            if example is not None:
+                self.costs = measure_units(self.module, find_units(self.module, self.classes), example)
+            outline, groups = self._outline(trained=()), self.groups
+        self._build(outline, groups, {})
+        self.state.number = self.state.world.rendezvous.join(self.state)
+
+    def _wishes(self) -> object:
+        return [[*map(id, group["params"])] for group in self.groups], self.optimizer and fixed_settings(self.optimizer)
+
+    def _change(self, looks_closely: bool) -> str:
+        """What the plan no longer provides for, if anything."""
+        if looks_closely or self.registrations != Registrations.count:
+            members = list(self.module.parameters())
+            if [*map(id, members)] != [*map(id, self.members)]:
+                if self.follows_module:
+                    old, first = {*map(id, self.members)}, self.groups[0]["params"]
+                    held = {id(parameter) for group in self.groups for parameter in group["params"]}
+                    kept = [p for p in first if id(p) not in old or any(p is member for member in members)]
+                    first[:] = kept + [p for p in members if id(p) not in old and id(p) not in held]
+                return "the module has other parameters"
+            self.registrations = Registrations.count
+        if self._wishes() != self.planned:
+            return "the optimizer has other parameters or settings"
+        with torch._C.DisableTorchFunction():
+            thawed = next((parameter for parameter in self.frozen if parameter.requires_grad), None)
+        if thawed is not None:
+            return f"{getattr(placement_of(thawed), 'name', 'a parameter')} has been unfrozen"
+        misfit = next((slot for slot in self.state.slots if not slot.fits()), None)
+        return f"{misfit.name} has another shape or type" if misfit else ""
+
+    def update(self, is_in_graph: bool = False, looks_closely: bool = False) -> None:
+        """Collective if anything has changed. `is_in_graph` says that a forward pass has used the parameters."""
+        if change := self._change(looks_closely):
+            if self.passes:
+                raise RuntimeError(f"{change} since initialize, and a pipeline keeps its plan; save, and start anew")
+            self.is_in_graph = is_in_graph
+            try:
+                self.move()
+            finally:
+                self.is_in_graph = False
+
+    def move(self, also_trained: Collection[int] = ()) -> None:
+        """Collective. Moves all state to a new plan, also in the middle of a window or of a graph."""
+        state, world = self.state, self.state.world
+        state.check_readable("the model")
+        world.rendezvous.meet(Place.REPLAN)
+        masters: dict[int, InitialShard | None] = dict.fromkeys(also_trained)
+        masters |= {id(slot.parameter): None for slot in state.slots if slot.trainable}
+        outline, on_shards = self._outline(masters), self._choose_optimizer()
+        resolve(self.config, world.size)
+        edits.store_edits(state)
+        for slot in state.slots:
+            if not slot.fits():
+                edits.agree(world, slot.name, slot.placement.values, slot.shape, slot.dtype, edits.ONE_RANKS_EDIT)
+        for name, parameter in (pair for unit in outline.units.values() for pair in unit.items()):
+            if self.is_in_graph and not placement_of(parameter):
+                edits.agree(world, name, parameter, parameter.shape, parameter.dtype, NEW_PARAMETER)
+        zero = self.resolved["zero_optimization"]
+        file = spill_file_for(zero["offload_optimizer"], world)
+        handed = world.largest([slot.placement in state.window.handed for slot in state.slots])
+        gradients = {}
+        for slot, has_gradient in zip(state.slots, handed, strict=True):
+            if has_gradient:
+                gradients[slot.placement] = InitialShard(world, file).write(slot.read(GRADIENT))
+            if slot.trainable and slot.dtype != torch.float32:
+                masters[id(slot.parameter)] = InitialShard(world, file).write(slot.read())
+        state.optimizer_state.shard(file)
+        for slot in state.slots if self.optimizer else ():
+            if slot.placement.shape != slot.shape:
+                self.optimizer.state.pop(slot.parameter, None)
+        call.await_checkpoint(state.handle)
+        call.get_run_counts(state.handle, byref(counts := RunCounts()))
+        info, former = state.describe(), state.slots
+        batch = c_int64(info.micro_batch_size), c_int64(info.accumulation_steps)
+        self.before_move()
+        state.shard_weights(former, spill_file_for(zero["offload_param"], world))
+        state.let_go(keep_weights=True)
+        call.engine_destroy(byref(state.handle))
+        staying = {id(parameter) for parameters in outline.units.values() for parameter in parameters.values()}
+        with unobserved():
+            for placement in (slot.placement for slot in former if id(slot.parameter) not in staying):
+                placement.leave(placement.home.read() if placement.home else placement.values)
+        self.on_shards = on_shards
+        self._build(outline, self.groups, masters)
+        call.set_batch(state.handle, *batch)
+        call.set_run_counts(state.handle, byref(counts))
+        state.window.handed.clear()
+        for slot in state.slots:
+            if (gradient := gradients.pop(slot.placement, None)) and slot.trainable and gradient.shape == slot.shape:
+                slot.write(gradient.read(), GRADIENT)
+                state.window.handed.add(slot.placement)
+        state.optimizer_state.take_in_changes()
+        self.after_move()
+
+    def note_edit(self, slot: Slot) -> None:
+        """Bounds the memory of a loop that edits every sharded weight."""
+        self.edited_bytes[slot] = slot.shape.numel() * slot.dtype.itemsize
+        rendezvous = self.state.world.rendezvous
+        is_free = not (gathering.is_in_forward() or rendezvous.is_closed or self.state.pipe_stages > 1)
+        if is_free and sum(self.edited_bytes.values()) > MOST_EDITED_BYTES:
+            rendezvous.meet(Place.EDIT)
+            edits.store_edits(self.state)
+
+    def synchronize(self, place: Place, is_needed: Callable[[], bool] = lambda: True) -> bool:
+        """Collective. Tells the runtime all that the caller has changed. False if the need to meet has passed."""
+        state = self.state
+        self.update(looks_closely=place in (Place.SAVE, Place.LOAD))
+        state.window.catch_up()
+        has_changes = edits.has_edits(state) or state.optimizer_state.has_changes()
+        any_has_changes = state.world.rendezvous.meet(place, lambda: has_changes, is_needed)
+        if any_has_changes:
+            edits.store_edits(state)
+            state.optimizer_state.take_in_changes()
+        return any_has_changes is not None
+
+
+def unheld_parameters(module: nn.Module) -> list[Tensor]:
+    return [parameter for parameter in module.parameters() if not placement_of(parameter)]

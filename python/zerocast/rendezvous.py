@@ -1,0 +1,164 @@
+"""Where ranks wait for each other, and meanwhile do what only some of them asked for.
+
+A round is one all-reduce. A rank comes to it for one of three reasons:
+
+- It is at a collective call, and stays until all ranks are there.
+- It alone wants a whole gradient or optimizer state, which all ranks then read for it.
+- It has called zero_grad, and is about to make new gradients. Only the ranks that ran a backward pass know whether
+  that call drops anything. So it stays until the others have called zero_grad as often, or are at a collective call.
+
+The runtime serves the other ranks' gathers and reductions during any round.
+"""
+
+from __future__ import annotations
+
+import enum
+import itertools
+from collections.abc import Callable, Sequence
+from ctypes import c_int64, c_size_t, c_void_p
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ._library import DTYPES, MAX, call
+
+NOTHING = -(1 << 62)
+RANK_BITS, TENSOR_BITS, PART_BITS = 24, 24, 4
+INT64 = DTYPES.index(torch.int64)
+
+
+class Place(enum.Enum):
+    """The collective calls, as an error message names them."""
+
+    BARRIER = "zerocast.barrier"
+    SYNC_TENSOR = "zerocast.sync_tensor"
+    ALL_GATHER = "zerocast.all_gather"
+    DISTRIBUTED = "a collective of torch.distributed"
+    INITIALIZE = "initialize"
+    STEP = "a step that ends a window"
+    OPTIMIZER_STEP = "optimizer.step"
+    REPLAN = "the move to a new plan, after a change of the parameters or of what is trained"
+    EDIT = "the storing of edited weights"
+    EDIT_STATE = "an edit of a gradient or of the optimizer's state"
+    GATHERED = "the end of GatheredParameters with a modifier_rank"
+    SAFE = "one of the safe_get_ and safe_set_ calls"
+    SAVE = "a save"
+    LOAD = "load_checkpoint"
+    OFFLOAD = "offload_states or reload_states"
+    DESTROY = "engine.destroy"
+    SHUTDOWN = "shutdown, or at the end of its program"
+
+
+PLACES = list(Place)
+NUMBERS = {place: number for number, place in enumerate(PLACES)}
+
+
+class Member(Protocol):
+    """An engine. The last two calls are collective."""
+
+    def awaits_step(self) -> bool: ...
+
+    def drop_window(self, restarts: bool) -> None: ...
+
+    def read_part(self, tensor: int, part: int) -> Tensor: ...
+
+
+class Round(NamedTuple):
+    """What the ranks said, each number as its maximum. A minimum travels negated."""
+
+    fewest_zero_grads: int = NOTHING  # among the ranks that are not at a collective call
+    last_place: int = NOTHING  # with the rank, in the low bits
+    first_place: int = NOTHING
+    request: int = NOTHING
+    has_drops: int = 0
+    awaits_step: int = 0
+    flag: int = 0
+
+
+class Rendezvous:
+    def __init__(self, world: c_void_p, rank: int) -> None:
+        self.world, self.rank = world, rank
+        self.members: dict[int, Member] = {}
+        self.numbers = itertools.count()
+        self.zero_grads = self.reconciled = 0  # calls since the ranks were last known to be level
+        self.drops: list[tuple[int, int, bool]] = []  # which call, of which member, and whether it restarts the window
+        self.is_closed = False  # within a pipeline's batch, where no rank may wait for all
+
+    def join(self, member: Any) -> int:
+        self.members[number := next(self.numbers)] = member
+        return number
+
+    def leave(self, member: int) -> None:
+        del self.members[member]
+        self.drops = [drop for drop in self.drops if drop[1] != member]
+
+    def will_restart(self, member: int) -> bool:
+        return any(its == member and restarts for _, its, restarts in self.drops)
+
+    def largest(self, numbers: Sequence[int]) -> list[int]:
+        array = (c_int64 * max(1, len(numbers)))(*numbers)
+        call.all_reduce(self.world, array, c_size_t(len(numbers)), INT64, MAX)
+        return array[: len(numbers)]
+
+    def note_zero_grad(self, member: int, drops: bool, restarts: bool) -> None:
+        self.zero_grads += 1
+        if drops:
+            self.drops.append((self.zero_grads, member, restarts))
+
+    def _drop_windows(self, up_to: int) -> bool:
+        due = [drop for drop in self.drops if drop[0] <= up_to]
+        self.drops = [drop for drop in self.drops if drop[0] > up_to]
+        mine = [max((1 + restarts for _, its, restarts in due if its == number), default=0) for number in self.members]
+        orders = self.largest(mine)
+        for member, order in zip(self.members.values(), orders, strict=True):
+            if order:
+                member.drop_window(restarts=order == 2)
+        return any(orders)
+
+    def _hold_round(self, mine: Round) -> tuple[Round, bool, Tensor | None]:
+        """What all said, whether a window was dropped, and the tensor that was asked for."""
+        said = Round(*self.largest(mine._replace(has_drops=bool(self.drops))))
+        dropped = bool(said.has_drops) and self._drop_windows(-said.fewest_zero_grads)
+        if said.request == NOTHING:
+            return said, dropped, None
+        rest, part = divmod(said.request, 1 << PART_BITS)
+        member, tensor = divmod(rest, 1 << TENSOR_BITS)
+        return said, dropped, self.members[member].read_part(tensor, part)
+
+    def reconcile(self) -> None:
+        """Applies the zero_grad calls so far, on all ranks alike."""
+        while self.reconciled < self.zero_grads:
+            self.reconciled = -self._hold_round(Round(-self.zero_grads))[0].fewest_zero_grads
+
+    def request(self, member: int, tensor: int, part: int) -> Tensor:
+        mine = Round(-self.zero_grads, request=(member << TENSOR_BITS | tensor) << PART_BITS | part)
+        while True:
+            said, _, whole = self._hold_round(mine)
+            if whole is not None and said.request == mine.request:
+                return whole
+
+    def meet(
+        self, place: Place, flag: Callable[[], object] = bool, is_needed: Callable[[], bool] = lambda: True
+    ) -> bool | None:
+        """Waits until all ranks are here, and says whether any one's flag is true. A dropped window may end the
+        need to meet, which gives None."""
+        number = NUMBERS[place] << RANK_BITS
+        while True:
+            awaits_step = any(member.awaits_step() for member in self.members.values())
+            mine = Round(NOTHING, number + self.rank, -number - self.rank, awaits_step=awaits_step, flag=bool(flag()))
+            said, dropped, _ = self._hold_round(mine)
+            if dropped and not is_needed():
+                return None
+            if not dropped and said.fewest_zero_grads == NOTHING:
+                break
+        # Otherwise a rank that has failed may be past a zero_grad that the others have yet to come to.
+        if place is Place.STEP or not (said.awaits_step or place is Place.REPLAN):
+            self.zero_grads = self.reconciled = 0
+        (last, its_rank), (first, other) = (divmod(n, 1 << RANK_BITS) for n in (said.last_place, -said.first_place))
+        if first != last:
+            raise RuntimeError(
+                f"rank {its_rank} waits in {PLACES[last].value}, while rank {other} waits in {PLACES[first].value}; "
+                "all ranks must make these calls, and in one order"
+            )
+        return bool(said.flag)

@@ -1,0 +1,227 @@
+"""The gradients of an accumulation window: collecting them, showing them as `param.grad`, and dropping them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from ctypes import byref
+from typing import Any
+
+from torch import Tensor
+
+from ._library import GRADIENT, RunCounts, call, raw
+from .edits import agree
+from .lazy import Fetched, Lazy
+from .parameters import real_grad, set_real_grad
+from .placement import Placement
+from .rendezvous import Place
+from .state import Slot, State
+
+_seeds: list[float] = []  # what the backward passes in progress have multiplied their losses by
+
+
+class Gradient(Fetched):
+    """Averaged over the ranks, and without the loss scale."""
+
+    def __init__(self, window: Window, placement: Placement) -> None:
+        self.window, self.placement, self.generation = window, placement, window.generation
+
+    def _slot(self) -> Slot:
+        if self.generation != self.window.generation:
+            raise RuntimeError(
+                f"this gradient of {self.placement.name} went with a step or a zero_grad; clone it before that"
+            )
+        return self.placement.home
+
+    def read(self) -> Tensor:
+        return self._slot().request(GRADIENT).to(self.placement.stand_in)
+
+    def write(self, whole: Tensor) -> None:
+        self.window.state.world.rendezvous.meet(Place.EDIT_STATE)
+        self.window.replace(self._slot(), whole)
+
+
+class Window:
+    def __init__(self, state: State) -> None:
+        self.state, self.rendezvous = state, state.world.rendezvous
+        self.handed: set[Placement] = set()  # those for which this rank has handed in a gradient
+        self.assigned: set[Placement] = set()  # their `grad` is a tensor that the caller has put there
+        self.cleared: set[Placement] = set()  # their `grad` was set to None
+        self.forgotten: set[Placement] = set()  # and the runtime knows
+        self.losses: list[Tensor] = []
+        self.awaits_step = self.has_own_backward = False  # since the last step, whether or not that updated
+        self.generation, self.seed = 0, 0.0
+        self.hooks: list[Any] = []
+
+    def attach(self) -> None:
+        for slot in self.state.slots:
+            placement, parameter = slot.placement, slot.parameter
+            placement.window, wanted = self, parameter.requires_grad
+            if wanted or slot.trainable:
+                parameter.requires_grad_(True)  # PyTorch takes no hook otherwise
+                hook = parameter.register_post_accumulate_grad_hook(functools.partial(self._take, placement))
+                parameter.requires_grad_(wanted)
+                placement.last_hook = hook
+                self.hooks.append(hook)
+
+    def detach(self) -> None:
+        for hook in self.hooks:
+            hook.remove()
+        self.hooks = []
+        for slot in self.state.slots:
+            slot.placement.window = slot.placement.last_hook = None
+
+    def _own_seed(self) -> float:
+        self.seed = self.seed or raw.zc_backward_seed(self.state.handle)
+        return self.seed
+
+    def _hand_in(self, placement: Placement, grad: Tensor, factor: float) -> None:
+        self.awaits_step = True
+        self.handed.add(placement)
+        placement.home.hand_in(grad if factor == 1 else grad.float() * factor)
+
+    def _take(self, placement: Placement, parameter: Tensor) -> None:
+        grad = real_grad(parameter)
+        set_real_grad(parameter, None)
+        if grad is None or not placement.home.trainable:
+            return
+        if not _seeds:
+            raise RuntimeError(
+                "call engine.backward(loss), not loss.backward(): the engine scales and averages the loss"
+            )
+        # The pass may be another engine's, with another loss scale.
+        self._hand_in(placement, grad, self._own_seed() / _seeds[-1])
+
+    def _end_pass(self) -> None:
+        if self.seed:
+            self.seed = 0
+            call.end_backward(self.state.handle, self.state.world.stream())
+
+    @contextlib.contextmanager
+    def backward(self) -> Iterator[float]:
+        """Gives what to multiply the loss by. The pass may reach the models of other engines too."""
+        states: list[Any] = list(self.rendezvous.members.values())
+        for state in states:
+            state.planner.update(is_in_graph=True)
+        for state in states:
+            state.window.catch_up()
+        self.awaits_step = self.has_own_backward = True
+        _seeds.append(self._own_seed())
+        try:
+            yield _seeds[-1]
+        finally:
+            _seeds.pop()
+            for state in states:
+                state.window._end_pass()
+
+    def catch_up(self) -> None:
+        """Tells the runtime what the caller has done to the gradients. It waits for other ranks only if they may
+        have something to say."""
+        self.rendezvous.reconcile()
+        cleared, self.cleared = self.cleared, set()
+        if cleared and self.awaits_step:
+            self._forget(cleared)
+        for slot in self.state.slots if self.assigned else ():
+            if slot.placement in self.assigned and (grad := real_grad(slot.parameter)) is not None:
+                set_real_grad(slot.parameter, None)
+                self._hand_in(slot.placement, grad, self._own_seed() * self.state.describe().accumulation_steps)
+        self.assigned.clear()
+        if not _seeds:
+            self._end_pass()
+
+    def _forget(self, placements: set[Placement]) -> None:
+        self.rendezvous.meet(Place.EDIT_STATE)
+        slots = self.state.slots
+        flags = self.state.world.largest([slot.placement in placements for slot in slots])
+        for slot in (slot for slot, flag in zip(slots, flags, strict=True) if flag):
+            slot.write(slot.placement.stand_in.new_zeros(()).expand(slot.shape), GRADIENT)
+            slot.set_counts(has_gradient=False)
+            self.handed.discard(slot.placement)
+            self.forgotten.add(slot.placement)
+
+    def replace(self, slot: Slot, whole: Tensor) -> None:
+        """Collective."""
+        world = self.state.world
+        values = agree(world, f"the gradient of {slot.name}", whole, slot.shape, whole.dtype)
+        # A parameter that no rank has used must stand still, also after its zeros were clipped.
+        if world.largest([slot.placement in self.handed])[0] or values.any():
+            slot.write(values, GRADIENT)
+            self.handed.add(slot.placement)
+
+    def gradient_of(self, placement: Placement) -> Tensor | None:
+        if _seeds or not self.awaits_step or not placement.home.trainable or placement in self.cleared:
+            return None
+        if placement not in self.handed and (placement in self.forgotten or not placement.parameter.requires_grad):
+            return None
+        return Lazy.make(Gradient(self, placement), placement.stand_in, placement.device)
+
+    def takes(self, placement: Placement, values: Tensor | None) -> bool:
+        """For `param.grad = values`. False leaves it to PyTorch."""
+        if _seeds or not placement.home.trainable:
+            return False
+        if values is None:
+            if not self.cleared:
+                self.uncleared = {s.placement for s in self.state.slots if s.trainable and s.parameter.requires_grad}
+            self.cleared.add(placement)
+            self.uncleared.discard(placement)
+            if not self.uncleared:
+                self.zero_grad()
+            return False
+        if not self.awaits_step:
+            self.assigned.add(placement)
+            return False
+        source = values.source if isinstance(values, Lazy) and not values.view_of else None
+        self.cleared.discard(placement)
+        if not (isinstance(source, Gradient) and source.placement is placement):  # as after `param.grad /= 2`
+            if values.shape != placement.shape:
+                raise RuntimeError(f"the gradient of {placement.name} must have the shape {list(placement.shape)}")
+            Gradient(self, placement).write(values.clone() if isinstance(values, Lazy) else values)
+        return True
+
+    def zero_grad(self) -> None:
+        """Makes no rank wait. The ranks reconcile before their next gradients."""
+        self.rendezvous.note_zero_grad(self.state.number, self.awaits_step, self.has_own_backward)
+        for placement in self.assigned:
+            set_real_grad(placement.parameter, None)
+        self.assigned.clear()
+        if self.awaits_step:
+            self.close()
+        self.cleared.clear()
+
+    def drop(self, restarts: bool) -> None:
+        """Collective. Gradients that only another engine's backward left do not restart the count of micro-batches."""
+        handle = self.state.handle
+        call.get_run_counts(handle, byref(counts := RunCounts()))
+        call.zero_grads(handle, self.state.world.stream())
+        if not restarts:
+            call.set_run_counts(handle, byref(counts))
+        self.close()
+
+    def end_micro_batch(self) -> None:
+        self.awaits_step = self.has_own_backward = False
+        self.generation += 1
+
+    def close(self) -> None:
+        self.end_micro_batch()
+        self.handed.clear()
+        self.forgotten.clear()
+        self.losses.clear()
+
+
+class ZeroGrad:
+    """Takes the place of a module's or an optimizer's own, which finds no gradients on a rank that skipped backward."""
+
+    def __init__(self, owner: Any, window: Window) -> None:
+        self.owner, self.window = owner, window
+        vars(owner)["zero_grad"] = self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        self.window.zero_grad()
+        type(self.owner).zero_grad(self.owner, *args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        return functools.partial, (type(self.owner).zero_grad, self.owner)
+
+    def remove(self) -> None:
+        vars(self.owner).pop("zero_grad", None)

@@ -1,0 +1,250 @@
+"""Uses of a weight other than in its own module's forward, above all at stage 3."""
+
+import copy
+import io
+import threading
+
+import models
+import pytest
+import torch
+import torch.distributed as dist
+import zerocast
+from safetensors.torch import load, save
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
+from twins import Twins, checks_in, run
+from zerocast import gathering, storages
+
+X = torch.linspace(-1, 1, models.WIDTH)
+
+
+def up(model):
+    return model.layers[1].up.weight
+
+
+def whole(model):
+    return [name for name, value in model.named_parameters() if models.is_whole(value)]
+
+
+class Box:
+    def __init__(self, value):
+        self.value = value
+
+
+class Odd(models.Layer):
+    """Its output is of a class of its own, it keeps a side loss, and it checkpoints a part of itself."""
+
+    def forward(self, x):
+        inner = checkpoint(lambda y: self.down(self.up(self.norm(y))), x, use_reentrant=False)
+        self.side, self.row = (x @ self.up.weight.t()).square().mean(), self.down.weight[0]
+        return Box(x + inner)
+
+
+class Unboxing(models.Tied):
+    def __init__(self):
+        super().__init__(Odd)
+        self.layers[2].norm.requires_grad_(False)
+
+    def body(self, x, tokens):
+        for layer in self.layers:
+            x = layer(x).value
+        return x
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return 2 * weight @ x
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight = ctx.saved_tensors
+        return 2 * weight.t() @ grad, 2 * torch.outer(grad, x)
+
+
+def penalty(model, batch):
+    x = model.table(batch).detach().requires_grad_()
+    (slope,) = torch.autograd.grad(model.body(x, batch).square().sum(), x, create_graph=True)
+    return (slope.norm(dim=-1) - 1).square().mean() / 100
+
+
+def weight_penalty(model, batch):
+    loss = model(batch)
+    return loss + sum(grad.square().sum() for grad in torch.autograd.grad(loss, [up(model)], create_graph=True))
+
+
+def offloaded(model, batch):
+    with torch.autograd.graph.save_on_cpu():
+        return model(batch)
+
+
+LOSSES = [
+    lambda model, batch: model(batch) + model.layers[2].up(model.layers[0].norm(X)).square().mean(),
+    lambda model, batch: model(batch) + 0.01 * sum(value.square().sum() for value in model.parameters()),
+    lambda model, batch: model(batch) + (up(model) @ model.layers[3].down.weight).T.diagonal().square().mean(),
+    lambda model, batch: model(batch) + Doubled.apply(model.layers[0](X), up(model)).square().mean(),
+    lambda model, batch: model.layers[0].forward(model.table(batch)).square().mean(),
+    penalty,
+    weight_penalty,
+    offloaded,
+]
+
+
+def check_weights_work_anywhere_in_the_loss(stage):
+    twins = Twins(stage)
+    for twins.loss in LOSSES:
+        twins.both(lambda model: model.load_state_dict(twins.start))
+        twins.train().check()
+    twins.engine.destroy()
+
+
+def check_side_losses_and_outputs_of_any_class(stage):
+    def loss(model, batch):
+        return model(batch) + sum(layer.side + layer.row.square().sum() for layer in model.layers[1:3])
+
+    Twins(stage, Unboxing, loss=loss).finish()
+
+
+def check_a_copy_of_each_unit_gives_the_same_bits():
+    """The plain twin of reading a unit where it was gathered, for a PyTorch that cannot move a storage."""
+    results = []
+    for can_move in (True, False):
+        with pytest.MonkeyPatch.context() as patch:
+            for module in (storages, gathering):
+                patch.setattr(module, "CAN_MOVE", can_move)
+            twins = Twins(3, lambda: models.Checkpointed(False))
+            for twins.loss in LOSSES[:4]:
+                twins.train(1)
+            results.append(copy.deepcopy(twins.model.state_dict()))
+            twins.engine.destroy()
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def check_a_step_gathers_each_unit_twice_and_holds_one():
+    twins, seen = Twins(3, zero={"prefetch_bucket_size": 0}), []
+    twins.model.layers[2].up.register_forward_hook(lambda *_: seen.append(whole(twins.model)))
+    up(twins.model).register_hook(lambda _: seen.append(whole(twins.model)))
+    twins.train(1)
+    before = twins.gathers()
+    twins.train(1)
+    # The root and the last layer are still whole when backward begins.
+    assert twins.gathers() - before == 2 * (1 + len(twins.model.layers)) - 2
+    assert [{name.rsplit(".", 2)[0] for name in names} for names in seen[2:]] == [{"table", "layers.2"}, {"layers.1"}]
+    assert not whole(twins.model)
+    twins.finish()
+
+
+def check_a_state_dict_gathers_only_what_is_read():
+    twins = Twins(3).train(1)
+    before, state, plain = twins.gathers(), twins.model.state_dict(), twins.plain.state_dict()
+    facts = [
+        [(x.shape, x.dtype, x.device, x.stride(), x.is_meta, x.numel()) for x in its.values()] for its in (state, plain)
+    ]
+    assert (
+        facts[0] == facts[1] and twins.model.to("cpu").float() and torch.zeros_like(up(twins.model)).shape == (40, 24)
+    )
+    assert twins.gathers() == before and not whole(twins.model)
+    for name, value in state.items():
+        torch.testing.assert_close(value.clone(), plain[name])
+        assert len(whole(twins.model)) <= len(list(twins.model.layers[0].parameters()))
+    twins.finish()
+
+
+def check_one_rank_saves_while_the_others_wait(stage):
+    twins = Twins(stage).train(1)
+    for wait in (dist.barrier, lambda: dist.broadcast_object_list([1]), zerocast.barrier):
+        if zerocast.get_rank() == 0:
+            state, plain = twins.model.state_dict(), twins.plain.state_dict()
+            torch.save(state, file := io.BytesIO())
+            torch.testing.assert_close(torch.load(io.BytesIO(file.getvalue())), plain)
+            del state["head.weight"], plain["head.weight"]
+            torch.testing.assert_close(load(save(state)), plain)
+            (other := models.Tied()).load_state_dict(twins.model.state_dict())
+            torch.testing.assert_close(up(other), up(twins.plain))
+            assert up(twins.model).detach().numpy() == pytest.approx(up(twins.plain).detach().numpy(), abs=1e-6)
+            torch.testing.assert_close(nn.Parameter(up(twins.model).data), up(twins.plain))
+        wait()
+    twins.finish()
+
+
+def check_ranks_in_different_calls_are_named(stage):
+    twins = Twins(stage)
+    with pytest.raises(RuntimeError, match=r"rank 0 waits in a save, while rank 1 waits in a collective of torch\."):
+        dist.barrier() if zerocast.get_rank() else twins.engine.save_checkpoint("never")
+    twins.finish()
+
+
+def check_function_transforms(stage):
+    twins = Twins(stage).train(1)
+    for transform in (torch.func.grad, torch.func.jacrev):
+        results = [transform(lambda x, m=m: m.body(x, None).sum())(X) for m in (twins.model, twins.plain)]
+        torch.testing.assert_close(*results)
+    twins.finish()
+
+
+def check_a_backward_pass_through_changed_weights_is_refused(stage):
+    twins = Twins(stage)
+    stale = twins.engine(models.batch_for(0, 0))
+    twins.train(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        twins.engine.backward(stale)
+    twins.engine.zero_grad()
+    twins.finish()
+
+
+def check_views_outlive_the_engine_and_its_offload(stage):
+    twins = Twins(stage).train(1)
+    row, expected = twins.both(lambda model: up(model)[2].detach())
+    twins.engine.offload_states()
+    torch.testing.assert_close(row, expected)
+    with pytest.raises(RuntimeError, match="call reload_states"):
+        twins.model.table.weight.sum()
+    twins.engine.reload_states()
+    twins.finish()
+    torch.testing.assert_close(row, expected)
+    torch.testing.assert_close(twins.model.state_dict(), twins.plain.state_dict())
+
+
+class Reading:
+    def __init__(self, read):
+        self.read = read
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, _):
+        return self.read().clone()
+
+
+def check_a_forked_loader_reads_a_view_or_is_told():
+    for stage in (2, 3):
+        twins = Twins(stage)
+        row = up(twins.model)[0].detach()
+        assert torch.equal(next(iter(DataLoader(Reading(lambda row=row: row), num_workers=1)))[0], up(twins.plain)[0])
+        with pytest.raises(RuntimeError, match=r"forked process.*cannot read table.weight"):
+            next(iter(DataLoader(Reading(lambda twins=twins: twins.model.table.weight.data), num_workers=1)))
+        twins.finish()
+
+
+def check_another_thread_may_run_the_model():
+    twins, results = Twins(3), []
+    (thread := threading.Thread(target=lambda: results.append(twins.model(models.batch_for(0, 0))))).start()
+    thread.join()
+    torch.testing.assert_close(results, [twins.plain(models.batch_for(0, 0))])
+    twins.finish()
+
+
+def check_a_compiled_model():
+    for stage in (2, 3):
+        twins = Twins(stage)
+        compiled = torch.compile(twins.model, backend="aot_eager")
+        twins.loss = lambda model, batch, c=compiled, t=twins: (c if model is t.model else model)(batch)
+        twins.finish()
+
+
+CHECKS = checks_in(globals())
+
+if __name__ == "__main__":
+    run(CHECKS)
