@@ -39,13 +39,17 @@ static zc_status add_part(layout *l, int index, int slot) {
     return ZC_OK;
 }
 
-static zc_status add_buckets(layout *l, bool trainable) {
+/* Those that are saved in elements of `item` bytes. */
+static zc_status add_buckets(layout *l, bool trainable, size_t item) {
     const zc_plan *plan = l->engine->plan;
-    for (int i = 0; i < plan->bucket_count; i++)
+    for (int i = 0; l->engine->rig.replica < plan->ranks && i < plan->bucket_count; i++) {
+        const zc_bucket *bucket = &plan->buckets[i];
+        if (!bucket->primary || bucket->trainable != trainable ||
+            zc_dtype_size(zc_plan_dtype(plan, bucket, zc_master_part(bucket))) != item)
+            continue;
         for (int slot = ZC_WEIGHTS_SLOT; slot < (trainable ? plan->states : 0); slot++)
-            if (plan->buckets[i].trainable == trainable && plan->buckets[i].primary &&
-                l->engine->rig.replica < plan->ranks)
-                ZC_TRY(add_part(l, i, slot));
+            ZC_TRY(add_part(l, i, slot));
+    }
     return ZC_OK;
 }
 
@@ -80,7 +84,7 @@ static zc_status add_attachments(layout *l, const zc_save_options *options) {
     return ZC_OK;
 }
 
-/* Wide types come first, so that every element is aligned. */
+/* Wide types come first, so that every element is aligned, and none is cut by the end of a block. */
 static zc_status list_contents(layout *l, const zc_save_options *options) {
     zc_save_job *job = l->job;
     const zc_plan *plan = l->engine->plan;
@@ -90,10 +94,10 @@ static zc_status list_contents(layout *l, const zc_save_options *options) {
     job->segments = calloc(most, sizeof *job->segments);
     if (!job->segments)
         return ZC_NO_MEMORY();
-    ZC_TRY(add_buckets(l, true));
+    ZC_TRY(add_buckets(l, true, sizeof(float)));
     ZC_TRY(add_residuals(l));
-    if (!options->without_frozen)
-        ZC_TRY(add_buckets(l, false));
+    for (size_t item = sizeof(float); !options->without_frozen && item >= sizeof(uint16_t); item /= 2)
+        ZC_TRY(add_buckets(l, false, item));
     ZC_TRY(add_attachments(l, options));
     job->payload = l->header.data_bytes;
     size_t table = ((job->payload + ZC_CHECKED_BLOCK - 1) / ZC_CHECKED_BLOCK + 1) * sizeof(uint64_t);
