@@ -49,7 +49,7 @@ static void settle_weights(zc_plan *plan) {
     for (zc_bucket *bucket = plan->buckets; bucket < plan->buckets + plan->bucket_count; bucket++) {
         if (!bucket->primary && !bucket->imported)
             continue;
-        kept += bucket->resident ? 0 : bucket->shard;
+        kept += bucket->resident ? 0 : zc_plan_pool_elements(plan, bucket) / (size_t)plan->ranks;
         zc_tier tier = offload->tier == ZC_TIER_DISK && kept <= limit ? ZC_TIER_HOST : offload->tier;
         settle(plan, bucket, ZC_PART_WEIGHTS, bucket->resident ? ZC_TIER_DEVICE : effective(plan, tier));
     }
