@@ -85,7 +85,8 @@ static zc_status compare_with_first(const zc_engine *engine, summary mine, summa
     ZC_TRY(compare_tensors(engine, details, first.tensors));
     ZC_TRY(compare_configs(rank, engine->config.data, config));
     if (mine.model_hash != first.model_hash || mine.plan_hash != first.plan_hash)
-        return ZC_FAIL(ZC_ERR_INPUT, "the models differ: rank %d has other groups or units than rank 0", rank);
+        return ZC_FAIL(ZC_ERR_INPUT, "the models differ: rank %d has other groups, units or averaging than rank 0",
+                       rank);
     return ZC_OK;
 }
 

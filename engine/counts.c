@@ -1,5 +1,7 @@
 /* What an engine has counted of its run, for a caller that moves the run to another engine. */
+#include "base/numbers.h"
 #include "engine/engine.h"
+#include "storage/checkpoint/manifest.h"
 
 zc_status zc_get_run_counts(const zc_engine *engine, zc_run_counts *counts) {
     ZC_NEED(engine);
@@ -20,14 +22,45 @@ zc_status zc_get_run_counts(const zc_engine *engine, zc_run_counts *counts) {
     return zc_struct_write(counts, &ours, sizeof ours, "zc_run_counts");
 }
 
+/* A checkpoint with a larger count, or a negative one, would not load. */
+static zc_status check_count(uint64_t count, const char *name) {
+    if (count > ZC_MAX_COUNT)
+        return ZC_FAIL(ZC_ERR_INPUT, "a run cannot have %s at %lld; a count is from 0 to %lld", name, (long long)count,
+                       (long long)ZC_MAX_COUNT);
+    return ZC_OK;
+}
+
+static zc_status check_run_counts(const zc_engine *engine, const zc_run_counts *given) {
+    const struct {
+        uint64_t count;
+        const char *name;
+    } counts[] = {{(uint64_t)given->last_save_ms, "last_save_ms"},
+                  {given->steps, "steps"},
+                  {given->skipped_steps, "skipped_steps"},
+                  {given->samples, "samples"},
+                  {given->saves, "saves"},
+                  {given->updates, "updates"},
+                  {(uint64_t)given->micro_batches, "micro_batches"},
+                  {(uint64_t)given->overflow_credit, "overflow_credit"},
+                  {(uint64_t)given->clean_steps, "clean_steps"},
+                  {(uint64_t)given->hopeless_skips, "hopeless_skips"}};
+    for (size_t i = 0; i < ZC_COUNT_OF(counts); i++)
+        ZC_TRY(check_count(counts[i].count, counts[i].name));
+    if (!isfinite(given->loss_scale) || given->loss_scale <= 0)
+        return ZC_FAIL(ZC_ERR_INPUT, "a run cannot have a loss scale of %g", given->loss_scale);
+    if (given->loss_scale != engine->ledger.scaler.scale &&
+        memchr(engine->ledger.has_gradient, 1, (size_t)engine->model->tensor_count))
+        return ZC_FAIL(ZC_ERR_USAGE, "the loss scale cannot change while this window has gradients, which carry it; "
+                                     "set the counts first");
+    return ZC_OK;
+}
+
 zc_status zc_set_run_counts(zc_engine *engine, const zc_run_counts *counts) {
     ZC_NEED(engine);
     ZC_NEED(counts);
     zc_run_counts given;
     ZC_TRY(zc_struct_read(&given, sizeof given, counts, "zc_run_counts"));
-    if (!isfinite(given.loss_scale) || given.loss_scale <= 0 || given.micro_batches < 0)
-        return ZC_FAIL(ZC_ERR_INPUT, "a run cannot have a loss scale of %g and %lld micro-batches", given.loss_scale,
-                       (long long)given.micro_batches);
+    ZC_TRY(check_run_counts(engine, &given));
     zc_ledger *ledger = &engine->ledger;
     engine->saving.run = given.run;
     engine->saving.last_ms = given.last_save_ms;
@@ -60,6 +93,7 @@ zc_status zc_set_tensor_counts(zc_engine *engine, int tensor, const zc_tensor_co
     zc_tensor_counts given;
     ZC_TRY(zc_engine_check_tensor(engine, tensor));
     ZC_TRY(zc_struct_read(&given, sizeof given, counts, "zc_tensor_counts"));
+    ZC_TRY(check_count(given.updates, "a tensor's updates"));
     int original = engine->model->tensors[tensor].original;
     /* Its sum would be that of an earlier window. */
     if (given.has_gradient && !engine->ledger.has_gradient[original])

@@ -285,7 +285,7 @@ typedef struct zc_tensor_counts {
     bool has_gradient; /* from this rank, in this window; a tensor stands still unless it has one from some rank */
 } zc_tensor_counts;
 
-/* Set the same on every rank. */
+/* Set the same on every rank, and the run's counts before any gradient of the window. */
 ZC_API zc_status zc_get_run_counts(const zc_engine *engine, zc_run_counts *counts);
 ZC_API zc_status zc_set_run_counts(zc_engine *engine, const zc_run_counts *counts);
 ZC_API zc_status zc_get_tensor_counts(const zc_engine *engine, int tensor, zc_tensor_counts *counts);

@@ -108,7 +108,7 @@ zc_status zc_manifest_encode(const zc_manifest *m, zc_text *out) {
 static bool read_count(const json_t *object, const char *key, int64_t *count) {
     const json_t *value = json_object_get(object, key);
     *count = json_integer_value(value);
-    return json_is_integer(value) && *count >= 0 && *count <= INT64_MAX / 2;
+    return json_is_integer(value) && *count >= 0 && *count <= ZC_MAX_COUNT;
 }
 
 static bool decode_runs(const json_t *runs, int64_t file_count, zc_listed_tensor *tensor) {

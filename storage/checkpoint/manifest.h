@@ -4,6 +4,9 @@
 #include "plan/schedule.h"
 #include "storage/safetensors.h"
 
+/* Of steps, samples and the like. It leaves a run room to count on. */
+#define ZC_MAX_COUNT (INT64_MAX / 2)
+
 #define ZC_MANIFEST "manifest.json"
 enum { ZC_CHECKPOINT_VERSION = 1, ZC_MAX_MANIFEST_BYTES = 512 << 20, ZC_MAX_SLICE_RUNS = 4, ZC_MAX_TAG = 200 };
 
