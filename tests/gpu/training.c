@@ -149,6 +149,7 @@ static void train_offloaded(test_rank *me, size_t setting, uint64_t seed) {
         plain = run;
         run = (toy_run){.steps = setting < TOY_OFFLOADS ? 3 : 8, .gpu = &gpu, .has_gaps = true, .seed = seed};
         run.shuffles = seed % 3 == 0;
+        run.mix = (int)(seed % (TOY_MIXES + 1));
         run.parks = offloads && (setting == TOY_OFFLOADS || seed % 4 == 0);
         toy_configure(&run, layout, optimizer);
         if (offloads && seed % 3 == 1)
@@ -160,6 +161,28 @@ static void train_offloaded(test_rank *me, size_t setting, uint64_t seed) {
         fail_rank(__FILE__, __LINE__, "offload changed the result", run.config);
 }
 
+/* Both tensors are fp16 in this mix. The edit of the frozen one holds signalling NaNs. */
+static void edit_weights(const test_rank *me, const char *config) {
+    static const int tensors[] = {TOY_FROZEN, 8};
+    static float before[TOY_LARGEST], after[TOY_LARGEST];
+    run = (toy_run){.mix = 2};
+    zc_engine *engine = toy_engine_for(me, &run, config);
+    for (size_t i = 0; i < ZC_COUNT_OF(tensors); i++) {
+        size_t count = toy_tensors[tensors[i]].count;
+        uint16_t edit[TOY_LARGEST], back[TOY_LARGEST];
+        OK(zc_tensor_read(engine, tensors[i], ZC_WEIGHTS, before, count));
+        OK(zc_weights_read(engine, tensors[i], edit, count));
+        for (size_t k = 1; k < count; k += 2)
+            edit[k] = (uint16_t)((tensors[i] == TOY_FROZEN ? 0x7c00 : 0x4000) + k);
+        OK(zc_weights_edit(engine, tensors[i], edit, count));
+        OK(zc_weights_read(engine, tensors[i], back, count));
+        OK(zc_tensor_read(engine, tensors[i], ZC_WEIGHTS, after, count));
+        for (size_t k = 0; k < count; k++)
+            EXPECT(back[k] == edit[k] && (after[k] == before[k]) == (k % 2 == 0));
+    }
+    OK(zc_engine_destroy(&engine));
+}
+
 void check_offload(test_rank *me) {
     const long *seeds = me->context;
     prepare();
@@ -168,6 +191,9 @@ void check_offload(test_rank *me) {
         for (size_t setting = 0; setting <= TOY_OFFLOADS; setting++)
             train_offloaded(me, setting, zc_mix((uint64_t)seed, setting));
     }
+    edit_weights(me, "zero_optimization.stage: 1");
+    edit_weights(me, STATE_TO("cpu", "")
+                         WEIGHTS_TO("cpu", "") "zero_optimization: {stage: 3, param_persistence_threshold: 0}");
 }
 
 /* First without layers, for the bits to expect. An odd number of ranks makes one stage. */
@@ -184,6 +210,7 @@ static void train_in_stages(test_rank *me, int stage, const char *schedule, uint
                  layered ? extra : "", narrow, layered && me->ranks % 2 == 0 ? 2 : 1, schedule);
         expected = run.weights;
         run = (toy_run){.steps = 2, .gpu = &gpu, .has_gaps = true, .layered = layered};
+        run.mix = (int)(seed % (TOY_MIXES + 1));
         toy_configure(&run, (toy_layout){me->ranks, stage, micro_batches, 6000, .more = more}, toy_adamw);
         toy_train(&(test_rank){me->rank, me->ranks, me->world, &run});
     }
@@ -226,6 +253,7 @@ void print_digest(test_rank *me) {
                       toy_adamw);
         run.steps = 4;
         run.shuffles = saves_traffic;
+        run.mix = saves_traffic ? way : 0;
         if (saves_traffic)
             train_half_and_save(me);
         toy_train(&(test_rank){me->rank, me->ranks, me->world, &run});

@@ -38,6 +38,20 @@ static int pair_units(void *context, int unit, const char *name, size_t elements
     return unit / 2;
 }
 
+bool toy_own_type(const toy_run *run, int tensor, zc_dtype *dtype) {
+    int turn = (tensor + run->mix) % TOY_MIXES;
+    if (!run->mix || turn > ZC_F16)
+        return false;
+    *dtype = (zc_dtype)turn;
+    return true;
+}
+
+zc_dtype toy_type(const zc_engine *engine, int tensor) {
+    zc_tensor_spec spec = {.size = sizeof spec};
+    OK(zc_tensor_describe(engine, tensor, &spec));
+    return spec.dtype;
+}
+
 zc_model *toy_model(toy_run *run) {
     static const char *const units[TOY_UNITS] = {"embedding", "h.0.a", "h.0.b", "h.1", "head"};
     zc_model *model;
@@ -48,18 +62,20 @@ zc_model *toy_model(toy_run *run) {
     for (const toy_tensor *t = toy_tensors; t < toy_tensors + TOY_TIED; t++) {
         zc_tensor_spec spec = {
             sizeof spec, t->name, t->unit, t->group, 1, {(int64_t)t->count}, t == &toy_tensors[TOY_FROZEN]};
+        spec.has_dtype = toy_own_type(run, (int)(t - toy_tensors), &spec.dtype);
         good &= zc_model_add_tensor(model, &spec, NULL) == ZC_OK;
     }
     good &= zc_model_tie(model, toy_tensors[TOY_TIED].name, toy_tensors[TOY_TIED].unit, 0, NULL) == ZC_OK;
     good &= zc_model_set_initializer(model, toy_initialize, &run->seed) == ZC_OK;
     good &= zc_model_set_unit_policy(model, pair_units, NULL) == ZC_OK;
+    good &= !run->averages_in_update || zc_model_average_in_update(model) == ZC_OK;
     good &= !run->layered || zc_model_set_layers(model, toy_layer, run) == ZC_OK;
     if (!good || (run->own_optimizer && zc_model_set_optimizer(model, own_optimizer, 1, NULL) != ZC_OK))
         abort();
     return model;
 }
 
-static zc_engine *make_engine(const test_rank *me, toy_run *run, const char *text) {
+zc_engine *toy_engine_for(const test_rank *me, toy_run *run, const char *text) {
     zc_config *config;
     zc_engine *engine;
     OK(zc_config_parse(text, &config));
@@ -74,7 +90,7 @@ static zc_engine *make_engine(const test_rank *me, toy_run *run, const char *tex
 
 zc_engine *toy_engine(const test_rank *me, const char *config) {
     static toy_run plain;
-    return make_engine(me, &plain, config);
+    return toy_engine_for(me, &plain, config);
 }
 
 static void *stream_for(const toy_run *run) {
@@ -82,13 +98,15 @@ static void *stream_for(const toy_run *run) {
 }
 
 static void hand_in(const toy_run *run, zc_engine *engine, int step, int micro_batch, int tensor, void *stream) {
-    zc_engine_info info = {.size = sizeof info};
     const void *weights;
     float values[TOY_LARGEST];
-    OK(zc_engine_describe(engine, &info));
     OK(zc_weights(engine, tensor, &weights));
-    toy_pass pass = {
-        step, micro_batch, tensor, toy_tensors[tensor].count, info.dtype, zc_backward_seed(engine) / (1 + run->halves)};
+    toy_pass pass = {step,
+                     micro_batch,
+                     tensor,
+                     toy_tensors[tensor].count,
+                     toy_type(engine, tensor),
+                     zc_backward_seed(engine) / (1 + run->halves)};
     for (size_t i = 0; !run->gpu && i < pass.count; i++)
         values[i] = toy_scaled_gradient(&pass, weights, i);
     const float *grad = run->gpu ? run->gpu->compute(stream, &pass, weights) : values;
@@ -184,7 +202,7 @@ static void park_and_return(const toy_run *run, zc_engine *engine, unsigned turn
 
 void toy_train(test_rank *me) {
     toy_run *run = me->context;
-    zc_engine *engine = make_engine(me, run, run->config);
+    zc_engine *engine = toy_engine_for(me, run, run->config);
     zc_engine_info info = {.size = sizeof info};
     zc_step_report report = {.size = sizeof report};
     const char *path;

@@ -6,6 +6,8 @@
 
 enum { TOY_UNITS = 5, TOY_TENSORS = 13, TOY_LARGEST = 5000, TOY_FROZEN = 4, TOY_UNUSED = 7, TOY_TIED = 12 };
 
+enum { TOY_MIXES = 4 };
+
 typedef struct toy_tensor {
     const char *name;
     size_t count;
@@ -39,7 +41,8 @@ typedef struct toy_run {
     bool shuffles; /* each rank takes its own random path through the tensors */
     bool has_gaps; /* some micro-batches leave some tensors out */
     bool halves;   /* each gradient is handed in as two halves */
-    bool own_optimizer;
+    bool own_optimizer, averages_in_update;
+    int mix;                             /* 1 to TOY_MIXES give most tensors a type of their own */
     bool layered;                        /* the engine runs the units, and activations travel between them */
     const char *resumes_from, *saves_to; /* folders, or NULL */
     bool parks;                          /* between micro-batches, some kinds of state are offloaded and reloaded */
@@ -57,8 +60,12 @@ bool toy_has_gradient(const toy_run *run, int step, int micro_batch, int tensor)
 #define TOY_MOMENTUM 0.5
 
 zc_model *toy_model(toy_run *run);
-/* These three run within a rank. */
+/* Over all mixes, each tensor has each of the three types, and once none of its own. */
+bool toy_own_type(const toy_run *run, int tensor, zc_dtype *dtype);
+/* These run within a rank. */
 zc_engine *toy_engine(const test_rank *me, const char *config);
+zc_engine *toy_engine_for(const test_rank *me, toy_run *run, const char *config);
+zc_dtype toy_type(const zc_engine *engine, int tensor);
 void toy_backward(const toy_run *run, const test_rank *me, zc_engine *engine, int step, int micro_batch);
 void toy_train(test_rank *me);
 /* Hands in the gradients of a unit that is acquired. */

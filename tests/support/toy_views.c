@@ -31,12 +31,10 @@ void toy_views_open(const toy_run *run, int passes) {
 void toy_view(const toy_run *run, zc_engine *engine, int step, int tensor, void *stream) {
     if (!seen.list)
         return;
-    zc_engine_info info = {.size = sizeof info};
     const void *weights;
-    OK(zc_engine_describe(engine, &info));
     OK(zc_weights(engine, tensor, &weights));
     EXPECT(seen.count < seen.limit);
-    toy_pass pass = {.count = toy_tensors[tensor].count, .dtype = info.dtype, .scale = 1};
+    toy_pass pass = {.count = toy_tensors[tensor].count, .dtype = toy_type(engine, tensor), .scale = 1};
     if (run->gpu)
         run->gpu->map(stream, &pass, weights, seen.values + seen.filled);
     for (size_t i = 0; !run->gpu && i < pass.count; i++)
