@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from accelerate import DistributedType, PartialState
-from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainerCallback, TrainingArguments
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainerCallback, TrainingArguments, training_args
 
 MODEL, SEQUENCE = "HuggingFaceTB/SmolLM2-135M-Instruct", 64
 
@@ -33,6 +33,7 @@ def main() -> None:
     flags = parser.parse_args()
     # Or, with the real DeepSpeed, Accelerate would take each CPU rank for a job of its own.
     PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_CPU)
+    training_args.is_torch_bf16_gpu_available = lambda: True  # or it refuses bf16 on CPU ranks
     buckets = dict.fromkeys(["reduce_bucket_size", "allgather_bucket_size"], 5_000_000)
     config = {
         "train_micro_batch_size_per_gpu": "auto",

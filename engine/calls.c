@@ -11,7 +11,8 @@
 #define FULL_MAILBOX_PAUSE_S 0.001
 
 zc_status zc_call_claim(zc_world *world, const char *name) {
-    const char *running = NULL;
+    const char *running = NULL, *alias = world->alias;
+    name = alias ? alias : name;
     if (!atomic_compare_exchange_strong(&world->call, &running, name))
         return ZC_FAIL(ZC_ERR_USAGE, "%s was called during %s; a world takes one call at a time", name, running);
     world->waited = 0;

@@ -216,6 +216,12 @@ zc_status zc_exchange_op_timeout(zc_world *world, double *seconds) {
     return ZC_OK;
 }
 
+zc_status zc_name_calls(zc_world *world, const char *name) {
+    ZC_NEED(world);
+    world->alias = name;
+    return ZC_OK;
+}
+
 zc_status zc_barrier(zc_world *world) {
     ZC_NEED(world);
     ZC_RETURN_CALL(world, zc_meet(world, ZC_TASK_BARRIER, 0, (zc_errand){0}));

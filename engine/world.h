@@ -27,8 +27,9 @@ struct zc_world {
     zc_gauges gauges;
     zc_engine *engines[ZC_MAX_ENGINES];
 
-    _Atomic(const char *) call; /* the one in progress */
-    double waited;              /* since that call last heard from an actor */
+    _Atomic(const char *) call;  /* the one in progress */
+    _Atomic(const char *) alias; /* what the caller wants it called */
+    double waited;               /* since that call last heard from an actor */
     double waited_in_all;
     bool done, overdue[2], is_in_pass; /* the host has reported a long wait, and one past the deadline */
     uint64_t formed[ZC_MAX_FORMED];    /* the kinds of group that the transports have */

@@ -94,6 +94,8 @@ ZC_API void zc_world_abort(zc_world *world, const char *reason);
 ZC_API zc_status zc_world_describe(const zc_world *world, zc_world_info *info);
 /* Sets this rank's op_timeout_s to `*seconds`, and leaves the former limit there. */
 ZC_API zc_status zc_exchange_op_timeout(zc_world *world, double *seconds);
+/* For a binding: errors and monitors give this rank's calls this name, until it is NULL. It must outlive the world. */
+ZC_API zc_status zc_name_calls(zc_world *world, const char *name);
 
 /* Collective, in place, on host memory. All ranks get the same bits. */
 ZC_API zc_status zc_barrier(zc_world *world);

@@ -68,8 +68,9 @@ class Alias:
 class Placement:
     def __init__(self, parameter: Any, name: str) -> None:
         self.parameter, self.name = parameter, name
-        self.plain_class: Any = type(parameter)
-        self.whole_class, self.resting_class = classes_for(self.plain_class)
+        plain: Any = type(parameter)
+        self.plain_class = plain
+        self.whole_class, self.resting_class = classes_for(plain)
         self.home: Any = None  # without one, the parameter is as whole as any other
         self.window: Any = None  # of the engine that collects its gradients
         self.last_hook: Any = None

@@ -29,7 +29,7 @@ INT64 = DTYPES.index(torch.int64)
 
 
 class Place(enum.Enum):
-    """The collective calls, as an error message names them."""
+    """What a rank may wait in, as an error message names them."""
 
     BARRIER = "zerocast.barrier"
     SYNC_TENSOR = "zerocast.sync_tensor"
@@ -47,11 +47,14 @@ class Place(enum.Enum):
     LOAD = "load_checkpoint"
     OFFLOAD = "offload_states or reload_states"
     DESTROY = "engine.destroy"
+    ZERO_GRAD = "the backward pass or step that follows a zero_grad"
+    READ = "a read of a whole gradient, state or weight"
     SHUTDOWN = "shutdown, or at the end of its program"
 
 
 PLACES = list(Place)
 NUMBERS = {place: number for number, place in enumerate(PLACES)}
+NAMES = {place: place.value.encode() for place in PLACES}  # the runtime keeps pointers to these
 
 
 class Member(Protocol):
@@ -116,9 +119,13 @@ class Rendezvous:
                 member.drop_window(restarts=order == 2)
         return any(orders)
 
-    def _hold_round(self, mine: Round) -> tuple[Round, bool, Tensor | None]:
+    def _hold_round(self, place: Place, mine: Round) -> tuple[Round, bool, Tensor | None]:
         """What all said, whether a window was dropped, and the tensor that was asked for."""
-        said = Round(*self.largest(mine._replace(has_drops=bool(self.drops))))
+        call.name_calls(self.world, NAMES[place])
+        try:
+            said = Round(*self.largest(mine._replace(has_drops=bool(self.drops))))
+        finally:
+            call.name_calls(self.world, None)
         dropped = bool(said.has_drops) and self._drop_windows(-said.fewest_zero_grads)
         if said.request == NOTHING:
             return said, dropped, None
@@ -129,12 +136,12 @@ class Rendezvous:
     def reconcile(self) -> None:
         """Applies the zero_grad calls so far, on all ranks alike."""
         while self.reconciled < self.zero_grads:
-            self.reconciled = -self._hold_round(Round(-self.zero_grads))[0].fewest_zero_grads
+            self.reconciled = -self._hold_round(Place.ZERO_GRAD, Round(-self.zero_grads))[0].fewest_zero_grads
 
     def request(self, member: int, tensor: int, part: int) -> Tensor:
         mine = Round(-self.zero_grads, request=(member << TENSOR_BITS | tensor) << PART_BITS | part)
         while True:
-            said, _, whole = self._hold_round(mine)
+            said, _, whole = self._hold_round(Place.READ, mine)
             if whole is not None and said.request == mine.request:
                 return whole
 
@@ -147,7 +154,7 @@ class Rendezvous:
         while True:
             awaits_step = any(member.awaits_step() for member in self.members.values())
             mine = Round(NOTHING, number + self.rank, -number - self.rank, awaits_step=awaits_step, flag=bool(flag()))
-            said, dropped, _ = self._hold_round(mine)
+            said, dropped, _ = self._hold_round(place, mine)
             if dropped and not is_needed():
                 return None
             if not dropped and said.fewest_zero_grads == NOTHING:

@@ -15,7 +15,7 @@ Function = TypeVar("Function")
 CAN_MOVE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 
 # Keeps torch.compile from tracing a function, and unlike torch.compiler.disable does not import the compiler.
-uncompiled: Callable[[Function], Function] = torch._disable_dynamo  # type: ignore[attr-defined]
+uncompiled: Callable[[Function], Function] = torch._disable_dynamo  # type: ignore[attr-defined,assignment]
 is_alias: Any = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 # By storage, the objects that must hear of an edit that PyTorch does not count. Each has a field `edited`.

@@ -65,7 +65,7 @@ def test_a_merged_lora_is_the_plain_processes_model(small, stage):
 
 
 @pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize(("precision", "within"), [("bf16", 5e-3), ("fp16", 1e-3)])
+@pytest.mark.parametrize(("precision", "within"), [("bf16", 2e-3), ("fp16", 5e-4)])
 def test_losses_follow_deepspeeds_in_16_bits(small, precision, within, stage):
     ours, theirs = (small[1][library][f"{precision}-{stage}"][0] for library in ("zerocast", "deepspeed"))
     print(f"off by {max(abs(a / b - 1) for a, b in zip(ours, theirs, strict=True)):.1e}")

@@ -122,13 +122,18 @@ def test_a_late_rank_is_named_and_python_has_the_same_figures(tmp_path, attach):
         assert next_of(socket, "end")["failure"] is None
         assert notice["text"] in job.stderr.read()
     assert job.returncode == 0
-    assert notice["text"].startswith("rank 1 has not joined zc_barrier in step 21; its host last called zc_step")
+    assert notice["text"].startswith("rank 1 has not joined zerocast.barrier in step 21; its host last called zc_step")
     seen = snapshot["ranks"][0]
     assert seen.keys() - figures.keys() == {"rank", "state", "age_s", "pid", "waits_in", "recent"}
     assert {key: seen[key] for key in figures if key != "actors"} == {
         key: figures[key] for key in figures if key != "actors"
     }
-    assert (seen["loss"], seen["rank_loss"], seen["recomputed_layers"], seen["waits_in"]) == (-4.5, -5, 1, "zc_barrier")
+    assert (seen["loss"], seen["rank_loss"], seen["recomputed_layers"], seen["waits_in"]) == (
+        -4.5,
+        -5,
+        1,
+        "zerocast.barrier",
+    )
     assert seen["actors"].keys() == figures["actors"].keys()
     assert seen["actors"]["sequencer"] == {"waits_for": "other ranks' votes", "queued": 1}
     assert any(line.endswith(" h?[2J?=1") for line in snapshot["ranks"][1]["recent"])

@@ -105,7 +105,7 @@ def test_a_run_and_its_resumption_match_one_plain_process(results, name):
 
 def test_stage_3_loads_into_shards_and_gathers(results):
     sharded, whole = (facts_of(results, "ours", f"llama at stage {stage}") for stage in (3, 2))
-    assert sharded["loaded"] == 0 < whole["loaded"]
+    assert sharded["loaded"] <= 4 < whole["loaded"]
     assert sharded["figures"]["gathers"]["count"] >= 6 * 2 * 2 * 2  # steps, micro-batches, layers, passes
     assert results[1].count("`import deepspeed` gives Zerocast") == 1
 

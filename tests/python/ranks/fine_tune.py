@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from accelerate import DistributedType, PartialState
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+from transformers import AutoModelForCausalLM, Trainer, TrainingArguments, training_args
 
 RANKS = int(os.environ.get("WORLD_SIZE", 1))
 
@@ -63,6 +63,7 @@ def let_deepspeed_run_on_cpus():
 
 
 if __name__ == "__main__":
+    training_args.is_torch_bf16_gpu_available = lambda: True  # or it refuses bf16 on CPU ranks
     if "--on-deepspeed" in sys.argv:
         let_deepspeed_run_on_cpus()
     for job in json.loads(Path(sys.argv[1]).read_text()):

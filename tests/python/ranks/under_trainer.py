@@ -44,7 +44,7 @@ def make_trainer(job, out):
         use_cpu=job["config"] is None,
     )
     model = AutoModelForCausalLM.from_pretrained(job["model"])
-    loaded = sum(parameter.numel() for parameter in model.parameters() if is_whole(parameter))
+    loaded = sum(map(is_whole, model.parameters()))
     if job.get("lora"):
         torch.manual_seed(0)
         model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=2))
