@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import copy
 import warnings
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -78,6 +79,38 @@ class KeptBuffers:
             buffer.data.copy_(value)
 
 
+def _as_it_is(value: Any, copies: dict[int, Any]) -> Any:
+    """A copy of containers and plain objects, with the same tensors and modules in it."""
+    if type(value) in (list, tuple):
+        return type(value)(_as_it_is(item, copies) for item in value)
+    if type(value) is dict:
+        return {key: _as_it_is(item, copies) for key, item in value.items()}
+    if callable(value) or isinstance(value, Tensor | ModuleType) or not hasattr(value, "__dict__"):
+        return value
+    if id(value) not in copies:
+        copies[id(value)] = copy.copy(value)
+        if copies[id(value)] is not value:
+            vars(copies[id(value)]).update(_as_it_is(vars(value), copies))
+    return copies[id(value)]
+
+
+class Replayable:
+    """A call may change its arguments, as attention fills a cache. A second call gets them as the first found them."""
+
+    def __init__(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
+        self.function, self.kwargs, self.is_first = function, kwargs, True
+        self.found = _as_it_is(([None if isinstance(arg, Tensor) else arg for arg in args], kwargs), {})
+
+    def __call__(self, *args: Any) -> Any:
+        if self.is_first:
+            self.is_first, kwargs, self.kwargs = False, self.kwargs, {}
+            return self.function(*args, **kwargs)
+        others, kwargs = _as_it_is(self.found, {})
+        return self.function(
+            *(arg if other is None else other for arg, other in zip(args, others, strict=True)), **kwargs
+        )
+
+
 class Recomputed:
     """Checkpoints a module's forward. It is no closure, so that a copy of the module gets its own."""
 
@@ -86,11 +119,11 @@ class Recomputed:
         module.forward = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        bound = functools.partial(self.__wrapped__, **kwargs)
         if not torch.is_grad_enabled():
-            return bound(*args)
+            return self.__wrapped__(*args, **kwargs)
+        call = Replayable(self.__wrapped__, args, kwargs)
         return _checkpoint(
-            self.offloads, bound, args, context_fn=lambda: (contextlib.nullcontext(), KeptBuffers(self.module))
+            self.offloads, call, args, context_fn=lambda: (contextlib.nullcontext(), KeptBuffers(self.module))
         )
 
     def remove(self) -> None:

@@ -28,7 +28,7 @@ LAYOUT = frozenset(["stride", "is_contiguous", "storage_offset", "dim_order"])
 CASTS = frozenset(["to", "type", "type_as", "float", "half", "bfloat16", "cpu", "cuda"])
 # These hand out an address, which PyTorch cannot follow.
 ESCAPES = frozenset(
-    """__array__ __cuda_array_interface__ __dlpack__ _typed_storage data_ptr const_data_ptr numpy storage
+    """__cuda_array_interface__ __dlpack__ _typed_storage data_ptr const_data_ptr storage
     untyped_storage""".split()  # noqa: SIM905
 )
 

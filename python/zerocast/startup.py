@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler
 
-from . import checkpointing, forks, world
+from . import arrays, checkpointing, forks, world
 from ._library import call
 from .config import free, load, override, resolve
 from .distributed import order_collectives
@@ -25,6 +25,7 @@ from .planning import Planner
 from .rendezvous import Place
 from .state import State
 
+arrays.guard()
 forks.guard()
 
 

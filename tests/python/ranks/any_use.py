@@ -5,6 +5,7 @@ import io
 import threading
 
 import models
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
@@ -105,6 +106,46 @@ def check_side_losses_and_outputs_of_any_class(stage):
         return model(batch) + sum(layer.side + layer.row.square().sum() for layer in model.layers[1:3])
 
     Twins(stage, Unboxing, loss=loss).finish()
+
+
+class Remembering(models.Layer):
+    def forward(self, x, cache):
+        cache.value = [*cache.value, x]
+        return super().forward(sum(cache.value) / len(cache.value))
+
+
+class Caching(models.Tied):
+    def __init__(self):
+        super().__init__(Remembering)
+
+    def body(self, x, tokens):
+        cache = Box([])
+        for number, layer in enumerate(self.layers):
+            x = layer(x, cache) if number % 2 else layer(x, cache=cache)
+        return x
+
+
+def check_a_recomputed_layer_finds_the_cache_as_it_was(stage):
+    twins, calls = Twins(stage, Caching, zerocast={"recompute": {"ratio": 1}}), []
+    twins.model.layers[1].up.register_forward_hook(lambda *_: calls.append(1))
+    twins.finish()
+    assert len(calls) == 2 * twins.batches
+
+
+def check_a_numpy_array_cannot_be_edited_and_outlives_the_engine(stage):
+    twins = Twins(stage).train(1)
+    twins.backward()
+    arrays = [up(twins.model).data.numpy(), numpy.asarray(up(twins.model).detach()[1]), up(twins.model).grad.numpy()]
+    expected = [array.copy() for array in arrays]
+    for array in arrays:
+        with pytest.raises(ValueError, match="read-only"):
+            array[0] = 0
+    with pytest.raises(RuntimeError, match="requires grad"):
+        up(twins.model).numpy()
+    assert torch.ones(2).numpy().flags.writeable
+    twins.step()
+    twins.finish()
+    assert all(map(numpy.array_equal, arrays, expected))
 
 
 def check_a_copy_of_each_unit_gives_the_same_bits():
