@@ -29,7 +29,7 @@ class Gatherer:
 
     def __init__(self, state: State) -> None:
         self.state, self.unit = state, -1
-        self.in_pool: list[Placement] = []
+        self.in_pool: list[Slot] = []
         self.kept: dict[Placement, None] = {}  # whole, in memory of their own
 
     def borrow(self, slot: Slot) -> Tensor:
@@ -43,11 +43,15 @@ class Gatherer:
     def fetch(self, slot: Slot) -> None:
         values = self.borrow(slot)
         slot.placement.point_at(*((values, Memory.POOL) if CAN_MOVE else (values.clone(), Memory.OWN)))
-        self.in_pool.append(slot.placement)
+        self.in_pool.append(slot)
 
     def release(self) -> None:
         """The runtime needs this before it changes any weight."""
-        self.kept |= dict.fromkeys(self.in_pool)
+        for slot in self.in_pool:
+            if slot.placement.memory is Memory.POOL and not slot.placement.is_needed():
+                slot.give_back()
+            else:
+                self.kept[slot.placement] = None
         for placement in list(self.kept):
             if placement.is_needed():
                 placement.leave_pool()

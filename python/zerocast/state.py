@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from .window import Window
 
 PLACED_BETWEEN_TRIMS = 4_000_000  # parameters
+MOST_SPARES = 4
 STORED_WEIGHTS = 15  # as a part of a tensor: the model's weights, rather than their master copy
 
 
@@ -53,6 +54,7 @@ class Slot:
         self.state, self.name, self.unit, self.parameter, self.group = state, name, unit, parameter, group
         self.index, self.shape, self.dtype = len(state.slots), parameter.shape, dtype
         self.original, self.is_here, self.resident, self.is_lossy = self, True, False, False
+        self.spares: dict[int, Tensor] = {}
         self.trainable = bool(group) and parameter.requires_grad
 
     def read(self, part: int = WEIGHTS) -> Tensor:
@@ -98,7 +100,16 @@ class Slot:
         """The weights in the runtime's memory. The unit must be acquired."""
         address = c_void_p()
         call.weights(self.state.handle, self.index, byref(address))
+        if (spare := self.spares.pop(address.value or 0, None)) is not None:
+            return spare
         return library.borrow(address.value or 0, self.shape, self.dtype, self.state.world.device)
+
+    def give_back(self) -> None:
+        """Keeps the tensor for its address, since making one costs more than the rest of a fetch. It has no views."""
+        if len(self.spares) >= MOST_SPARES:
+            self.spares.clear()
+        self.spares[self.placement.address] = self.placement.values
+        self.placement.drop()
 
     def fits(self) -> bool:
         """False once the caller has given the parameter another shape or type."""

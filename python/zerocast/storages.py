@@ -10,25 +10,26 @@ import torch
 from torch import Tensor
 
 Function = TypeVar("Function")
+_C: Any = torch._C
 
 # A storage that can be given other memory may point into the runtime's, since its views can be rescued later.
 CAN_MOVE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 
 # Keeps torch.compile from tracing a function, and unlike torch.compiler.disable does not import the compiler.
 uncompiled: Callable[[Function], Function] = torch._disable_dynamo  # type: ignore[attr-defined,assignment]
-is_alias: Any = torch._C._is_alias_of  # type: ignore[attr-defined]
+is_alias: Any = _C._is_alias_of
 
 # By storage, the objects that must hear of an edit that PyTorch does not count. Each has a field `edited`.
 owners: dict[int, Any] = {}
 
 
 def owner_of(tensor: Tensor) -> Any:
-    return owners.get(torch._C._storage_address(tensor)) if torch._C._has_storage(tensor) else None  # type: ignore[attr-defined]
+    return owners.get(_C._storage_address(tensor)) if _C._has_storage(tensor) else None
 
 
 def users(storage: torch.UntypedStorage) -> int:
     """The tensors that point into it."""
-    return torch._C._storage_Use_Count(storage._cdata) - 1
+    return _C._storage_Use_Count(storage._cdata) - 1
 
 
 def move(storage: torch.UntypedStorage, target: Tensor, name: str) -> None:
@@ -42,16 +43,16 @@ def move(storage: torch.UntypedStorage, target: Tensor, name: str) -> None:
 
 
 @contextlib.contextmanager
-def unobserved() -> Iterator[None]:
-    """For our own tensor operations, which no mode or transform of the caller's may see or change."""
-    guards: Any = torch._C
-    with (
-        guards._InferenceMode(False),
-        guards.DisableTorchFunction(),
-        guards._DisableTorchDispatch(),
-        guards._DisableFuncTorch(),
-    ):
+def _outside_all_modes() -> Iterator[None]:
+    with _C._InferenceMode(False), _C.DisableTorchFunction(), _C._DisableTorchDispatch(), _C._DisableFuncTorch():
         yield
+
+
+def unobserved() -> contextlib.AbstractContextManager[None]:
+    """For our own tensor operations, which no mode or transform of the caller's may see or change."""
+    if torch.is_inference_mode_enabled() or _C._len_torch_dispatch_stack() or _C._are_functorch_transforms_active():
+        return _outside_all_modes()
+    return _C.DisableTorchFunction()
 
 
 class View(NamedTuple):
