@@ -11,6 +11,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
@@ -125,6 +126,10 @@ def is_in_forward() -> bool:
 @uncompiled
 def _before_forward(module: nn.Module, _: Any) -> None:
     if units := _units.get(id(module)):
+        if torch.jit.is_tracing():  # type: ignore[attr-defined]
+            raise RuntimeError(
+                f"TorchScript cannot gather {units[0].slots[0].name}, which is sharded; trace copy.deepcopy(model)"
+            )
         _calls.stack.append((module, entered := []))
         for unit in units:
             entered.append((unit, unit.enter()))

@@ -109,7 +109,7 @@ class Lazy(Tensor):
         return self
 
     def requires_grad_(self, mode: bool = True) -> Tensor:
-        """Becomes an ordinary tensor, as nn.Parameter needs it to."""
+        """Becomes an ordinary tensor, since a lazy one can have no gradient."""
         torch.utils.swap_tensors(self, self.clone())
         return self.requires_grad_(mode)
 

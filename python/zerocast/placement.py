@@ -81,6 +81,8 @@ class Placement:
         self.uses = self.seen = self.address = 0
         self.edited = self.is_kept = self.is_approximate = self.can_be_saved_by_reference = False
         self.lazy_alias: Any = lambda: None
+        # PyTorch refuses swap_tensors on a tensor with a weak reference. A swap would take it from its engine.
+        self.swap_guard: Any = weakref.ref(parameter)
         with unobserved():
             self._adopt(real_data(parameter))
         parameter._zerocast_placement, parameter.__class__ = self, self.whole_class
@@ -194,7 +196,7 @@ class Placement:
         self._detach_lazy_aliases()
         if owners.get(self.storage._cdata) is self:
             del owners[self.storage._cdata]
-        self.parameter.__class__ = self.plain_class
+        self.parameter.__class__, self.swap_guard = self.plain_class, None
         for name in LABELS:
             vars(self.parameter).pop(name, None)
 

@@ -128,7 +128,7 @@ class Planner:
                 set_real_grad(slot.parameter, None)
         trained = {id(slot.parameter) for slot in state.slots if slot.trainable}
         self.frozen = [p for group in self.groups for p in group["params"] if id(p) not in trained]
-        self.planned, self.members = self._wishes(), list(self.module.parameters())
+        self.planned, self.members = self._wishes(), dict(self.module.named_parameters())
         self.registrations = Registrations.count
         self.edited_bytes.clear()
 
@@ -151,10 +151,11 @@ class Planner:
     def _change(self, looks_closely: bool) -> str:
         """What the plan no longer provides for, if anything."""
         if looks_closely or self.registrations != Registrations.count:
-            members = list(self.module.parameters())
-            if [*map(id, members)] != [*map(id, self.members)]:
+            named = dict(self.module.named_parameters())
+            members = list(named.values())
+            if [*named] != [*self.members] or [*map(id, members)] != [*map(id, self.members.values())]:
                 if self.follows_module:
-                    old, first = {*map(id, self.members)}, self.groups[0]["params"]
+                    old, first = {*map(id, self.members.values())}, self.groups[0]["params"]
                     held = {id(parameter) for group in self.groups for parameter in group["params"]}
                     kept = [p for p in first if id(p) not in old or any(p is member for member in members)]
                     first[:] = kept + [p for p in members if id(p) not in old and id(p) not in held]

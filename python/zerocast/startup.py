@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler
 
-from . import arrays, checkpointing, forks, world
+from . import checkpointing, forks, outside_uses, world
 from ._library import call
 from .config import free, load, override, resolve
 from .distributed import order_collectives
@@ -25,7 +25,7 @@ from .planning import Planner
 from .rendezvous import Place
 from .state import State
 
-arrays.guard()
+outside_uses.guard()
 forks.guard()
 
 

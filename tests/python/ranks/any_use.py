@@ -277,6 +277,14 @@ def check_another_thread_may_run_the_model():
     twins.finish()
 
 
+def check_tracing_sharded_weights_is_refused():
+    twins, batch = Twins(3), models.batch_for(0, 0)
+    with pytest.raises(RuntimeError, match=r"TorchScript cannot gather table\.weight"):
+        torch.jit.trace(twins.model, batch)
+    torch.testing.assert_close(torch.jit.trace(copy.deepcopy(twins.model), batch)(batch), twins.plain(batch))
+    twins.finish()
+
+
 def check_a_compiled_model():
     for stage in (2, 3):
         twins = Twins(stage)

@@ -256,6 +256,36 @@ def check_two_parameters_on_one_memory_are_refused(stage):
     twins.engine.destroy()
 
 
+def check_swapping_a_parameter_away_is_refused(stage):
+    twins = Twins(stage)
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        with pytest.raises(RuntimeError, match=r"(?s)table.weight.*Cannot swap"):
+            twins.model.load_state_dict(twins.start)
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+    twins.finish()
+
+
+def check_a_parameter_may_be_made_from_another(stage):
+    def build():
+        torch.manual_seed(0)
+        model = models.Tied()
+        nn.utils.parametrizations.weight_norm(model.layers[0].up)
+        return model
+
+    with zerocast.zero.Init():
+        model = build()
+    engine = zerocast.initialize(model=model, optimizer=adamw, config=config_for(stage))[0]
+    nn.utils.parametrizations.weight_norm(model.layers[1].up)
+    batch, before = models.batch_for(0, 0), up(model).clone()
+    torch.testing.assert_close(loss := engine(batch), build()(batch))
+    engine.backward(loss)
+    engine.step()
+    assert (up(model) != before).all()
+    engine.destroy()
+
+
 def check_copies_of_the_model_are_its_own(stage):
     twins = Twins(stage, zerocast={"recompute": {"layers": [1]}}).train(1)
     torch.save(twins.model, file := io.BytesIO())

@@ -115,6 +115,18 @@ def check_a_configs_optimizer_follows_a_replaced_module(stage):
     engine.destroy()
 
 
+def check_a_checkpoint_has_the_names_of_a_module_that_was_wrapped_later(stage):
+    twins = Twins(stage).train(1)
+    twins.both(lambda model: setattr(model.layers[1], "up", nn.Sequential(model.layers[1].up)))
+    other = zerocast.initialize(model=copy.deepcopy(twins.plain), optimizer=sgd, config=twins.config)[0]
+    with common_folder() as folder:
+        twins.train(1).engine.save_checkpoint(folder)
+        other.load_checkpoint(folder)
+    torch.testing.assert_close(other.module.state_dict(), twins.plain.state_dict())
+    other.destroy()
+    twins.finish()
+
+
 def check_a_cast_model_goes_on(stage):
     twins = Twins(stage).train()
     twins.model.bfloat16()
