@@ -253,7 +253,7 @@ void print_digest(test_rank *me) {
                       toy_adamw);
         run.steps = 4;
         run.shuffles = saves_traffic;
-        run.mix = saves_traffic ? way : 0;
+        run.mix = saves_traffic;
         if (saves_traffic)
             train_half_and_save(me);
         toy_train(&(test_rank){me->rank, me->ranks, me->world, &run});

@@ -54,12 +54,12 @@ def in_pytorch(optimizer_name, start_bytes):
 @pytest.mark.parametrize(
     ("optimizer", "stage", "ranks", "micro_batch"),
     [
-        ("AdamW", 0, 1, 16),
+        pytest.param("AdamW", 0, 1, 16, marks=pytest.mark.slow),
         ("AdamW", 1, 2, 2),
         ("AdamW", 2, 4, 1),
         ("AdamW", 3, 2, 8),
         ("SGD", 3, 2, 4),
-        ("Adagrad", 2, 2, 8),
+        pytest.param("Adagrad", 2, 2, 8, marks=pytest.mark.slow),
     ],
 )
 def test_training_matches(tmp_path, optimizer, stage, ranks, micro_batch):

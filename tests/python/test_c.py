@@ -20,7 +20,7 @@ FIXED_ADDRESSES = ["setarch", platform.machine(), "-R"]
 if not shutil.which("setarch") or subprocess.run([*FIXED_ADDRESSES, "true"], capture_output=True).returncode:
     FIXED_ADDRESSES = []
 
-# Under a sanitizer these take minutes together, so there all of their cases run only in the slow suite.
+# These take minutes together, so all of their cases run only in the slow suite.
 SWEEPS = {
     "any_order_with_gaps_needs_only_two_buffers",
     "each_transfer_may_fail_or_be_corrupt",
@@ -36,7 +36,7 @@ SWEEPS = {
 
 def cases_of(build, suite, name):
     label, mark = f"{build}-{suite}-{name}", getattr(pytest.mark, build)
-    sampled = build != "plain" and name in SWEEPS
+    sampled = name in SWEEPS
     yield pytest.param(build, suite, name, {}, marks=[mark, *[pytest.mark.slow] * sampled], id=label)
     if sampled:
         yield pytest.param(build, suite, name, {"ZC_TEST_SAMPLE": "1"}, marks=mark, id=f"{label}-sample")

@@ -9,6 +9,7 @@ from support import TEXT, run, shared
 from test_package import ENVIRONMENT, RANKS, TWO
 from test_trainer import REPLACED, weights_in
 
+pytestmark = pytest.mark.slow
 SMOL_LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STAGES = (2, 3)
 COMMANDS = {"plain": [sys.executable], "zerocast": REPLACED, "deepspeed": TWO}
@@ -40,7 +41,7 @@ def assert_match(ours, plain, start):
 
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
-    """A small Llama's folder, and its runs under each library."""
+    """A small Llama's runs on Zerocast and on DeepSpeed."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
     folder = tmp_path_factory.mktemp("small")
@@ -52,28 +53,19 @@ def small(tmp_path_factory):
         {"model": folder / "model", "samples": folder / "samples"},
         {"max_steps": 20, "learning_rate": 3e-3},
     )
-    lora = {"lora": job | {"lora": True, "arguments": arguments}}
     halves = {name: job | {"arguments": arguments | {name: True}} for name in ("bf16", "fp16")}
-    jobs = {"plain": lora, "zerocast": at_each_stage(lora | halves), "deepspeed": at_each_stage(halves)}
-    return folder / "model", {library: fine_tune(folder, library, its) for library, its in jobs.items()}
-
-
-@pytest.mark.parametrize("stage", STAGES)
-def test_a_merged_lora_is_the_plain_processes_model(small, stage):
-    start, runs = small
-    assert_match(runs["zerocast"][f"lora-{stage}"], runs["plain"]["lora"], start)
+    return [fine_tune(folder, library, at_each_stage(halves)) for library in ("zerocast", "deepspeed")]
 
 
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize(("precision", "within"), [("bf16", 2e-3), ("fp16", 5e-4)])
 def test_losses_follow_deepspeeds_in_16_bits(small, precision, within, stage):
-    ours, theirs = (small[1][library][f"{precision}-{stage}"][0] for library in ("zerocast", "deepspeed"))
+    ours, theirs = (runs[f"{precision}-{stage}"][0] for runs in small)
     print(f"off by {max(abs(a / b - 1) for a, b in zip(ours, theirs, strict=True)):.1e}")
     assert theirs[-1] < 0.8 * theirs[0]
     assert ours == pytest.approx(theirs, rel=within)
 
 
-@pytest.mark.slow
 def test_smol_lm_learns_shakespeare_as_in_one_plain_process(tmp_path):
     from transformers import AutoTokenizer
 

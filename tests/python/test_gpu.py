@@ -52,13 +52,15 @@ def test_training_matches_when_no_stream_runs_unless_awaited():
     assert not on(1, CHECKS, "cuda", "training", 0, 3, lazy=1).stderr
 
 
-@pytest.mark.parametrize(("ranks", "seeds"), [(1, 6), (2, 1), pytest.param(3, 4, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("ranks", "seeds"), [(1, 2), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(1, 6), (2, 1), (3, 4)])]
+)
 def test_offload_and_checkpoints_change_no_bit(ranks, seeds):
     assert not on(ranks, CHECKS, "cuda", "offload", ranks * seeds, seeds, seed=ranks).stderr
 
 
 @pytest.mark.parametrize(
-    ("ranks", "seeds"), [(2, 4), (4, 1), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(4, 4), (6, 20)])]
+    ("ranks", "seeds"), [(2, 1), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(2, 4), (4, 4), (6, 20)])]
 )
 def test_pipelines_change_no_bit(ranks, seeds):
     assert not on(ranks, CHECKS, "cuda", "pipelines", ranks * seeds, seeds, seed=ranks).stderr
@@ -70,6 +72,7 @@ def test_reproducible_gives_the_cpus_bits_on_any_layout():
     assert digests == digests[:1] * 12
 
 
+@pytest.mark.slow
 def test_the_ways_to_save_traffic_give_the_cpus_bits():
     on_cpu, on_gpu = (on(4, CHECKS, device, "digest", "traffic").stdout.split() for device in ("cpu", "cuda"))
     assert on_gpu == on_cpu
@@ -298,6 +301,7 @@ def test_removing_any_one_wait_fails(tmp_path, path, span):
         assert re.search(WRONG_RESULTS[check], done.stderr), done.stderr
 
 
+@pytest.mark.slow
 def test_the_runtimes_kernels_spill_no_registers():
     command = shlex.split(run("ninja", "-t", "commands", "-s", "kernels.cu.o", cwd=BUILD).stdout)
     command[command.index("-o") + 1] = command[command.index("-MF") + 1] = os.devnull

@@ -16,19 +16,36 @@ from test_package import ENVIRONMENT, RANKS, TWO
 PROGRAMS = {program.__name__: program for program in (any_use, edited_weights, interface, real_optimizer)}
 
 
+def checks_of(program, quick):
+    """Stages 0 to 2 share most of their code, so each check takes one of them in every run, and the rest in `slow`."""
+    checks = PROGRAMS[program].CHECKS
+    functions = list(dict.fromkeys(function for function, _ in checks.values()))
+    return [
+        name
+        for name, (function, stage) in checks.items()
+        if (stage in ([], [3], [functions.index(function) % 3])) == quick
+    ]
+
+
 @functools.cache
-def job_of(program):
-    """One for all of a program's checks, since starting takes longer than any of them."""
-    return run(*TWO, RANKS / f"{program}.py", env=ENVIRONMENT, status=None)
+def job_of(program, quick):
+    """One for many checks, since starting takes longer than any of them."""
+    return run(*TWO, RANKS / f"{program}.py", *checks_of(program, quick), env=ENVIRONMENT, status=None)
 
 
 @pytest.mark.parametrize(
-    ("program", "check"), [(name, check) for name, its in PROGRAMS.items() for check in its.CHECKS]
+    ("program", "check"),
+    [
+        pytest.param(program, check, marks=[] if quick else pytest.mark.slow)
+        for program in PROGRAMS
+        for quick in (True, False)
+        for check in checks_of(program, quick)
+    ],
 )
 def test_on_two_ranks(program, check):
-    job = job_of(program)
+    job = job_of(program, quick := check in checks_of(program, quick=True))
     assert check in job.stdout.split(), job.stderr
-    assert job.returncode == 0 or check != list(PROGRAMS[program].CHECKS)[-1], job.stderr
+    assert job.returncode == 0 or check != checks_of(program, quick)[-1], job.stderr
 
 
 @pytest.mark.parametrize("count", [15, pytest.param(667, marks=pytest.mark.slow)])

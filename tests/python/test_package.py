@@ -34,6 +34,7 @@ def losses(*command):
     return [float(line.split()[1]) for line in lines if line.startswith("loss ")]
 
 
+@pytest.mark.slow
 def test_every_launcher_gives_the_same_run():
     expected = losses(*TWO, JOB, "zerocast", 2)
     assert expected[-1] < 0.7 * expected[3]

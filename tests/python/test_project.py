@@ -17,6 +17,11 @@ needs_aarch64 = pytest.mark.skipif(
 )
 
 
+@pytest.mark.slow
+def test_the_static_analyser_finds_nothing():
+    run(ROOT / "dev", "analyze", timeout=1800)
+
+
 def test_the_check_of_the_folder_order_sees_faults(tmp_path):
     for folder, used in [("cpu", "gpu"), ("base", "plan"), ("trainer", "engine"), ("engine", "plan")]:
         (tmp_path / folder).mkdir()

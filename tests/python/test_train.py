@@ -9,7 +9,7 @@ import pytest
 from support import COMMAND, TEXT, losses, run, sets, shared, train
 
 PRECISIONS = {"fp32": [], "bf16": sets("bf16.enabled=true"), "fp16": sets("fp16.enabled=true")}
-QUICK = {(3, "bf16")}
+QUICK = {(3, "fp32")}
 
 
 @pytest.mark.parametrize(

@@ -103,6 +103,12 @@ def test_a_run_and_its_resumption_match_one_plain_process(results, name):
         assert (ours["first_eval"], ours["eval"]) == pytest.approx((plain["first_eval"], plain["eval"]), rel=1e-5)
 
 
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_merged_lora_is_the_plain_processes_model(results, stage):
+    ours, plain = (weights_in(results[0] / side / f"lora at stage {stage}" / "merged") for side in ("ours", "plain"))
+    assert (ours - plain).norm() < 1e-4 * (plain - weights_in(results[0] / "llama")).norm()
+
+
 def test_stage_3_loads_into_shards_and_gathers(results):
     sharded, whole = (facts_of(results, "ours", f"llama at stage {stage}") for stage in (3, 2))
     assert sharded["loaded"] <= 4 < whole["loaded"]
@@ -135,6 +141,7 @@ def test_the_trainer_example_saves_a_changed_model(byte_model, tmp_path):
     assert 0 < (weights_in(tmp_path) - weights_in(byte_model)).abs().max() < 1e-3
 
 
+@pytest.mark.slow
 def test_the_rlhf_example_raises_its_reward(byte_model):
     example = [ROOT / "examples" / "rlhf.py", "--model", byte_model, "--steps=60", "--lr=3e-3"]
     lines = [line.split() for line in run(*TWO, *example, env=ENVIRONMENT).stdout.split("\n") if line]

@@ -18,7 +18,7 @@ def config_for(job):
     automatic = ["train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"]
     zero = {"stage": job["stage"], "stage3_gather_16bit_weights_on_model_save": True}
     types = {name: {"enabled": "auto"} for name in ("bf16", "fp16")}
-    return dict.fromkeys(automatic, "auto") | types | {"zero_optimization": zero} | job.get("config", {})
+    return dict.fromkeys(automatic, "auto") | types | {"zero_optimization": zero}
 
 
 def fine_tune(job):

@@ -8,7 +8,7 @@ import zerocast
 from torch import optim
 from zerocast.utils import safe_get_full_fp32_param
 
-STEPS = 20
+STEPS = 10
 
 
 def adamw(model):

@@ -63,6 +63,8 @@ def with_trainer(job):
     facts["steps"] = [(event["loss"], event["grad_norm"]) for event in trainer.state.log_history if "loss" in event]
     facts["eval"] = trainer.evaluate()["eval_loss"]
     trainer.save_model(out / "whole")
+    if job.get("lora"):
+        trainer.model.merge_and_unload().save_pretrained(out / "merged", trainer.is_world_process_zero())
     if job["config"]:
         engine = trainer.model_wrapped
         facts |= {"engine": type(engine).__module__, "memory": engine.memory(), "figures": engine.figures()}
