@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from . import checkpoints, config, edits
+from . import checkpoints, config, stored_optimizer
 from ._library import (
     ERR_CHECKPOINT,
     Figures,
@@ -33,19 +33,17 @@ from .absent import complaint
 from .allocator import return_freed_memory
 from .checkpointing import Recomputed
 from .gathering import UnitHooks
-from .initial_shards import spill_file_for
 from .offload import MODEL_WEIGHTS, OffloadDeviceEnum, kinds_of
 from .optimizer_state import DESTROYED
 from .optimizers import ConfiguredScheduler
 from .planning import Planner, unheld_parameters
 from .rendezvous import Place
 from .storage_types import StorageTypes
-from .storages import uncompiled, unobserved
+from .storages import uncompiled
 from .window import ZeroGrad
 
 COUNTING = -1
 GATHER_ON_SAVE = "stage3_gather_16bit_weights_on_model_save"
-RATES = ("lr", "initial_lr", "max_lr", "min_lr")
 
 
 class Engine(nn.Module):
@@ -360,16 +358,11 @@ class Engine(nn.Module):
     ) -> bool:
         """Collective. Returns once the checkpoint is durable, unless zerocast.checkpoint.background is set."""
         self._synchronize(Place.SAVE)
-        groups = self._planner.groups
-        host_state = {
+        host_state = stored_optimizer.describe(self._planner) | {
             "client_state": client_state or {},
             "micro_steps": self.micro_steps,
-            "param_groups": [{key: value for key, value in group.items() if key != "params"} for group in groups],
             "lr_scheduler": self.lr_scheduler.state_dict() if self._has_own_scheduler() else None,
         }
-        if self._planner.on_shards:
-            host_state |= self._planner.on_shards.stored_form()
-        host_state["trained"] = [slot.name for slot in self._state.slots if slot.trainable]
         options = SaveOptions(folder=os.fsencode(save_dir), tag=None if tag is None else str(tag).encode())
         options.leaves_latest, options.without_frozen = not save_latest, exclude_frozen_parameters
         checkpoints.save(self._state, self.module, self._entries(), host_state, options)
@@ -418,7 +411,7 @@ class Engine(nn.Module):
         if not options.without_counters:
             self.micro_steps = host_state.get("micro_steps", 0)
         if not options.without_optimizer:
-            self._restore_optimizer(host_state, with_rates=not options.without_schedule)
+            stored_optimizer.restore(self._planner, host_state, with_rates=not options.without_schedule)
         if self.optimizer and not options.without_schedule:
             if self._has_own_scheduler() and (saved := host_state.get("lr_scheduler")):
                 # A warm start takes its place in the schedule from the checkpoint, and its rates from the new run.
@@ -427,21 +420,6 @@ class Engine(nn.Module):
                     saved | {key: own[key] for key in ("base_lrs", "_last_lr") if key in own}
                 )
             self._read_rates()
-
-    def _restore_optimizer(self, host_state: dict[str, Any], with_rates: bool) -> None:
-        state = self._state
-        state.optimizer_state.forget()
-        for slot in (slot for slot in state.slots if slot.trainable):
-            state.optimizer_state.peek(slot).clear()
-        if self._planner.on_shards:
-            self._planner.on_shards.restore(host_state)
-        else:
-            state.optimizer_state.show_updated()
-        groups, saved_groups = self.optimizer.param_groups, host_state.get("param_groups", ())
-        if len(saved_groups) < len(groups):  # DeepSpeed drops the empty ones
-            groups = [group for group in groups if group["params"]]
-        for group, saved in zip(groups, saved_groups, strict=False):
-            group.update({key: value for key, value in saved.items() if with_rates or key not in RATES})
 
     def zero_gather_16bit_weights_on_model_save(self) -> bool:
         return self.config["zero_optimization"][GATHER_ON_SAVE]
@@ -535,26 +513,12 @@ class Engine(nn.Module):
         config.free(self._planner.config)
         state.handle = c_void_p()  # the caller frees the runtime's engine
 
-    def _keep_sharded_state(self) -> None:
-        state, zero = self._state, self.config["zero_optimization"]
-        self.reload_states()
-        sharded = [slot for slot in state.slots if not slot.resident]
-        edits.store_edits(state, sharded)
-        if state.world.largest([state.optimizer_state.was_exported])[0]:
-            state.optimizer_state.shard(spill_file_for(zero["offload_optimizer"], state.world))
-        state.shard_weights(sharded, spill_file_for(zero["offload_param"], state.world))
-        with unobserved():
-            for placement in (slot.placement for slot in sharded):
-                if not placement.home:
-                    placement.release()
-                elif not placement.uses:
-                    placement.drop()
-
     def destroy(self) -> None:
         """Collective. Frees the runtime's memory. The module keeps its weights, sharded ones as after zero.Init."""
         if handle := self._state.handle:
             with contextlib.suppress(ZerocastError):  # a failed job has lost some shards, and has said so
                 self._state.world.rendezvous.meet(Place.DESTROY)
-                self._keep_sharded_state()
+                self.reload_states()
+                self._planner.keep_sharded_state()
             self._let_go(keep_weights=True)
             call.engine_destroy(byref(handle))

@@ -234,6 +234,21 @@ class Planner:
         state.optimizer_state.take_in_changes()
         self.after_move()
 
+    def keep_sharded_state(self) -> None:
+        """Collective. Before the engine ends, moves what is to outlast it into initial shards."""
+        state, zero = self.state, self.resolved["zero_optimization"]
+        sharded = [slot for slot in state.slots if not slot.resident]
+        edits.store_edits(state, sharded)
+        if state.world.largest([state.optimizer_state.was_exported])[0]:
+            state.optimizer_state.shard(spill_file_for(zero["offload_optimizer"], state.world))
+        state.shard_weights(sharded, spill_file_for(zero["offload_param"], state.world))
+        with unobserved():
+            for placement in (slot.placement for slot in sharded):
+                if not placement.home:
+                    placement.release()
+                elif not placement.uses:
+                    placement.drop()
+
     def note_edit(self, slot: Slot) -> None:
         """Bounds the memory of a loop that edits every sharded weight."""
         self.edited_bytes[slot] = slot.shape.numel() * slot.dtype.itemsize
