@@ -113,9 +113,11 @@ class OptimizerState:
             entry[name] = shown[name]
 
     def show_updated(self) -> None:
-        """As in PyTorch, a parameter has state from its first update on."""
+        """As in PyTorch, a parameter has state from its first update on, and under Adagrad from the start."""
         for slot in self.slots:
-            if len(self.shown.get(slot.placement, ())) < len(self.keys) and slot.counts().updates:
+            if len(self.shown.get(slot.placement, ())) < len(self.keys) and (
+                "sum" in self.keys or slot.counts().updates
+            ):
                 self.show(slot, self.keys)
 
     def _is_changed(self, slot: Slot, name: str) -> bool:

@@ -148,7 +148,7 @@ class Planner:
     def _wishes(self) -> object:
         return [[*map(id, group["params"])] for group in self.groups], self.optimizer and fixed_settings(self.optimizer)
 
-    def _change(self, looks_closely: bool) -> str:
+    def change(self, looks_closely: bool) -> str:
         """What the plan no longer provides for, if anything."""
         if looks_closely or self.registrations != Registrations.count:
             named = dict(self.module.named_parameters())
@@ -172,7 +172,7 @@ class Planner:
 
     def update(self, is_in_graph: bool = False, looks_closely: bool = False) -> None:
         """Collective if anything has changed. `is_in_graph` says that a forward pass has used the parameters."""
-        if change := self._change(looks_closely):
+        if change := self.change(looks_closely):
             if self.passes:
                 raise RuntimeError(f"{change} since initialize, and a pipeline keeps its plan; save, and start anew")
             self.is_in_graph = is_in_graph
@@ -185,7 +185,7 @@ class Planner:
         """Collective. Moves all state to a new plan, also in the middle of a window or of a graph."""
         state, world = self.state, self.state.world
         state.check_readable("the model")
-        world.rendezvous.meet(Place.REPLAN)
+        self.is_in_graph = bool(world.rendezvous.meet(Place.REPLAN, lambda: self.is_in_graph))
         masters: dict[int, InitialShard | None] = dict.fromkeys(also_trained)
         masters |= {id(slot.parameter): None for slot in state.slots if slot.trainable}
         outline, on_shards = self._outline(masters), self._choose_optimizer()
@@ -232,6 +232,7 @@ class Planner:
                 slot.write(gradient.read(), GRADIENT)
                 state.window.handed.add(slot.placement)
         state.optimizer_state.take_in_changes()
+        self.is_in_graph = False
         self.after_move()
 
     def keep_sharded_state(self) -> None:

@@ -41,6 +41,7 @@ class Place(enum.Enum):
     REPLAN = "the move to a new plan, after a change of the parameters or of what is trained"
     EDIT = "the storing of edited weights"
     EDIT_STATE = "an edit of a gradient or of the optimizer's state"
+    GATHER = "the start of GatheredParameters with a modifier_rank"
     GATHERED = "the end of GatheredParameters with a modifier_rank"
     SAFE = "one of the safe_get_ and safe_set_ calls"
     SAVE = "a save"
@@ -58,9 +59,13 @@ NAMES = {place: place.value.encode() for place in PLACES}  # the runtime keeps p
 
 
 class Member(Protocol):
-    """An engine. The last two calls are collective."""
+    """An engine. The last three calls are collective."""
 
     def awaits_step(self) -> bool: ...
+
+    def can_replan(self) -> bool: ...
+
+    def replan(self) -> None: ...
 
     def drop_window(self, restarts: bool) -> None: ...
 
@@ -76,6 +81,7 @@ class Round(NamedTuple):
     request: int = NOTHING
     has_drops: int = 0
     awaits_step: int = 0
+    replans: int = 0
     flag: int = 0
 
 
@@ -145,6 +151,17 @@ class Rendezvous:
             if whole is not None and said.request == mine.request:
                 return whole
 
+    def _join_replan(self, place: Place) -> bool:
+        """Some ranks ran a pass that needs a new plan. The others have made the same change, and can follow now."""
+        is_there = place is Place.REPLAN
+        is_free = not is_there and place not in (Place.EDIT, Place.GATHERED)
+        members = [member for member in self.members.values() if is_free and member.can_replan()]
+        if self.largest([not (is_there or members)])[0]:
+            return False
+        for member in members[:1]:
+            member.replan()
+        return True
+
     def meet(
         self, place: Place, flag: Callable[[], object] = bool, is_needed: Callable[[], bool] = lambda: True
     ) -> bool | None:
@@ -154,15 +171,16 @@ class Rendezvous:
         while True:
             awaits_step = any(member.awaits_step() for member in self.members.values())
             mine = Round(NOTHING, number + self.rank, -number - self.rank, awaits_step=awaits_step, flag=bool(flag()))
-            said, dropped, _ = self._hold_round(place, mine)
+            said, dropped, _ = self._hold_round(place, mine._replace(replans=place is Place.REPLAN))
             if dropped and not is_needed():
                 return None
-            if not dropped and said.fewest_zero_grads == NOTHING:
+            (last, its_rank), (first, other) = (divmod(n, 1 << RANK_BITS) for n in (said.last_place, -said.first_place))
+            all_are_here = not dropped and said.fewest_zero_grads == NOTHING
+            if all_are_here and not (first != last and said.replans and self._join_replan(place)):
                 break
         # Otherwise a rank that has failed may be past a zero_grad that the others have yet to come to.
         if place is Place.STEP or not (said.awaits_step or place is Place.REPLAN):
             self.zero_grads = self.reconciled = 0
-        (last, its_rank), (first, other) = (divmod(n, 1 << RANK_BITS) for n in (said.last_place, -said.first_place))
         if first != last:
             raise RuntimeError(
                 f"rank {its_rank} waits in {PLACES[last].value}, while rank {other} waits in {PLACES[first].value}; "

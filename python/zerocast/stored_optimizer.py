@@ -21,6 +21,7 @@ def restore(planner: Planner, host_state: dict[str, Any], with_rates: bool) -> N
     state.optimizer_state.forget()
     for slot in (slot for slot in state.slots if slot.trainable):
         state.optimizer_state.peek(slot).clear()
+        planner.optimizer.state.pop(slot.parameter, None)
     if planner.on_shards:
         planner.on_shards.restore(host_state)
     else:

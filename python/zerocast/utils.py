@@ -54,7 +54,7 @@ def safe_get_full_grad(param: Tensor) -> Tensor | None:
     slot = _slot(param)
     window = slot.state.window
     is_open, has_one = slot.state.world.largest([bool(window.handed), slot.placement in window.handed])
-    if has_one or (is_open and slot.trainable and param.requires_grad and slot.placement not in window.forgotten):
+    if has_one or (is_open and slot.trainable and slot.placement in window.learners):
         return slot.read(GRADIENT).to(param.device)
     return None
 

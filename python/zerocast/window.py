@@ -17,6 +17,7 @@ from .parameters import real_grad, set_real_grad
 from .placement import Placement
 from .rendezvous import Place
 from .state import Slot, State
+from .storages import unobserved
 
 _seeds: list[float] = []  # what the backward passes in progress have multiplied their losses by
 
@@ -48,7 +49,7 @@ class Window:
         self.handed: set[Placement] = set()  # those for which this rank has handed in a gradient
         self.assigned: set[Placement] = set()  # their `grad` is a tensor that the caller has put there
         self.cleared: set[Placement] = set()  # their `grad` was set to None
-        self.forgotten: set[Placement] = set()  # and the runtime knows
+        self.learners: set[Placement] = set()  # some rank may have handed in a gradient for them
         self.losses: list[Tensor] = []
         self.awaits_step = self.has_own_backward = False  # since the last step, whether or not that updated
         self.generation, self.seed = 0, 0.0
@@ -106,6 +107,8 @@ class Window:
             state.planner.update(is_in_graph=True)
         for state in states:
             state.window.catch_up()
+            with unobserved():
+                state.window.learners.update(s.placement for s in state.slots if s.parameter.requires_grad)
         self.awaits_step = self.has_own_backward = True
         _seeds.append(self._own_seed())
         try:
@@ -138,7 +141,7 @@ class Window:
             slot.write(slot.placement.stand_in.new_zeros(()).expand(slot.shape), GRADIENT)
             slot.set_counts(has_gradient=False)
             self.handed.discard(slot.placement)
-            self.forgotten.add(slot.placement)
+            self.learners.discard(slot.placement)
 
     def replace(self, slot: Slot, whole: Tensor) -> None:
         """Collective."""
@@ -152,7 +155,7 @@ class Window:
     def gradient_of(self, placement: Placement) -> Tensor | None:
         if _seeds or not self.awaits_step or not placement.home.trainable or placement in self.cleared:
             return None
-        if placement not in self.handed and (placement in self.forgotten or not placement.parameter.requires_grad):
+        if placement not in self.handed and placement not in self.learners:
             return None
         return Lazy.make(Gradient(self, placement), placement.stand_in, placement.device)
 
@@ -205,7 +208,7 @@ class Window:
     def close(self) -> None:
         self.end_micro_batch()
         self.handed.clear()
-        self.forgotten.clear()
+        self.learners.clear()
         self.losses.clear()
 
 

@@ -18,7 +18,7 @@ from .initial_shards import InitialShard, SpillFile, spill_file_for
 from .parameters import ZeroParamStatus
 from .placement import Placement, placement_of
 from .rendezvous import Place
-from .state import Slot
+from .state import Slot, State
 from .storages import unobserved
 from .units import external_parameters
 
@@ -74,12 +74,16 @@ def Init(
         initial_shards.shard_oldest(place, kept=0)
 
 
+def _engines_of(placements: list[Placement]) -> Iterable[State]:
+    return dict.fromkeys(its.home.state for its in placements if isinstance(its.home, Slot))
+
+
 def _take_values_of(rank: int, placements: list[Placement]) -> None:
     place = world.current()
     if not 0 <= rank < place.size:
         raise ValueError(f"modifier_rank is {rank}, but the job has {place.size} ranks")
     place.rendezvous.meet(Place.GATHERED)
-    for state in dict.fromkeys(its.home.state for its in placements if isinstance(its.home, Slot)):
+    for state in _engines_of(placements):
         edits.store_values_of(rank, state, set(placements))
     with unobserved():
         for placement in (its for its in placements if isinstance(its.home, InitialShard)):
@@ -96,6 +100,8 @@ def GatheredParameters(
     values at its end. Without, edits last as they do anywhere else."""
     given = [params] if isinstance(params, Tensor) else list(params if enabled and params is not None else ())
     placements = [*{its: None for parameter in given if enabled and (its := placement_of(parameter)) and its.home}]
+    if modifier_rank is not None and _engines_of(placements):
+        world.current().rendezvous.meet(Place.GATHER)  # the last chance to follow another rank to a new plan
     with contextlib.ExitStack() as stack:
         for placement in placements:
             stack.enter_context(placement.in_use(escapes=False, exact=True))

@@ -127,6 +127,43 @@ def check_a_checkpoint_has_the_names_of_a_module_that_was_wrapped_later(stage):
     twins.finish()
 
 
+def check_one_rank_may_be_the_first_to_need_a_new_plan(stage):
+    def gather():
+        with zerocast.zero.GatheredParameters(twins.model.table.weight, modifier_rank=0):
+            pass
+
+    twins = Twins(stage, chosen=lambda model: [model.table.weight]).train(1)
+    for number, wait in enumerate([dist.barrier, zerocast.barrier, gather]):
+        for model, optimizer in ((twins.model, twins.optimizer), (twins.plain, twins.plain_optimizer)):
+            optimizer.add_param_group({"params": list(model.layers[number].parameters())})
+        if zerocast.get_rank() == 1:
+            twins.engine.backward(twins.model(models.batch_for(99, 0)))
+        twins.engine.zero_grad()
+        wait()
+        twins.train(1)
+    twins.finish()
+
+
+def check_adagrads_state_dict_loads_after_a_checkpoint_without_updates(stage):
+    twins = Twins(stage, optimizer=functools.partial(optim.Adagrad, initial_accumulator_value=0.1))
+    with common_folder() as folder:
+        twins.engine.save_checkpoint(folder)
+        twins.engine.load_checkpoint(folder)
+    for optimizer in (twins.optimizer, twins.plain_optimizer):
+        optimizer.load_state_dict(copy.deepcopy(twins.optimizer.state_dict()))
+    twins.finish()
+
+
+def check_a_layer_frozen_in_mid_window_has_one_gradient_on_all_ranks(stage):
+    twins = Twins(stage, models.Wandering, accumulation=2).train(1)
+    twins.both(lambda model: model.layers.requires_grad_(False))
+    twins.backward()
+    twins.both(lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.1))
+    twins.step()
+    twins.check()
+    twins.engine.destroy()
+
+
 def check_a_cast_model_goes_on(stage):
     twins = Twins(stage).train()
     twins.model.bfloat16()
