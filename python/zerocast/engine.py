@@ -513,12 +513,15 @@ class Engine(nn.Module):
         config.free(self._planner.config)
         state.handle = c_void_p()  # the caller frees the runtime's engine
 
+    def _keep_sharded_state(self) -> None:
+        self.reload_states()
+        self._planner.keep_sharded_state()
+
     def destroy(self) -> None:
         """Collective. Frees the runtime's memory. The module keeps its weights, sharded ones as after zero.Init."""
         if handle := self._state.handle:
             with contextlib.suppress(ZerocastError):  # a failed job has lost some shards, and has said so
                 self._state.world.rendezvous.meet(Place.DESTROY)
-                self.reload_states()
-                self._planner.keep_sharded_state()
+                self._keep_sharded_state()
             self._let_go(keep_weights=True)
             call.engine_destroy(byref(handle))
