@@ -20,7 +20,7 @@ from record import note
 ROOT = Path(__file__).resolve().parent.parent
 COMMAND = str(ROOT / "build" / "zerocast")
 PROGRAMS = ROOT / "build" / "bench"
-DATA = str(ROOT / "LICENSE")
+text = str(ROOT / "LICENSE")  # what every run trains on; --text replaces it
 CPU = Path("/proc/cpuinfo").read_text()
 HAS_BF16 = "avx512_bf16" in CPU
 WARM_UP_STEPS = 3
@@ -55,7 +55,7 @@ def environment() -> dict[str, str]:
 
 
 def start(command: list[str], steps: int, log: str) -> subprocess.Popen[bytes]:
-    whole = [*command, "--data", DATA, "--steps", str(steps), "--log-json", log]
+    whole = [*command, "--data", text, "--steps", str(steps), "--log-json", log]
     return subprocess.Popen(whole, env=environment(), stdout=subprocess.DEVNULL)
 
 

@@ -12,12 +12,13 @@ from pathlib import Path
 import cluster
 import disk
 import endurance
+import measure
 import primitives
 import record
 import schedules
 import steps
 import supervision
-from measure import COMMAND, CPU, DATA, ROOT, lines_of
+from measure import COMMAND, CPU, ROOT, lines_of
 
 Part = Callable[[argparse.Namespace], list[str]]
 USUAL: dict[str, Part] = {
@@ -68,11 +69,12 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="runs of each engine")
     parser.add_argument("--steps", type=int, default=8, help="timed steps in a run")
     parser.add_argument("--folder", default=ROOT / "build", help="on the drive to use, with 50 GB free")
-    parser.add_argument("--text", default=DATA, help="to learn from, where the loss is compared")
+    parser.add_argument("--text", default=measure.text, help="to train on")
     parser.add_argument("--out", type=Path, default=ROOT / "build" / "results", help="for the table, JSON and chart")
     flags = parser.parse_args()
     if unknown := set(flags.parts) - PARTS.keys():
         parser.error(f"there is no part {', '.join(sorted(unknown))}; see --help")
+    measure.text = flags.text
     machine, results = describe_machine(), []
     for part in flags.parts or USUAL:
         results += PARTS[part](flags)

@@ -15,7 +15,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from measure import COMMAND, DATA, ours, verdict
+import measure
+from measure import COMMAND, ours, verdict
 
 VICTIMS, MONITORS = (0, 2), 10
 
@@ -23,7 +24,7 @@ VICTIMS, MONITORS = (0, 2), 10
 class Job:
     def __init__(self, command: list[str], folder: Path) -> None:
         self.folder, self.log = folder, folder / "log"
-        whole = [*command, "--data", DATA, "--steps=1000000", "--log-json", str(self.log)]
+        whole = [*command, "--data", measure.text, "--steps=1000000", "--log-json", str(self.log)]
         self.launcher = subprocess.Popen(
             whole, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, cwd=folder
         )
