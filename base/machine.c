@@ -159,14 +159,15 @@ zc_status zc_pages_reserve(size_t bytes, void **memory) {
             *memory = pages;
             return ZC_OK;
         }
-        munmap(pages, bytes);
+        zc_pages_release(pages, bytes);
     }
     return ZC_FAIL(ZC_ERR_MEMORY, "the system refused %s of memory", zc_bytes_label(bytes).text);
 }
 
 void zc_pages_release(void *memory, size_t bytes) {
+    /* TSan forgets only the whole pages of a range, and would see races with whatever is mapped there next. */
     if (memory)
-        munmap(memory, bytes);
+        munmap(memory, zc_round_up(bytes, (size_t)getpagesize()));
 }
 
 int zc_process_watch(int64_t pid) {

@@ -1,6 +1,14 @@
 /* The CPU device: kernels, threads, streams and events. */
 #include "cpu/device.h"
 
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "base/machine.h"
 #include "tests/support/kernel_twins.h"
 #include "tests/support/suite.h"
 
@@ -85,5 +93,35 @@ TEST(events_order_streams_and_threads_change_no_bit) {
     assert_int_equal(digest_with(5), alone);
 }
 
-SUITE(T(vector_kernels_give_the_bits_of_the_plain_ones), T(sixteen_bit_types_round_to_the_nearest_even),
-      T(an_exact_sum_loses_nothing), T(events_order_streams_and_threads_change_no_bit))
+static void *write_and_release(void *done) {
+    char *memory = NULL;
+    if (zc_pages_reserve(100, (void **)&memory) == ZC_OK)
+        memory[8] = 1;
+    zc_pages_release(memory, 100);
+    atomic_store_explicit((char *_Atomic *)done, memory, memory_order_relaxed);
+    return NULL;
+}
+
+/* liburing maps its rings like this, unseen by TSan. */
+TEST(released_pages_leave_no_race_for_their_next_user) {
+    char *_Atomic released = NULL;
+    pthread_t thread;
+    assert_int_equal(pthread_create(&thread, NULL, write_and_release, (void *)&released), 0);
+    char *memory;
+    while (!(memory = atomic_load_explicit(&released, memory_order_relaxed)))
+        sched_yield();
+    long mapped = syscall(SYS_mmap, memory, 100L, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0L);
+    if (mapped == (long)memory)
+        assert_int_equal(memory[8], 0);
+    pthread_join(thread, NULL);
+    if (mapped != -1)
+        syscall(SYS_munmap, mapped, 100L);
+    if (mapped != (long)memory) {
+        print_message("a sanitizer has taken the address\n");
+        skip();
+    }
+}
+
+SUITE(T(released_pages_leave_no_race_for_their_next_user), T(vector_kernels_give_the_bits_of_the_plain_ones),
+      T(sixteen_bit_types_round_to_the_nearest_even), T(an_exact_sum_loses_nothing),
+      T(events_order_streams_and_threads_change_no_bit))

@@ -89,5 +89,5 @@ int zc_region_populate(void *part, size_t bytes) {
 }
 
 void zc_region_unmap(void *memory, size_t bytes) {
-    munmap(memory, bytes);
+    zc_pages_release(memory, bytes);
 }
