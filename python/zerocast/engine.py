@@ -159,7 +159,7 @@ class Engine(nn.Module):
             raise RuntimeError("offload_states has taken the model's weights away; call reload_states first")
         if self.module.training and torch.is_grad_enabled():
             if not torch._C._are_functorch_transforms_active():
-                self._planner.update()
+                self._planner.update_for_pass(is_in_graph=False)
             if self.config["zerocast"]["broadcast_buffers"]:
                 self._broadcast(list(self.module.buffers()))
         if self.fp16_enabled() and self.config["fp16"]["auto_cast"]:
@@ -200,13 +200,16 @@ class Engine(nn.Module):
         if self.optimizer and self.is_gradient_accumulation_boundary():
             self._update(call.step, lr_kwargs=lr_kwargs)
         else:
+            self._planner.update()
             self._call_step(call.step, (), None)
 
     def _update_now(self) -> None:
         """The optimizer's own step. As in PyTorch it applies whatever gradients there are, and leaves the caller's
         scheduler to the caller."""
         self._window.catch_up()
-        if self._state.world.rendezvous.meet(Place.OPTIMIZER_STEP, lambda: self._window.handed):
+        if self._state.world.rendezvous.meet(
+            Place.OPTIMIZER_STEP, lambda: self._window.handed or self._window.unplanned
+        ):
             boundary = self._boundary
             self.set_gradient_accumulation_boundary(True)
             try:

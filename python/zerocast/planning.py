@@ -170,22 +170,39 @@ class Planner:
         misfit = next((slot for slot in self.state.slots if not slot.fits()), None)
         return f"{misfit.name} has another shape or type" if misfit else ""
 
-    def update(self, is_in_graph: bool = False, looks_closely: bool = False) -> None:
-        """Collective if anything has changed. `is_in_graph` says that a forward pass has used the parameters."""
-        if change := self.change(looks_closely):
-            if self.passes:
-                raise RuntimeError(f"{change} since initialize, and a pipeline keeps its plan; save, and start anew")
-            self.is_in_graph = is_in_graph
-            try:
-                self.move()
-            finally:
-                self.is_in_graph = False
+    def _needs_move(self, looks_closely: bool) -> bool:
+        if (change := self.change(looks_closely)) and self.passes:
+            raise RuntimeError(f"{change} since initialize, and a pipeline keeps its plan; save, and start anew")
+        return bool(change)
 
-    def move(self, also_trained: Collection[int] = ()) -> None:
+    def update(self, looks_closely: bool = False) -> None:
+        """Collective if anything has changed."""
+        if self._needs_move(looks_closely):
+            self.move()
+        elif self.state.window.unplanned:
+            self.state.window.hand_in_unplanned(self.state.window.take_unplanned())
+
+    def update_for_pass(self, is_in_graph: bool) -> bool:
+        """`is_in_graph` says that a forward pass has used the parameters. False if the plan is still the old one,
+        because some rank has skipped this pass: that rank may have changed more since, so the next step moves."""
+        return not self._needs_move(looks_closely=False) or self.move(place=Place.PASS, is_in_graph=is_in_graph)
+
+    def move(self, also_trained: Collection[int] = (), place: Place = Place.REPLAN, is_in_graph: bool = False) -> bool:
         """Collective. Moves all state to a new plan, also in the middle of a window or of a graph."""
-        state, world = self.state, self.state.world
+        state = self.state
         state.check_readable("the model")
-        self.is_in_graph = bool(world.rendezvous.meet(Place.REPLAN, lambda: self.is_in_graph))
+        were_used = state.world.rendezvous.meet(place, lambda: is_in_graph or state.window.unplanned)
+        if were_used is None:
+            return False
+        self.is_in_graph = were_used
+        try:
+            self._move(also_trained)
+        finally:
+            self.is_in_graph = False
+        return True
+
+    def _move(self, also_trained: Collection[int]) -> None:
+        state, world = self.state, self.state.world
         masters: dict[int, InitialShard | None] = dict.fromkeys(also_trained)
         masters |= {id(slot.parameter): None for slot in state.slots if slot.trainable}
         outline, on_shards = self._outline(masters), self._choose_optimizer()
@@ -214,6 +231,7 @@ class Planner:
         call.get_run_counts(state.handle, byref(counts := RunCounts()))
         info, former = state.describe(), state.slots
         batch = c_int64(info.micro_batch_size), c_int64(info.accumulation_steps)
+        unplanned = state.window.take_unplanned()
         self.before_move()
         state.shard_weights(former, spill_file_for(zero["offload_param"], world))
         state.let_go(keep_weights=True)
@@ -232,8 +250,8 @@ class Planner:
                 slot.write(gradient.read(), GRADIENT)
                 state.window.handed.add(slot.placement)
         state.optimizer_state.take_in_changes()
-        self.is_in_graph = False
         self.after_move()
+        state.window.hand_in_unplanned(unplanned)
 
     def keep_sharded_state(self) -> None:
         """Collective. Before the engine ends, moves what is to outlast it into initial shards."""

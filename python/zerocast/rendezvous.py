@@ -7,6 +7,8 @@ A round is one all-reduce. A rank comes to it for one of three reasons:
 - It has called zero_grad, and is about to make new gradients. Only the ranks that ran a backward pass know whether
   that call drops anything. So it stays until the others have called zero_grad as often, or are at a collective call.
 
+A pass that needs a new plan is a collective call that any rank may skip. If one has, the others leave without meeting.
+
 The runtime serves the other ranks' gathers and reductions during any round.
 """
 
@@ -39,9 +41,9 @@ class Place(enum.Enum):
     STEP = "a step that ends a window"
     OPTIMIZER_STEP = "optimizer.step"
     REPLAN = "the move to a new plan, after a change of the parameters or of what is trained"
+    PASS = "a pass that needs a new plan"
     EDIT = "the storing of edited weights"
     EDIT_STATE = "an edit of a gradient or of the optimizer's state"
-    GATHER = "the start of GatheredParameters with a modifier_rank"
     GATHERED = "the end of GatheredParameters with a modifier_rank"
     SAFE = "one of the safe_get_ and safe_set_ calls"
     SAVE = "a save"
@@ -59,13 +61,9 @@ NAMES = {place: place.value.encode() for place in PLACES}  # the runtime keeps p
 
 
 class Member(Protocol):
-    """An engine. The last three calls are collective."""
+    """An engine. The last two calls are collective."""
 
     def awaits_step(self) -> bool: ...
-
-    def can_replan(self) -> bool: ...
-
-    def replan(self) -> None: ...
 
     def drop_window(self, restarts: bool) -> None: ...
 
@@ -79,9 +77,10 @@ class Round(NamedTuple):
     last_place: int = NOTHING  # with the rank, in the low bits
     first_place: int = NOTHING
     request: int = NOTHING
+    earliest_pass: int = NOTHING  # the fewest zero_grads among the ranks whose pass needs a new plan
+    most_zero_grads: int = 0
     has_drops: int = 0
     awaits_step: int = 0
-    replans: int = 0
     flag: int = 0
 
 
@@ -129,9 +128,11 @@ class Rendezvous:
         """What all said, whether a window was dropped, and the tensor that was asked for."""
         call.name_calls(self.world, NAMES[place])
         try:
-            said = Round(*self.largest(mine._replace(has_drops=bool(self.drops))))
+            said = Round(*self.largest(mine._replace(most_zero_grads=self.zero_grads, has_drops=bool(self.drops))))
         finally:
             call.name_calls(self.world, None)
+        if -said.earliest_pass < said.most_zero_grads:  # that pass goes on, and a later zero_grad may drop it
+            said = said._replace(fewest_zero_grads=max(said.fewest_zero_grads, said.earliest_pass))
         dropped = bool(said.has_drops) and self._drop_windows(-said.fewest_zero_grads)
         if said.request == NOTHING:
             return said, dropped, None
@@ -151,35 +152,28 @@ class Rendezvous:
             if whole is not None and said.request == mine.request:
                 return whole
 
-    def _join_replan(self, place: Place) -> bool:
-        """Some ranks ran a pass that needs a new plan. The others have made the same change, and can follow now."""
-        is_there = place is Place.REPLAN
-        is_free = not is_there and place not in (Place.EDIT, Place.GATHERED)
-        members = [member for member in self.members.values() if is_free and member.can_replan()]
-        if self.largest([not (is_there or members)])[0]:
-            return False
-        for member in members[:1]:
-            member.replan()
-        return True
-
     def meet(
         self, place: Place, flag: Callable[[], object] = bool, is_needed: Callable[[], bool] = lambda: True
     ) -> bool | None:
-        """Waits until all ranks are here, and says whether any one's flag is true. A dropped window may end the
-        need to meet, which gives None."""
+        """Waits until all ranks are here, and says whether any one's flag is true. None means that the need to
+        meet has ended with a dropped window, or that some rank has skipped the pass."""
         number = NUMBERS[place] << RANK_BITS
         while True:
             awaits_step = any(member.awaits_step() for member in self.members.values())
             mine = Round(NOTHING, number + self.rank, -number - self.rank, awaits_step=awaits_step, flag=bool(flag()))
-            said, dropped, _ = self._hold_round(place, mine._replace(replans=place is Place.REPLAN))
+            if place is Place.PASS:
+                mine = mine._replace(earliest_pass=-self.zero_grads)
+            said, dropped, _ = self._hold_round(place, mine)
             if dropped and not is_needed():
                 return None
             (last, its_rank), (first, other) = (divmod(n, 1 << RANK_BITS) for n in (said.last_place, -said.first_place))
+            if place is Place.PASS and (first != last or self.zero_grads < said.most_zero_grads):
+                return None
             all_are_here = not dropped and said.fewest_zero_grads == NOTHING
-            if all_are_here and not (first != last and said.replans and self._join_replan(place)):
+            if all_are_here and (first == last or said.earliest_pass == NOTHING):
                 break
         # Otherwise a rank that has failed may be past a zero_grad that the others have yet to come to.
-        if place is Place.STEP or not (said.awaits_step or place is Place.REPLAN):
+        if place is Place.STEP or not (said.awaits_step or place in (Place.REPLAN, Place.PASS)):
             self.zero_grads = self.reconciled = 0
         if first != last:
             raise RuntimeError(

@@ -17,7 +17,7 @@ from . import _library as library
 from . import initial_shards
 from ._library import DTYPES, WEIGHTS, EngineInfo, LayerFacts, TensorCounts, TensorSpec, address_of, call, raw
 from .allocator import return_freed_memory
-from .gathering import Gatherer, is_in_forward
+from .gathering import Gatherer
 from .initial_shards import InitialShard, SpillFile
 from .placement import Memory, Placement, placement_of
 from .storages import unobserved
@@ -191,12 +191,6 @@ class State:
 
     def awaits_step(self) -> bool:
         return self.window.awaits_step
-
-    def can_replan(self) -> bool:
-        return not is_in_forward() and bool(self.planner.change(looks_closely=False))
-
-    def replan(self) -> None:
-        self.planner.update()
 
     def read_part(self, tensor: int, part: int) -> Tensor:
         return self.slots[tensor].read(part)

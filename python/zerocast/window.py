@@ -14,7 +14,7 @@ from ._library import GRADIENT, RunCounts, call, raw
 from .edits import agree
 from .lazy import Fetched, Lazy
 from .parameters import real_grad, set_real_grad
-from .placement import Placement
+from .placement import Placement, placement_of
 from .rendezvous import Place
 from .state import Slot, State
 from .storages import unobserved
@@ -50,6 +50,8 @@ class Window:
         self.assigned: set[Placement] = set()  # their `grad` is a tensor that the caller has put there
         self.cleared: set[Placement] = set()  # their `grad` was set to None
         self.learners: set[Placement] = set()  # some rank may have handed in a gradient for them
+        self.unplanned: list[Tensor] = []  # parameters that keep their own gradient until a new plan has room for it
+        self.unplanned_seed, self.lacks_plan = 0.0, False
         self.losses: list[Tensor] = []
         self.awaits_step = self.has_own_backward = False  # since the last step, whether or not that updated
         self.generation, self.seed = 0, 0.0
@@ -83,6 +85,9 @@ class Window:
         placement.home.hand_in(grad if factor == 1 else grad.float() * factor)
 
     def _take(self, placement: Placement, parameter: Tensor) -> None:
+        has_no_room = self.lacks_plan and not (placement.home.trainable and placement.home.fits())
+        if has_no_room and any(parameter is its for its in self._optimized()):
+            return
         grad = real_grad(parameter)
         set_real_grad(parameter, None)
         if grad is None or not placement.home.trainable:
@@ -104,9 +109,12 @@ class Window:
         """Gives what to multiply the loss by. The pass may reach the models of other engines too."""
         states: list[Any] = list(self.rendezvous.members.values())
         for state in states:
-            state.planner.update(is_in_graph=True)
+            state.window.lacks_plan = not state.planner.update_for_pass(is_in_graph=True)
         for state in states:
             state.window.catch_up()
+            if state.window.lacks_plan and not state.window.unplanned:
+                for parameter in state.window._optimized():
+                    set_real_grad(parameter, None)  # it is from before the optimizer had the parameter
             with unobserved():
                 state.window.learners.update(s.placement for s in state.slots if s.parameter.requires_grad)
         self.awaits_step = self.has_own_backward = True
@@ -114,9 +122,36 @@ class Window:
         try:
             yield _seeds[-1]
         finally:
-            _seeds.pop()
+            seed = _seeds.pop()
             for state in states:
+                state.window._keep_unplanned(seed)
                 state.window._end_pass()
+
+    def _optimized(self) -> list[Tensor]:
+        return [parameter for group in self.state.planner.groups for parameter in group["params"]]
+
+    def _keep_unplanned(self, seed: float) -> None:
+        if self.lacks_plan:
+            self.unplanned = [parameter for parameter in self._optimized() if real_grad(parameter) is not None]
+            self.unplanned_seed, self.lacks_plan = seed, False
+            self.awaits_step |= bool(self.unplanned)
+
+    def take_unplanned(self) -> list[tuple[Tensor, Tensor]]:
+        taken = [(parameter, grad) for parameter in self.unplanned if (grad := real_grad(parameter)) is not None]
+        while self.unplanned:
+            set_real_grad(self.unplanned.pop(), None)
+        return taken
+
+    def hand_in_unplanned(self, taken: list[tuple[Tensor, Tensor]]) -> None:
+        for parameter, grad in taken:
+            placement = placement_of(parameter)
+            if not (placement and placement.home.trainable and placement.shape == grad.shape):
+                raise RuntimeError(
+                    f"{getattr(placement, 'name', 'a parameter')} got a gradient in a pass that some ranks skipped, "
+                    "and was frozen or replaced before the step; make that change after the step"
+                )
+            self._hand_in(placement, grad, self._own_seed() / self.unplanned_seed)
+        self._end_pass()
 
     def catch_up(self) -> None:
         """Tells the runtime what the caller has done to the gradients. It waits for other ranks only if they may
@@ -207,6 +242,7 @@ class Window:
 
     def close(self) -> None:
         self.end_micro_batch()
+        self.take_unplanned()
         self.handed.clear()
         self.learners.clear()
         self.losses.clear()

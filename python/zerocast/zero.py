@@ -100,8 +100,6 @@ def GatheredParameters(
     values at its end. Without, edits last as they do anywhere else."""
     given = [params] if isinstance(params, Tensor) else list(params if enabled and params is not None else ())
     placements = [*{its: None for parameter in given if enabled and (its := placement_of(parameter)) and its.home}]
-    if modifier_rank is not None and _engines_of(placements):
-        world.current().rendezvous.meet(Place.GATHER)  # the last chance to follow another rank to a new plan
     with contextlib.ExitStack() as stack:
         for placement in placements:
             stack.enter_context(placement.in_use(escapes=False, exact=True))

@@ -147,12 +147,9 @@ class Program:
         self.random.choice([self.twins.engine, self.twins.optimizer, self.twins.model]).zero_grad()
 
     def drop_a_batch(self):
-        needs_new_plan = self.twins.engine._state.can_replan()
         if self.some_ranks():
             self.twins.engine.backward(self.twins.model(models.batch_for(99, zerocast.get_rank())))
         self.zero_grad()
-        if needs_new_plan:  # which the other ranks must join before they change anything more
-            dist.barrier()
         self.twins.drop_plain_window()
 
     def touch(self):

@@ -144,6 +144,56 @@ def check_one_rank_may_be_the_first_to_need_a_new_plan(stage):
     twins.finish()
 
 
+def check_a_rank_that_skips_such_a_pass_may_change_more(stage):
+    def unfreeze_and_edit(model):
+        model.layers[0].requires_grad_(True)
+        model.table.weight.mul_(0.5)
+
+    def frozen():
+        model = models.Tied()
+        model.layers.requires_grad_(False)
+        return model
+
+    twins = Twins(stage, frozen).train(1)
+    twins.both(lambda model: model.layers[1].requires_grad_(True))
+    if zerocast.get_rank() == 1:
+        twins.engine.backward(twins.engine(models.batch_for(99, 0)))
+    twins.engine.zero_grad()
+    twins.both(unfreeze_and_edit)
+    twins.finish()
+
+
+def learn_on_rank_1(twins):
+    batch = models.batch_for(99, 0)
+    (twins.plain(batch) / zerocast.get_world_size() / twins.accumulation).backward()
+    if zerocast.get_rank() == 1:
+        twins.engine.backward(twins.engine(batch))
+
+
+def check_the_gradients_of_such_a_pass_count(stage):
+    for accumulation in (1, 2):
+        twins = Twins(stage, partly_frozen, accumulation=accumulation).train(accumulation)
+        twins.both(lambda model: model.layers[1].requires_grad_(True))
+        learn_on_rank_1(twins)
+        learn_on_rank_1(twins)
+        twins.both(lambda model: model.table.weight.mul_(0.5))
+        twins.step()
+        twins.engine.zero_grad()
+        twins.finish()
+
+
+def check_such_a_gradient_is_not_lost_in_silence(stage):
+    twins = Twins(stage, partly_frozen, accumulation=2)
+    up(twins.model).requires_grad_(True)
+    learn_on_rank_1(twins)
+    zerocast.barrier()
+    up(twins.model).requires_grad_(False)
+    if zerocast.get_rank() == 1:
+        with pytest.raises(RuntimeError, match=r"layers\.1\.up\.weight got a gradient in a pass that some ranks"):
+            twins.engine.step()
+    twins.engine.destroy()
+
+
 def check_adagrads_state_dict_loads_after_a_checkpoint_without_updates(stage):
     twins = Twins(stage, optimizer=functools.partial(optim.Adagrad, initial_accumulator_value=0.1))
     with common_folder() as folder:
