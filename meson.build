@@ -42,6 +42,7 @@ library_sources = files(
   'transport/address.c', 'transport/mpi/collectives.c', 'transport/mpi/library.c', 'transport/mpi/session.c',
   'transport/channel.c', 'transport/guard.c', 'transport/message.c', 'transport/pack.c', 'transport/shm/board.c', 'transport/shm/collectives.c',
   'transport/shm/region.c', 'transport/shm/shm.c', 'transport/shm/transfers.c',
+  'storage/checkpoint/claims.c', 'storage/checkpoint/commit.c',
   'storage/checkpoint/folder.c', 'storage/checkpoint/manifest.c', 'storage/checkpoint/reader.c', 'storage/disk_ring.c',
   'storage/disk_threads.c', 'storage/files.c', 'storage/mover.c', 'storage/safetensors.c', 'storage/series.c', 'storage/volume.c',
   'actors/grad_bucketer.c', 'actors/loop.c', 'actors/monitor/desk.c', 'actors/monitor/gauges.c', 'actors/monitor/monitor.c',
@@ -119,7 +120,7 @@ curses = dependency('ncursesw', include_type: 'system', required: get_option('co
 has_command = onednn.found() and openmp.found() and curses.found()
 if has_command
   trainer_sources = files(
-    'trainer/pretrained.c', 'trainer/saving.c',
+    'trainer/event_log.c', 'trainer/pretrained.c', 'trainer/saving.c',
     'trainer/corpus.c', 'trainer/gpt2.c', 'trainer/layers.c', 'trainer/cpu/memory.c', 'trainer/progress.c', 'trainer/sample.c', 'trainer/shape.c', 'trainer/train.c',
     'trainer/cpu/attention.c', 'trainer/cpu/gpt2.c', 'trainer/cpu/products.c', 'trainer/cpu/rows.c',
     'trainer/cpu/tiles.c')
@@ -135,7 +136,8 @@ if has_command
   command_library = static_library(
     'command', 'cli/checkpoint/command.c', 'cli/checkpoint/contents.c', 'cli/checkpoint/export.c',
     'cli/checkpoint/names.c',
-    'cli/flags.c', 'cli/launch.c', 'cli/main.c', 'cli/run.c', 'cli/train.c',
+    'cli/flags.c', 'cli/launch.c', 'cli/main.c', 'cli/ranks.c', 'cli/run.c', 'cli/train.c', 'cli/train_outputs.c',
+    'cli/witness.c',
     'cli/plan/command.c', 'cli/plan/forecast.c', 'cli/plan/models.c', 'cli/plan/report.c', 'cli/plan/stages.c',
     'cli/top/command.c', 'cli/top/feed.c', 'cli/top/view.c', dependencies: [trainer, curses])
   executable('zerocast', link_whole: command_library, dependencies: trainer, install: true,

@@ -8,30 +8,16 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
+#include "base/launcher.h"
 #include "base/machine.h"
 #include "base/numbers.h"
 #include "base/text.h"
 #include "cli/cli.h"
-
-/* Seconds that ranks get to end by themselves and say why, and then to obey SIGTERM. */
-#define GRACE_S 2.0
-/* Seconds that they get after the user's signal, for a last checkpoint. A second signal cuts that short. */
-#define SIGNALLED_GRACE_S 600.0
+#include "cli/ranks.h"
 
 enum { FAILURES_THAT_REPEAT = 3 };
-
-typedef struct job {
-    int ranks, first_rank, running;
-    pid_t pids[ZC_MAX_LOCAL_RANKS];
-    bool is_stopped[ZC_MAX_LOCAL_RANKS];
-    int status, interrupted_by;
-    int killer;      /* the signal that ended the first rank to fail, or 0 */
-    double deadline; /* for `next_signal`; 0 while all is well */
-    int next_signal;
-} job;
 
 static void set_number(const char *name, long long value) {
     char text[32];
@@ -74,121 +60,54 @@ static void describe_job(const zc_launch_plan *plan) {
         set_number("OMP_NUM_THREADS", (long long)zc_max(1, (size_t)(zc_usable_cores() / ranks)));
 }
 
-static void signal_all(const job *j, int signal) {
-    for (int rank = 0; rank < j->ranks; rank++)
-        if (j->pids[rank] > 0)
-            kill(j->pids[rank], signal);
-}
-
-static void fail(job *j, int status, int next_signal) {
-    if (j->status)
-        return;
-    j->status = status;
-    j->deadline = zc_now() + GRACE_S;
-    j->next_signal = next_signal;
-}
-
-static void reap(job *j) {
-    for (int rank = 0, outcome; rank < j->ranks; rank++) {
-        if (j->pids[rank] <= 0 || waitpid(j->pids[rank], &outcome, WNOHANG | WUNTRACED | WCONTINUED) <= 0)
-            continue;
-        j->is_stopped[rank] = WIFSTOPPED(outcome);
-        if (WIFSTOPPED(outcome) || WIFCONTINUED(outcome))
-            continue;
-        j->killer = WIFSIGNALED(outcome) && !j->killer && j->next_signal != SIGKILL ? WTERMSIG(outcome) : j->killer;
-        int code = WIFEXITED(outcome) ? WEXITSTATUS(outcome) : ZC_EXIT_FAILED;
-        if (WIFSIGNALED(outcome) && j->next_signal != SIGKILL)
-            zc_log("rank %d (process %d) was ended by signal %d (%s)", j->first_rank + rank, j->pids[rank],
-                   WTERMSIG(outcome), strsignal(WTERMSIG(outcome)));
-        else if (code && code != ZC_EXIT_BAD_INPUT && !j->status)
-            zc_log("rank %d (process %d) exited with status %d", j->first_rank + rank, j->pids[rank], code);
-        if (code)
-            fail(j, code == ZC_EXIT_BAD_INPUT ? code : ZC_EXIT_FAILED, SIGTERM);
-        j->pids[rank] = 0;
-        j->running--;
-    }
-}
-
-static void supervise(job *j, const sigset_t *signals) {
-    while (j->running) {
-        int signal = sigtimedwait(signals, NULL, j->status ? &(struct timespec){0, 50000000} : NULL);
-        if (signal > 0 && signal != SIGCHLD) {
-            bool is_first = !j->status;
-            j->interrupted_by = signal;
-            signal_all(j, signal);
-            fail(j, ZC_EXIT_FAILED, SIGKILL);
-            j->deadline = zc_now() + (is_first ? SIGNALLED_GRACE_S : GRACE_S);
-        }
-        reap(j);
-        /* A stopped rank has no last words. */
-        for (int rank = 0; j->status && !j->interrupted_by && rank < j->ranks; rank++)
-            if (j->pids[rank] > 0 && j->is_stopped[rank])
-                kill(j->pids[rank], SIGKILL);
-        if (j->status && zc_now() > j->deadline) {
-            signal_all(j, j->next_signal);
-            j->next_signal = SIGKILL;
-            j->deadline = zc_now() + GRACE_S;
-        }
-    }
-}
-
-/* A signal that the user's shell ignores, as under nohup, stays ignored. */
-static sigset_t signals_to_await(void) {
-    static const int endings[] = {SIGINT, SIGTERM, SIGHUP};
-    sigset_t signals;
-    sigemptyset(&signals);
-    sigaddset(&signals, SIGCHLD);
-    for (size_t i = 0; i < ZC_COUNT_OF(endings); i++) {
-        struct sigaction action;
-        if (sigaction(endings[i], NULL, &action) == 0 && action.sa_handler != SIG_IGN)
-            sigaddset(&signals, endings[i]);
-    }
-    return signals;
-}
-
 typedef struct launch {
     int (*rank_main)(void *context);
     void *context;
     sigset_t signals, before;
+    int progress;
+    bool picks_master_port;
 } launch;
 
-static job attempt(const launch *l, const zc_launch_plan *plan) {
-    bool is_alone = plan->nodes < 2;
-    int ranks = (int)plan->ranks,
-        ports[] = {is_alone ? hold_port("MASTER_PORT") : -1, is_alone ? hold_port("ZEROCAST_PORT") : -1};
-    job j = {.ranks = ranks,
-             .first_rank = (int)plan->node * ranks,
-             .status = is_alone && (ports[0] < 0 || ports[1] < 0) ? ZC_EXIT_FAILED : 0};
-    fflush(NULL);
-    for (pid_t launcher = getpid(); !j.status && j.running < ranks; j.running++) {
-        j.pids[j.running] = fork();
-        if (j.pids[j.running] < 0) {
-            zc_log("cannot start rank %d: %s", j.running, strerror(errno));
-            fail(&j, ZC_EXIT_FAILED, SIGKILL);
-            break;
-        }
-        if (j.pids[j.running] > 0)
-            continue;
-        prctl(PR_SET_PDEATHSIG, SIGKILL);
-        sigprocmask(SIG_SETMASK, &l->before, NULL);
-        close(ports[0]);
-        close(ports[1]);
-        set_number("RANK", j.first_rank + j.running);
-        set_number("LOCAL_RANK", j.running);
-        exit(getppid() == launcher ? l->rank_main(l->context) : ZC_EXIT_FAILED);
-    }
-    supervise(&j, &l->signals);
-    close(ports[0]);
-    close(ports[1]);
-    return j;
+static _Noreturn void become_rank(const launch *l, const zc_ranks *ranks, pid_t launcher) {
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    sigprocmask(SIG_SETMASK, &l->before, NULL);
+    set_number("RANK", ranks->first + ranks->running);
+    set_number("LOCAL_RANK", ranks->running);
+    exit(getppid() == launcher ? l->rank_main(l->context) : ZC_EXIT_FAILED);
 }
 
-/* A file without a name, in which a rank notes each step that it ends. */
+static zc_ranks attempt(const launch *l, const zc_launch_plan *plan) {
+    bool is_alone = plan->nodes < 2, picks_both = is_alone && l->picks_master_port;
+    int ports[] = {is_alone ? hold_port("ZEROCAST_PORT") : -1, picks_both ? hold_port("MASTER_PORT") : -1};
+    zc_ranks ranks = {.count = (int)plan->ranks,
+                      .first = (int)(plan->node * plan->ranks),
+                      .progress = l->progress,
+                      .status = (is_alone && ports[0] < 0) || (picks_both && ports[1] < 0) ? ZC_EXIT_FAILED : 0};
+    fflush(NULL);
+    for (pid_t launcher = getpid(); !ranks.status && ranks.running < ranks.count; ranks.running++) {
+        pid_t pid = ranks.pids[ranks.running] = fork();
+        if (pid < 0) {
+            zc_log("cannot start rank %d: %s", ranks.running, strerror(errno));
+            zc_ranks_fail(&ranks, ZC_EXIT_FAILED, SIGKILL);
+            break;
+        }
+        if (pid > 0)
+            continue;
+        close(ports[0]);
+        close(ports[1]);
+        become_rank(l, &ranks, launcher);
+    }
+    zc_ranks_supervise(&ranks, &l->signals);
+    close(ports[0]);
+    close(ports[1]);
+    return ranks;
+}
+
 static int make_progress_file(void) {
     char path[64];
     int fd = memfd_create("progress", MFD_CLOEXEC);
     snprintf(path, sizeof path, "/proc/%d/fd/%d", getpid(), fd);
-    setenv("ZEROCAST_PROGRESS_FILE", path, 1);
+    setenv(ZC_PROGRESS_FILE, path, 1);
     return fd;
 }
 
@@ -197,14 +116,14 @@ static uint64_t take_progress(int fd) {
     return pread(fd, &step, sizeof step, 0) == sizeof step && ftruncate(fd, 0) == 0 ? step : 0;
 }
 
-static job run_attempts(const launch *l, const zc_launch_plan *plan, int progress) {
+static zc_ranks run_attempts(const launch *l, const zc_launch_plan *plan) {
     uint64_t last_failure = UINT64_MAX;
     for (int restarts = 0, repeats = 0;; restarts++) {
         set_number("ZEROCAST_RESTART_COUNT", restarts);
-        job j = attempt(l, plan);
-        if (j.status != ZC_EXIT_FAILED || j.interrupted_by || !plan->max_restarts)
-            return j;
-        uint64_t step = take_progress(progress), failure = zc_mix(step, (uint64_t)j.killer);
+        zc_ranks ranks = attempt(l, plan);
+        if (ranks.status != ZC_EXIT_FAILED || ranks.interrupted_by || !plan->max_restarts)
+            return ranks;
+        uint64_t step = take_progress(l->progress), failure = zc_mix(step, (uint64_t)ranks.killer);
         repeats = failure == last_failure ? repeats + 1 : 1;
         last_failure = failure;
         if (repeats == FAILURES_THAT_REPEAT)
@@ -212,22 +131,31 @@ static job run_attempts(const launch *l, const zc_launch_plan *plan, int progres
         else if (restarts == plan->max_restarts)
             zc_log("giving up after %d restarts", restarts);
         if (repeats == FAILURES_THAT_REPEAT || restarts == plan->max_restarts)
-            return j;
+            return ranks;
         zc_log("starting again: restart %d of at most %lld", restarts + 1, (long long)plan->max_restarts);
     }
 }
 
 int zc_launch(const zc_launch_plan *plan, int (*rank_main)(void *context), void *context) {
-    launch l = {rank_main, context, signals_to_await()};
-    int progress = plan->max_restarts ? make_progress_file() : -1;
+    const char *port = getenv("MASTER_PORT");
+    /* A job that a rank starts would inherit the port that its own job is using. */
+    launch l = {rank_main, context, zc_ranks_signals(), .progress = make_progress_file(),
+                .picks_master_port = !port || !*port || getenv("ZEROCAST_LAUNCHER_PID")};
     describe_job(plan);
     signal(SIGCHLD, SIG_DFL);
-    sigprocmask(SIG_BLOCK, &l.signals, &l.before);
-    job j = run_attempts(&l, plan, progress);
-    if (progress >= 0)
-        close(progress);
-    sigprocmask(SIG_SETMASK, &l.before, NULL);
-    if (j.interrupted_by)
-        raise(j.interrupted_by);
-    return j.status;
+    /* The ranks end with the launcher, so a message that cannot be written must not end that. */
+    sigset_t blocked = l.signals;
+    sigaddset(&blocked, SIGPIPE);
+    sigaddset(&blocked, SIGXFSZ);
+    sigprocmask(SIG_BLOCK, &blocked, &l.before);
+    zc_ranks ranks = run_attempts(&l, plan);
+    close(l.progress);
+    /* A shell's loop stops at Ctrl-C only if its command dies of it. */
+    if (ranks.interrupted_by == SIGINT || (ranks.interrupted_by && ranks.status != ZC_EXIT_PREEMPTED)) {
+        sigemptyset(&blocked);
+        sigaddset(&blocked, ranks.interrupted_by);
+        sigprocmask(SIG_UNBLOCK, &blocked, NULL);
+        raise(ranks.interrupted_by);
+    }
+    return ranks.status;
 }

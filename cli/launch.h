@@ -11,7 +11,8 @@ typedef struct zc_launch_plan {
 } zc_launch_plan;
 
 /* Each rank is a forked process that finds its place in the environment, and exits with what `rank_main`
- * returns. The result is the job's exit status. Call it while this process has one thread, and has not started CUDA. */
+ * returns. The result is the job's exit status, and signals stay blocked. Call it while this process has one thread,
+ * and has not started CUDA. */
 int zc_launch(const zc_launch_plan *plan, int (*rank_main)(void *context), void *context);
 
 #define ZC_RESTARTS_FLAG(plan)                                                                                        \

@@ -1,29 +1,25 @@
 /* `zerocast train`: checks all that can be checked in one process, then starts the ranks. */
 #include "trainer/train.h"
 
-#include <errno.h>
-#include <fcntl.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/machine.h"
 #include "cli/cli.h"
 #include "cli/launch.h"
+#include "cli/train_outputs.h"
 #include "conf/config.h"
 #include "engine/world.h"
-#include "storage/checkpoint/folder.h"
 #include "transport/mpi/open.h"
-
-enum { LOCK_TRIES = 40, LOCK_PAUSE_US = 50000 };
 
 typedef struct request {
     const char *data, *model, *log;
     zc_config_flags config_flags;
     zc_launch_plan plan;
-    bool overwrites;
+    zc_settings settings;
     bool launched, leads; /* another launcher started this process as a rank, perhaps as rank 0 */
     zc_config *config;
     zc_corpus corpus;
@@ -57,61 +53,26 @@ static zc_status check_config(request *r) {
     if (!resolved->settings.managed_accumulation && resolved->settings.accumulation > 1)
         status =
             ZC_FAIL(ZC_ERR_INPUT, "train steps after each micro-batch, so managed_gradient_accumulation must be true");
-    r->overwrites = resolved->settings.checkpoint.overwrites;
+    r->settings = resolved->settings;
     r->training.layering = zc_layering_for(&resolved->settings);
     zc_resolved_destroy(&resolved);
     return status;
 }
 
-static bool same_file(const char *a, const char *b) {
-    struct stat first, second;
-    return b && stat(a, &first) == 0 && stat(b, &second) == 0 && S_ISREG(first.st_mode) &&
-           first.st_dev == second.st_dev && first.st_ino == second.st_ino;
-}
-
-static zc_status open_log(request *r) {
-    if (same_file(r->log, r->data) || same_file(r->log, r->config_flags.path))
-        return ZC_FAIL(ZC_ERR_INPUT, "--log-json would overwrite %s, which is an input of this run", r->log);
-    if (r->leads && !(r->training.log = fopen(r->log, r->training.resumes ? "ae" : "we")))
-        return ZC_FAIL(ZC_ERR_INPUT, "cannot write --log-json %s: %s", r->log, strerror(errno));
-    return ZC_OK;
-}
-
-/* The lock lasts as long as any process of this job. Those of a job that was just killed need a moment to go. */
-static zc_status lock_folder(const char *folder) {
-    int fd = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (fd < 0 || access(folder, W_OK) != 0)
-        return ZC_FAIL(ZC_ERR_INPUT, "cannot write to --out %s: %s", folder, strerror(errno));
-    for (int tries = 0; flock(fd, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK; tries++) {
-        if (tries == LOCK_TRIES)
-            return ZC_FAIL(ZC_ERR_INPUT, "another run is saving to %s", folder);
-        usleep(LOCK_PAUSE_US);
-    }
-    return ZC_OK;
-}
-
-static zc_status claim_folder(const request *r) {
-    const char *out = r->training.out;
-    if (!out && (r->training.resumes || r->training.save_every || r->plan.max_restarts))
+static zc_status open_outputs(request *r) {
+    zc_training *training = &r->training;
+    const char *on_signal = r->settings.checkpoint.on_signal;
+    if (*on_signal && training->out && strcmp(on_signal, training->out) != 0)
+        return ZC_FAIL(ZC_ERR_INPUT, "zerocast.checkpoint.on_signal is %s, but the trainer saves to --out", on_signal);
+    training->out = *on_signal ? on_signal : training->out;
+    if (!training->out && (training->resumes || training->save_every || r->plan.max_restarts))
         return ZC_FAIL(ZC_ERR_INPUT, "--resume, --save-every and --max-restarts need a folder: --out FOLDER");
-    if (!out || !r->leads)
-        return ZC_OK;
-    zc_found *found;
-    size_t count;
-    ZC_TRY(zc_folder_make(out));
-    ZC_TRY(lock_folder(out));
-    ZC_TRY(zc_folder_list(out, &found, &count));
-    free(found);
-    if (count && !r->training.resumes && r->plan.max_restarts)
-        return ZC_FAIL(ZC_ERR_INPUT,
-                       "%s has checkpoints that a restart would resume from; add --resume, or choose another folder",
-                       out);
-    if (count && !r->training.resumes && !r->overwrites)
-        return ZC_FAIL(
-            ZC_ERR_INPUT,
-            "%s has checkpoints already; add --resume, choose another folder, or set zerocast.checkpoint.overwrite",
-            out);
-    return ZC_OK;
+    if (training->out && r->leads)
+        ZC_TRY(zc_train_claim_folder(training, &r->settings, r->plan.ranks, r->plan.max_restarts));
+    ZC_TRY(r->log ? zc_train_check_log(training, r->log, r->config_flags.path) : ZC_OK);
+    /* A write past `ulimit -f` is to fail like one to a full disk. */
+    signal(SIGXFSZ, SIG_IGN);
+    return r->log && r->leads ? zc_event_log_open(r->log, training->resumes, &training->log) : ZC_OK;
 }
 
 static zc_status find_model(request *r) {
@@ -139,8 +100,7 @@ static zc_status prepare(request *r) {
     ZC_TRY(zc_corpus_open(r->data, (size_t)shape->sequence + 1, (size_t)shape->vocabulary, &r->corpus));
     r->training.config = r->config;
     r->training.corpus = &r->corpus;
-    ZC_TRY(claim_folder(r));
-    return r->log ? open_log(r) : ZC_OK;
+    return open_outputs(r);
 }
 
 static int train_as_rank(void *context) {
@@ -151,7 +111,7 @@ static int train_as_rank(void *context) {
 }
 
 int zc_command_train(int argc, char **argv) {
-    request r = {.model = "tiny", .training = {.device = "auto", .steps = ZC_DEFAULT_STEPS, .seed = -1}};
+    request r = {.model = "tiny", .training = {.device = "auto", .steps = ZC_DEFAULT_STEPS, .seed = -1, .log.fd = -1}};
     zc_flag flags[] = {
         {"--data", "FILE", "the text to learn from, read as bytes; or token ids", .text = &r.data},
         ZC_CONFIG_FLAGS(r.config_flags),
@@ -162,7 +122,8 @@ int zc_command_train(int argc, char **argv) {
          .number = &r.training.seed, 0, INT64_MAX},
         {"--device", "NAME", "cpu, cuda, cuda:N, or auto for GPUs where there are enough (auto)",
          .text = &r.training.device},
-        {"--out", "FOLDER", "gets a checkpoint at the end, and on SIGTERM or Ctrl-C", .text = &r.training.out},
+        {"--out", "FOLDER", "gets a checkpoint at the end, and on SIGTERM, Ctrl-C and the like",
+         .text = &r.training.out},
         {"--save-every", "N", "steps between further checkpoints", .number = &r.training.save_every, 1, INT32_MAX},
         {"--resume", "", "goes on from the newest whole checkpoint, if there is one", .present = &r.training.resumes},
         ZC_RESTARTS_FLAG(r.plan),
@@ -177,8 +138,8 @@ int zc_command_train(int argc, char **argv) {
         status = zc_exit_for_bad_input();
     else
         status = r.launched ? zc_train(&r.training) : zc_launch(&r.plan, train_as_rank, &r.training);
-    if (r.training.log)
-        fclose(r.training.log);
+    if (r.training.log.fd >= 0)
+        close(r.training.log.fd);
     zc_corpus_close(&r.corpus);
     zc_pretrained_close(&r.pretrained);
     zc_config_destroy(&r.config);

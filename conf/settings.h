@@ -144,9 +144,10 @@ typedef struct zc_lossy_settings {
 typedef enum zc_tag_rule { ZC_TAGS_IGNORE, ZC_TAGS_WARN, ZC_TAGS_FAIL } zc_tag_rule;
 
 typedef struct zc_checkpoint_settings {
-    bool background, overwrites;
+    bool background, overwrites, is_node_local;
     int64_t keep;
     zc_tag_rule tag_rule;
+    char on_signal[ZC_MAX_TEXT + 1];
 } zc_checkpoint_settings;
 
 typedef enum zc_unit_rule { ZC_UNITS_HOST, ZC_UNITS_NONE, ZC_UNITS_SIZE, ZC_UNITS_BLOCK, ZC_UNITS_CUSTOM } zc_unit_rule;

@@ -7,7 +7,9 @@ zc_status zc_get_run_counts(const zc_engine *engine, zc_run_counts *counts) {
     ZC_NEED(engine);
     ZC_NEED(counts);
     const zc_ledger *ledger = &engine->ledger;
-    zc_run_counts ours = {.run = engine->saving.run,
+    zc_run_counts ours = {.run = engine->saving.owner.run,
+                          .last_save = engine->saving.owner.last_id,
+                          .resumed_at_ms = engine->saving.owner.resumed_at_ms,
                           .last_save_ms = engine->saving.last_ms,
                           .steps = ledger->report.steps,
                           .skipped_steps = ledger->report.skipped_steps,
@@ -62,7 +64,7 @@ zc_status zc_set_run_counts(zc_engine *engine, const zc_run_counts *counts) {
     ZC_TRY(zc_struct_read(&given, sizeof given, counts, "zc_run_counts"));
     ZC_TRY(check_run_counts(engine, &given));
     zc_ledger *ledger = &engine->ledger;
-    engine->saving.run = given.run;
+    engine->saving.owner = (zc_owner){given.run, given.last_save, given.resumed_at_ms};
     engine->saving.last_ms = given.last_save_ms;
     engine->saving.durable = given.saves;
     engine->samples = given.samples;

@@ -77,6 +77,10 @@ static zc_status prepare(zc_engine *engine, const zc_config *config, const zc_mo
         return ZC_FAIL(ZC_ERR_USAGE, "a world has at most %d engines at a time", ZC_MAX_ENGINES);
     ZC_TRY(zc_model_copy(model, &engine->model));
     ZC_TRY(resolve_config(engine, config));
+    if (engine->settings.checkpoint.is_node_local && world->place.local_size < world->place.world_size)
+        return ZC_FAIL(ZC_ERR_INPUT,
+                       "checkpoint.use_node_local_storage is true, but a checkpoint is one folder that all "
+                       "nodes must see; set it to false, and save to a shared file system");
     site.one_memory &= !engine->forces_mpi;
     ZC_TRY(zc_plan_new(&engine->settings, engine->model, site, &engine->plan));
     engine->rig = (zc_rig){.engine = slot,

@@ -15,7 +15,7 @@ typedef struct zc_records zc_records;
 typedef struct zc_runner zc_runner;
 
 typedef struct zc_saving {
-    uint64_t run; /* 0 until the first save or load */
+    zc_owner owner;
     int64_t last_ms;
     uint64_t durable;
     zc_stream *chores;

@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/machine.h"
 #include "engine/engine.h"
 #include "storage/checkpoint/reader.h"
 
@@ -240,12 +241,21 @@ static zc_status choose(loading *l, bool *any) {
     return status;
 }
 
+/* Any other load is a warm start, which must not replace or prune the checkpoints of the run that it starts from. */
+static bool is_resume(const loading *l) {
+    return takes_state(l) && !l->options.without_counters && strcmp(l->checkpoint.manifest.optimizer, "none") != 0;
+}
+
 static void restore_counts(const loading *l) {
     zc_engine *engine = l->engine;
     zc_ledger *ledger = &engine->ledger;
     const zc_manifest *manifest = &l->checkpoint.manifest;
-    engine->saving.run = manifest->run;
-    engine->saving.last_ms = (int64_t)zc_max((size_t)engine->saving.last_ms, (size_t)manifest->saved_at_ms);
+    zc_saving *saving = &engine->saving;
+    saving->last_ms = (int64_t)zc_max((size_t)saving->last_ms, (size_t)manifest->saved_at_ms);
+    if (is_resume(l)) {
+        saving->owner.run = manifest->run;
+        saving->owner.resumed_at_ms = (int64_t)zc_max((size_t)(1000 * zc_calendar_time()), (size_t)saving->last_ms);
+    }
     if (!l->options.without_counters) {
         ledger->report.steps = (uint64_t)manifest->steps;
         ledger->report.skipped_steps = (uint64_t)manifest->skipped_steps;

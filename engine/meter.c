@@ -152,7 +152,8 @@ const zc_figures *zc_meter_end_step(zc_engine *engine) {
     memset(meter->seconds, 0, sizeof meter->seconds);
     meter->step_began = meter->phase_began;
     zc_gauges_publish(&engine->world->gauges, engine->rig.engine, f, true);
-    if (engine->world->progress >= 0 && pwrite(engine->world->progress, &f->step, sizeof f->step, 0) < 0)
+    if (engine->world->progress >= 0 && engine->world->place.local_rank == 0 &&
+        pwrite(engine->world->progress, &f->step, sizeof f->step, 0) < 0)
         zc_log("cannot tell the launcher of step %llu", (unsigned long long)f->step);
     return f;
 }

@@ -15,6 +15,17 @@ struct zc_records {
     bool trace_has_failed;
 };
 
+static bool holds_something_else(const char *path) {
+    char start[2];
+    uint64_t size;
+    int fd;
+    if (zc_file_open(path, &fd, &size) != ZC_OK)
+        return false;
+    bool is_other = size && (zc_file_read(fd, path, 0, sizeof start, start) != ZC_OK || memcmp(start, "[\n", 2) != 0);
+    close(fd);
+    return is_other;
+}
+
 static zc_status open_files(zc_engine *engine) {
     const zc_settings *settings = &engine->settings;
     const zc_series_settings *wishes[] = {&settings->tensorboard, &settings->csv};
@@ -29,6 +40,8 @@ static zc_status open_files(zc_engine *engine) {
         if (wishes[i]->enabled && zc_series_open(wishes[i]->folder, wishes[i]->job, i == 0,
                                                  &records->series[records->series_count++]) != ZC_OK)
             return ZC_FAIL(ZC_ERR_INPUT, "for %s: %s", i ? "csv_monitor" : "tensorboard", zc_last_error());
+    if (settings->trace_file[0] && holds_something_else(settings->trace_file))
+        return ZC_FAIL(ZC_ERR_INPUT, "zerocast.trace.file would overwrite %s, which is no trace", settings->trace_file);
     if (settings->trace_file[0] && ((truncate(settings->trace_file, 0) != 0 && errno != ENOENT) ||
                                     zc_file_append(settings->trace_file, "[\n", 2) != ZC_OK))
         return ZC_FAIL(ZC_ERR_INPUT, "cannot write zerocast.trace.file %s: %s", settings->trace_file, strerror(errno));

@@ -1,7 +1,6 @@
 /* The host's side of a save: all that can be refused at once, and then the outcome. */
 #include <stdio.h>
 #include <stdlib.h>
-#include <time.h>
 #include <unistd.h>
 
 #include "base/machine.h"
@@ -23,6 +22,8 @@ static void free_job(zc_engine *engine) {
     zc_save_job *job = engine->saving.job;
     if (!job)
         return;
+    if (job->commit.folder && !job->outcome.committed && engine->world->place.rank == 0)
+        zc_commit_abandon(&job->commit);
     if (job->ring != engine->rig.arenas[ZC_ARENA_SNAPSHOT])
         zc_pages_release(job->ring, job->slots * ZC_CHECKED_BLOCK);
     zc_pages_release(job->header, job->header_bytes);
@@ -69,16 +70,12 @@ zc_status zc_saving_finish(zc_engine *engine) {
 }
 
 static identity propose_identity(const zc_engine *engine, const char *tag) {
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
-    identity mine = {
-        engine->saving.run ? engine->saving.run : zc_random() | 1, zc_random(),
-        (int64_t)zc_max((size_t)(now.tv_sec * 1000 + now.tv_nsec / 1000000), (size_t)engine->saving.last_ms + 1)};
+    const zc_owner *owner = &engine->saving.owner;
+    identity mine = {owner->run ? owner->run : zc_random() | 1, zc_owner_next_id(owner),
+                     (int64_t)zc_max((size_t)(1000 * zc_calendar_time()), (size_t)engine->saving.last_ms + 1),
+                     zc_automatic_tag(engine->ledger.report.steps)};
     if (tag)
         snprintf(mine.tag.text, sizeof mine.tag.text, "%s", tag);
-    else
-        snprintf(mine.tag.text, sizeof mine.tag.text, "global_step%llu",
-                 (unsigned long long)engine->ledger.report.steps);
     return mine;
 }
 
@@ -90,18 +87,6 @@ static zc_status compare_tags(const zc_engine *engine, const char *mine, const c
     if (rule == ZC_TAGS_WARN)
         zc_log("warning: %s, which is used", zc_last_error());
     return rule == ZC_TAGS_WARN ? ZC_OK : ZC_ERR_INPUT;
-}
-
-static zc_status check_ownership(const zc_engine *engine, const char *path) {
-    zc_manifest old;
-    zc_status status = zc_manifest_load(path, &old);
-    bool foreign = status == ZC_ERR_INPUT || (status == ZC_OK && old.run != engine->saving.run);
-    zc_manifest_free(&old);
-    if (foreign && !engine->settings.checkpoint.overwrites)
-        return ZC_FAIL(ZC_ERR_INPUT,
-                       "%s is another run's checkpoint; load it, save elsewhere, or set zerocast.checkpoint.overwrite",
-                       path);
-    return ZC_OK;
 }
 
 static zc_status reserve_ring(const zc_engine *engine, zc_save_job *job) {
@@ -117,24 +102,32 @@ static zc_status reserve_ring(const zc_engine *engine, zc_save_job *job) {
     return zc_pages_reserve(job->slots * ZC_CHECKED_BLOCK, (void **)&job->ring);
 }
 
-static zc_status prepare(zc_engine *engine, const zc_save_options *options, const identity *chosen) {
-    zc_world *world = engine->world;
+static zc_status begin(zc_engine *engine, const zc_save_options *options, zc_tag tag) {
     zc_save_job *job = engine->saving.job = calloc(1, sizeof *job);
-    if (!job || !(job->commit.folder = strdup(options->folder)))
+    const char *folder = job ? strdup(options->folder) : NULL;
+    if (!folder)
         return ZC_NO_MEMORY();
-    job->commit = (zc_commit){job->commit.folder,
-                              chosen->tag,
-                              chosen->run,
-                              chosen->id,
-                              {0},
-                              !options->leaves_latest,
-                              engine->settings.checkpoint.keep};
-    zc_path folder = zc_path_join(options->folder, chosen->tag.text);
-    zc_file_name name = zc_shard_file_name(chosen->run, chosen->id, world->place.rank);
-    if (world->place.rank == 0) {
-        ZC_TRY(check_ownership(engine, folder.text));
-        ZC_TRY(zc_write_manifest(engine, options->without_frozen, &job->commit));
-    }
+    job->commit = (zc_commit){.folder = folder,
+                              .tag = tag,
+                              .owner = engine->saving.owner,
+                              .is_automatic = !options->tag,
+                              .marks_latest = !options->leaves_latest,
+                              .overwrites = engine->settings.checkpoint.overwrites,
+                              .keep = engine->settings.checkpoint.keep};
+    if (engine->world->place.rank)
+        return ZC_OK;
+    /* Each commit sweeps too, but what a crash has left may take the room that the first save needs. */
+    if (!engine->saving.durable)
+        zc_commit_sweep(&job->commit);
+    ZC_TRY(zc_commit_begin(&job->commit));
+    return zc_write_manifest(engine, options->without_frozen, &job->commit);
+}
+
+static zc_status prepare(zc_engine *engine, const zc_save_options *options) {
+    zc_world *world = engine->world;
+    zc_save_job *job = engine->saving.job;
+    zc_path folder = zc_path_join(options->folder, job->commit.tag.text);
+    zc_file_name name = zc_shard_file_name(job->commit.owner.run, job->commit.owner.last_id, world->place.rank);
     ZC_TRY(zc_lay_out_file(engine, options, name.text, job));
     ZC_TRY(reserve_ring(engine, job));
     ZC_TRY(zc_pages_reserve(job->tail_bytes, (void **)&job->tail));
@@ -143,6 +136,12 @@ static zc_status prepare(zc_engine *engine, const zc_save_options *options, cons
         ZC_TRY(world->cpu->stream_new(world->cpu, &engine->saving.chores));
     job->chores = engine->saving.chores;
     ZC_TRY(zc_folder_make(folder.text));
+    /* Between nodes a mark has shown that, since a listing may be stale there. */
+    if (world->place.local_size == world->place.world_size && !zc_claim_exists(folder.text, &job->commit.owner.last_id))
+        return ZC_FAIL(ZC_ERR_INPUT,
+                       "%s lacks the save that rank 0 has begun; the ranks have named different folders, or another "
+                       "job has taken the tag",
+                       folder.text);
     uint64_t bytes = job->header_bytes + job->payload / ZC_CHECKED_BLOCK * ZC_CHECKED_BLOCK +
                      zc_round_up(job->tail_bytes, ZC_SECTOR);
     return zc_volume_create(zc_path_join(folder.text, name.text).text, bytes, &job->volume);
@@ -185,10 +184,13 @@ static zc_status save(zc_engine *engine, const zc_save_options *given) {
     identity mine = propose_identity(engine, options.tag), chosen = mine;
     ZC_TRY(zc_agree_with_first(world, &chosen, sizeof chosen));
     ZC_TRY(check_folder_is_shared(engine, options.folder, chosen.id));
-    engine->saving.run = chosen.run;
+    engine->saving.owner.run = chosen.run;
+    engine->saving.owner.last_id = chosen.id;
     engine->saving.last_ms = chosen.saved_at_ms;
     status = compare_tags(engine, mine.tag.text, chosen.tag.text);
-    status = zc_agree_on_status(world, status == ZC_OK ? prepare(engine, &options, &chosen) : status);
+    status = zc_agree_on_status(world, status == ZC_OK ? begin(engine, &options, chosen.tag) : status);
+    if (status == ZC_OK)
+        status = zc_agree_on_status(world, prepare(engine, &options));
     if (status != ZC_OK) {
         abandon(engine, options.folder, chosen.tag.text);
         return status;

@@ -163,8 +163,9 @@ static void list_changed_groups(const zc_engine *engine, zc_manifest *manifest) 
 
 zc_status zc_write_manifest(const zc_engine *engine, bool without_frozen, zc_commit *commit) {
     const zc_ledger *ledger = &engine->ledger;
-    zc_manifest manifest = {.run = commit->run,
-                            .id = commit->id,
+    zc_manifest manifest = {.run = commit->owner.run,
+                            .id = commit->owner.last_id,
+                            .place = commit->place,
                             .saved_at_ms = engine->saving.last_ms,
                             .file_count = engine->world->place.world_size,
                             .steps = (int64_t)ledger->report.steps,

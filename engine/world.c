@@ -10,6 +10,7 @@
 #include "actors/monitor/monitor.h"
 #include "actors/supervisor/rendezvous.h"
 #include "actors/supervisor/supervisor.h"
+#include "base/launcher.h"
 #include "base/machine.h"
 #include "base/numbers.h"
 #include "transport/mpi/open.h"
@@ -80,12 +81,18 @@ static zc_status start_cast(zc_world *world, zc_rendezvous *meeting) {
     return ZC_OK;
 }
 
+/* Only the launcher can know that a rank which is waited for has exited. */
+static bool tell_launcher_of_joining(const zc_world *world, char is_joining) {
+    return pwrite(world->progress, &is_joining, 1, ZC_JOINING_AT + world->place.local_rank) == 1;
+}
+
 static zc_status join(zc_world *world, const zc_world_options *options) {
     ZC_TRY(zc_fault_open(&world->fault));
     ZC_TRY(zc_place_resolve(options, &world->place));
     world->gauges.rank = world->place.rank;
-    const char *progress = getenv("ZEROCAST_PROGRESS_FILE");
-    world->progress = progress && world->place.local_rank == 0 ? open(progress, O_WRONLY | O_CLOEXEC) : -1;
+    const char *progress = getenv(ZC_PROGRESS_FILE);
+    world->progress = progress ? open(progress, O_WRONLY | O_CLOEXEC) : -1;
+    bool is_launchers_job = world->place.world_size > 1 && !(options && options->world_size);
     ZC_TRY(zc_backend_open_device(world));
     ZC_TRY(zc_network_open(&world->network));
 
@@ -95,7 +102,9 @@ static zc_status join(zc_world *world, const zc_world_options *options) {
     zc_place_identify(&meeting.card);
     if (world->place.rank == 0)
         ZC_TRY(zc_backend_make_ticket(world, &meeting.welcome.ticket));
+    tell_launcher_of_joining(world, is_launchers_job);
     zc_status status = start_cast(world, &meeting);
+    tell_launcher_of_joining(world, false);
     for (int mesh = 0; mesh < ZC_MESHES; mesh++)
         zc_channel_close(&meeting.inboxes[mesh]);
     if (world->place.rank == 0)

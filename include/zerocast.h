@@ -272,8 +272,8 @@ ZC_API zc_status zc_weights_edit(zc_engine *engine, int tensor, const void *valu
 
 typedef struct zc_run_counts {
     size_t size;
-    uint64_t run; /* by which a save knows its own checkpoints */
-    int64_t last_save_ms;
+    uint64_t run, last_save; /* with the next two, how a save knows its own checkpoints */
+    int64_t last_save_ms, resumed_at_ms;
     uint64_t steps, skipped_steps, samples, saves;
     uint64_t updates;      /* as the scheduler counts them */
     int64_t micro_batches; /* that have ended in this window */

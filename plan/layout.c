@@ -169,17 +169,16 @@ static zc_status lay_out(zc_plan *plan) {
     return status;
 }
 
-static int optimizer_states(const zc_optimizer_settings *optimizer, const zc_model *model) {
+int zc_optimizer_states(const zc_optimizer_settings *optimizer) {
     switch (optimizer->kind) {
     case ZC_OPT_NONE:
+    case ZC_OPT_CUSTOM:
         return 0;
     case ZC_OPT_SGD:
         return optimizer->momentum != 0;
     case ZC_OPT_ADAGRAD:
     case ZC_OPT_LION:
         return 1;
-    case ZC_OPT_CUSTOM:
-        return model->optimizer_states;
     default:
         return 2;
     }
@@ -209,7 +208,8 @@ static zc_status plan_with(const zc_settings *settings, const zc_model *model, z
                                         !settings->lossy.weights && !settings->lossy.frozen_weights &&
                                         settings->zero_stage > 0 && settings->offload_param.tier != ZC_TIER_DISK,
                       .local_sums = keeps_whole_gradients && settings->accumulation > 1 && !settings->reproducible,
-                      .states = optimizer_states(&settings->optimizer, model)};
+                      .states = settings->optimizer.kind == ZC_OPT_CUSTOM ? model->optimizer_states
+                                                                          : zc_optimizer_states(&settings->optimizer)};
     plan->bucket_homes = keeps_whole_gradients && settings->zero_stage == 1 && !plan->local_sums;
     plan->neighbours = settings->hpz_size > 1 && settings->hpz_size < ranks && ranks % settings->hpz_size == 0
                            ? (int)settings->hpz_size

@@ -150,6 +150,9 @@ typedef struct zc_plan {
     zc_arena arenas[ZC_ARENA_COUNT];
 } zc_plan;
 
+/* The fp32 values that it keeps per weight. The model has the number for a caller's own. */
+int zc_optimizer_states(const zc_optimizer_settings *optimizer);
+
 /* `settings` and `model` must outlive the plan. If no plan fits the memory, it is the smallest. With a negative
  * rank, it is for the stage that needs the most. */
 zc_status zc_plan_new(const zc_settings *settings, const zc_model *model, zc_site site, zc_plan **plan);

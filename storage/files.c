@@ -97,9 +97,8 @@ zc_status zc_folder_make(const char *path) {
     return S_ISDIR(facts.st_mode) ? ZC_OK : ZC_FAIL(ZC_ERR_CHECKPOINT, "%s is no folder", path);
 }
 
-static zc_status write_durably(const char *path, const char *data, size_t bytes) {
-    unlink(path);
-    int fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, DEFFILEMODE);
+static zc_status write_durably(const char *path, int flags, const char *data, size_t bytes) {
+    int fd = open(path, O_WRONLY | O_NOFOLLOW | O_CLOEXEC | flags, DEFFILEMODE);
     if (fd < 0)
         return CANNOT("write", path);
     zc_status status = zc_file_write(fd, path, data, bytes);
@@ -109,19 +108,31 @@ static zc_status write_durably(const char *path, const char *data, size_t bytes)
     return status;
 }
 
+static zc_status rename_durably(const char *part, const char *folder, const char *name, bool *replaced) {
+    zc_path path = zc_path_join(folder, name);
+    if (rename(part, path.text) != 0)
+        return CANNOT("write", path.text);
+    *replaced = true;
+    return zc_folder_sync(folder);
+}
+
+zc_status zc_file_fill_and_rename(const char *part, const char *folder, const char *name, const zc_text *text,
+                                  bool *replaced) {
+    ZC_TRY(write_durably(part, 0, text->data, text->length));
+    return rename_durably(part, folder, name, replaced);
+}
+
 zc_status zc_file_replace(const char *folder, const char *name, const char *data, size_t bytes, bool *replaced) {
     char hidden[NAME_MAX + 1];
     snprintf(hidden, sizeof hidden, ".%s.part", name);
-    zc_path part = zc_path_join(folder, hidden), path = zc_path_join(folder, name);
-    zc_status status = write_durably(part.text, data, bytes);
-    if (status == ZC_OK && rename(part.text, path.text) != 0)
-        status = CANNOT("write", path.text);
-    if (status != ZC_OK) {
+    zc_path part = zc_path_join(folder, hidden);
+    unlink(part.text);
+    zc_status status = write_durably(part.text, O_CREAT | O_EXCL, data, bytes);
+    if (status == ZC_OK)
+        status = rename_durably(part.text, folder, name, replaced);
+    if (status != ZC_OK)
         unlink(part.text);
-        return status;
-    }
-    *replaced = true;
-    return zc_folder_sync(folder);
+    return status;
 }
 
 zc_status zc_file_append(const char *path, const void *data, size_t bytes) {

@@ -25,6 +25,9 @@ zc_status zc_folder_make(const char *path);
 zc_status zc_folder_sync(const char *path);
 /* After a crash the file is the old one or the new, whole. `*replaced` may become true even on failure. */
 zc_status zc_file_replace(const char *folder, const char *name, const char *data, size_t bytes, bool *replaced);
+/* The same, by way of an empty file that the caller has made. It fails if that has gone. */
+zc_status zc_file_fill_and_rename(const char *part, const char *folder, const char *name, const zc_text *text,
+                                  bool *replaced);
 
 /* Whether nodes share a folder: rank 0 leaves an empty file in it, which the others must find. */
 zc_status zc_folder_leave_mark(const char *folder, uint64_t mark);

@@ -1,6 +1,7 @@
 #include "storage/mover.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <stdlib.h>
 
 #include "plan/plan.h"
@@ -18,6 +19,7 @@ typedef struct request {
     zc_io io;
     entry *owner;
     const char *file;
+    bool has_fallen_back;
 } request;
 
 struct zc_mover {
@@ -133,6 +135,14 @@ static bool resume(zc_io *io) {
     return true;
 }
 
+/* Some file systems accept O_DIRECT and then refuse the transfers, as Lustre does with less than a page of 64 KiB. */
+static bool falls_back_to_cache(request *done) {
+    if (done->io.result != -EINVAL || done->has_fallen_back)
+        return false;
+    done->has_fallen_back = true;
+    return fcntl(done->io.fd, F_SETFL, 0) == 0;
+}
+
 /* The move, if this was its last request. */
 static entry *complete(zc_mover *mover, request *done) {
     entry *item = done->owner;
@@ -159,7 +169,7 @@ static void remove_entry(zc_mover *mover, entry *item) {
 
 bool zc_mover_advance(zc_mover *mover, zc_move *ended) {
     for (zc_io *io; (io = mover->disk->reap(mover->disk));) {
-        if (resume(io)) {
+        if (resume(io) || falls_back_to_cache((request *)io)) {
             start(mover, io);
             continue;
         }

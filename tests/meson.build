@@ -2,7 +2,7 @@ support = static_library('support', 'support/bad_disk.c', 'support/job.c', 'supp
                          'support/toy.c', 'support/toy_layers.c', 'support/toy_views.c',
                          'fuzz/checks.c', dependencies: [internal, cmocka], build_by_default: false)
 programs = []
-foreach suite : ['actors', 'api', 'checkpoint', 'config', 'device', 'misuse', 'offload', 'pipeline', 'schedules', 'training', 'transport',
+foreach suite : ['actors', 'api', 'checkpoint', 'checkpoint_folder', 'config', 'device', 'misuse', 'offload', 'pipeline', 'schedules', 'training', 'transport',
                  'weights']
   programs += executable(suite, 'c' / suite + '.c', link_with: support,
                          c_args: '-DSTORED="@0@"'.format(meson.current_source_dir() / 'stored'), dependencies: [internal, cmocka],
@@ -16,12 +16,14 @@ if has_command
                            build_by_default: false)
   endforeach
 endif
+programs += executable('saver', 'programs/saver.c', dependencies: internal, build_by_default: false)
 programs += executable('best-kernels', 'programs/best_kernels.c', link_with: support, dependencies: internal,
                        build_by_default: false)
 programs += shared_module('jitter', 'programs/jitter.c', dependencies: internal.partial_dependency(includes: true),
                           override_options: 'b_sanitize=none', build_by_default: false)
 programs += shared_module('forgetful-disk', 'programs/forgetful_disk.c', 
                           override_options: 'b_sanitize=none', build_by_default: false)
+programs += shared_module('dying-disk', 'programs/dying_disk.c', override_options: 'b_sanitize=none', build_by_default: false)
 if mpi.found() and get_option('b_sanitize') == 'none'
   programs += executable('mpi-host', 'programs/mpi_host.c', link_with: support, dependencies: [internal, cmocka, mpi],
                          build_by_default: false)

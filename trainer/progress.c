@@ -1,8 +1,7 @@
 #include "trainer/progress.h"
 
-#include <errno.h>
 #include <math.h>
-#include <string.h>
+#include <stdio.h>
 #include <unistd.h>
 
 #include "base/machine.h"
@@ -12,28 +11,20 @@
 #define FILE_PERIOD_S 2.0
 #define NEWEST_STEP_WEIGHT 0.1
 
-static zc_status flush_log(const zc_progress *progress) {
-    if (fflush(progress->log) != 0 || ferror(progress->log))
-        return ZC_FAIL(ZC_ERR_SYSTEM, "cannot write the file of --log-json: %s", strerror(errno));
-    return ZC_OK;
-}
-
 static zc_label json_number(double value) {
     return isfinite(value) ? zc_number_label(value) : (zc_label){"null"};
 }
 
-zc_status zc_progress_start(const zc_progress *progress, const int64_t *pids, int ranks, const char *monitor) {
-    if (!progress->log)
-        return ZC_OK;
-    fprintf(progress->log, "{\"event\":\"start\",\"pids\":[");
+void zc_progress_start(zc_progress *progress, const int64_t *pids, int ranks, const char *monitor) {
+    zc_text line = {0};
+    zc_text_printf(&line, "{\"event\":\"start\",\"pids\":[");
     for (int rank = 0; rank < ranks; rank++)
-        fprintf(progress->log, "%s%lld", rank ? "," : "", (long long)pids[rank]);
-    zc_text endpoint = {0};
+        zc_text_printf(&line, "%s%lld", rank ? "," : "", (long long)pids[rank]);
+    zc_text_printf(&line, "],\"monitor\":%s", monitor ? "" : "null");
     if (monitor)
-        zc_text_append_json(&endpoint, monitor);
-    fprintf(progress->log, "],\"monitor\":%s}\n", endpoint.length ? endpoint.data : "null");
-    zc_text_free(&endpoint);
-    return flush_log(progress);
+        zc_text_append_json(&line, monitor);
+    zc_text_printf(&line, "}");
+    zc_event_log_add(&progress->log, &line);
 }
 
 static void show(zc_progress *progress, int64_t step, double loss) {
@@ -50,26 +41,24 @@ static void show(zc_progress *progress, int64_t step, double loss) {
     progress->line_is_open = terminal;
 }
 
-zc_status zc_progress_step(zc_progress *progress, const zc_step_report *report, double loss, double seconds) {
+void zc_progress_step(zc_progress *progress, const zc_step_report *report, double loss, double seconds) {
     /* The first step pays for one-time work, so the second replaces it. */
     progress->typical_s += (seconds - progress->typical_s) * (++progress->timed_steps <= 2 ? 1 : NEWEST_STEP_WEIGHT);
     show(progress, (int64_t)report->steps, loss);
-    if (!progress->log)
-        return ZC_OK;
-    fprintf(progress->log,
-            "{\"event\":\"step\",\"step\":%llu,\"loss\":%s,\"grad_norm\":%s,\"lr\":%s,\"step_ms\":%.3f,"
-            "\"skipped\":%s,\"loss_scale\":%s}\n",
-            (unsigned long long)report->steps, json_number(loss).text, json_number(report->grad_norm).text,
-            json_number(report->lr).text, 1000 * seconds, report->skipped ? "true" : "false",
-            json_number(report->loss_scale).text);
-    return flush_log(progress);
+    zc_text line = {0};
+    zc_text_printf(&line,
+                   "{\"event\":\"step\",\"step\":%llu,\"loss\":%s,\"grad_norm\":%s,\"lr\":%s,\"step_ms\":%.3f,"
+                   "\"skipped\":%s,\"loss_scale\":%s}",
+                   (unsigned long long)report->steps, json_number(loss).text, json_number(report->grad_norm).text,
+                   json_number(report->lr).text, 1000 * seconds, report->skipped ? "true" : "false",
+                   json_number(report->loss_scale).text);
+    zc_event_log_add(&progress->log, &line);
 }
 
-zc_status zc_progress_saved(const zc_progress *progress, uint64_t step) {
-    if (!progress->log)
-        return ZC_OK;
-    fprintf(progress->log, "{\"event\":\"saved\",\"step\":%llu}\n", (unsigned long long)step);
-    return flush_log(progress);
+void zc_progress_saved(zc_progress *progress, uint64_t step) {
+    zc_text line = {0};
+    zc_text_printf(&line, "{\"event\":\"saved\",\"step\":%llu}", (unsigned long long)step);
+    zc_event_log_add(&progress->log, &line);
 }
 
 void zc_progress_pause(zc_progress *progress) {
@@ -79,10 +68,9 @@ void zc_progress_pause(zc_progress *progress) {
     fflush(stdout);
 }
 
-zc_status zc_progress_end(const zc_progress *progress, uint64_t weights_hash) {
+void zc_progress_end(zc_progress *progress, uint64_t weights_hash) {
     printf("weights_hash %016llx\n", (unsigned long long)weights_hash);
-    if (!progress->log)
-        return ZC_OK;
-    fprintf(progress->log, "{\"event\":\"end\",\"weights_hash\":\"%016llx\"}\n", (unsigned long long)weights_hash);
-    return flush_log(progress);
+    zc_text line = {0};
+    zc_text_printf(&line, "{\"event\":\"end\",\"weights_hash\":\"%016llx\"}", (unsigned long long)weights_hash);
+    zc_event_log_add(&progress->log, &line);
 }

@@ -1,11 +1,13 @@
 #include "trainer/saving.h"
 
 #include <signal.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "base/machine.h"
 #include "storage/files.h"
 
+static const int stop_signals[] = {SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2, SIGPIPE};
 static volatile sig_atomic_t stop_is_wanted;
 
 static void ask_for_stop(int number) {
@@ -16,15 +18,14 @@ static void ask_for_stop(int number) {
 /* oneDNN's products point the stack into the heap, where a handler's frame would overwrite other blocks. So the threads
  * that compute leave the signal pending, or to another thread. */
 void zc_saves_catch_signals(void) {
-    static const int numbers[] = {SIGINT, SIGTERM};
     sigset_t caught;
     sigemptyset(&caught);
-    for (size_t i = 0; i < ZC_COUNT_OF(numbers); i++) {
+    for (size_t i = 0; i < ZC_COUNT_OF(stop_signals); i++) {
         struct sigaction before;
-        if (sigaction(numbers[i], NULL, &before) != 0 || before.sa_handler == SIG_IGN)
+        if (sigaction(stop_signals[i], NULL, &before) != 0 || before.sa_handler == SIG_IGN)
             continue;
-        sigaction(numbers[i], &(struct sigaction){.sa_handler = ask_for_stop, .sa_flags = SA_RESTART}, NULL);
-        sigaddset(&caught, numbers[i]);
+        sigaction(stop_signals[i], &(struct sigaction){.sa_handler = ask_for_stop, .sa_flags = SA_RESTART}, NULL);
+        sigaddset(&caught, stop_signals[i]);
     }
 #pragma omp parallel
     pthread_sigmask(SIG_BLOCK, &caught, NULL);
@@ -33,20 +34,28 @@ void zc_saves_catch_signals(void) {
 bool zc_saves_stop_is_wanted(void) {
     sigset_t pending;
     sigpending(&pending);
-    return stop_is_wanted || sigismember(&pending, SIGINT) || sigismember(&pending, SIGTERM);
+    for (size_t i = 0; i < ZC_COUNT_OF(stop_signals); i++)
+        if (sigismember(&pending, stop_signals[i]))
+            return true;
+    return stop_is_wanted;
+}
+
+zc_status zc_share_failure(zc_world *world, int rank, zc_status own) {
+    char failure[ZC_ERROR_MAX];
+    int64_t failed = own == ZC_OK ? -1 : rank;
+    snprintf(failure, sizeof failure, "%s", zc_last_error());
+    ZC_TRY(zc_all_reduce(world, &failed, 1, ZC_I64, ZC_MAX));
+    ZC_TRY(failed < 0 ? ZC_OK : zc_broadcast(world, failure, sizeof failure, (int)failed));
+    return failed < 0 ? ZC_OK : ZC_FAIL(ZC_ERR_INPUT, "%s", failure);
 }
 
 zc_status zc_saves_check_folder(const char *folder, zc_world *world, int rank) {
     uint64_t mark = zc_random();
-    char failure[ZC_ERROR_MAX] = "";
     ZC_TRY(rank ? ZC_OK : zc_folder_leave_mark(folder, mark));
     ZC_TRY(zc_broadcast(world, &mark, sizeof mark, 0));
-    int64_t blind = zc_folder_find_mark(folder, mark) == ZC_OK ? -1 : rank;
-    snprintf(failure, sizeof failure, "%s", zc_last_error());
-    ZC_TRY(zc_all_reduce(world, &blind, 1, ZC_I64, ZC_MAX));
+    zc_status status = zc_share_failure(world, rank, zc_folder_find_mark(folder, mark));
     zc_folder_remove_mark(folder, mark);
-    ZC_TRY(blind < 0 ? ZC_OK : zc_broadcast(world, failure, sizeof failure, (int)blind));
-    return blind < 0 ? ZC_OK : ZC_FAIL(ZC_ERR_INPUT, "%s", failure);
+    return status;
 }
 
 zc_status zc_saves_resume(zc_saves *saves) {
@@ -88,9 +97,10 @@ static zc_status save(zc_saves *saves) {
 static zc_status report_if_durable(zc_saves *saves) {
     zc_engine_info info = {.size = sizeof info};
     ZC_TRY(zc_engine_describe(saves->engine, &info));
-    bool is_news = info.saves > saves->reported;
+    if (info.saves > saves->reported && saves->progress)
+        zc_progress_saved(saves->progress, saves->last_step);
     saves->reported = info.saves;
-    return is_news && saves->progress ? zc_progress_saved(saves->progress, saves->last_step) : ZC_OK;
+    return ZC_OK;
 }
 
 zc_status zc_saves_after_step(zc_saves *saves, uint64_t step, bool is_last) {

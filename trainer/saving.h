@@ -13,7 +13,8 @@ typedef struct zc_saves {
     uint64_t reported;
 } zc_saves;
 
-/* From now on SIGINT and SIGTERM only ask for a stop, unless they are ignored. */
+/* From now on the signals that people and schedulers send, and a closed pipe, only ask for a stop, unless they are
+ * ignored. */
 void zc_saves_catch_signals(void);
 bool zc_saves_stop_is_wanted(void);
 
@@ -21,5 +22,7 @@ bool zc_saves_stop_is_wanted(void);
 zc_status zc_saves_resume(zc_saves *saves);
 /* Saves if that is due. After the last step it also waits for the disk. */
 zc_status zc_saves_after_step(zc_saves *saves, uint64_t step, bool is_last);
+/* Collective. If any rank has failed, all get ZC_ERR_INPUT with its sentence. */
+zc_status zc_share_failure(zc_world *world, int rank, zc_status own);
 /* Collective. So that a folder which the nodes do not share is refused before any training. */
 zc_status zc_saves_check_folder(const char *folder, zc_world *world, int rank);

@@ -1,16 +1,21 @@
 #include "trainer/train.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
 #include "base/dtype.h"
+#include "base/launcher.h"
 #include "base/machine.h"
 #include "base/numbers.h"
 #include "trainer/progress.h"
 #include "trainer/sample.h"
 #include "trainer/saving.h"
+
+/* Of the ranks that have had a signal, and of those that cannot read their next data. */
+enum { SIGNALLED, STARVED, COUNTS };
 
 typedef struct run {
     const zc_training *training;
@@ -21,26 +26,32 @@ typedef struct run {
     zc_gpt2 *gpt2;
     zc_progress progress;
     zc_saves saves;
-    zc_token *text;
-    double *losses; /* of each micro-batch of the global batch; then the ranks that want to stop */
+    zc_token *text; /* of this rank's micro-batches in one step */
+    char data_failure[ZC_ERROR_MAX];
+    double *losses; /* of each micro-batch of the global batch; then the two counts below */
     size_t micro_batches, sample_tokens;
-    bool began;
+    bool began, is_preempted;
     bool may_fail_alone; /* until then, all ranks come to the same error by themselves */
 } run;
 
 /* Micro-batch k of the global batch goes to replica k mod W. */
-static zc_status draw(const run *r, size_t k) {
+static zc_token *text_of(const run *r, size_t k) {
+    return r->text + k / (size_t)r->info.replicas * (size_t)r->info.micro_batch_size * r->sample_tokens;
+}
+
+/* A step's data is read before it begins, so that a run whose data fails can still save. */
+static zc_status draw_next_step(const run *r) {
     size_t samples = (size_t)r->info.micro_batch_size;
-    return zc_corpus_draw(r->training->corpus, r->saves.seed, r->info.samples + k * samples, samples, r->sample_tokens,
-                          r->text);
+    for (size_t k = (size_t)r->info.replica; k < r->micro_batches; k += (size_t)r->info.replicas)
+        ZC_TRY(zc_corpus_draw(r->training->corpus, r->saves.seed, r->info.samples + k * samples, samples,
+                              r->sample_tokens, text_of(r, k)));
+    return ZC_OK;
 }
 
 static zc_status run_pass(void *context, zc_engine *engine, zc_pass *pass) {
     const run *r = context;
     (void)engine;
-    if (pass->layer == 0 || pass->layer == r->info.unit_count - 1)
-        ZC_TRY(draw(r, (size_t)pass->micro_batch * (size_t)r->info.replicas + (size_t)r->info.replica));
-    return r->gpt2->run_pass(r->gpt2, r->text, pass);
+    return r->gpt2->run_pass(r->gpt2, text_of(r, (size_t)pass->micro_batch * (size_t)r->info.replicas), pass);
 }
 
 static zc_status declare_layers(run *r, zc_model *model) {
@@ -87,8 +98,8 @@ static zc_status make_room(run *r) {
     r->may_fail_alone = true;
     r->sample_tokens = (size_t)r->training->shape->sequence + 1;
     r->micro_batches = (size_t)r->info.batch_size / micro_batch;
-    r->text = calloc(micro_batch * r->sample_tokens, sizeof *r->text);
-    r->losses = calloc(r->micro_batches + 1, sizeof *r->losses);
+    r->text = calloc((size_t)(r->info.batch_size / r->info.replicas) * r->sample_tokens, sizeof *r->text);
+    r->losses = calloc(r->micro_batches + COUNTS, sizeof *r->losses);
     if (!r->text || !r->losses)
         return ZC_NO_MEMORY();
     return zc_gpt2_new(r->training->shape, r->training->layering.way, r->world, r->engine, &r->gpt2);
@@ -123,7 +134,7 @@ static zc_status announce(run *r) {
                                 .steps = r->training->steps,
                                 .tokens_per_step = (double)r->info.batch_size * r->training->shape->sequence};
     if (status == ZC_OK && r->place.rank == 0)
-        status = zc_progress_start(&r->progress, pids, r->place.world_size, r->place.monitor);
+        zc_progress_start(&r->progress, pids, r->place.world_size, r->place.monitor);
     free(pids);
     return status == ZC_OK && r->place.rank == 0 ? introduce(r) : status;
 }
@@ -137,8 +148,7 @@ static zc_status report_losses(const run *r) {
 
 static zc_status run_micro_batches(run *r, zc_step_report *report) {
     for (size_t k = (size_t)r->place.rank, ranks = (size_t)r->place.world_size; k < r->micro_batches; k += ranks) {
-        ZC_TRY(draw(r, k));
-        ZC_TRY(r->gpt2->learn(r->gpt2, r->text, &r->losses[k]));
+        ZC_TRY(r->gpt2->learn(r->gpt2, text_of(r, k), &r->losses[k]));
         ZC_TRY(k + ranks < r->micro_batches ? ZC_OK : report_losses(r));
         ZC_TRY(r->gpt2->step(r->gpt2, report));
     }
@@ -152,15 +162,30 @@ static zc_status take_step(run *r, bool *stops) {
     memset(r->losses, 0, r->micro_batches * sizeof *r->losses);
     ZC_TRY(r->training->layering.way == ZC_WHOLE ? run_micro_batches(r, &report)
                                                  : zc_train_batch(r->engine, &loss, &report, r->gpt2->stream));
-    r->losses[r->micro_batches] = zc_saves_stop_is_wanted();
-    ZC_TRY(zc_all_reduce(r->world, r->losses, r->micro_batches + 1, ZC_F64, ZC_SUM));
     ZC_TRY(zc_engine_describe(r->engine, &r->info));
-    *stops = r->losses[r->micro_batches] > 0;
+    double *counts = r->losses + r->micro_batches;
+    counts[SIGNALLED] = r->training->out && zc_saves_stop_is_wanted();
+    counts[STARVED] = r->info.steps < (uint64_t)r->training->steps && draw_next_step(r) != ZC_OK;
+    snprintf(r->data_failure, sizeof r->data_failure, "%s", counts[STARVED] ? zc_last_error() : "");
+    ZC_TRY(zc_all_reduce(r->world, r->losses, r->micro_batches + COUNTS, ZC_F64, ZC_SUM));
+    *stops = counts[SIGNALLED] + counts[STARVED] > 0;
     for (size_t k = 0; k < r->micro_batches; k++)
         total += r->losses[k];
-    return r->place.rank
-               ? ZC_OK
-               : zc_progress_step(&r->progress, &report, loss + total / (double)r->micro_batches, zc_now() - start);
+    if (r->place.rank == 0)
+        zc_progress_step(&r->progress, &report, loss + total / (double)r->micro_batches, zc_now() - start);
+    return ZC_OK;
+}
+
+static zc_status explain_stop(run *r) {
+    r->may_fail_alone = false;
+    zc_status status = zc_share_failure(r->world, r->place.rank,
+                                        r->data_failure[0] ? ZC_FAIL(ZC_ERR_INPUT, "%s", r->data_failure) : ZC_OK);
+    if (!r->training->out || (status != ZC_OK && status != ZC_ERR_INPUT))
+        return status;
+    r->is_preempted = status == ZC_OK;
+    return ZC_FAIL(
+        r->is_preempted ? ZC_ERR_INTERRUPTED : status, "%s; step %llu is saved, and --resume goes on from there",
+        r->is_preempted ? "stopped by a signal or a closed pipe" : zc_last_error(), (unsigned long long)r->info.steps);
 }
 
 static zc_status hash_tensor(const run *r, int tensor, uint64_t *hash) {
@@ -185,7 +210,7 @@ static zc_status conclude(run *r) {
         ZC_TRY(hash_tensor(r, tensor, &hash));
     if (r->place.rank)
         return ZC_OK;
-    ZC_TRY(zc_progress_end(&r->progress, hash));
+    zc_progress_end(&r->progress, hash);
     return r->training->shape->vocabulary == ZC_BYTE_TOKENS && r->training->layering.way == ZC_WHOLE
                ? zc_print_sample(r->gpt2, r->training->shape, r->saves.seed)
                : ZC_OK;
@@ -204,17 +229,14 @@ static zc_status train(run *r) {
         ZC_TRY(zc_saves_resume(&r->saves));
     ZC_TRY(zc_engine_describe(r->engine, &r->info));
     ZC_TRY(make_room(r));
+    ZC_TRY(draw_next_step(r));
     if (r->training->out)
         zc_saves_catch_signals();
     ZC_TRY(announce(r));
     r->began = true;
     for (bool stops = false; r->info.steps < (uint64_t)r->training->steps;) {
-        if (stops) {
-            r->may_fail_alone = false;
-            return ZC_FAIL(ZC_ERR_INTERRUPTED,
-                           "stopped by a signal; step %llu is saved, and --resume goes on from there",
-                           (unsigned long long)r->info.steps);
-        }
+        if (stops)
+            return explain_stop(r);
         ZC_TRY(take_step(r, &stops));
         ZC_TRY(zc_saves_after_step(&r->saves, r->info.steps, stops || r->info.steps == (uint64_t)r->training->steps));
     }
@@ -238,7 +260,7 @@ int zc_train(const zc_training *training) {
         r.gpt2->destroy(r.gpt2);
     free(r.text);
     free(r.losses);
-    if (status == ZC_OK)
-        return 0;
+    if (status == ZC_OK || r.is_preempted)
+        return r.is_preempted ? ZC_EXIT_PREEMPTED : 0;
     return !r.began && (status == ZC_ERR_INPUT || status == ZC_ERR_MEMORY || status == ZC_ERR_CHECKPOINT) ? 2 : 1;
 }

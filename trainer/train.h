@@ -1,9 +1,8 @@
 /* One rank of `zerocast train`: a host that uses nothing of the engine but zerocast.h. */
 #pragma once
 
-#include <stdio.h>
-
 #include "trainer/corpus.h"
+#include "trainer/event_log.h"
 #include "trainer/layers.h"
 #include "trainer/pretrained.h"
 
@@ -19,7 +18,7 @@ typedef struct zc_training {
     const char *out; /* the folder of checkpoints, or NULL */
     int64_t save_every;
     bool resumes;
-    FILE *log; /* rank 0 writes JSON lines here, if it is not NULL */
+    zc_event_log log; /* rank 0's */
 } zc_training;
 
 /* Joins the job that the environment describes, trains, and leaves. Reports a failure on standard error, and

@@ -84,7 +84,7 @@ static void sync_now(void *payload) {
 static void commit_now(void *payload) {
     zc_save_job *job = ((chore *)payload)->job;
     if (((chore *)payload)->rank == 0 && !job->outcome.failure[0] &&
-        zc_folder_commit(&job->commit, &job->outcome.committed) != ZC_OK)
+        zc_commit_finish(&job->commit, &job->outcome.committed) != ZC_OK)
         snprintf(job->outcome.failure, sizeof job->outcome.failure, "%s", zc_last_error());
 }
 
@@ -93,6 +93,8 @@ static void leave_now(void *payload) {
     if (job->outcome.committed)
         return;
     unlink(job->volume.files[0].name);
+    if (((chore *)payload)->rank == 0)
+        zc_commit_abandon(&job->commit);
     rmdir(dirname(job->volume.files[0].name));
 }
 

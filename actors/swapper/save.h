@@ -5,7 +5,7 @@
 #pragma once
 
 #include "actors/rig.h"
-#include "storage/checkpoint/folder.h"
+#include "storage/checkpoint/commit.h"
 #include "storage/mover.h"
 
 /* A run of the file's data: of a shard, or else of the host's memory at `from.values`. */

@@ -1,4 +1,5 @@
 /* `zerocast checkpoint`: says what a checkpoint holds, checks all of it, or exports its weights. */
+#include <dirent.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -7,6 +8,7 @@
 
 #include "cli/checkpoint/export.h"
 #include "cli/cli.h"
+#include "storage/checkpoint/claims.h"
 #include "storage/checkpoint/folder.h"
 
 #define WITHOUT_FROZEN "--exclude-frozen-parameters"
@@ -116,7 +118,30 @@ static zc_status verify(request *r) {
     return bad ? ZC_FAIL(ZC_ERR_CHECKPOINT, "%zu of %zu checkpoints are not whole", bad, r->count) : open_latest(r);
 }
 
+static void show_unfinished_in(request *r, const char *path) {
+    zc_manifest manifest = {0};
+    bool is_known =
+        access(zc_path_join(path, ZC_MANIFEST).text, F_OK) != 0 || zc_manifest_load(path, &manifest) == ZC_OK;
+    zc_shard_count left = zc_count_shards(path, (zc_claim){manifest.run, manifest.id});
+    zc_manifest_free(&manifest);
+    if (is_known && left.files)
+        zc_text_printf(&r->out, "%s has %zu file%s (%s) of a save that has not finished\n", path, left.files,
+                       left.files > 1 ? "s" : "", zc_bytes_label(left.bytes).text);
+}
+
+static void show_unfinished(request *r) {
+    DIR *listing = opendir(r->folder);
+    show_unfinished_in(r, r->folder);
+    for (const struct dirent *entry; listing && (entry = readdir(listing));)
+        if (entry->d_name[0] != '.')
+            show_unfinished_in(r, zc_path_join(r->folder, entry->d_name).text);
+    if (listing)
+        closedir(listing);
+}
+
 static zc_status run(request *r, char **argv) {
+    if (strcmp(argv[1], "verify") == 0)
+        show_unfinished(r);
     ZC_TRY(look_around(r));
     if (strcmp(argv[1], "export") != 0)
         return strcmp(argv[1], "info") == 0 ? describe(r) : verify(r);

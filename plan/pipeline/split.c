@@ -1,4 +1,5 @@
 /* Cuts the layers into the stages' contiguous parts. */
+#include <ctype.h>
 #include <math.h>
 #include <regex.h>
 #include <stdlib.h>
@@ -7,7 +8,7 @@
 #include "base/numbers.h"
 #include "plan/pipeline/pipeline.h"
 
-enum { BISECTIONS = 100 };
+enum { BISECTIONS = 100, LONGEST_PATTERN = 1000 };
 
 static bool fits_under(const double *sums, int layers, int parts, double limit) {
     int end = 0;
@@ -77,8 +78,30 @@ zc_status zc_balance(const double *costs, int layers, int parts, int *lengths) {
     return status;
 }
 
+/* The C library unrolls repeats as it compiles, and backtracks without end for back-references. */
+static bool is_cheap(const char *pattern) {
+    double copies = 1;
+    for (const char *at = pattern; *at; at++) {
+        if (*at == '\\' && at[1] && isdigit((unsigned char)*++at))
+            return false;
+        if (*at == '+' && at > pattern && strchr(")+*?}", at[-1]))
+            copies *= 2;
+        if (*at == '{') {
+            char *end;
+            double least = strtod(at + 1, &end);
+            copies *= fmax(1, *end == ',' ? fmax(least + 1, strtod(end + 1, NULL)) : least);
+        }
+    }
+    return copies * (double)strlen(pattern) <= LONGEST_PATTERN;
+}
+
 static zc_status count_matches(const char *pattern, const zc_model *model, double *costs) {
     regex_t compiled;
+    if (!is_cheap(pattern))
+        return ZC_FAIL(ZC_ERR_INPUT,
+                       "pipeline.partition has \"%.80s\"; a pattern may have no back-reference, and its length times "
+                       "its counts of repeats may be %d at most",
+                       pattern, LONGEST_PATTERN);
     if (regcomp(&compiled, pattern, REG_EXTENDED | REG_ICASE | REG_NOSUB) != 0)
         return ZC_FAIL(ZC_ERR_INPUT, "pipeline.partition has \"%.80s\", which is no regular expression", pattern);
     bool any = false;

@@ -67,8 +67,8 @@ class TensorSpec(Sized):
 
 class RunCounts(Sized):
     _fields_ = _fields(
-        (c_uint64, "run"),
-        (c_int64, "last_save_ms"),
+        (c_uint64, "run last_save"),
+        (c_int64, "last_save_ms resumed_at_ms"),
         (c_uint64, "steps skipped_steps samples saves updates"),
         (c_int64, "micro_batches"),
         (c_double, "loss_scale"),

@@ -82,6 +82,8 @@ zc_status zc_manifest_encode(const zc_manifest *m, zc_text *out) {
                    ZC_CHECKPOINT_VERSION);
     zc_text_printf(out, "\"run\": \"%s\", \"id\": \"%s\", \"saved_at_ms\": %" PRId64 ", \"files\": %" PRId64 ",\n",
                    hex_of(m->run).text, hex_of(m->id).text, m->saved_at_ms, m->file_count);
+    if (m->place)
+        zc_text_printf(out, "\"place\": \"%s\",\n", hex_of(m->place).text);
     zc_text_printf(out,
                    "\"steps\": %" PRId64 ", \"skipped_steps\": %" PRId64 ", \"samples\": %" PRId64
                    ", \"updates\": %" PRId64 ",\n",
@@ -160,18 +162,19 @@ static bool decode_scaler(json_t *value, zc_scaler *scaler) {
 }
 
 static bool decode_facts(zc_manifest *m) {
-    const char *run, *id;
+    const char *run, *id, *place = NULL;
     json_t *optimizer, *scaler;
-    if (json_unpack(m->root, "{s:s, s:s, s:o, s:o, s:o}", "run", &run, "id", &id, "optimizer", &optimizer, "scaler",
-                    &scaler, "config", &m->config))
+    if (json_unpack(m->root, "{s:s, s:s, s?s, s:o, s:o, s:o}", "run", &run, "id", &id, "place", &place, "optimizer",
+                    &optimizer, "scaler", &scaler, "config", &m->config))
         return false;
     m->has_scaler = !json_is_null(scaler);
-    return read_hex(run, &m->run) && read_hex(id, &m->id) && read_count(m->root, "saved_at_ms", &m->saved_at_ms) &&
-           read_count(m->root, "files", &m->file_count) && m->file_count >= 1 && m->file_count <= MOST_FILES &&
-           read_count(m->root, "steps", &m->steps) && read_count(m->root, "skipped_steps", &m->skipped_steps) &&
-           read_count(m->root, "samples", &m->samples) && read_count(m->root, "updates", &m->updates) &&
-           !json_unpack(optimizer, "{s:s}", "type", &m->optimizer) && read_count(optimizer, "states", &m->states) &&
-           m->states <= ZC_MAX_STATES && (!m->has_scaler || decode_scaler(scaler, &m->scaler));
+    return read_hex(run, &m->run) && read_hex(id, &m->id) && (!place || read_hex(place, &m->place)) &&
+           read_count(m->root, "saved_at_ms", &m->saved_at_ms) && read_count(m->root, "files", &m->file_count) &&
+           m->file_count >= 1 && m->file_count <= MOST_FILES && read_count(m->root, "steps", &m->steps) &&
+           read_count(m->root, "skipped_steps", &m->skipped_steps) && read_count(m->root, "samples", &m->samples) &&
+           read_count(m->root, "updates", &m->updates) && !json_unpack(optimizer, "{s:s}", "type", &m->optimizer) &&
+           read_count(optimizer, "states", &m->states) && m->states <= ZC_MAX_STATES &&
+           (!m->has_scaler || decode_scaler(scaler, &m->scaler));
 }
 
 static zc_status decode_lists(const char *path, zc_manifest *m) {

@@ -34,6 +34,7 @@ typedef struct zc_listed_group {
 
 typedef struct zc_manifest {
     uint64_t run, id;    /* of the training run, and of this save */
+    uint64_t place;      /* a digest of the path at which it may be pruned, or 0 */
     int64_t saved_at_ms; /* rises within a run */
     int64_t file_count, steps, skipped_steps, samples, updates, states;
     const char *optimizer;

@@ -5,6 +5,7 @@
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/sendfile.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -12,7 +13,7 @@
 static void record_names(const char *source, int out) {
     DIR *listing = opendir(source);
     for (const struct dirent *entry; listing && (entry = readdir(listing));)
-        if (entry->d_name[0] != '.')
+        if (strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0)
             dprintf(out, "%llu %s %s\n", (unsigned long long)entry->d_ino, entry->d_type == DT_DIR ? "folder" : "file",
                     entry->d_name);
     if (listing)

@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "trainer/corpus.h"
+#include "storage/files.h"
 #include "trainer/gpt2.h"
 
 static void check(zc_status status) {
@@ -42,7 +42,7 @@ int main(int argc, char **argv) {
     zc_config *config;
     zc_engine *engine;
     zc_gpt2 *gpt2;
-    zc_corpus samples;
+    zc_text samples = {0};
     zc_world_info place = {.size = sizeof place};
     zc_engine_info info = {.size = sizeof info};
     check(zc_world_join(&(zc_world_options){sizeof(zc_world_options), .device = argv[5]}, &world));
@@ -54,7 +54,7 @@ int main(int argc, char **argv) {
     check(zc_engine_new(world, config, model, &engine));
     check(zc_engine_describe(engine, &info));
     check(zc_gpt2_new(start.shape, ZC_WHOLE, world, engine, &gpt2));
-    check(zc_corpus_open(argv[2], 1, ZC_BYTE_TOKENS, &samples));
+    check(zc_file_load(argv[2], SIZE_MAX / 2, &samples));
 
     const char *folder = place.rank == 0 ? argv[4] : NULL;
     int64_t micro_bytes = info.micro_batch_size * (start.shape->sequence + 1);
@@ -63,7 +63,7 @@ int main(int argc, char **argv) {
         double loss;
         static zc_token text[1 << 12];
         for (int64_t i = 0; i < micro_bytes; i++)
-            text[i] = samples.bytes[(round * place.world_size + place.rank) * micro_bytes + i];
+            text[i] = (uint8_t)samples.data[(round * place.world_size + place.rank) * micro_bytes + i];
         check(gpt2->learn(gpt2, text, &loss));
         if (round + 1 == info.accumulation_steps)
             dump(engine, info.tensor_count, ZC_GRADIENT, folder, ".grad");
@@ -80,7 +80,7 @@ int main(int argc, char **argv) {
         check(gpt2->predict(gpt2, (zc_token[]){7, 99, 7}, 0, 3, logits));
         save(folder, "logits", "", logits, ZC_BYTE_TOKENS);
     }
-    zc_corpus_close(&samples);
+    zc_text_free(&samples);
     zc_config_destroy(&config);
     zc_model_destroy(&model);
     check(zc_world_leave(&world));

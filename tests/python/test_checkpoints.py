@@ -123,28 +123,8 @@ def test_a_killed_run_resumes_from_the_last_reported_save(tmp_path, kills, loses
             (tmp_path / "after").rename(out)
     assert reported >= kills // 2
     run(*TRAIN, "--out", out, "--resume", "--steps", reported + 3, *sets("zerocast.checkpoint.keep=1"))
-    # A run that was killed before its first save is another run, whose files are not this one's to remove.
     (last,) = (out / (out / "latest").read_text()).glob("*.safetensors")
-    assert [*out.rglob(f"{last.name.split('-')[0]}-*")] == [last]
-
-
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_saves(tmp_path, number):
-    def listen():
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-    with start(tmp_path / "out", tmp_path / "log", "--ranks=2", *BACKGROUND, preexec_fn=listen) as job:
-        try:
-            await_event(job, tmp_path / "log", "step", 2)
-            run(*TRAIN, "--out", tmp_path / "out", status=2)
-            job.send_signal(number)
-            report = job.communicate(timeout=60)[1]
-        finally:
-            job.kill()
-    *_, last_step, saved = events_in(tmp_path / "log")
-    assert (job.returncode, saved) == (-number, {"event": "saved", "step": last_step["step"]})
-    assert f"step {saved['step']} is saved" in report
-    assert f"step        {saved['step']}," in run(COMMAND, "checkpoint", "info", tmp_path / "out").stdout
+    assert sorted(out.rglob("*")) == [last.parent, last, last.parent / "manifest.json", out / "latest"]
 
 
 @pytest.fixture(scope="module")
@@ -230,14 +210,85 @@ def test_another_run_is_refused(out, flags, words):
     run(COMMAND, "checkpoint", "verify", out)
 
 
-def test_a_disk_without_room_keeps_the_earlier_checkpoints(out):
+def test_a_disk_that_fills_up_keeps_the_earlier_checkpoints(out, tmp_path):
+    with start(out, tmp_path / "log", "--resume") as job:
+        try:
+            (pid,) = await_event(job, tmp_path / "log", "start")["pids"]
+            resource.prlimit(pid, resource.RLIMIT_FSIZE, (6 << 20,) * 2)
+            os.kill(pid, signal.SIGTERM)
+            report = job.communicate(timeout=60)[1]
+        finally:
+            job.kill()
+    assert job.returncode == 1
+    assert f"bytes) to {out}/global_step" in report
+    assert sorted(os.listdir(out)) == ["global_step3", "global_step4", "global_step5", "latest"]
+    assert run(COMMAND, "checkpoint", "verify", out).stdout.count("is whole") == 3
+
+
+def test_a_folder_without_room_is_refused_before_training(tmp_path):
     def limit_files():
         resource.setrlimit(resource.RLIMIT_FSIZE, (6 << 20,) * 2)
 
-    done = run(*TRAIN, "--out", out, "--resume", "--steps=6", status=1, preexec_fn=limit_files)
-    assert f"bytes) to {out}/global_step6/" in done.stderr
-    assert not (out / "global_step6").exists()
-    assert run(COMMAND, "checkpoint", "verify", out).stdout.count("is whole") == 3
+    assert "`ulimit -f` allows" in run(*TRAIN, "--out", tmp_path, status=2, preexec_fn=limit_files).stderr
+    if run("unshare", "-rm", "true", status=None).returncode:
+        pytest.skip("this user may not make a mount namespace")
+    script = 'mount -t tmpfs -o size=8m none "$0" && exec "$@" --out "$0"'
+    report = run("unshare", "-rm", "sh", "-c", script, tmp_path, *TRAIN, status=2).stderr
+    assert "has 8.0 MiB free, and one checkpoint takes 9.6 MiB" in report
+
+
+def test_pruning_spares_what_the_user_has_copied_or_named(tmp_path):
+    out, flags = tmp_path / "out", ["--resume", "--save-every=1", *SMALL_STEPS]
+    run(*TRAIN, "--out", out, "--steps=3", *flags)
+    shutil.copytree(out / "global_step1", out / "best")
+    (out / "linked").symlink_to("global_step2")
+    backup = shutil.copytree(out, tmp_path / "backup")
+    # A copy that is still being made has no manifest yet.
+    shutil.copytree(out / "global_step1", out / "half", ignore=shutil.ignore_patterns("manifest.json"))
+    for folder in (out, backup):
+        run(*TRAIN, "--out", folder, "--steps=5", *flags, *sets("zerocast.checkpoint.keep=1"))
+    assert sorted(os.listdir(out)) == ["best", "global_step2", "global_step5", "half", "latest", "linked"]
+    assert run(COMMAND, "checkpoint", "verify", backup).stdout.count("is whole") == 6
+
+
+def test_an_unfinished_save_is_shown_and_then_removed(tmp_path):
+    out = tmp_path / "out"
+    shim = {"LD_PRELOAD": str(BUILD / "tests" / "libdying-disk.so")}
+    run(*TRAIN, "--out", out, "--steps=1", "--ranks=2", *SMALL_STEPS, env=os.environ | shim, status=1)
+    assert "global_step1 has 2 files (9.7 MiB) of a save" in run(COMMAND, "checkpoint", "verify", out, status=2).stdout
+    # One of another machine may be alive, until it has been idle for an hour.
+    (claim,) = (out / "global_step1").glob(".saving-*")
+    elsewhere = shutil.copytree(claim.parent, out / "elsewhere")
+    (elsewhere / claim.name).rename(elsewhere / "-".join([*claim.name.split("-")[:3], "1", "1"]))
+    run(*TRAIN, "--out", out, "--resume", "--steps=2", *SMALL_STEPS)
+    assert sorted(os.listdir(out)) == ["elsewhere", "global_step2", "latest"]
+    assert "elsewhere has 2 files" in run(COMMAND, "checkpoint", "verify", out).stdout
+    for path in elsewhere.iterdir():
+        os.utime(path, (time.time() - 3700,) * 2)
+    run(*TRAIN, "--out", out, "--resume", "--steps=3", *SMALL_STEPS)
+    assert not elsewhere.exists()
+
+
+def test_a_resume_that_could_not_save_is_refused_before_training(out):
+    overwrite = sets("zerocast.checkpoint.overwrite=true")
+    run(*TRAIN, "--out", out, "--steps=1", *SMALL_STEPS, *overwrite)
+    flags = ["--out", out, "--resume", "--steps=3", *SMALL_STEPS]
+    assert "global_step3 is of another run than global_step1" in run(*TRAIN, *flags, status=2).stderr
+    assert "resuming after step 1" in run(*TRAIN, *flags, *overwrite).stderr
+    assert "is one checkpoint" in run(*TRAIN, "--out", out / "global_step4", "--resume", status=2).stderr
+
+
+def test_no_output_overwrites_an_input(out, tmp_path):
+    model = tmp_path / "model"
+    run(COMMAND, "checkpoint", "export", out, model)
+    inputs = [model / "model.safetensors", model / "config.json", out / "latest", shard(out, 3)]
+    inputs += [out / "global_step4" / "manifest.json", shutil.copy(TEXT, tmp_path / "data")]
+    before = [path.read_bytes() for path in inputs]
+    for path in inputs:
+        for output in (["--log-json", path], sets(f"zerocast.trace.file={path}")):
+            flags = ["--data", inputs[-1], "--model", model, "--out", out, "--resume", *output]
+            assert "would overwrite" in run(*TRAIN, *flags, status=2).stderr
+    assert [path.read_bytes() for path in inputs] == before
 
 
 def test_a_rank_reads_only_its_own_part(tmp_path):

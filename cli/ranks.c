@@ -1,0 +1,166 @@
+#include "cli/ranks.h"
+
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "base/launcher.h"
+#include "base/machine.h"
+#include "base/numbers.h"
+#include "base/text.h"
+#include "cli/cli.h"
+#include "cli/witness.h"
+
+/* Seconds that ranks get to end by themselves and say why, and then to obey SIGTERM. */
+#define GRACE_S 2.0
+/* Seconds that they get after the user's signal, for a last checkpoint. A second signal cuts that short. */
+#define SIGNALLED_GRACE_S 600.0
+/* Seconds that they get to exit once that checkpoint is saved. */
+#define SAVED_GRACE_S 30.0
+/* A signal that comes again within this time is the same one: timeout(1) signals its child, and then its group. */
+#define ECHO_S 1.0
+#define SILENCE_S 10.0
+
+enum { DELIVERY_US = 100000, POLL_NS = 50000000 };
+
+sigset_t zc_ranks_signals(void) {
+    static const int passed_on[] = {SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2};
+    sigset_t signals;
+    sigemptyset(&signals);
+    sigaddset(&signals, SIGCHLD);
+    for (size_t i = 0; i < ZC_COUNT_OF(passed_on); i++) {
+        struct sigaction action;
+        if (sigaction(passed_on[i], NULL, &action) == 0 && action.sa_handler != SIG_IGN)
+            sigaddset(&signals, passed_on[i]);
+    }
+    return signals;
+}
+
+void zc_ranks_fail(zc_ranks *ranks, int status, int next_signal) {
+    if (ranks->status)
+        return;
+    ranks->status = status;
+    ranks->deadline = zc_now() + (status == ZC_EXIT_PREEMPTED ? SAVED_GRACE_S : GRACE_S);
+    ranks->next_signal = next_signal;
+}
+
+static void note_end(zc_ranks *ranks, int rank, int outcome) {
+    bool is_news = WIFSIGNALED(outcome) && ranks->next_signal != SIGKILL;
+    int code = WIFEXITED(outcome) ? WEXITSTATUS(outcome) : ZC_EXIT_FAILED;
+    bool speaks_for_itself = code == ZC_EXIT_BAD_INPUT || code == ZC_EXIT_PREEMPTED;
+    ranks->killer = is_news && !ranks->killer ? WTERMSIG(outcome) : ranks->killer;
+    if (is_news)
+        zc_log("rank %d (process %d) was ended by signal %d (%s)", ranks->first + rank, ranks->pids[rank],
+               WTERMSIG(outcome), strsignal(WTERMSIG(outcome)));
+    else if (code && !speaks_for_itself && !ranks->status)
+        zc_log("rank %d (process %d) exited with status %d", ranks->first + rank, ranks->pids[rank], code);
+    if (code)
+        zc_ranks_fail(ranks, speaks_for_itself ? code : ZC_EXIT_FAILED, SIGTERM);
+    if (code == ZC_EXIT_PREEMPTED && ranks->interrupted_by)
+        ranks->status = code;
+    ranks->first_gone = ranks->first_gone ? ranks->first_gone : rank + 1;
+    ranks->pids[rank] = 0;
+    ranks->running--;
+}
+
+static void reap(zc_ranks *ranks) {
+    for (int rank = 0, outcome; rank < ranks->count; rank++) {
+        if (ranks->pids[rank] <= 0 || waitpid(ranks->pids[rank], &outcome, WNOHANG | WUNTRACED | WCONTINUED) <= 0)
+            continue;
+        ranks->is_stopped[rank] = WIFSTOPPED(outcome);
+        if (!WIFSTOPPED(outcome) && !WIFCONTINUED(outcome))
+            note_end(ranks, rank, outcome);
+    }
+}
+
+static void signal_all(const zc_ranks *ranks, int signal, bool spares_own_group) {
+    for (int rank = 0; rank < ranks->count; rank++)
+        if (ranks->pids[rank] > 0 && !(spares_own_group && getpgid(ranks->pids[rank]) == getpgrp()))
+            kill(ranks->pids[rank], signal);
+}
+
+/* SIGUSR1 and SIGUSR2 mean what the program makes of them, so they set no deadline. */
+static void take_signal(zc_ranks *ranks, int signal) {
+    bool is_echo = signal == ranks->last_signal && zc_now() < ranks->last_signal_at + ECHO_S;
+    usleep(DELIVERY_US);
+    bool ranks_have_it = zc_witness_has_got(ranks->witness, signal);
+    if (ranks_have_it) {
+        zc_witness_stop(ranks->witness);
+        ranks->witness = zc_witness_start();
+    }
+    if (is_echo)
+        return;
+    ranks->last_signal = signal;
+    ranks->last_signal_at = zc_now();
+    signal_all(ranks, signal, ranks_have_it);
+    if (signal == SIGUSR1 || signal == SIGUSR2)
+        return;
+    /* A closed terminal sends SIGHUP more than once, and no one is there to insist. */
+    if (signal == SIGHUP && ranks->interrupted_by)
+        return;
+    bool is_first = !ranks->status;
+    ranks->interrupted_by = signal;
+    zc_ranks_fail(ranks, ZC_EXIT_FAILED, SIGKILL);
+    ranks->deadline = zc_now() + (is_first ? SIGNALLED_GRACE_S : GRACE_S);
+    ranks->speaks_at = zc_now() + SILENCE_S;
+}
+
+/* After a signal a stopped rank gets one chance to run, since the others cannot save without it. */
+static void end_stopped_ones(zc_ranks *ranks) {
+    for (int rank = 0; rank < ranks->count; rank++) {
+        if (ranks->pids[rank] <= 0 || !ranks->is_stopped[rank])
+            continue;
+        bool continues = ranks->interrupted_by && !ranks->was_continued[rank];
+        if (ranks->interrupted_by)
+            zc_log("rank %d (process %d) is stopped, and gets %s", ranks->first + rank, ranks->pids[rank],
+                   continues ? "SIGCONT so that it can end" : "SIGKILL");
+        kill(ranks->pids[rank], continues ? SIGCONT : SIGKILL);
+        ranks->is_stopped[rank] = false;
+        ranks->was_continued[rank] = true;
+    }
+}
+
+static void check_no_one_waits_to_join(zc_ranks *ranks) {
+    char is_joining[ZC_MAX_LOCAL_RANKS];
+    ssize_t known = pread(ranks->progress, is_joining, (size_t)ranks->count, ZC_JOINING_AT);
+    for (int rank = 0; rank < known && !ranks->status; rank++) {
+        if (ranks->pids[rank] <= 0 || !is_joining[rank])
+            continue;
+        zc_log("rank %d has exited, and rank %d waits for it to join", ranks->first + ranks->first_gone - 1,
+               ranks->first + rank);
+        zc_ranks_fail(ranks, ZC_EXIT_FAILED, SIGTERM);
+        ranks->deadline = zc_now();
+    }
+}
+
+static void name_the_awaited(zc_ranks *ranks) {
+    int rank = 0;
+    while (ranks->pids[rank] <= 0)
+        rank++;
+    zc_log("waiting up to %.0f s for rank %d (process %d)%s to end; a second signal cuts that short",
+           ranks->deadline - zc_now(), ranks->first + rank, ranks->pids[rank], ranks->running > 1 ? " and others" : "");
+    ranks->speaks_at = 0;
+}
+
+void zc_ranks_supervise(zc_ranks *ranks, const sigset_t *signals) {
+    ranks->witness = zc_witness_start();
+    while (ranks->running) {
+        int signal =
+            sigtimedwait(signals, NULL, ranks->status || ranks->first_gone ? &(struct timespec){0, POLL_NS} : NULL);
+        if (signal > 0 && signal != SIGCHLD)
+            take_signal(ranks, signal);
+        reap(ranks);
+        if (ranks->first_gone)
+            check_no_one_waits_to_join(ranks);
+        if (ranks->status)
+            end_stopped_ones(ranks);
+        if (ranks->running && ranks->speaks_at && zc_now() > ranks->speaks_at)
+            name_the_awaited(ranks);
+        if (ranks->status && zc_now() > ranks->deadline) {
+            signal_all(ranks, ranks->next_signal, false);
+            ranks->next_signal = SIGKILL;
+            ranks->deadline = zc_now() + GRACE_S;
+        }
+    }
+    zc_witness_stop(ranks->witness);
+}
