@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import types
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from . import checkpoints, config, stored_optimizer
+from . import checkpoints, config, handlers, stored_optimizer
 from ._library import (
     ERR_CHECKPOINT,
     Figures,
@@ -32,11 +33,12 @@ from ._library import (
 from .absent import complaint
 from .allocator import return_freed_memory
 from .checkpointing import Recomputed
-from .gathering import UnitHooks
+from .gathering import UnitHooks, is_in_forward
 from .offload import MODEL_WEIGHTS, OffloadDeviceEnum, kinds_of
 from .optimizer_state import DESTROYED
 from .optimizers import ConfiguredScheduler
 from .planning import Planner, unheld_parameters
+from .preemption import Preemption
 from .rendezvous import Place
 from .storage_types import StorageTypes
 from .storages import uncompiled
@@ -70,6 +72,8 @@ class Engine(nn.Module):
         planner.before_move, planner.after_move = self._unwatch_module, self._adopt_plan
         self._watch_module()
         self._place_other_tensors()
+        self._preemption = Preemption.of(state.world)
+        state.engine = self
         state.world.farewells.append(self._let_go)
         if optimizer:
             self._read_rates()
@@ -157,7 +161,9 @@ class Engine(nn.Module):
         self._check_alive()
         if self._state.weights_are_away:
             raise RuntimeError("offload_states has taken the model's weights away; call reload_states first")
+        self._watch_handlers()
         if self.module.training and torch.is_grad_enabled():
+            self._preemption.stop_if_agreed()
             if not torch._C._are_functorch_transforms_active():
                 self._planner.update_for_pass(is_in_graph=False)
             if self.config["zerocast"]["broadcast_buffers"]:
@@ -171,6 +177,8 @@ class Engine(nn.Module):
         self._check_alive()
         if not self._state.describe().trains:
             raise RuntimeError("this engine has no optimizer, so it is for evaluation only")
+        self._watch_handlers()
+        self._preemption.stop_if_agreed()
         steps = self.gradient_accumulation_steps()
         factor = 1 if scale_wrt_gas else steps
         with self._window.backward() as seed:
@@ -202,10 +210,20 @@ class Engine(nn.Module):
         else:
             self._planner.update()
             self._call_step(call.step, (), None)
+        self._attend_to_signals()
+
+    def _watch_handlers(self) -> None:
+        self._preemption.listen()
+        handlers.adopt(is_in_forward)
+
+    def _attend_to_signals(self) -> None:
+        self._preemption.stop_if_agreed()
+        handlers.run_postponed(sys._getframe())
 
     def _update_now(self) -> None:
         """The optimizer's own step. As in PyTorch it applies whatever gradients there are, and leaves the caller's
-        scheduler to the caller."""
+        scheduler to the caller. So a stop for a signal waits for the next call, by when that scheduler has stepped."""
+        self._preemption.stop_if_agreed()
         self._window.catch_up()
         if self._state.world.rendezvous.meet(
             Place.OPTIMIZER_STEP, lambda: self._window.handed or self._window.unplanned
@@ -513,6 +531,7 @@ class Engine(nn.Module):
         state.let_go(keep_weights)
         state.world.farewells.remove(self._let_go)
         state.world.rendezvous.leave(state.number)
+        self._preemption.forget(state.number)
         config.free(self._planner.config)
         state.handle = c_void_p()  # the caller frees the runtime's engine
 
@@ -522,9 +541,13 @@ class Engine(nn.Module):
 
     def destroy(self) -> None:
         """Collective. Frees the runtime's memory. The module keeps its weights, sharded ones as after zero.Init."""
-        if handle := self._state.handle:
+        if self._state.handle:
             with contextlib.suppress(ZerocastError):  # a failed job has lost some shards, and has said so
                 self._state.world.rendezvous.meet(Place.DESTROY)
                 self._keep_sharded_state()
-            self._let_go(keep_weights=True)
-            call.engine_destroy(byref(handle))
+            self._end()
+
+    def _end(self) -> None:
+        handle = self._state.handle
+        self._let_go(keep_weights=True)
+        call.engine_destroy(byref(handle))

@@ -119,6 +119,14 @@ _units: dict[int, list[Unit]] = {}
 _calls = Calls()
 
 
+def take_units(state: State) -> dict[int, list[Unit]]:
+    return {key: _units.pop(key) for key, units in list(_units.items()) if units[0].slots[0].state is state}
+
+
+def put_units_back(units: dict[int, list[Unit]]) -> None:
+    _units.update(units)
+
+
 def is_in_forward() -> bool:
     return bool(_calls.stack)
 

@@ -9,6 +9,8 @@ A round is one all-reduce. A rank comes to it for one of three reasons:
 
 A pass that needs a new plan is a collective call that any rank may skip. If one has, the others leave without meeting.
 
+Ranks that come from a signal handler of the script's wait for the others to run theirs first.
+
 The runtime serves the other ranks' gathers and reductions during any round.
 """
 
@@ -16,6 +18,9 @@ from __future__ import annotations
 
 import enum
 import itertools
+import math
+import sys
+import time
 from collections.abc import Callable, Sequence
 from ctypes import c_int64, c_size_t, c_void_p
 from typing import Any, NamedTuple, Protocol
@@ -23,10 +28,12 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from . import handlers
 from ._library import DTYPES, MAX, call
 
 NOTHING = -(1 << 62)
 RANK_BITS, TENSOR_BITS, PART_BITS = 24, 24, 4
+PATIENCE_S = 10  # for a signal that other ranks have had
 INT64 = DTYPES.index(torch.int64)
 
 
@@ -82,6 +89,10 @@ class Round(NamedTuple):
     has_drops: int = 0
     awaits_step: int = 0
     flag: int = 0
+    is_signalled: int = 0
+    in_handler: int = 0  # at a collective call, in a signal handler of the script's
+    outside_handler: int = 0
+    is_out_of_patience: int = 0
 
 
 class Rendezvous:
@@ -92,6 +103,7 @@ class Rendezvous:
         self.zero_grads = self.reconciled = 0  # calls since the ranks were last known to be level
         self.drops: list[tuple[int, int, bool]] = []  # which call, of which member, and whether it restarts the window
         self.is_closed = False  # within a pipeline's batch, where no rank may wait for all
+        self.is_signalled = self.must_stop = False  # this rank has had a pre-emption's signal; all know of one
 
     def join(self, member: Any) -> int:
         self.members[number := next(self.numbers)] = member
@@ -157,15 +169,25 @@ class Rendezvous:
     ) -> bool | None:
         """Waits until all ranks are here, and says whether any one's flag is true. None means that the need to
         meet has ended with a dropped window, or that some rank has skipped the pass."""
-        number = NUMBERS[place] << RANK_BITS
+        number, gives_up_at = NUMBERS[place] << RANK_BITS, math.inf
         while True:
             awaits_step = any(member.awaits_step() for member in self.members.values())
             mine = Round(NOTHING, number + self.rank, -number - self.rank, awaits_step=awaits_step, flag=bool(flag()))
-            if place is Place.PASS:
-                mine = mine._replace(earliest_pass=-self.zero_grads)
+            mine = mine._replace(
+                earliest_pass=-self.zero_grads if place is Place.PASS else NOTHING,
+                is_signalled=self.is_signalled,
+                in_handler=handlers.is_running(),
+                outside_handler=not handlers.is_running(),
+                is_out_of_patience=time.monotonic() > gives_up_at,
+            )
             said, dropped, _ = self._hold_round(place, mine)
             if dropped and not is_needed():
                 return None
+            if said.in_handler and said.outside_handler and not said.is_out_of_patience:
+                time.sleep(handlers.RETRY_S)
+                has_run = handlers.run_postponed(sys._getframe())
+                gives_up_at = math.inf if has_run else min(gives_up_at, time.monotonic() + PATIENCE_S)
+                continue
             (last, its_rank), (first, other) = (divmod(n, 1 << RANK_BITS) for n in (said.last_place, -said.first_place))
             if place is Place.PASS and (first != last or self.zero_grads < said.most_zero_grads):
                 return None
@@ -180,4 +202,5 @@ class Rendezvous:
                 f"rank {its_rank} waits in {PLACES[last].value}, while rank {other} waits in {PLACES[first].value}; "
                 "all ranks must make these calls, and in one order"
             )
+        self.must_stop |= place is Place.STEP and bool(said.is_signalled)
         return bool(said.flag)

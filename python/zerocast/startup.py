@@ -13,10 +13,11 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler
 
-from . import checkpointing, forks, outside_uses, world
+from . import checkpointing, forks, outside_uses, preemption, world
 from ._library import call
 from .config import free, load, override, resolve
 from .distributed import order_collectives
+from .dropped import end_dropped_engines
 from .engine import Engine
 from .optimizers import ConfiguredOptimizer, Group
 from .pipe import PipelineEngine, PipelineModule
@@ -79,6 +80,7 @@ def _plan(
     _keep_weights_apart(config, place.size)
     groups = _as_groups(model.parameters() if parameters is None else parameters)
     resolved, is_callers = resolve(config, place.size), isinstance(optimizer, Optimizer)
+    preemption.folder_in(resolved)
     if optimizer is None and "optimizer" in resolved:
         optimizer = ConfiguredOptimizer(groups, resolved["optimizer"]["params"])
         optimizer.check_groups()
@@ -131,6 +133,7 @@ def initialize(
         args.local_rank = place.local_rank
     order_collectives(place)
     place.rendezvous.meet(Place.INITIALIZE)
+    end_dropped_engines(place)
     handle = load(sources[0])
     try:
         if lr_scheduler is not None:
@@ -145,6 +148,8 @@ def initialize(
     if callable(lr_scheduler) and not hasattr(lr_scheduler, "step"):
         lr_scheduler = lr_scheduler(planner.optimizer)
     engine = (PipelineEngine if planner.passes else Engine)(planner, lr_scheduler)
+    if folder := preemption.folder_in(planner.resolved):
+        engine._preemption.watch(planner.state.number, folder, planner.resolved["zerocast"]["checkpoint"]["signal"])
     if training_data is not None:
         info = planner.state.describe()
         engine.training_dataloader = DataLoader(

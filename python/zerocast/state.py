@@ -162,6 +162,7 @@ class State:
     planner: Planner
     window: Window
     optimizer_state: OptimizerState
+    engine: Any = None  # until initialize has succeeded
 
     def __init__(self, world: World, dtype: torch.dtype) -> None:
         self.world, self.dtype, self.handle = world, dtype, c_void_p()

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from ctypes import byref
 from typing import Any
 
@@ -43,6 +44,12 @@ class Gradient(Fetched):
         self.window.replace(self._slot(), whole)
 
 
+def _hook_for(window: Window, placement: Placement) -> Callable[[Tensor], None]:
+    """The garbage collector cannot see through a hook, so one that held the engine would keep it for ever."""
+    weak: Any = weakref.ref(window), weakref.ref(placement)
+    return lambda parameter: weak[0]()._take(weak[1](), parameter)
+
+
 class Window:
     def __init__(self, state: State) -> None:
         self.state, self.rendezvous = state, state.world.rendezvous
@@ -63,7 +70,7 @@ class Window:
             placement.window, wanted = self, parameter.requires_grad
             if wanted or slot.trainable:
                 parameter.requires_grad_(True)  # PyTorch takes no hook otherwise
-                hook = parameter.register_post_accumulate_grad_hook(functools.partial(self._take, placement))
+                hook = parameter.register_post_accumulate_grad_hook(_hook_for(self, placement))
                 parameter.requires_grad_(wanted)
                 placement.last_hook = hook
                 self.hooks.append(hook)

@@ -7,13 +7,14 @@ import sys
 import any_use
 import edited_weights
 import interface
+import lifetime
 import pytest
 import real_optimizer
 from random_programs import ACTIONS
 from support import COMMAND, run
 from test_package import ENVIRONMENT, RANKS, TWO
 
-PROGRAMS = {program.__name__: program for program in (any_use, edited_weights, interface, real_optimizer)}
+PROGRAMS = {program.__name__: program for program in (any_use, edited_weights, interface, lifetime, real_optimizer)}
 
 
 def checks_of(program, quick):

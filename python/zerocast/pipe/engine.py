@@ -110,6 +110,7 @@ class PipelineEngine(Engine):
         self._passes.begin(*self._draw(self.data_iterator, count), trains=True, computes_loss=True, keeps_outputs=False)
         self._update(functools.partial(self._run_batch, call.train_batch), byref(loss))
         self.micro_steps += count - 1
+        self._attend_to_signals()
         return torch.tensor(loss.value, device=self.device)
 
     def eval_batch(
