@@ -68,7 +68,7 @@ typedef struct launch {
     bool picks_master_port;
 } launch;
 
-static _Noreturn void become_rank(const launch *l, const zc_ranks *ranks, pid_t launcher) {
+static _Noreturn void become_rank(const launch *l, const zc_local_ranks *ranks, pid_t launcher) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     sigprocmask(SIG_SETMASK, &l->before, NULL);
     set_number("RANK", ranks->first + ranks->running);
@@ -76,13 +76,13 @@ static _Noreturn void become_rank(const launch *l, const zc_ranks *ranks, pid_t 
     exit(getppid() == launcher ? l->rank_main(l->context) : ZC_EXIT_FAILED);
 }
 
-static zc_ranks attempt(const launch *l, const zc_launch_plan *plan) {
+static zc_local_ranks attempt(const launch *l, const zc_launch_plan *plan) {
     bool is_alone = plan->nodes < 2, picks_both = is_alone && l->picks_master_port;
     int ports[] = {is_alone ? hold_port("ZEROCAST_PORT") : -1, picks_both ? hold_port("MASTER_PORT") : -1};
-    zc_ranks ranks = {.count = (int)plan->ranks,
-                      .first = (int)(plan->node * plan->ranks),
-                      .progress = l->progress,
-                      .status = (is_alone && ports[0] < 0) || (picks_both && ports[1] < 0) ? ZC_EXIT_FAILED : 0};
+    zc_local_ranks ranks = {.count = (int)plan->ranks,
+                            .first = (int)(plan->node * plan->ranks),
+                            .progress = l->progress,
+                            .status = (is_alone && ports[0] < 0) || (picks_both && ports[1] < 0) ? ZC_EXIT_FAILED : 0};
     fflush(NULL);
     for (pid_t launcher = getpid(); !ranks.status && ranks.running < ranks.count; ranks.running++) {
         pid_t pid = ranks.pids[ranks.running] = fork();
@@ -116,11 +116,11 @@ static uint64_t take_progress(int fd) {
     return pread(fd, &step, sizeof step, 0) == sizeof step && ftruncate(fd, 0) == 0 ? step : 0;
 }
 
-static zc_ranks run_attempts(const launch *l, const zc_launch_plan *plan) {
+static zc_local_ranks run_attempts(const launch *l, const zc_launch_plan *plan) {
     uint64_t last_failure = UINT64_MAX;
     for (int restarts = 0, repeats = 0;; restarts++) {
         set_number("ZEROCAST_RESTART_COUNT", restarts);
-        zc_ranks ranks = attempt(l, plan);
+        zc_local_ranks ranks = attempt(l, plan);
         if (ranks.status != ZC_EXIT_FAILED || ranks.interrupted_by || !plan->max_restarts)
             return ranks;
         uint64_t step = take_progress(l->progress), failure = zc_mix(step, (uint64_t)ranks.killer);
@@ -148,7 +148,7 @@ int zc_launch(const zc_launch_plan *plan, int (*rank_main)(void *context), void 
     sigaddset(&blocked, SIGPIPE);
     sigaddset(&blocked, SIGXFSZ);
     sigprocmask(SIG_BLOCK, &blocked, &l.before);
-    zc_ranks ranks = run_attempts(&l, plan);
+    zc_local_ranks ranks = run_attempts(&l, plan);
     close(l.progress);
     /* A shell's loop stops at Ctrl-C only if its command dies of it. */
     if (ranks.interrupted_by == SIGINT || (ranks.interrupted_by && ranks.status != ZC_EXIT_PREEMPTED)) {

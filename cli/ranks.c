@@ -1,5 +1,6 @@
 #include "cli/ranks.h"
 
+#include <math.h>
 #include <string.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -36,7 +37,7 @@ sigset_t zc_ranks_signals(void) {
     return signals;
 }
 
-void zc_ranks_fail(zc_ranks *ranks, int status, int next_signal) {
+void zc_ranks_fail(zc_local_ranks *ranks, int status, int next_signal) {
     if (ranks->status)
         return;
     ranks->status = status;
@@ -44,7 +45,7 @@ void zc_ranks_fail(zc_ranks *ranks, int status, int next_signal) {
     ranks->next_signal = next_signal;
 }
 
-static void note_end(zc_ranks *ranks, int rank, int outcome) {
+static void note_end(zc_local_ranks *ranks, int rank, int outcome) {
     bool is_news = WIFSIGNALED(outcome) && ranks->next_signal != SIGKILL;
     int code = WIFEXITED(outcome) ? WEXITSTATUS(outcome) : ZC_EXIT_FAILED;
     bool speaks_for_itself = code == ZC_EXIT_BAD_INPUT || code == ZC_EXIT_PREEMPTED;
@@ -63,7 +64,7 @@ static void note_end(zc_ranks *ranks, int rank, int outcome) {
     ranks->running--;
 }
 
-static void reap(zc_ranks *ranks) {
+static void reap(zc_local_ranks *ranks) {
     for (int rank = 0, outcome; rank < ranks->count; rank++) {
         if (ranks->pids[rank] <= 0 || waitpid(ranks->pids[rank], &outcome, WNOHANG | WUNTRACED | WCONTINUED) <= 0)
             continue;
@@ -73,14 +74,14 @@ static void reap(zc_ranks *ranks) {
     }
 }
 
-static void signal_all(const zc_ranks *ranks, int signal, bool spares_own_group) {
+static void signal_all(const zc_local_ranks *ranks, int signal, bool spares_own_group) {
     for (int rank = 0; rank < ranks->count; rank++)
         if (ranks->pids[rank] > 0 && !(spares_own_group && getpgid(ranks->pids[rank]) == getpgrp()))
             kill(ranks->pids[rank], signal);
 }
 
 /* SIGUSR1 and SIGUSR2 mean what the program makes of them, so they set no deadline. */
-static void take_signal(zc_ranks *ranks, int signal) {
+static void take_signal(zc_local_ranks *ranks, int signal) {
     bool is_echo = signal == ranks->last_signal && zc_now() < ranks->last_signal_at + ECHO_S;
     usleep(DELIVERY_US);
     bool ranks_have_it = zc_witness_has_got(ranks->witness, signal);
@@ -101,12 +102,12 @@ static void take_signal(zc_ranks *ranks, int signal) {
     bool is_first = !ranks->status;
     ranks->interrupted_by = signal;
     zc_ranks_fail(ranks, ZC_EXIT_FAILED, SIGKILL);
-    ranks->deadline = zc_now() + (is_first ? SIGNALLED_GRACE_S : GRACE_S);
-    ranks->speaks_at = zc_now() + SILENCE_S;
+    ranks->deadline = is_first ? zc_now() + SIGNALLED_GRACE_S : fmin(ranks->deadline, zc_now() + GRACE_S);
+    ranks->speaks_at = is_first ? zc_now() + SILENCE_S : 0;
 }
 
 /* After a signal a stopped rank gets one chance to run, since the others cannot save without it. */
-static void end_stopped_ones(zc_ranks *ranks) {
+static void end_stopped_ones(zc_local_ranks *ranks) {
     for (int rank = 0; rank < ranks->count; rank++) {
         if (ranks->pids[rank] <= 0 || !ranks->is_stopped[rank])
             continue;
@@ -120,7 +121,7 @@ static void end_stopped_ones(zc_ranks *ranks) {
     }
 }
 
-static void check_no_one_waits_to_join(zc_ranks *ranks) {
+static void check_no_one_waits_to_join(zc_local_ranks *ranks) {
     char is_joining[ZC_MAX_LOCAL_RANKS];
     ssize_t known = pread(ranks->progress, is_joining, (size_t)ranks->count, ZC_JOINING_AT);
     for (int rank = 0; rank < known && !ranks->status; rank++) {
@@ -133,7 +134,7 @@ static void check_no_one_waits_to_join(zc_ranks *ranks) {
     }
 }
 
-static void name_the_awaited(zc_ranks *ranks) {
+static void name_the_awaited(zc_local_ranks *ranks) {
     int rank = 0;
     while (ranks->pids[rank] <= 0)
         rank++;
@@ -142,7 +143,7 @@ static void name_the_awaited(zc_ranks *ranks) {
     ranks->speaks_at = 0;
 }
 
-void zc_ranks_supervise(zc_ranks *ranks, const sigset_t *signals) {
+void zc_ranks_supervise(zc_local_ranks *ranks, const sigset_t *signals) {
     ranks->witness = zc_witness_start();
     while (ranks->running) {
         int signal =

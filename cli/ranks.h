@@ -6,7 +6,7 @@
 
 #include "cli/launch.h"
 
-typedef struct zc_ranks {
+typedef struct zc_local_ranks {
     int count, first, running;
     int progress; /* the file of base/launcher.h */
     pid_t pids[ZC_MAX_LOCAL_RANKS], witness;
@@ -17,11 +17,11 @@ typedef struct zc_ranks {
     double deadline; /* for `next_signal`; 0 while all is well */
     int next_signal, last_signal;
     double last_signal_at, speaks_at;
-} zc_ranks;
+} zc_local_ranks;
 
 /* SIGCHLD, and those that are passed on. One that the user's shell ignores, as under nohup, stays ignored. */
 sigset_t zc_ranks_signals(void);
 /* Unless they have failed already, they get a moment to end by themselves, and then `next_signal`. */
-void zc_ranks_fail(zc_ranks *ranks, int status, int next_signal);
+void zc_ranks_fail(zc_local_ranks *ranks, int status, int next_signal);
 /* Until all have ended. The signals must be blocked. */
-void zc_ranks_supervise(zc_ranks *ranks, const sigset_t *signals);
+void zc_ranks_supervise(zc_local_ranks *ranks, const sigset_t *signals);

@@ -28,7 +28,7 @@ static bool has(const test_rank *me, const char *tag) {
 }
 
 static void start_from_a_base(test_rank *me) {
-    zc_engine *base = toy_engine(me, "");
+    zc_engine *base = toy_engine(me, "{}");
     OK(step_and_save(me, base, "shared", NULL));
     OK(step_and_save(me, base, "shared", NULL));
     for (int way = 0; way < 2; way++) {
@@ -52,7 +52,7 @@ TEST(only_a_true_resume_replaces_or_prunes_and_only_automatic_tags_go) {
 }
 
 static void name_two_folders(test_rank *me) {
-    FAILS(SAVE(toy_engine(me, ""), me->rank ? "other" : "one"), ZC_ERR_INPUT, "have named different folders");
+    FAILS(SAVE(toy_engine(me, "{}"), me->rank ? "other" : "one"), ZC_ERR_INPUT, "have named different folders");
 }
 
 TEST(ranks_that_name_different_folders_are_refused) {
@@ -77,7 +77,7 @@ static zc_status open_with_large_pages(const zc_disk_options *options, zc_disk *
 
 static void save_and_load(test_rank *me) {
     me->world->open_disk = open_with_large_pages;
-    zc_engine *engine = toy_engine(me, "");
+    zc_engine *engine = toy_engine(me, "{}");
     OK(step_and_save(me, engine, "paged", NULL));
     OK(LOAD(engine, "paged"));
     EXPECT(path);

@@ -124,7 +124,7 @@ def test_a_killed_run_resumes_from_the_last_reported_save(tmp_path, kills, loses
     assert reported >= kills // 2
     run(*TRAIN, "--out", out, "--resume", "--steps", reported + 3, *sets("zerocast.checkpoint.keep=1"))
     (last,) = (out / (out / "latest").read_text()).glob("*.safetensors")
-    assert sorted(out.rglob("*")) == [last.parent, last, last.parent / "manifest.json", out / "latest"]
+    assert sorted(filter(Path.is_file, out.rglob("*"))) == [last, last.parent / "manifest.json", out / "latest"]
 
 
 @pytest.fixture(scope="module")

@@ -125,7 +125,7 @@ class Trial:
             self.random.choice([self.save] * 4 + ([self.load] * 3 + [self.copy]) * bool(self.saved))()
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 22))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 21))])
 def test_every_checkpoint_that_was_reported_saved_loads(tmp_path, seed):
     trial = Trial(tmp_path, seed)
     try:

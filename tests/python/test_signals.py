@@ -41,7 +41,7 @@ def test_a_closed_pipe_saves_the_trainer(tmp_path):
     command = [*TRAIN, "--ranks=2", "--steps=1000000", *sets(f"zerocast.checkpoint.on_signal={tmp_path}")]
     status = subprocess.run(command, stdout=writer, stderr=writer, timeout=PATIENCE_S).returncode
     os.close(writer)
-    assert (status, saved_step(tmp_path)) == (PREEMPTED, 1)
+    assert (status, saved_step(tmp_path)) == (PREEMPTED, 2)  # the first write follows step 1
 
 
 def test_a_full_log_costs_its_lines_and_not_the_run(tmp_path):

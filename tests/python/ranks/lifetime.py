@@ -101,12 +101,10 @@ def check_the_scripts_own_handler_may_save_wherever_the_ranks_are(stage):
                 os.kill(pid, signal.SIGUSR2)
         twins.train(1)
         assert saved == [1]
-        hook = twins.model.table.weight.register_hook(lambda _: signal.raise_signal(signal.SIGUSR2))
-        twins.backward()
+        hook = twins.model.table.weight.register_hook(lambda _: signal.raise_signal(signal.SIGUSR2) or saved.append(0))
+        twins.train(1)
         hook.remove()
-        assert saved == [1]
-        twins.step()
-        assert saved in ([1, 2], [1, 3])
+        assert saved in ([1, 0, 2], [1, 0, 3])
         twins.finish()
         signal.signal(signal.SIGUSR2, former)
 
