@@ -21,7 +21,8 @@ class Entries:
     """What the tables have of one engine. The engine holds it, so that the two are collected together."""
 
     def __init__(self, world: World, number: int) -> None:
-        self.state: Any = world.rendezvous.members.pop(number)
+        members: dict[int, Any] = world.rendezvous.members
+        self.state = members.pop(number)
         placements = {slot.placement for slot in self.state.slots}
         world.farewells.remove(self.state.engine._let_go)
         self.owners = {key: owners.pop(key) for key, its in list(owners.items()) if its in placements}

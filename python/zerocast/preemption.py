@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 KEY = "zerocast.checkpoint.on_signal"
 EXIT_PREEMPTED = 75  # as in base/launcher.h
+_workers: Any = signal_handling
 
 
 def folder_in(resolved: dict[str, Any]) -> str:
@@ -58,7 +59,7 @@ def _obey_only_the_parent() -> None:
     threading.Thread(target=wait, args=(os.getppid(),), daemon=True).start()
 
 
-_set_up_worker = signal_handling._set_worker_signal_handlers
+_set_up_worker = _workers._set_worker_signal_handlers
 
 
 class Preemption:
@@ -82,7 +83,7 @@ class Preemption:
         self.folders[number] = folder
         self.former = dict.fromkeys([signal.SIGTERM, signal.Signals[name]]) | self.former
         self.listen()
-        signal_handling._set_worker_signal_handlers = _obey_only_the_parent
+        _workers._set_worker_signal_handlers = _obey_only_the_parent
 
     def listen(self) -> None:
         """A handler that the script installs, before or after initialize, runs once the checkpoint is saved."""
@@ -101,7 +102,7 @@ class Preemption:
                 its, former = self.former.popitem()
                 if signal.getsignal(its) is self:
                     signal.signal(its, former or signal.SIG_DFL)
-            signal_handling._set_worker_signal_handlers = _set_up_worker
+            _workers._set_worker_signal_handlers = _set_up_worker
             self.is_left_to_trainer = False
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
@@ -172,7 +173,7 @@ def _callback_for(trainer: Any, preemption: Preemption) -> Any:
     folder = preemption.folders.get(engine._state.number) or next(iter(preemption.folders.values()))
     usual = {"output_dir": arguments.output_dir, "save_only_model": arguments.save_only_model}
 
-    class SaveAndExit(sys.modules["transformers"].TrainerCallback):  # type: ignore[name-defined,misc]
+    class SaveAndExit(sys.modules["transformers"].TrainerCallback):  # type: ignore[misc]
         def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
             vars(arguments).update(output_dir=folder, save_only_model=False)
             control.should_save = True

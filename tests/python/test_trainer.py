@@ -22,7 +22,7 @@ CASES = {
     for host in ("Trainer", "Accelerate")
     for name, job in PUBLIC.items()
 } | {f"{kind} at stage {stage}": {"config": stage} | job for kind, job in KINDS.items() for stage in (2, 3)}
-CASES["llama at stage 3"]["evaluates_first"] = True
+CASES["llama at stage 3"]["evaluates_first"] = CASES["llama at stage 2"]["is_preempted"] = True
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +63,12 @@ def results(models):
             job = case | {"model": str(models / case.get("model", "llama"))}
             jobs["ours"].append(job | {"config": str(config), "out": str(models / "ours" / name)})
             jobs["plain"].append(job | {"config": None, "out": str(models / "plain" / name)})
+            if case.get("is_preempted"):
+                keys = {"zerocast": {"checkpoint": {"on_signal": str(models / "preempted")}}}
+                (config := models / "preempted.json").write_text(
+                    json.dumps(json.loads(config_file(models, 2).read_text()) | keys)
+                )
+                jobs["ours"][-1] |= {"config": str(config), "preempted_to": str(models / "preempted")}
     for side, listed in jobs.items():
         (models / f"{side}.json").write_text(json.dumps(listed))
     run(sys.executable, RANKS / "under_trainer.py", models / "plain.json", env=ENVIRONMENT)

@@ -3,16 +3,18 @@ without a config is plain PyTorch."""
 
 import json
 import os
+import signal
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from accelerate import Accelerator, DeepSpeedPlugin
 from accelerate.state import AcceleratorState
 from accelerate.utils.deepspeed import DummyOptim, DummyScheduler
 from models import is_whole
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 STEPS, HALF, RATE, EPS = 6, 3, 3e-3, 1e-5
 MICRO_BATCH = 4 // int(os.environ.get("WORLD_SIZE", 1))
@@ -54,6 +56,12 @@ def make_trainer(job, out):
     return trainer, loaded
 
 
+class Preempt(TrainerCallback):
+    def on_substep_end(self, args, state, control, **_):
+        if args.process_index == 1:
+            signal.raise_signal(signal.SIGTERM)
+
+
 def with_trainer(job):
     out = Path(job["out"])
     trainer, loaded = make_trainer(job, out)
@@ -70,7 +78,14 @@ def with_trainer(job):
         facts |= {"engine": type(engine).__module__, "memory": engine.memory(), "figures": engine.figures()}
         trainer.accelerator.free_memory()
         trainer, _ = make_trainer(job, out)
-        trainer.train(resume_from_checkpoint=str(out / f"checkpoint-{HALF}"))
+        checkpoint = out / f"checkpoint-{HALF}"
+        if folder := job.get("preempted_to"):
+            trainer.add_callback(Preempt)
+            with pytest.raises(SystemExit, match="75"):
+                trainer.train(resume_from_checkpoint=str(checkpoint))
+            trainer.accelerator.free_memory()
+            (trainer, _), checkpoint = make_trainer(job, out), Path(folder) / f"checkpoint-{HALF + 1}"
+        trainer.train(resume_from_checkpoint=str(checkpoint))
         trainer.save_model(out / "resumed")
     trainer.accelerator.free_memory()
     return facts
