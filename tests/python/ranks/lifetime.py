@@ -78,6 +78,20 @@ def check_each_engine_is_saved_and_no_other_runs_tag_is_in_the_way():
             engine.destroy()
 
 
+def check_a_pipeline_saves_after_its_batch():
+    with common_folder() as folder:
+        layers = [torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)]
+        model = zerocast.pipe.PipelineModule(layers, num_stages=2, loss_fn=torch.nn.MSELoss())
+        config = {"train_micro_batch_size_per_gpu": 1, "train_batch_size": 2, "optimizer": {"type": "AdamW"}}
+        engine = zerocast.initialize(model=model, config=config | on_signal(folder))[0]
+        signal.raise_signal(signal.SIGTERM)
+        with pytest.raises(SystemExit):
+            engine.train_batch(iter([(torch.ones(1, 4),) * 2] * 2))
+        engine.load_checkpoint(folder)
+        assert (engine.global_steps, engine.micro_steps) == (1, 2)
+        engine.destroy()
+
+
 def check_a_folder_that_cannot_be_saved_to_is_refused_at_the_start():
     with pytest.raises(ValueError, match="on_signal names /proc/none, which cannot be made"):
         small_engine(on_signal("/proc/none"))
