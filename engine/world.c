@@ -82,7 +82,7 @@ static zc_status start_cast(zc_world *world, zc_rendezvous *meeting) {
 }
 
 /* Only the launcher can know that a rank which is waited for has exited. */
-static bool tell_launcher_of_joining(const zc_world *world, char is_joining) {
+static bool tell_launcher_of_joining(const zc_world *world, bool is_joining) {
     return pwrite(world->progress, &is_joining, 1, ZC_JOINING_AT + world->place.local_rank) == 1;
 }
 

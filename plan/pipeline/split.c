@@ -8,7 +8,7 @@
 #include "base/numbers.h"
 #include "plan/pipeline/pipeline.h"
 
-enum { BISECTIONS = 100, LONGEST_PATTERN = 1000 };
+enum { BISECTIONS = 100, LONGEST_PATTERN = 1000, MOST_ANCHORS = 6 };
 
 static bool fits_under(const double *sums, int layers, int parts, double limit) {
     int end = 0;
@@ -78,13 +78,21 @@ zc_status zc_balance(const double *costs, int layers, int parts, int *lengths) {
     return status;
 }
 
-/* The C library unrolls repeats as it compiles, and backtracks without end for back-references. */
+/* The C library unrolls repeats as it compiles, doubles its work for each anchor that is one of several ways, and
+ * backtracks without end for back-references. */
 static bool is_cheap(const char *pattern) {
     double copies = 1;
+    int depth = 0, anchors = 0;
     for (const char *at = pattern; *at; at++) {
-        if (*at == '\\' && at[1] && isdigit((unsigned char)*++at))
-            return false;
-        if (*at == '+' && at > pattern && strchr(")+*?}", at[-1]))
+        if (*at == '\\' && at[1]) {
+            if (isdigit((unsigned char)*++at))
+                return false;
+            anchors += strchr("bB<>`'", *at) != NULL;
+            continue;
+        }
+        depth += (*at == '(') - (*at == ')' && depth);
+        anchors += depth && (*at == '^' || *at == '$');
+        if ((*at == '+' || *at == '*') && at > pattern && strchr(")+*?}", at[-1]))
             copies *= 2;
         if (*at == '{') {
             char *end;
@@ -92,16 +100,16 @@ static bool is_cheap(const char *pattern) {
             copies *= fmax(1, *end == ',' ? fmax(least + 1, strtod(end + 1, NULL)) : least);
         }
     }
-    return copies * (double)strlen(pattern) <= LONGEST_PATTERN;
+    return copies * (double)strlen(pattern) <= LONGEST_PATTERN && copies * anchors <= MOST_ANCHORS;
 }
 
 static zc_status count_matches(const char *pattern, const zc_model *model, double *costs) {
     regex_t compiled;
     if (!is_cheap(pattern))
         return ZC_FAIL(ZC_ERR_INPUT,
-                       "pipeline.partition has \"%.80s\"; a pattern may have no back-reference, and its length times "
-                       "its counts of repeats may be %d at most",
-                       pattern, LONGEST_PATTERN);
+                       "pipeline.partition has \"%.80s\"; a pattern may have no back-reference, and with its repeats "
+                       "unrolled at most %d bytes, and %d word boundaries or anchors in groups",
+                       pattern, LONGEST_PATTERN, MOST_ANCHORS);
     if (regcomp(&compiled, pattern, REG_EXTENDED | REG_ICASE | REG_NOSUB) != 0)
         return ZC_FAIL(ZC_ERR_INPUT, "pipeline.partition has \"%.80s\", which is no regular expression", pattern);
     bool any = false;

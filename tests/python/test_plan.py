@@ -92,7 +92,18 @@ def test_bad_flags_are_named(flag):
     assert flag.split("=")[1] in run(COMMAND, "plan", flag, status=2).stderr
 
 
-@pytest.mark.parametrize("pattern", ["(((a{255}){255}){255}){255}", "a" + "+" * 40, "(a{,99}){99,}", r"(.*)*\1x"])
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "(((a{255}){255}){255}){255}",
+        "a" + "+" * 40,
+        "(a{,99}){99,}",
+        "(^|a*)*{30}",
+        "^" + "(a*|b*)*" * 28,
+        r"(\b|\B)*" * 40,
+        r"(.*)*\1x",
+    ],
+)
 def test_a_pattern_that_would_not_end_is_refused(pattern):
     flags = ["--ranks=2", "--set=pipeline.stages=2", f"--set=pipeline.partition=type:{pattern}"]
     assert "a pattern may have no back-reference" in run(COMMAND, "plan", *flags, status=2, timeout=30).stderr
