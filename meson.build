@@ -39,7 +39,7 @@ library_sources = files(
   'plan/homes.c', 'plan/layout.c', 'plan/memory.c', 'plan/model.c', 'plan/pipeline/check.c', 'plan/pipeline/lists.c',
   'plan/pipeline/order.c', 'plan/pipeline/recompute.c', 'plan/pipeline/split.c', 'plan/schedule.c', 'plan/traffic.c',
   'cpu/codecs.c', 'cpu/device.c', 'cpu/kernels_plain.c', 'cpu/stream.c', 'cpu/team.c',
-  'transport/address.c', 'transport/mpi/collectives.c', 'transport/mpi/library.c', 'transport/mpi/session.c',
+  'transport/address.c', 'transport/cluster/collectives.c', 'transport/cluster/session.c', 'transport/p2p.c', 'transport/reduce.c',
   'transport/channel.c', 'transport/guard.c', 'transport/message.c', 'transport/pack.c', 'transport/shm/board.c', 'transport/shm/collectives.c',
   'transport/shm/region.c', 'transport/shm/shm.c', 'transport/shm/transfers.c',
   'storage/checkpoint/claims.c', 'storage/checkpoint/commit.c',
@@ -57,6 +57,29 @@ library_sources = files(
   'engine/layers/flows.c', 'engine/layers/passes.c', 'engine/layers/pool.c', 'engine/load.c', 'engine/groups.c', 'engine/meter.c', 'engine/residuals.c', 'engine/records.c', 'engine/parking.c',
   'engine/place.c', 'engine/save.c', 'engine/save_layout.c', 'engine/step.c', 'engine/tensors.c', 'engine/world.c',
 )
+library_sources += files('actors/directory.c', 'engine/network.c')
+
+# These libraries are loaded at run time, so a build takes only their headers.
+if cc.has_header('rdma/fabric.h', required: get_option('libfabric'))
+  library_sources += files('transport/fabric/connect.c', 'transport/fabric/library.c', 'transport/fabric/p2p.c')
+else
+  library_sources += files('transport/fabric/absent.c')
+endif
+mpi_builds = []
+mpi_flags = []
+mpis = {}
+foreach name, package : {'open_mpi': 'ompi-c', 'mpich': 'mpich'}
+  found = dependency(package, required: get_option(name), include_type: 'system')
+  if found.found()
+    mpis += {name: found}
+    mpi_flags += '-DZC_HAS_' + name.to_upper()
+    mpi_builds += static_library(name, 'transport/mpi/p2p.c', c_args: '-DZC_MPI_BUILD=zc_' + name,
+                                 dependencies: found.partial_dependency(compile_args: true, includes: true),
+                                 include_directories: includes, gnu_symbol_visibility: 'hidden')
+  endif
+endforeach
+library_sources += files('transport/mpi/open.c')
+
 nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: get_option('cuda'))
 has_cuda = nvcc.found()
 if has_cuda
@@ -85,7 +108,7 @@ endif
 libzerocast = both_libraries(
   'zerocast', library_sources,
   configure_file(input: 'conf/presets.c.in', output: 'presets.c', configuration: {'PRESETS': presets}),
-  link_whole: kernels, include_directories: includes, dependencies: libraries,
+  c_args: mpi_flags, link_whole: [kernels, mpi_builds], include_directories: includes, dependencies: libraries,
   link_args: '-Wl,--exclude-libs,libcudart_static.a',
   gnu_symbol_visibility: 'hidden', version: meson.project_version(), install: not for_wheel)
 if for_wheel
@@ -111,7 +134,7 @@ if has_cuda
              dependencies: [public, libraries])
 endif
 executable('config-page', 'docs/config_page.c', dependencies: internal)
-mpi = dependency('ompi-c', required: false, include_type: 'system')
+mpi = mpis.get('open_mpi', dependency('', required: false))
 subdir('bench')
 
 onednn = cc.find_library('dnnl', has_headers: 'oneapi/dnnl/dnnl.h', required: get_option('command'))

@@ -5,7 +5,7 @@
 #include "transport/message.h"
 
 /* Addresses. An engine's actors follow those of the world, at zc_address(engine, role). */
-enum { ZC_TO_LOOP, ZC_TO_HOST, ZC_TO_SEQUENCER, ZC_TO_SUPERVISOR, ZC_TO_MONITOR };
+enum { ZC_TO_LOOP, ZC_TO_HOST, ZC_TO_SEQUENCER, ZC_TO_SUPERVISOR, ZC_TO_MONITOR, ZC_TO_DIRECTORY };
 typedef enum zc_role {
     ZC_PARAM_OWNER,
     ZC_GRAD_BUCKETER,

@@ -17,3 +17,16 @@ zc_status zc_library_load(const char *soname, const zc_symbol *symbols, size_t c
     }
     return ZC_OK;
 }
+
+void zc_signal_actions_save(zc_signal_actions *actions) {
+    *actions = (zc_signal_actions){0};
+    for (int number = 1; number < (int)ZC_COUNT_OF(actions->of); number++)
+        sigaction(number, NULL, &actions->of[number]);
+}
+
+void zc_signal_actions_restore(const zc_signal_actions *actions) {
+    struct sigaction now;
+    for (int number = 1; number < (int)ZC_COUNT_OF(actions->of); number++)
+        if (sigaction(number, NULL, &now) == 0 && now.sa_handler != actions->of[number].sa_handler)
+            sigaction(number, &actions->of[number], NULL);
+}

@@ -2,12 +2,13 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "actors/directory.h"
 #include "base/machine.h"
 #include "base/text.h"
 #include "cpu/device.h"
 #include "engine/world.h"
 #include "gpu/open.h"
-#include "transport/mpi/open.h"
+#include "transport/cluster/open.h"
 #include "transport/nccl/open.h"
 #include "transport/shm/shm.h"
 
@@ -86,10 +87,8 @@ zc_status zc_backend_open_transport(zc_world *world, const zc_ticket *ticket) {
     zc_region_ticket board = board_in(ticket);
     if (has_one_board(world))
         return zc_shm_open(&board, rank, ranks, world->device, &world->fault, &world->comm);
-    return world->device->host_stream ? zc_nccl_open(ticket, rank, ranks, world->stream, &world->comm)
-                                      : zc_mpi_open(rank, ranks, world->node_size, world->device, &world->comm);
-}
-
-zc_status zc_backend_force_mpi(zc_world *world) {
-    return world->mpi ? ZC_OK : zc_mpi_open(world->place.rank, world->place.world_size, 1, world->device, &world->mpi);
+    if (world->device->host_stream)
+        return zc_nccl_open(ticket, rank, ranks, world->stream, &world->comm);
+    ZC_TRY(zc_directory_new(rank, ranks, &world->directory));
+    return zc_cluster_new(rank, ranks, world->node_size, world->device, &world->comm);
 }

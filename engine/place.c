@@ -39,7 +39,9 @@ static const struct launcher {
     {"WORLD_SIZE", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "TORCHELASTIC_RUN_ID"},
     {"OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK",
      "OMPI_COMM_WORLD_LOCAL_SIZE", "PMIX_NAMESPACE"},
-    {"SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", NULL, "SLURM_JOB_ID"}};
+    {"MPI_LOCALNRANKS", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", NULL}, /* MPICH's and Intel's */
+    {"SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", NULL, "SLURM_JOB_ID"},
+    {"PMI_RANK", "PMI_RANK", "PMI_SIZE", "PMI_LOCAL_RANK", "PMI_LOCAL_SIZE", "PALS_APID"}};
 
 static const struct launcher *find_launcher(void) {
     for (size_t i = 0; i < ZC_COUNT_OF(launchers); i++)
@@ -66,6 +68,9 @@ static zc_status read_ranks(zc_world_options *place) {
     place->world_size = 1;
     if (!names)
         return ZC_OK;
+    if (!variable(names->world_size))
+        return ZC_FAIL(ZC_ERR_INPUT, "the environment has a launcher's %s, but no %s; set RANK and WORLD_SIZE",
+                       names->proof, names->world_size);
     ZC_TRY(read_variable(names->world_size, 1, INT32_MAX, &place->world_size));
     if (place->world_size > 1 && !variable(names->rank))
         return ZC_FAIL(ZC_ERR_INPUT, "the environment has %s=%d, but no %s", names->world_size, place->world_size,

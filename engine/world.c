@@ -13,7 +13,6 @@
 #include "base/launcher.h"
 #include "base/machine.h"
 #include "base/numbers.h"
-#include "transport/mpi/open.h"
 
 enum { MONITOR_MAILBOX = 320, LONGEST_REQUEST = 1024 };
 
@@ -74,7 +73,8 @@ static zc_status start_cast(zc_world *world, zc_rendezvous *meeting) {
     loop.peers = meeting->peers[1];
     loop.watches_links = false;
     loop.gauges = &world->gauges;
-    ZC_TRY(zc_loop_start(&loop, ZC_TO_SEQUENCER, world->sequencer, &world->work));
+    ZC_TRY(world->directory ? zc_backend_connect(world, meeting, &loop)
+                            : zc_loop_start(&loop, ZC_TO_SEQUENCER, world->sequencer, &world->work));
     ZC_TRY(zc_call_begin(world, "zc_world_join"));
     ZC_TRY(zc_call_end(world, zc_meet(world, ZC_TASK_JOIN, 0, (zc_errand){0})));
     zc_channel_send(zc_loop_channel(world->watch), NULL, ZC_MESSAGE(START, ZC_TO_MONITOR, 0));
@@ -96,9 +96,8 @@ static zc_status join(zc_world *world, const zc_world_options *options) {
     ZC_TRY(zc_backend_open_device(world));
     ZC_TRY(zc_network_open(&world->network));
 
-    zc_rendezvous meeting = {.place = &world->place,
-                             .launcher = world->launcher,
-                             .card = {.has_gpu = world->device->host_stream != NULL, .has_mpi = zc_mpi_is_launched()}};
+    zc_rendezvous meeting = {
+        .place = &world->place, .launcher = world->launcher, .card = {.has_gpu = world->device->host_stream != NULL}};
     zc_place_identify(&meeting.card);
     if (world->place.rank == 0)
         ZC_TRY(zc_backend_make_ticket(world, &meeting.welcome.ticket));
@@ -127,7 +126,7 @@ static void dismantle(zc_world *world) {
         world->device->stream_destroy(world->stream);
     zc_loop_destroy(&world->work);
     zc_loop_destroy(&world->watch);
-    zc_actor *actors[] = {world->sequencer, world->supervisor, world->monitor};
+    zc_actor *actors[] = {world->sequencer, world->supervisor, world->monitor, world->directory};
     for (size_t i = 0; i < ZC_COUNT_OF(actors); i++)
         if (actors[i])
             actors[i]->destroy(actors[i]);

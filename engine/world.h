@@ -3,7 +3,7 @@
 
 #include "actors/loop.h"
 #include "actors/sequencer.h"
-#include "actors/supervisor/roll.h"
+#include "actors/supervisor/rendezvous.h"
 #include "storage/disk.h"
 
 enum { ZC_MAX_FORMED = 31 };
@@ -19,6 +19,7 @@ struct zc_world {
     zc_comm *comm, *mpi; /* the second only if a config forces it */
     int node_size;
     zc_actor *sequencer, *supervisor, *monitor;
+    zc_actor *directory; /* only for CPU ranks on several nodes */
     zc_network visitors; /* apart, so that no flood holds up a vote */
     zc_channel *outlet;
     char endpoint[ZC_MAX_ENDPOINT];
@@ -43,10 +44,12 @@ zc_status zc_place_resolve(const zc_world_options *options, zc_world_options *pl
 /* Fills in the digests. */
 void zc_place_identify(zc_card *card);
 
-/* backend.c, in the order of joining. The ticket is rank 0's to make and to close. */
+/* backend.c and network.c, in the order of joining. The ticket is rank 0's to make and to close. */
 zc_status zc_backend_open_device(zc_world *world);
 zc_status zc_backend_make_ticket(const zc_world *world, zc_ticket *ticket);
 zc_status zc_backend_open_transport(zc_world *world, const zc_ticket *ticket);
+/* Starts the work loop of a world that has a directory, and puts a network under its transport. */
+zc_status zc_backend_connect(zc_world *world, const zc_rendezvous *meeting, const zc_loop_options *loop);
 /* Collective, once all ranks are known to make this call. */
 zc_status zc_backend_force_mpi(zc_world *world);
 void zc_backend_close_ticket(const zc_world *world, const zc_ticket *ticket);

@@ -3,8 +3,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/text.h"
-
 zc_status zc_roll_open(zc_roll *roll, const zc_card *first) {
     *roll = (zc_roll){calloc((size_t)first->world_size, sizeof *first), 1, first->local_size};
     if (!roll->cards)
@@ -50,26 +48,7 @@ zc_status zc_roll_admit(zc_roll *roll, const zc_message *hello, int *rank) {
     return ZC_OK;
 }
 
-static zc_status advise_mpirun(const zc_roll *roll) {
-    zc_text hosts = {0}, command = {0};
-    for (const zc_card *card = roll->cards; card < roll->cards + roll->present; card++)
-        if (card->local_rank == 0)
-            zc_text_printf(&hosts, "%s%s:%d", hosts.length ? "," : "", card->host, card->local_size);
-    zc_text_append_shell_word(&command, zc_text_string(&hosts));
-    zc_text_append_own_command(&command);
-    zc_set_error("CPU ranks on several nodes need MPI; with MASTER_ADDR and ZEROCAST_JOB_KEY set, run this on %s:\n"
-                 "mpirun -n %d --bind-to none -x MASTER_ADDR -x ZEROCAST_JOB_KEY --host%s",
-                 roll->cards[0].host, roll->present, zc_text_string(&command));
-    zc_text_free(&hosts);
-    zc_text_free(&command);
-    return ZC_ERR_INPUT;
-}
-
 zc_status zc_roll_close(zc_roll *roll) {
-    const zc_card *first = &roll->cards[0];
-    for (int rank = 0; !first->has_gpu && first->local_size < first->world_size && rank < roll->present; rank++)
-        if (!roll->cards[rank].has_mpi)
-            return advise_mpirun(roll);
     roll->node_size = roll->present % roll->node_size ? 1 : roll->node_size;
     return ZC_OK;
 }

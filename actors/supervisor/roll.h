@@ -12,7 +12,7 @@ typedef struct zc_card {
     uint64_t secret, job, attempt; /* digests of the job key, and of what the launcher calls the job and the attempt */
     int64_t pid;
     int rank, world_size, local_rank, local_size;
-    bool has_gpu, has_mpi;
+    bool has_gpu;
     char host[72], address[48];
     uint32_t inboxes[ZC_MESHES]; /* of its two loops: ports, or on one node numbers in a name */
 } zc_card;

@@ -27,10 +27,14 @@ def free_port() -> int:
 
 
 def _adopt_launcher(timeout_s: float) -> None:
-    """Gives a rank of mpirun or srun the variables that scripts and torch.distributed read."""
-    if "WORLD_SIZE" in os.environ or not {"OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"} & os.environ.keys():
+    """Gives a rank of mpirun, mpiexec or srun the variables that scripts and torch.distributed read."""
+    if (
+        "WORLD_SIZE" in os.environ
+        or not {"OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "PMI_RANK"} & os.environ.keys()
+    ):
         return
-    os.environ["LOCAL_RANK"] = os.environ.get("OMPI_COMM_WORLD_LOCAL_RANK") or os.environ["SLURM_LOCALID"]
+    names = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID", "PMI_LOCAL_RANK", "PMI_RANK")
+    os.environ["LOCAL_RANK"] = next(os.environ[name] for name in names if name in os.environ)
     world, port = current(timeout_s), torch.tensor(free_port())
     world.broadcast(port, 0)
     os.environ.update(RANK=str(world.rank), WORLD_SIZE=str(world.size), LOCAL_WORLD_SIZE=str(world.local_size))

@@ -189,13 +189,18 @@ def launch(held_port):
     return on_two
 
 
-def test_cpu_ranks_are_told_the_mpirun_command(launch):
-    command = [*TRAIN, "--set=zerocast.trace.file=it's $here"]
-    for output in launch(*(["--ranks=2", f"--node-rank={node}", "--", *command] for node in range(2)), status=(2, 2)):
-        words = shlex.split(re.search("mpirun .*", output)[0])
-        assert words[:3] == ["mpirun", "-n", "4"]
-        assert words[-len(command) :] == [*map(str, command)]
-    assert "mpirun -n 2 " in run(*TRAIN, "--ranks=2", *sets("zerocast.transport=mpi"), status=2).stderr
+def test_run_starts_cpu_ranks_on_several_nodes(launch, of_one_rank):
+    commands = (["--ranks=2", f"--node-rank={node}", "--", *TRAIN, "--config=zero3"] for node in range(2))
+    output = launch(*commands, status=(0, 0))[0]
+    assert "on 4 ranks (cpu/shm+libfabric)" in output
+    assert of_one_rank in output
+
+
+def test_a_config_that_asks_for_mpi_is_told_the_mpirun_command():
+    command = [*TRAIN, "--ranks=2", *sets("zerocast.transport=mpi", "zerocast.trace.file=it's $here")]
+    words = shlex.split(re.search("mpirun .*", run(*command, status=2).stderr)[0])
+    assert words[:3] == ["mpirun", "-n", "2"]
+    assert words[-len(command) :] == [*map(str, command)]
 
 
 @pytest.mark.skipif(not TRAINER.exists(), reason="the simulated GPU needs the CUDA toolkit's headers")

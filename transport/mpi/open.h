@@ -1,9 +1,13 @@
-/* The transport between CPU ranks on several nodes: Open MPI, which is loaded at run time. */
+/* MPI as the cluster transport's network. It is loaded at run time, and never linked. */
 #pragma once
 
-#include "transport/comm.h"
+#include "transport/p2p.h"
 
 /* Whether a launcher or the host has made this process one of an MPI job. */
 bool zc_mpi_is_launched(void);
-/* Collective, and it blocks. Runs of `node_size` ranks use shared memory among themselves. */
-zc_status zc_mpi_open(int rank, int ranks, int node_size, zc_device *cpu, zc_comm **comm);
+/* Whether that job has these ranks, so that all of them are in it. Under torchrun within mpirun, it does not. */
+bool zc_mpi_is_this_job(int ranks);
+/* Loads the job's MPI, and waits for no peer. */
+zc_status zc_mpi_load(int ranks);
+/* Collective, and it blocks. It starts MPI unless the host has, and then ends it when the process exits with 0. */
+zc_status zc_mpi_open(int rank, int ranks, zc_fault *fault, zc_p2p **p2p);

@@ -7,9 +7,6 @@
 
 #include "base/machine.h"
 
-/* How soon a sleeper notices that the job has failed. */
-enum { FAULT_POLL_NS = 50 * 1000 * 1000 };
-
 /* About what it costs to sleep and be woken. */
 #define SPIN_S 50e-6
 
@@ -24,10 +21,10 @@ uint32_t zc_board_rings(const zc_shm *shm) {
     return shm->doorbells[shm->interface.rank].rings;
 }
 
-bool zc_board_sleep(const zc_shm *shm, uint32_t rings) {
+bool zc_board_sleep(const zc_shm *shm, uint32_t rings, long most_ns) {
     zc_doorbell *doorbell = &shm->doorbells[shm->interface.rank];
     doorbell->sleeping = 1;
-    syscall(SYS_futex, &doorbell->rings, FUTEX_WAIT, rings, &(struct timespec){0, FAULT_POLL_NS}, NULL, 0);
+    syscall(SYS_futex, &doorbell->rings, FUTEX_WAIT, rings, &(struct timespec){0, most_ns}, NULL, 0);
     doorbell->sleeping = 0;
     return !zc_fault_raised(shm->fault);
 }
@@ -40,7 +37,7 @@ static bool await_meeting(zc_shm *shm, const zc_line *line, uint64_t meeting) {
     while (shm->may_spin && line->meetings < meeting && zc_now() - began < SPIN_S)
         continue;
     for (uint32_t rings = zc_board_rings(shm); line->meetings < meeting; rings = zc_board_rings(shm))
-        if (!zc_board_sleep(shm, rings))
+        if (!zc_board_sleep(shm, rings, ZC_FAULT_POLL_NS))
             return false;
     shm->may_spin = shm->has_a_core && zc_now() - began < 4 * SPIN_S;
     return true;

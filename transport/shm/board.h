@@ -5,10 +5,13 @@
  * time. A rank that must wait sleeps on its doorbell, a futex. */
 #pragma once
 
+#include "transport/p2p.h"
 #include "transport/shm/shm.h"
 
 enum { ZC_STAGING_BYTES = 1 << 20, ZC_PAIR_STAGING_BYTES = 128 << 10, ZC_SHM_MAX_REGIONS = 2048 };
 enum { ZC_STAGED = -1, ZC_NO_DATA = -2 };
+/* How soon a sleeper notices that the job has failed. */
+enum { ZC_FAULT_POLL_NS = 50 * 1000 * 1000 };
 
 typedef struct zc_notice {
     uint64_t count, offset;
@@ -69,7 +72,7 @@ static inline char *zc_board_pair_staging(const zc_shm *shm, int from, int to) {
 void zc_board_ring(const zc_shm *shm, int rank);
 /* Read the doorbell, look for work, and sleep only if none was found. False once the job has failed. */
 uint32_t zc_board_rings(const zc_shm *shm);
-bool zc_board_sleep(const zc_shm *shm, uint32_t rings);
+bool zc_board_sleep(const zc_shm *shm, uint32_t rings, long most_ns);
 
 /* A barrier that hands each member's notice to all, if `all` is given. False once the job has failed. */
 bool zc_board_meet(zc_shm *shm, zc_ranks group, const zc_notice *mine, zc_notice *all);
@@ -80,4 +83,5 @@ const char *zc_board_resolve(const zc_shm *shm, const zc_notice *notice);
 
 /* These run on the stream's thread. */
 void zc_shm_run_collective(zc_shm *shm, const zc_collective *collective);
-void zc_shm_run_transfers(zc_shm *shm, const zc_transfer *transfers, size_t count);
+/* What has been posted to `network`, unless that is NULL, keeps moving meanwhile. */
+void zc_shm_run_transfers(zc_shm *shm, const zc_transfer *transfers, size_t count, zc_p2p *network);

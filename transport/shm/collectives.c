@@ -2,6 +2,7 @@
  * If any member's data must be staged, all members dance once for each piece. */
 #include "base/numbers.h"
 #include "cpu/kernels.h"
+#include "transport/reduce.h"
 #include "transport/shm/board.h"
 
 /* Results of up to so many bytes are left in the caches, for whoever reads them next. */
@@ -26,7 +27,7 @@ typedef struct dance {
 
 /* Where the members' slices of an all-reduce's piece begin. */
 static size_t slice_start(const dance *d, int member, size_t count) {
-    return zc_min(count, zc_round_up(count * (size_t)member / (size_t)d->group.count, ZC_BLOCK));
+    return zc_slice_start(count, member, d->group.count);
 }
 
 static bool is_sliced(const dance *d) {
@@ -86,44 +87,12 @@ static void sum_piece(const dance *d, size_t first, size_t count) {
     d->shm->cpu->sum(d->shm->cpu, NULL, &job);
 }
 
-/* `b != b` lets a NaN win, as it does in a sum. */
-#define COMBINE(op, a, b) \
-    ((op) == ZC_SUM ? (a) + (b) : (b) != (b) || ((op) == ZC_MIN ? (b) < (a) : (b) > (a)) ? (b) : (a))
-
-static void combine(void *totals, const void *values, zc_dtype dtype, zc_reduce_op op, size_t count) {
-    for (size_t i = 0; i < count; i++) {
-        if (dtype == ZC_I64) {
-            int64_t *total = (int64_t *)totals + i, value = ((const int64_t *)values)[i];
-            if (op == ZC_SUM)
-                *total = (int64_t)((uint64_t)*total + (uint64_t)value);
-            else if ((op == ZC_MIN) == (value < *total))
-                *total = value;
-        } else if (dtype == ZC_U8) {
-            uint8_t *total = (uint8_t *)totals + i, value = ((const uint8_t *)values)[i];
-            *total = (uint8_t)COMBINE(op, *total, value);
-        } else if (dtype == ZC_F64) {
-            double *total = (double *)totals + i, value = ((const double *)values)[i];
-            *total = COMBINE(op, *total, value);
-        } else {
-            float *total = (float *)totals + i, value = zc_load(values, dtype, i);
-            *total = COMBINE(op, *total, value);
-        }
-    }
-}
-
-/* From `begin` in the piece at `first`, in the group's order; 16-bit values are combined in fp32. */
+/* From `begin` in the piece at `first`. */
 static void reduce_range(const dance *d, size_t first, size_t begin, size_t count, char *out) {
-    zc_device *cpu = d->shm->cpu;
-    zc_dtype dtype = d->op->dtype, wide = zc_dtype_is_trainable(dtype) ? ZC_F32 : dtype;
     const void *sources[ZC_SHM_MAX_RANKS] = {0};
     for (int member = 0; member < d->group.count; member++)
-        sources[member] = zc_element(piece_from(d, member, first), dtype, begin);
-    size_t summed = d->op->op == ZC_SUM && wide == ZC_F32 ? count - count % ZC_BLOCK : 0, rest = count - summed;
-    cpu->sum(cpu, NULL, &(zc_sum_job){out, dtype, dtype, sources, (size_t)d->group.count, summed});
-    cpu->convert(cpu, NULL, d->shm->scratch, wide, zc_element(sources[0], dtype, summed), dtype, rest);
-    for (int member = 1; member < d->group.count; member++)
-        combine(d->shm->scratch, zc_element(sources[member], dtype, summed), dtype, d->op->op, rest);
-    cpu->convert(cpu, NULL, out + summed * d->item, dtype, d->shm->scratch, wide, rest);
+        sources[member] = zc_element(piece_from(d, member, first), d->op->dtype, begin);
+    zc_reduce_in_order(d->shm->cpu, d->op->op, d->op->dtype, sources, d->group.count, count, out, d->shm->scratch);
 }
 
 /* A slice's result replaces what the next member staged for it, which is in the reducer's cache by then. */

@@ -38,7 +38,7 @@ static void run(zc_comm *comm, zc_stream *stream, const zc_collective *collectiv
 
 static void run_transfers(void *payload) {
     queued *item = payload;
-    zc_shm_run_transfers(item->shm, (const zc_transfer *)(item + 1), item->transfer_count);
+    zc_shm_run_transfers(item->shm, (const zc_transfer *)(item + 1), item->transfer_count, NULL);
 }
 
 static void transfer(zc_comm *comm, zc_stream *stream, const zc_transfer *transfers, size_t count) {

@@ -5,6 +5,9 @@
 #include "base/numbers.h"
 #include "transport/shm/board.h"
 
+/* No thread can sleep on a futex and on sockets at once. */
+enum { NETWORK_POLL_NS = 500 * 1000 };
+
 typedef struct progress {
     size_t bytes_done;
     bool offered, finished;
@@ -63,7 +66,7 @@ static bool advance_receive(const zc_shm *shm, const zc_transfer *receive, progr
     return true;
 }
 
-void zc_shm_run_transfers(zc_shm *shm, const zc_transfer *transfers, size_t count) {
+void zc_shm_run_transfers(zc_shm *shm, const zc_transfer *transfers, size_t count, zc_p2p *network) {
     progress *states = calloc(count + 1, sizeof *states);
     if (!states) {
         zc_fault_raise(shm->fault, ZC_ERR_MEMORY, "out of memory in a send or receive");
@@ -81,8 +84,10 @@ void zc_shm_run_transfers(zc_shm *shm, const zc_transfer *transfers, size_t coun
             *busy = !states[i].finished;
             left -= states[i].finished;
         }
+        if (network && (zc_fault_raised(shm->fault) || network->test(network)))
+            network = NULL;
         if (!moved)
-            zc_board_sleep(shm, rings);
+            zc_board_sleep(shm, rings, network ? NETWORK_POLL_NS : ZC_FAULT_POLL_NS);
     }
     free(states);
 }
