@@ -67,6 +67,12 @@ class Nodes:
             "4",
         ]
 
+    def mpiexec(self) -> list[str]:
+        """The same for MPICH, which passes the whole environment on."""
+        hosts = ",".join(f"{address}:2" for address in ADDRESSES)
+        launcher = ["-launcher", "rsh", "-launcher-exec", str(self.agent), "-localhost", ADDRESSES[0]]
+        return [*self.on(0), "mpiexec.mpich", *launcher, "-hosts", hosts, "-n", "4"]
+
     def link_bytes(self) -> int:
         """Both ways, by the link's own counters."""
         counters = json.loads(subprocess.check_output([*self.on(0), "ip", "-j", "-s", "link", "show", "link0"]))[0]

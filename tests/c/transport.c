@@ -1,4 +1,5 @@
 /* Collectives, sends and receives, and control messages. */
+#include <pthread.h>
 #include <stdlib.h>
 #include <unistd.h>
 #include <zmq.h>
@@ -49,9 +50,12 @@ static void check_collective(const test_rank *me, zc_collective op, int position
 
 static void runs_collectives(test_rank *me) {
     static const int groups[][RANKS + 1] = {{4, 0, 1, 2, 3}, {2, 3, 1}, {2, 0, 2}, {3, 2, 0, 3}, {1, 1}};
-    static float private_send[RANKS][RANKS * LONG_COUNT], receive[RANKS][RANKS * LONG_COUNT];
-    zc_reservation shared = {.bytes = sizeof private_send[0]};
-    me->world->comm->reserve(me->world->comm, me->world->stream, &shared);
+    static float private_send[RANKS][RANKS * LONG_COUNT], receive[RANKS][RANKS * LONG_COUNT],
+        scratch[RANKS][RANKS * LONG_COUNT];
+    zc_reservation shared = {.bytes = sizeof private_send[0],
+                             .memory = me->world->comm->one_memory ? NULL : private_send[me->rank]};
+    if (me->world->comm->one_memory)
+        me->world->comm->reserve(me->world->comm, me->world->stream, &shared);
     finish(me);
     EXPECT(shared.memory);
     uint64_t seed = 1;
@@ -63,7 +67,8 @@ static void runs_collectives(test_rank *me) {
                                 .receive = receive[me->rank],
                                 .count = round % 3 ? ZC_BLOCK : LONG_COUNT,
                                 .dtype = (zc_dtype)draw_below(&seed, 3),
-                                .root = (int)draw_below(&seed, (uint64_t)group.count)};
+                                .root = (int)draw_below(&seed, (uint64_t)group.count),
+                                .scratch = scratch[me->rank]};
             uint64_t in_place = draw_below(&seed, 2) ? UINT64_MAX : seed >> 8;
             for (int position = 0; position < group.count; position++)
                 if (group.members[position] == me->rank)
@@ -77,6 +82,49 @@ static void runs_collectives(test_rank *me) {
 
 TEST(every_collective_works_on_any_group_from_any_memory) {
     run_job(RANKS, runs_collectives, NULL);
+}
+
+TEST(every_collective_works_between_nodes) {
+    run_job_on_nodes(RANKS, 2, runs_collectives, NULL);
+    run_job_on_nodes(RANKS, 1, runs_collectives, NULL);
+}
+
+static void broadcasts_from_each(test_rank *me) {
+    for (int root = 0; root < me->ranks; root++) {
+        int value = me->rank;
+        OK(zc_broadcast(me->world, &value, sizeof value, root));
+        EXPECT(value == root);
+    }
+}
+
+TEST(a_broadcast_reaches_any_number_of_nodes_from_any_root) {
+    run_job_on_nodes(6, 2, broadcasts_from_each, NULL);
+    run_job_on_nodes(5, 1, broadcasts_from_each, NULL);
+}
+
+/* Values of many magnitudes, whose sum shows its order. The longest takes two pieces between nodes. */
+static void digests_all_reduces(test_rank *me) {
+    static const size_t counts[] = {1, 3 * ZC_BLOCK + 5, 4200 * ZC_BLOCK + 1};
+    static double values[RANKS][4200 * ZC_BLOCK + 1];
+    uint64_t seed = (uint64_t)me->rank + 1, *digest = (uint64_t *)me->context + me->rank;
+    for (int round = 0; round < 13; round++) {
+        size_t count = counts[round == 12 ? 2 : round % 2];
+        zc_dtype dtype = (zc_dtype[]){ZC_F32, ZC_BF16}[round / 2 % 2];
+        for (size_t i = 0; i < count; i++)
+            zc_store(values[me->rank], dtype, i, 1.0F / (float)(1 + draw_below(&seed, 1000)));
+        OK(zc_all_reduce(me->world, values[me->rank], count, dtype, (zc_reduce_op)(round / 4 % 3)));
+        for (size_t i = 0; i < count; i++)
+            *digest = zc_mix(*digest, zc_double_bits(zc_load(values[me->rank], dtype, i)));
+    }
+}
+
+TEST(an_all_reduce_has_the_same_bits_on_any_nodes) {
+    uint64_t digests[3][RANKS] = {{0}};
+    for (int layout = 0; layout < 3; layout++) {
+        run_job_on_nodes(RANKS, RANKS >> layout, digests_all_reduces, digests[layout]);
+        for (int rank = 0; rank < RANKS; rank++)
+            assert_int_equal(digests[layout][rank], digests[0][0]);
+    }
 }
 
 static void reduces_in_place(test_rank *me) {
@@ -116,6 +164,40 @@ static void passes_around(test_rank *me) {
 TEST(grouped_sends_and_receives_may_cross) {
     for (int ranks = 1; ranks <= 3; ranks++)
         run_job(ranks, passes_around, NULL);
+    run_job_on_nodes(RANKS, 2, passes_around, NULL);
+    run_job_on_nodes(2, 1, passes_around, NULL);
+}
+
+/* Rank 0's neighbour takes its data only after the other node has, and rank 2 sends before it is asked to. The size is
+ * more than sockets hold. */
+static void waits_in_a_chain(test_rank *me) {
+    enum { BYTES = 12 << 20 };
+    static char out[BYTES], in[3][BYTES];
+    static const struct call {
+        int rank;
+        size_t count;
+        zc_transfer transfers[2];
+    } calls[] = {{0, 2, {{true, 1, out, 1, ZC_U8}, {true, 2, out, BYTES, ZC_U8}}},
+                 {0, 1, {{false, 2, in[0], BYTES, ZC_U8}}},
+                 {2, 2, {{true, 0, out, BYTES, ZC_U8}, {false, 0, in[2], BYTES, ZC_U8}}},
+                 {1, 1, {{false, 0, in[1], 1, ZC_U8}}},
+                 {0, 2, {{true, 1, out, 1, ZC_U8}, {true, 2, out, BYTES, ZC_U8}}},
+                 {2, 1, {{false, 0, in[2], BYTES, ZC_U8}}},
+                 {2, 1, {{true, 1, in[2], BYTES, ZC_U8}}},
+                 {1, 1, {{false, 2, in[1], BYTES, ZC_U8}}},
+                 {1, 1, {{false, 0, in[1], 1, ZC_U8}}}};
+    if (me->rank == 0)
+        out[BYTES - 1] = 7;
+    OK(zc_barrier(me->world));
+    for (const struct call *call = calls; call < calls + ZC_COUNT_OF(calls); call++)
+        if (call->rank == me->rank)
+            me->world->comm->transfer(me->world->comm, me->world->stream, call->transfers, call->count);
+    finish(me);
+    EXPECT(me->rank == 3 || in[me->rank][BYTES - 1] == 7);
+}
+
+TEST(no_transfer_between_nodes_waits_behind_another) {
+    run_job_on_nodes(RANKS, 2, waits_in_a_chain, NULL);
 }
 
 static void disagrees(test_rank *me) {
@@ -133,6 +215,36 @@ static void disagrees(test_rank *me) {
 TEST(sizes_that_differ_are_a_fault) {
     run_job(2, disagrees, NULL);
     run_job(2, disagrees, "with a send");
+}
+
+static void expects_another_size(test_rank *me) {
+    float values[3] = {0};
+    zc_transfer transfer = {me->rank == 0, 1 - me->rank, values, me->rank ? 2 : *(size_t *)me->context, ZC_F32};
+    me->world->comm->transfer(me->world->comm, me->world->stream, &transfer, 1);
+    zc_stream_drain(me->world->stream);
+    FAILS(zc_world_leave(&me->world), ZC_ERR_USAGE, "rank 1 expects 8 bytes");
+}
+
+TEST(sizes_that_differ_between_nodes_are_a_fault) {
+    run_job_on_nodes(2, 1, expects_another_size, &(size_t){1});
+    run_job_on_nodes(2, 1, expects_another_size, &(size_t){3});
+}
+
+static void leaves_a_collective(test_rank *me) {
+    pthread_barrier_wait(me->context); /* all have joined */
+    if (me->rank == 3)
+        zc_world_abort(me->world, "a test");
+    me->world->comm->run(me->world->comm, me->world->stream, &(zc_collective){.kind = ZC_BARRIER});
+    zc_stream_drain(me->world->stream);
+    FAILS(zc_world_leave(&me->world), ZC_ERR_PEER, "rank 3 gave up: a test");
+}
+
+TEST(a_lost_rank_ends_a_collective_and_the_rest_can_form_a_new_job) {
+    pthread_barrier_t joined;
+    pthread_barrier_init(&joined, NULL, RANKS);
+    run_job_on_nodes(RANKS, 2, leaves_a_collective, &joined);
+    pthread_barrier_destroy(&joined);
+    run_job_on_nodes(3, 1, broadcasts_from_each, NULL);
 }
 
 TEST(messages_survive_the_wire_and_damage_is_refused) {
@@ -186,7 +298,10 @@ TEST(a_channel_drops_and_counts_what_it_cannot_read) {
     zc_network_close(&network);
 }
 
-SUITE(T(every_collective_works_on_any_group_from_any_memory), T(an_all_reduce_is_right_at_the_edges_of_its_slices),
+SUITE(T(every_collective_works_between_nodes), T(a_broadcast_reaches_any_number_of_nodes_from_any_root),
+      T(an_all_reduce_has_the_same_bits_on_any_nodes), T(no_transfer_between_nodes_waits_behind_another),
+      T(sizes_that_differ_between_nodes_are_a_fault), T(a_lost_rank_ends_a_collective_and_the_rest_can_form_a_new_job),
+      T(every_collective_works_on_any_group_from_any_memory), T(an_all_reduce_is_right_at_the_edges_of_its_slices),
       T(grouped_sends_and_receives_may_cross), T(sizes_that_differ_are_a_fault),
       T(messages_survive_the_wire_and_damage_is_refused), T(a_frame_cannot_make_the_decoder_allocate_what_it_declares),
       T(a_channel_drops_and_counts_what_it_cannot_read))

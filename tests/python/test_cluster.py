@@ -14,7 +14,7 @@ from jobs import PATIENCE_S, Jobs, is_gone, wait_until
 from nodes import two_nodes, why_not
 from support import BUILD, COMMAND, TEXT, run, sets, train
 from test_gpu import TRAINER, machine
-from test_package import JOB, TWO, losses
+from test_package import ENVIRONMENT, JOB, RANKS, TWO, losses
 
 EXACT = sets(
     "zerocast.reproducible=true",
@@ -39,8 +39,10 @@ MPIRUN = [
     "btl",
     "self,vader",
 ]
+MPIEXEC = ["env", "UCX_TLS=self,sm", "mpiexec.mpich", "-localhost", "127.0.0.1"]
 KEY = "a secret of the test's own"
 needs_mpi = pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI's mpirun")
+needs_mpich = pytest.mark.skipif(not shutil.which("mpiexec.mpich"), reason="needs MPICH's mpiexec")
 
 
 def hash_in(done):
@@ -102,13 +104,72 @@ def test_pytorch_under_mpirun():
     )
 
 
-@pytest.mark.skipif(not (BUILD / "tests" / "mpi-host").exists(), reason="needs Open MPI's headers")
 @pytest.mark.parametrize(
-    ("way", "ranks"), [("single", 2), ("multiple", 4), pytest.param("huge", 2, marks=pytest.mark.slow)]
+    ("mpi", "way", "ranks"),
+    [
+        ("open_mpi", "single", 2),
+        ("open_mpi", "multiple", 4),
+        ("mpich", "multiple", 2),
+        pytest.param("mpich", "single", 2, marks=pytest.mark.slow),
+        pytest.param("open_mpi", "huge", 2, marks=pytest.mark.slow),
+        pytest.param("mpich", "huge", 2, marks=pytest.mark.slow),
+    ],
 )
-def test_a_host_that_has_started_mpi(way, ranks):
-    done = run(*MPIRUN, "-n", ranks, BUILD / "tests" / "mpi-host", way, status=int(way == "single"))
+def test_a_host_that_has_started_mpi(mpi, way, ranks):
+    if not (host := BUILD / "tests" / f"{mpi}-host").exists():
+        pytest.skip(f"needs the headers of {mpi}")
+    done = run(*(MPIEXEC if mpi == "mpich" else MPIRUN), "-n", ranks, host, way, status=int(way == "single"))
     assert ("without MPI_THREAD_MULTIPLE" in done.stderr) == (way == "single")
+
+
+def under_mpich(nodes, *command):
+    return run(*nodes.mpiexec(), *command, env=ENVIRONMENT | nodes.environment)
+
+
+@needs_mpich
+def test_two_nodes_under_mpich(nodes, of_one_rank):
+    done = under_mpich(nodes, *TRAIN, "--config=zero3")
+    assert "on 4 ranks (cpu/shm+mpi)" in done.stdout
+    assert hash_in(done) == of_one_rank
+
+
+@needs_mpich
+@pytest.mark.slow
+def test_pytorch_on_two_nodes_under_mpich(nodes):
+    done = under_mpich(nodes, sys.executable, RANKS / "on_nodes.py")
+    ranks, error, has_mpich = re.search(r"result (.*)", done.stdout)[1].split()
+    assert (ranks, has_mpich) == ("4", "True")
+    assert float(error) <= 1e-4
+    assert "not MPI" not in done.stderr
+
+
+@needs_mpich
+def test_a_job_takes_libfabric_if_one_node_cannot_load_its_mpi(nodes, tmp_path, of_one_rank):
+    for name in ("libmpi.so.12", "libmpich.so.12"):
+        (tmp_path / name).write_text("no library")
+    script = f'[ "$(hostname)" = node0 ] || export LD_LIBRARY_PATH={tmp_path}; exec "$@"'
+    done = under_mpich(nodes, "sh", "-c", script, "sh", *TRAIN, "--config=zero3")
+    assert "on 4 ranks (cpu/shm+libfabric)" in done.stdout
+    assert done.stderr.count("not MPI; on rank 2, cannot load MPICH's libmpi.so.12") == 1
+    assert hash_in(done) == of_one_rank
+
+
+@pytest.mark.parametrize(
+    "layout", [name if name == "pipeline" else pytest.param(name, marks=pytest.mark.slow) for name in LAYOUTS]
+)
+def test_libfabric_gives_the_hash_of_one_rank(nodes, of_one_rank, layout):
+    done = on_both(nodes, "-x", "ZEROCAST_MPI=off", *TRAIN, *sets(*LAYOUTS[layout].split(" ; ")))
+    assert "(cpu/shm+libfabric)" in done.stdout
+    assert nodes.link_bytes() > 1 << 20
+    assert hash_in(done) == of_one_rank
+
+
+def test_no_rank_of_a_pmi_launcher_trains_alone(of_one_rank):
+    script = 'PMI_RANK=$RANK PMI_SIZE=2 exec env -u RANK -u WORLD_SIZE -u LOCAL_RANK "$@"'
+    done = run(COMMAND, "run", "--ranks=2", "sh", "-c", script, "sh", *TRAIN)
+    assert "on 2 ranks" in done.stdout
+    assert hash_in(done) == of_one_rank
+    assert "PMI_RANK, but no PMI_SIZE" in run(*TRAIN, env=os.environ | {"PMI_RANK": "0"}, status=2).stderr
 
 
 def test_slurms_variables_give_a_rank_its_place(of_one_rank):
@@ -126,13 +187,17 @@ def test_a_folder_that_the_nodes_do_not_share_is_refused_before_training(nodes):
     assert "loss" not in done.stdout
 
 
-@pytest.mark.parametrize("failure", ["cut", "kill"])
+@pytest.mark.parametrize(
+    ("network", "failure"),
+    [("mpi", "cut"), ("mpi", "kill"), pytest.param("libfabric", "cut", marks=pytest.mark.slow), ("libfabric", "kill")],
+)
 @pytest.mark.alone
-def test_both_sides_name_what_was_lost(nodes, tmp_path, failure):
+def test_both_sides_name_what_was_lost(nodes, tmp_path, network, failure):
     script = f'"$@" 2>{tmp_path}/errors$OMPI_COMM_WORLD_RANK; true'
     jobs = Jobs(tmp_path / "log.json")
     prefix = [
         *nodes.mpirun(),
+        *["-x", "ZEROCAST_MPI=off"] * (network == "libfabric"),
         "--mca",
         "orte_abort_on_non_zero_status",
         "0",
@@ -194,6 +259,18 @@ def test_run_starts_cpu_ranks_on_several_nodes(launch, of_one_rank):
     output = launch(*commands, status=(0, 0))[0]
     assert "on 4 ranks (cpu/shm+libfabric)" in output
     assert of_one_rank in output
+
+
+def test_a_missing_libfabric_is_named_with_its_package(launch, tmp_path):
+    (tmp_path / "libfabric.so.1").write_text("no library")
+    commands = ([f"--node-rank={node}", "--", *TRAIN] for node in range(2))
+    for output in launch(*commands, status=(2, 2), differences=({}, {"LD_LIBRARY_PATH": str(tmp_path)})):
+        assert "Debian and Ubuntu call libfabric1" in output
+
+
+def test_no_program_links_a_network_library():
+    for program in (COMMAND, BUILD / "libzerocast.so"):
+        assert not re.search("lib(mpi|fabric)", run("ldd", program).stdout)
 
 
 def test_a_config_that_asks_for_mpi_is_told_the_mpirun_command():

@@ -2,6 +2,7 @@
 
 #include <netinet/in.h>
 #include <pthread.h>
+#include <stdlib.h>
 #include <unistd.h>
 
 #include "tests/support/suite.h"
@@ -64,14 +65,16 @@ int hold_free_port(int *holder) {
     return ntohs(address.sin_port);
 }
 
-void run_job(int ranks, rank_main main, void *context) {
+void run_job_on_nodes(int ranks, int node_size, rank_main main, void *context) {
     thread threads[MOST_RANKS];
     int holder, port = hold_free_port(&holder), failures = 0;
+    if (node_size < ranks)
+        setenv("ZEROCAST_JOB_KEY", "a secret of the test's own", 1);
     for (int rank = 0; rank < ranks; rank++) {
         threads[rank] = (thread){.me = {rank, ranks, NULL, context},
                                  .main = main,
-                                 .options = {sizeof(zc_world_options), rank, ranks, .address = "127.0.0.1",
-                                             .port = port, .op_timeout_s = OP_TIMEOUT_S}};
+                                 .options = {sizeof(zc_world_options), rank, ranks, rank % node_size, node_size,
+                                             .address = "127.0.0.1", .port = port, .op_timeout_s = OP_TIMEOUT_S}};
         assert_int_equal(pthread_create(&threads[rank].handle, NULL, run_rank, &threads[rank]), 0);
     }
     for (int rank = 0; rank < ranks; rank++) {
@@ -81,4 +84,8 @@ void run_job(int ranks, rank_main main, void *context) {
     }
     close(holder);
     assert_int_equal(failures, 0);
+}
+
+void run_job(int ranks, rank_main main, void *context) {
+    run_job_on_nodes(ranks, ranks, main, context);
 }

@@ -14,6 +14,8 @@ typedef void (*rank_main)(test_rank *me);
 
 /* Fails the test if a rank's expectation fails. */
 void run_job(int ranks, rank_main main, void *context);
+/* The same, with runs of `node_size` ranks as nodes, which meet on the loopback address. */
+void run_job_on_nodes(int ranks, int node_size, rank_main main, void *context);
 /* For a process that a launcher started. Returns its exit status. */
 int run_launched_rank(const char *device, rank_main main, void *context);
 /* A free port of the loopback address, which stays ours until `*holder` is closed. */
