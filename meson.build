@@ -33,7 +33,7 @@ foreach name, flags : instruction_sets.get(host_machine.cpu_family(), {})
 endforeach
 
 library_sources = files(
-  'base/fault.c', 'base/gate.c', 'base/library.c', 'base/machine.c', 'base/queue.c', 'base/status.c', 'base/text.c',
+  'base/cgroup.c', 'base/fault.c', 'base/gate.c', 'base/library.c', 'base/machine.c', 'base/queue.c', 'base/status.c', 'base/text.c',
   'conf/batch.c', 'conf/config.c', 'conf/convert.c', 'conf/dialects.c', 'conf/draft.c', 'conf/encoding.c',
   'conf/hjson.c', 'conf/key_lookup.c', 'conf/keys.c', 'conf/read.c', 'conf/resolve.c', 'conf/rules.c', 'conf/write.c',
   'plan/homes.c', 'plan/layout.c', 'plan/memory.c', 'plan/model.c', 'plan/pipeline/check.c', 'plan/pipeline/lists.c',
@@ -41,6 +41,7 @@ library_sources = files(
   'cpu/codecs.c', 'cpu/device.c', 'cpu/kernels_plain.c', 'cpu/stream.c', 'cpu/team.c',
   'transport/address.c', 'transport/mpi/collectives.c', 'transport/mpi/library.c', 'transport/mpi/session.c',
   'transport/channel.c', 'transport/guard.c', 'transport/message.c', 'transport/pack.c', 'transport/shm/board.c', 'transport/shm/collectives.c',
+  'transport/link.c', 'transport/listener.c', 'transport/relay.c',
   'transport/shm/region.c', 'transport/shm/shm.c', 'transport/shm/transfers.c',
   'storage/checkpoint/claims.c', 'storage/checkpoint/commit.c',
   'storage/checkpoint/folder.c', 'storage/checkpoint/manifest.c', 'storage/checkpoint/reader.c', 'storage/disk_ring.c',
@@ -49,6 +50,7 @@ library_sources = files(
   'actors/monitor/report.c', 'actors/supervisor/inquiry.c', 'actors/supervisor/roll.c', 'actors/wire.c', 'actors/optimizer/optimizer.c', 'actors/optimizer/rules.c',
   'actors/optimizer/sweep.c', 'actors/param_owner/param_owner.c', 'actors/param_owner/trace.c',
   'actors/pipeline_stage.c', 'actors/rig.c', 'actors/sequencer.c', 'actors/supervisor/rendezvous.c',
+  'actors/supervisor/inboxes.c', 'actors/supervisor/nodes.c',
   'actors/supervisor/supervisor.c', 'actors/swapper/lane.c', 'actors/swapper/parking.c', 'actors/swapper/save.c',
   'actors/swapper/swapper.c',
   'engine/agreement.c', 'engine/arenas.c', 'engine/backend.c', 'engine/buffers.c', 'engine/calls.c', 'engine/counts.c',
@@ -56,6 +58,7 @@ library_sources = files(
   'engine/engine.c', 'engine/filling.c', 'engine/holds.c', 'engine/intake.c', 'engine/layers/batch.c',
   'engine/layers/flows.c', 'engine/layers/passes.c', 'engine/layers/pool.c', 'engine/load.c', 'engine/groups.c', 'engine/meter.c', 'engine/residuals.c', 'engine/records.c', 'engine/parking.c',
   'engine/place.c', 'engine/save.c', 'engine/save_layout.c', 'engine/step.c', 'engine/tensors.c', 'engine/world.c',
+  'engine/trace_file.c',
 )
 nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: get_option('cuda'))
 has_cuda = nvcc.found()

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/device.h"
-#include "transport/message.h"
+#include "transport/link.h"
 
 /* Addresses. An engine's actors follow those of the world, at zc_address(engine, role). */
 enum { ZC_TO_LOOP, ZC_TO_HOST, ZC_TO_SEQUENCER, ZC_TO_SUPERVISOR, ZC_TO_MONITOR };
@@ -19,9 +19,6 @@ enum { ZC_ADDRESS_STRIDE = 8, ZC_MAX_ENGINES = 256, ZC_ADDRESS_COUNT = ZC_ADDRES
 static inline uint32_t zc_address(int engine, zc_role role) {
     return (uint32_t)(engine + 1) * ZC_ADDRESS_STRIDE + role;
 }
-
-/* Link k leads to rank + 2^k and comes from rank - 2^k, so news reaches all ranks in as many hops as links. */
-enum { ZC_MAX_LINKS = 16 };
 
 static inline int zc_link_count(int ranks) {
     int links = 0;

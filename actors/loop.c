@@ -44,7 +44,9 @@ typedef struct line {
 struct zc_loop {
     zc_post post;
     zc_loop_options options;
-    zc_channel *host_end, *loop_end, *mail_in, *mail_out, *peers_in, *peers_out[ZC_MAX_LINKS], *closures[ZC_MAX_LINKS];
+    zc_channel *host_end, *loop_end, *mail_in, *mail_out;
+    zc_inbox peers_in;
+    zc_link *peers_out[ZC_MAX_LINKS];
     int watched_links;
     size_t mail_waiting;
     int bell, track;
@@ -72,7 +74,7 @@ static void send_message(zc_post *post, const zc_message *message) {
 
 /* A link fills up only if its peer is gone, which the supervisor reports. */
 static void send_peer(zc_post *post, int link, const zc_message *message) {
-    zc_channel_send(((zc_loop *)post)->peers_out[link], NULL, message);
+    zc_link_send(((zc_loop *)post)->peers_out[link], message);
 }
 
 static void add_alarm(zc_loop *loop, alarm_entry alarm) {
@@ -150,9 +152,14 @@ static void empty_mailbox(zc_loop *loop) {
     }
 }
 
+static bool receive(zc_loop *loop, zc_channel *channel, zc_message *message) {
+    return channel == loop->peers_in.channel ? zc_inbox_receive(&loop->peers_in, loop->options.network, message)
+                                             : zc_channel_receive(channel, NULL, message);
+}
+
 static void read_channel(zc_loop *loop, zc_channel *channel) {
     zc_message message;
-    for (int i = 0; i < BURST && !loop->stopping && zc_channel_receive(channel, NULL, &message); i++) {
+    for (int i = 0; i < BURST && !loop->stopping && receive(loop, channel, &message); i++) {
         deliver(loop, &message);
         empty_mailbox(loop);
     }
@@ -195,10 +202,11 @@ static void sound_alarms(zc_loop *loop) {
 static void turn_once(zc_loop *loop) {
     zmq_pollitem_t items[FIXED_ITEMS + MAX_ALARMS + ZC_MAX_LINKS], *links = items + FIXED_ITEMS + loop->alarm_count;
     for (int link = 0; link < loop->watched_links; link++)
-        links[link] = (zmq_pollitem_t){zc_channel_socket(loop->closures[link]), -1, ZMQ_POLLIN};
+        links[link] = (zmq_pollitem_t){zc_channel_socket(zc_link_events(loop->peers_out[link])), -1, ZMQ_POLLIN};
     items[0] = (zmq_pollitem_t){.socket = zc_channel_socket(loop->loop_end), .events = ZMQ_POLLIN};
     items[1] = (zmq_pollitem_t){.fd = loop->bell, .events = ZMQ_POLLIN};
-    items[2] = (zmq_pollitem_t){loop->peers_in ? zc_channel_socket(loop->peers_in) : NULL, -1, ZMQ_POLLIN};
+    items[2] =
+        (zmq_pollitem_t){loop->peers_in.channel ? zc_channel_socket(loop->peers_in.channel) : NULL, -1, ZMQ_POLLIN};
     double due = INFINITY;
     for (int i = 0; i < loop->alarm_count; i++) {
         items[FIXED_ITEMS + i] = (zmq_pollitem_t){.fd = loop->alarms[i].fd, .events = ZMQ_POLLIN};
@@ -211,10 +219,10 @@ static void turn_once(zc_loop *loop) {
         if (items[FIXED_ITEMS + i].revents)
             loop->alarms[i].due = 0;
     for (int link = 0; link < loop->watched_links; link++)
-        if (links[link].revents && zc_channel_has_closed(loop->closures[link]))
+        if (links[link].revents && !zc_link_mend(loop->peers_out[link]) && loop->options.watches_links)
             send_message(&loop->post, ZC_MESSAGE(CLOSED, ZC_TO_SUPERVISOR, (uint64_t)link));
     if (items[2].revents)
-        read_channel(loop, loop->peers_in);
+        read_channel(loop, loop->peers_in.channel);
     if (items[1].revents)
         finish_completions(loop);
     if (items[0].revents)
@@ -234,11 +242,10 @@ static void *run(void *context) {
 static zc_status open_mesh(zc_loop *loop) {
     const zc_loop_options *options = &loop->options;
     loop->peers_in = *options->inbox;
-    *options->inbox = NULL;
+    options->inbox->channel = NULL;
     for (int link = 0; link < zc_link_count(options->ranks); link++)
-        ZC_TRY(zc_channel_connect_watched(options->network, ZMQ_PUSH, options->peers[link], &loop->peers_out[link],
-                                          options->watches_links ? &loop->closures[link] : NULL));
-    loop->watched_links = options->watches_links ? zc_link_count(options->ranks) : 0;
+        ZC_TRY(zc_link_open(options->network, options->peers[link], link, &loop->peers_out[link]));
+    loop->watched_links = loop->peers_in.is_numbered ? zc_link_count(options->ranks) : 0;
     return ZC_OK;
 }
 
@@ -296,13 +303,12 @@ void zc_loop_destroy(zc_loop **handle) {
     if (!loop)
         return;
     zc_loop_stop(loop);
-    zc_channel **channels[] = {&loop->host_end, &loop->loop_end, &loop->mail_in, &loop->mail_out, &loop->peers_in};
+    zc_channel **channels[] = {&loop->host_end, &loop->loop_end, &loop->mail_in, &loop->mail_out,
+                               &loop->peers_in.channel};
     for (size_t i = 0; i < ZC_COUNT_OF(channels); i++)
         zc_channel_close(channels[i]);
-    for (int link = 0; link < ZC_MAX_LINKS; link++) {
-        zc_channel_close(&loop->peers_out[link]);
-        zc_channel_close(&loop->closures[link]);
-    }
+    for (int link = 0; link < ZC_MAX_LINKS; link++)
+        zc_link_close(&loop->peers_out[link]);
     for (int i = 0; i < loop->line_count; i++)
         free_completions(loop->lines[i].first);
     if (loop->bell >= 0)

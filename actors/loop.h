@@ -3,15 +3,15 @@
 
 #include "actors/monitor/gauges.h"
 #include "base/fault.h"
-#include "transport/channel.h"
+#include "transport/link.h"
 
 typedef struct zc_loop zc_loop;
 
 typedef struct zc_loop_options {
     const char *name;               /* of the thread */
-    zc_channel **inbox;             /* for other ranks' loops; it is taken over */
+    zc_inbox *inbox;                /* for other ranks' loops; it is taken over */
     char (*peers)[ZC_MAX_ENDPOINT]; /* their inboxes, by link */
-    bool watches_links;             /* the supervisor gets CLOSED */
+    bool watches_links;             /* the supervisor gets CLOSED when a peer on TCP no longer listens */
     int rank, ranks;
     zc_network *network;
 

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <limits.h>
+#include <math.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
@@ -10,10 +11,13 @@
 #include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <sys/random.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
+#include "base/cgroup.h"
 #include "base/numbers.h"
 #include "base/text.h"
 
@@ -21,7 +25,7 @@
 #define MADV_POPULATE_WRITE 23
 #endif
 
-enum { SMALLEST_PAGE = 4096, SHORT_SLICE_NS = 100000 };
+enum { SMALLEST_PAGE = 4096, SHORT_SLICE_NS = 100000, MOST_CORES = 8192 };
 
 double zc_now(void) {
     struct timespec now;
@@ -42,59 +46,58 @@ uint64_t zc_random(void) {
     return value;
 }
 
+zc_cores zc_cores_find(void) {
+    zc_cgroup_limits limits = zc_cgroup_read("/proc/self");
+    zc_cores cores = {1, limits.cores, 0, limits.core_pool};
+    uint64_t mask[MOST_CORES / 64] = {0};
+    if (sched_getaffinity(0, sizeof mask, (cpu_set_t *)mask) == 0)
+        cores.in_mask = CPU_COUNT_S(sizeof mask, (cpu_set_t *)mask);
+    for (size_t i = 0; i < ZC_COUNT_OF(mask); i++)
+        cores.mask_digest = zc_mix(cores.mask_digest, mask[i]);
+    return cores;
+}
+
+int zc_cores_share(const zc_cores *cores, int mask_sharers, int quota_sharers) {
+    return (int)fmax(1, fmin((double)cores->in_mask / mask_sharers, cores->quota / quota_sharers));
+}
+
 int zc_usable_cores(void) {
-    cpu_set_t cores;
-    return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
+    zc_cores cores = zc_cores_find();
+    return zc_cores_share(&cores, 1, 1);
 }
 
-/* The number that follows `label` at the start of a line, or `otherwise`. */
-static uint64_t read_figure(const char *folder, const char *name, const char *label, uint64_t otherwise) {
-    char line[PATH_MAX + 64];
-    snprintf(line, sizeof line, "%s/%s", folder, name);
-    FILE *file = fopen(line, "re");
-    if (!file)
-        return otherwise;
-    while (fgets(line, sizeof line, file)) {
-        if (strncmp(line, label, strlen(label)) != 0)
-            continue;
-        char *digits = line + strlen(label), *end;
-        uint64_t value = strtoull(digits, &end, 10);
-        if (end != digits)
-            otherwise = value;
-        break;
+uint64_t zc_node_digest(void) {
+    static const char *const namespaces[] = {"/proc/self/ns/pid", "/proc/thread-self/ns/net"};
+    char names[2][HOST_NAME_MAX + 1] = {""};
+    uint64_t digest = geteuid();
+    /* Machines that were resumed from one snapshot have one boot id. */
+    gethostname(names[0], HOST_NAME_MAX);
+    FILE *boot = fopen("/proc/sys/kernel/random/boot_id", "re");
+    if (boot && !fgets(names[1], sizeof names[1], boot))
+        names[1][0] = '\0';
+    if (boot)
+        fclose(boot);
+    for (size_t i = 0; i < 2; i++) {
+        struct stat file;
+        digest = zc_mix(digest, stat(namespaces[i], &file) == 0 ? file.st_ino : 0);
+        for (const char *letter = names[i]; *letter; letter++)
+            digest = zc_mix(digest, (unsigned char)*letter);
     }
-    fclose(file);
-    return otherwise;
+    return digest;
 }
 
-static uint64_t left_under(uint64_t limit, uint64_t used) {
-    return limit > used ? limit - used : 0;
-}
-
-/* File pages are charged to a cgroup too, but give way; anonymous and shared pages do not. */
-static uint64_t cgroup_headroom(void) {
-    char folder[PATH_MAX] = "/sys/fs/cgroup", line[PATH_MAX - 16];
-    size_t root = strlen(folder);
-    FILE *file = fopen("/proc/self/cgroup", "re");
-    while (file && fgets(line, sizeof line, file))
-        if (strncmp(line, "0::", 3) == 0)
-            snprintf(folder + root, sizeof folder - root, "%.*s", (int)strcspn(line + 3, "\n"), line + 3);
-    if (file)
-        fclose(file);
-    const char *version1 = "/sys/fs/cgroup/memory";
-    uint64_t least = left_under(read_figure(version1, "memory.limit_in_bytes", "", UINT64_MAX),
-                                read_figure(version1, "memory.stat", "total_rss ", 0));
-    for (; strlen(folder) >= root; *strrchr(folder, '/') = '\0') {
-        uint64_t used =
-            read_figure(folder, "memory.stat", "anon ", 0) + read_figure(folder, "memory.stat", "shmem ", 0);
-        least = zc_min(least, left_under(read_figure(folder, "memory.max", "", UINT64_MAX), used));
-    }
-    return least;
+uint64_t zc_descriptors_allow(uint64_t wanted) {
+    struct rlimit files;
+    if (getrlimit(RLIMIT_NOFILE, &files) != 0)
+        return wanted;
+    struct rlimit raised = {zc_min(wanted, files.rlim_max), files.rlim_max};
+    return files.rlim_cur < raised.rlim_cur && setrlimit(RLIMIT_NOFILE, &raised) == 0 ? raised.rlim_cur
+                                                                                      : files.rlim_cur;
 }
 
 uint64_t zc_available_memory(void) {
-    uint64_t least = read_figure("/proc", "meminfo", "MemAvailable:", UINT64_MAX / 1024) * 1024;
-    return zc_min(least, cgroup_headroom());
+    uint64_t least = zc_read_figure("/proc", "meminfo", "MemAvailable:", UINT64_MAX / 1024) * 1024;
+    return zc_min(least, zc_cgroup_read("/proc/self").memory);
 }
 
 zc_status zc_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *context) {

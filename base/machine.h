@@ -10,7 +10,22 @@ double zc_now(void);
 /* Seconds since 1970. */
 double zc_calendar_time(void);
 uint64_t zc_random(void);
+
+/* What limits this process's threads. Processes with the same digest share that limit. */
+typedef struct zc_cores {
+    int in_mask;  /* of its affinity */
+    double quota; /* of its cgroups, or infinity */
+    uint64_t mask_digest, quota_digest;
+} zc_cores;
+
+zc_cores zc_cores_find(void);
+/* At least 1. */
+int zc_cores_share(const zc_cores *cores, int mask_sharers, int quota_sharers);
 int zc_usable_cores(void);
+/* The same for all processes that can share memory and local sockets, and so for no two containers. */
+uint64_t zc_node_digest(void);
+/* Raises the soft limit on descriptors towards `wanted`, as far as it may. Returns the limit then. */
+uint64_t zc_descriptors_allow(uint64_t wanted);
 /* The least of the machine's free memory and what its cgroups leave. */
 uint64_t zc_available_memory(void);
 

@@ -199,7 +199,13 @@ static void run_until(double end) {
 
 static void arrive(int number) {
     rank *me = &world.ranks[number];
-    zc_card card = {"simulated", .rank = number, world.count, number % NODE_SIZE, NODE_SIZE, .has_gpu = true};
+    zc_card card = {"simulated",
+                    .rank = number,
+                    world.count,
+                    number % NODE_SIZE,
+                    NODE_SIZE,
+                    .has_gpu = true,
+                    .node = (uint64_t)(number / NODE_SIZE)};
     snprintf(card.host, sizeof card.host, "n%d", number / NODE_SIZE);
     me->post = (zc_post){send_locally, send_peer, after, NULL, ignore_descriptor};
     me->comm = (zc_comm){.rank = number, .size = world.count};

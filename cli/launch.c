@@ -47,13 +47,16 @@ static void describe_job(const zc_launch_plan *plan) {
     set_number("LOCAL_SIZE", ranks);
     set_number("CROSS_RANK", plan->node);
     set_number("CROSS_SIZE", nodes);
-    if (nodes == 1)
+    if (nodes == 1) {
         setenv("MASTER_ADDR", "127.0.0.1", 1);
+        setenv("GLOO_SOCKET_IFNAME", "lo", 0);
+        setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+    }
     /* A monitor over TCP needs a key that the user knows. */
     const char *monitor = getenv("ZEROCAST_MONITOR");
     char key[40];
     snprintf(key, sizeof key, "%016llx%016llx", (unsigned long long)zc_random(), (unsigned long long)zc_random());
-    if (!monitor || strncmp(monitor, "tcp:", strlen("tcp:")) != 0)
+    if (nodes == 1 && (!monitor || strncmp(monitor, "tcp:", strlen("tcp:")) != 0))
         setenv("ZEROCAST_JOB_KEY", key, 0);
     set_number("ZEROCAST_LAUNCHER_PID", getpid());
     if (!getenv("OMP_NUM_THREADS"))

@@ -28,9 +28,11 @@ static zc_status prepare_nodes(const zc_launch_plan *plan, const char *address) 
                        (long long)plan->nodes);
     if (plan->nodes == 1)
         return ZC_OK;
-    if (!address || !key || strlen(key) < ZC_SHORTEST_JOB_KEY)
-        return ZC_FAIL(ZC_ERR_INPUT,
-                       "several nodes need --master-addr, and one secret of %d characters or more in ZEROCAST_JOB_KEY",
+    if (!address)
+        return ZC_FAIL(ZC_ERR_INPUT, "several nodes need --master-addr");
+    /* PyTorch's ranks make their own. Any other program says that it needs one. */
+    if (key && strlen(key) < ZC_SHORTEST_JOB_KEY)
+        return ZC_FAIL(ZC_ERR_INPUT, "ZEROCAST_JOB_KEY must be one secret of %d characters or more",
                        ZC_SHORTEST_JOB_KEY);
     setenv("MASTER_ADDR", address, 1);
     setenv("MASTER_PORT", "29500", 0);

@@ -262,3 +262,9 @@ zc_status zc_cpu_device_new(const zc_kernels *kernels, int threads, zc_fault *fa
         free(cpu);
     return status;
 }
+
+zc_status zc_cpu_device_set_threads(zc_device *device, int threads) {
+    cpu_device *cpu = (cpu_device *)device;
+    zc_team_destroy(&cpu->team);
+    return zc_team_new(threads, &cpu->team);
+}

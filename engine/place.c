@@ -62,7 +62,8 @@ static zc_status read_slurm_node_size(int *size) {
 
 static zc_status read_ranks(zc_world_options *place) {
     const struct launcher *names = find_launcher();
-    place->rank = place->local_size = 0;
+    place->rank = place->local_rank = 0;
+    place->local_size = ZC_FIND_NODES;
     place->world_size = 1;
     if (!names)
         return ZC_OK;
@@ -78,22 +79,44 @@ static zc_status read_ranks(zc_world_options *place) {
     return read_variable(names->local_rank, 0, place->world_size - 1, &place->local_rank);
 }
 
-static uint64_t digest_of(uint64_t digest, const char *name) {
-    for (const char *text = name ? variable(name) : NULL; text && *text; text++)
+static uint64_t digest_text(uint64_t digest, const char *text) {
+    for (; text && *text; text++)
         digest = zc_mix(digest, (unsigned char)*text);
     return digest;
 }
 
-void zc_place_identify(zc_card *card) {
+static uint64_t digest_of(uint64_t digest, const char *name) {
+    return digest_text(digest, name ? variable(name) : NULL);
+}
+
+void zc_place_identify(const zc_world_options *place, const zc_cores *cores, zc_card *card) {
     const struct launcher *names = find_launcher();
-    card->secret = digest_of(0, "ZEROCAST_JOB_KEY");
+    card->secret = digest_text(0, place->job_key ? place->job_key : variable("ZEROCAST_JOB_KEY"));
     card->job = names ? digest_of(digest_of(0, names->job), names->local_size ? NULL : "SLURM_STEP_ID") : 0;
-    card->attempt = digest_of(digest_of(0, "ZEROCAST_RESTART_COUNT"), "TORCHELASTIC_RESTART_COUNT");
+    /* Not torchrun's count, which each node keeps for itself. It ends a node's ranks before it starts the next. */
+    card->attempt = digest_of(0, "ZEROCAST_RESTART_COUNT");
+    card->node = zc_node_digest();
+    card->mask = cores->mask_digest;
+    card->quota = cores->quota_digest;
+}
+
+zc_status zc_place_read_ports(zc_port_range *ports) {
+    const char *text = variable("ZEROCAST_PORT_RANGE");
+    *ports = (zc_port_range){0};
+    if (!text)
+        return ZC_OK;
+    char *end;
+    long first = strtol(text, &end, 10), last = *end == '-' ? strtol(end + 1, &end, 10) : 0;
+    if (*end || first < 1 || last <= first || last > LAST_PORT)
+        return ZC_FAIL(ZC_ERR_INPUT, "ZEROCAST_PORT_RANGE is \"%.40s\"; it must be two ports, as in 29510-29599", text);
+    *ports = (zc_port_range){(int)first, (int)last};
+    return ZC_OK;
 }
 
 static zc_status check(const zc_world_options *place) {
     if (place->rank < 0 || place->rank >= place->world_size || place->local_rank < 0 ||
-        place->local_rank >= place->local_size || place->local_size > place->world_size)
+        place->local_rank >= (place->local_size ? place->local_size : place->world_size) ||
+        place->local_size > place->world_size)
         return ZC_FAIL(ZC_ERR_INPUT, "rank %d of %d, with local rank %d of %d, is no place in a job", place->rank,
                        place->world_size, place->local_rank, place->local_size);
     if (place->local_size > ZC_MAX_NODE_RANKS || place->world_size > ZC_MAX_RANKS)
@@ -114,7 +137,11 @@ zc_status zc_place_resolve(const zc_world_options *options, zc_world_options *pl
         ZC_TRY(zc_struct_read(&given, sizeof given, options, "zc_world_options"));
     if (given.world_size == 0)
         ZC_TRY(read_ranks(&given));
-    if (given.local_size == 0) {
+    const char *address = given.address ? given.address : variable("MASTER_ADDR");
+    /* Without rank 0's address there can be no other node. */
+    if (given.local_size == ZC_FIND_NODES && address && given.world_size > 1) {
+        given.local_size = 0;
+    } else if (given.local_size == 0 || given.local_size == ZC_FIND_NODES) {
         given.local_rank = given.rank;
         given.local_size = given.world_size;
     }
@@ -127,11 +154,8 @@ zc_status zc_place_resolve(const zc_world_options *options, zc_world_options *pl
         ZC_TRY(read_variable("MASTER_PORT", 1, LAST_PORT - 1, &given.port));
         given.port++;
     }
-    if (!given.threads)
-        given.threads = (int)fmax(1, floor((double)zc_usable_cores() / given.local_size));
     given.timeout_s = given.timeout_s > 0 ? given.timeout_s : DEFAULT_TIMEOUT_S;
     given.op_timeout_s = given.op_timeout_s > 0 ? given.op_timeout_s : DEFAULT_OP_TIMEOUT_S;
-    const char *address = given.address ? given.address : variable("MASTER_ADDR");
     if (!address && given.local_size < given.world_size)
         return ZC_FAIL(ZC_ERR_INPUT, "the job has several nodes, so set MASTER_ADDR to the address of rank 0's");
     *place = given;

@@ -1,9 +1,8 @@
 /* What a config asks to have written down. A file that fails during training costs a warning, and not the run. */
-#include <errno.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "engine/engine.h"
+#include "engine/trace_file.h"
 #include "storage/series.h"
 
 #define SERIES "Train/Samples/"
@@ -14,17 +13,6 @@ struct zc_records {
     int64_t steps_to_trace;
     bool trace_has_failed;
 };
-
-static bool holds_something_else(const char *path) {
-    char start[2];
-    uint64_t size;
-    int fd;
-    if (zc_file_open(path, &fd, &size) != ZC_OK)
-        return false;
-    bool is_other = size && (zc_file_read(fd, path, 0, sizeof start, start) != ZC_OK || memcmp(start, "[\n", 2) != 0);
-    close(fd);
-    return is_other;
-}
 
 static zc_status open_files(zc_engine *engine) {
     const zc_settings *settings = &engine->settings;
@@ -40,48 +28,43 @@ static zc_status open_files(zc_engine *engine) {
         if (wishes[i]->enabled && zc_series_open(wishes[i]->folder, wishes[i]->job, i == 0,
                                                  &records->series[records->series_count++]) != ZC_OK)
             return ZC_FAIL(ZC_ERR_INPUT, "for %s: %s", i ? "csv_monitor" : "tensorboard", zc_last_error());
-    if (settings->trace_file[0] && holds_something_else(settings->trace_file))
-        return ZC_FAIL(ZC_ERR_INPUT, "zerocast.trace.file would overwrite %s, which is no trace", settings->trace_file);
-    if (settings->trace_file[0] && ((truncate(settings->trace_file, 0) != 0 && errno != ENOENT) ||
-                                    zc_file_append(settings->trace_file, "[\n", 2) != ZC_OK))
-        return ZC_FAIL(ZC_ERR_INPUT, "cannot write zerocast.trace.file %s: %s", settings->trace_file, strerror(errno));
-    return ZC_OK;
+    return settings->trace_file[0] ? zc_trace_file_start(settings->trace_file, 0) : ZC_OK;
 }
 
 zc_status zc_records_open(zc_engine *engine) {
     ZC_TRY(zc_agree_on_status(engine->world, open_files(engine)));
     if (engine->settings.trace_file[0]) {
+        /* Only now, so that a trace which rank 0 refuses leaves no parts. */
+        int rank = engine->world->place.rank;
+        ZC_TRY(
+            zc_agree_on_status(engine->world, rank ? zc_trace_file_start(engine->settings.trace_file, rank) : ZC_OK));
         engine->records->steps_to_trace = engine->settings.trace_steps;
         zc_gauges_start_trace(&engine->world->gauges);
     }
     return ZC_OK;
 }
 
-static void append_to_trace(const zc_engine *engine, const char *data, size_t bytes) {
-    if (engine->records->trace_has_failed || zc_file_append(engine->settings.trace_file, data, bytes) == ZC_OK)
-        return;
-    engine->records->trace_has_failed = true;
-    zc_log("warning: the trace ends here: %s", zc_last_error());
-}
-
-/* All ranks append to one file, each step in one write. */
 static void flush_trace(const zc_engine *engine) {
     zc_text events = zc_gauges_take_trace(&engine->world->gauges);
-    append_to_trace(engine, events.data, events.length);
+    if (!engine->records->trace_has_failed &&
+        zc_trace_file_append(engine->settings.trace_file, engine->world->place.rank, &events) != ZC_OK) {
+        engine->records->trace_has_failed = true;
+        zc_log("warning: the trace ends here: %s", zc_last_error());
+    }
     zc_text_free(&events);
 }
 
-/* Perfetto also opens a trace that lacks its end, as after a failure. */
 zc_status zc_records_close(zc_engine *engine) {
-    static const char end[] = "{\"ph\":\"M\",\"name\":\"process_sort_index\",\"pid\":1,\"args\":{\"sort_index\":0}}]\n";
+    const zc_world_options *place = &engine->world->place;
     if (!engine->records || !engine->records->steps_to_trace)
         return ZC_OK;
     engine->records->steps_to_trace = 0;
     engine->world->gauges.traces = false;
     flush_trace(engine);
     ZC_TRY(zc_meet(engine->world, ZC_TASK_BARRIER, 1, (zc_errand){0}));
-    if (engine->world->place.rank == 0)
-        append_to_trace(engine, end, strlen(end));
+    if (place->rank == 0 && !engine->records->trace_has_failed &&
+        zc_trace_file_finish(engine->settings.trace_file, place->world_size) != ZC_OK)
+        zc_log("warning: the trace is not whole: %s", zc_last_error());
     return ZC_OK;
 }
 

@@ -13,9 +13,19 @@
 #include "base/launcher.h"
 #include "base/machine.h"
 #include "base/numbers.h"
+#include "cpu/device.h"
 #include "transport/mpi/open.h"
 
-enum { MONITOR_MAILBOX = 320, LONGEST_REQUEST = 1024 };
+enum { MOST_MONITORS = 16, MONITOR_MAILBOX = 320, MONITOR_BYTES = 2 << 20, LONGEST_REQUEST = 1024 };
+enum { USUAL_DESCRIPTORS = 1024 };
+
+typedef struct joining {
+    zc_world *world;
+    zc_world_options given; /* the place before the ranks have met */
+    zc_cores cores;
+    zc_rendezvous meeting;
+    bool has_ticket;
+} joining;
 
 /* The name of the usual endpoint is what `zerocast top` looks for. */
 static zc_status open_outlet(zc_world *world) {
@@ -26,8 +36,10 @@ static zc_status open_outlet(zc_world *world) {
              (uint16_t)zc_random());
     world->visitors.mailbox = MONITOR_MAILBOX;
     world->visitors.longest_frame = LONGEST_REQUEST;
+    world->visitors.most_unsent = MONITOR_BYTES;
     ZC_TRY(zc_network_open(&world->visitors));
-    if (zc_channel_bind(&world->visitors, ZMQ_ROUTER, wish && *wish ? wish : world->endpoint, &world->outlet) != ZC_OK)
+    if (zc_channel_bind(&world->visitors, ZMQ_ROUTER, wish && *wish ? wish : world->endpoint, MOST_MONITORS,
+                        &world->outlet) != ZC_OK)
         return ZC_FAIL(ZC_ERR_INPUT, "for the monitor: %s", zc_last_error());
     zc_channel_endpoint(world->outlet, world->endpoint);
     return ZC_OK;
@@ -57,15 +69,32 @@ static zc_status start_supervisor(zc_world *world, zc_rendezvous *meeting, zc_lo
     return ZC_OK;
 }
 
-static zc_status start_cast(zc_world *world, zc_rendezvous *meeting) {
+static void take_place(const joining *j, const zc_welcome *welcome) {
+    zc_world *world = j->world;
+    world->node_size = welcome->node_size;
+    world->place.local_rank = welcome->local_rank;
+    world->place.local_size = welcome->local_size;
+    if (!j->given.threads)
+        world->place.threads = zc_cores_share(&j->cores, welcome->mask_sharers, welcome->quota_sharers);
+}
+
+static zc_status make_ticket(void *context, zc_welcome *welcome) {
+    joining *j = context;
+    take_place(j, welcome);
+    ZC_TRY(zc_backend_make_ticket(j->world, &welcome->ticket));
+    j->has_ticket = true;
+    return ZC_OK;
+}
+
+static zc_status start_cast(joining *j) {
+    zc_world *world = j->world;
+    zc_rendezvous *meeting = &j->meeting;
     const zc_world_options *place = &world->place;
     ZC_TRY(zc_rendezvous_run(meeting, &world->network));
-    world->node_size = meeting->welcome.node_size;
-    zc_loop_options loop = {.rank = place->rank,
-                            .ranks = place->world_size,
-                            .network = &world->network,
-
-                            .fault = &world->fault};
+    take_place(j, &meeting->welcome);
+    ZC_TRY(j->given.threads ? ZC_OK : zc_cpu_device_set_threads(world->cpu, place->threads));
+    zc_loop_options loop = {
+        .rank = place->rank, .ranks = place->world_size, .network = &world->network, .fault = &world->fault};
     ZC_TRY(start_supervisor(world, meeting, &loop));
     ZC_TRY(zc_backend_open_transport(world, &meeting->welcome.ticket));
     ZC_TRY(zc_sequencer_new(world->comm, world->stream, &world->fault, &world->gauges, &world->sequencer));
@@ -82,33 +111,45 @@ static zc_status start_cast(zc_world *world, zc_rendezvous *meeting) {
 }
 
 /* Only the launcher can know that a rank which is waited for has exited. */
-static bool tell_launcher_of_joining(const zc_world *world, char is_joining) {
-    return pwrite(world->progress, &is_joining, 1, ZC_JOINING_AT + world->place.local_rank) == 1;
+static bool tell_launcher_of_joining(const joining *j, char is_joining) {
+    return pwrite(j->world->progress, &is_joining, 1, ZC_JOINING_AT + j->given.local_rank) == 1;
 }
 
-static zc_status join(zc_world *world, const zc_world_options *options) {
+/* The device comes before the meeting, so until then the place has the least that it can turn out to be. */
+static zc_status prepare(joining *j, const zc_world_options *options) {
+    zc_world *world = j->world;
     ZC_TRY(zc_fault_open(&world->fault));
-    ZC_TRY(zc_place_resolve(options, &world->place));
+    ZC_TRY(zc_place_resolve(options, &j->given));
+    world->place = j->given;
+    world->place.local_size = j->given.local_size ? j->given.local_size : j->given.local_rank + 1;
+    world->place.threads = j->given.threads ? j->given.threads : 1;
     world->gauges.rank = world->place.rank;
     const char *progress = getenv(ZC_PROGRESS_FILE);
     world->progress = progress ? open(progress, O_WRONLY | O_CLOEXEC) : -1;
-    bool is_launchers_job = world->place.world_size > 1 && !(options && options->world_size);
     ZC_TRY(zc_backend_open_device(world));
     ZC_TRY(zc_network_open(&world->network));
+    j->meeting =
+        (zc_rendezvous){.place = &j->given,
+                        .launcher = world->launcher,
+                        .card = {.has_gpu = world->device->host_stream != NULL, .has_mpi = zc_mpi_is_launched()},
+                        .make_ticket = make_ticket,
+                        .context = j};
+    zc_place_identify(&j->given, &j->cores, &j->meeting.card);
+    return zc_place_read_ports(&j->meeting.ports);
+}
 
-    zc_rendezvous meeting = {.place = &world->place,
-                             .launcher = world->launcher,
-                             .card = {.has_gpu = world->device->host_stream != NULL, .has_mpi = zc_mpi_is_launched()}};
-    zc_place_identify(&meeting.card);
-    if (world->place.rank == 0)
-        ZC_TRY(zc_backend_make_ticket(world, &meeting.welcome.ticket));
-    tell_launcher_of_joining(world, is_launchers_job);
-    zc_status status = start_cast(world, &meeting);
-    tell_launcher_of_joining(world, false);
+static zc_status join(zc_world *world, const zc_world_options *options) {
+    joining j = {world, .cores = zc_cores_find()};
+    ZC_TRY(prepare(&j, options));
+    world->network.job_key = j.given.job_key;
+    tell_launcher_of_joining(&j, world->place.world_size > 1 && !(options && options->world_size));
+    zc_status status = start_cast(&j);
+    tell_launcher_of_joining(&j, false);
+    world->network.job_key = world->place.job_key = NULL; /* it is the caller's */
     for (int mesh = 0; mesh < ZC_MESHES; mesh++)
-        zc_channel_close(&meeting.inboxes[mesh]);
-    if (world->place.rank == 0)
-        zc_backend_close_ticket(world, &meeting.welcome.ticket);
+        zc_channel_close(&j.meeting.inboxes[mesh].channel);
+    if (j.has_ticket)
+        zc_backend_close_ticket(world, &j.meeting.welcome.ticket);
     return status;
 }
 
@@ -155,6 +196,7 @@ zc_status zc_world_join(const zc_world_options *options, zc_world **out) {
     zc_world *world = calloc(1, sizeof *world);
     if (!world)
         return ZC_NO_MEMORY();
+    zc_descriptors_allow(USUAL_DESCRIPTORS);
     world->launcher = watch_launcher();
     world->progress = -1;
     zc_gauges_init(&world->gauges, 0);

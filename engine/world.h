@@ -4,7 +4,9 @@
 #include "actors/loop.h"
 #include "actors/sequencer.h"
 #include "actors/supervisor/roll.h"
+#include "base/machine.h"
 #include "storage/disk.h"
+#include "transport/address.h"
 
 enum { ZC_MAX_FORMED = 31 };
 
@@ -37,11 +39,13 @@ struct zc_world {
     zc_mark host_mark;                 /* behind all that the host's streams had been given at its last call */
 };
 
-/* Fills in what `options` leaves open, from the environment. The caller frees `place->address`. */
+/* Fills in what `options` leaves open, from the environment. The threads and the local size stay 0 if they are for
+ * the ranks to find when they meet. The caller frees `place->address`. */
 zc_status zc_place_resolve(const zc_world_options *options, zc_world_options *place);
 
 /* Fills in the digests. */
-void zc_place_identify(zc_card *card);
+void zc_place_identify(const zc_world_options *place, const zc_cores *cores, zc_card *card);
+zc_status zc_place_read_ports(zc_port_range *ports);
 
 /* backend.c, in the order of joining. The ticket is rank 0's to make and to close. */
 zc_status zc_backend_open_device(zc_world *world);

@@ -56,12 +56,15 @@ ZC_API const char *zc_last_error(void);
 
 /* ---- The job ---- */
 
+/* As a local size: the ranks find out which of them share a node, and `local_rank` only chooses the GPU. */
+enum { ZC_FIND_NODES = -1 };
+
 typedef struct zc_world_options {
     size_t size;
     int rank;
     int world_size; /* 0 takes all four numbers from the launcher's environment */
     int local_rank;
-    int local_size;      /* 0 means one node: local rank and size equal rank and world size */
+    int local_size;      /* 0 means one node, where the local rank is the rank; or ZC_FIND_NODES */
     const char *address; /* of rank 0; NULL takes MASTER_ADDR, else the loopback address */
     int port;            /* 0 takes ZEROCAST_PORT, else MASTER_PORT + 1, else 29501 */
     int threads;         /* for this rank's kernels; 0 takes its share of the cores */
@@ -72,6 +75,7 @@ typedef struct zc_world_options {
     bool (*interrupted)(void *context);
     void *context;
     const char *monitor; /* a ZeroMQ endpoint, or "off"; NULL takes ZEROCAST_MONITOR, else one for this user and node */
+    const char *job_key; /* the secret of a job on several nodes; NULL takes ZEROCAST_JOB_KEY */
 } zc_world_options;
 
 typedef struct zc_world_info {

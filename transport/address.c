@@ -6,6 +6,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "transport/listener.h"
+
 static void spell(const struct sockaddr *address, socklen_t size, char out[ZC_MAX_ADDRESS]) {
     char number[ZC_MAX_ADDRESS - 2] = "";
     getnameinfo(address, size, number, sizeof number, NULL, 0, NI_NUMERICHOST);
@@ -37,12 +39,32 @@ zc_status zc_route_find(const char *first, zc_route *route) {
     /* A node may know its own name as a loopback address, and others as another. */
     bool has_other_faces = is_loopback(route->first) && !strstr(route->first, first) && strcmp(first, "localhost") != 0;
     snprintf(route->listens, sizeof route->listens, "%s", has_other_faces ? "*" : route->own);
+    route->is_first_here = is_loopback(route->first) || strcmp(route->first, route->own) == 0;
+    /* What is sent to a Service or a NAT arrives at some other address of rank 0's node. */
+    const char *any = chosen->ai_family == AF_INET || has_other_faces ? "*" : "[::]";
+    snprintf(route->meets, sizeof route->meets, "%s", route->is_first_here && !has_other_faces ? route->first : any);
     freeaddrinfo(found);
     if (probe >= 0)
         close(probe);
     return error
                ? ZC_FAIL(ZC_ERR_INPUT, "this node has no route to rank 0's address \"%s\": %s", first, strerror(error))
                : ZC_OK;
+}
+
+bool zc_endpoint_answers(const char *endpoint) {
+    const struct timeval patience = {.tv_sec = 1};
+    unsigned char byte = 0xff; /* ZeroMQ's greeting starts so */
+    zc_socket_address address;
+    int fd =
+        zc_endpoint_parse(endpoint, &address) ? socket(address.value.ss_family, SOCK_STREAM | SOCK_CLOEXEC, 0) : -1;
+    if (fd < 0)
+        return false;
+    bool answers = setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience) == 0 &&
+                   setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience) == 0 &&
+                   connect(fd, (struct sockaddr *)&address.value, address.size) == 0 &&
+                   send(fd, &byte, 1, MSG_NOSIGNAL) == 1 && recv(fd, &byte, 1, 0) == 1;
+    close(fd);
+    return answers;
 }
 
 const char *zc_route_to(const zc_route *route, const char *address) {

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 #include <zmq.h>
 
 #include "base/machine.h"
@@ -12,6 +13,8 @@ enum {
     LINGER_MS = 200, /* long enough for last words to leave */
     RECONNECT_MS = 10,
     BACKLOG = 4096,
+    KEEPALIVE_S = 5,
+    KEEPALIVE_PROBES = 120, /* it is for the heartbeats to say when a silent peer is lost */
     /* ZeroMQ cuts the link on a longer frame without telling us; up to here we can count and drop it. */
     LONGEST_FRAME = 16 << 20,
     DROPS_PER_RECEIVE = 256 /* so that a flood cannot starve the timers */
@@ -20,6 +23,7 @@ enum {
 struct zc_channel {
     zc_network *network;
     void *socket;
+    zc_relay *relay;
     bool remote;
     zmq_msg_t frame;
 };
@@ -34,6 +38,7 @@ void zc_network_close(zc_network *network) {
     }
     network->context = NULL;
     zc_guard_destroy(&network->guard);
+    zc_relay_destroy(&network->relays);
 }
 
 static void set_option(void *socket, int option, int value) {
@@ -44,70 +49,126 @@ static void name_anew(char endpoint[ZC_MAX_ENDPOINT]) {
     snprintf(endpoint, ZC_MAX_ENDPOINT, "inproc://%016llx", (unsigned long long)zc_random());
 }
 
-/* ZeroMQ reports at `watcher`, if there is one, when a connection closes. */
-static zc_status open_channel(zc_network *network, int type, const char *endpoint, bool binds, const char *watcher,
-                              zc_channel **out) {
-    zc_channel *channel = calloc(1, sizeof *channel);
+static bool starts_with(const char *text, const char *start) {
+    return strncmp(text, start, strlen(start)) == 0;
+}
+
+static void set_options(const zc_network *network, void *socket, int type, const char *endpoint) {
+    /* Within a process, the limits of the two ends add up. */
+    set_option(socket, ZMQ_SNDHWM, network->mailbox ? network->mailbox : ZC_MAILBOX_LIMIT / 2);
+    set_option(socket, ZMQ_RCVHWM, network->mailbox ? network->mailbox : ZC_MAILBOX_LIMIT / 2);
+    set_option(socket, ZMQ_LINGER, LINGER_MS);
+    /* A neighbour on this node starts to listen at about the moment that it is first tried. */
+    set_option(socket, ZMQ_RECONNECT_IVL, starts_with(endpoint, "ipc://") ? 1 : RECONNECT_MS);
+    set_option(socket, ZMQ_RECONNECT_IVL_MAX, RECONNECT_MS);
+    set_option(socket, ZMQ_IPV6, strchr(endpoint, '[') != NULL);
+    zmq_setsockopt(socket, ZMQ_MAXMSGSIZE, &(int64_t){network->longest_frame ? network->longest_frame : LONGEST_FRAME},
+                   sizeof(int64_t));
+    set_option(socket, ZMQ_BACKLOG, BACKLOG);
+    /* An idle sender would not learn of a reset that reached only the other end. */
+    set_option(socket, ZMQ_TCP_KEEPALIVE, 1);
+    set_option(socket, ZMQ_TCP_KEEPALIVE_IDLE, KEEPALIVE_S);
+    set_option(socket, ZMQ_TCP_KEEPALIVE_INTVL, KEEPALIVE_S);
+    set_option(socket, ZMQ_TCP_KEEPALIVE_CNT, KEEPALIVE_PROBES);
+    if (type == ZMQ_ROUTER)
+        set_option(socket, ZMQ_ROUTER_MANDATORY, 1);
+}
+
+/* The caller closes the channel also on failure. */
+static zc_status make_channel(zc_network *network, int type, const char *endpoint, bool binds, zc_channel **out) {
+    zc_channel *channel = *out = calloc(1, sizeof *channel);
     if (!channel)
         return ZC_NO_MEMORY();
     zmq_msg_init(&channel->frame);
     channel->network = network;
-    channel->remote = strncmp(endpoint, "inproc:", strlen("inproc:")) != 0;
+    channel->remote = !starts_with(endpoint, "inproc://");
+    if (channel->remote && !starts_with(endpoint, "ipc://") && !starts_with(endpoint, "tcp://"))
+        return ZC_FAIL(ZC_ERR_INPUT, "\"%.200s\" is no endpoint; one starts with ipc:// or tcp://", endpoint);
     channel->socket = zmq_socket(network->context, type);
-    if (channel->socket) {
-        /* Within a process, the limits of the two ends add up. */
-        set_option(channel->socket, ZMQ_SNDHWM, network->mailbox ? network->mailbox : ZC_MAILBOX_LIMIT / 2);
-        set_option(channel->socket, ZMQ_RCVHWM, network->mailbox ? network->mailbox : ZC_MAILBOX_LIMIT / 2);
-        set_option(channel->socket, ZMQ_LINGER, LINGER_MS);
-        set_option(channel->socket, ZMQ_RECONNECT_IVL, RECONNECT_MS);
-        set_option(channel->socket, ZMQ_IPV6, strchr(endpoint, '[') != NULL);
-        zmq_setsockopt(channel->socket, ZMQ_MAXMSGSIZE,
-                       &(int64_t){network->longest_frame ? network->longest_frame : LONGEST_FRAME}, sizeof(int64_t));
-        set_option(channel->socket, ZMQ_BACKLOG, BACKLOG);
-        if (type == ZMQ_ROUTER)
-            set_option(channel->socket, ZMQ_ROUTER_MANDATORY, 1);
-        zc_status status = zc_guard_admit(&network->guard, network->context, channel->socket, endpoint, binds);
-        if (status == ZC_OK && watcher && zmq_socket_monitor(channel->socket, watcher, ZMQ_EVENT_DISCONNECTED) != 0)
-            status = ZC_FAIL(ZC_ERR_SYSTEM, "cannot watch a link: %s", zmq_strerror(errno));
-        if (status != ZC_OK) {
-            zc_channel_close(&channel);
-            return status;
-        }
-    }
-    if (!channel->socket || (binds ? zmq_bind : zmq_connect)(channel->socket, endpoint) != 0) {
-        zc_set_error("cannot %s %s: %s", binds ? "listen on" : "connect to", endpoint, zmq_strerror(errno));
-        zc_channel_close(&channel);
-        return ZC_ERR_SYSTEM;
-    }
-    *out = channel;
+    if (!channel->socket)
+        return ZC_FAIL(ZC_ERR_SYSTEM, "cannot make a socket for %s: %s", endpoint, zmq_strerror(errno));
+    set_options(network, channel->socket, type, endpoint);
+    return starts_with(endpoint, "tcp://")
+               ? zc_guard_protect(&network->guard, network->job_key, network->context, channel->socket, endpoint, binds)
+               : ZC_OK;
+}
+
+static zc_status close_unless_ok(zc_status status, zc_channel **channel) {
+    if (status != ZC_OK)
+        zc_channel_close(channel);
+    return status;
+}
+
+/* ZeroMQ closes any other process's connection as it accepts it. */
+static zc_status listen_for(zc_channel *channel, const char *endpoint, const pid_t *processes, int count) {
+    int failed = 0;
+    for (int i = 0; i < count; i++)
+        failed |= zmq_setsockopt(channel->socket, ZMQ_IPC_FILTER_PID, &processes[i], sizeof(pid_t));
+    return failed || zmq_bind(channel->socket, endpoint) != 0
+               ? ZC_FAIL(ZC_ERR_SYSTEM, "cannot listen on %s: %s", endpoint, zmq_strerror(errno))
+               : ZC_OK;
+}
+
+static zc_status listen_behind_relay(zc_channel *channel, const char *endpoint, int connections) {
+    zc_network *network = channel->network;
+    char inner[ZC_MAX_ENDPOINT];
+    snprintf(inner, sizeof inner, "ipc://@zc-inner-%016llx", (unsigned long long)zc_random());
+    ZC_TRY(listen_for(channel, inner, &(pid_t){getpid()}, 1));
+    ZC_TRY(
+        zc_relay_start(&(zc_relay_options){endpoint, inner, connections, network->most_unsent > 0}, &network->relays));
+    channel->relay = network->relays;
     return ZC_OK;
 }
 
-zc_status zc_channel_bind(zc_network *network, int type, const char *endpoint, zc_channel **channel) {
-    return open_channel(network, type, endpoint, true, NULL, channel);
+zc_status zc_channel_bind(zc_network *network, int type, const char *endpoint, int connections, zc_channel **channel) {
+    zc_status status = make_channel(network, type, endpoint, true, channel);
+    if (status == ZC_OK)
+        status = (*channel)->remote ? listen_behind_relay(*channel, endpoint, connections)
+                                    : listen_for(*channel, endpoint, NULL, 0);
+    return close_unless_ok(status, channel);
+}
+
+zc_status zc_channel_bind_for(zc_network *network, int type, const char *endpoint, const pid_t *processes, int count,
+                              zc_channel **channel) {
+    zc_status status = make_channel(network, type, endpoint, true, channel);
+    return close_unless_ok(status == ZC_OK ? listen_for(*channel, endpoint, processes, count) : status, channel);
+}
+
+static zc_status connect_to(zc_channel *channel, const char *endpoint) {
+    return zmq_connect(channel->socket, endpoint) == 0
+               ? ZC_OK
+               : ZC_FAIL(ZC_ERR_SYSTEM, "cannot connect to %s: %s", endpoint, zmq_strerror(errno));
 }
 
 zc_status zc_channel_connect(zc_network *network, int type, const char *endpoint, zc_channel **channel) {
-    return open_channel(network, type, endpoint, false, NULL, channel);
+    zc_status status = make_channel(network, type, endpoint, false, channel);
+    return close_unless_ok(status == ZC_OK ? connect_to(*channel, endpoint) : status, channel);
+}
+
+static zc_status watch(zc_channel *channel, zc_channel **events) {
+    char watcher[ZC_MAX_ENDPOINT];
+    name_anew(watcher);
+    if (zmq_socket_monitor(channel->socket, watcher,
+                           ZMQ_EVENT_HANDSHAKE_SUCCEEDED | ZMQ_EVENT_DISCONNECTED | ZMQ_EVENT_CLOSED) != 0)
+        return ZC_FAIL(ZC_ERR_SYSTEM, "cannot watch a link: %s", zmq_strerror(errno));
+    ZC_TRY(make_channel(channel->network, ZMQ_PAIR, watcher, false, events));
+    set_option((*events)->socket, ZMQ_RCVHWM, 0); /* a full queue of events would block the I/O thread */
+    return connect_to(*events, watcher);
 }
 
 zc_status zc_channel_connect_watched(zc_network *network, int type, const char *endpoint, zc_channel **channel,
-                                     zc_channel **closures) {
-    char watcher[ZC_MAX_ENDPOINT];
-    name_anew(watcher);
-    ZC_TRY(open_channel(network, type, endpoint, false, closures ? watcher : NULL, channel));
-    zc_status status = closures ? zc_channel_connect(network, ZMQ_PAIR, watcher, closures) : ZC_OK;
-    if (status != ZC_OK) {
-        zmq_socket_monitor((*channel)->socket, NULL, 0);
-        zc_channel_close(channel);
-    }
-    return status;
+                                     zc_channel **events) {
+    *events = NULL;
+    zc_status status = make_channel(network, type, endpoint, false, channel);
+    status = status == ZC_OK ? watch(*channel, events) : status;
+    status = status == ZC_OK ? connect_to(*channel, endpoint) : status;
+    return close_unless_ok(close_unless_ok(status, channel), events);
 }
 
 zc_status zc_channel_pair(zc_network *network, zc_channel **first, zc_channel **second) {
     char endpoint[ZC_MAX_ENDPOINT];
     name_anew(endpoint);
-    ZC_TRY(zc_channel_bind(network, ZMQ_PAIR, endpoint, first));
+    ZC_TRY(zc_channel_bind(network, ZMQ_PAIR, endpoint, 1, first));
     return zc_channel_connect(network, ZMQ_PAIR, endpoint, second);
 }
 
@@ -120,6 +181,8 @@ void zc_channel_close(zc_channel **handle) {
         zmq_socket_monitor(channel->socket, NULL, 0); /* or an event that nobody reads would block the I/O thread */
         zmq_close(channel->socket);
     }
+    if (channel->relay)
+        zc_relay_stop_listening(channel->relay);
     free(channel);
     *handle = NULL;
 }
@@ -132,7 +195,48 @@ static bool send_frame(zc_channel *channel, const void *bytes, size_t size, int 
     return result >= 0;
 }
 
+/* A frame that counts against its peer until ZeroMQ lets go of it. */
+typedef struct counted_frame {
+    _Atomic size_t *counter;
+    size_t size;
+    char bytes[];
+} counted_frame;
+
+static void uncount(void *bytes, void *context) {
+    (void)bytes;
+    counted_frame *frame = context;
+    *frame->counter -= frame->size;
+    free(frame);
+}
+
+/* ZeroMQ limits the number of messages that wait for a peer, but not their size. It numbers peers in turn, so that
+ * two seldom share a counter. */
+static zc_delivery send_counted(zc_channel *channel, const zc_sender *sender, const char *bytes, size_t size) {
+    zc_network *network = channel->network;
+    unsigned digest = 0;
+    for (int i = 0; i < sender->size; i++)
+        digest = 31 * digest + sender->id[i];
+    _Atomic size_t *counter = &network->unsent[digest % ZC_BYTE_COUNTERS];
+    counted_frame *frame = *counter < network->most_unsent ? malloc(sizeof *frame + size) : NULL;
+    zmq_msg_t message;
+    if (!frame || zmq_msg_init_data(&message, frame->bytes, size, uncount, frame) != 0) {
+        free(frame);
+        return ZC_PEER_IS_FULL;
+    }
+    *frame = (counted_frame){counter, size};
+    memcpy(frame->bytes, bytes, size);
+    *counter += size;
+    if (send_frame(channel, sender->id, sender->size, ZMQ_SNDMORE) &&
+        zmq_msg_send(&message, channel->socket, ZMQ_DONTWAIT) >= 0)
+        return ZC_SENT;
+    zc_delivery outcome = errno == EAGAIN ? ZC_PEER_IS_FULL : ZC_PEER_IS_GONE;
+    zmq_msg_close(&message);
+    return outcome;
+}
+
 zc_delivery zc_channel_send_frame(zc_channel *channel, const zc_sender *sender, const char *bytes, size_t size) {
+    if (sender && channel->network->most_unsent)
+        return send_counted(channel, sender, bytes, size);
     if ((!sender || send_frame(channel, sender->id, sender->size, ZMQ_SNDMORE)) && send_frame(channel, bytes, size, 0))
         return ZC_SENT;
     return errno == EAGAIN ? ZC_PEER_IS_FULL : ZC_PEER_IS_GONE;
@@ -151,6 +255,8 @@ static bool receive_frame(zc_channel *channel) {
         result = zmq_msg_recv(&channel->frame, channel->socket, ZMQ_DONTWAIT);
     while (result < 0 && errno == EINTR);
     channel->network->handovers++;
+    if (result < 0 && channel->relay)
+        zc_relay_note_drained(channel->relay);
     return result >= 0;
 }
 
@@ -203,13 +309,17 @@ int zc_channel_bell(const zc_channel *channel) {
 }
 
 void zc_channel_endpoint(const zc_channel *channel, char endpoint[ZC_MAX_ENDPOINT]) {
-    endpoint[0] = '\0';
-    zmq_getsockopt(channel->socket, ZMQ_LAST_ENDPOINT, endpoint, &(size_t){ZC_MAX_ENDPOINT});
+    snprintf(endpoint, ZC_MAX_ENDPOINT, "%s", channel->relay ? zc_relay_endpoint(channel->relay) : "");
 }
 
-bool zc_channel_has_closed(zc_channel *closures) {
-    bool has_closed = false;
-    while (receive_frame(closures))
-        has_closed = true;
-    return has_closed;
+/* An event is two frames, of which the first starts with its kind. */
+zc_connection_event zc_channel_next_event(zc_channel *events) {
+    uint16_t kind;
+    if (!receive_frame(events))
+        return ZC_NO_EVENT;
+    memcpy(&kind, zmq_msg_data(&events->frame), sizeof kind);
+    receive_frame(events);
+    return kind == ZMQ_EVENT_HANDSHAKE_SUCCEEDED ? ZC_CONNECTED
+           : kind == ZMQ_EVENT_DISCONNECTED      ? ZC_DISCONNECTED
+                                                 : ZC_CONNECTION_REFUSED;
 }

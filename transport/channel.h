@@ -5,16 +5,22 @@
 
 #include "transport/guard.h"
 #include "transport/message.h"
+#include "transport/relay.h"
 
 /* Messages that a mailbox holds. Credits keep the real traffic far below, so a full one is a fault. */
-enum { ZC_MAILBOX_LIMIT = 1 << 16, ZC_MAX_ENDPOINT = 128 };
+enum { ZC_MAILBOX_LIMIT = 1 << 16 };
+enum { ZC_BYTE_COUNTERS = 64 };
 
 /* What a rank's channels share. */
 typedef struct zc_network {
     void *context;
+    const char *job_key; /* NULL takes ZEROCAST_JOB_KEY */
     zc_guard *guard;
+    zc_relay *relays;
     int mailbox;           /* 0, or a lower limit */
     int64_t longest_frame; /* 0, or another limit, past which ZeroMQ cuts the link */
+    size_t most_unsent;    /* 0, or the bytes that may wait for one peer of a ROUTER, whose reader then may be slow */
+    _Atomic size_t unsent[ZC_BYTE_COUNTERS];
     uint64_t key;
     _Atomic uint64_t dropped;
     _Atomic uint64_t handovers; /* orders memory between our threads, where sanitizers can see it */
@@ -25,13 +31,23 @@ typedef struct zc_channel zc_channel;
 zc_status zc_network_open(zc_network *network);
 void zc_network_close(zc_network *network);
 
-/* `type` is a ZeroMQ socket type. Endpoints other than inproc:// count as remote. */
-zc_status zc_channel_bind(zc_network *network, int type, const char *endpoint, zc_channel **channel);
+/* `type` is a ZeroMQ socket type. Endpoints other than inproc:// count as remote. Over ipc:// only this user is
+ * admitted, over tcp:// only those with the job's key, and in either case `connections` at a time. */
+zc_status zc_channel_bind(zc_network *network, int type, const char *endpoint, int connections, zc_channel **channel);
+/* An ipc:// endpoint for these processes alone, which so needs no relay. */
+zc_status zc_channel_bind_for(zc_network *network, int type, const char *endpoint, const pid_t *processes, int count,
+                              zc_channel **channel);
 zc_status zc_channel_connect(zc_network *network, int type, const char *endpoint, zc_channel **channel);
-/* `closures` becomes readable when a connection of the channel ends. Close it after the channel. */
+/* `events` becomes readable with news of the channel's connection. Close it after the channel. */
 zc_status zc_channel_connect_watched(zc_network *network, int type, const char *endpoint, zc_channel **channel,
-                                     zc_channel **closures);
-bool zc_channel_has_closed(zc_channel *closures);
+                                     zc_channel **events);
+typedef enum zc_connection_event {
+    ZC_NO_EVENT,
+    ZC_CONNECTED,
+    ZC_DISCONNECTED,
+    ZC_CONNECTION_REFUSED
+} zc_connection_event;
+zc_connection_event zc_channel_next_event(zc_channel *events);
 /* Two ends within this process. */
 zc_status zc_channel_pair(zc_network *network, zc_channel **first, zc_channel **second);
 void zc_channel_close(zc_channel **channel);

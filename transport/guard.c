@@ -4,7 +4,6 @@
 #include <sodium.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 #include <zmq.h>
 
 #include "base/machine.h"
@@ -53,9 +52,16 @@ static void *check_clients(void *context) {
     return NULL;
 }
 
-static zc_status make_guard(zc_guard **out, void *context, const char *endpoint) {
-    const char *job_key = getenv("ZEROCAST_JOB_KEY");
-    if (!job_key || strlen(job_key) < ZC_SHORTEST_JOB_KEY)
+static const char *choose_key(const char *job_key) {
+    return job_key ? job_key : getenv("ZEROCAST_JOB_KEY");
+}
+
+bool zc_guard_has_key(const char *job_key) {
+    return choose_key(job_key) && strlen(choose_key(job_key)) >= ZC_SHORTEST_JOB_KEY;
+}
+
+static zc_status make_guard(zc_guard **out, const char *job_key, void *context, const char *endpoint) {
+    if (!zc_guard_has_key(job_key))
         return ZC_FAIL(
             ZC_ERR_INPUT,
             "%s needs a job key: set ZEROCAST_JOB_KEY to one secret of %d characters or more, for all that take part",
@@ -80,28 +86,19 @@ static zc_status make_guard(zc_guard **out, void *context, const char *endpoint)
     return status;
 }
 
-static bool starts_with(const char *text, const char *start) {
-    return strncmp(text, start, strlen(start)) == 0;
-}
-
-zc_status zc_guard_admit(zc_guard **guard, void *context, void *socket, const char *endpoint, bool binds) {
-    int failed = 0;
-    if (starts_with(endpoint, "tcp://")) {
-        ZC_TRY(*guard ? ZC_OK : make_guard(guard, context, endpoint));
-        const zc_guard *keys = *guard;
-        if (binds)
-            failed = zmq_setsockopt(socket, ZMQ_CURVE_SERVER, &(int){1}, sizeof(int)) ||
-                     zmq_setsockopt(socket, ZMQ_CURVE_SECRETKEY, keys->server.secret, KEY_BYTES) ||
-                     zmq_setsockopt(socket, ZMQ_ZAP_DOMAIN, "zerocast", strlen("zerocast"));
-        else
-            failed = zmq_setsockopt(socket, ZMQ_CURVE_SERVERKEY, keys->server.public, KEY_BYTES) ||
-                     zmq_setsockopt(socket, ZMQ_CURVE_PUBLICKEY, keys->client.public, KEY_BYTES) ||
-                     zmq_setsockopt(socket, ZMQ_CURVE_SECRETKEY, keys->client.secret, KEY_BYTES);
-    } else if (starts_with(endpoint, "ipc://")) {
-        failed = binds && zmq_setsockopt(socket, ZMQ_IPC_FILTER_UID, &(uid_t){geteuid()}, sizeof(uid_t));
-    } else if (!starts_with(endpoint, "inproc://")) {
-        return ZC_FAIL(ZC_ERR_INPUT, "\"%.200s\" is no endpoint; one starts with ipc:// or tcp://", endpoint);
-    }
+zc_status zc_guard_protect(zc_guard **guard, const char *job_key, void *context, void *socket, const char *endpoint,
+                           bool binds) {
+    ZC_TRY(*guard ? ZC_OK : make_guard(guard, choose_key(job_key), context, endpoint));
+    const zc_guard *keys = *guard;
+    int failed;
+    if (binds)
+        failed = zmq_setsockopt(socket, ZMQ_CURVE_SERVER, &(int){1}, sizeof(int)) ||
+                 zmq_setsockopt(socket, ZMQ_CURVE_SECRETKEY, keys->server.secret, KEY_BYTES) ||
+                 zmq_setsockopt(socket, ZMQ_ZAP_DOMAIN, "zerocast", strlen("zerocast"));
+    else
+        failed = zmq_setsockopt(socket, ZMQ_CURVE_SERVERKEY, keys->server.public, KEY_BYTES) ||
+                 zmq_setsockopt(socket, ZMQ_CURVE_PUBLICKEY, keys->client.public, KEY_BYTES) ||
+                 zmq_setsockopt(socket, ZMQ_CURVE_SECRETKEY, keys->client.secret, KEY_BYTES);
     return failed ? ZC_FAIL(ZC_ERR_SYSTEM, "this ZeroMQ cannot protect %s: %s", endpoint, zmq_strerror(errno)) : ZC_OK;
 }
 

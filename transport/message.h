@@ -71,7 +71,7 @@ enum { ZC_PROTOCOL_VERSION = 1, ZC_MAX_ARGUMENTS = 10, ZC_MAX_MESSAGE = 32 << 10
     X(REPORT, 4, true, true)        /* rank, route, ballots, its busy seconds; figures */                            \
     X(NOTICE, 4, true, true)        /* rank, route, ballots, kind; sentence */                                       \
     X(REQUESTS, 0, false, false)    /* a monitor may have sent some */                                               \
-    X(CLOSED, 1, false, false)      /* link, whose connection has ended */                                           \
+    X(CLOSED, 1, false, false)      /* link, whose peer stopped listening */                                         \
     X(PARK, 4, false, false) /* parcels, a bit for each that moves, whether they come back, whether the host waits */
 
 typedef enum zc_message_type {

@@ -5,16 +5,18 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/resource.h>
 #include <unistd.h>
 #include <zmq.h>
 
+#include "actors/supervisor/inboxes.h"
 #include "base/machine.h"
 #include "base/text.h"
-#include "transport/address.h"
 
 #define LONGEST_SLEEP_S 0.25
-enum { BIND_TRIES = 50, BIND_PAUSE_US = 10000, MISSING_SHOWN = 64, SPARE_DESCRIPTORS = 128 };
+/* A link that is closed again and again for so long was not merely reset. */
+#define REFUSAL_S 1.0
+enum { LEAST_SETBACKS = 8 };
+enum { BIND_TRIES = 50, BIND_PAUSE_US = 10000, MISSING_SHOWN = 64, SPARE_CONNECTIONS = 8, SPARE_DESCRIPTORS = 96 };
 
 typedef struct venue {
     zc_rendezvous *meeting;
@@ -24,10 +26,37 @@ typedef struct venue {
     char endpoint[ZC_MAX_ENDPOINT];
     zc_channel *channel, *closures;
     double deadline;
+    bool was_admitted;
+    int setbacks; /* since the first closure that was rank 0's */
+    double first_closure;
 } venue;
 
+static void say_hello(const venue *v) {
+    zc_message *hello = ZC_MESSAGE(HELLO, ZC_TO_SUPERVISOR, (uint64_t)v->meeting->place->rank);
+    hello->bytes = (const char *)&v->meeting->card;
+    hello->size = sizeof v->meeting->card;
+    zc_channel_send(v->channel, NULL, hello);
+}
+
+/* Each new connection carries a hello, since the last may have been lost. True if there is no use in going on. */
+static bool is_shut_out(venue *v) {
+    for (zc_connection_event event; (event = zc_channel_next_event(v->closures)) != ZC_NO_EVENT;) {
+        if (event == ZC_CONNECTED) {
+            v->was_admitted = true;
+            v->setbacks = 0;
+            say_hello(v);
+        } else if (v->setbacks) {
+            v->setbacks++;
+        } else if (event == ZC_DISCONNECTED && (v->was_admitted || zc_endpoint_answers(v->endpoint))) {
+            v->setbacks = 1;
+            v->first_closure = zc_now();
+        }
+    }
+    return v->setbacks >= LEAST_SETBACKS && zc_now() > v->first_closure + REFUSAL_S;
+}
+
 /* ZC_ERR_TIMEOUT comes back without a sentence, since only the caller knows who is missing. */
-static zc_status next_message(const venue *v, zc_sender *sender, zc_message *message) {
+static zc_status next_message(venue *v, zc_sender *sender, zc_message *message) {
     const zc_world_options *place = v->meeting->place;
     for (bool is_closed = false; !zc_channel_receive(v->channel, sender, message);) {
         if (is_closed)
@@ -41,8 +70,9 @@ static zc_status next_message(const venue *v, zc_sender *sender, zc_message *mes
             return ZC_FAIL(ZC_ERR_PEER, "the launcher of rank %d has ended", place->rank);
         if (place->interrupted && place->interrupted(place->context))
             return ZC_FAIL(ZC_ERR_INTERRUPTED, "rank %d was interrupted in zc_world_join", place->rank);
-        is_closed = v->closures && zc_channel_has_closed(v->closures);
-        zc_channel_await(v->channel, v->meeting->launcher, fmin(LONGEST_SLEEP_S, v->deadline - zc_now()));
+        is_closed = v->closures && is_shut_out(v);
+        zc_channel_await(v->channel, v->closures ? zc_channel_bell(v->closures) : v->meeting->launcher,
+                         fmin(LONGEST_SLEEP_S, v->deadline - zc_now()));
     }
     return ZC_OK;
 }
@@ -53,8 +83,9 @@ static zc_status name_the_missing(const venue *v, const zc_roll *roll) {
     for (int rank = 1, shown = 0; rank < place->world_size && shown <= MISSING_SHOWN; rank++)
         if (!roll->cards[rank].world_size)
             zc_text_printf(&missing, shown++ == MISSING_SHOWN ? "%s..." : "%s%d", missing.length ? ", " : "", rank);
-    zc_set_error("after %g s, %d of the %d ranks have not joined at %s: %s", place->op_timeout_s,
-                 place->world_size - roll->present, place->world_size, v->endpoint, zc_text_string(&missing));
+    zc_set_error("after %g s, %d of the %d ranks have not joined at %s: %s%s", place->op_timeout_s,
+                 place->world_size - roll->present, place->world_size, v->endpoint, zc_text_string(&missing),
+                 v->is_local && !place->local_size ? "; other nodes can join only with a ZEROCAST_JOB_KEY" : "");
     zc_text_free(&missing);
     return ZC_ERR_TIMEOUT;
 }
@@ -66,7 +97,7 @@ static void refuse(const venue *v, const zc_sender *guest, zc_status status) {
     zc_channel_send(v->channel, guest, reply);
 }
 
-static zc_status call_the_roll(const venue *v, zc_roll *roll, zc_sender *guests) {
+static zc_status call_the_roll(venue *v, zc_roll *roll, zc_sender *guests) {
     while (roll->present < v->meeting->place->world_size) {
         zc_message hello;
         zc_sender guest;
@@ -83,10 +114,15 @@ static zc_status call_the_roll(const venue *v, zc_roll *roll, zc_sender *guests)
         else
             ZC_TRY(status);
     }
-    return zc_roll_close(roll);
+    ZC_TRY(zc_roll_close(roll));
+    zc_roll_welcome(roll, 0, &v->meeting->welcome);
+    if (v->is_local && v->meeting->welcome.local_size < roll->present)
+        return ZC_FAIL(ZC_ERR_INPUT, "ranks in different containers count as different nodes, so they need one "
+                                     "ZEROCAST_JOB_KEY, and no local size that is the whole job's");
+    return v->meeting->make_ticket(v->meeting->context, &v->meeting->welcome);
 }
 
-static zc_status welcome_all(const venue *v) {
+static zc_status welcome_all(venue *v) {
     zc_welcome *welcome = &v->meeting->welcome;
     int ranks = v->meeting->place->world_size;
     zc_roll roll = {0};
@@ -113,12 +149,13 @@ static zc_status welcome_all(const venue *v) {
 
 /* The listener of a world that this process has just left closes in the background. */
 static zc_status lead(venue *v) {
-    struct rlimit files;
-    if (getrlimit(RLIMIT_NOFILE, &files) == 0 &&
-        files.rlim_cur < (rlim_t)v->meeting->place->world_size + SPARE_DESCRIPTORS)
-        return ZC_FAIL(ZC_ERR_INPUT, "rank 0 needs a descriptor for each rank while they meet; raise `ulimit -n` to %d",
-                       v->meeting->place->world_size + SPARE_DESCRIPTORS);
-    for (int tries = 1; zc_channel_bind(v->network, ZMQ_ROUTER, v->endpoint, &v->channel) != ZC_OK; tries++) {
+    int connections = v->meeting->place->world_size + SPARE_CONNECTIONS;
+    uint64_t needed = (uint64_t)connections * ZC_DESCRIPTORS_PER_CONNECTION + SPARE_DESCRIPTORS;
+    if (zc_descriptors_allow(2 * needed) < needed)
+        return ZC_FAIL(ZC_ERR_INPUT, "rank 0 needs %llu descriptors while the ranks meet; raise `ulimit -Hn` to that",
+                       (unsigned long long)needed);
+    for (int tries = 1; zc_channel_bind(v->network, ZMQ_ROUTER, v->endpoint, connections, &v->channel) != ZC_OK;
+         tries++) {
         if (tries == BIND_TRIES)
             return ZC_FAIL(ZC_ERR_SYSTEM, "%s; set ZEROCAST_PORT to a free port", zc_last_error());
         usleep(BIND_PAUSE_US);
@@ -128,11 +165,8 @@ static zc_status lead(venue *v) {
 
 static zc_status ask_to_join(venue *v) {
     const zc_world_options *place = v->meeting->place;
-    zc_message *hello = ZC_MESSAGE(HELLO, ZC_TO_SUPERVISOR, (uint64_t)place->rank), reply;
-    hello->bytes = (const char *)&v->meeting->card;
-    hello->size = sizeof v->meeting->card;
+    zc_message reply;
     ZC_TRY(zc_channel_connect_watched(v->network, ZMQ_DEALER, v->endpoint, &v->channel, &v->closures));
-    zc_channel_send(v->channel, NULL, hello);
     for (;; v->network->dropped++) {
         zc_status status = next_message(v, NULL, &reply);
         if (status == ZC_ERR_TIMEOUT)
@@ -149,66 +183,52 @@ static zc_status ask_to_join(venue *v) {
     }
 }
 
-/* Abstract socket names vanish with their process, however it ends. */
-static void name_inbox(const venue *v, const zc_card *card, int mesh, char endpoint[ZC_MAX_ENDPOINT]) {
-    if (v->is_local)
-        snprintf(endpoint, ZC_MAX_ENDPOINT, "ipc://@zc-%lld-%d-%x", (long long)card->pid, card->rank,
-                 card->inboxes[mesh]);
-    else
-        snprintf(endpoint, ZC_MAX_ENDPOINT, "tcp://%s:%u", zc_route_to(&v->route, card->address), card->inboxes[mesh]);
-}
-
-static zc_status open_inbox(const venue *v, int mesh) {
-    zc_card *card = &v->meeting->card;
-    char endpoint[ZC_MAX_ENDPOINT];
-    card->inboxes[mesh] = (uint32_t)zc_random();
-    if (v->is_local)
-        name_inbox(v, card, mesh, endpoint);
-    else
-        snprintf(endpoint, sizeof endpoint, "tcp://%s:*", v->route.listens);
-    ZC_TRY(zc_channel_bind(v->network, ZMQ_PULL, endpoint, &v->meeting->inboxes[mesh]));
-    zc_channel_endpoint(v->meeting->inboxes[mesh], endpoint);
-    card->inboxes[mesh] = v->is_local ? card->inboxes[mesh] : (uint32_t)strtoul(strrchr(endpoint, ':') + 1, NULL, 10);
-    return ZC_OK;
-}
-
+/* Where the launcher has not said what nodes there are, ranks without a key can only meet within one. */
 static zc_status find_venue(venue *v) {
     const zc_world_options *place = v->meeting->place;
     zc_card *card = &v->meeting->card;
-    ZC_TRY(v->is_local ? ZC_OK : zc_route_find(place->address, &v->route));
-    snprintf(card->address, sizeof card->address, "%s", v->route.own);
-    if (v->is_local)
+    v->is_local = place->local_size ? place->local_size == place->world_size : !zc_guard_has_key(v->network->job_key);
+    ZC_TRY(place->local_size == place->world_size ? ZC_OK : zc_route_find(place->address, &v->route));
+    v->is_local &= place->local_size || v->route.is_first_here;
+    if (v->is_local) {
         snprintf(v->endpoint, sizeof v->endpoint, "ipc://@zc-meet-%u-%llx-port-%d", geteuid(),
                  (unsigned long long)card->job, place->port);
-    else
-        snprintf(v->endpoint, sizeof v->endpoint, "tcp://%s:%d",
-                 place->rank || v->route.listens[0] != '*' ? v->route.first : "*", place->port);
-    for (int mesh = 0; mesh < ZC_MESHES; mesh++)
-        ZC_TRY(open_inbox(v, mesh));
-    return ZC_OK;
+        return ZC_OK;
+    }
+    if (!zc_guard_has_key(v->network->job_key))
+        return ZC_FAIL(
+            ZC_ERR_INPUT,
+            "a job on several nodes needs a key: set ZEROCAST_JOB_KEY to one secret of %d characters or more, "
+            "for all ranks",
+            ZC_SHORTEST_JOB_KEY);
+    snprintf(card->address, sizeof card->address, "%s", v->route.own);
+    snprintf(v->endpoint, sizeof v->endpoint, "tcp://%s:%d", place->rank ? v->route.first : v->route.meets,
+             place->port);
+    return zc_inboxes_open_ports(v->meeting, v->network, &v->route);
 }
 
 zc_status zc_rendezvous_run(zc_rendezvous *meeting, zc_network *network) {
     const zc_world_options *place = meeting->place;
     zc_card *card = &meeting->card;
-    venue v = {meeting, network, place->local_size == place->world_size, .deadline = zc_now() + place->op_timeout_s};
+    zc_welcome *welcome = &meeting->welcome;
+    venue v = {meeting, network, .deadline = zc_now() + place->op_timeout_s};
     snprintf(card->version, sizeof card->version, "%s", zc_version());
     gethostname(card->host, sizeof card->host - 1);
     card->pid = getpid();
+    card->nonce = zc_random();
     card->rank = place->rank;
     card->world_size = place->world_size;
     card->local_rank = place->local_rank;
     card->local_size = place->local_size;
-    meeting->welcome.node_size = 1;
-    if (place->world_size == 1)
-        return ZC_OK;
+    if (place->world_size == 1) {
+        *welcome = (zc_welcome){.node_size = 1, .local_size = 1, .mask_sharers = 1, .quota_sharers = 1};
+        return meeting->make_ticket(meeting->context, welcome);
+    }
     ZC_TRY(find_venue(&v));
     zc_status status = place->rank ? ask_to_join(&v) : lead(&v);
     zc_channel_close(&v.channel);
     zc_channel_close(&v.closures);
-    network->key = meeting->welcome.key;
-    for (int i = 0; i < ZC_MESHES * zc_link_count(place->world_size); i++)
-        name_inbox(&v, &meeting->welcome.after[i / ZC_MESHES], i % ZC_MESHES,
-                   meeting->peers[i % ZC_MESHES][i / ZC_MESHES]);
-    return status;
+    ZC_TRY(status);
+    network->key = welcome->key;
+    return zc_inboxes_finish(meeting, network, &v.route);
 }

@@ -3,10 +3,11 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "actors/supervisor/nodes.h"
 #include "base/text.h"
 
 zc_status zc_roll_open(zc_roll *roll, const zc_card *first) {
-    *roll = (zc_roll){calloc((size_t)first->world_size, sizeof *first), 1, first->local_size};
+    *roll = (zc_roll){calloc((size_t)first->world_size, sizeof *first), 1, 1};
     if (!roll->cards)
         return ZC_NO_MEMORY();
     roll->cards[0] = *first;
@@ -38,13 +39,15 @@ zc_status zc_roll_admit(zc_roll *roll, const zc_message *hello, int *rank) {
         return ZC_FAIL(ZC_ERR_INPUT, "rank %d has a world size of %d, but rank 0 has %d", card.rank, card.world_size,
                        first->world_size);
     const zc_card *rival = &roll->cards[card.rank];
+    if (rival->world_size && card.rank && rival->nonce == card.nonce) {
+        *rank = card.rank;
+        return ZC_OK;
+    }
     if (rival->world_size)
         return ZC_FAIL(ZC_ERR_INPUT, "processes %lld on %s and %lld on %s both claim rank %d", (long long)rival->pid,
                        rival->host, (long long)card.pid, card.host, card.rank);
     if (card.has_gpu != first->has_gpu)
         return ZC_FAIL(ZC_ERR_INPUT, "of ranks 0 and %d, one runs on a GPU and the other on the CPU", card.rank);
-    if (card.local_size != first->local_size || card.local_rank != card.rank % card.local_size)
-        roll->node_size = 1;
     roll->cards[ *rank = card.rank] = card;
     roll->present++;
     return ZC_OK;
@@ -66,16 +69,22 @@ static zc_status advise_mpirun(const zc_roll *roll) {
 }
 
 zc_status zc_roll_close(zc_roll *roll) {
+    ZC_TRY(zc_nodes_find(roll->cards, roll->present));
     const zc_card *first = &roll->cards[0];
     for (int rank = 0; !first->has_gpu && first->local_size < first->world_size && rank < roll->present; rank++)
         if (!roll->cards[rank].has_mpi)
             return advise_mpirun(roll);
-    roll->node_size = roll->present % roll->node_size ? 1 : roll->node_size;
+    roll->node_size = zc_nodes_common_size(roll->cards, roll->present);
     return ZC_OK;
 }
 
 void zc_roll_welcome(const zc_roll *roll, int rank, zc_welcome *welcome) {
+    const zc_card *own = &roll->cards[rank];
     welcome->node_size = roll->node_size;
+    welcome->local_rank = own->local_rank;
+    welcome->local_size = own->local_size;
+    welcome->mask_sharers = own->mask_sharers;
+    welcome->quota_sharers = own->quota_sharers;
     for (int link = 0; link < zc_link_count(roll->present); link++) {
         welcome->before[link] = roll->cards[(rank + roll->present - (1 << link)) % roll->present];
         welcome->after[link] = roll->cards[(rank + (1 << link)) % roll->present];

@@ -11,16 +11,20 @@ typedef struct zc_card {
     char version[32];
     uint64_t secret, job, attempt; /* digests of the job key, and of what the launcher calls the job and the attempt */
     int64_t pid;
-    int rank, world_size, local_rank, local_size;
+    int rank, world_size, local_rank, local_size; /* a local size of 0 is for rank 0 to find */
     bool has_gpu, has_mpi;
     char host[72], address[48];
-    uint32_t inboxes[ZC_MESHES]; /* of its two loops: ports, or on one node numbers in a name */
+    uint16_t ports[ZC_MESHES];       /* of its two loops */
+    uint64_t nonce;                  /* tells this attempt to join from any other */
+    uint64_t node, mask, quota;      /* digests of its node, its affinity mask and its cgroup's quota of cores */
+    int mask_sharers, quota_sharers; /* among the ranks of that node; rank 0 counts them */
 } zc_card;
 
 typedef struct zc_welcome {
     zc_ticket ticket;
-    uint64_t key;                                      /* of all later messages */
-    int node_size;                                     /* 1 unless each node has so many consecutive ranks */
+    uint64_t key;  /* of all later messages */
+    int node_size; /* 1 unless each node has so many consecutive ranks */
+    int local_rank, local_size, mask_sharers, quota_sharers;
     zc_card before[ZC_MAX_LINKS], after[ZC_MAX_LINKS]; /* the ranks that it hears from, and that it sends to */
 } zc_welcome;
 
@@ -31,7 +35,8 @@ typedef struct zc_roll {
 
 /* The caller frees `cards`. */
 zc_status zc_roll_open(zc_roll *roll, const zc_card *first);
-/* ZC_ERR_PEER for a stranger, without whom the job goes on. Any other failure is the job's. */
+/* ZC_ERR_PEER for a stranger, without whom the job goes on. Any other failure is the job's. A rank may repeat its
+ * hello. */
 zc_status zc_roll_admit(zc_roll *roll, const zc_message *hello, int *rank);
 /* Once all are present. */
 zc_status zc_roll_close(zc_roll *roll);

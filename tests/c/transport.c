@@ -167,7 +167,7 @@ TEST(a_channel_drops_and_counts_what_it_cannot_read) {
     char endpoint[ZC_MAX_ENDPOINT];
     snprintf(endpoint, sizeof endpoint, "ipc://@zc-test-%d", getpid());
     assert_ok(zc_network_open(&network));
-    assert_ok(zc_channel_bind(&network, ZMQ_PULL, endpoint, &in));
+    assert_ok(zc_channel_bind(&network, ZMQ_PULL, endpoint, 1, &in));
     assert_ok(zc_channel_connect(&network, ZMQ_PUSH, endpoint, &out));
     static const char oversized[4 * ZC_MAX_MESSAGE];
     zmq_send(zc_channel_socket(out), "nonsense", 8, 0);
