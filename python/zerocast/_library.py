@@ -18,6 +18,7 @@ SUM, MIN, MAX = range(3)
 FORWARD, BACKWARD_INPUTS, BACKWARD_WEIGHTS, BACKWARD = range(4)
 MAX_DIMS, MAX_STATES = 8, 4
 ERR_INPUT, ERR_CHECKPOINT = 1, 9
+FIND_NODES = -1
 
 
 class ZerocastError(RuntimeError):
@@ -47,11 +48,12 @@ class WorldOptions(Sized):
         (c_char_p, "device"),
         (Interrupted, "interrupted"),
         (c_void_p, "context"),
+        (c_char_p, "monitor job_key"),
     )
 
 
 class WorldInfo(Sized):
-    _fields_ = _fields((c_int, "rank world_size local_rank local_size"))
+    _fields_ = _fields((c_int, "rank world_size local_rank local_size"), (c_char_p, "address"), (c_int, "port threads"))
 
 
 class TensorSpec(Sized):

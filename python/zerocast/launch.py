@@ -10,12 +10,13 @@ from typing import Any
 import torch
 
 from . import world
+from .process_group import free_port, keep_to_loopback
 
 
 def _run_rank(rank: int, fn: Callable[..., object], job: dict[str, str], threads: int, args: tuple[Any, ...]) -> None:
     os.environ.update(job, RANK=str(rank), LOCAL_RANK=str(rank))
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(threads)
+    keep_to_loopback()
+    world.limit_threads(threads)
     try:
         fn(rank, *args)
     except BaseException as failure:
@@ -32,8 +33,8 @@ def spawn(fn: Callable[..., object], ranks: int, args: tuple[Any, ...] = ()) -> 
         "WORLD_SIZE": ranks,
         "LOCAL_WORLD_SIZE": ranks,
         "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": world.free_port(),
-        "ZEROCAST_PORT": world.free_port(),
+        "MASTER_PORT": free_port(),
+        "ZEROCAST_PORT": free_port(),
         "ZEROCAST_JOB_KEY": os.environ.get("ZEROCAST_JOB_KEY") or secrets.token_hex(16),
         "ZEROCAST_LAUNCHER_PID": os.getpid(),
     }

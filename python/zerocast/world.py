@@ -6,7 +6,6 @@ import atexit
 import contextlib
 import io
 import os
-import socket
 import sys
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_size_t, c_void_p
@@ -16,26 +15,47 @@ from typing import Any
 import torch
 import torch.distributed as distributed
 
+from . import process_group
 from ._library import DTYPES, SUM, WorldInfo, WorldOptions, ZerocastError, address_of, call, interrupted, raw
 from .rendezvous import Place, Rendezvous
 
+# Launchers that do not set PyTorch's variables: their names for the size, rank, local rank and local size.
+LAUNCHERS = (
+    ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"),
+)
+_default_threads = torch.get_num_threads()
 
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
-
-def _adopt_launcher(timeout_s: float) -> None:
+def _adopt_launcher(timeout_s: float, starts_group: bool) -> None:
     """Gives a rank of mpirun or srun the variables that scripts and torch.distributed read."""
-    if "WORLD_SIZE" in os.environ or not {"OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"} & os.environ.keys():
+    names = next((names for names in LAUNCHERS if names[0] in os.environ), None)
+    if "WORLD_SIZE" in os.environ or not names:
         return
-    os.environ["LOCAL_RANK"] = os.environ.get("OMPI_COMM_WORLD_LOCAL_RANK") or os.environ["SLURM_LOCALID"]
-    world, port = current(timeout_s), torch.tensor(free_port())
-    world.broadcast(port, 0)
-    os.environ.update(RANK=str(world.rank), WORLD_SIZE=str(world.size), LOCAL_WORLD_SIZE=str(world.local_size))
+    size, rank, local_rank, local_size = (os.environ.get(name, "") for name in names)
+    if local_rank:
+        os.environ["LOCAL_RANK"] = local_rank
+    has_way_to_key = starts_group and os.environ.get("MASTER_ADDR") and not os.environ.get("ZEROCAST_JOB_KEY")
+    if local_size != size and has_way_to_key:
+        os.environ.update(RANK=rank, WORLD_SIZE=size)
+        return
+    world = current(timeout_s)
+    os.environ.update(RANK=str(world.rank), WORLD_SIZE=str(world.size), LOCAL_RANK=str(world.local_rank))
+    os.environ["LOCAL_WORLD_SIZE"] = str(world.local_size)
     os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
-    os.environ.setdefault("MASTER_PORT", str(int(port)))
+    if world.local_size == world.size:
+        os.environ.setdefault("MASTER_PORT", str(world.from_rank_0(process_group.free_port())))
+
+
+def _has_chosen_threads() -> bool:
+    return "OMP_NUM_THREADS" in os.environ or torch.get_num_threads() != _default_threads
+
+
+def limit_threads(most: int) -> None:
+    """Left alone, PyTorch takes every core for each rank, whatever the cgroup's quota."""
+    global _default_threads
+    if not _has_chosen_threads() and most < _default_threads:
+        torch.set_num_threads(_default_threads := most)
 
 
 def uses_gpu() -> bool:
@@ -56,22 +76,20 @@ class World:
         self.device, self.pid, self.handle = _choose_device(), os.getpid(), c_void_p()
         # What must happen before it is left, such as an engine's end; the argument says whether to keep the weights.
         self.farewells: list[Callable[[bool], None]] = []
-        options = WorldOptions(device=str(self.device).encode(), threads=torch.get_num_threads())
-        options.op_timeout_s, options.interrupted = timeout_s, interrupted
-        if distributed.is_initialized() and "ZEROCAST_PORT" not in os.environ:
-            port = [free_port()]
-            distributed.broadcast_object_list(port)
-            options.port = port[0]
-            if "WORLD_SIZE" not in os.environ:
-                options.rank, options.world_size = distributed.get_rank(), distributed.get_world_size()
+        options = WorldOptions(device=str(self.device).encode(), op_timeout_s=timeout_s, interrupted=interrupted)
+        options.threads = torch.get_num_threads() if _has_chosen_threads() else 0
+        if distributed.is_initialized():
+            process_group.agree_on(options)
         call.world_join(byref(options), byref(self.handle))
         place = WorldInfo()
         call.world_describe(self.handle, byref(place))
         self.rank: int = place.rank
         self.size: int = place.world_size
-        self.local_rank: int = place.local_rank
+        # Scripts choose their GPU by it, so it stays 0 where the launcher shows each rank only its own.
+        self.local_rank: int = int(os.environ.get("LOCAL_RANK") or place.local_rank)
         self.local_size: int = place.local_size
         self.rendezvous = Rendezvous(self.handle, self.rank)
+        limit_threads(place.threads)
 
     def stream(self) -> c_void_p | None:
         return c_void_p(torch.cuda.current_stream(self.device).cuda_stream) if self.device.type == "cuda" else None
@@ -79,6 +97,10 @@ class World:
     def broadcast(self, tensor: torch.Tensor, root: int) -> None:
         """In place, on a contiguous tensor in host memory."""
         call.broadcast(self.handle, address_of(tensor), c_size_t(tensor.nbytes), root)
+
+    def from_rank_0(self, number: int) -> int:
+        self.broadcast(shared := torch.tensor(number, device="cpu"), 0)
+        return int(shared)
 
     def largest(self, numbers: Sequence[int]) -> list[int]:
         """Collective. Of each number, the largest that any rank has."""
@@ -99,6 +121,24 @@ def current(timeout_s: float = 0) -> World:
     return _world
 
 
+def _start_from_environment(backend: str, rank: int, size: int, timeout: timedelta | None) -> None:
+    """The runtime's join comes first where it can, because that names a rank which never comes."""
+    timeout_s = timeout.total_seconds() if timeout else 0
+    if not _world and process_group.has_one_node_for_sure():
+        process_group.keep_to_loopback()
+        current(timeout_s)
+    if not _world or _world.local_size < size:
+        has_interface = process_group.GLOO_INTERFACE in os.environ
+        process_group.start_on_any_nodes(backend, rank, size, timeout)
+        if current(timeout_s).local_size < size or process_group.is_loopback(os.environ["MASTER_ADDR"]):
+            return
+        # All ranks have turned out to be here, so nothing need stay open to other nodes.
+        distributed.destroy_process_group()
+        if not has_interface:
+            os.environ.pop(process_group.GLOO_INTERFACE, None)
+    process_group.start_on_one_node(backend, rank, size, timeout, current().from_rank_0)
+
+
 def init_distributed(
     dist_backend: str | None = None,
     auto_mpi_discovery: bool = True,
@@ -113,18 +153,24 @@ def init_distributed(
 ) -> None:
     """Joins the job. Like DeepSpeed it also sets up torch.distributed for the script, which Zerocast does not need."""
     global _owns_process_group
+    timeout_s = timeout.total_seconds() if timeout else 0
+    starts_group = dist_init_required is not False and not distributed.is_initialized()
     if auto_mpi_discovery and not distributed.is_initialized():
-        _adopt_launcher(timeout.total_seconds() if timeout else 0)
-    if dist_init_required is not False and not distributed.is_initialized():
-        on_gpu = _choose_device().type == "cuda"
-        backend = (dist_backend or "nccl") if on_gpu else "gloo"
-        if init_method or world_size > 0 or "WORLD_SIZE" in os.environ:
-            os.environ.setdefault("MASTER_PORT", str(distributed_port))
+        _adopt_launcher(timeout_s, starts_group)
+    if starts_group:
+        backend = (dist_backend or "nccl") if _choose_device().type == "cuda" else "gloo"
+        size = world_size if world_size > 0 else int(os.environ.get("WORLD_SIZE") or 1)
+        if init_method not in (None, "env://"):
             distributed.init_process_group(backend, init_method, timeout, world_size, rank)
+        elif size == 1:
+            process_group.start_alone(backend)
+        elif rank < 0 and not os.environ.get("RANK"):
+            raise ValueError(f"the job has {size} ranks, but the environment has no RANK")
         else:
-            distributed.init_process_group(backend, store=torch._C._distributed_c10d.HashStore(), rank=0, world_size=1)
+            os.environ.setdefault("MASTER_PORT", str(distributed_port))
+            _start_from_environment(backend, rank if rank >= 0 else int(os.environ["RANK"]), size, timeout)
         _owns_process_group = True
-    current(timeout.total_seconds() if timeout else 0)
+    current(timeout_s)
 
 
 def _leave(keep_weights: bool) -> None:

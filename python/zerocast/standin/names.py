@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import sys
 from importlib import metadata
 from types import ModuleType
@@ -74,7 +75,8 @@ MODULES: dict[str, dict[str, Any]] = {
     "deepspeed.checkpointing": _public(checkpointing),
     "deepspeed.comm": _public(comm) | {"is_initialized": is_initialized},
     "deepspeed.launcher": {},
-    "deepspeed.launcher.runner": {"DEEPSPEED_ENVIRONMENT_NAME": ".deepspeed_env"},
+    # Accelerate copies the whole environment there, secrets too, for a launcher that the stand-in does not have.
+    "deepspeed.launcher.runner": {"DEEPSPEED_ENVIRONMENT_NAME": os.devnull},
     "deepspeed.ops": {},
     "deepspeed.ops.adagrad": _public(adagrad),
     "deepspeed.ops.adam": _public(adam),
