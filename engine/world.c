@@ -14,7 +14,6 @@
 #include "base/machine.h"
 #include "base/numbers.h"
 #include "cpu/device.h"
-#include "transport/mpi/open.h"
 
 enum { MOST_MONITORS = 16, MONITOR_MAILBOX = 320, MONITOR_BYTES = 2 << 20, LONGEST_REQUEST = 1024 };
 enum { USUAL_DESCRIPTORS = 1024 };
@@ -103,7 +102,8 @@ static zc_status start_cast(joining *j) {
     loop.peers = meeting->peers[1];
     loop.watches_links = false;
     loop.gauges = &world->gauges;
-    ZC_TRY(zc_loop_start(&loop, ZC_TO_SEQUENCER, world->sequencer, &world->work));
+    ZC_TRY(world->directory ? zc_backend_connect(world, meeting, &loop)
+                            : zc_loop_start(&loop, ZC_TO_SEQUENCER, world->sequencer, &world->work));
     ZC_TRY(zc_call_begin(world, "zc_world_join"));
     ZC_TRY(zc_call_end(world, zc_meet(world, ZC_TASK_JOIN, 0, (zc_errand){0})));
     zc_channel_send(zc_loop_channel(world->watch), NULL, ZC_MESSAGE(START, ZC_TO_MONITOR, 0));
@@ -128,12 +128,11 @@ static zc_status prepare(joining *j, const zc_world_options *options) {
     world->progress = progress ? open(progress, O_WRONLY | O_CLOEXEC) : -1;
     ZC_TRY(zc_backend_open_device(world));
     ZC_TRY(zc_network_open(&world->network));
-    j->meeting =
-        (zc_rendezvous){.place = &j->given,
-                        .launcher = world->launcher,
-                        .card = {.has_gpu = world->device->host_stream != NULL, .has_mpi = zc_mpi_is_launched()},
-                        .make_ticket = make_ticket,
-                        .context = j};
+    j->meeting = (zc_rendezvous){.place = &j->given,
+                                 .launcher = world->launcher,
+                                 .card = {.has_gpu = world->device->host_stream != NULL},
+                                 .make_ticket = make_ticket,
+                                 .context = j};
     zc_place_identify(&j->given, &j->cores, &j->meeting.card);
     return zc_place_read_ports(&j->meeting.ports);
 }
@@ -168,7 +167,7 @@ static void dismantle(zc_world *world) {
         world->device->stream_destroy(world->stream);
     zc_loop_destroy(&world->work);
     zc_loop_destroy(&world->watch);
-    zc_actor *actors[] = {world->sequencer, world->supervisor, world->monitor};
+    zc_actor *actors[] = {world->sequencer, world->supervisor, world->monitor, world->directory};
     for (size_t i = 0; i < ZC_COUNT_OF(actors); i++)
         if (actors[i])
             actors[i]->destroy(actors[i]);

@@ -12,7 +12,7 @@ typedef struct zc_card {
     uint64_t secret, job, attempt; /* digests of the job key, and of what the launcher calls the job and the attempt */
     int64_t pid;
     int rank, world_size, local_rank, local_size; /* a local size of 0 is for rank 0 to find */
-    bool has_gpu, has_mpi;
+    bool has_gpu;
     char host[72], address[48];
     uint16_t ports[ZC_MESHES];       /* of its two loops */
     uint64_t nonce;                  /* tells this attempt to join from any other */

@@ -19,24 +19,27 @@ from . import process_group
 from ._library import DTYPES, SUM, WorldInfo, WorldOptions, ZerocastError, address_of, call, interrupted, raw
 from .rendezvous import Place, Rendezvous
 
-# Launchers that do not set PyTorch's variables: their names for the size, rank, local rank and local size.
-LAUNCHERS = (
-    ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
-    ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"),
-)
+# Launchers that do not set PyTorch's variables, in the runtime's order. Each has a variable that proves it, and names
+# for the size, rank, local rank and local size.
+LAUNCHERS = {
+    "OMPI_COMM_WORLD_SIZE": [f"OMPI_COMM_WORLD_{name}" for name in ("SIZE", "RANK", "LOCAL_RANK", "LOCAL_SIZE")],
+    "MPI_LOCALNRANKS": ["PMI_SIZE", "PMI_RANK", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"],
+    "SLURM_STEP_NUM_TASKS": ["SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"],
+    "PMI_RANK": ["PMI_SIZE", "PMI_RANK", "PMI_LOCAL_RANK", "PMI_LOCAL_SIZE"],
+}
 _default_threads = torch.get_num_threads()
 
 
 def _adopt_launcher(timeout_s: float, starts_group: bool) -> None:
-    """Gives a rank of mpirun or srun the variables that scripts and torch.distributed read."""
-    names = next((names for names in LAUNCHERS if names[0] in os.environ), None)
+    """Gives a rank of mpirun, mpiexec or srun the variables that scripts and torch.distributed read."""
+    names = next((names for proof, names in LAUNCHERS.items() if proof in os.environ), None)
     if "WORLD_SIZE" in os.environ or not names:
         return
     size, rank, local_rank, local_size = (os.environ.get(name, "") for name in names)
     if local_rank:
         os.environ["LOCAL_RANK"] = local_rank
     has_way_to_key = starts_group and os.environ.get("MASTER_ADDR") and not os.environ.get("ZEROCAST_JOB_KEY")
-    if local_size != size and has_way_to_key:
+    if size and rank and local_size != size and has_way_to_key:
         os.environ.update(RANK=rank, WORLD_SIZE=size)
         return
     world = current(timeout_s)
