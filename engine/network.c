@@ -65,7 +65,8 @@ static zc_status open_fabric(zc_world *world, const zc_rendezvous *meeting, cons
     zc_route route;
     snprintf(listens, sizeof listens, "%.*s", (int)(strrchr(inbox, ':') - host), host);
     ZC_TRY(zc_route_find(place->address, &route));
-    ZC_TRY(zc_fabric_open(&(zc_fabric_options){place->rank, place->world_size, world->node_size, listens, 0, 0,
+    ZC_TRY(zc_fabric_open(&(zc_fabric_options){place->rank, place->world_size, world->node_size, listens,
+                                               meeting->ports.first, meeting->ports.last,
                                                CONNECT_TIMEOUTS * place->timeout_s, &world->fault},
                           &addresses, network));
     snprintf(addresses[place->rank].host, sizeof addresses->host, "%s", meeting->card.address);
@@ -93,7 +94,7 @@ static zc_status connect_ranks(zc_world *world, const zc_rendezvous *meeting, co
 
 zc_status zc_backend_connect(zc_world *world, const zc_rendezvous *meeting, const zc_loop_options *loop) {
     char inbox[ZC_MAX_ENDPOINT];
-    zc_channel_endpoint(*loop->inbox, inbox);
+    zc_channel_endpoint(loop->inbox->channel, inbox);
     ZC_TRY(zc_loop_start(loop, ZC_TO_DIRECTORY, world->directory, &world->work));
     ZC_TRY(zc_call_begin(world, "zc_world_join"));
     return zc_call_end(world, connect_ranks(world, meeting, inbox));
