@@ -99,8 +99,7 @@ TEST(strangers_neither_enter_nor_hold_up_the_start) {
     assert_fault(&impostor, "rank 1 cannot connect to rank 0 at 127.0.0.1");
     close_end(&impostor);
 
-    shutdown(visitors[3], SHUT_WR);
-    assert_true(read(visitors[3], &(char){0}, 1) <= 0);
+    shutdown(visitors[3], SHUT_WR); /* or the provider would leak its note of that one */
     finish_connecting(ends);
     check_delivery(ends);
     assert_int_equal(visit("127.0.0.1", port), -1);

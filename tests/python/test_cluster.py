@@ -189,7 +189,11 @@ def test_a_folder_that_the_nodes_do_not_share_is_refused_before_training(nodes):
 
 @pytest.mark.parametrize(
     ("network", "failure"),
-    [("mpi", "cut"), ("mpi", "kill"), pytest.param("libfabric", "cut", marks=pytest.mark.slow), ("libfabric", "kill")],
+    [
+        ("mpi", "cut"),
+        ("mpi", "kill"),
+        *(pytest.param("libfabric", way, marks=pytest.mark.slow) for way in ("cut", "kill")),
+    ],
 )
 @pytest.mark.alone
 def test_both_sides_name_what_was_lost(nodes, tmp_path, network, failure):
@@ -259,6 +263,13 @@ def test_run_starts_cpu_ranks_on_several_nodes(launch, of_one_rank):
     output = launch(*commands, status=(0, 0))[0]
     assert "on 4 ranks (cpu/shm+libfabric)" in output
     assert of_one_rank in output
+
+
+def test_ranks_of_a_launcher_within_mpirun_leave_its_mpi_alone(launch):
+    commands = ([f"--node-rank={node}", "--", *TRAIN, "--steps=1"] for node in range(2))
+    outer = {"MPI_LOCALNRANKS": "1", "PMI_SIZE": "2", "PMI_FD": "99"}
+    output = launch(*commands, status=(0, 0), differences=[outer | {"PMI_RANK": str(node)} for node in range(2)])[0]
+    assert "(cpu/libfabric)" in output
 
 
 def test_a_missing_libfabric_is_named_with_its_package(launch, tmp_path):

@@ -9,14 +9,13 @@
 #include <sodium.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/resource.h>
 
 #include "base/machine.h"
 #include "transport/fabric/session.h"
 
 enum { SLICE_MS = 20, QUEUE_ENTRIES = 64, LONGEST_GREETING = 256, GREETING_WAIT_US = 1000 };
 /* Two sockets, and a queue's three. */
-enum { DESCRIPTORS_PER_PEER = 5, SPARE_DESCRIPTORS = 256 };
+enum { DESCRIPTORS_PER_PEER = 5, OTHER_DESCRIPTORS = 1024 };
 
 #define CLOSE(object) ((object) ? (void)fi_close(&(object)->fid) : (void)0, (object) = NULL)
 
@@ -28,15 +27,6 @@ typedef struct greeting {
 static bool is_peer(const zc_fabric *fabric, int rank) {
     int size = fabric->options.node_size;
     return rank >= 0 && rank < fabric->options.ranks && (size == 1 || rank / size != fabric->options.rank / size);
-}
-
-static void make_room_for_descriptors(const zc_fabric *fabric) {
-    struct rlimit files;
-    if (getrlimit(RLIMIT_NOFILE, &files) != 0 ||
-        files.rlim_cur >= 2 * (rlim_t)fabric->options.ranks * DESCRIPTORS_PER_PEER + SPARE_DESCRIPTORS)
-        return;
-    files.rlim_cur = files.rlim_max;
-    setrlimit(RLIMIT_NOFILE, &files);
 }
 
 /* The provider reads a greeting with blocking calls, and keeps a descriptor for each silent connection. Accepted
@@ -92,7 +82,7 @@ static zc_status listen_at(zc_fabric *fabric, int port) {
 
 zc_status zc_fabric_listen(zc_fabric *fabric) {
     const zc_fabric_options *options = &fabric->options;
-    make_room_for_descriptors(fabric);
+    zc_descriptors_allow((uint64_t)options->ranks * DESCRIPTORS_PER_PEER + OTHER_DESCRIPTORS);
     ZC_TRY(zc_fabric_check(fabric, fabric->library.fabric(fabric->info->fabric_attr, &fabric->fabric, NULL), "start"));
     ZC_TRY(zc_fabric_check(fabric, fi_domain(fabric->fabric, fabric->info, &fabric->domain, NULL), "start"));
     ZC_TRY(zc_fabric_check(

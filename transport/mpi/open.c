@@ -69,7 +69,9 @@ bool zc_mpi_is_launched(void) {
 
 bool zc_mpi_is_this_job(int ranks) {
     const struct launcher *launcher = find_launcher();
-    const char *size = launcher && launcher->size ? getenv(launcher->size) : NULL;
+    /* Another launcher in between keeps MPI's channel from its children, and may start them again. */
+    bool is_nested = getenv("TORCHELASTIC_RUN_ID") || getenv("ZEROCAST_LAUNCHER_PID");
+    const char *size = launcher && launcher->size && !is_nested ? getenv(launcher->size) : NULL;
     int started;
     return find_started(&started) ? started == ranks : size && strtol(size, NULL, 10) == ranks;
 }

@@ -5,7 +5,7 @@
 
 /* Whether a launcher or the host has made this process one of an MPI job. */
 bool zc_mpi_is_launched(void);
-/* Whether that job has these ranks, so that all of them are in it. Under torchrun within mpirun, it does not. */
+/* Whether that job's ranks are this job's. Those of torchrun within mpirun are not. */
 bool zc_mpi_is_this_job(int ranks);
 /* Loads the job's MPI, and waits for no peer. */
 zc_status zc_mpi_load(int ranks);

@@ -12,6 +12,7 @@ model = models.Tied()
 plain, initial = copy.deepcopy(model), torch.nn.utils.parameters_to_vector(model.parameters()).detach()
 config = {
     "train_micro_batch_size_per_gpu": 2,
+    "gradient_clipping": 0,
     "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0},
 }
 engine, *_ = zerocast.initialize(model=model, optimizer=torch.optim.SGD(model.parameters(), lr=0.1), config=config)
