@@ -3,7 +3,7 @@
 
 #include "base/status.h"
 
-enum { ZC_MAX_ADDRESS = 48 };
+enum { ZC_MAX_ADDRESS = 48, ZC_MAX_ENDPOINT = 128 };
 
 typedef struct zc_route {
     char first[ZC_MAX_ADDRESS], own[ZC_MAX_ADDRESS], listens[ZC_MAX_ADDRESS];

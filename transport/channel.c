@@ -13,8 +13,6 @@ enum {
     LINGER_MS = 200, /* long enough for last words to leave */
     RECONNECT_MS = 10,
     BACKLOG = 4096,
-    KEEPALIVE_S = 5,
-    KEEPALIVE_PROBES = 120, /* it is for the heartbeats to say when a silent peer is lost */
     /* ZeroMQ cuts the link on a longer frame without telling us; up to here we can count and drop it. */
     LONGEST_FRAME = 16 << 20,
     DROPS_PER_RECEIVE = 256 /* so that a flood cannot starve the timers */
@@ -67,9 +65,9 @@ static void set_options(const zc_network *network, void *socket, int type, const
     set_option(socket, ZMQ_BACKLOG, BACKLOG);
     /* An idle sender would not learn of a reset that reached only the other end. */
     set_option(socket, ZMQ_TCP_KEEPALIVE, 1);
-    set_option(socket, ZMQ_TCP_KEEPALIVE_IDLE, KEEPALIVE_S);
-    set_option(socket, ZMQ_TCP_KEEPALIVE_INTVL, KEEPALIVE_S);
-    set_option(socket, ZMQ_TCP_KEEPALIVE_CNT, KEEPALIVE_PROBES);
+    set_option(socket, ZMQ_TCP_KEEPALIVE_IDLE, ZC_KEEPALIVE_S);
+    set_option(socket, ZMQ_TCP_KEEPALIVE_INTVL, ZC_KEEPALIVE_S);
+    set_option(socket, ZMQ_TCP_KEEPALIVE_CNT, ZC_KEEPALIVE_PROBES);
     if (type == ZMQ_ROUTER)
         set_option(socket, ZMQ_ROUTER_MANDATORY, 1);
 }

@@ -4,9 +4,7 @@
 
 #include <sys/socket.h>
 
-#include "base/status.h"
-
-enum { ZC_MAX_ENDPOINT = 128 };
+#include "transport/address.h"
 
 typedef struct zc_listener {
     int fd;

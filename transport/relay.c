@@ -14,9 +14,12 @@
 
 #include "base/machine.h"
 #include "base/numbers.h"
+#include "transport/listener.h"
 
-/* Seconds for which a connection keeps its place against newcomers, until its first byte and until its handshake. */
+/* Seconds for which a connection keeps its place against newcomers, until its first byte, the end of its greeting
+ * and that of its handshake. */
 #define SILENT_GRACE_S 0.02
+#define GREETING_GRACE_S 0.1
 #define HANDSHAKE_GRACE_S 1.0
 #define LAST_WORDS_S 0.2
 
@@ -122,10 +125,19 @@ static bool pass_on(const zc_relay *relay, connection *its, int from) {
 }
 
 static double end_of_grace(const zc_relay *relay, const connection *its) {
-    if (its->answered > GREETING + (relay->is_local ? 0U : CURVE_WELCOME + CURVE_ERROR) &&
-        its->input.greeted == GREETING)
-        return INFINITY;
-    return its->since + (its->fds[INNER] < 0 ? SILENT_GRACE_S : HANDSHAKE_GRACE_S);
+    if (its->input.greeted < GREETING)
+        return its->since + (its->input.greeted ? GREETING_GRACE_S : SILENT_GRACE_S);
+    bool is_admitted = its->answered > GREETING + (relay->is_local ? 0U : CURVE_WELCOME + CURVE_ERROR);
+    return is_admitted ? INFINITY : its->since + HANDSHAKE_GRACE_S;
+}
+
+/* Without probes, a connection whose other end has vanished would keep its place for ever. */
+static void tune_tcp(int fd) {
+    setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+    setsockopt(fd, SOL_SOCKET, SO_KEEPALIVE, &(int){1}, sizeof(int));
+    setsockopt(fd, IPPROTO_TCP, TCP_KEEPIDLE, &(int){ZC_KEEPALIVE_S}, sizeof(int));
+    setsockopt(fd, IPPROTO_TCP, TCP_KEEPINTVL, &(int){ZC_KEEPALIVE_S}, sizeof(int));
+    setsockopt(fd, IPPROTO_TCP, TCP_KEEPCNT, &(int){ZC_KEEPALIVE_PROBES}, sizeof(int));
 }
 
 static bool is_this_user(int fd) {
@@ -157,7 +169,7 @@ static void admit(zc_relay *relay) {
         close(fd);
     } else {
         if (!relay->is_local)
-            setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+            tune_tcp(fd);
         relay->connections[relay->count++] = (connection){{fd, -1}, .since = zc_now()};
         relay->undrained += relay->is_read_slowly;
     }

@@ -2,10 +2,13 @@
  * its place, admits a bounded number, and passes their bytes on to a socket that only this process can reach. */
 #pragma once
 
-#include "transport/listener.h"
+#include "transport/address.h"
 
 /* A connection takes the relay's two descriptors and ZeroMQ's one. */
 enum { ZC_DESCRIPTORS_PER_CONNECTION = 3 };
+
+/* Many probes, since it is for the heartbeats to say when a silent rank is lost. */
+enum { ZC_KEEPALIVE_S = 5, ZC_KEEPALIVE_PROBES = 120 };
 
 typedef struct zc_relay zc_relay;
 

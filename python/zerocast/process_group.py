@@ -20,6 +20,7 @@ from ._library import FIND_NODES, WorldOptions
 
 LOOPBACK, DEFAULT_PORT, SIOCGIFADDR = "127.0.0.1", 29500, 0x8915
 GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
+_chosen_interfaces: set[str] = set()  # the variables that are not the user's
 
 
 def free_port() -> int:
@@ -42,10 +43,16 @@ def has_one_node_for_sure() -> bool:
     return bool(size) and (local_size == size if local_size else not os.environ.get("MASTER_ADDR"))
 
 
+def _choose_interface(variable: str, interface: str) -> None:
+    if variable in _chosen_interfaces or variable not in os.environ:
+        os.environ[variable] = interface
+        _chosen_interfaces.add(variable)
+
+
 def keep_to_loopback() -> None:
     """Gloo and NCCL would listen on the node's public address, also for the groups that the script makes later."""
     for name in (GLOO_INTERFACE, "NCCL_SOCKET_IFNAME"):
-        os.environ.setdefault(name, "lo")
+        _choose_interface(name, "lo")
 
 
 def _uses_agent_store() -> bool:
@@ -129,10 +136,12 @@ def start_on_any_nodes(backend: str, rank: int, size: int, timeout: timedelta | 
     if not host:
         raise ValueError("set MASTER_ADDR to the address of rank 0's node")
     store = None
+    while _chosen_interfaces:  # for an earlier job of this process
+        os.environ.pop(_chosen_interfaces.pop(), None)
     if is_loopback(host):
         keep_to_loopback()
-    elif GLOO_INTERFACE not in os.environ and (interface := _interface_for_gloo(host)):
-        os.environ[GLOO_INTERFACE] = interface
+    elif interface := _interface_for_gloo(host):
+        _choose_interface(GLOO_INTERFACE, interface)
     if _uses_agent_store():
         shared = _store(host, port, None, size, timeout)
         store = _keys_of_this_attempt(shared, rank, size, timeout or distributed.default_pg_timeout)

@@ -30,24 +30,24 @@ LAUNCHERS = {
 _default_threads = torch.get_num_threads()
 
 
-def _adopt_launcher(timeout_s: float, starts_group: bool) -> None:
-    """Gives a rank of mpirun, mpiexec or srun the variables that scripts and torch.distributed read."""
+def _adopt_launcher(timeout_s: float, starts_group: bool) -> bool:
+    """Gives a rank of mpirun, mpiexec or srun the variables that scripts and torch.distributed read, if it is one."""
     names = next((names for proof, names in LAUNCHERS.items() if proof in os.environ), None)
     if "WORLD_SIZE" in os.environ or not names:
-        return
+        return False
     size, rank, local_rank, local_size = (os.environ.get(name, "") for name in names)
     if local_rank:
         os.environ["LOCAL_RANK"] = local_rank
     has_way_to_key = starts_group and os.environ.get("MASTER_ADDR") and not os.environ.get("ZEROCAST_JOB_KEY")
     if size and rank and local_size != size and has_way_to_key:
         os.environ.update(RANK=rank, WORLD_SIZE=size)
-        return
+        return True
     world = current(timeout_s)
     os.environ.update(RANK=str(world.rank), WORLD_SIZE=str(world.size), LOCAL_RANK=str(world.local_rank))
-    os.environ["LOCAL_WORLD_SIZE"] = str(world.local_size)
     os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
     if world.local_size == world.size:
         os.environ.setdefault("MASTER_PORT", str(world.from_rank_0(process_group.free_port())))
+    return True
 
 
 def _has_chosen_threads() -> bool:
@@ -131,14 +131,11 @@ def _start_from_environment(backend: str, rank: int, size: int, timeout: timedel
         process_group.keep_to_loopback()
         current(timeout_s)
     if not _world or _world.local_size < size:
-        has_interface = process_group.GLOO_INTERFACE in os.environ
         process_group.start_on_any_nodes(backend, rank, size, timeout)
         if current(timeout_s).local_size < size or process_group.is_loopback(os.environ["MASTER_ADDR"]):
             return
         # All ranks have turned out to be here, so nothing need stay open to other nodes.
         distributed.destroy_process_group()
-        if not has_interface:
-            os.environ.pop(process_group.GLOO_INTERFACE, None)
     process_group.start_on_one_node(backend, rank, size, timeout, current().from_rank_0)
 
 
@@ -158,8 +155,7 @@ def init_distributed(
     global _owns_process_group
     timeout_s = timeout.total_seconds() if timeout else 0
     starts_group = dist_init_required is not False and not distributed.is_initialized()
-    if auto_mpi_discovery and not distributed.is_initialized():
-        _adopt_launcher(timeout_s, starts_group)
+    is_adopted = auto_mpi_discovery and not distributed.is_initialized() and _adopt_launcher(timeout_s, starts_group)
     if starts_group:
         backend = (dist_backend or "nccl") if _choose_device().type == "cuda" else "gloo"
         size = world_size if world_size > 0 else int(os.environ.get("WORLD_SIZE") or 1)
@@ -173,7 +169,9 @@ def init_distributed(
             os.environ.setdefault("MASTER_PORT", str(distributed_port))
             _start_from_environment(backend, rank if rank >= 0 else int(os.environ["RANK"]), size, timeout)
         _owns_process_group = True
-    current(timeout_s)
+    world = current(timeout_s)
+    if is_adopted:
+        os.environ["LOCAL_WORLD_SIZE"] = str(world.local_size)
 
 
 def _leave(keep_weights: bool) -> None:
