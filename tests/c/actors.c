@@ -5,6 +5,7 @@
 
 #include "actors/sequencer.h"
 #include "actors/supervisor/supervisor.h"
+#include "base/machine.h"
 #include "tests/support/suite.h"
 
 enum { RANKS = 6, PROPOSALS = 30, CAPACITY = 512, CLIENT = 8 };
@@ -211,6 +212,32 @@ TEST(the_roll_tells_another_version_from_a_stranger) {
     free(roll.cards);
 }
 
-SUITE(T(timing_never_chooses_the_order_of_collectives), T(the_sequencer_drops_votes_that_cannot_be),
-      T(the_supervisor_names_a_silent_neighbour_and_spreads_the_verdict), T(an_exit_is_a_fault_unless_a_goodbye_came),
-      T(a_neighbour_that_gave_up_on_a_silent_one_is_not_blamed), T(the_roll_tells_another_version_from_a_stranger))
+TEST(the_roll_finds_the_nodes_and_who_shares_their_cores) {
+    /* On the first node each rank is pinned to cores of its own, and on the second each has a quota of its own. */
+    zc_card cards[] = {
+        {.node = 9, .mask = 1}, {.node = 9, .mask = 2}, {.node = 3, .quota = 1}, {.node = 3, .quota = 2}};
+    zc_roll roll;
+    for (int rank = 0; rank < 4; rank++) {
+        cards[rank].rank = rank;
+        cards[rank].world_size = 4;
+        zc_message hello = {ZC_MSG_HELLO, .bytes = (const char *)&cards[rank], sizeof cards[rank]};
+        for (int repeat = 0; rank && repeat < 2; repeat++)
+            assert_ok(zc_roll_admit(&roll, &hello, &(int){0}));
+        assert_ok(rank ? ZC_OK : zc_roll_open(&roll, cards));
+    }
+    assert_int_equal(roll.present, 4);
+    assert_ok(zc_roll_close(&roll));
+    for (int rank = 0; rank < 4; rank++) {
+        zc_welcome its;
+        zc_roll_welcome(&roll, rank, &its);
+        assert_true(its.node_size == 2 && its.local_size == 2 && its.local_rank == rank % 2);
+        zc_cores cores = rank < 2 ? (zc_cores){8, INFINITY} : (zc_cores){64, 6.5};
+        assert_int_equal(zc_cores_share(&cores, its.mask_sharers, its.quota_sharers), rank < 2 ? 8 : 6);
+    }
+    free(roll.cards);
+}
+
+SUITE(T(the_roll_finds_the_nodes_and_who_shares_their_cores), T(timing_never_chooses_the_order_of_collectives),
+      T(the_sequencer_drops_votes_that_cannot_be), T(the_supervisor_names_a_silent_neighbour_and_spreads_the_verdict),
+      T(an_exit_is_a_fault_unless_a_goodbye_came), T(a_neighbour_that_gave_up_on_a_silent_one_is_not_blamed),
+      T(the_roll_tells_another_version_from_a_stranger))

@@ -1,6 +1,7 @@
 /* The CPU device: kernels, threads, streams and events. */
 #include "cpu/device.h"
 
+#include <math.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
@@ -8,7 +9,9 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "base/cgroup.h"
 #include "base/machine.h"
+#include "storage/files.h"
 #include "tests/support/kernel_twins.h"
 #include "tests/support/suite.h"
 
@@ -122,6 +125,42 @@ TEST(released_pages_leave_no_race_for_their_next_user) {
     }
 }
 
-SUITE(T(released_pages_leave_no_race_for_their_next_user), T(vector_kernels_give_the_bits_of_the_plain_ones),
-      T(sixteen_bit_types_round_to_the_nearest_even), T(an_exact_sum_loses_nothing),
-      T(events_order_streams_and_threads_change_no_bit))
+static void put(const char *folder, const char *name, const char *text) {
+    assert_ok(zc_folder_make(folder));
+    assert_ok(zc_file_replace(folder, name, text, strlen(text), &(bool){false}));
+}
+
+/* In the folder that the test runs in. */
+TEST(the_limits_of_a_cgroup_and_of_those_above_it_hold) {
+    put("two", "cgroup", "0::/job/task\n");
+    put("two", "mountinfo",
+        "1 1 0:1 / two/disk rw - ext4 /dev/a rw\n2 1 0:2 / two/all rw shared:9 - cgroup2 none rw\n");
+    put("two/all/job/task", "cpu.max", "max 100000\n");
+    put("two/all/job/task", "memory.max", "max\n");
+    zc_cgroup_limits limits = zc_cgroup_read("two");
+    assert_true(isinf(limits.cores) && limits.memory == UINT64_MAX);
+    put("two/all/job", "cpu.max", "250000 100000\n");
+    put("two/all/job", "memory.max", "1000\n");
+    put("two/all/job", "memory.stat", "anon 100\nfile 700\nshmem 20\n");
+    limits = zc_cgroup_read("two");
+    assert_true(limits.cores == 2.5 && limits.memory == 880);
+
+    /* A container sees its own group at the top of the mount. */
+    put("one", "cgroup", "5:cpuset:/\n4:memory:/job/task\n3:cpu,cpuacct:/pod/box\n0::/\n");
+    put("one", "mountinfo",
+        "1 1 0:1 / one/cpuset rw - cgroup none rw,cpuset\n2 1 0:2 /pod/box one/cpu rw - cgroup none rw,cpu,cpuacct\n"
+        "3 1 0:3 / one/memory rw - cgroup none rw,memory\n");
+    put("one/cpu", "cpu.cfs_period_us", "50000\n");
+    put("one/cpu", "cpu.cfs_quota_us", "-1\n");
+    put("one/memory/job/task", "memory.limit_in_bytes", "9223372036854771712\n");
+    put("one/memory/job", "memory.limit_in_bytes", "500\n");
+    put("one/memory/job", "memory.stat", "total_cache 300\ntotal_rss 40\ntotal_shmem 10\n");
+    assert_true(isinf(zc_cgroup_read("one").cores));
+    put("one/cpu", "cpu.cfs_quota_us", "150000\n");
+    limits = zc_cgroup_read("one");
+    assert_true(limits.cores == 3 && limits.memory == 450);
+}
+
+SUITE(T(the_limits_of_a_cgroup_and_of_those_above_it_hold), T(released_pages_leave_no_race_for_their_next_user),
+      T(vector_kernels_give_the_bits_of_the_plain_ones), T(sixteen_bit_types_round_to_the_nearest_even),
+      T(an_exact_sum_loses_nothing), T(events_order_streams_and_threads_change_no_bit))

@@ -8,6 +8,7 @@
 #include "tests/fuzz/checks.h"
 #include "tests/support/job.h"
 #include "tests/support/suite.h"
+#include "transport/listener.h"
 
 enum { RANKS = 4, LONG_COUNT = 2100 * ZC_BLOCK /* takes several pieces when staged */ };
 
@@ -186,7 +187,83 @@ TEST(a_channel_drops_and_counts_what_it_cannot_read) {
     zc_network_close(&network);
 }
 
-SUITE(T(every_collective_works_on_any_group_from_any_memory), T(an_all_reduce_is_right_at_the_edges_of_its_slices),
-      T(grouped_sends_and_receives_may_cross), T(sizes_that_differ_are_a_fault),
-      T(messages_survive_the_wire_and_damage_is_refused), T(a_frame_cannot_make_the_decoder_allocate_what_it_declares),
-      T(a_channel_drops_and_counts_what_it_cannot_read))
+/* The receiver's end of the connection to a port. */
+static void cut_connection_to(const char *endpoint) {
+    zc_socket_address address;
+    assert_true(zc_endpoint_parse(endpoint, &address));
+    for (int fd = 0; fd < 1024; fd++) {
+        struct sockaddr_storage own = {0}, peer;
+        if (getsockname(fd, (struct sockaddr *)&own, &(socklen_t){sizeof own}) == 0 &&
+            memcmp(&own, &address.value, address.size) == 0 &&
+            getpeername(fd, (struct sockaddr *)&peer, &(socklen_t){sizeof peer}) == 0)
+            shutdown(fd, SHUT_RDWR);
+    }
+}
+
+TEST(a_link_that_is_reset_delivers_each_message_once_and_in_order) {
+    enum { ROUNDS = 4, BATCH = 150, PATIENCE = 3000 };
+    zc_network network = {.job_key = "a secret of the test's own", .key = 5};
+    zc_inbox inbox = {.is_numbered = true};
+    zc_link *link;
+    char endpoint[ZC_MAX_ENDPOINT];
+    assert_ok(zc_network_open(&network));
+    assert_ok(zc_channel_bind(&network, ZMQ_ROUTER, "tcp://127.0.0.1:*", 4, &inbox.channel));
+    zc_channel_endpoint(inbox.channel, endpoint);
+    assert_ok(zc_link_open(&network, endpoint, 3, &link));
+    uint64_t sent = 0, received = 0;
+    for (int round = 0, waits = 0; round <= ROUNDS; round++) {
+        for (int i = 0; i < BATCH; i++)
+            assert_true(zc_link_send(link, ZC_MESSAGE(HEARTBEAT, ZC_TO_SUPERVISOR, sent++)));
+        zc_message message;
+        while (received < sent - (round < ROUNDS ? BATCH / 2 : 0)) {
+            assert_true(zc_link_mend(link) && waits++ < PATIENCE + (int)received);
+            if (zc_inbox_receive(&inbox, &network, &message))
+                assert_int_equal(message.arg[0], received++);
+            else
+                zc_channel_await(inbox.channel, -1, 0.01);
+        }
+        /* These were in flight. */
+        for (int i = 0; round < ROUNDS && i < BATCH / 4; i++)
+            zc_channel_receive_frame(inbox.channel, &(zc_sender){0}, &message.bytes, &message.size);
+        if (round < ROUNDS)
+            cut_connection_to(endpoint);
+    }
+    assert_int_equal(network.dropped, 0);
+    zc_channel_close(&inbox.channel);
+    for (int waits = 0; zc_link_mend(link); zc_channel_await(zc_link_events(link), -1, 0.01))
+        assert_true(waits++ < PATIENCE);
+    zc_link_close(&link);
+    zc_network_close(&network);
+}
+
+TEST(the_bytes_that_wait_for_a_slow_peer_are_bounded) {
+    enum { LIMIT = 1 << 20, PLENTY = 64 };
+    zc_network network = {.most_unsent = LIMIT}, outside = {.mailbox = 1};
+    zc_channel *server, *slow;
+    zc_sender peer;
+    zc_message hello;
+    char endpoint[ZC_MAX_ENDPOINT], *large = calloc(1, LIMIT);
+    snprintf(endpoint, sizeof endpoint, "ipc://@zc-test-%d", getpid());
+    assert_ok(zc_network_open(&network));
+    assert_ok(zc_network_open(&outside));
+    assert_ok(zc_channel_bind(&network, ZMQ_ROUTER, endpoint, 1, &server));
+    assert_ok(zc_channel_connect(&outside, ZMQ_DEALER, endpoint, &slow));
+    assert_true(zc_channel_send(slow, NULL, ZC_MESSAGE(HEARTBEAT, ZC_TO_SUPERVISOR, 0)));
+    for (int waits = 0; !zc_channel_receive(server, &peer, &hello); zc_channel_await(server, -1, 0.1))
+        assert_true(waits++ < 300);
+    int taken = 0;
+    for (int i = 0; i < PLENTY; i++)
+        taken += zc_channel_send_frame(server, &peer, large, LIMIT) == ZC_SENT;
+    assert_in_range(taken, 1, 8);
+    zc_channel_close(&slow);
+    zc_channel_close(&server);
+    zc_network_close(&outside);
+    zc_network_close(&network);
+    free(large);
+}
+
+SUITE(T(a_link_that_is_reset_delivers_each_message_once_and_in_order),
+      T(the_bytes_that_wait_for_a_slow_peer_are_bounded), T(every_collective_works_on_any_group_from_any_memory),
+      T(an_all_reduce_is_right_at_the_edges_of_its_slices), T(grouped_sends_and_receives_may_cross),
+      T(sizes_that_differ_are_a_fault), T(messages_survive_the_wire_and_damage_is_refused),
+      T(a_frame_cannot_make_the_decoder_allocate_what_it_declares), T(a_channel_drops_and_counts_what_it_cannot_read))

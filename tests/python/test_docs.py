@@ -18,7 +18,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Lines that are not run, and what covers them instead.
 ELSEWHERE = {
     r"^\./dev [^&]*$": "test_the_commands_of_dev_exist",
-    r"^srun |\$\(scontrol |\$\(openssl ": "test_cluster.py, which sets Slurm's variables",
+    r"^srun |\$\(scontrol ": "test_launchers.py, in the slow suite",
     "^pip ": "test_package.py, in the slow suite",
     "finetune_with_trainer": "test_trainer.py",
 }

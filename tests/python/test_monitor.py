@@ -173,6 +173,21 @@ def test_a_slow_monitor_loses_its_own_messages_and_garbage_changes_nothing(start
     assert lost > 100
 
 
+def test_monitors_are_bounded_and_so_is_a_request(start, attach):
+    start()
+    admitted = [attach(start.endpoint) for _ in range(16)]
+    assert all(next_of(socket, "snapshot") for socket in admitted)
+    waiting = attach(start.endpoint)
+    for _ in range(3):
+        next_of(admitted[0], "rank")
+    assert not waiting.poll(0)
+    closures = admitted[1].get_monitor_socket(zmq.EVENT_DISCONNECTED)
+    admitted[1].send_multipart([b"more"] * 100)
+    assert closures.poll(1000 * PATIENCE_S)
+    admitted[1].disable_monitor()
+    next_of(waiting, "snapshot")
+
+
 def test_only_the_key_opens_a_tcp_endpoint(start, attach):
     over_tcp = {"ZEROCAST_MONITOR": "tcp://127.0.0.1:*"}
     keyless = {name: value for name, value in os.environ.items() if name != "ZEROCAST_JOB_KEY"}
@@ -302,6 +317,7 @@ def test_the_trace_has_every_rank_actor_and_stream(tmp_path, steps):
         offload, "zerocast.shortcuts=false", f"zerocast.trace={{file: '{tmp_path}/trace.json', steps: {steps}}}"
     )
     train(tmp_path, "--ranks=4", "--steps=3", "--config=pipeline", *SMALL_STEPS, *settings)
+    assert not list(tmp_path.glob("trace.json.*"))
     events = json.loads((tmp_path / "trace.json").read_text())
     tracks = {event["tid"]: event["args"]["name"] for event in events if event["name"] == "thread_name"}
     spans = [event for event in events if event["ph"] == "X"]
@@ -316,3 +332,11 @@ def test_the_trace_has_every_rank_actor_and_stream(tmp_path, steps):
             ends = [end for end in ends if end > span["ts"]]
             assert span["ts"] + span["dur"] <= min(ends, default=float("inf")), "Perfetto drops spans that do not nest"
             ends.append(span["ts"] + span["dur"])
+
+
+def test_no_file_of_a_trace_has_two_writers(start, tmp_path):
+    start("--ranks=2", *SMALL_STEPS, *sets(f"zerocast.trace={{file: '{tmp_path}/trace', steps: 100000}}"))
+    wait_until(lambda: len(start.events("step")) > 2)
+    for process, name in enumerate(["trace", "trace.rank1"], 1):
+        whole_lines = (tmp_path / name).read_text().rpartition(",\n")[0]
+        assert {event["pid"] for event in json.loads(whole_lines + "]")} == {process}

@@ -16,6 +16,9 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from deepspeed.utils import set_z3_leaf_modules
 from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
+from deepspeed.launcher.runner import DEEPSPEED_ENVIRONMENT_NAME
+
+assert DEEPSPEED_ENVIRONMENT_NAME == "/dev/null", "Accelerate writes the job's key there"
 deepspeed.init_distributed()
 dist.all_reduce(value := torch.ones(1), dist.ReduceOp.MAX)
 assert (dist.get_rank(), dist.get_local_rank(), dist.get_world_size(), value) == (0, 0, 1, 1)
