@@ -111,7 +111,7 @@ static zc_status start_cast(joining *j) {
 }
 
 /* Only the launcher can know that a rank which is waited for has exited. */
-static bool tell_launcher_of_joining(const joining *j, char is_joining) {
+static bool tell_launcher_of_joining(const joining *j, bool is_joining) {
     return pwrite(j->world->progress, &is_joining, 1, ZC_JOINING_AT + j->given.local_rank) == 1;
 }
 

@@ -195,15 +195,15 @@ static bool send_frame(zc_channel *channel, const void *bytes, size_t size, int 
 
 /* A frame that counts against its peer until ZeroMQ lets go of it. */
 typedef struct counted_frame {
-    _Atomic size_t *counter;
     size_t size;
     char bytes[];
 } counted_frame;
 
 static void uncount(void *bytes, void *context) {
-    (void)bytes;
-    counted_frame *frame = context;
-    *frame->counter -= frame->size;
+    _Atomic size_t *counter = context;
+    counted_frame *frame = (counted_frame *)((char *)bytes - offsetof(counted_frame, bytes));
+    (void)atomic_load(counter); /* so that sanitizers see that this follows the send */
+    *counter -= frame->size;
     free(frame);
 }
 
@@ -217,11 +217,11 @@ static zc_delivery send_counted(zc_channel *channel, const zc_sender *sender, co
     _Atomic size_t *counter = &network->unsent[digest % ZC_BYTE_COUNTERS];
     counted_frame *frame = *counter < network->most_unsent ? malloc(sizeof *frame + size) : NULL;
     zmq_msg_t message;
-    if (!frame || zmq_msg_init_data(&message, frame->bytes, size, uncount, frame) != 0) {
+    if (!frame || zmq_msg_init_data(&message, frame->bytes, size, uncount, (void *)counter) != 0) {
         free(frame);
         return ZC_PEER_IS_FULL;
     }
-    *frame = (counted_frame){counter, size};
+    frame->size = size;
     memcpy(frame->bytes, bytes, size);
     *counter += size;
     if (send_frame(channel, sender->id, sender->size, ZMQ_SNDMORE) &&

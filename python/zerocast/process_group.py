@@ -114,7 +114,7 @@ def _keys_of_this_attempt(store: Store, rank: int, size: int, timeout: timedelta
     """
     if rank:
         question = secrets.token_hex(8)
-        store.append("zerocast/questions", f" {question}")
+        store.append("zerocast/questions", f" {question}")  # type: ignore[attr-defined]
         fresh = PrefixStore(store.get(f"zerocast/answers/{question}").decode(), store)
         fresh.add("arrived", 1)
         return fresh

@@ -13,12 +13,13 @@
 enum { PIECE_BYTES = 1 << 30 };
 enum { BUSY_POLLS = 8, SHORTEST_PAUSE_NS = 20000, LONGEST_PAUSE_NS = 1000000, PAUSES_PER_WAIT = 100 };
 
-#define CALLS(X)                                                                                                       \
-    X(Initialized)                                                                                                     \
-    X(Finalized)                                                                                                       \
-    X(Query_thread)                                                                                                    \
-    X(Init_thread) X(Finalize) X(Comm_size) X(Comm_split) X(Comm_free) X(Comm_set_errhandler) X(Error_string) X(Isend) \
-        X(Irecv) X(Test)
+#define CALLS(X)                                                                                                 \
+    X(Initialized)                                                                                               \
+    X(Finalized)                                                                                                 \
+    X(Query_thread)                                                                                              \
+    X(Init_thread)                                                                                               \
+    X(Finalize) X(Comm_size) X(Comm_split) X(Comm_free) X(Comm_set_errhandler) X(Error_string) X(Isend) X(Irecv) \
+        X(Test)
 
 typedef struct interface {
 #define DECLARE(name) __typeof__(MPI_##name) *name;
