@@ -114,7 +114,7 @@ def test_a_c_program_on_another_node_asks_for_a_key_at_once(cluster):
 def test_five_variables_are_enough_for_pytorch(cluster, layout):
     cluster.finish(*cluster.start_ranks(layout, *LAUNCHED, cluster.folder, ZEROCAST_PORT_RANGE="29510-29519"))
     for its in cluster.matches(len(layout)):
-        assert (its["local_size"], its["local_rank"], its["has_key"]) == (len(layout) // 2, 0, False)
+        assert (its["local_size"], its["local_rank"], its["key_is_exposed"]) == (len(layout) // 2, 0, [False])
         assert its["threads"] <= max(1, len(os.sched_getaffinity(0)) // its["local_size"])
         assert sum(bool(re.search(r":2951\d$", address)) for address in its["listeners"]) == 2
 
@@ -124,7 +124,15 @@ def test_run_needs_no_key_for_pytorch_on_several_nodes(cluster):
     flags = ["--nnodes=2", "--ranks=2", f"--master-addr={ADDRESSES[0]}"]
     commands = [[COMMAND, "run", *flags, f"--node-rank={node}", *LAUNCHED, cluster.folder] for node in range(2)]
     cluster.finish(*(cluster.start(node, *command) for node, command in enumerate(commands)))
-    assert column(cluster.matches(4), "has_key") == [False] * 4
+    assert column(cluster.matches(4), "key_is_exposed") == [[False]] * 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [(0, 0), (0, 1)])
+def test_the_scripts_own_process_group_is_enough(cluster, layout):
+    cluster.name_nodes()
+    cluster.finish(*cluster.start_ranks(layout, *LAUNCHED, cluster.folder, "tcp://node0:29400"))
+    assert column(cluster.matches(2), "local_size") == [layout.count(0)] * 2
 
 
 @pytest.mark.parametrize("launcher", ["run", pytest.param("five variables", marks=pytest.mark.slow)])
@@ -193,6 +201,15 @@ def test_a_flood_of_every_listener_ends_nothing(cluster, layout, monitor):
     stop_and_save(cluster, ranks)
 
 
+@pytest.mark.slow
+def test_strangers_give_way_to_a_rank_that_joins(cluster, of_one_rank):  # noqa: F811
+    first = cluster.start_rank(0, (0, 1), "prlimit", "--nofile=256", *TRAIN, **KEYED)
+    wait_until(lambda: ":29501" in cluster.run(0, "ss", "-ltn").stdout, cluster.printed)
+    flood = cluster.start(0, *OUTSIDERS, "flood", first.pid, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    assert int(flood.stdout.readline()) >= 3
+    assert of_one_rank in cluster.finish(first, cluster.start_rank(1, (0, 1), *TRAIN, **KEYED))
+
+
 def test_control_links_that_are_reset_end_nothing(cluster):
     ranks, await_steps = start_training(cluster, (0, 1), ZEROCAST_PORT_RANGE="29510-29519")
     for node in (0, 1, 0, 1):
@@ -248,7 +265,7 @@ def test_sbatch_and_srun(cluster, of_one_rank):  # noqa: F811
     sbatch = ["sbatch", "--wait", f"--output={folder}/output-of-job", folder / "job.sh", *TRAIN]
     printed = cluster.finish(cluster.start(0, *sbatch, variables=slurm))
     seen = cluster.matches(4)
-    assert (column(seen, "local_size"), column(seen, "has_key")) == ([2] * 4, [False] * 4)
+    assert (column(seen, "local_size"), column(seen, "key_is_exposed")) == ([2] * 4, [[False]] * 4)
     assert "on 4 ranks (cpu/shm+libfabric)" in printed
     assert of_one_rank in printed
 

@@ -1,6 +1,7 @@
-"""Trains under whichever launcher, beside one plain process on the global batch: launched.py FOLDER [stall].
+"""Trains under whichever launcher, beside one plain process on the global batch: launched.py FOLDER [stall | URL].
 
 Each rank leaves what it saw in FOLDER/RANK.json. With `stall`, a job that does not resume waits after its first save.
+With a URL, the script starts torch.distributed itself, and takes the launcher's variables away.
 """
 
 import copy
@@ -24,6 +25,25 @@ def listeners():
     return [line.split()[3] for line in lines if f"pid={os.getpid()}," in line]
 
 
+def watch_key():
+    """Gives a list that gets the key which the ranks agree on."""
+    keys, agree_on = [], zerocast.process_group.agree_on
+
+    def agree_and_tell(options):
+        agree_on(options)
+        keys.append(options.job_key)
+
+    zerocast.process_group.agree_on = agree_and_tell
+    return keys
+
+
+def is_exposed(key):
+    store = torch.distributed.distributed_c10d._get_default_store()
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return any(key in value for value in [*map(store.get, store.list_keys()), *os.environb.values()])
+
+
 def train_plainly(model, ranks):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     for step in range(STEPS):
@@ -35,7 +55,7 @@ def train_plainly(model, ranks):
 
 def main(folder, stalls=False):
     torch.manual_seed(0)
-    model = models.Tied()
+    model, keys = models.Tied(), watch_key()
     plain, start = copy.deepcopy(model), parameters_to_vector(model.parameters()).detach().clone()
     sharding = {"stage": 3, "stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
     config = {"train_micro_batch_size_per_gpu": 2, "gradient_clipping": 0, "zero_optimization": sharding}
@@ -65,7 +85,7 @@ def main(folder, stalls=False):
         "first_step": first,
         "listeners": listeners(),
         "threads": torch.get_num_threads(),
-        "has_key": "ZEROCAST_JOB_KEY" in os.environ,
+        "key_is_exposed": [is_exposed(key) for key in keys if key],
         "restarts": os.environ.get("TORCHELASTIC_RESTART_COUNT"),
     }
     (folder / f"{place.rank}.json").write_text(json.dumps(seen))
@@ -73,4 +93,7 @@ def main(folder, stalls=False):
 
 
 if __name__ == "__main__":
+    if "://" in sys.argv[-1]:
+        rank, size, *_ = (os.environ.pop(name) for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
+        torch.distributed.init_process_group("gloo", sys.argv[-1], rank=int(rank), world_size=int(size))
     main(Path(sys.argv[1]), "stall" in sys.argv)
