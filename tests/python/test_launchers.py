@@ -106,6 +106,13 @@ def test_the_ranks_find_their_nodes(cluster, of_one_rank, layout, variables, tra
     assert of_one_rank in printed
 
 
+def test_node_local_storage_is_refused_at_the_start_on_several_nodes(cluster):
+    command = [*TRAIN, "--set=checkpoint.use_node_local_storage=true"]
+    printed = cluster.finish(*cluster.start_ranks((0, 1), *command, **KEYED), status=2)
+    assert "use_node_local_storage is true" in printed
+    cluster.finish(*cluster.start_ranks((0, 0), *command))
+
+
 def test_a_c_program_on_another_node_asks_for_a_key_at_once(cluster):
     assert "set ZEROCAST_JOB_KEY" in cluster.finish(cluster.start_rank(1, (0, 1), *TRAIN), status=2)
 
