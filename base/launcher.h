@@ -4,7 +4,7 @@
 /* The status of a rank that has saved and stopped because it was told to. It is EX_TEMPFAIL. */
 enum { ZC_EXIT_PREEMPTED = 75 };
 
-/* It names a file of the launcher's. That has the last step that ended, in 8 bytes, and then a byte for each local
- * rank, which is 1 while that rank waits for the others to join. */
+/* It names a file of the launcher's. That has the last step that ended, in 8 bytes, and then in 4 for each local
+ * rank how many joins it has begun. */
 #define ZC_PROGRESS_FILE "ZEROCAST_PROGRESS_FILE"
-enum { ZC_JOINING_AT = 8 };
+enum { ZC_JOINS_AT = 8 };

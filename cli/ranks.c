@@ -59,7 +59,6 @@ static void note_end(zc_local_ranks *ranks, int rank, int outcome) {
         zc_ranks_fail(ranks, speaks_for_itself ? code : ZC_EXIT_FAILED, SIGTERM);
     if (code == ZC_EXIT_PREEMPTED && ranks->interrupted_by)
         ranks->status = code;
-    ranks->first_gone = ranks->first_gone ? ranks->first_gone : rank + 1;
     ranks->pids[rank] = 0;
     ranks->running--;
 }
@@ -121,17 +120,23 @@ static void end_stopped_ones(zc_local_ranks *ranks) {
     }
 }
 
+/* A rank that has begun more joins than one that is gone can never end the last of them. */
 static void check_no_one_waits_to_join(zc_local_ranks *ranks) {
-    char is_joining[ZC_MAX_LOCAL_RANKS];
-    ssize_t known = pread(ranks->progress, is_joining, (size_t)ranks->count, ZC_JOINING_AT);
-    for (int rank = 0; rank < known && !ranks->status; rank++) {
-        if (ranks->pids[rank] <= 0 || !is_joining[rank])
-            continue;
-        zc_log("rank %d has exited, and rank %d waits for it to join", ranks->first + ranks->first_gone - 1,
-               ranks->first + rank);
-        zc_ranks_fail(ranks, ZC_EXIT_FAILED, SIGTERM);
-        ranks->deadline = zc_now();
+    uint32_t joins[ZC_MAX_LOCAL_RANKS] = {0};
+    int gone = -1, waiting = -1;
+    if (ranks->status || pread(ranks->progress, joins, sizeof joins, ZC_JOINS_AT) <= 0)
+        return;
+    for (int rank = 0; rank < ranks->count; rank++) {
+        if (ranks->pids[rank] <= 0 && (gone < 0 || joins[rank] < joins[gone]))
+            gone = rank;
+        if (ranks->pids[rank] > 0 && (waiting < 0 || joins[rank] > joins[waiting]))
+            waiting = rank;
     }
+    if (gone < 0 || waiting < 0 || joins[waiting] <= joins[gone])
+        return;
+    zc_log("rank %d has exited, and rank %d waits for it to join", ranks->first + gone, ranks->first + waiting);
+    zc_ranks_fail(ranks, ZC_EXIT_FAILED, SIGTERM);
+    ranks->deadline = zc_now();
 }
 
 static void name_the_awaited(zc_local_ranks *ranks) {
@@ -146,13 +151,12 @@ static void name_the_awaited(zc_local_ranks *ranks) {
 void zc_ranks_supervise(zc_local_ranks *ranks, const sigset_t *signals) {
     ranks->witness = zc_witness_start();
     while (ranks->running) {
-        int signal =
-            sigtimedwait(signals, NULL, ranks->status || ranks->first_gone ? &(struct timespec){0, POLL_NS} : NULL);
+        int signal = sigtimedwait(
+            signals, NULL, ranks->status || ranks->running < ranks->count ? &(struct timespec){0, POLL_NS} : NULL);
         if (signal > 0 && signal != SIGCHLD)
             take_signal(ranks, signal);
         reap(ranks);
-        if (ranks->first_gone)
-            check_no_one_waits_to_join(ranks);
+        check_no_one_waits_to_join(ranks);
         if (ranks->status)
             end_stopped_ones(ranks);
         if (ranks->running && ranks->speaks_at && zc_now() > ranks->speaks_at)

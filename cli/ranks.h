@@ -13,7 +13,6 @@ typedef struct zc_local_ranks {
     bool is_stopped[ZC_MAX_LOCAL_RANKS], was_continued[ZC_MAX_LOCAL_RANKS];
     int status, interrupted_by;
     int killer;      /* the signal that ended the first rank to fail, or 0 */
-    int first_gone;  /* 1 + the first rank to end, or 0 */
     double deadline; /* for `next_signal`; 0 while all is well */
     int next_signal, last_signal;
     double last_signal_at, speaks_at;

@@ -111,8 +111,11 @@ static zc_status start_cast(joining *j) {
 }
 
 /* Only the launcher can know that a rank which is waited for has exited. */
-static bool tell_launcher_of_joining(const joining *j, bool is_joining) {
-    return pwrite(j->world->progress, &is_joining, 1, ZC_JOINING_AT + j->given.local_rank) == 1;
+static bool tell_launcher_of_joining(const joining *j) {
+    uint32_t joins = 0;
+    off_t at = ZC_JOINS_AT + (off_t)sizeof joins * j->given.local_rank;
+    return pread(j->world->progress, &joins, sizeof joins, at) >= 0 &&
+           pwrite(j->world->progress, &(uint32_t){joins + 1}, sizeof joins, at) == sizeof joins;
 }
 
 /* The device comes before the meeting, so until then the place has the least that it can turn out to be. */
@@ -125,7 +128,7 @@ static zc_status prepare(joining *j, const zc_world_options *options) {
     world->place.threads = j->given.threads ? j->given.threads : 1;
     world->gauges.rank = world->place.rank;
     const char *progress = getenv(ZC_PROGRESS_FILE);
-    world->progress = progress ? open(progress, O_WRONLY | O_CLOEXEC) : -1;
+    world->progress = progress ? open(progress, O_RDWR | O_CLOEXEC) : -1;
     ZC_TRY(zc_backend_open_device(world));
     ZC_TRY(zc_network_open(&world->network));
     j->meeting = (zc_rendezvous){.place = &j->given,
@@ -141,9 +144,9 @@ static zc_status join(zc_world *world, const zc_world_options *options) {
     joining j = {world, .cores = zc_cores_find()};
     ZC_TRY(prepare(&j, options));
     world->network.job_key = j.given.job_key;
-    tell_launcher_of_joining(&j, world->place.world_size > 1 && !(options && options->world_size));
+    if (world->place.world_size > 1 && !(options && options->world_size))
+        tell_launcher_of_joining(&j);
     zc_status status = start_cast(&j);
-    tell_launcher_of_joining(&j, false);
     world->network.job_key = world->place.job_key = NULL; /* it is the caller's */
     for (int mesh = 0; mesh < ZC_MESHES; mesh++)
         zc_channel_close(&j.meeting.inboxes[mesh].channel);

@@ -90,6 +90,11 @@ static zc_status name_the_missing(const venue *v, const zc_roll *roll) {
     return ZC_ERR_TIMEOUT;
 }
 
+/* A job that cannot start as it was asked to fails alike on all ranks. */
+static zc_status status_of_refusal(uint64_t theirs) {
+    return theirs == ZC_ERR_INPUT || theirs == ZC_ERR_MEMORY ? (zc_status)theirs : ZC_ERR_PEER;
+}
+
 static void refuse(const venue *v, const zc_sender *guest, zc_status status) {
     zc_message *reply = ZC_MESSAGE(REFUSED, ZC_TO_SUPERVISOR, status);
     reply->bytes = zc_last_error();
@@ -140,7 +145,7 @@ static zc_status welcome_all(venue *v) {
         if (rank && status == ZC_OK)
             zc_channel_send(v->channel, &guests[rank], reply);
         else if (rank && roll.cards[rank].world_size)
-            refuse(v, &guests[rank], status == ZC_ERR_INPUT ? status : ZC_ERR_PEER);
+            refuse(v, &guests[rank], status);
     }
     free(guests);
     free(roll.cards);
@@ -174,8 +179,7 @@ static zc_status ask_to_join(venue *v) {
                            place->op_timeout_s, v->endpoint);
         ZC_TRY(status);
         if (reply.type == ZC_MSG_REFUSED)
-            return ZC_FAIL(reply.arg[0] == ZC_ERR_INPUT ? ZC_ERR_INPUT : ZC_ERR_PEER, "rank 0 refused: %.*s",
-                           (int)reply.size, reply.bytes);
+            return ZC_FAIL(status_of_refusal(reply.arg[0]), "rank 0 refused: %.*s", (int)reply.size, reply.bytes);
         if (reply.type == ZC_MSG_WELCOME && reply.size == sizeof v->meeting->welcome) {
             memcpy(&v->meeting->welcome, reply.bytes, reply.size);
             return ZC_OK;
