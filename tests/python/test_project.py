@@ -127,8 +127,9 @@ def test_the_source_compiles_for_aarch64():
         for source in (ROOT / folder).rglob("*.c")
         if not {"cuda", "nccl"} & {*source.parts}
     ]
+    mpi = [*run("pkg-config", "--cflags", "mpich").stdout.split(), "-DZC_MPI_BUILD=zc_mpich", "-DZC_HAS_MPICH"]
     assert not run(
-        CROSS_COMPILER, *CROSS_FLAGS, "-fopenmp", "-fsyntax-only", "-idirafter", "/usr/include", *sources
+        CROSS_COMPILER, *CROSS_FLAGS, *mpi, "-fopenmp", "-fsyntax-only", "-idirafter", "/usr/include", *sources
     ).stderr
 
 
