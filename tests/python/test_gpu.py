@@ -292,6 +292,9 @@ def test_removing_any_one_wait_fails(tmp_path, path, span):
         config = {"gradient_accumulation_steps": 5}
         found = probe(tmp_path, "cuda", 1, 1, config, build_without(path, span, PROBE, tmp_path))
         assert worst_error(found, probe(tmp_path, "cpu", 1, 1, config)) > 0.01
+    elif "cluster" in path.parts:  # the wait of CPU ranks for their network
+        mutant = build_without(path, span, BUILD / "tests" / "transport", tmp_path)
+        assert "[  FAILED  ]" in run(mutant, "every_collective_works_between_nodes", status=1).stdout
     else:
         ranks, check = (
             (2, "pipelines") if "layers" in path.parts else (1, "offload" if "swapper" in path.parts else "training")
