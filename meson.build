@@ -100,8 +100,8 @@ if has_cuda
                   '-gencode=arch=compute_80,code=sm_80', '-gencode=arch=compute_90,code=[sm_90,compute_90]',
                   '-gencode=arch=compute_100,code=sm_100', get_option('werror') ? '-Werror=all-warnings' : []]
   nvcc_object = {'output': '@BASENAME@.cu.o', 'depfile': '@BASENAME@.cu.d'}
-  library_sources += files('gpu/device.c', 'gpu/spans.c', 'gpu/stream.c', 'gpu/work.c', 'transport/nccl/collectives.c',
-                           'transport/nccl/session.c')
+  library_sources += files('gpu/device.c', 'gpu/driver.c', 'gpu/spans.c', 'gpu/stream.c', 'gpu/work.c',
+                           'transport/nccl/collectives.c', 'transport/nccl/session.c')
   library_sources += custom_target(input: 'gpu/kernels.cu', kwargs: nvcc_object,
                                    command: [nvcc_command, '--fmad=false', '-Xptxas=-warn-spills,-Werror'])
 else

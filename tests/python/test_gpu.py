@@ -317,6 +317,6 @@ def test_the_runtimes_kernels_spill_no_registers():
 def test_the_script_for_real_gpus_passes_on_the_simulated_one(tmp_path):
     for name in ("zerocast", "gpu-checks", "gpu-speed"):
         (tmp_path / name).symlink_to(PROGRAMS / f"{name}-sim")
-    script = [ROOT / "tests" / "gpu" / "on_hardware.sh", tmp_path, "quick"]
+    script = [ROOT / "tests" / "gpu" / "hardware/run.sh", tmp_path, "quick"]
     assert " 0 failed" in run(*script, env=os.environ | {"STEPS": "2"}).stdout
     assert "no NVIDIA driver" in run(*script, status=1, env=machine(driver=0)).stdout

@@ -188,6 +188,11 @@ const char *ncclGetErrorString(ncclResult_t) {
     return "remote process exited or there was a network error";
 }
 
+ncclResult_t ncclGetVersion(int *version) {
+    *version = (int)setting("ZC_SIM_NCCL", 22800);
+    return ncclSuccess;
+}
+
 ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
     zc_region_ticket ticket;
     int error = zc_region_make(sizeof(Board), &ticket);

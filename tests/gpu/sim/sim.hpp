@@ -4,7 +4,8 @@
  * first as far as it can go, as a seed decides. Whatever would be a race, a hang or undefined on hardware ends the
  * process with a report. The environment describes the machine:
  *
- *     ZC_SIM_SEED, ZC_SIM_GPUS, ZC_SIM_DRIVER (as 13000; 0 is none), ZC_SIM_MEBIBYTES, ZC_SIM_FUSED_GELU
+ *     ZC_SIM_SEED, ZC_SIM_GPUS, ZC_SIM_DRIVER (as 13000; 0 is none), ZC_SIM_NCCL (as 22800), ZC_SIM_MEBIBYTES,
+ *     ZC_SIM_FUSED_GELU
  *     ZC_SIM_FAULT=KIND:RANK:NTH, where KIND is oom, sticky, async, stall or swap (with the next collective) */
 #pragma once
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Checks and times a real GPU: on_hardware.sh FOLDER. The folder has zerocast, gpu-checks and gpu-speed, and perhaps
+# Checks and times a real GPU: hardware/run.sh FOLDER. The folder has zerocast, gpu-checks and gpu-speed, and perhaps
 # the libraries that they need. Further arguments go to gpu-speed.
 set -uo pipefail
 folder=$(realpath "$1") text=$(realpath "${BASH_SOURCE[0]}")
