@@ -115,7 +115,7 @@ static bool tell_launcher_of_joining(const joining *j) {
     uint32_t joins = 0;
     off_t at = ZC_JOINS_AT + (off_t)sizeof joins * j->given.local_rank;
     return pread(j->world->progress, &joins, sizeof joins, at) >= 0 &&
-           pwrite(j->world->progress, &(uint32_t){joins + 1}, sizeof joins, at) == sizeof joins;
+           pwrite(j->world->progress, &(uint32_t){(joins | 1) + 1}, sizeof joins, at) == sizeof joins;
 }
 
 /* The device comes before the meeting, so until then the place has the least that it can turn out to be. */

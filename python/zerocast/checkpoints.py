@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import itertools
 import json
 import os
+import secrets
 import struct
 from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_size_t
@@ -172,7 +174,7 @@ def save_whole_weights(state: State, entries: Entries, path: Path) -> None:
     layout |= {name: (buffer.dtype, buffer.shape) for name, buffer in buffers.items()}
     layout = dict(sorted(layout.items(), key=lambda item: -item[1][0].itemsize))
     values = (slots[name].read(STORED_WEIGHTS) if name in slots else _on_host(name, buffers[name]) for name in layout)
-    part = path.with_name(f".{path.name}.part")
+    part = path.with_name(f".{path.name}.{secrets.token_hex(4)}.part")  # another job may write the same file
     try:
         if state.world.rank == 0:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -186,6 +188,8 @@ def save_whole_weights(state: State, entries: Entries, path: Path) -> None:
                 os.fsync(file.fileno())
             part.replace(path)
     finally:
+        with contextlib.suppress(OSError):
+            part.unlink()
         for _ in values:  # each read is collective
             pass
         barrier()

@@ -124,12 +124,22 @@ def current(timeout_s: float = 0) -> World:
     return _world
 
 
+def _tell_launcher_of_waiting() -> None:
+    """Only `zerocast run` can know that a rank which the store waits for has exited. See base/launcher.h."""
+    with contextlib.suppress(KeyError, OSError), open(os.environ["ZEROCAST_PROGRESS_FILE"], "r+b") as progress:
+        at = 8 + 4 * int(os.environ["LOCAL_RANK"])
+        joins = int.from_bytes(os.pread(progress.fileno(), 4, at), sys.byteorder)
+        os.pwrite(progress.fileno(), (joins | 1).to_bytes(4, sys.byteorder), at)
+
+
 def _start_from_environment(backend: str, rank: int, size: int, timeout: timedelta | None) -> None:
     """The runtime's join comes first where it can, because that names a rank which never comes."""
     timeout_s = timeout.total_seconds() if timeout else 0
     if not _world and process_group.has_one_node_for_sure():
         process_group.keep_to_loopback()
         current(timeout_s)
+    if not _world:
+        _tell_launcher_of_waiting()
     if not _world or _world.local_size < size:
         process_group.start_on_any_nodes(backend, rank, size, timeout)
         if current(timeout_s).local_size < size or process_group.is_loopback(os.environ["MASTER_ADDR"]):

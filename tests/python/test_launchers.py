@@ -159,6 +159,13 @@ def test_a_python_rank_that_never_comes_ends_the_job():
     assert re.search("rank 1.* join", done.stderr)
 
 
+def test_a_python_rank_that_never_comes_to_the_store_of_several_nodes_is_named(cluster):
+    script = '[ "$RANK" = 1 ] || exec "$0" -c "import zerocast; zerocast.init_distributed()"'
+    flags = ["--nnodes=2", "--node-rank=0", "--ranks=2", f"--master-addr={ADDRESSES[0]}"]
+    launcher = cluster.start(0, COMMAND, "run", *flags, "sh", "-c", script, sys.executable)
+    assert "rank 1 has exited, and rank 0 waits for it to join" in cluster.finish(launcher, status=1)
+
+
 def test_rank_0_may_be_behind_a_service_that_is_up_first(cluster, of_one_rank):  # noqa: F811
     cluster.run(1, "ip", "address", "add", f"{SERVICE}/24", "dev", "link0")
     service = cluster.start(1, *OUTSIDERS, "service", SERVICE, ADDRESSES[0], 29501, stdout=subprocess.PIPE)

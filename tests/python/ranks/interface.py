@@ -316,6 +316,15 @@ def check_a_checkpoint_resumes_exactly():
             second.destroy()
 
 
+def check_two_writers_of_one_file_of_whole_weights_do_not_mix():
+    engine, save, parts = make(ADAM), torch.save, []
+    with common_folder() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "save", lambda weights, file: parts.append(file.name) or save(weights, file))
+        assert engine.save_16bit_model(folder) and engine.save_16bit_model(folder)
+        assert len(set(parts)) == (0 if engine.global_rank else 2)
+        assert os.listdir(folder) == ["pytorch_model.bin"]
+
+
 def check_whole_weights_load_in_plain_pytorch():
     gathers = SHARDED["zero_optimization"] | {"gather_16bit_weights_on_model_save": True}
     engine = make(SHARDED | ADAM | {"zero_optimization": gathers}, Normed())
