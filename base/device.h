@@ -29,6 +29,13 @@ typedef struct zc_span_sink {
     uint64_t tag;
 } zc_span_sink;
 
+/* The trainer's, for a GPU's memory. */
+typedef struct zc_allocator {
+    void *(*allocate)(void *context, size_t bytes);
+    void (*deallocate)(void *context, void *memory);
+    void *context;
+} zc_allocator;
+
 struct zc_device {
     const char *name;
     int index;
@@ -78,6 +85,8 @@ struct zc_device {
     void (*decode)(zc_device *device, zc_stream *stream, const zc_decode_job *job);
     /* Sets `total` to the sum of `parts`, and clears them. */
     void (*collect)(zc_device *device, zc_stream *stream, zc_exact_sum *total, zc_exact_sum *parts, size_t count);
+
+    zc_allocator allocator; /* if it is set, `reserve` and `release` use it on a GPU */
 };
 
 /* A CPU device's kernels need only a queue, so they can run on a GPU's stream too, between the calls that feed it. */

@@ -129,7 +129,10 @@ static zc_status prepare(joining *j, const zc_world_options *options) {
     world->gauges.rank = world->place.rank;
     const char *progress = getenv(ZC_PROGRESS_FILE);
     world->progress = progress ? open(progress, O_RDWR | O_CLOEXEC) : -1;
+    if (!j->given.allocate != !j->given.deallocate)
+        return ZC_FAIL(ZC_ERR_INPUT, "zc_world_options needs both allocate and deallocate, or neither");
     ZC_TRY(zc_backend_open_device(world));
+    world->device->allocator = (zc_allocator){j->given.allocate, j->given.deallocate, j->given.context};
     ZC_TRY(zc_network_open(&world->network));
     j->meeting = (zc_rendezvous){.place = &j->given,
                                  .launcher = world->launcher,
@@ -238,6 +241,11 @@ void zc_world_abort(zc_world *world, const char *reason) {
     if (world)
         zc_fault_raise(&world->fault, ZC_ERR_PEER, "rank %d gave up: %s", world->place.rank,
                        reason ? reason : "no reason given");
+}
+
+zc_status zc_world_check(const zc_world *world) {
+    ZC_NEED(world);
+    return zc_fault_check(&world->fault);
 }
 
 zc_status zc_world_describe(const zc_world *world, zc_world_info *info) {

@@ -15,11 +15,30 @@ typedef struct memory_task {
     cudaError_t *error;
 } memory_task;
 
+static cudaError_t allocate(const zc_device *device, void **memory, size_t bytes) {
+    if (!device->allocator.allocate)
+        return cudaMalloc(memory, bytes);
+    *memory = device->allocator.allocate(device->allocator.context, bytes);
+    return *memory ? cudaSuccess : cudaErrorMemoryAllocation;
+}
+
+static void deallocate(const zc_device *device, void *memory) {
+    if (device->allocator.deallocate)
+        device->allocator.deallocate(device->allocator.context, memory);
+    else
+        cudaFree(memory);
+}
+
+static void unregister(const zc_device *device, void *memory) {
+    (void)device;
+    cudaHostUnregister(memory);
+}
+
 /* Allocation may wait for the whole device, so it happens only while none of our collectives is in flight. */
 static void reserve_now(void *payload) {
     memory_task *task = payload;
     zc_cuda_finish_now(task->stream);
-    *task->error = cudaMalloc(task->memory, *task->bytes);
+    *task->error = allocate(task->stream->base.device, task->memory, *task->bytes);
     if (*task->error != cudaSuccess) {
         cudaGetLastError(); /* a refusal need not be the end */
         return;
@@ -31,17 +50,17 @@ static void reserve_now(void *payload) {
 typedef struct farewell {
     zc_cuda_stream *stream;
     void *memory;
-    cudaError_t (*call)(void *memory);
+    void (*call)(const zc_device *device, void *memory);
 } farewell;
 
 static void let_go_now(void *payload) {
     const farewell *task = payload;
     zc_cuda_finish_now(task->stream);
     cudaDeviceSynchronize(); /* the host's kernels may still be reading it */
-    task->call(task->memory);
+    task->call(task->stream->base.device, task->memory);
 }
 
-static void let_go(zc_device *device, void *memory, cudaError_t (*call)(void *memory)) {
+static void let_go(zc_device *device, void *memory, void (*call)(const zc_device *device, void *memory)) {
     zc_cuda_stream *lead = ((zc_cuda_device *)device)->lead;
     if (memory)
         zc_cuda_submit(&lead->base, let_go_now, &(farewell){lead, memory, call}, sizeof(farewell));
@@ -88,7 +107,7 @@ static zc_status reserve(zc_device *device, size_t bytes, void **memory) {
 
 static void release(zc_device *device, void *memory, size_t bytes) {
     (void)bytes;
-    let_go(device, memory, cudaFree);
+    let_go(device, memory, deallocate);
 }
 
 static zc_status pin(zc_device *device, void *memory, size_t bytes) {
@@ -100,7 +119,7 @@ static zc_status pin(zc_device *device, void *memory, size_t bytes) {
 }
 
 static void unpin(zc_device *device, void *memory) {
-    let_go(device, memory, cudaHostUnregister);
+    let_go(device, memory, unregister);
 }
 
 static bool reaches(zc_device *device, const void *memory) {

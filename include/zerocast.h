@@ -76,6 +76,10 @@ typedef struct zc_world_options {
     void *context;
     const char *monitor; /* a ZeroMQ endpoint, or "off"; NULL takes ZEROCAST_MONITOR, else one for this user and node */
     const char *job_key; /* the secret of a job on several nodes; NULL takes ZEROCAST_JOB_KEY */
+    /* Both or neither: the host's allocator, in the place of cudaMalloc and cudaFree for the engines' memory on a GPU.
+     * One of the library's threads calls them. A block is aligned to 256 bytes and not in use; NULL is out of memory. */
+    void *(*allocate)(void *context, size_t bytes);
+    void (*deallocate)(void *context, void *memory);
 } zc_world_options;
 
 typedef struct zc_world_info {
@@ -95,6 +99,8 @@ ZC_API zc_status zc_world_join(const zc_world_options *options, zc_world **world
 ZC_API zc_status zc_world_leave(zc_world **world);
 /* Fails the job on every rank with `reason`, for a host that cannot go on. Leave the world afterwards. */
 ZC_API void zc_world_abort(zc_world *world, const char *reason);
+/* The job's failure, or ZC_OK. Any thread may ask, also during another call. */
+ZC_API zc_status zc_world_check(const zc_world *world);
 ZC_API zc_status zc_world_describe(const zc_world *world, zc_world_info *info);
 /* Sets this rank's op_timeout_s to `*seconds`, and leaves the former limit there. */
 ZC_API zc_status zc_exchange_op_timeout(zc_world *world, double *seconds);

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Callable, Generator, Sequence
+import os
+from collections.abc import Callable, Sequence
 from ctypes import c_bool, c_char_p, c_double, c_int, c_int64, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,8 @@ class Sized(ctypes.Structure):
 
 
 Interrupted = ctypes.CFUNCTYPE(c_bool, c_void_p)
+Allocate = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_size_t)
+Deallocate = ctypes.CFUNCTYPE(None, c_void_p, c_void_p)
 
 
 class WorldOptions(Sized):
@@ -49,6 +52,8 @@ class WorldOptions(Sized):
         (Interrupted, "interrupted"),
         (c_void_p, "context"),
         (c_char_p, "monitor job_key"),
+        (Allocate, "allocate"),
+        (Deallocate, "deallocate"),
     )
 
 
@@ -214,30 +219,13 @@ Optimizer = ctypes.CFUNCTYPE(None, c_void_p, ctypes.POINTER(OptimizerRun))
 
 _here = Path(__file__).parent
 _installed = _here / "libzerocast-core.so"
-raw = ctypes.CDLL(str(_installed if _installed.exists() else _here.parent.parent / "build" / "libzerocast.so"))
+_built = os.environ.get("ZEROCAST_LIBRARY") or _here.parent.parent / "build" / "libzerocast.so"  # for a checkout
+raw = ctypes.CDLL(str(_installed if _installed.exists() else _built))
 raw.zc_version.restype = raw.zc_last_error.restype = c_char_p
 raw.zc_backward_seed.restype = c_double
 
 # Raised within a callback, where it cannot travel through C; the call that fails for it raises it instead.
 held_exceptions: list[BaseException] = []
-
-
-def _watch_for_signals() -> Generator[bool, None, None]:
-    """Python runs its signal handlers as this resumes, and a generator resumes inside its `try`."""
-    while True:
-        try:
-            while True:
-                yield False
-        except GeneratorExit:
-            return
-        except BaseException as error:
-            held_exceptions.append(error)
-            yield True
-
-
-_watcher = _watch_for_signals()
-next(_watcher)
-interrupted = Interrupted(_watcher.send)
 
 
 def _check(status: int, *_: Any) -> Any:
@@ -267,9 +255,12 @@ def version() -> str:
     return raw.zc_version().decode()
 
 
+_somewhere = c_int64()
+
+
 def address_of(tensor: torch.Tensor) -> c_void_p:
     # An empty tensor has no address, and the runtime takes none for a mistake.
-    return c_void_p(tensor.data_ptr() or ctypes.addressof(interrupted))
+    return c_void_p(tensor.data_ptr() or ctypes.addressof(_somewhere))
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:

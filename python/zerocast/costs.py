@@ -62,14 +62,13 @@ def _time(forward: Callable[[Any], Any], inputs: Any) -> float:
     given, start = _fresh(inputs), time.perf_counter()
     outputs = [tensor for tensor in tensors_in(forward(given)) if tensor.requires_grad]
     torch.autograd.backward(outputs, [torch.ones_like(tensor) for tensor in outputs])
-    if current().device.type == "cuda":
-        torch.cuda.synchronize()
+    current().accelerator.synchronize()
     return time.perf_counter() - start
 
 
 def _on_first_rank(measure: Callable[[], Any]) -> Any:
     world = current()
-    with torch.random.fork_rng([world.device] if world.device.type == "cuda" else []), torch.enable_grad():
+    with world.accelerator.fork_rng(), torch.enable_grad():
         return all_gather(measure() if world.rank == 0 else None)[0]
 
 

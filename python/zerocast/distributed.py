@@ -10,6 +10,7 @@ import contextlib
 import functools
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from ctypes import byref, c_double
 from typing import Any
@@ -30,6 +31,7 @@ COLLECTIVES = """_allgather_base _reduce_scatter_base all_gather_single all_to_a
 allreduce allreduce_coalesced alltoall alltoall_base barrier broadcast gather monitored_barrier reduce reduce_scatter
 reduce_scatter_single scatter""".split()  # noqa: SIM905
 BETWEEN_TWO = ["recv", "recv_anysource", "send"]
+POLL_S = 2e-5
 _originals: dict[str, Any] = {}
 
 
@@ -45,6 +47,20 @@ def _with_timeout_of(group: Any, world: World) -> Iterator[None]:
         call.exchange_op_timeout(world.handle, byref(seconds))
 
 
+def _is_the_scripts_thread() -> bool:
+    """The main one, or autograd's, for which that waits."""
+    return threading.current_thread() is threading.main_thread() or torch._C._current_graph_task_id() != -1
+
+
+def _end_before_ours(world: World, has_ended: Callable[[], bool]) -> None:
+    """On a GPU a collective is only launched. A rank that went on could have the others lend it their shards before
+    they had launched theirs, and NCCL can hang on two orders."""
+    while not has_ended():
+        call.world_check(world.handle)
+        time.sleep(POLL_S)
+    call.barrier(world.handle)
+
+
 def _wrap(name: str, world: World) -> Callable[..., Any]:
     original, _originals[name] = getattr(ProcessGroup, name), vars(ProcessGroup)[name]
 
@@ -54,23 +70,25 @@ def _wrap(name: str, world: World) -> Callable[..., Any]:
         if any(isinstance(tensor, Lazy) or placement_at_rest(tensor) for tensor in tensors):
             return call_on_whole(functools.partial(collective, group), args, kwargs)
         blocks = not any(getattr(argument, "asyncOp", False) for argument in (*args, *kwargs.values()))
-        is_main = world.pid == os.getpid() and threading.current_thread() is threading.main_thread()
-        if (
-            name in COLLECTIVES
-            and blocks
-            and is_main
-            and group.size() == world.size > 1
-            and not world.rendezvous.is_closed
-        ):
+        if world.pid != os.getpid():
+            return original(group, *args, **kwargs)
+        involves_all = name in COLLECTIVES and group.size() == world.size > 1
+        meets = involves_all and blocks and _is_the_scripts_thread() and not world.rendezvous.is_closed
+        if meets:
             with _with_timeout_of(group, world):
                 world.rendezvous.meet(Place.DISTRIBUTED)
-        work = original(group, *args, **kwargs)
-        written = tree_leaves(args[:1]) if name != "send" else []
-        for owner in (owner_of(tensor) for tensor in written if isinstance(tensor, Tensor)):
-            if owner:
-                owner.edited = True
-        if work and any(map(owner_of, tensors)):  # the memory may be lent for this call alone
-            work.wait()
+        is_on_gpu = any(tensor.is_cuda for tensor in tensors)
+        with world.watchdog.watching():
+            work = original(group, *args, **kwargs)
+            written = tree_leaves(args[:1]) if name != "send" else []
+            for owner in (owner_of(tensor) for tensor in written if isinstance(tensor, Tensor)):
+                if owner:
+                    owner.edited = True
+            if work and any(map(owner_of, tensors)):  # the memory may be lent for this call alone
+                work.wait()
+        world.watchdog.watch(has_ended := work.is_completed if work else world.accelerator.record())
+        if meets and is_on_gpu:
+            _end_before_ours(world, has_ended)
         return work
 
     return collective

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from . import checkpoints, config, handlers, stored_optimizer
+from . import checkpoints, config, handlers, interrupts, stored_optimizer
 from ._library import (
     ERR_CHECKPOINT,
     Figures,
@@ -31,7 +31,6 @@ from ._library import (
     call,
 )
 from .absent import complaint
-from .allocator import return_freed_memory
 from .checkpointing import Recomputed
 from .gathering import UnitHooks, is_in_forward
 from .offload import MODEL_WEIGHTS, OffloadDeviceEnum, kinds_of
@@ -214,6 +213,8 @@ class Engine(nn.Module):
 
     def _watch_handlers(self) -> None:
         self._preemption.listen()
+        if self.device.type != "cpu":
+            interrupts.listen()
         handlers.adopt(is_in_forward)
 
     def _attend_to_signals(self) -> None:
@@ -499,10 +500,7 @@ class Engine(nn.Module):
 
     def _return_cached_memory(self) -> None:
         """PyTorch's allocator and the runtime's each hold on to what the other could use."""
-        if self.device.type == "cuda":
-            torch.cuda.empty_cache()
-        else:
-            return_freed_memory()
+        self._state.world.accelerator.empty_cache()
 
     def memory(self) -> dict[str, int]:
         """This rank's bytes, under the names of zc_memory."""

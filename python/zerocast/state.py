@@ -302,6 +302,7 @@ class State:
                     if slot.original is slot:
                         self._shard(slot, outline.roots.get(slot.unit, 0))
             return_freed_memory()
+            self.world.accelerator.empty_cache()  # the plan counts only free memory
             call.engine_new(self.world.handle, config, model, byref(self.handle))
         except library.ZerocastError:
             self.slots = []

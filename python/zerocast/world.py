@@ -15,9 +15,11 @@ from typing import Any
 import torch
 import torch.distributed as distributed
 
-from . import process_group
-from ._library import DTYPES, SUM, WorldInfo, WorldOptions, ZerocastError, address_of, call, interrupted, raw
+from . import accelerator, process_group
+from ._library import DTYPES, SUM, WorldInfo, WorldOptions, ZerocastError, address_of, call, raw
+from .interrupts import interrupted
 from .rendezvous import Place, Rendezvous
+from .watchdog import Watchdog
 
 # Launchers that do not set PyTorch's variables, in the runtime's order. Each has a variable that proves it, and names
 # for the size, rank, local rank and local size.
@@ -54,6 +56,12 @@ def _has_chosen_threads() -> bool:
     return "OMP_NUM_THREADS" in os.environ or torch.get_num_threads() != _default_threads
 
 
+def _has_torchruns_thread() -> bool:
+    """torchrun sets OMP_NUM_THREADS to 1 unasked. An update on the CPU would then leave all other cores idle."""
+    is_one = os.environ.get("OMP_NUM_THREADS") == "1" and torch.get_num_threads() == 1
+    return is_one and "TORCHELASTIC_RUN_ID" in os.environ
+
+
 def limit_threads(most: int) -> None:
     """Left alone, PyTorch takes every core for each rank, whatever the cgroup's quota."""
     global _default_threads
@@ -61,26 +69,16 @@ def limit_threads(most: int) -> None:
         torch.set_num_threads(_default_threads := most)
 
 
-def uses_gpu() -> bool:
-    return os.environ.get("DS_ACCELERATOR") != "cpu" and torch.cuda.is_available()
-
-
-def _choose_device() -> torch.device:
-    if not uses_gpu():
-        return torch.device("cpu")
-    if "LOCAL_RANK" in os.environ:
-        has_own = torch.cuda.device_count() == 1 and "SLURM_GPUS_PER_TASK" in os.environ
-        torch.cuda.set_device(0 if has_own else int(os.environ["LOCAL_RANK"]))
-    return torch.device("cuda", torch.cuda.current_device())
-
-
 class World:
     def __init__(self, timeout_s: float = 0) -> None:
-        self.device, self.pid, self.handle = _choose_device(), os.getpid(), c_void_p()
+        self.accelerator, self.pid, self.handle = accelerator.find(), os.getpid(), c_void_p()
+        self.device = self.accelerator.choose_device()
         # What must happen before it is left, such as an engine's end; the argument says whether to keep the weights.
         self.farewells: list[Callable[[bool], None]] = []
         options = WorldOptions(device=str(self.device).encode(), op_timeout_s=timeout_s, interrupted=interrupted)
-        options.threads = torch.get_num_threads() if _has_chosen_threads() else 0
+        options.threads = torch.get_num_threads() if _has_chosen_threads() and not _has_torchruns_thread() else 0
+        self.accelerator.lend_memory(options)
+        self.options = options  # the runtime calls its functions
         if distributed.is_initialized():
             process_group.agree_on(options)
         call.world_join(byref(options), byref(self.handle))
@@ -92,10 +90,12 @@ class World:
         self.local_rank: int = int(os.environ.get("LOCAL_RANK") or place.local_rank)
         self.local_size: int = place.local_size
         self.rendezvous = Rendezvous(self.handle, self.rank)
+        self.watchdog = Watchdog(self.handle, self.rank)
+        self.threads: int = place.threads
         limit_threads(place.threads)
 
     def stream(self) -> c_void_p | None:
-        return c_void_p(torch.cuda.current_stream(self.device).cuda_stream) if self.device.type == "cuda" else None
+        return self.accelerator.stream(self.device)
 
     def broadcast(self, tensor: torch.Tensor, root: int) -> None:
         """In place, on a contiguous tensor in host memory."""
@@ -167,7 +167,7 @@ def init_distributed(
     starts_group = dist_init_required is not False and not distributed.is_initialized()
     is_adopted = auto_mpi_discovery and not distributed.is_initialized() and _adopt_launcher(timeout_s, starts_group)
     if starts_group:
-        backend = (dist_backend or "nccl") if _choose_device().type == "cuda" else "gloo"
+        backend = (dist_backend or "nccl") if accelerator.find().choose_device().type == "cuda" else "gloo"
         size = world_size if world_size > 0 else int(os.environ.get("WORLD_SIZE") or 1)
         if init_method not in (None, "env://"):
             distributed.init_process_group(backend, init_method, timeout, world_size, rank)
@@ -192,6 +192,7 @@ def _leave(keep_weights: bool) -> None:
             world.rendezvous.meet(Place.SHUTDOWN)
         for farewell in list(world.farewells):
             farewell(keep_weights)
+        world.watchdog.leave()
         call.world_leave(byref(world.handle))
         if _owns_process_group and distributed.is_initialized():
             distributed.destroy_process_group()
@@ -242,14 +243,19 @@ def all_gather(value: Any) -> list[Any]:
     """Every rank's tensor or other picklable value, in rank order. Shapes may differ."""
     world, gathered = current(), []
     world.rendezvous.meet(Place.ALL_GATHER)
+
+    def place(storage: torch.UntypedStorage, source: str) -> Any:
+        """Never on the sender's GPU, where this rank would start a context of its own."""
+        device = value.device if isinstance(value, torch.Tensor) else source if source == "cpu" else world.device
+        return storage.to(device=torch.device(device))
+
     for root in range(world.size):
         stream = io.BytesIO()
         if root == world.rank:
             torch.save(value.detach().clone() if isinstance(value, torch.Tensor) else value, stream)
-        length = torch.tensor(stream.tell())
+        length = torch.tensor(stream.tell(), device="cpu")
         world.broadcast(length, root)
         data = bytearray(stream.getvalue().ljust(int(length)))
         world.broadcast(torch.frombuffer(data, dtype=torch.uint8), root)
-        device = value.device if isinstance(value, torch.Tensor) else None
-        gathered.append(torch.load(io.BytesIO(data), map_location=device, weights_only=False))
+        gathered.append(torch.load(io.BytesIO(data), map_location=place, weights_only=False))
     return gathered

@@ -17,8 +17,9 @@ foreach name, source : {'runtime': '../../gpu/kernels.cu', 'attention': '../../t
               '-o', '@OUTPUT@', '-MD', '-MF', '@DEPFILE@', '-I@SOURCE_ROOT@', '-I@SOURCE_ROOT@/include',
               '-I@CURRENT_SOURCE_DIR@/sim/include', toolkit_headers, '-include', 'tests/gpu/sim/device_code.hpp'])}
 endforeach
-simulator = static_library('simulator', 'sim/cublas.cpp', 'sim/kernels.cpp', 'sim/machine.cpp', 'sim/memory.cpp',
-                           'sim/nccl.cpp', 'sim/streams.cpp', 'sim/wire.cpp', simulated_kernels['runtime'],
+simulator = static_library('simulator', 'sim/cublas.cpp', 'sim/framework.cpp', 'sim/kernels.cpp',
+                           'sim/launch_order.cpp', 'sim/machine.cpp', 'sim/memory.cpp', 'sim/nccl.cpp', 'sim/races.cpp',
+                           'sim/streams.cpp', 'sim/wire.cpp', simulated_kernels['runtime'],
                            cpp_args: ['-std=c++17', '-Wno-missing-field-initializers', toolkit_headers],
                            include_directories: includes, build_by_default: false)
 simulated = {'export_dynamic': true, 'build_by_default': false}
@@ -40,3 +41,12 @@ if has_command
   ]
 endif
 programs += simulated_programs
+# The library for the PyTorch package. Nothing in it calls the public functions, so the linker is told of them.
+public_names = []
+foreach line : fs.read('../../include/zerocast.h').split('\n')
+  if line.startswith('ZC_API ')
+    public_names += '-Wl,--undefined=' + line.split('(')[0].split(' ')[-1].strip('*')
+  endif
+endforeach
+programs += shared_module('zerocast-sim', link_whole: simulator, dependencies: internal, build_by_default: false,
+                          link_args: public_names)

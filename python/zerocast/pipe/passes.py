@@ -54,7 +54,7 @@ def _bundle(value: Any, whose: str, graph_is_missing: bool) -> Bundle:
 class Passes:
     def __init__(self, module: PipelineModule, state: State) -> None:
         self.module, self.state, self.callback = module, state, LayerCall(self._on_pass)
-        self.last = len(module.specs) - 1
+        self.accelerator, self.last = state.world.accelerator, len(module.specs) - 1
         self.begin([], [], trains=False, computes_loss=False, keeps_outputs=False)
 
     def outline(self, groups: list[Group]) -> tuple[Outline, list[Group]]:
@@ -123,22 +123,13 @@ class Passes:
     def _on_device(self, value: Any, copies: bool = False) -> Any:
         return tree_map_only(Tensor, lambda x: x.detach().to(self.state.world.device, copy=copies), value)
 
-    def _random_state(self) -> list[Tensor]:
-        device = self.state.world.device
-        return [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
-
-    def _set_random_state(self, states: list[Tensor]) -> None:
-        torch.set_rng_state(states[0])
-        for state in states[1:]:
-            torch.cuda.set_rng_state(state, self.state.world.device)
-
     @contextlib.contextmanager
     def _as_the_first_time(self, key: tuple[int, int]) -> Iterator[None]:
-        present = self._random_state()
-        self._set_random_state(self.random_states.pop(key))
+        present = self.accelerator.random_state()
+        self.accelerator.set_random_state(self.random_states.pop(key))
         with KeptBuffers(self.module._modules.get(str(key[0]))):
             yield
-        self._set_random_state(present)
+        self.accelerator.set_random_state(present)
 
     def _gather_inputs(self, work: Pass, comes_again: bool) -> tuple[Any, Graph]:
         """A layer may change its input in place, so it gets a copy if it is to run again."""
@@ -154,7 +145,7 @@ class Passes:
     def _forward(self, work: Pass) -> None:
         key, comes_again = (work.layer, work.micro_batch), self.trains and not work.keeps
         if comes_again:
-            self.random_states[key] = self._random_state()
+            self.random_states[key] = self.accelerator.random_state()
         with (
             torch.set_grad_enabled(work.keeps),
             self._as_the_first_time(key) if work.replays else contextlib.nullcontext(),

@@ -4,11 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
-
 from ..absent import refuser
-from ..allocator import return_freed_memory
-from ..world import uses_gpu
+from ..accelerator import find
 
 
 class Accelerator:
@@ -16,22 +13,23 @@ class Accelerator:
         return refuser("deepspeed.get_accelerator()")(name)
 
     def device_name(self, device_index: int | str | None = None) -> str:
-        return "cpu" if not uses_gpu() else "cuda" if device_index is None else f"cuda:{device_index}"
+        kind = find().kind
+        return kind if kind == "cpu" or device_index is None else f"{kind}:{device_index}"
 
     def current_device_name(self) -> str:
-        return f"cuda:{torch.cuda.current_device()}" if uses_gpu() else "cpu"
+        return str(find().device())
 
     def communication_backend_name(self) -> str:
-        return "nccl" if uses_gpu() else "gloo"
+        return find().backend
 
     def set_device(self, device_index: int) -> None:
-        (torch.cuda if uses_gpu() else torch.cpu).set_device(device_index)
+        find().set_device(device_index)
 
     def synchronize(self, device_index: int | None = None) -> None:
-        (torch.cuda if uses_gpu() else torch.cpu).synchronize(device_index)
+        find().synchronize(device_index)
 
     def empty_cache(self) -> None:
-        (torch.cuda.empty_cache if uses_gpu() else return_freed_memory)()
+        find().empty_cache()
 
 
 def get_accelerator() -> Accelerator:

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 from .. import checkpointing, comm, offload, pipe, startup, utils, zero, zero_to_fp32
 from ..engine import Engine
 from ..ops import adagrad, adam
-from ..world import uses_gpu
+from ..accelerator import find as find_accelerator
 from .accelerator import get_accelerator
 
 
@@ -31,7 +31,7 @@ def initialize(*args: Any, **kwargs: Any) -> Any:
 def is_initialized() -> bool:
     """Accelerate asks this as it sets itself up. Without a GPU it has by then taken each rank for a job of its own, and
     would give all ranks the same samples; so it is told here what it is part of."""
-    if (accelerate := sys.modules.get("accelerate.state")) and not uses_gpu():
+    if (accelerate := sys.modules.get("accelerate.state")) and find_accelerator().kind == "cpu":
         state = accelerate.PartialState._shared_state
         if state and state["backend"] is None and "num_processes" not in state:
             state.update(backend="gloo", distributed_type=accelerate.DistributedType.MULTI_CPU)

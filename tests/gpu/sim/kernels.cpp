@@ -8,7 +8,7 @@
 #include <map>
 #include <vector>
 
-#include "sim.hpp"
+#include "races.hpp"
 
 constexpr size_t DEFAULT_SHARED_BYTES = 48 << 10, MOST_SHARED_BYTES = 99 << 10;
 
@@ -123,7 +123,7 @@ cudaError_t sim::launch(const cudaLaunchConfig_t *given, const void *kernel, std
     if (!config.gridDim.x || !config.gridDim.y || config.gridDim.y > 65535 || config.blockDim.x > MOST_THREADS ||
         config.dynamicSmemBytes > (limit == shared_limits.end() ? DEFAULT_SHARED_BYTES : limit->second))
         report("a launch with too many or too few threads, or too much shared memory");
-    queue(config.stream, [config, thread = std::move(thread)] {
+    queue(config.stream, shielded(config.stream, [config, thread = std::move(thread)] {
         if (fault_strikes("sticky"))
             return sticky_error = cudaErrorIllegalAddress, true;
         body = &thread;
@@ -138,7 +138,7 @@ cudaError_t sim::launch(const cudaLaunchConfig_t *given, const void *kernel, std
             }
         }
         return true;
-    });
+    }));
     return sticky_error;
 }
 

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <map>
 
-#include "sim.hpp"
+#include "races.hpp"
 
 using namespace sim;
 
@@ -23,7 +23,8 @@ char *const arena = [] {
 }();
 size_t extent = 0, used = 0;
 int accesses = 0;
-Blocks on_device, pinned;
+/* Never destroyed, since a framework frees tensors as the process ends. */
+Blocks &on_device = *new Blocks, &pinned = *new Blocks;
 
 bool holds(const Blocks &blocks, const void *memory, size_t bytes) {
     auto block = blocks.upper_bound((char *)memory);
@@ -58,14 +59,16 @@ Access::~Access() {
         mprotect(arena, extent, PROT_NONE);
 }
 
+bool sim::is_device_memory(const void *memory, size_t bytes) {
+    return holds(on_device, memory, bytes);
+}
+
 void sim::expect_device_memory(const void *memory, size_t bytes, const char *use) {
     if (bytes && !holds(on_device, memory, bytes))
         report("%s on %zu bytes that are not within one device allocation", use, bytes);
 }
 
-cudaError_t cudaMalloc(void **memory, size_t bytes) {
-    Call call(__func__);
-    expect_quiet(__func__);
+void *sim::allocate(size_t bytes) {
     struct sigaction action = {};
     action.sa_sigaction = on_fault;
     action.sa_flags = SA_SIGINFO;
@@ -74,21 +77,17 @@ cudaError_t cudaMalloc(void **memory, size_t bytes) {
     char *at = arena;
     for (auto block = on_device.begin(); block != on_device.end() && at + span > block->first; ++block)
         at = block->first + (block->second + GAP - 1) / GAP * GAP + GAP;
-    if (sticky_error || fault_strikes("oom") || span > (size_t)(arena + capacity - at))
-        return sticky_error ? sticky_error : cudaErrorMemoryAllocation;
+    if (fault_strikes("oom") || span > (size_t)(arena + capacity - at))
+        return nullptr;
     extent = std::max(extent, ((size_t)(at - arena) + span + PAGE - 1) / PAGE * PAGE);
     Access access;
+    mprotect(arena, extent, PROT_READ | PROT_WRITE); /* it may have grown within another access */
     memset(at, POISON, span);
     used += on_device[at] = bytes;
-    *memory = at;
-    return cudaSuccess;
+    return at;
 }
 
-cudaError_t cudaFree(void *memory) {
-    Call call(__func__);
-    if (!memory)
-        return cudaSuccess;
-    expect_quiet(__func__);
+void sim::deallocate(void *memory) {
     auto block = on_device.find((char *)memory);
     if (block == on_device.end())
         report("cudaFree of memory that is not allocated");
@@ -98,6 +97,23 @@ cudaError_t cudaFree(void *memory) {
     memset(memory, POISON, block->second);
     used -= block->second;
     on_device.erase(block);
+}
+
+cudaError_t cudaMalloc(void **memory, size_t bytes) {
+    Call call(__func__);
+    expect_quiet(__func__);
+    if (sticky_error)
+        return sticky_error;
+    *memory = allocate(bytes);
+    return *memory ? cudaSuccess : cudaErrorMemoryAllocation;
+}
+
+cudaError_t cudaFree(void *memory) {
+    Call call(__func__);
+    if (!memory)
+        return cudaSuccess;
+    expect_quiet(__func__);
+    deallocate(memory);
     return sticky_error;
 }
 
@@ -159,6 +175,8 @@ cudaError_t cudaMemcpyAsync(void *out, const void *in, size_t bytes, cudaMemcpyK
     Call call(__func__);
     expect_copyable(out, bytes);
     expect_copyable(in, bytes);
+    note_use(stream, in, bytes, Use::READ, "a copy");
+    note_use(stream, out, bytes, Use::WRITE, "a copy");
     queue(stream, [=] { return memcpy(out, in, bytes), true; });
     return sticky_error;
 }
@@ -166,6 +184,7 @@ cudaError_t cudaMemcpyAsync(void *out, const void *in, size_t bytes, cudaMemcpyK
 cudaError_t cudaMemsetAsync(void *memory, int value, size_t bytes, cudaStream_t stream) {
     Call call(__func__);
     expect_device_memory(memory, bytes, __func__);
+    note_use(stream, memory, bytes, Use::WRITE, "cudaMemsetAsync");
     queue(stream, [=] { return memset(memory, value, bytes), true; });
     return sticky_error;
 }

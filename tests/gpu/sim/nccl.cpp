@@ -6,7 +6,8 @@
 #include <thread>
 
 #include "base/numbers.h"
-#include "wire.hpp"
+#include "launch_order.hpp"
+#include "races.hpp"
 extern "C" {
 #include "transport/shm/region.h"
 }
@@ -98,6 +99,12 @@ void put_on_stream(const std::shared_ptr<Operation> &operation) {
 
 ncclResult_t launch(const std::shared_ptr<Operation> &operation) {
     ncclComm *comm = operation->comm;
+    std::vector<int> peers;
+    for (const Transfer &transfer : operation->transfers) {
+        peers.push_back(transfer.peer);
+        note_use(operation->stream, transfer.data, transfer.bytes, transfer.is_send ? Use::READ : Use::WRITE, "NCCL");
+    }
+    note_launch(operation->stream, comm->name, peers);
     comm->stream = operation->stream;
     comm->in_flight++;
     collectives_in_flight++;
@@ -140,6 +147,11 @@ void work_off_backlog(const ncclComm *comm) {
             moved = Clock::now();
         }
     }
+}
+
+void expect_output(cudaStream_t stream, void *receive, size_t bytes, const char *call) {
+    expect_device_memory(receive, bytes, call);
+    note_use(stream, receive, bytes, Use::WRITE, call);
 }
 
 ncclResult_t collective(ncclComm *comm, cudaStream_t stream, const void *send, size_t bytes, uint64_t signature,
@@ -212,6 +224,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *out, int ranks, ncclUniqueId id,
     ncclComm *comm = *out = new ncclComm{(Board *)board, {}, rank, 0};
     for (int i = 0; i < ranks; i++)
         comm->members.push_back(i);
+    compare_launches_on(comm->board, rank);
     comm->board->arrivals++;
     comm->unfinished = [comm, ranks] { return comm->board->arrivals >= ranks && draw(2); };
     return ncclInProgress;
@@ -270,6 +283,7 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
     Call call(__func__);
     expect_owner(comm);
     comm->aborted = true;
+    stop_comparing_launches_on(comm->board);
     collectives_in_flight -= comm->in_flight;
     if (comm->in_flight)
         set_launch_pending(comm->stream, false);
@@ -306,7 +320,7 @@ ncclResult_t ncclBroadcast(const void *send, void *receive, size_t count, ncclDa
                            ncclComm_t comm, cudaStream_t stream) {
     Call call(__func__);
     size_t bytes = count * size_of(type);
-    expect_device_memory(receive, bytes, __func__);
+    expect_output(stream, receive, bytes, __func__);
     return collective(comm, stream, send, bytes, zc_mix(zc_mix(1, type), (uint64_t)root),
                       [=](Operation &done) { memcpy(receive, done.inputs.at(root).data(), bytes); });
 }
@@ -316,7 +330,7 @@ ncclResult_t ncclAllGather(const void *send, void *receive, size_t count, ncclDa
     Call call(__func__);
     expect_ready(comm);
     size_t bytes = count * size_of(type), whole = bytes * comm->members.size();
-    expect_device_memory(receive, whole, __func__);
+    expect_output(stream, receive, whole, __func__);
     const char *from = (const char *)send, *to = (char *)receive;
     if (from + bytes > to && from < to + whole && from != to + bytes * comm->me)
         report("an all-gather whose input overlaps its output, but not in place");
@@ -329,7 +343,7 @@ ncclResult_t ncclAllGather(const void *send, void *receive, size_t count, ncclDa
 ncclResult_t ncclAllReduce(const void *send, void *receive, size_t count, ncclDataType_t type, ncclRedOp_t op,
                            ncclComm_t comm, cudaStream_t stream) {
     Call call(__func__);
-    expect_device_memory(receive, count * size_of(type), __func__);
+    expect_output(stream, receive, count * size_of(type), __func__);
     auto *combine = type == ncclUint8      ? reduce<uint8_t>
                     : type == ncclInt64    ? reduce<int64_t>
                     : type == ncclFloat64  ? reduce<double>

@@ -14,12 +14,15 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
+#include <map>
 #include <mutex>
 
 namespace sim {
 
 /* False while it must wait for another rank. */
 using Work = std::function<bool()>;
+/* For each stream, the position up to which its work comes before something. */
+using Clock = std::map<cudaStream_t, uint64_t>;
 
 extern std::recursive_mutex lock;
 extern cudaError_t sticky_error;
@@ -37,6 +40,8 @@ struct Call {
     explicit Call(const char *name);
 };
 
+/* NULL is the default stream. */
+cudaStream_t resolve(cudaStream_t stream);
 void queue(cudaStream_t stream, Work work);
 /* Runs all that is queued on a stream, or as much as can run. */
 bool run_stream(cudaStream_t stream);
@@ -48,6 +53,10 @@ struct Access {
     Access();
     ~Access();
 };
+/* cudaMalloc and cudaFree without their checks. NULL is out of memory. */
+void *allocate(size_t bytes);
+void deallocate(void *memory);
+bool is_device_memory(const void *memory, size_t bytes);
 void expect_device_memory(const void *memory, size_t bytes, const char *use);
 
 cudaError_t launch(const cudaLaunchConfig_t *config, const void *kernel, std::function<void()> thread);
@@ -61,4 +70,5 @@ struct CUstream_st {
     std::deque<sim::Work> waiting;
     uint64_t queued = 0, done = 0;
     bool launch_pending = false;
+    sim::Clock clock; /* of the work that is queued next */
 };

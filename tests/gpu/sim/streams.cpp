@@ -4,13 +4,14 @@
 
 #include <list>
 
-#include "sim.hpp"
+#include "races.hpp"
 
 using namespace sim;
 
 struct CUevent_st {
     cudaStream_t stream = nullptr; /* until it is recorded */
     uint64_t position = 0;
+    Clock clock = {};
     bool asked = false;
     std::chrono::steady_clock::time_point recorded = std::chrono::steady_clock::now();
 };
@@ -21,10 +22,6 @@ constexpr unsigned POLL_US = 50;
 
 /* Never erased, since work and events may outlive a stream's handle. The first is the default stream. */
 std::list<CUstream_st> streams(1);
-
-cudaStream_t resolve(cudaStream_t stream) {
-    return stream ? stream : &streams.front();
-}
 
 bool advance(cudaStream_t stream, uint64_t position) {
     if (stream->done >= position || sticky_error)
@@ -50,6 +47,8 @@ bool run_all() {
     bool idle = true;
     for (CUstream_st &stream : streams)
         idle &= advance(&stream, stream.queued);
+    for (CUstream_st &stream : streams)
+        host_clock[&stream] = idle ? stream.queued : host_clock[&stream];
     return idle;
 }
 
@@ -60,10 +59,14 @@ void expect_settled(cudaStream_t stream) {
 
 } // namespace
 
+cudaStream_t sim::resolve(cudaStream_t stream) {
+    return stream ? stream : &streams.front();
+}
+
 void sim::queue(cudaStream_t stream, Work work) {
     expect_settled(resolve(stream));
     resolve(stream)->waiting.push_back(std::move(work));
-    resolve(stream)->queued++;
+    resolve(stream)->clock[resolve(stream)] = ++resolve(stream)->queued;
 }
 
 bool sim::run_stream(cudaStream_t stream) {
@@ -117,7 +120,7 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
     Call call(__func__);
     expect_settled(resolve(stream));
-    *event = {resolve(stream), resolve(stream)->queued};
+    *event = {resolve(stream), resolve(stream)->queued, resolve(stream)->clock};
     return sticky_error;
 }
 
@@ -125,7 +128,8 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
     Call call(__func__);
     if (!event->stream)
         report("a wait for an event that was never recorded");
-    queue(stream, [bound = *event] { return advance(bound.stream, bound.position); });
+    queue(stream, [from = event->stream, position = event->position] { return advance(from, position); });
+    merge(resolve(stream)->clock, event->clock);
     return sticky_error;
 }
 
@@ -137,6 +141,8 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
         let_some_streams_run_ahead();
     event->asked = true;
     bool done = advance(event->stream, event->position);
+    if (done)
+        merge(host_clock, event->clock);
     return sticky_error ? sticky_error : done ? cudaSuccess : cudaErrorNotReady;
 }
 

@@ -33,6 +33,11 @@ struct Board {
     /* For splits, which take turns at two rows. */
     std::atomic<int> arrivals;
     int colours[2][MOST_RANKS], keys[2][MOST_RANKS];
+    /* For each rank and peer, the communicators of its latest sends and receives. */
+    static constexpr uint64_t LAUNCHES_KEPT = 1024;
+    struct Launches {
+        std::atomic<uint64_t> count, communicators[LAUNCHES_KEPT];
+    } launches[MOST_RANKS][MOST_RANKS];
 
     /* True once all have finished. */
     bool advance(int me, std::vector<Transfer> &transfers);

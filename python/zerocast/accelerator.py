@@ -1,0 +1,123 @@
+"""What differs between a rank on the CPU and one on a GPU. No other module calls torch.cuda."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable
+from ctypes import c_void_p
+
+import torch
+from torch import Tensor
+
+from ._library import Allocate, Deallocate, WorldOptions
+from .allocator import return_freed_memory
+
+# NCCL takes several ranks on one GPU only with one of these.
+WAYS_TO_SHARE = ("NCCL_HOSTID", "NCCL_MULTI_RANK_GPU_ENABLE")
+
+
+class Cpu:
+    kind, backend = "cpu", "gloo"
+
+    def device(self) -> torch.device:
+        return torch.device("cpu")
+
+    def set_device(self, index: int) -> None:
+        """There is only one."""
+
+    def choose_device(self) -> torch.device:
+        return self.device()
+
+    def lend_memory(self, options: WorldOptions) -> None:
+        """The runtime maps its own."""
+
+    def stream(self, device: torch.device) -> c_void_p | None:
+        return None
+
+    def record(self) -> Callable[[], bool]:
+        """The result says whether the work so far on the current stream has ended."""
+        return lambda: True
+
+    def synchronize(self, index: int | None = None) -> None:
+        """An operation has ended when it returns."""
+
+    def empty_cache(self) -> None:
+        return_freed_memory()
+
+    def random_state(self) -> list[Tensor]:
+        return [torch.get_rng_state()]
+
+    def set_random_state(self, states: list[Tensor]) -> None:
+        torch.set_rng_state(states[0])
+
+    def fork_rng(self) -> contextlib.AbstractContextManager[None]:
+        return torch.random.fork_rng([])
+
+
+class Gpu(Cpu):
+    kind, backend = "cuda", "nccl"
+
+    def device(self) -> torch.device:
+        return torch.device("cuda", torch.cuda.current_device())
+
+    def set_device(self, index: int) -> None:
+        torch.cuda.set_device(index)
+
+    def choose_device(self) -> torch.device:
+        """That of the local rank. Without one, the script's choice stands."""
+        if local_rank := os.environ.get("LOCAL_RANK"):
+            count, index = torch.cuda.device_count(), int(local_rank)
+            ranks = max(index + 1, int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 0))
+            has_own = count == 1 and "SLURM_GPUS_PER_TASK" in os.environ  # Slurm can show each task only its own
+            if ranks > count and not has_own and not any(map(os.environ.get, WAYS_TO_SHARE)):
+                raise RuntimeError(
+                    f"there are more ranks than GPUs: {ranks} ranks on this node, and {count} GPUs; start at most "
+                    f"{count}, check CUDA_VISIBLE_DEVICES, or set DS_ACCELERATOR=cpu"
+                )
+            self.set_device(index % count)
+        return self.device()
+
+    def lend_memory(self, options: WorldOptions) -> None:
+        """The runtime takes its memory from PyTorch's allocator, so that PyTorch's figures and limits count it."""
+        # The allocator hands a freed block at once to the next request on the same stream, while kernels there may
+        # still use it. No kernel ever runs on this one.
+        device, stream = self.device(), torch.cuda.Stream()
+
+        def allocate(_: None, size: int) -> int | None:
+            try:
+                return torch.cuda.caching_allocator_alloc(size, device, stream)
+            except RuntimeError:
+                return None
+
+        def deallocate(_: None, address: int) -> None:
+            torch.cuda.caching_allocator_delete(address)
+            torch.cuda.empty_cache()
+
+        options.allocate, options.deallocate = Allocate(allocate), Deallocate(deallocate)
+
+    def stream(self, device: torch.device) -> c_void_p | None:
+        return c_void_p(torch.cuda.current_stream(device).cuda_stream)
+
+    def record(self) -> Callable[[], bool]:
+        return torch.cuda.current_stream().record_event().query
+
+    def synchronize(self, index: int | None = None) -> None:
+        torch.cuda.synchronize(index)
+
+    def empty_cache(self) -> None:
+        torch.cuda.empty_cache()
+
+    def random_state(self) -> list[Tensor]:
+        return [*super().random_state(), torch.cuda.get_rng_state()]
+
+    def set_random_state(self, states: list[Tensor]) -> None:
+        super().set_random_state(states)
+        torch.cuda.set_rng_state(states[1])
+
+    def fork_rng(self) -> contextlib.AbstractContextManager[None]:
+        return torch.random.fork_rng([self.device()])
+
+
+def find() -> Cpu:
+    return Gpu() if os.environ.get("DS_ACCELERATOR") != "cpu" and torch.cuda.is_available() else Cpu()

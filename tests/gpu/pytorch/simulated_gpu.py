@@ -1,0 +1,14 @@
+"""For scripts on the simulated GPU. Its torch.cuda works as a real one's does."""
+
+import contextlib
+
+import torch
+
+
+@contextlib.contextmanager
+def side_stream():
+    outer, side = torch.cuda.current_stream(), torch.cuda.Stream()
+    side.wait_stream(outer)
+    with torch.cuda.stream(side):
+        yield
+    outer.wait_stream(side)
