@@ -57,6 +57,7 @@ class Cpu:
 
 class Gpu(Cpu):
     kind, backend = "cuda", "nccl"
+    last_stream: torch.cuda.Stream | None = None
 
     def device(self) -> torch.device:
         return torch.device("cuda", torch.cuda.current_device())
@@ -97,7 +98,12 @@ class Gpu(Cpu):
         options.allocate, options.deallocate = Allocate(allocate), Deallocate(deallocate)
 
     def stream(self, device: torch.device) -> c_void_p | None:
-        return c_void_p(torch.cuda.current_stream(device).cuda_stream)
+        """For a call of the runtime. A unit is released only when the next is wanted, perhaps on another stream."""
+        current = torch.cuda.current_stream(device)
+        if self.last_stream and self.last_stream != current:
+            current.wait_stream(self.last_stream)
+        self.last_stream = current
+        return c_void_p(current.cuda_stream)
 
     def record(self) -> Callable[[], bool]:
         return torch.cuda.current_stream().record_event().query

@@ -129,7 +129,9 @@ class Placement:
         self.describe(values.shape, values.dtype, values.device)
 
     def _is_same(self, values: Tensor, other: Tensor | None) -> bool:
-        return other is not None and values.dtype == other.dtype and values.is_set_to(other)
+        return (
+            other is not None and (values.dtype, values.device) == (other.dtype, other.device) and values.is_set_to(other)
+        )
 
     def has_edits(self) -> bool:
         if self.values is None:

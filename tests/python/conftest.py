@@ -52,7 +52,7 @@ def pytest_unconfigure(config):
     if hasattr(config, "workerinput"):
         return
     reporter = config.pluginmanager.get_plugin("terminalreporter")
-    passed, failed, errors, skipped = (
-        len(reporter.stats.get(kind, [])) for kind in ("passed", "failed", "error", "skipped")
+    passed, failed, errors, skipped, expected = (
+        len(reporter.stats.get(kind, [])) for kind in ("passed", "failed", "error", "skipped", "xfailed")
     )
-    reporter.write_line(f"{passed} passed, {failed + errors} failed, {skipped} skipped")
+    reporter.write_line(f"{passed} passed, {failed + errors} failed, {skipped + expected} skipped")

@@ -33,7 +33,7 @@ def _properties(_index):
 
 def install(simulator):
     simulator.sim_stream.restype = simulator.sim_allocate.restype = c_void_p
-    process = os.getpid()
+    started_in = []
 
     def set_device(index):
         if index >= simulator.sim_device_count():
@@ -56,8 +56,8 @@ def install(simulator):
         return address
 
     bindings = {
-        "init": lambda: None,
-        "isInBadFork": lambda: os.getpid() != process,
+        "init": lambda: started_in.append(os.getpid()),
+        "isInBadFork": lambda: any(process != os.getpid() for process in started_in),
         "getDeviceCount": lambda: simulator.sim_device_count(),
         "getDevice": lambda: simulator.sim_device(),
         "setDevice": set_device,
@@ -82,7 +82,7 @@ def install(simulator):
     }
     vars(C).update({f"_cuda_{name}": function for name, function in bindings.items()})
     vars(C).update(_CudaStreamBase=Stream, _CudaEventBase=Event)
-    vars(C).update(_CUDAGraph=type("NoGraphs", (), {}), _graph_pool_handle=None)
+    vars(C).update(_CUDAGraph=type("NoGraphs", (), {}), _graph_pool_handle=None, _nccl_version=lambda: 2 << 32 | 28 << 16, _nccl_version_suffix=bytes)
     C._cudart = SimpleNamespace(cudaMemGetInfo=C._accelerator_getMemoryInfo)
 
 

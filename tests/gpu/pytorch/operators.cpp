@@ -45,8 +45,10 @@ void take_layout(const Tensor &tensor, const Storage &storage, const Tensor &fro
         impl->set_sizes_and_strides(from.sizes(), from.strides(), from.storage_offset());
 }
 
-Tensor same_on(const Storage &storage, DispatchKey key, const Tensor &like) {
-    Tensor made(make_intrusive<TensorImpl>(Storage(storage), DispatchKeySet(key), like.dtype()));
+/* A view has the keys of its base, which say whether that was made for inference. */
+Tensor same_on(const Storage &storage, DispatchKey key, const Tensor &like, const Tensor *base = nullptr) {
+    Tensor made(base ? make_intrusive<TensorImpl>(TensorImpl::VIEW, Storage(storage), base->key_set(), like.dtype())
+                     : make_intrusive<TensorImpl>(Storage(storage), DispatchKeySet(key), like.dtype()));
     take_layout(made, storage, like);
     made.unsafeGetTensorImpl()->_set_conj(like.is_conj());
     made.unsafeGetTensorImpl()->_set_neg(like.is_neg());
@@ -167,7 +169,9 @@ class Twins {
             if (output.is_same(tensor))
                 return tensor;
         TORCH_CHECK_NOT_IMPLEMENTED(tensor.layout() == kStrided, "the simulated GPU has no sparse tensors");
-        return same_on(to_device(tensor.storage()), DispatchKey::CUDA, tensor);
+        bool is_view = !tensors.empty() && tensor.is_alias_of(tensors[0].on_host);
+        return same_on(to_device(tensor.storage()), DispatchKey::CUDA, tensor,
+                       is_view ? &tensors[0].on_device : nullptr);
     }
 
     const char *name;

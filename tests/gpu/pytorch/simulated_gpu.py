@@ -1,8 +1,14 @@
 """For scripts on the simulated GPU. Its torch.cuda works as a real one's does."""
 
 import contextlib
+import ctypes
 
 import torch
+
+
+def seed(number):
+    """Of the order in which the streams run."""
+    ctypes.CDLL(None).sim_seed(ctypes.c_long(number))
 
 
 @contextlib.contextmanager

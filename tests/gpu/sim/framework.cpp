@@ -50,6 +50,11 @@ void sim_framework_start() {
     checks_races = true;
 }
 
+void sim_seed(long number) {
+    std::lock_guard<std::recursive_mutex> guard(lock);
+    seed(number);
+}
+
 int sim_device_count() {
     int count = 0;
     cudaGetDeviceCount(&count);

@@ -14,6 +14,8 @@ typedef struct sim_memory {
 
 /* From now on, races between streams are reported. */
 void sim_framework_start(void);
+/* Draws the order of work anew, as ZC_SIM_SEED does. */
+void sim_seed(long seed);
 int sim_device_count(void);
 /* Each thread has a current device and stream. */
 int sim_device(void);

@@ -31,8 +31,17 @@ long setting(const char *name, long otherwise) {
     return text ? strtol(text, nullptr, 10) : otherwise;
 }
 
+static uint64_t first_state(long number) {
+    return zc_mix((uint64_t)number, (uint64_t)setting("RANK", 0));
+}
+
+static uint64_t state = first_state(setting("ZC_SIM_SEED", 0));
+
+void seed(long number) {
+    state = first_state(number);
+}
+
 uint64_t draw(uint64_t limit) {
-    static uint64_t state = zc_mix((uint64_t)setting("ZC_SIM_SEED", 0), (uint64_t)setting("RANK", 0));
     state = zc_mix(state, 0);
     return state % limit;
 }

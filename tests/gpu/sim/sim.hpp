@@ -30,6 +30,7 @@ extern int collectives_in_flight;
 
 [[noreturn]] void report(const char *format, ...) __attribute__((format(printf, 1, 2)));
 long setting(const char *name, long otherwise);
+void seed(long number);
 uint64_t draw(uint64_t limit);
 /* Counts one more occasion of this kind of fault. True if it is the one to fail. */
 bool fault_strikes(const char *kind);

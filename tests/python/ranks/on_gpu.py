@@ -1,0 +1,206 @@
+"""What only a rank on a GPU can get wrong. Run it on two ranks; rank 0 prints the name of each check that passes."""
+
+import contextlib
+import threading
+
+import models
+import pytest
+import torch
+import torch.distributed as dist
+import zerocast
+from simulated_gpu import side_stream
+from torch import nn
+from twins import Twins, assert_near, checks_in, common_folder, config_for, run, sgd, vector
+from zerocast.pipe import PipelineModule
+from zerocast.utils import safe_get_full_grad
+
+MEBIBYTE = 1 << 20
+
+
+def check_training_on_a_side_stream(stage):
+    with side_stream():
+        twins = Twins(stage, accumulation=2).train(4)
+        twins.backward()
+        twins.engine.zero_grad()
+        twins.drop_plain_window()
+        twins.finish()
+
+
+def check_each_micro_batch_on_another_stream(stage):
+    twins = Twins(stage, accumulation=2)
+    for _ in range(4):
+        with side_stream():
+            twins.train(1)
+    twins.finish()
+
+
+def check_gradients_are_read_and_dropped_on_a_side_stream(stage):
+    with side_stream():
+        twins = Twins(stage)
+        twins.backward()
+        twins.backward()
+        assert_near(vector(map(safe_get_full_grad, twins.model.parameters())), vector(p.grad for p in twins.plain.parameters()))
+        twins.engine.zero_grad()
+        twins.drop_plain_window()
+        twins.finish()
+
+
+def check_a_load_follows_the_kernels_that_read_the_weights(stage):
+    with side_stream(), common_folder() as folder:
+        twins = Twins(stage).train()
+        twins.engine.save_checkpoint(folder)
+        with torch.no_grad():
+            before = twins.model(models.batch_for(0, 0))
+            twins.engine.load_checkpoint(folder)
+            assert torch.equal(twins.model(models.batch_for(0, 0)), before)
+        twins.finish()
+
+
+def check_states_come_back_on_a_side_stream(stage):
+    with side_stream():
+        twins = Twins(stage).train()
+        twins.engine.offload_states(non_blocking=True)
+        twins.engine.reload_states(non_blocking=True)
+        twins.finish()
+
+
+class Branches(models.Tied):
+    """Its layers run side by side, on streams that do not wait for each other."""
+
+    def body(self, x, tokens):
+        outer, results = torch.cuda.current_stream(), []
+        streams = [torch.cuda.Stream() for _ in self.layers]
+        for stream in streams:
+            stream.wait_stream(outer)
+            x.record_stream(stream)
+        for stream, layer in zip(streams, self.layers, strict=True):
+            with torch.cuda.stream(stream):
+                results.append(layer(x))
+        for stream, result in zip(streams, results, strict=True):
+            outer.wait_stream(stream)
+            result.record_stream(outer)
+        return sum(results)
+
+
+def check_layers_on_streams_of_their_own():
+    twins = Twins(3, Branches, zero={"prefetch_bucket_size": 0})
+    for _ in range(2):
+        found, expected = twins.both(lambda model: model(models.batch_for(0, 0)))
+        assert_near(found, expected)
+    twins.engine.destroy()
+
+
+def check_a_pipeline_on_a_side_stream():
+    def layers():
+        torch.manual_seed(0)
+        return [nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8), nn.Linear(8, 8)]
+
+    with side_stream():
+        plain, data = nn.Sequential(*layers()), [tuple(torch.randn(2, 1, 8)) for _ in range(3)]
+        module = PipelineModule(layers(), num_stages=2, loss_fn=nn.functional.mse_loss)
+        config = config_for(1, gradient_accumulation_steps=3, train_micro_batch_size_per_gpu=1)
+        engine, optimizer = zerocast.initialize(None, module, sgd, config=config)[0], sgd(plain.parameters())
+        for trains in (True, False, True, False):
+            loss = sum(nn.functional.mse_loss(plain(x), y) for x, y in data) / len(data)
+            assert_near((engine.train_batch if trains else engine.eval_batch)(iter(data)), loss)
+            if trains:
+                loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        engine.destroy()
+
+
+@contextlib.contextmanager
+def collectives_in_each_layer(model, collective):
+    """In forward and in backward, as sequence parallelism or a synchronised batch norm makes them."""
+    threads = set()
+
+    def call(*_):
+        threads.add(threading.current_thread())
+        collective(ones := torch.ones(3, device="cuda"))
+        sums.append(ones)
+
+    sums = []
+    for layer in model.layers:
+        layer.register_forward_hook(lambda _, __, output: output.register_hook(call) and call())
+    yield
+    assert len(threads) == 2, "backward has no thread of its own"
+    assert torch.equal(torch.stack(sums), torch.full((len(sums), 3), float(zerocast.get_world_size())))
+
+
+def check_the_scripts_blocking_collectives_in_mid_step(stage):
+    twins = Twins(stage)
+    with collectives_in_each_layer(twins.model, dist.all_reduce):
+        twins.train(3)
+    twins.check()
+    twins.engine.destroy()
+
+
+def check_a_collective_that_is_not_awaited_has_written_its_weights():
+    twins = Twins(1).train()
+    with torch.no_grad():
+        dist.all_reduce(twins.model.table.weight, async_op=True)
+        twins.plain.table.weight.mul_(zerocast.get_world_size())
+    twins.finish()
+
+
+def check_a_model_may_go_to_the_host_and_back(stage):
+    twins = Twins(stage).train()
+    twins.both(nn.Module.cpu)
+    torch.testing.assert_close(*twins.both(lambda model: {k: v.clone() for k, v in model.state_dict().items()}))
+    assert_near(*twins.both(lambda model: model(models.batch_for(0, 0).cpu())))
+    twins.both(nn.Module.cuda)
+    twins.finish()
+
+
+def check_training_a_model_that_has_left_its_gpu_is_refused(stage):
+    twins = Twins(stage).train()
+    twins.model.cpu()
+    with pytest.raises(RuntimeError, match=r"is on cpu, and its engine on cuda:\d; move"):
+        twins.engine.backward(twins.engine(models.batch_for(0, 0).cpu()))
+    twins.model.cuda()
+    twins.finish()
+
+
+def check_gathered_tensors_arrive_on_the_ranks_own_gpu():
+    own = torch.device("cuda", torch.cuda.current_device())
+    for its in zerocast.all_gather({"gpu": torch.ones(2), "host": torch.ones(2, device="cpu")}):
+        assert (its["gpu"].device, its["host"].device) == (own, torch.device("cpu"))
+
+
+def check_pytorchs_figures_count_the_runtimes_memory():
+    model = nn.Linear(512, 512, device="cpu")
+    before = torch.cuda.memory_allocated()
+    engine = zerocast.initialize(None, model, sgd, config=config_for(3))[0]
+    ours = sum(engine.memory()[kind] for kind in ("parameters", "gradients", "optimizer", "buffers"))
+    assert MEBIBYTE < ours <= torch.cuda.memory_allocated() - before < ours + MEBIBYTE / 8
+    engine.offload_states()
+    assert torch.cuda.memory_reserved() - before < ours / 2
+    engine.destroy()
+
+
+def check_pytorchs_cache_leaves_room_for_the_plan():
+    model = nn.Linear(512, 512)
+    torch.cuda.empty_cache()
+    torch.empty(torch.cuda.mem_get_info()[0] - MEBIBYTE, dtype=torch.uint8)
+    assert torch.cuda.mem_get_info()[0] <= MEBIBYTE
+    engine = zerocast.initialize(None, model, sgd, config=config_for(1))[0]
+    assert engine.memory()["optimizer"] > 0 == engine.memory()["on_host"]
+    engine.destroy()
+
+
+def check_timing_a_layer_waits_for_its_kernels():
+    from zerocast.costs import _time
+
+    with side_stream():
+        layer = nn.Linear(8, 8)
+        _time(layer, torch.ones(2, 8))
+        with torch.cuda.stream(torch.cuda.Stream()):  # it waits for nothing
+            assert layer.bias.grad.sum() == 16
+
+
+CHECKS = checks_in(globals())
+
+if __name__ == "__main__":
+    zerocast.init_distributed()
+    run(CHECKS)
