@@ -10,6 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import cluster
+import cluster_model_runs
 import disk
 import endurance
 import measure
@@ -46,6 +47,7 @@ PARTS: dict[str, Part] = USUAL | {
     "lossy": cluster.lossy,
     "nodes": cluster.overhead,
     "simulated": cluster.simulated,
+    "cluster-model": cluster_model_runs.overheads,
     "growth": endurance.growth,
     "soak": endurance.soak,
 }
@@ -71,6 +73,9 @@ def main() -> None:
     parser.add_argument("--folder", default=ROOT / "build", help="on the drive to use, with 50 GB free")
     parser.add_argument("--text", default=measure.text, help="to train on")
     parser.add_argument("--out", type=Path, default=ROOT / "build" / "results", help="for the table, JSON and chart")
+    parser.add_argument("--gpus", type=int, nargs="+", help="cluster-model runs only its rows with so many")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="in cluster-model's configs")
+    parser.add_argument("--cost", action="append", default=[], metavar="NAME=VALUE", help="a constant of cluster-model")
     flags = parser.parse_args()
     if unknown := set(flags.parts) - PARTS.keys():
         parser.error(f"there is no part {', '.join(sorted(unknown))}; see --help")

@@ -1,5 +1,15 @@
-/* The bytes that a rank receives in a step. */
+/* A rank's traffic in a step: the bytes that it receives, and the launches and votes that they take. */
+#include "plan/traffic.h"
+
+#include <stdlib.h>
+
+#include "base/exact_sum.h"
 #include "plan/memory.h"
+
+/* Bytes. The NCCL transport cuts an all-reduce into pieces of this size. */
+enum { ALL_REDUCE_PIECE = 4 << 20 };
+/* One adds up the norm and the loss, and one finds which tensors have gradients. */
+enum { ALL_REDUCES_OF_A_STEP = 2 };
 
 /* Of so many consecutive ranks, those on this rank's node. */
 static uint64_t nearby(const zc_plan *plan, int ranks) {
@@ -81,4 +91,84 @@ zc_traffic zc_plan_traffic(const zc_plan *plan) {
                          &traffic.activations, &traffic);
     }
     return traffic;
+}
+
+/* The units that one micro-batch acquires. `order` has room for each twice. */
+static int list_acquires(const zc_plan *plan, zc_caller caller, int *order) {
+    int count = 0;
+    for (int unit = 0; unit < plan->unit_count; unit++)
+        if (plan->units[unit].gathered)
+            order[count++] = unit;
+    /* When backward begins, the package still holds the last unit, and a copy of the root. */
+    for (int last = count - 1, i = last; plan->trains && i >= 0; i--)
+        if (caller == ZC_CALLER_PLAIN || (i < last && order[i] > 0))
+            order[count++] = order[i];
+    return count;
+}
+
+/* The param-owner keeps a unit that is due again soon, if the units in between fit beside it. An update ends that. */
+static uint64_t count_gathers(const zc_plan *plan, const int *order, int count, int at) {
+    const zc_settings *settings = plan->settings;
+    size_t room = plan->pool_holds_all ? SIZE_MAX : plan->pool_elements - plan->units[order[at]].gathered + 1;
+    size_t limit = settings->reshard_after_forward ? zc_min(room, (size_t)settings->reuse_limit) : room, between = 0;
+    for (int before = at - 1; between < limit; before--) {
+        int unit = order[(before + count) % count];
+        if (unit == order[at])
+            return before < 0 && plan->trains;
+        between += plan->units[unit].gathered;
+    }
+    return (uint64_t)settings->accumulation;
+}
+
+static uint64_t count_gathered_buckets(const zc_plan *plan, const zc_unit *unit) {
+    uint64_t count = 0;
+    for (int i = 0; i < unit->bucket_count; i++)
+        count += !plan->buckets[unit->first_bucket + i].resident;
+    return count;
+}
+
+static uint64_t count_pieces(size_t bytes) {
+    return (bytes + ALL_REDUCE_PIECE - 1) / ALL_REDUCE_PIECE;
+}
+
+static void count_bucket(const zc_plan *plan, const zc_bucket *bucket, zc_calls *calls) {
+    uint64_t reductions = plan->local_sums ? 1 : (uint64_t)plan->settings->accumulation;
+    int contributors = zc_plan_contributors(plan);
+    calls->votes += reductions;
+    calls->launches += contributors > 1 ? reductions : 0;
+    if (!bucket->primary)
+        return;
+    if (contributors < plan->replicas)
+        calls->launches += count_pieces(bucket->shard * zc_dtype_size(plan->settings->sum_dtype));
+    /* Stage 0 gathers the sums before the update, and later stages the resident weights after it. */
+    calls->launches += bucket->resident && !plan->common_weights && plan->ranks > 1;
+}
+
+static void count_step(const zc_plan *plan, zc_caller caller, zc_calls *calls) {
+    for (const zc_bucket *bucket = plan->buckets; bucket < plan->buckets + plan->bucket_count; bucket++)
+        if (bucket->trainable)
+            count_bucket(plan, bucket, calls);
+    bool meets = caller == ZC_CALLER_PACKAGE, offloads = plan->settings->offload_optimizer.tier != ZC_TIER_DEVICE;
+    uint64_t lamb_sums = plan->ranks > 1 ? !zc_plan_updates_all(plan) + (plan->on_gpu && offloads) : 0;
+    calls->votes += 1 + meets;
+    calls->launches +=
+        ALL_REDUCES_OF_A_STEP + meets + lamb_sums * count_pieces(zc_plan_lamb_squares(plan) * sizeof(zc_exact_sum));
+}
+
+zc_status zc_plan_count_calls(const zc_plan *plan, zc_caller caller, zc_calls *calls) {
+    *calls = (zc_calls){0};
+    if (plan->replicas == 1)
+        return ZC_OK;
+    int *order = calloc(2 * (size_t)plan->unit_count, sizeof *order);
+    if (!order)
+        return ZC_NO_MEMORY();
+    for (int at = 0, count = list_acquires(plan, caller, order); at < count; at++) {
+        uint64_t gathers = count_gathers(plan, order, count, at);
+        calls->votes += gathers;
+        calls->launches += plan->ranks > 1 ? gathers * count_gathered_buckets(plan, &plan->units[order[at]]) : 0;
+    }
+    free(order);
+    if (plan->trains)
+        count_step(plan, caller, calls);
+    return ZC_OK;
 }

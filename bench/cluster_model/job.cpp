@@ -114,7 +114,7 @@ void run_job(const Job &job) {
             figures[name] = std::max(figures[name], value);
     });
     zc_config_destroy(&config);
-    printf("{\"model\": \"%s\", \"ranks\": %d", job.shape.name, job.ranks);
+    printf("{\"model\": \"%s\", \"ranks\": %d, \"node_gpus\": %g", job.shape.name, job.ranks, costs.node_gpus);
     for (const auto &[name, value] : figures)
         printf(", \"%s\": %.15g", name.c_str(), value);
     puts("}");

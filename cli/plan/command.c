@@ -67,5 +67,6 @@ int zc_command_plan(int argc, char **argv) {
     zc_resolved_destroy(&r.resolved);
     zc_config_destroy(&r.config);
     zc_model_destroy(&r.sized.model);
+    zc_model_destroy(&r.sized.in_package);
     return status;
 }

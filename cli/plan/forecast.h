@@ -4,6 +4,7 @@
 #include "cli/plan/models.h"
 #include "conf/config.h"
 #include "plan/memory.h"
+#include "plan/traffic.h"
 
 typedef struct zc_forecast {
     const zc_resolved *resolved;
@@ -12,6 +13,8 @@ typedef struct zc_forecast {
     bool on_cpus;                /* CPU ranks, whose device memory is the host's */
     zc_footprint footprint;
     zc_traffic traffic;
+    zc_calls calls;
+    bool has_calls;       /* not if the engine runs the layers */
     uint64_t activations; /* known for the trainer's models only */
     uint64_t limit, need; /* on a rank's device; without a limit, nothing is advised */
     zc_text advice;

@@ -35,11 +35,9 @@ static zc_status add_layer(zc_model *model, const transformer *t, int64_t layer)
     char name[32];
     snprintf(name, sizeof name, "layers.%lld", (long long)layer);
     ZC_TRY(zc_model_add_unit(model, name, NULL));
-    for (int i = 0; i < 2; i++) {
-        ZC_TRY(add_linear(model, 1, t->width, t->biased));
-        ZC_TRY(add_linear(model, t->width, t->keys, t->attention_biased));
-    }
     ZC_TRY(add_linear(model, t->width, t->queries, t->attention_biased));
+    for (int i = 0; i < 2; i++)
+        ZC_TRY(add_linear(model, t->width, t->keys, t->attention_biased));
     ZC_TRY(add_linear(model, t->queries, t->width, t->biased));
     ZC_TRY(add(model, t->width, t->experts));
     for (int64_t expert = 0; expert < t->experts + !t->experts; expert++) {
@@ -47,6 +45,8 @@ static zc_status add_layer(zc_model *model, const transformer *t, int64_t layer)
             ZC_TRY(add_linear(model, t->width, t->inner, t->biased));
         ZC_TRY(add_linear(model, t->inner, t->width, t->biased));
     }
+    for (int i = 0; i < 2; i++)
+        ZC_TRY(add_linear(model, 1, t->width, t->biased));
     return ZC_OK;
 }
 
@@ -59,6 +59,18 @@ static zc_status add_transformer(zc_model *model, const transformer *t) {
     ZC_TRY(zc_model_add_unit(model, "head", NULL));
     ZC_TRY(add_linear(model, 1, t->width, t->biased));
     return t->tied ? zc_model_tie(model, "head", model->unit_count - 1, 0, NULL) : add(model, t->vocabulary, t->width);
+}
+
+/* All that is outside the layers is one unit, in which a tied head is no tensor of its own. */
+static zc_status add_transformer_as_package(zc_model *model, const transformer *t) {
+    ZC_TRY(zc_model_add_unit(model, "root", NULL));
+    ZC_TRY(add(model, t->vocabulary, t->width));
+    ZC_TRY(add(model, t->positions, t->width));
+    ZC_TRY(add_linear(model, 1, t->width, t->biased));
+    ZC_TRY(add(model, t->tied ? 0 : t->vocabulary, t->width));
+    for (int64_t layer = 0; layer < t->layers; layer++)
+        ZC_TRY(add_layer(model, t, layer));
+    return ZC_OK;
 }
 
 /* Blocks of the usual proportions, and one more unit for what they leave over. */
@@ -130,7 +142,9 @@ static zc_status size_config(const char *path, const zc_value *config, zc_sized_
     sized->shape.width = (int)t.width;
     if (!is_one_of(type, "gpt2|llama|mistral|mixtral|qwen2"))
         sized->caveat = "estimated, as a plain decoder of the sizes in its config.json";
-    return add_transformer(sized->model, &t);
+    ZC_TRY(add_transformer(sized->model, &t));
+    ZC_TRY(zc_model_new(&sized->in_package));
+    return add_transformer_as_package(sized->in_package, &t);
 }
 
 zc_status zc_size_model(const char *name, zc_sized_model *sized) {

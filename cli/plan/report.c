@@ -106,9 +106,15 @@ void zc_forecast_append_json(const zc_forecast *forecast, zc_text *out) {
     zc_text_printf(out, "\n    \"saved\": %llu", (unsigned long long)forecast->footprint.saved);
     if (forecast->sized->built_in)
         zc_text_printf(out, ",\n    \"activations\": %llu", (unsigned long long)forecast->activations);
-    zc_text_printf(out, "\n  },\n  \"traffic\": {\"gradients\": %llu, \"parameters\": %llu, \"between_nodes\": %llu}%s",
+    zc_text_printf(out, "\n  },\n  \"traffic\": {\"gradients\": %llu, \"parameters\": %llu, \"between_nodes\": %llu, ",
                    (unsigned long long)forecast->traffic.gradients, (unsigned long long)forecast->traffic.parameters,
-                   (unsigned long long)forecast->traffic.between_nodes, zc_text_string(&forecast->stages_json));
+                   (unsigned long long)forecast->traffic.between_nodes);
+    if (forecast->has_calls)
+        zc_text_printf(out, "\"launches\": %llu, \"votes\": %llu", (unsigned long long)forecast->calls.launches,
+                       (unsigned long long)forecast->calls.votes);
+    else
+        zc_text_printf(out, "\"launches\": null, \"votes\": null");
+    zc_text_printf(out, "}%s", zc_text_string(&forecast->stages_json));
     if (forecast->limit)
         zc_text_printf(out, ",\n  \"fits\": %s", forecast->need <= forecast->limit ? "true" : "false");
     if (forecast->advice.length) {

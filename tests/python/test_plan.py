@@ -47,9 +47,28 @@ def test_a_huge_job_is_planned_in_little_memory():
     assert report["parameters"] == 70e9
     for kind, size in {"parameters": 2, "gradients": 4, "optimizer": 12}.items():
         assert report["memory"][kind]["device"] == pytest.approx(size * 70e9 / 1024, rel=0.05)
-    assert report["traffic"] == pytest.approx(
-        {"gradients": 2 * 70e9, "parameters": 4 * 70e9, "between_nodes": 0}, rel=0.01
-    )
+    for kind, size in {"gradients": 2, "parameters": 4, "between_nodes": 0}.items():
+        assert report["traffic"][kind] == pytest.approx(size * 70e9, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "settings", "launches", "votes"),
+    [
+        (1, [], 0, 0),
+        # Each of the 3 units is one bucket. It is reduced in each micro-batch, and gathered after the update.
+        (4, ["zero_optimization.stage=2"], 2 * 3 + 3 + 2, 2 * 3 + 1),
+        (4, ["zero_optimization.stage=1"], 3 + 3 + 2, 3 + 1),
+        # With no reuse, each micro-batch gathers a unit twice, and reduces it once.
+        (4, ["zero_optimization.stage=3"], 2 * 3 * 3 + 2, 2 * 3 * 3 + 1),
+        (4, ["pipeline.stages=2"], None, None),
+    ],
+)
+def test_launches_and_votes_of_a_c_trainer(ranks, settings, launches, votes):
+    """The model is two blocks of width 128, and 1,000 more elements. test_cluster_model.py has PyTorch's."""
+    zeros = [f"zero_optimization.stage3_{key}=0" for key in ("param_persistence_threshold", "max_reuse_distance")]
+    flags = sets("gradient_accumulation_steps=2", *zeros, *settings)
+    traffic = plan(f"--model={2 * (12 * 128 + 2) * 128 + 1000}", f"--ranks={ranks}", *flags)["traffic"]
+    assert (traffic["launches"], traffic["votes"]) == (launches, votes)
 
 
 @pytest.mark.parametrize(("config", "count"), [(GPT_2, 124439808), (LLAMA_2_7B, 6738415616), (MIXTRAL, 46702792704)])
