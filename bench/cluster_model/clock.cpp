@@ -15,7 +15,7 @@ namespace model {
 
 constexpr size_t STACK_BYTES = 1 << 20, GUARD_BYTES = 64 << 10;
 /* Heartbeats go on for ever, so a job that hangs would never run out of events. */
-constexpr double LONGEST_RUN_S = 1000;
+constexpr double LONGEST_RUN_S = 3600;
 
 struct Thread {
     int rank;

@@ -31,7 +31,8 @@ zc_status zc_forecast_estimate(zc_forecast *forecast, const zc_settings *setting
         if (layering.is_timed || strchr(planned.pipeline.partition, ':'))
             snprintf(planned.pipeline.partition, sizeof planned.pipeline.partition, "parameters");
     }
-    ZC_TRY(zc_plan_new(&planned, sized->in_package && settings->pipe_stages == 1 ? sized->in_package : sized->model,
+    forecast->caller = sized->in_package && settings->pipe_stages == 1 ? ZC_CALLER_PACKAGE : ZC_CALLER_PLAIN;
+    ZC_TRY(zc_plan_new(&planned, forecast->caller == ZC_CALLER_PACKAGE ? sized->in_package : sized->model,
                        (zc_site){ranks, -1, forecast->on_cpus && forecast->node_size != 1, !forecast->on_cpus,
                                  .node_size = forecast->node_size},
                        &plan));
@@ -113,9 +114,8 @@ static zc_status advise(zc_forecast *forecast) {
 zc_status zc_forecast_make(zc_forecast *forecast) {
     zc_plan *plan;
     ZC_TRY(zc_forecast_estimate(forecast, &forecast->resolved->settings, forecast->resolved->job.ranks, &plan));
-    zc_caller caller = plan->model == forecast->sized->in_package ? ZC_CALLER_PACKAGE : ZC_CALLER_PLAIN;
     forecast->has_calls = !plan->model->layered;
-    zc_status status = forecast->has_calls         ? zc_plan_count_calls(plan, caller, &forecast->calls)
+    zc_status status = forecast->has_calls         ? zc_plan_count_calls(plan, forecast->caller, &forecast->calls)
                        : plan->pipeline.stages > 1 ? zc_forecast_describe_stages(forecast, plan)
                                                    : ZC_OK;
     zc_plan_destroy(&plan);

@@ -13,6 +13,7 @@ typedef struct zc_forecast {
     bool on_cpus;                /* CPU ranks, whose device memory is the host's */
     zc_footprint footprint;
     zc_traffic traffic;
+    zc_caller caller;
     zc_calls calls;
     bool has_calls;       /* not if the engine runs the layers */
     uint64_t activations; /* known for the trainer's models only */

@@ -1,4 +1,4 @@
-"""Prints the calls that the package makes to the runtime in a steady step of a Llama, with the unit or tensor of each."""
+"""Prints the package's calls to the runtime in a steady step of a Llama, with the unit or tensor of each."""
 
 import json
 import sys
