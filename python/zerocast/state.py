@@ -94,6 +94,11 @@ class Slot:
 
     def hand_in(self, grad: Tensor) -> None:
         dense, state = (grad.to_dense() if grad.is_sparse else grad).contiguous(), self.state
+        if dense.device != state.world.device:
+            raise RuntimeError(
+                f"{self.name} is on {dense.device}, and its engine on {state.world.device}; move the model back with "
+                "model.to(engine.device) before training"
+            )
         call.grad_put(state.handle, self.index, address_of(dense), DTYPES.index(dense.dtype), state.world.stream())
 
     def borrow(self) -> Tensor:

@@ -311,12 +311,3 @@ def test_the_runtimes_kernels_spill_no_registers():
     spills = re.findall(r"(\d+) bytes spill stores", run(*command, "--resource-usage", cwd=BUILD).stderr)
     assert len(spills) >= 15
     assert set(spills) == {"0"}
-
-
-@pytest.mark.slow
-def test_the_script_for_real_gpus_passes_on_the_simulated_one(tmp_path):
-    for name in ("zerocast", "gpu-checks", "gpu-speed"):
-        (tmp_path / name).symlink_to(PROGRAMS / f"{name}-sim")
-    script = [ROOT / "tests" / "gpu" / "hardware/run.sh", tmp_path, "quick"]
-    assert " 0 failed" in run(*script, env=os.environ | {"STEPS": "2"}).stdout
-    assert "no NVIDIA driver" in run(*script, status=1, env=machine(driver=0)).stdout

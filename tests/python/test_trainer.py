@@ -25,8 +25,7 @@ CASES = {
 CASES["llama at stage 3"]["evaluates_first"] = CASES["llama at stage 2"]["is_preempted"] = True
 
 
-@pytest.fixture(scope="module")
-def models(tmp_path_factory):
+def save_models(tmp_path_factory):
     from transformers import AutoModelForCausalLM, LlamaConfig, MixtralConfig
 
     folder = tmp_path_factory.mktemp("models")
@@ -42,6 +41,11 @@ def models(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return save_models(tmp_path_factory)
+
+
 def config_file(folder, which):
     if which in PUBLIC:
         return ROOT.parent / "shared" / "configs" / f"{which}.json"
@@ -54,11 +58,10 @@ def config_file(folder, which):
     return path
 
 
-@pytest.fixture(scope="module")
-def results(models):
+def run_cases(models, names, environment):
     """Their folder, and what the job printed."""
     jobs = {"ours": [], "plain": []}
-    for name, case in CASES.items():
+    for name, case in ((name, CASES[name]) for name in names):
         if (config := config_file(models, case["config"])).exists():
             job = case | {"model": str(models / case.get("model", "llama"))}
             jobs["ours"].append(job | {"config": str(config), "out": str(models / "ours" / name)})
@@ -72,7 +75,12 @@ def results(models):
     for side, listed in jobs.items():
         (models / f"{side}.json").write_text(json.dumps(listed))
     run(sys.executable, RANKS / "under_trainer.py", models / "plain.json", env=ENVIRONMENT)
-    return models, run(*REPLACED, RANKS / "under_trainer.py", models / "ours.json", env=ENVIRONMENT, status=None).stderr
+    return models, run(*REPLACED, RANKS / "under_trainer.py", models / "ours.json", env=environment, status=None).stderr
+
+
+@pytest.fixture(scope="module")
+def results(models):
+    return run_cases(models, CASES, ENVIRONMENT)
 
 
 def facts_of(results, side, name):

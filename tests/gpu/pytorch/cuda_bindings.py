@@ -25,6 +25,11 @@ class Event(C.Event):
     def __new__(cls, enable_timing=False, **_):
         return super().__new__(cls, "cuda", enable_timing=enable_timing)
 
+    def query(self):
+        """The work has run already, but on a real GPU the first answer could well be no."""
+        was_asked, self.was_asked = hasattr(self, "was_asked"), True
+        return was_asked and super().query()
+
 
 def _properties(_index):
     total = torch.cuda.mem_get_info()[1]

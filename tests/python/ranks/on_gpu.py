@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 
 import models
 import pytest
@@ -11,6 +12,7 @@ import zerocast
 from simulated_gpu import side_stream
 from torch import nn
 from twins import Twins, assert_near, checks_in, common_folder, config_for, run, sgd, vector
+from zerocast.costs import _time
 from zerocast.pipe import PipelineModule
 from zerocast.utils import safe_get_full_grad
 
@@ -136,6 +138,16 @@ def check_the_scripts_blocking_collectives_in_mid_step(stage):
     twins.engine.destroy()
 
 
+def check_no_rank_lends_its_shards_before_its_own_collective_has_ended():
+    twins, record = Twins(3, zero={"prefetch_bucket_size": 0}), torch.cuda.Stream.record_event
+    with pytest.MonkeyPatch.context() as patch, collectives_in_each_layer(twins.model, dist.all_reduce):
+        if zerocast.get_rank() == 1:
+            patch.setattr(torch.cuda.Stream, "record_event", lambda *args: time.sleep(0.03) or record(*args))
+        twins.train(1)
+    twins.check()
+    twins.engine.destroy()
+
+
 def check_a_collective_that_is_not_awaited_has_written_its_weights():
     twins = Twins(1).train()
     with torch.no_grad():
@@ -158,6 +170,7 @@ def check_training_a_model_that_has_left_its_gpu_is_refused(stage):
     twins.model.cpu()
     with pytest.raises(RuntimeError, match=r"is on cpu, and its engine on cuda:\d; move"):
         twins.engine.backward(twins.engine(models.batch_for(0, 0).cpu()))
+    twins.engine.zero_grad()
     twins.model.cuda()
     twins.finish()
 
@@ -190,8 +203,6 @@ def check_pytorchs_cache_leaves_room_for_the_plan():
 
 
 def check_timing_a_layer_waits_for_its_kernels():
-    from zerocast.costs import _time
-
     with side_stream():
         layer = nn.Linear(8, 8)
         _time(layer, torch.ones(2, 8))

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import zerocast
 
-for script in sys.argv[1:]:
+scripts, sys.argv[1:] = sys.argv[1:], []
+for script in scripts:
     try:
         runpy.run_path(script, run_name="__main__")
     except SystemExit as end:

@@ -50,6 +50,7 @@ def error_of(seed, zero, folder):
     tokens, rate = torch.randint(32, (RANKS * ACCUMULATION, 8)), 0.5 if uses_sgd else 3e-3
     start, expected = vector(model.parameters()), plain(copy.deepcopy(model), tokens, uses_sgd, rate)
     config = dict.fromkeys(["train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"], "auto")
+    config["zero_force_ds_cpu_optimizer"] = False  # or Accelerate would put Adam in the place of SGD
     arguments = TrainingArguments(
         folder,
         deepspeed=config | {"zero_optimization": zero | SHARDED},
