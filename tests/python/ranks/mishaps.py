@@ -32,31 +32,33 @@ def ctrl_c_in_backward():
 
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background starts with it ignored
     loss.register_hook(wait)
-    time.sleep(600 * engine.global_rank)
+    time.sleep(60 * engine.global_rank)
     engine.backward(loss)
 
 
 def failure_during_a_collective():
     """Rank 1 gives up but lingers, so its sockets stay open."""
-    zerocast.init_distributed()
-    values = torch.ones(2, device=zerocast.world.current().device)
+    values = torch.ones(2, device=start()[0].device)
     if zerocast.get_rank() == 1:
+        time.sleep(0.5)
         zerocast.world.current().abort("no data")
-        time.sleep(600)
+        time.sleep(60)
     dist.all_reduce(values, async_op=True).wait()
     print(values.sum().item())
 
 
 def a_script_that_has_caught_the_failure_goes_on():
-    zerocast.init_distributed()
-    world = zerocast.world.current()
+    world = start()[0]._state.world
+    zerocast.barrier()
     work = dist.irecv(torch.ones(2, device=world.device), 1 - world.rank)
+    time.sleep(1)
     world.abort("no data")
     deadline = time.monotonic() + zerocast.watchdog.GRACE_S + 1.5
     while time.monotonic() < deadline:
         time.sleep(0.4)
         time.sleep(0.4)
     print("went on", work.is_completed(), flush=True)
+    time.sleep(1)  # or the other's collective would end with this process
     os._exit(0)
 
 
@@ -81,7 +83,7 @@ def sends_and_receives():
 
 
 def two_orders():
-    """Of two communicators, chained on one stream. The ranks' own wait for each other is left out."""
+    """Of two communicators, chained on one stream. Without an engine, the package does not make the ranks meet."""
     zerocast.init_distributed()
     zerocast.barrier()
     groups = [dist.new_group(), dist.new_group()]
