@@ -63,7 +63,8 @@ library_sources = files(
 library_sources += files('actors/directory.c', 'engine/network.c')
 
 # These libraries are loaded at run time, so a build takes only their headers.
-if cc.has_header('rdma/fabric.h', required: get_option('libfabric'))
+has_libfabric = cc.has_header('rdma/fabric.h', required: get_option('libfabric'))
+if has_libfabric
   library_sources += files('transport/fabric/connect.c', 'transport/fabric/library.c', 'transport/fabric/p2p.c')
 else
   library_sources += files('transport/fabric/absent.c')
@@ -83,27 +84,17 @@ foreach name, package : {'open_mpi': 'ompi-c', 'mpich': 'mpich'}
 endforeach
 library_sources += files('transport/mpi/open.c')
 
-nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: get_option('cuda'))
-has_cuda = nvcc.found()
+# What finds the driver and NCCL needs no toolkit, so any build can say what a machine has.
+library_sources += files('gpu/survey.c', 'transport/nccl/library.c')
+subdir('gpu')
 if has_cuda
-  toolkit = fs.parent(fs.parent(run_command('realpath', nvcc.full_path(), check: true).stdout().strip()))
-  toolkit_headers = ['-isystem', toolkit / 'include']
-  has_cuda = cc.has_header('nccl.h', args: toolkit_headers, required: get_option('cuda'))
-endif
-if has_cuda
-  # The static runtime loads the driver only when asked, so one build starts on a machine that has none.
-  cudart = cc.find_library('cudart_static', dirs: [toolkit / 'lib64', toolkit / 'lib'], static: true)
   libraries += [declare_dependency(compile_args: toolkit_headers), cudart, cc.find_library('rt')]
-  nvcc_command = [nvcc, '-c', '@INPUT@', '-o', '@OUTPUT@', '-MD', '-MF', '@DEPFILE@', '-O3', '-std=c++17',
-                  '-I@SOURCE_ROOT@', '-I@SOURCE_ROOT@/include', '--threads=2',
-                  '-Xcompiler=-fPIC,-fvisibility=hidden,-fno-exceptions,-fno-threadsafe-statics',
-                  '-gencode=arch=compute_80,code=sm_80', '-gencode=arch=compute_90,code=[sm_90,compute_90]',
-                  '-gencode=arch=compute_100,code=sm_100', get_option('werror') ? '-Werror=all-warnings' : []]
-  nvcc_object = {'output': '@BASENAME@.cu.o', 'depfile': '@BASENAME@.cu.d'}
   library_sources += files('gpu/device.c', 'gpu/driver.c', 'gpu/spans.c', 'gpu/stream.c', 'gpu/work.c',
                            'transport/nccl/collectives.c', 'transport/nccl/session.c')
+  # A register that some other nvcc spills must not fail a user's installation.
+  spills = '-Xptxas=-warn-spills' + (get_option('werror') ? ',-Werror' : '')
   library_sources += custom_target(input: 'gpu/kernels.cu', kwargs: nvcc_object,
-                                   command: [nvcc_command, '--fmad=false', '-Xptxas=-warn-spills,-Werror'])
+                                   command: [nvcc_command, '--fmad=false', spills])
 else
   library_sources += files('engine/without_cuda.c')
 endif
@@ -111,11 +102,14 @@ endif
 libzerocast = both_libraries(
   'zerocast', library_sources,
   configure_file(input: 'conf/presets.c.in', output: 'presets.c', configuration: {'PRESETS': presets}),
-  c_args: mpi_flags, link_whole: [kernels, mpi_builds], include_directories: includes, dependencies: libraries,
+  c_args: [mpi_flags, cuda_flags], link_whole: [kernels, mpi_builds], include_directories: includes, dependencies: libraries,
   link_args: '-Wl,--exclude-libs,libcudart_static.a',
   gnu_symbol_visibility: 'hidden', version: meson.project_version(), install: not for_wheel)
 if for_wheel
-  package = import('python').find_installation(pure: false).get_install_dir() / 'zerocast'
+  site_packages = import('python').find_installation(pure: false).get_install_dir()
+  package = site_packages / 'zerocast'
+  # The command starts from a copy outside the package, since importing the package imports PyTorch.
+  install_data('python/zerocast/command.py', install_dir: site_packages, rename: '_zerocast_command.py')
   install_subdir('python/zerocast', install_dir: package, strip_directory: true, exclude_directories: '__pycache__')
   shared_module('zerocast-core', link_whole: libzerocast.get_static_lib(), dependencies: libraries,
                 link_args: '-Wl,--exclude-libs,libcudart_static.a', install: true, install_dir: package)
@@ -131,14 +125,16 @@ internal = declare_dependency(link_with: libzerocast.get_static_lib(), include_d
 executable('example-regression', 'examples/regression.c', dependencies: public)
 executable('example-pipeline', 'examples/pipeline.c', dependencies: public)
 executable('example-monitor', 'examples/monitor.c', dependencies: libraries)
-if has_cuda
+if has_cuda and not for_wheel
   executable('example-regression-cuda',
              custom_target(input: 'examples/regression.cu', kwargs: nvcc_object, command: nvcc_command),
              dependencies: [public, libraries])
 endif
 executable('config-page', 'docs/config_page.c', dependencies: internal)
 mpi = mpis.get('open_mpi', dependency('', required: false))
-subdir('bench')
+if not for_wheel
+  subdir('bench')
+endif
 
 onednn = cc.find_library('dnnl', has_headers: 'oneapi/dnnl/dnnl.h', required: get_option('command'))
 openmp = dependency('openmp', required: get_option('command'))
@@ -149,7 +145,7 @@ if has_command
     'trainer/event_log.c', 'trainer/pretrained.c', 'trainer/saving.c',
     'trainer/corpus.c', 'trainer/gpt2.c', 'trainer/layers.c', 'trainer/cpu/memory.c', 'trainer/progress.c', 'trainer/sample.c', 'trainer/shape.c', 'trainer/train.c',
     'trainer/cpu/attention.c', 'trainer/cpu/gpt2.c', 'trainer/cpu/products.c', 'trainer/cpu/rows.c',
-    'trainer/cpu/tiles.c')
+    'trainer/cpu/tiles.c', 'trainer/cuda/cublaslt.c')
   if has_cuda
     trainer_sources += files('trainer/cuda/gpt2.c', 'trainer/cuda/memory.c', 'trainer/cuda/products.c')
     foreach source : ['trainer/cuda/attention.cu', 'trainer/cuda/layers.cu']
@@ -164,13 +160,20 @@ if has_command
     'cli/checkpoint/names.c',
     'cli/flags.c', 'cli/launch.c', 'cli/main.c', 'cli/ranks.c', 'cli/run.c', 'cli/train.c', 'cli/train_outputs.c',
     'cli/witness.c',
+    'cli/doctor/command.c', 'cli/doctor/findings.c', 'cli/doctor/gpus.c', 'cli/doctor/limits.c',
     'cli/plan/command.c', 'cli/plan/forecast.c', 'cli/plan/models.c', 'cli/plan/report.c', 'cli/plan/stages.c',
-    'cli/top/command.c', 'cli/top/feed.c', 'cli/top/view.c', dependencies: [trainer, curses])
+    'cli/top/command.c', 'cli/top/feed.c', 'cli/top/view.c', dependencies: [trainer, curses],
+    c_args: [mpi_flags, has_libfabric ? '-DZC_HAS_LIBFABRIC' : []])
   executable('zerocast', link_whole: command_library, dependencies: trainer, install: true,
              install_dir: for_wheel ? package / 'bin' : get_option('bindir'))
 endif
 
 cmocka = dependency('cmocka', required: get_option('tests'))
 if cmocka.found()
+  # The simulated GPU is written against NVIDIA's own headers, so that it checks our declarations of their libraries.
+  if has_cuda and not (cc.has_header('nccl.h', args: toolkit_headers) and cc.has_header('cublasLt.h', args: toolkit_headers))
+    message('The tests of the GPU code are left out, because they need nccl.h and cublasLt.h')
+    has_cuda = false
+  endif
   subdir('tests')
 endif

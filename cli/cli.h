@@ -46,3 +46,4 @@ int zc_command_run(int argc, char **argv);
 int zc_command_plan(int argc, char **argv);
 int zc_command_top(int argc, char **argv);
 int zc_command_checkpoint(int argc, char **argv);
+int zc_command_doctor(int argc, char **argv);

@@ -12,7 +12,8 @@ static const struct command {
                 {"run", "starts a program on several ranks", zc_command_run},
                 {"plan", "says what a config means, and what it will cost", zc_command_plan},
                 {"top", "shows a running job", zc_command_top},
-                {"checkpoint", "describes, verifies or exports a checkpoint", zc_command_checkpoint}};
+                {"checkpoint", "describes, verifies or exports a checkpoint", zc_command_checkpoint},
+                {"doctor", "checks this build and this machine", zc_command_doctor}};
 
 static void print_usage(FILE *out) {
     fprintf(out, "usage: zerocast COMMAND [--help] ...\n       zerocast --version\n\n");

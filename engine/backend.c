@@ -14,37 +14,61 @@
 
 _Static_assert(sizeof(zc_region_ticket) <= sizeof(zc_ticket), "a ticket holds the board's");
 
-static zc_status choose_gpu(const zc_world_options *place, const char *name, int *index) {
+/* The GPU that the name or the launcher gives this rank, or -1 if it takes that of its local rank. */
+static int given_gpu(const zc_world_options *place, int count) {
+    const char *digits = strchr(place->device, ':');
+    /* Slurm can show each task only its own. */
+    return digits ? (int)strtol(digits + 1, NULL, 10) : count == 1 && getenv("SLURM_GPUS_PER_TASK") ? 0 : -1;
+}
+
+static zc_status check_enough_gpus(const zc_world_options *place) {
     int count;
     ZC_TRY(zc_cuda_count(&count));
-    const char *digits = strchr(name, ':');
-    /* Slurm can show each task only its own. */
-    bool has_own = count == 1 && getenv("SLURM_GPUS_PER_TASK");
-    *index = digits ? (int)strtol(digits + 1, NULL, 10) : has_own ? 0 : place->local_rank;
-    if (digits && *index >= count)
-        return ZC_FAIL(ZC_ERR_INPUT, "there is no %s; this node has %d GPUs", name, count);
-    if (!digits && !has_own && place->local_size > count)
-        return ZC_FAIL(ZC_ERR_INPUT, "there are more ranks than GPUs: %d ranks on this node, and %d GPUs",
-                       place->local_size, count);
+    int given = given_gpu(place, count);
+    const char *plural = count == 1 ? "" : "s";
+    /* A caller that names the GPU of its local rank has made the second mistake, not the first. */
+    if (given >= count && (given != place->local_rank || place->local_size <= count))
+        return ZC_FAIL(ZC_ERR_INPUT,
+                       "there is no %s; this node has %d GPU%s, so name one up to cuda:%d, or see CUDA_VISIBLE_DEVICES",
+                       place->device, count, plural, count - 1);
+    if (given >= count || (given < 0 && place->local_size > count))
+        return ZC_FAIL(ZC_ERR_INPUT,
+                       "there are more ranks than GPUs: %d ranks on this node, and %d GPU%s; start at most %d on it, "
+                       "or see CUDA_VISIBLE_DEVICES",
+                       place->local_size, count, plural, count);
     return ZC_OK;
+}
+
+static bool auto_takes_gpus(const zc_world_options *place) {
+    bool would_say = place->rank == 0 && zc_cuda_is_expected();
+    if (check_enough_gpus(place) == ZC_OK)
+        return true;
+    if (would_say)
+        zc_log("note: the job runs on the CPU, because %s", zc_last_error());
+    return false;
+}
+
+/* A rank that has no GPU of its own borrows one until the ranks have met. Only then is it certain how many share the
+ * node, and can all of them be told, where they would otherwise wait for this one in vain. */
+static zc_status open_gpu(zc_world *world) {
+    const zc_world_options *place = &world->place;
+    int count;
+    ZC_TRY(zc_cuda_count(&count));
+    int given = given_gpu(place, count), index = given < 0 ? place->local_rank : given;
+    zc_status status = zc_cuda_device_new(index % count, place->rank, &world->fault, &world->device);
+    if (status != ZC_OK && index >= count)
+        ZC_TRY(check_enough_gpus(place));
+    return status;
 }
 
 zc_status zc_backend_open_device(zc_world *world) {
     const zc_world_options *place = &world->place;
     const char *name = place->device ? place->device : "cpu";
     ZC_TRY(zc_check_device_name(name));
-    int index = 0, count;
-    bool on_gpu = strcmp(name, "cpu") != 0;
-    if (on_gpu && choose_gpu(place, name, &index) != ZC_OK) {
-        if (strcmp(name, "auto") != 0)
-            return ZC_ERR_INPUT;
-        if (place->rank == 0 && zc_cuda_count(&count) == ZC_OK)
-            zc_log("note: %s, so the job runs on the CPU", zc_last_error());
-        on_gpu = false;
-    }
+    bool on_gpu = strcmp(name, "auto") == 0 ? auto_takes_gpus(place) : strcmp(name, "cpu") != 0;
     ZC_TRY(zc_cpu_device_new(zc_kernels_best(), place->threads, &world->fault, &world->cpu));
     if (on_gpu)
-        ZC_TRY(zc_cuda_device_new(index, place->rank, &world->fault, &world->device));
+        ZC_TRY(open_gpu(world));
     else
         world->device = world->cpu;
     world->open_disk = zc_disk_open;
@@ -56,8 +80,10 @@ static bool has_one_board(const zc_world *world) {
 }
 
 zc_status zc_backend_make_ticket(const zc_world *world, zc_ticket *ticket) {
-    if (world->device->host_stream)
+    if (world->device->host_stream) {
+        ZC_TRY(check_enough_gpus(&world->place));
         return world->place.world_size > 1 ? zc_nccl_make_ticket(ticket) : ZC_OK;
+    }
     if (!has_one_board(world))
         return ZC_OK;
     zc_region_ticket board;
@@ -87,8 +113,10 @@ zc_status zc_backend_open_transport(zc_world *world, const zc_ticket *ticket) {
     zc_region_ticket board = board_in(ticket);
     if (has_one_board(world))
         return zc_shm_open(&board, rank, ranks, world->device, &world->fault, &world->comm);
-    if (world->device->host_stream)
+    if (world->device->host_stream) {
+        ZC_TRY(check_enough_gpus(&world->place));
         return zc_nccl_open(ticket, rank, ranks, world->stream, &world->comm);
+    }
     ZC_TRY(zc_directory_new(rank, ranks, &world->directory));
     return zc_cluster_new(rank, ranks, world->node_size, world->device, &world->comm);
 }

@@ -1,9 +1,25 @@
 /* Stands where gpu/ and the NCCL transport would, in a build without the CUDA toolkit. */
 #include "gpu/open.h"
+#include "gpu/survey.h"
 #include "transport/nccl/open.h"
 
+#ifndef ZC_WHY_NO_CUDA
+#define ZC_WHY_NO_CUDA "no nvcc was found"
+#endif
+
 static zc_status refuse(void) {
-    return ZC_FAIL(ZC_ERR_INPUT, "cuda cannot be used: this Zerocast was built without the CUDA toolkit and NCCL");
+    /* pip would otherwise keep the installed copy, or take the same build from its cache. */
+    return ZC_FAIL(ZC_ERR_INPUT, "cuda cannot be used: this Zerocast was built without CUDA, as " ZC_WHY_NO_CUDA
+                                 "; install the wheel of ./dev wheel, or set CUDA_HOME to a CUDA toolkit of 12.0 or "
+                                 "later and build again (with pip: --force-reinstall --no-deps --no-cache-dir)");
+}
+
+zc_cuda_build zc_cuda_describe_build(void) {
+    return (zc_cuda_build){0, ZC_WHY_NO_CUDA};
+}
+
+bool zc_cuda_is_expected(void) {
+    return zc_gpus_survey().count > 0;
 }
 
 zc_status zc_cuda_count(int *count) {

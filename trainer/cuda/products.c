@@ -1,29 +1,20 @@
 /* cuBLASLt is column-major, so it is asked for the transpose: b' a'. A bias then runs along the outputs. */
 #include "trainer/cuda/products.h"
 
-#include <cublasLt.h>
+#include <library_types.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/library.h"
-
-/* clang-format off */
-#define FUNCTIONS(X) \
-    X(Create) X(Destroy) X(Matmul) X(MatmulDescCreate) X(MatmulDescDestroy) X(MatmulDescSetAttribute) \
-    X(MatrixLayoutCreate) X(MatrixLayoutDestroy) X(MatmulPreferenceCreate) X(MatmulPreferenceDestroy) \
-    X(MatmulPreferenceSetAttribute) X(MatmulAlgoGetHeuristic)
-/* clang-format on */
-#define STRING_OF(number) #number
-#define SONAME(major) "libcublasLt.so." STRING_OF(major)
+#include "trainer/cuda/cublaslt.h"
 
 #define LT_TRY(name, ...)                                                                                    \
     do {                                                                                                     \
-        cublasStatus_t failure = lt->name(__VA_ARGS__);                                                      \
-        if (failure != CUBLAS_STATUS_SUCCESS)                                                                \
+        unsigned failure = lt->call.name(__VA_ARGS__);                                                       \
+        if (failure != ZC_LT_SUCCESS)                                                                        \
             return ZC_FAIL(ZC_ERR_SYSTEM, "the GPU failed: cublasLt" #name " gave status %d", (int)failure); \
     } while (0)
 #define DESCRIBE(item, attribute, value) \
-    LT_TRY(MatmulDescSetAttribute, (item)->operation, CUBLASLT_MATMUL_DESC_##attribute, &(value), sizeof(value))
+    LT_TRY(MatmulDescSetAttribute, (item)->operation, ZC_LT_DESC_##attribute, &(value), sizeof(value))
 
 enum { MOST_FORMS = 32 };
 
@@ -39,17 +30,16 @@ typedef struct operands {
 
 typedef struct product {
     form form;
-    cublasLtMatmulDesc_t operation;
-    cublasLtMatrixLayout_t layouts[3]; /* of b, a and out */
-    cublasLtMatmulHeuristicResult_t choice;
+    void *operation;
+    void *layouts[3]; /* of b, a and out */
+    zc_lt_choice choice;
     int choices;
 } product;
 
 struct zc_lt {
-#define DECLARE(name) __typeof__(cublasLt##name) *name;
-    FUNCTIONS(DECLARE)
-    cublasLtHandle_t handle;
-    cublasLtMatmulPreference_t preference;
+    zc_lt_functions call;
+    void *handle;
+    void *preference;
     cudaStream_t stream;
     zc_dtype dtype;
     void *workspace;
@@ -58,20 +48,19 @@ struct zc_lt {
 };
 
 zc_status zc_lt_new(cudaStream_t stream, zc_dtype dtype, void *workspace, zc_lt **out) {
-#define NAME_SYMBOL(name) {"cublasLt" #name, offsetof(zc_lt, name)},
-    static const zc_symbol symbols[] = {FUNCTIONS(NAME_SYMBOL)};
     zc_lt *lt = *out = malloc(sizeof *lt);
     if (!lt)
         return ZC_NO_MEMORY();
     *lt = (zc_lt){.stream = stream, .dtype = dtype, .workspace = workspace};
-    ZC_TRY(zc_library_load(SONAME(CUBLAS_VER_MAJOR), symbols, ZC_COUNT_OF(symbols), lt));
+    int driver = 0;
+    CUDA_TRY(cudaDriverGetVersion(&driver));
+    ZC_TRY(zc_lt_load(driver, &lt->call));
     LT_TRY(Create, &lt->handle);
     LT_TRY(MatmulPreferenceCreate, &lt->preference);
     uint64_t bytes = ZC_LT_WORKSPACE_BYTES;
-    uint32_t wide_sums = CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
-    LT_TRY(MatmulPreferenceSetAttribute, lt->preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &bytes,
-           sizeof bytes);
-    LT_TRY(MatmulPreferenceSetAttribute, lt->preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, &wide_sums,
+    uint32_t wide_sums = ZC_LT_REDUCTION_SCHEME_COMPUTE_TYPE;
+    LT_TRY(MatmulPreferenceSetAttribute, lt->preference, ZC_LT_PREF_MAX_WORKSPACE_BYTES, &bytes, sizeof bytes);
+    LT_TRY(MatmulPreferenceSetAttribute, lt->preference, ZC_LT_PREF_REDUCTION_SCHEME_MASK, &wide_sums,
            sizeof wide_sums);
     return ZC_OK;
 }
@@ -81,14 +70,14 @@ void zc_lt_destroy(zc_lt *lt) {
         return;
     for (product *item = lt->products; item < lt->products + lt->count; item++) {
         for (size_t i = 0; i < ZC_COUNT_OF(item->layouts) && item->layouts[i]; i++)
-            lt->MatrixLayoutDestroy(item->layouts[i]);
+            lt->call.MatrixLayoutDestroy(item->layouts[i]);
         if (item->operation)
-            lt->MatmulDescDestroy(item->operation);
+            lt->call.MatmulDescDestroy(item->operation);
     }
     if (lt->preference)
-        lt->MatmulPreferenceDestroy(lt->preference);
+        lt->call.MatmulPreferenceDestroy(lt->preference);
     if (lt->handle)
-        lt->Destroy(lt->handle);
+        lt->call.Destroy(lt->handle);
     free(lt);
 }
 
@@ -106,9 +95,9 @@ static zc_status point_at(const zc_lt *lt, const product *item, const operands *
 static zc_status prepare(const zc_lt *lt, product *item, const operands *data) {
     static const cudaDataType types[] = {CUDA_R_32F, CUDA_R_16BF, CUDA_R_16F};
     form f = item->form;
-    int32_t first = f.b_transposed ? CUBLAS_OP_T : CUBLAS_OP_N, second = f.a_transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
+    int32_t first = f.b_transposed ? ZC_LT_OP_T : ZC_LT_OP_N, second = f.a_transposed ? ZC_LT_OP_T : ZC_LT_OP_N;
     uint32_t epilogue = (uint32_t)f.epilogue;
-    LT_TRY(MatmulDescCreate, &item->operation, CUBLAS_COMPUTE_32F, CUDA_R_32F);
+    LT_TRY(MatmulDescCreate, &item->operation, ZC_LT_COMPUTE_32F, CUDA_R_32F);
     DESCRIBE(item, TRANSA, first);
     DESCRIBE(item, TRANSB, second);
     DESCRIBE(item, EPILOGUE, epilogue);
@@ -118,9 +107,9 @@ static zc_status prepare(const zc_lt *lt, product *item, const operands *data) {
     for (size_t i = 0; i < ZC_COUNT_OF(rows); i++)
         LT_TRY(MatrixLayoutCreate, &item->layouts[i], types[lt->dtype], rows[i], columns[i],
                (int64_t)zc_row_stride(rows[i]));
-    if (lt->MatmulAlgoGetHeuristic(lt->handle, item->operation, item->layouts[0], item->layouts[1], item->layouts[2],
-                                   item->layouts[2], lt->preference, 1, &item->choice,
-                                   &item->choices) != CUBLAS_STATUS_SUCCESS)
+    if (lt->call.MatmulAlgoGetHeuristic(lt->handle, item->operation, item->layouts[0], item->layouts[1],
+                                        item->layouts[2], item->layouts[2], lt->preference, 1, &item->choice,
+                                        &item->choices) != ZC_LT_SUCCESS)
         item->choices = 0;
     return ZC_OK;
 }
@@ -140,7 +129,7 @@ static zc_status multiply(zc_lt *lt, form f, operands data) {
         return ZC_FAIL(ZC_ERR_USAGE, "cuBLASLt has no kernel for a product of %zu x %zu x %zu", f.m, f.n, f.k);
     ZC_TRY(point_at(lt, item, &data));
     LT_TRY(Matmul, lt->handle, item->operation, &(float){1}, data.b, item->layouts[0], data.a, item->layouts[1],
-           &(float){0}, data.out, item->layouts[2], data.out, item->layouts[2], &item->choice.algo, lt->workspace,
+           &(float){0}, data.out, item->layouts[2], data.out, item->layouts[2], item->choice.algorithm, lt->workspace,
            ZC_LT_WORKSPACE_BYTES, lt->stream);
     return ZC_OK;
 }
@@ -148,7 +137,7 @@ static zc_status multiply(zc_lt *lt, form f, operands data) {
 /* With GELU in the epilogue where cuBLASLt has that, and otherwise as a kernel of its own. */
 static zc_status multiply_with_gelu(zc_lt *lt, form f, operands data, bool backward) {
     form fused = f;
-    fused.epilogue = backward ? CUBLASLT_EPILOGUE_DGELU : CUBLASLT_EPILOGUE_GELU_AUX_BIAS;
+    fused.epilogue = backward ? ZC_LT_EPILOGUE_DGELU : ZC_LT_EPILOGUE_GELU_AUX_BIAS;
     zc_status status = multiply(lt, data.before_gelu ? fused : f, data);
     if (status != ZC_ERR_USAGE || !data.before_gelu)
         return status;
@@ -160,12 +149,12 @@ static zc_status multiply_with_gelu(zc_lt *lt, form f, operands data, bool backw
 zc_status zc_lt_forward(zc_lt *lt, const zc_linear *layer, const void *x, const void *bias, void *before_gelu,
                         void *y) {
     form f = {layer->rows, layer->outputs,    layer->inputs,
-              false,       layer->transposed, bias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT};
+              false,       layer->transposed, bias ? ZC_LT_EPILOGUE_BIAS : ZC_LT_EPILOGUE_DEFAULT};
     return multiply_with_gelu(lt, f, (operands){x, layer->weights, bias, y, before_gelu}, false);
 }
 
 zc_status zc_lt_input_grad(zc_lt *lt, const zc_linear *layer, const void *dy, void *before_gelu, void *dx) {
-    form f = {layer->rows, layer->inputs, layer->outputs, false, !layer->transposed, CUBLASLT_EPILOGUE_DEFAULT};
+    form f = {layer->rows, layer->inputs, layer->outputs, false, !layer->transposed, ZC_LT_EPILOGUE_DEFAULT};
     return multiply_with_gelu(lt, f, (operands){dy, layer->weights, NULL, dx, before_gelu}, true);
 }
 
@@ -176,6 +165,6 @@ zc_status zc_lt_weight_grad(zc_lt *lt, const zc_linear *layer, const void *x, co
               layer->rows,
               true,
               false,
-              CUBLASLT_EPILOGUE_DEFAULT};
+              ZC_LT_EPILOGUE_DEFAULT};
     return multiply(lt, f, (operands){flipped ? dy : x, flipped ? x : dy, NULL, dw, NULL});
 }

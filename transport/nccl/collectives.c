@@ -3,8 +3,8 @@
 #include "base/numbers.h"
 #include "transport/nccl/session.h"
 
-static const ncclDataType_t types[] = {ncclFloat32, ncclBfloat16, ncclFloat16, ncclFloat64, ncclInt64, ncclUint8};
-static const ncclRedOp_t operations[] = {ncclSum, ncclMin, ncclMax};
+static const unsigned types[] = {ZC_NCCL_F32, ZC_NCCL_BF16, ZC_NCCL_F16, ZC_NCCL_F64, ZC_NCCL_I64, ZC_NCCL_U8};
+static const unsigned operations[] = {ZC_NCCL_SUM, ZC_NCCL_MIN, ZC_NCCL_MAX};
 
 static const zc_nccl_group *find_group(const zc_nccl *nccl, zc_ranks ranks) {
     static const zc_nccl_group alone = {.count = 1};
@@ -19,8 +19,8 @@ static const zc_nccl_group *find_group(const zc_nccl *nccl, zc_ranks ranks) {
     return NULL;
 }
 
-static ncclResult_t first_error(ncclResult_t earlier, ncclResult_t later) {
-    return earlier == ncclSuccess || earlier == ncclInProgress ? later : earlier;
+static zc_nccl_result first_error(zc_nccl_result earlier, zc_nccl_result later) {
+    return earlier == ZC_NCCL_SUCCESS || earlier == ZC_NCCL_IN_PROGRESS ? later : earlier;
 }
 
 /* Each other member gets `count` from `send`, which advances by `stride` from member to member. */
@@ -29,7 +29,7 @@ static bool exchange(zc_nccl *nccl, const zc_nccl_group *group, const zc_collect
     if (group->count == 1)
         return true;
     cudaStream_t stream = nccl->stream->handle;
-    ncclResult_t result = nccl->call.GroupStart();
+    zc_nccl_result result = nccl->call.GroupStart();
     for (int peer = 0; peer < group->count; peer++) {
         if (peer == group->me)
             continue;
@@ -68,7 +68,7 @@ static void in_pieces(zc_nccl *nccl, const zc_nccl_group *group, const zc_collec
             zc_cuda_copy_now(stream, place, zc_element(op->send, op->dtype, at), count * item);
         if (zc_fault_raised(nccl->fault))
             return;
-        ncclResult_t result =
+        zc_nccl_result result =
             op->kind == ZC_BROADCAST
                 ? nccl->call.Broadcast(place, place, count, types[op->dtype], op->root, group->handle, stream->handle)
                 : nccl->call.AllReduce(place, place, count, types[op->dtype], operations[op->op], group->handle,
@@ -110,7 +110,7 @@ void zc_nccl_run_transfers(zc_nccl *nccl, const zc_transfer *transfers, size_t c
     if (zc_fault_raised(nccl->fault))
         return;
     cudaStream_t stream = nccl->stream->handle;
-    ncclResult_t result = nccl->call.GroupStart();
+    zc_nccl_result result = nccl->call.GroupStart();
     for (const zc_transfer *t = transfers; t < transfers + count; t++)
         result = first_error(
             result, t->is_send ? nccl->call.Send(t->data, t->count, types[t->dtype], t->peer, world->handle, stream)

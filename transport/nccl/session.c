@@ -2,47 +2,41 @@
 #include "transport/nccl/session.h"
 
 #include <stdlib.h>
+#include <string.h>
 
-#include "base/library.h"
 #include "transport/nccl/open.h"
 
-_Static_assert(sizeof(ncclUniqueId) <= sizeof(zc_ticket), "a ticket holds NCCL's id");
+_Static_assert(sizeof(zc_nccl_id) <= sizeof(zc_ticket), "a ticket holds NCCL's id");
 
 typedef struct queued {
     zc_nccl *nccl;
     union {
-        ncclUniqueId id;
+        zc_nccl_id id;
         zc_collective collective;
         size_t count; /* of the transfers or members that follow */
     };
 } queued;
 
-static zc_status load(zc_nccl_functions *functions) {
-#define NAME_SYMBOL(name) {"nccl" #name, offsetof(zc_nccl_functions, name)},
-    static const zc_symbol symbols[] = {ZC_NCCL_FUNCTIONS(NAME_SYMBOL)};
-    return zc_library_load("libnccl.so.2", symbols, ZC_COUNT_OF(symbols), functions);
-}
-
 zc_status zc_nccl_make_ticket(zc_ticket *ticket) {
     zc_nccl_functions call;
-    ncclUniqueId id;
-    ZC_TRY(load(&call));
-    ncclResult_t result = call.GetUniqueId(&id);
-    if (result != ncclSuccess)
+    zc_nccl_id id;
+    ZC_TRY(zc_nccl_load(&call));
+    zc_nccl_result result = call.GetUniqueId(&id);
+    if (result != ZC_NCCL_SUCCESS)
         return ZC_FAIL(ZC_ERR_SYSTEM, "NCCL cannot start: %s", call.GetErrorString(result));
     memcpy(ticket->bytes, &id, sizeof id);
     return ZC_OK;
 }
 
-static void note(const zc_nccl *nccl, ncclResult_t result) {
-    if (result != ncclSuccess && result != ncclInProgress)
+static void note(const zc_nccl *nccl, zc_nccl_result result) {
+    if (result != ZC_NCCL_SUCCESS && result != ZC_NCCL_IN_PROGRESS)
         zc_fault_raise(nccl->fault, ZC_ERR_SYSTEM, "NCCL failed on rank %d: %s; NCCL_DEBUG=WARN shows more",
                        nccl->interface.rank, nccl->call.GetErrorString(result));
 }
 
-static ncclResult_t state_of(const zc_nccl *nccl, ncclComm_t handle) {
-    ncclResult_t state = ncclSuccess;
-    note(nccl, handle ? nccl->call.CommGetAsyncError(handle, &state) : ncclSuccess);
+static zc_nccl_result state_of(const zc_nccl *nccl, zc_nccl_handle handle) {
+    zc_nccl_result state = ZC_NCCL_SUCCESS;
+    note(nccl, handle ? nccl->call.CommGetAsyncError(handle, &state) : ZC_NCCL_SUCCESS);
     note(nccl, state);
     return state;
 }
@@ -63,9 +57,10 @@ static void watch(void *context) {
     nccl->call.GroupEnd();
 }
 
-bool zc_nccl_settle(zc_nccl *nccl, const zc_nccl_group *group, ncclResult_t result) {
+bool zc_nccl_settle(zc_nccl *nccl, const zc_nccl_group *group, zc_nccl_result result) {
     note(nccl, result);
-    for (unsigned polls = 0; !zc_fault_raised(nccl->fault) && state_of(nccl, group->handle) == ncclInProgress; polls++)
+    for (unsigned polls = 0; !zc_fault_raised(nccl->fault) && state_of(nccl, group->handle) == ZC_NCCL_IN_PROGRESS;
+         polls++)
         zc_cuda_pause(polls);
     if (zc_fault_raised(nccl->fault))
         watch(nccl);
@@ -92,11 +87,10 @@ static void warm_up(zc_nccl *nccl, const zc_nccl_group *group) {
 static void start_now(void *payload) {
     zc_nccl *nccl = ((queued *)payload)->nccl;
     zc_nccl_group *world = &nccl->groups[0];
-    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = 0;
+    zc_nccl_config config = {sizeof config, ZC_NCCL_CONFIG_MAGIC, ZC_NCCL_CONFIG_VERSION, .blocking = 0};
     nccl->stream->watch = watch;
     nccl->stream->watch_context = nccl;
-    ncclResult_t result =
+    zc_nccl_result result =
         nccl->call.CommInitRankConfig(&world->handle, world->count, ((queued *)payload)->id, world->me, &config);
     if (zc_nccl_settle(nccl, world, result))
         warm_up(nccl, world);
@@ -122,9 +116,10 @@ static void split_now(void *payload) {
     zc_cuda_finish_now(nccl->stream); /* the parent must be idle */
     if (zc_fault_raised(nccl->fault))
         return;
-    int colour = group->count ? members[0] : NCCL_SPLIT_NOCOLOR;
-    ncclResult_t result = nccl->call.CommSplit(nccl->groups[0].handle, colour, group->me, &group->handle, NULL);
-    if (zc_nccl_settle(nccl, &nccl->groups[0], result) && zc_nccl_settle(nccl, group, ncclSuccess) && group->count > 1)
+    int colour = group->count ? members[0] : ZC_NCCL_NO_COLOUR;
+    zc_nccl_result result = nccl->call.CommSplit(nccl->groups[0].handle, colour, group->me, &group->handle, NULL);
+    if (zc_nccl_settle(nccl, &nccl->groups[0], result) && zc_nccl_settle(nccl, group, ZC_NCCL_SUCCESS) &&
+        group->count > 1)
         warm_up(nccl, group);
 }
 
@@ -174,7 +169,7 @@ static void destroy(zc_comm *comm) {
 zc_status zc_nccl_open(const zc_ticket *ticket, int rank, int ranks, zc_stream *stream, zc_comm **comm) {
     zc_nccl_functions functions = {0};
     if (ranks > 1)
-        ZC_TRY(load(&functions));
+        ZC_TRY(zc_nccl_load(&functions));
     zc_nccl *nccl = malloc(sizeof *nccl + (size_t)ranks * sizeof(void *));
     if (!nccl)
         return ZC_NO_MEMORY();

@@ -1,26 +1,14 @@
 /* The NCCL transport's communicators. All that is here runs on the stream's queue. */
 #pragma once
 
-#include <nccl.h>
-
 #include "gpu/stream.h"
 #include "transport/comm.h"
-
-/* clang-format off */
-#define ZC_NCCL_FUNCTIONS(X) \
-    X(GetUniqueId) X(GetErrorString) X(CommInitRankConfig) X(CommSplit) X(CommGetAsyncError) X(CommFinalize) \
-    X(CommDestroy) X(CommAbort) X(GroupStart) X(GroupEnd) X(Send) X(Recv) X(Broadcast) X(AllGather) X(AllReduce)
-/* clang-format on */
-
-typedef struct zc_nccl_functions {
-#define ZC_DECLARE_NCCL(name) __typeof__(nccl##name) *name;
-    ZC_NCCL_FUNCTIONS(ZC_DECLARE_NCCL)
-} zc_nccl_functions;
+#include "transport/nccl/library.h"
 
 enum { ZC_NCCL_MAX_GROUPS = 32 };
 
 typedef struct zc_nccl_group {
-    ncclComm_t handle;
+    zc_nccl_handle handle;
     int *members; /* NULL for the world */
     int count, me;
 } zc_nccl_group;
@@ -36,7 +24,7 @@ typedef struct zc_nccl {
 } zc_nccl;
 
 /* Waits until the call that gave `result` has put its work on the stream. False once the job has failed. */
-bool zc_nccl_settle(zc_nccl *nccl, const zc_nccl_group *group, ncclResult_t result);
+bool zc_nccl_settle(zc_nccl *nccl, const zc_nccl_group *group, zc_nccl_result result);
 
 void zc_nccl_run_collective(zc_nccl *nccl, const zc_collective *collective);
 void zc_nccl_run_transfers(zc_nccl *nccl, const zc_transfer *transfers, size_t count);
