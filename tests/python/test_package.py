@@ -2,15 +2,21 @@
 
 import json
 import os
+import re
+import shlex
+import shutil
 import signal
 import subprocess
 import sys
 import time
+import zipfile
 from pathlib import Path
 
 import pytest
+from installations import GIT_URL, PYTORCH_FOR_CUDA, check_beside_pytorch, installed, oldest_toolkit
 from real_models import CASES
 from support import COMMAND, ROOT, TEXT, run
+from test_doctor import PROGRAMS, library, problems
 
 RANKS = Path(__file__).parent / "ranks"
 ON_CPU = os.environ | {"DS_ACCELERATOR": "cpu"}
@@ -80,21 +86,74 @@ def test_ctrl_c_ends_a_wait():
     assert "KeyboardInterrupt" in report
 
 
+@pytest.fixture(scope="module")
+def wheel():
+    return ROOT / run(ROOT / "dev", "wheel", timeout=1800).stdout.strip()
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installation_runs_the_example_and_the_command(tmp_path, source):
-    package = run(ROOT / "dev", "wheel").stdout.strip() if source == "wheel" else f"git+file://{ROOT}"
+def test_the_wheel_runs_the_example(tmp_path, wheel):
     # It borrows PyTorch and Transformers, which are large.
     run(sys.executable, "-m", "venv", "--system-site-packages", tmp_path / "venv")
     programs = tmp_path / "venv" / "bin"
-    run(programs / "pip", "install", package, cwd=ROOT)
-    assert not [
-        file for file in (tmp_path / "venv").rglob("lib*.so*") if file.name.startswith(("libcu", "libnccl", "libmpi"))
-    ]
-    options = {"cwd": tmp_path, "env": ON_CPU}
-    assert (
-        "weights_hash"
-        in run(programs / "zerocast", "train", "--data", TEXT, "--ranks=2", "--steps=2", **options).stdout
-    )
+    run(programs / "pip", "install", wheel)
     example = [programs / "python", ROOT / "examples" / "finetune_gpt2.py", TEXT, "--steps=3"]
-    assert "step 3" in run(programs / "zerocast", "run", "--ranks=2", "--", *example, **options).stdout
+    assert "step 3" in run(programs / "zerocast", "run", "--ranks=2", "--", *example, cwd=tmp_path, env=ON_CPU).stdout
+
+
+@pytest.mark.slow
+def test_the_wheel_has_code_that_every_driver_reads_and_none_of_nvidias_libraries(wheel):
+    assert "-py3-none-manylinux_" in wheel.name
+    with zipfile.ZipFile(wheel) as archive:
+        assert not [name for name in archive.namelist() if re.search("/lib(cu|nccl|mpi)", name)]
+        for name in ("zerocast/libzerocast-core.so", "zerocast/bin/zerocast"):
+            # Compression would hide these notes of the assembler, and the PTX.
+            contents = archive.read(name)
+            assert set(re.findall(rb"-arch sm_(\d+)", contents)) == {b"80", b"90", b"100", b"120"}
+            assert b".target sm_80" in contents
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cuda", PYTORCH_FOR_CUDA)
+def test_the_wheel_beside_pytorch(tmp_path, wheel, cuda):
+    with installed(wheel, cuda) as programs:
+        assert re.fullmatch(
+            r"12\.[89], for sm_80, sm_90, sm_100, sm_120", check_beside_pytorch(programs, cuda, tmp_path)
+        )
+
+
+@pytest.mark.slow
+def test_git_with_the_oldest_nvcc_and_no_nccl(tmp_path):
+    with installed(GIT_URL, 12, CUDA_HOME=str(oldest_toolkit())) as programs:
+        assert check_beside_pytorch(programs, 12, tmp_path) == "12.0, for sm_80, sm_90"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_git_with_the_nvcc_at_hand(tmp_path):
+    version = re.search(r"release ([\d.]+)", run("nvcc", "--version").stdout)[1]
+    with installed(GIT_URL, 13, "--config-settings=setup-args=-Dgpu_architectures=90", CUDA_HOME="") as programs:
+        assert check_beside_pytorch(programs, 13, tmp_path) == f"{version}, for sm_90"
+
+
+@pytest.mark.slow
+def test_a_build_without_cuda_says_so_through_pip_and_on_a_gpu_machine(tmp_path):
+    (nvcc := tmp_path / "bin" / "nvcc").parent.mkdir()
+    nvcc.write_text("#!/bin/sh\necho 'Cuda compilation tools, release 11.8, V11.8.89'")
+    nvcc.chmod(0o755)
+    run(sys.executable, "-m", "venv", tmp_path / "venv")
+    programs = tmp_path / "venv" / "bin"
+    # The level of optimisation only saves time.
+    pip = [programs / "pip", "install", "-q", "--no-deps", "--config-settings=setup-args=-Doptimization=0", GIT_URL]
+    in_terminal = ["script", "-qec", shlex.join(map(str, pip)), os.devnull]
+    shown = run(*in_terminal, env=os.environ | {"CUDA_HOME": str(tmp_path)}, stdin=subprocess.DEVNULL, timeout=1800)
+    assert "WITHOUT CUDA, for CPUs only: its nvcc was 11.8" in shown.stdout
+
+    driver = library(tmp_path / "libcuda.so.1", PROGRAMS / "listing_driver.c")
+    with_gpus = os.environ | {"LD_LIBRARY_PATH": str(driver.parent)}
+    cure = "built without CUDA, as its nvcc was 11.8; install the wheel"
+    (problem, *_) = problems(run(programs / "zerocast", "doctor", env=with_gpus, status=1).stdout)
+    assert cure in problem
+    train = [programs / "zerocast", "train", "--data", TEXT, "--ranks=2", "--steps=1"]
+    assert run(*train, "--device=cuda", env=with_gpus, status=2).stderr.count(cure) == 2
+    assert run(*train, env=with_gpus).stderr.count(cure) == 1
