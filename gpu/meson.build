@@ -1,20 +1,21 @@
 # Finds the CUDA toolkit, and decides how nvcc is called. Of the toolkit, a build needs only nvcc and the runtime.
 cuda_home = run_command('printenv', 'CUDA_HOME', check: false).stdout().strip()
 nvcc = find_program(cuda_home != '' ? [cuda_home / 'bin/nvcc'] : [], 'nvcc', '/usr/local/cuda/bin/nvcc',
-                    required: get_option('cuda'))
+                    required: false)
 why_no_cuda = ''
 if get_option('cuda').disabled()
   why_no_cuda = 'the option cuda was disabled'
 elif not nvcc.found()
   why_no_cuda = 'no nvcc was found'
 else
-  nvcc_version = run_command(nvcc, '--version', check: true).stdout().split('release ')[1].split(',')[0]
-  if nvcc_version.version_compare('< 12.0')
-    why_no_cuda = 'its nvcc was ' + nvcc_version
-    if get_option('cuda').enabled()
-      error('@0@ is CUDA @1@; set CUDA_HOME to a toolkit of 12.0 or later'.format(nvcc.full_path(), nvcc_version))
-    endif
+  words = run_command(nvcc, '--version', check: false).stdout().split('release ')
+  nvcc_version = words.length() > 1 ? words[1].split(',')[0] : ''
+  if nvcc_version == '' or nvcc_version.version_compare('< 12.0')
+    why_no_cuda = nvcc_version == '' ? 'its nvcc did not run' : 'its nvcc was ' + nvcc_version
   endif
+endif
+if why_no_cuda != '' and get_option('cuda').enabled()
+  error('Zerocast cannot be built with CUDA, as @0@; set CUDA_HOME to a toolkit of 12.0 or later'.format(why_no_cuda))
 endif
 has_cuda = why_no_cuda == ''
 

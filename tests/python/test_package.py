@@ -101,15 +101,21 @@ def test_the_wheel_runs_the_example(tmp_path, wheel):
     assert "step 3" in run(programs / "zerocast", "run", "--ranks=2", "--", *example, cwd=tmp_path, env=ON_CPU).stdout
 
 
+def architectures_in(binary):
+    """Of the ELF files for GPUs, machine 190, within it. Version 8 of their format moved the number by a byte."""
+    starts = (match.start() for match in re.finditer(b"\x7fELF", binary))
+    return {binary[at + 48 + (binary[at + 8] >= 8)] for at in starts if binary[at + 18] == 190}
+
+
 @pytest.mark.slow
 def test_the_wheel_has_code_that_every_driver_reads_and_none_of_nvidias_libraries(wheel):
     assert "-py3-none-manylinux_" in wheel.name
     with zipfile.ZipFile(wheel) as archive:
         assert not [name for name in archive.namelist() if re.search("/lib(cu|nccl|mpi)", name)]
         for name in ("zerocast/libzerocast-core.so", "zerocast/bin/zerocast"):
-            # Compression would hide these notes of the assembler, and the PTX.
+            # Compression would hide both the machine code and the PTX.
             contents = archive.read(name)
-            assert set(re.findall(rb"-arch sm_(\d+)", contents)) == {b"80", b"90", b"100", b"120"}
+            assert architectures_in(contents) == {80, 90, 100, 120}
             assert b".target sm_80" in contents
 
 
