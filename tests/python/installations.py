@@ -1,6 +1,5 @@
 """Installations beside the builds of PyTorch that users have. Those are large, so they are kept between runs."""
 
-import contextlib
 import os
 import shutil
 import sys
@@ -42,9 +41,8 @@ def oldest_toolkit():
     return cached("cuda-12.0", lambda folder: run("micromamba", "create", "-y", "-p", folder, *packages, timeout=3600))
 
 
-@contextlib.contextmanager
-def installed(package, cuda, *flags, **variables):
-    """The folder of programs, of an environment that has this package and PyTorch for this CUDA."""
+def install(package, cuda, *flags, **variables):
+    """Into the environment that has PyTorch for this CUDA. Returns its folder of programs."""
 
     def make(folder):
         run(sys.executable, "-m", "venv", folder)
@@ -53,7 +51,7 @@ def installed(package, cuda, *flags, **variables):
     programs = cached(f"torch-{PYTORCH_FOR_CUDA[cuda]}-{sys.implementation.cache_tag}", make) / "bin"
     run(programs / "pip", "uninstall", "-y", "zerocast")
     run(programs / "pip", "install", *flags, package, env=os.environ | variables, cwd=CACHE, timeout=1800)
-    yield programs
+    return programs
 
 
 def check_beside_pytorch(programs, cuda, folder):
@@ -73,13 +71,13 @@ def check_beside_pytorch(programs, cuda, folder):
 
     # PyTorch's runtime is in the process too, and neither must take the other's functions.
     assert all(name.startswith("zc_") for name in exports(packages / "zerocast/libzerocast-core.so"))
-    sources = [ROOT / name for name in ("transport/nccl/library.c", "base/library.c", "base/status.c")]
+    sources = [ROOT / name for name in ("transport/nccl/library.c", "base/library.c", "base/status.c", "base/text.c")]
     probe = library(folder / "probe.so", '-DZC_VERSION=""', PROGRAMS / "nccl_probe.c", *sources)
     done = run(programs / "python", "-c", IN_PYTHON, probe, status=1, **options)
+    assert f"ZerocastError: cuda cannot be used: {refusal}" in done.stderr
     module, found = done.stdout.splitlines()
     assert Path(module).is_relative_to(packages)
     assert Path(found.partition("(")[2].removesuffix(")")).samefile(nccl), found
-    assert f"ZerocastError: cuda cannot be used: {refusal}" in done.stderr
 
     train = [programs / "zerocast", "train", "--data", TEXT, "--ranks=2", "--steps=2"]
     assert run(*train, "--device=cuda", status=2, **options).stderr.count(refusal) == 2

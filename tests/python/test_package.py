@@ -13,7 +13,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from installations import GIT_URL, PYTORCH_FOR_CUDA, check_beside_pytorch, installed, oldest_toolkit
+from installations import GIT_URL, PYTORCH_FOR_CUDA, check_beside_pytorch, install, oldest_toolkit
 from real_models import CASES
 from support import COMMAND, ROOT, TEXT, run
 from test_doctor import PROGRAMS, library, problems
@@ -122,24 +122,22 @@ def test_the_wheel_has_code_that_every_driver_reads_and_none_of_nvidias_librarie
 @pytest.mark.slow
 @pytest.mark.parametrize("cuda", PYTORCH_FOR_CUDA)
 def test_the_wheel_beside_pytorch(tmp_path, wheel, cuda):
-    with installed(wheel, cuda) as programs:
-        assert re.fullmatch(
-            r"12\.[89], for sm_80, sm_90, sm_100, sm_120", check_beside_pytorch(programs, cuda, tmp_path)
-        )
+    programs = install(wheel, cuda)
+    assert re.fullmatch(r"12\.[89], for sm_80, sm_90, sm_100, sm_120", check_beside_pytorch(programs, cuda, tmp_path))
 
 
 @pytest.mark.slow
 def test_git_with_the_oldest_nvcc_and_no_nccl(tmp_path):
-    with installed(GIT_URL, 12, CUDA_HOME=str(oldest_toolkit())) as programs:
-        assert check_beside_pytorch(programs, 12, tmp_path) == "12.0, for sm_80, sm_90"
+    programs = install(GIT_URL, 12, CUDA_HOME=str(oldest_toolkit()))
+    assert check_beside_pytorch(programs, 12, tmp_path) == "12.0, for sm_80, sm_90"
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 def test_git_with_the_nvcc_at_hand(tmp_path):
     version = re.search(r"release ([\d.]+)", run("nvcc", "--version").stdout)[1]
-    with installed(GIT_URL, 13, "--config-settings=setup-args=-Dgpu_architectures=90", CUDA_HOME="") as programs:
-        assert check_beside_pytorch(programs, 13, tmp_path) == f"{version}, for sm_90"
+    programs = install(GIT_URL, 13, "--config-settings=setup-args=-Dgpu_architectures=90", CUDA_HOME="")
+    assert check_beside_pytorch(programs, 13, tmp_path) == f"{version}, for sm_90"
 
 
 @pytest.mark.slow
