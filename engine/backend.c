@@ -49,7 +49,8 @@ static bool auto_takes_gpus(const zc_world_options *place) {
 }
 
 /* A rank that has no GPU of its own borrows one until the ranks have met. Only then is it certain how many share the
- * node, and can all of them be told, where they would otherwise wait for this one in vain. */
+ * node, and can all of them be told, where they would otherwise wait for this one in vain. The place keeps the device's
+ * name only for such a rank. */
 static zc_status open_gpu(zc_world *world) {
     const zc_world_options *place = &world->place;
     int count;
@@ -58,7 +59,20 @@ static zc_status open_gpu(zc_world *world) {
     zc_status status = zc_cuda_device_new(index % count, place->rank, &world->fault, &world->device);
     if (status != ZC_OK && index >= count)
         ZC_TRY(check_enough_gpus(place));
+    if (status == ZC_OK && check_enough_gpus(place) == ZC_OK)
+        world->place.device = NULL;
     return status;
+}
+
+static zc_status refuse_borrowed_gpu(const zc_world *world) {
+    const zc_world_options *place = &world->place;
+    if (!place->device)
+        return ZC_OK;
+    ZC_TRY(check_enough_gpus(place));
+    if (world->device->index != place->local_rank)
+        return ZC_FAIL(ZC_ERR_INPUT, "the local rank of rank %d is beyond its node's GPUs; set its LOCAL_RANK to %d",
+                       place->rank, place->local_rank);
+    return ZC_OK;
 }
 
 zc_status zc_backend_open_device(zc_world *world) {
@@ -81,7 +95,7 @@ static bool has_one_board(const zc_world *world) {
 
 zc_status zc_backend_make_ticket(const zc_world *world, zc_ticket *ticket) {
     if (world->device->host_stream) {
-        ZC_TRY(check_enough_gpus(&world->place));
+        ZC_TRY(refuse_borrowed_gpu(world));
         return world->place.world_size > 1 ? zc_nccl_make_ticket(ticket) : ZC_OK;
     }
     if (!has_one_board(world))
@@ -114,7 +128,7 @@ zc_status zc_backend_open_transport(zc_world *world, const zc_ticket *ticket) {
     if (has_one_board(world))
         return zc_shm_open(&board, rank, ranks, world->device, &world->fault, &world->comm);
     if (world->device->host_stream) {
-        ZC_TRY(check_enough_gpus(&world->place));
+        ZC_TRY(refuse_borrowed_gpu(world));
         return zc_nccl_open(ticket, rank, ranks, world->stream, &world->comm);
     }
     ZC_TRY(zc_directory_new(rank, ranks, &world->directory));

@@ -160,14 +160,17 @@ def test_the_installed_command_finds_pytorchs_libraries_without_importing_it(tmp
     assert not run(*command, "run", "--", "sh", "-c", "yes | head -n 1", cwd=tmp_path).stderr
 
 
-def sentences_of(ranks, port, device="cuda", **settings):
+def sentences_of(ranks, port, device="cuda", local_rank="{}", **settings):
     """What each rank says, when they start apart and do not know how many share the node. `settings` are by rank."""
-    train = [SIMULATED, "train", "--data", TEXT, "--steps=1"]
+    train = [SIMULATED, "train", "--data", TEXT, "--set=zerocast.transport=shm"]  # refused once they have joined
     job = {"WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "ZEROCAST_PORT": port, "ZEROCAST_JOB_KEY": "k" * 32}
     processes = []
     for rank in range(ranks):
         own = {f"ZC_SIM_{name.upper()}": values[rank] for name, values in settings.items()}
-        place = {name: str(value) for name, value in (job | own | {"RANK": rank, "LOCAL_RANK": rank}).items()}
+        place = {
+            name: str(value)
+            for name, value in (job | own | {"RANK": rank, "LOCAL_RANK": local_rank.format(rank)}).items()
+        }
         command = [*train, f"--device={device.format(rank)}"]
         processes.append(subprocess.Popen(command, env=os.environ | place, stderr=subprocess.PIPE, text=True))
     try:
@@ -185,6 +188,7 @@ def sentences_of(ranks, port, device="cuda", **settings):
     [
         ({"gpus": [2] * 3}, "3 ranks on this node, and 2 GPUs; start at most 2"),
         ({"gpus": [2] * 3, "device": "cuda:{}"}, "3 ranks on this node, and 2 GPUs; start at most 2"),
+        ({"gpus": [3, 3, 2], "device": "cuda:2"}, "3 ranks on this node, and 2 GPUs"),
         ({"driver": [11040] * 3}, r"driver is too old.* install driver \d+"),
         ({"nccl": [21801, 22800, 22800]}, r"NCCL 2\.18\.1 .* too old; install"),
         ({"nccl": [22800, 22800, 21801]}, r"NCCL 2\.18\.1 .* too old; install"),
@@ -193,6 +197,11 @@ def sentences_of(ranks, port, device="cuda", **settings):
 def test_every_rank_gets_one_sentence_with_the_cause_and_the_cure(held_port, settings, words):
     for said in sentences_of(3, held_port.getsockname()[1], **settings):
         assert re.fullmatch(f"zerocast: .*{words}.*\n", said)
+
+
+@needs_simulator
+def test_ranks_that_each_see_only_their_own_gpu_join(held_port):
+    assert "ranks on cuda use nccl" in sentences_of(2, held_port.getsockname()[1], local_rank="0", gpus=[1, 1])[0]
 
 
 @needs_simulator
