@@ -1,6 +1,7 @@
 """Installations beside the builds of PyTorch that users have. Those are large, so they are kept between runs."""
 
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -83,7 +84,8 @@ def check_beside_pytorch(programs, cuda, folder):
     assert run(*train, "--device=cuda", status=2, **options).stderr.count(refusal) == 2
     assert "weights_hash" in run(*train, **options).stdout
     job = [programs / "python", ROOT / "tests/python/ranks/small_job.py", "zerocast", 3]
-    losses = run(programs / "zerocast", "run", "--ranks=2", "--", *job, **options).stdout.split()[1::2]
+    printed = run(programs / "zerocast", "run", "--ranks=2", "--", *job, **options).stdout
+    losses = re.findall(r"loss (\S+)", printed)
     assert float(losses[-1]) < 0.7 * float(losses[3])
 
     # These wheels leave out a few of the runtime's headers, which any toolkit has.
