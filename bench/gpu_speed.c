@@ -1,5 +1,5 @@
 /* On one GPU: the update kernel beside a plain copy, and the trainer on GPT-2 124M beside the GPU's peak.
- * `gpu-speed quick` shrinks both, to try the program out. */
+ * `gpu-speed quick` shrinks both, to try the program out. It prints its figures as ./dev gpu-test reads them. */
 #include <cuda_runtime_api.h>
 #include <stdio.h>
 
@@ -28,18 +28,24 @@ static zc_status time_update(zc_world *world, size_t count) {
     cudaDeviceSynchronize();
     double rates[2];
     for (int updates = 0; updates < 2; updates++) {
-        double start = zc_now();
-        for (int round = 0; round < ROUNDS; round++)
+        double start = 0;
+        /* A kernel's first launch loads it, so that round is not timed. */
+        for (int round = -1; round < ROUNDS; round++) {
+            if (round == 0) {
+                zc_stream_drain(world->stream);
+                start = zc_now();
+            }
             if (updates)
                 gpu->update(gpu, world->stream, &(zc_update_job){ZC_RULE_ADAM, ZC_F32, ZC_BF16, &span, 1});
             else
                 gpu->convert(gpu, world->stream, memory, ZC_F32, memory + 2 * count, ZC_F32, 2 * count);
+        }
         zc_stream_drain(world->stream);
         rates[updates] = 1e-9 * ROUNDS * (double)count * (updates ? ADAM_BYTES : 16) / (zc_now() - start);
     }
     gpu->release(gpu, memory, 0);
-    printf("update: %.0f GB/s, %.0f%% of a copy's %.0f GB/s (aim: 90%%)\n", rates[1], 100 * rates[1] / rates[0],
-           rates[0]);
+    printf("facts {\"update_gb_s\": %.0f, \"copy_gb_s\": %.0f}\n", rates[1], rates[0]);
+    fflush(stdout);
     return zc_fault_check(&world->fault);
 }
 
@@ -90,9 +96,9 @@ static zc_status time_trainer(zc_world *world, const zc_shape *shape) {
     /* Kaplan's count, which llm.c's MFU uses too. */
     double flops = tokens * 6 * width * (shape->layers * (12 * width + shape->sequence) + shape->vocabulary);
     double peak = peak_flops(world->device->index);
-    printf("trainer, %s in bf16: %.0f tokens/s, %.1f TFLOP/s", shape->name, tokens, flops * 1e-12);
-    printf(peak > 0 ? ", MFU %.0f%% (aim: 46-56%%)\n" : "; this GPU's peak is not known\n",
-           peak > 0 ? 100 * flops / peak : 0);
+    printf("facts {\"model\": \"%s\", \"tokens_s\": %.0f, \"tflop_s\": %.1f, \"mfu\": ", shape->name, tokens,
+           flops * 1e-12);
+    printf(peak > 0 ? "%.3f}\n" : "null}\n", peak > 0 ? flops / peak : 0);
     return ZC_OK;
 }
 

@@ -1,22 +1,44 @@
-# The commands gpu-pack and gpu-test of ./dev, which sources this file.
+# The commands gpu-pack and gpu-test of ./dev, which sources this file. See docs/gpu-test.md.
 
+# gpu_pack [FOLDER]; it is an archive because oneDNN alone has 38 MiB.
 gpu_pack() {
+    local folder=${1:-$PWD/build/gpu-pack}
+    [[ $folder == /* ]] || folder=$caller/$folder
     configure build
     if ! grep -q tests/gpu/gpu-checks build/build.ninja; then
-        echo "dev: this needs the CUDA toolkit, with nvcc and nccl.h" >&2
+        echo "dev: gpu-pack needs the CUDA toolkit; install it, delete build, and try again" >&2
         exit 1
     fi
-    local programs=(zerocast tests/gpu/gpu-checks tests/gpu/gpu-speed)
-    compile build "${programs[@]}"
-    mkdir -p build/gpu-pack
-    install -s "${programs[@]/#/build/}" build/gpu-pack
-    ldd "${programs[@]/#/build/}" | awk '$2 == "=>" && $1 !~ /^lib(c|m|dl|rt|pthread|resolv)\./ { print $3 }' | sort -u |
-        xargs cp -L -t build/gpu-pack
+    need 'command -v patchelf' patchelf
+    local library files
+    library=$(basename "$(readlink -m build/libzerocast.so)")
+    files=(zerocast "$library" tests/gpu/{gpu-checks,gpu-speed} tests/gpu/{zerocast,gpu-checks,gpu-speed}-sim)
+    compile build "${files[@]}"
+    files=("${files[@]/#/build/}")
+    (
+        staging=$(mktemp -d)
+        trap 'rm -rf "$staging"' EXIT
+        mkdir -p "$staging"/{bin,lib} "$folder"
+        install -s "${files[@]}" "$staging/bin"
+        # The C library must be the machine's own.
+        ldd "${files[@]}" | awk '$2 == "=>" && $1 !~ /^lib(c|m|mvec|dl|rt|pthread|resolv)\./ { print $3 }' | sort -u |
+            xargs cp -L -t "$staging/lib"
+        # LD_LIBRARY_PATH would force these libraries on PyTorch too. The old kind of search path also serves their needs.
+        for file in "$staging"/bin/*; do patchelf --force-rpath --set-rpath '$ORIGIN/../lib:$ORIGIN/lib' "$file"; done
+        mv "$staging/bin/$library" "$staging/libzerocast-core.so"
+        git describe --always --dirty >"$staging/commit" 2>/dev/null || echo unknown >"$staging/commit"
+        tar -C "$staging" --owner=0 --group=0 -czf "$folder/programs.tar.gz" .
+    )
+    du -h "$folder/programs.tar.gz" >&2
 }
 
 gpu_test() {
-    if [[ ! -d build/gpu-pack || -f build/build.ninja ]]; then
+    local root=$PWD interpreter=python3
+    # The PyTorch in .tools may have no CUDA, so only the simulator takes it.
+    [[ " $* " == *" --simulated "* && -x $python ]] && interpreter=$root/$python
+    if [[ " $* " != *" --help "* && (! -d build/gpu-pack || -f build/build.ninja) ]]; then
         gpu_pack
     fi
-    tests/gpu/hardware/run.sh "$PWD/build/gpu-pack"
+    cd "$caller"
+    exec "${PYTHON:-$interpreter}" "$root/tests/gpu/hardware/main.py" "$@"
 }

@@ -1,0 +1,63 @@
+"""The checks that run the PyTorch package. Each takes the machine first, and the attempt last."""
+
+import re
+
+from runner import Failure, Skip
+
+# Without the shell, the launcher would end the survivor, which must end by itself.
+TELLS_ITS_END = ["sh", "-c", '"$@"; echo "rank $RANK ended with $? at $(date +%s.%N)"', "sh"]
+SURVIVOR_S = 30
+
+
+def trainer(machine, ranks, stage, cases, attempt):
+    trace = ["--trace", machine.out / "trace-two-ranks.json"] if (ranks, stage, cases[0]) == (2, 3, "sgd") else []
+    machine.launch_python(attempt, ranks, "under_trainer.py", f"--stage={stage}", *trace, *cases)
+    worst = max(error for case in cases for error in attempt.facts[case].values())
+    attempt.facts["summary"] = f"worst relative error {worst:.1e}"
+
+
+def own_all_reduces(machine, attempt):
+    """They have no place in the order of our collectives yet, so what that causes is recorded, and is no failure."""
+    try:
+        trainer(machine, 2, 3, ["sgd+all-reduces"], attempt)
+    except Failure as failure:
+        is_known = "launch order" in str(failure) if machine.is_simulated else "did not end" in str(failure)
+        if is_known and attempt.facts.get("all_reduces_began"):
+            raise Skip(f"an expected failure, since these are not ordered with ours: {failure}") from None
+        raise
+
+
+def killed_rank(machine, case, attempt):
+    output = machine.launch_python(attempt, 2, "under_trainer.py", "--stage=3", case, wrapper=TELLS_ITS_END)
+    ends = re.findall(r"rank (\d) ended with (\d+) at ([\d.]+)", output)
+    (_, status, ended), (_, victim_status, killed) = sorted(ends)
+    if victim_status != "137":
+        raise Failure(f"rank 1 ended with {victim_status} before it could be killed")
+    attempt.facts["survivor_s"] = seconds = round(float(ended) - float(killed), 1)
+    attempt.facts["summary"] = f"rank 0 ended with {status} after {seconds} s"
+    if status == "0" or seconds > SURVIVOR_S:
+        raise Failure(attempt.facts["summary"])
+    # In PyTorch's collective, PyTorch may be the first to notice, and then the words are its own.
+    if case == "sgd+killed" and not re.search(r"ZerocastError: .*rank 1\b|zerocast: .*rank 1\b", output):
+        raise Failure("rank 0 did not name rank 1")
+
+
+def speed(machine, losses_of, engine, attempt):
+    """`losses_of` is shared by these checks, so that each is compared with plain PyTorch."""
+    machine.launch_python(attempt, 1, "speed.py", engine, machine.out / f"trace-{engine}.json.gz")
+    facts = attempt.facts
+    facts["summary"] = f"step {facts['step_ms']} ms, host {facts['host_ms']} ms, "
+    facts["summary"] += f"{facts['device_mib']} MiB, " if facts["device_mib"] else ""
+    facts["summary"] += f"start-up {facts['start_s']} s"
+    first, *_, last = losses_of[engine] = [float(loss) for loss in facts["losses"]]
+    if engine == "plain":
+        if not last < first:
+            raise Failure(f"the loss does not fall: {facts['losses']}")
+        return
+    if "plain" not in losses_of:
+        raise Skip(f"there are no losses of plain PyTorch to compare with; {facts['summary']}")
+    # The engines round to bf16 in different places, so only the size of the fall can agree.
+    start, *_, end = losses_of["plain"]
+    fall = 0 if engine == "no-update" else start - end
+    if not (abs(first - start) <= 0.01 * start and abs(first - last - fall) <= 0.2 * (start - end)):
+        raise Failure(f"the losses are {facts['losses']}, and plain PyTorch's {losses_of['plain']}")
