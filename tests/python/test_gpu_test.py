@@ -108,9 +108,8 @@ ENTER = """
 ip link set lo up
 mount -t proc proc "$0/proc"
 mount -t tmpfs tmpfs "$0/dev/shm"
-mount --bind -o ro "$1" "$0/opt/python"
-shift
-exec chroot "$0" env -i PATH=/opt/python/bin:/usr/bin:/bin "$@"
+mount --bind -o ro "$1" "$0$1"
+exec chroot "$0" env -i PATH="$1/bin:/usr/bin:/bin" /tree/dev gpu-test --out out "${@:2}"
 """
 
 
@@ -121,13 +120,13 @@ def bare_root(tmp_path_factory):
         pytest.skip("the pack needs the CUDA toolkit")
     if os.geteuid() or not all(map(shutil.which, ["debootstrap", "ip"])):
         pytest.skip("a bare root needs debootstrap, ip, and root's rights")
-    if sys.prefix != sys.base_prefix:
-        pytest.skip("a virtual environment of Python does not work apart from its system")
+    if sys.prefix != sys.base_prefix or not os.path.samefile(sys.prefix, ROOT / ".tools" / "python"):
+        pytest.skip("a bare root needs the Python in .tools to stand alone, as conda's does")
     root = tmp_path_factory.mktemp("root")
     sources = run("apt-get", "indextargets", "--format", "$(CODENAME) $(REPO_URI)", "Label: Debian").stdout
     release, mirror = min(sources.splitlines()).split()
     run("unshare", "--mount", "debootstrap", "--variant=minbase", release, root, mirror, timeout=1800)
-    (root / "opt" / "python").mkdir()
+    (root / sys.prefix.lstrip("/")).mkdir(parents=True)
     shutil.copytree(ROOT, root / "tree", ignore=shutil.ignore_patterns(".*", "build", "build-*", "__pycache__"))
     run(ROOT / "dev", "gpu-pack", root / "tree" / "build" / "gpu-pack", timeout=1800)
     yield root
@@ -136,9 +135,9 @@ def bare_root(tmp_path_factory):
 
 def gpu_test(root, *flags, status):
     """Returns its lines, and the folder of its results."""
-    apart = ["unshare", "--mount", "--net", "--pid", "--fork", "--kill-child", "sh", "-ec", ENTER, root, sys.prefix]
+    apart = ["unshare", "--mount", "--net", "--pid", "--fork", "--kill-child", "bash", "-ec", ENTER, root, sys.prefix]
     shutil.rmtree(root / "out", ignore_errors=True)
-    done = run(*apart, "/tree/dev", "gpu-test", "--out", "out", *flags, status=status, timeout=3600)
+    done = run(*apart, *flags, status=status, timeout=3600)
     return done.stdout.splitlines(), root / "out"
 
 
@@ -152,6 +151,7 @@ def test_the_real_programs_get_as_far_as_the_missing_driver(bare_root):
     lines, out = gpu_test(bare_root, status=1)
     assert "no NVIDIA driver" in lines[0]
     assert lines[-1] == f"0 passed, 1 failed, {len(results_in(out)['checks']) - 1} skipped"
+    assert gpu_test(bare_root, "--only=package loads", status=0)[0][-1] == "1 passed, 0 failed, 0 skipped"
 
 
 @pytest.mark.slow

@@ -12,7 +12,8 @@ gpu_pack() {
     need 'command -v patchelf' patchelf
     local library files
     library=$(basename "$(readlink -m build/libzerocast.so)")
-    files=(zerocast "$library" tests/gpu/{gpu-checks,gpu-speed} tests/gpu/{zerocast,gpu-checks,gpu-speed}-sim)
+    files=(zerocast "$library" tests/gpu/{gpu-checks,gpu-speed} tests/gpu/{zerocast,gpu-checks,gpu-speed}-sim
+        tests/gpu/libzerocast-sim.so)
     compile build "${files[@]}"
     files=("${files[@]/#/build/}")
     (
@@ -26,6 +27,11 @@ gpu_pack() {
         # LD_LIBRARY_PATH would force these libraries on PyTorch too. The old kind of search path also serves their needs.
         for file in "$staging"/bin/*; do patchelf --force-rpath --set-rpath '$ORIGIN/../lib:$ORIGIN/lib' "$file"; done
         mv "$staging/bin/$library" "$staging/libzerocast-core.so"
+        if [[ -x $python ]]; then
+            "$python" tests/gpu/pytorch/backend.py build/tests/gpu/libzerocast-sim.so
+            install -s build/tests/gpu/libtorch-sim.so "$staging/bin"
+            "$python" -c 'import importlib.util as u; print(u.find_spec("torch").origin)' >"$staging/torch-sim-origin"
+        fi
         git describe --always --dirty >"$staging/commit" 2>/dev/null || echo unknown >"$staging/commit"
         tar -C "$staging" --owner=0 --group=0 -czf "$folder/programs.tar.gz" .
     )

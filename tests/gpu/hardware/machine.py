@@ -23,6 +23,8 @@ SETTINGS = {
     "NCCL_RAS_ENABLE": "0",
     # TF32 rounds products to 10 bits, which is beyond the tolerance.
     "NVIDIA_TF32_OVERRIDE": "0",
+    # On a GPU, Transformers would download kernels.
+    "USE_HUB_KERNELS": "0",
     "HF_HUB_OFFLINE": "1",
     "PYTHONUNBUFFERED": "1",
     "PYTHONFAULTHANDLER": "1",
@@ -57,6 +59,8 @@ class Machine:
         self._package = scratch / "site" / "zerocast"
         shutil.copytree(ROOT / "python" / "zerocast", self._package, ignore=shutil.ignore_patterns("__pycache__"))
         subprocess.run(["tar", "-xzf", PACK, "-C", self._package, "--no-same-owner"], check=True)
+        if is_simulated:
+            self._prepare_simulator()
         self._environment = {"NCCL_DEBUG": "WARN"} | os.environ | SETTINGS | {"ZC_SIM_GPUS": "1"}
         self._environment["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
         for name in ("DS_ACCELERATOR", "MASTER_PORT", "PYTHONDONTWRITEBYTECODE"):
@@ -65,6 +69,15 @@ class Machine:
         if torch and torch.cached and not Path(torch.cached).exists():
             # A read-only installation without bytecode would be compiled again by every rank.
             self._environment["PYTHONPYCACHEPREFIX"] = str(scratch / "bytecode")
+
+    def _prepare_simulator(self):
+        (self._package / "libzerocast-core.so").unlink()  # the package would prefer it to the simulated one
+        # The simulator's part in PyTorch fits only the one that it was built for. Without it, a rank builds its own.
+        built_for, torch = self._package / "torch-sim-origin", util.find_spec("torch")
+        if built_for.exists() and torch and built_for.read_text().strip() == torch.origin:
+            (self._package / "bin" / "libtorch-sim.so").touch()  # copying the tree may have made its sources newer
+            return
+        (self._package / "bin" / "libtorch-sim.so").unlink(missing_ok=True)
 
     def describe(self):
         return {
@@ -86,8 +99,8 @@ class Machine:
         path = joined(*folders, os.environ.get("LD_LIBRARY_PATH"), TOOLKIT / "lib64")
         return self._launch(attempt, ranks, [], command, {"LD_LIBRARY_PATH": path})
 
-    def launch_python(self, attempt, ranks, script, *arguments, wrapper=()):
-        """Runs a script of ranks/ on each rank. The package must find PyTorch's NCCL by itself."""
+    def launch_python(self, attempt, ranks, *arguments, wrapper=()):
+        """Runs Python on each rank. The package must find PyTorch's NCCL by itself."""
         if missing := [package for package in PACKAGES if not util.find_spec(package)]:
             raise Skip(f"{sys.executable} lacks {', '.join(missing)}; PYTHON names another interpreter")
         more = {"PYTHONPATH": joined(self._package.parent, os.environ.get("PYTHONPATH"))}
@@ -95,7 +108,7 @@ class Machine:
         if self.is_simulated:
             more["PYTHONPATH"] = joined(HERE.parent / "pytorch", more["PYTHONPATH"])
             more["ZC_SIM_LIBRARY"] = str(self._package / "bin" / "libzerocast-sim.so")
-        command = [*wrapper, sys.executable, HERE / "ranks" / script, *arguments]
+        command = [*wrapper, sys.executable, *arguments]
         output = self._launch(attempt, ranks, ["--replace-deepspeed"], command, more)
         if why := attempt.facts.pop("skip", None):
             raise Skip(why)

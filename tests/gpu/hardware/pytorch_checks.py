@@ -2,16 +2,23 @@
 
 import re
 
+from machine import HERE
 from runner import Failure, Skip
 
+TRAINER, SPEED = HERE / "ranks" / "under_trainer.py", HERE / "ranks" / "speed.py"
 # Without the shell, the launcher would end the survivor, which must end by itself.
 TELLS_ITS_END = ["sh", "-c", '"$@"; echo "rank $RANK ended with $? at $(date +%s.%N)"', "sh"]
 SURVIVOR_S = 30
 
 
+def package_loads(machine, attempt):
+    code = "import torch, zerocast; print(f'loaded Zerocast {zerocast.__version__}, PyTorch {torch.__version__}')"
+    attempt.facts["summary"] = re.search("^loaded (.*)", machine.launch_python(attempt, 1, "-c", code), re.M)[1]
+
+
 def trainer(machine, ranks, stage, cases, attempt):
     trace = ["--trace", machine.out / "trace-two-ranks.json"] if (ranks, stage, cases[0]) == (2, 3, "sgd") else []
-    machine.launch_python(attempt, ranks, "under_trainer.py", f"--stage={stage}", *trace, *cases)
+    machine.launch_python(attempt, ranks, TRAINER, f"--stage={stage}", *trace, *cases)
     worst = max(error for case in cases for error in attempt.facts[case].values())
     attempt.facts["summary"] = f"worst relative error {worst:.1e}"
 
@@ -28,7 +35,7 @@ def own_all_reduces(machine, attempt):
 
 
 def killed_rank(machine, case, attempt):
-    output = machine.launch_python(attempt, 2, "under_trainer.py", "--stage=3", case, wrapper=TELLS_ITS_END)
+    output = machine.launch_python(attempt, 2, TRAINER, "--stage=3", case, wrapper=TELLS_ITS_END)
     ends = re.findall(r"rank (\d) ended with (\d+) at ([\d.]+)", output)
     (_, status, ended), (_, victim_status, killed) = sorted(ends)
     if victim_status != "137":
@@ -44,11 +51,10 @@ def killed_rank(machine, case, attempt):
 
 def speed(machine, losses_of, engine, attempt):
     """`losses_of` is shared by these checks, so that each is compared with plain PyTorch."""
-    machine.launch_python(attempt, 1, "speed.py", engine, machine.out / f"trace-{engine}.json.gz")
+    machine.launch_python(attempt, 1, SPEED, engine, machine.out / f"trace-{engine}.json.gz")
     facts = attempt.facts
     facts["summary"] = f"step {facts['step_ms']} ms, host {facts['host_ms']} ms, "
-    facts["summary"] += f"{facts['device_mib']} MiB, " if facts["device_mib"] else ""
-    facts["summary"] += f"start-up {facts['start_s']} s"
+    facts["summary"] += f"{facts['device_mib']} MiB, start-up {facts['start_s']} s"
     first, *_, last = losses_of[engine] = [float(loss) for loss in facts["losses"]]
     if engine == "plain":
         if not last < first:

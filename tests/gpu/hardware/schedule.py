@@ -37,6 +37,7 @@ def phases(machine):
 
     results = [
         toy("every kernel against its plain twin", 1, "kernels"),
+        check("the Python package loads", 120, pytorch_checks.package_loads),
         *(trainer(ranks, stage, CALM) for ranks in (1, 2) for stage in (3, 2)),
         toy("collectives", 3, "collectives"),
         toy("the toy", 1, "training", 0, 2),

@@ -1,5 +1,6 @@
 """What can be done to a Trainer to bring out a missing wait or a hang. Each takes the trainer before it trains."""
 
+import contextlib
 import itertools
 import os
 import random
@@ -29,11 +30,20 @@ def delays(trainer):
 
     def delay():
         if draws.random() < 0.8:
-            this_gpu.delay_stream(draws.uniform(1, 8))
+            torch.cuda._sleep(draws.randrange(2_000_000, 16_000_000))  # cycles, so 1 to 8 ms
         else:
             time.sleep(draws.uniform(0, 0.01))
 
     in_both_passes(trainer, delay)
+
+
+@contextlib.contextmanager
+def on_side_stream():
+    main, side = torch.cuda.current_stream(), torch.cuda.Stream()
+    side.wait_stream(main)
+    with torch.cuda.stream(side):
+        yield
+    main.wait_stream(side)
 
 
 def side_stream(trainer):
@@ -46,8 +56,8 @@ def side_stream(trainer):
 
     def training_step(*args, **kwargs):
         turn = next(turns)
-        trainer.compute_loss = this_gpu.side_stream()(compute_loss) if turn == "forward" else compute_loss
-        return (this_gpu.side_stream()(step) if turn == "step" else step)(*args, **kwargs)
+        trainer.compute_loss = on_side_stream()(compute_loss) if turn == "forward" else compute_loss
+        return (on_side_stream()(step) if turn == "step" else step)(*args, **kwargs)
 
     trainer.training_step = training_step
 

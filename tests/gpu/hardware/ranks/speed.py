@@ -31,7 +31,7 @@ def update_of(model):
 
 # Each engine returns its forward, backward and update. All that update keep fp32 weights and state, and clip.
 def plain(model):
-    return torch.autocast(this_gpu.DEVICE.type, torch.bfloat16)(model.__call__), torch.Tensor.backward, update_of(model)
+    return torch.autocast("cuda", torch.bfloat16)(model.__call__), torch.Tensor.backward, update_of(model)
 
 
 def no_update(model):
@@ -43,9 +43,10 @@ def fsdp2(model):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    backend = "nccl" if this_gpu.IS_REAL else "gloo"
-    torch.distributed.init_process_group(backend, store=torch.distributed.HashStore(), rank=0, world_size=1)
-    mesh = init_device_mesh(this_gpu.DEVICE.type, (1,))
+    if not this_gpu.IS_REAL:  # FSDP2 frees weights in this way, which the simulated GPU lacks
+        torch.UntypedStorage.resize_ = lambda storage, size: storage
+    torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    mesh = init_device_mesh("cuda", (1,))
     for module in (*model.model.layers, model):
         fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
     return model, torch.Tensor.backward, update_of(model)
@@ -80,11 +81,22 @@ def new_model():
 
 def timed(function):
     """Its result, and the seconds from an idle GPU to an idle GPU."""
-    this_gpu.synchronize()
+    torch.cuda.synchronize()
     start = time.perf_counter()
     result = function()
-    this_gpu.synchronize()
+    torch.cuda.synchronize()
     return result, time.perf_counter() - start
+
+
+def memory():
+    """PyTorch's own counts miss what NCCL and the context take, so the first is the driver's."""
+    free, total = torch.cuda.mem_get_info()
+    return {
+        "device_mib": (total - free) >> 20,
+        "pytorch_peak_mib": torch.cuda.max_memory_allocated() >> 20,
+        "pytorch_reserved_mib": torch.cuda.memory_reserved() >> 20,
+        "host_peak_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10,
+    }
 
 
 def main(engine, trace):
@@ -115,8 +127,7 @@ def main(engine, trace):
     for _ in range(TIMED):
         timed(step)
     host = {f"host_{name}_ms": round(1000 * statistics.median(its[-TIMED:]), 1) for name, its in calls.items()}
-    this_gpu.tell(host_ms=round(sum(host.values()), 1), **host, **this_gpu.memory())
-    this_gpu.tell(host_peak_mib=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)
+    this_gpu.tell(host_ms=round(sum(host.values()), 1), **host, **memory())
     if engine != "no-update":
         with torch.profiler.profile() as profile:
             timed(lambda: [step() for _ in range(2)])

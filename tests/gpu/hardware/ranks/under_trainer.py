@@ -93,7 +93,6 @@ def new_trainer(case, stage, trace=None):
         logging_steps=1,
         disable_tqdm=True,
         report_to="none",
-        dataloader_pin_memory=this_gpu.IS_REAL,
     )
     model = LlamaForCausalLM.from_pretrained(START, **ATTENTION)
     trainer = Trainer(model, arguments, train_dataset=SAMPLES[:-BATCH], eval_dataset=SAMPLES[-BATCH:])
@@ -137,8 +136,7 @@ def main():
     parser.add_argument("--trace", help="a file for the runtime's trace of the first case")
     parser.add_argument("cases", nargs="+", help="sgd or adamw, and then any of +offload and +DISTURBANCE")
     flags = parser.parse_args()
-    if this_gpu.IS_REAL:
-        this_gpu.keep_barriers_on_this_gpu()
+    this_gpu.keep_barriers_on_this_gpu()
     (start := new_model()).save_pretrained(START)
     plain = {kind: train_plainly(start, kind) for kind in RATE}
     wrong = []
