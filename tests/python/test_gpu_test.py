@@ -125,7 +125,8 @@ def bare_root(tmp_path_factory):
     root = tmp_path_factory.mktemp("root")
     sources = run("apt-get", "indextargets", "--format", "$(CODENAME) $(REPO_URI)", "Label: Debian").stdout
     release, mirror = min(sources.splitlines()).split()
-    run("unshare", "--mount", "debootstrap", "--variant=minbase", release, root, mirror, timeout=1800)
+    # Its first stage, which only unpacks the essential packages, is enough.
+    run("unshare", "--mount", "debootstrap", "--foreign", "--variant=minbase", release, root, mirror, timeout=1800)
     (root / sys.prefix.lstrip("/")).mkdir(parents=True)
     shutil.copytree(ROOT, root / "tree", ignore=shutil.ignore_patterns(".*", "build", "build-*", "__pycache__"))
     run(ROOT / "dev", "gpu-pack", root / "tree" / "build" / "gpu-pack", timeout=1800)

@@ -15,6 +15,7 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[2]
 PACK = ROOT / "build" / "gpu-pack" / "programs.tar.gz"
 TOOLKIT = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
+CORES = len(os.sched_getaffinity(0))
 PACKAGES = ("torch", "transformers", "accelerate", "xxhash")
 SETTINGS = {
     # Ranks that share a GPU talk through sockets, and jobs run side by side.
@@ -83,7 +84,7 @@ class Machine:
         return {
             "pack_commit": (self._package / "commit").read_text().strip(),
             "system": platform.platform(),
-            "cores": len(os.sched_getaffinity(0)),
+            "cores": CORES,
             "python": platform.python_version(),
             "packages": {package: version_of(package) for package in PACKAGES},
             "libraries_in_wheels": [*map(str, libraries_in_wheels())],
@@ -99,12 +100,14 @@ class Machine:
         path = joined(*folders, os.environ.get("LD_LIBRARY_PATH"), TOOLKIT / "lib64")
         return self._launch(attempt, ranks, [], command, {"LD_LIBRARY_PATH": path})
 
-    def launch_python(self, attempt, ranks, *arguments, wrapper=()):
+    def launch_python(self, attempt, ranks, *arguments, wrapper=(), is_alone=False):
         """Runs Python on each rank. The package must find PyTorch's NCCL by itself."""
         if missing := [package for package in PACKAGES if not util.find_spec(package)]:
             raise Skip(f"{sys.executable} lacks {', '.join(missing)}; PYTHON names another interpreter")
         more = {"PYTHONPATH": joined(self._package.parent, os.environ.get("PYTHONPATH"))}
         more["GPU_TEST_DEADLINE"] = str(time.time() + attempt.deadline - time.monotonic())
+        if is_alone:
+            more["OMP_NUM_THREADS"] = str(CORES)
         if self.is_simulated:
             more["PYTHONPATH"] = joined(HERE.parent / "pytorch", more["PYTHONPATH"])
             more["ZC_SIM_LIBRARY"] = str(self._package / "bin" / "libzerocast-sim.so")

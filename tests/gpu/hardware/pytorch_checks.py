@@ -51,7 +51,7 @@ def killed_rank(machine, case, attempt):
 
 def speed(machine, losses_of, engine, attempt):
     """`losses_of` is shared by these checks, so that each is compared with plain PyTorch."""
-    machine.launch_python(attempt, 1, SPEED, engine, machine.out / f"trace-{engine}.json.gz")
+    machine.launch_python(attempt, 1, SPEED, engine, machine.out / f"trace-{engine}.json.gz", is_alone=True)
     facts = attempt.facts
     facts["summary"] = f"step {facts['step_ms']} ms, host {facts['host_ms']} ms, "
     facts["summary"] += f"{facts['device_mib']} MiB, start-up {facts['start_s']} s"

@@ -1,10 +1,10 @@
 """Which checks there are, in which order, and how long each may take."""
 
-import os
 from functools import partial
 
 import c_checks
 import pytorch_checks
+from machine import CORES
 from runner import Check, Phase
 
 MINUTES = 9
@@ -67,7 +67,7 @@ def phases(machine):
         *(sanitized(tool, whose) for tool in ("racecheck", "synccheck") for whose in ("runtime", "trainer")),
     ]
     # Processes take turns on the GPU, and a waiting collective uses up its turn, so more would slow all of them.
-    at_once = min(10, max(2, len(os.sched_getaffinity(0)) * 2 // 3))
+    at_once = min(10, max(2, CORES * 2 // 3))
     return [
         Phase([check("the GPU works", 45, c_checks.gpu_works)], 60, 1),
         Phase(results, 290, at_once),

@@ -1,5 +1,6 @@
 """speed.py ENGINE TRACE: times Llama-3.2-1B, with random weights, on one rank in bf16."""
 
+import os
 import resource
 import statistics
 import sys
@@ -132,8 +133,8 @@ def main(engine, trace):
         with torch.profiler.profile() as profile:
             timed(lambda: [step() for _ in range(2)])
         profile.export_chrome_trace(trace)
-    if engine == "fsdp2":
-        torch.distributed.destroy_process_group()
+    if not engine.startswith("stage"):
+        os._exit(0)  # PyTorch may abort if Python ends just after a backward, and only Zerocast's exit is under test
 
 
 if __name__ == "__main__":
