@@ -127,6 +127,9 @@ def bare_root(tmp_path_factory):
     release, mirror = min(sources.splitlines()).split()
     # Its first stage, which only unpacks the essential packages, is enough.
     run("unshare", "--mount", "debootstrap", "--foreign", "--variant=minbase", release, root, mirror, timeout=1800)
+    if (root / "proc").is_symlink():  # as debootstrap leaves it in a container
+        (root / "proc").unlink()
+    (root / "proc").mkdir(exist_ok=True)
     (root / sys.prefix.lstrip("/")).mkdir(parents=True)
     shutil.copytree(ROOT, root / "tree", ignore=shutil.ignore_patterns(".*", "build", "build-*", "__pycache__"))
     run(ROOT / "dev", "gpu-pack", root / "tree" / "build" / "gpu-pack", timeout=1800)
