@@ -77,7 +77,8 @@ typedef struct zc_world_options {
     const char *monitor; /* a ZeroMQ endpoint, or "off"; NULL takes ZEROCAST_MONITOR, else one for this user and node */
     const char *job_key; /* the secret of a job on several nodes; NULL takes ZEROCAST_JOB_KEY */
     /* Both or neither: the host's allocator, in the place of cudaMalloc and cudaFree for the engines' memory on a GPU.
-     * One of the library's threads calls them. A block is aligned to 256 bytes and not in use; NULL is out of memory. */
+     * One of the library's threads calls them. A block is aligned to 256 bytes and not in use; NULL is out of memory.
+     */
     void *(*allocate)(void *context, size_t bytes);
     void (*deallocate)(void *context, void *memory);
 } zc_world_options;

@@ -73,8 +73,8 @@ class Gpu(Cpu):
             has_own = count == 1 and "SLURM_GPUS_PER_TASK" in os.environ  # Slurm can show each task only its own
             if ranks > count and not has_own and not any(map(os.environ.get, WAYS_TO_SHARE)):
                 raise RuntimeError(
-                    f"there are more ranks than GPUs: {ranks} ranks on this node, and {count} GPUs; start at most "
-                    f"{count}, check CUDA_VISIBLE_DEVICES, or set DS_ACCELERATOR=cpu"
+                    f"there are more ranks than GPUs: {ranks} ranks on this node, and {count} GPU{'s' * (count > 1)}; "
+                    f"start at most {count} on it, or see CUDA_VISIBLE_DEVICES"
                 )
             self.set_device(index % count)
         return self.device()

@@ -43,7 +43,9 @@ def _stop_listening() -> None:
 
 def _was_pressed() -> bool:
     is_elsewhere = threading.current_thread() is not threading.main_thread()
-    return is_elsewhere and signal.SIGINT in _signals() and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    return (
+        is_elsewhere and signal.SIGINT in _signals() and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    )
 
 
 def _watch_for_signals() -> Generator[bool, None, None]:

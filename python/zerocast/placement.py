@@ -130,7 +130,9 @@ class Placement:
 
     def _is_same(self, values: Tensor, other: Tensor | None) -> bool:
         return (
-            other is not None and (values.dtype, values.device) == (other.dtype, other.device) and values.is_set_to(other)
+            other is not None
+            and (values.dtype, values.device) == (other.dtype, other.device)
+            and values.is_set_to(other)
         )
 
     def has_edits(self) -> bool:

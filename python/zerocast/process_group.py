@@ -12,9 +12,11 @@ import time
 import warnings
 from collections.abc import Callable
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as distributed
 from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
+from torch.distributed.distributed_c10d import _get_default_store
 
 from ._library import FIND_NODES, WorldOptions
 
@@ -149,6 +151,30 @@ def start_on_any_nodes(backend: str, rank: int, size: int, timeout: timedelta | 
         host = LOOPBACK if host == "localhost" else host
         store = _store(host, port, None if rank else _listen(host, port), size, timeout)
     distributed.init_process_group(backend, None, timeout, size, rank, store)
+
+
+def fail_together(attempt: Callable[[], object]) -> None:
+    """Collective. One rank's RuntimeError is raised on all. It goes through the store, since NCCL needs the GPUs."""
+    if _uses_agent_store():  # that keeps the keys of earlier attempts, and torchrun ends all ranks by itself
+        attempt()
+        return
+    store: Any = PrefixStore("zerocast/start", _get_default_store())
+
+    def meet(name: str, waits: bool) -> None:
+        if store.add(f"{name}/count", 1) == distributed.get_world_size():
+            store.set(name, "")
+        if waits:
+            store.wait([name])
+
+    try:
+        attempt()
+    except RuntimeError as error:
+        store.set("error", f"on rank {distributed.get_rank()}: {error}")
+    meet("tried", waits=True)
+    if store.check(["error"]):
+        sentence = store.get("error").decode()
+        meet("told", waits=distributed.get_rank() == 0)  # the store ends with that rank
+        raise RuntimeError(sentence)
 
 
 def _choose_port(has_one_node: bool) -> int:

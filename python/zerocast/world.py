@@ -142,6 +142,8 @@ def _start_from_environment(backend: str, rank: int, size: int, timeout: timedel
         _tell_launcher_of_waiting()
     if not _world or _world.local_size < size:
         process_group.start_on_any_nodes(backend, rank, size, timeout)
+        if backend != "gloo":
+            process_group.fail_together(accelerator.find().choose_device)
         if current(timeout_s).local_size < size or process_group.is_loopback(os.environ["MASTER_ADDR"]):
             return
         # All ranks have turned out to be here, so nothing need stay open to other nodes.
@@ -167,7 +169,7 @@ def init_distributed(
     starts_group = dist_init_required is not False and not distributed.is_initialized()
     is_adopted = auto_mpi_discovery and not distributed.is_initialized() and _adopt_launcher(timeout_s, starts_group)
     if starts_group:
-        backend = (dist_backend or "nccl") if accelerator.find().choose_device().type == "cuda" else "gloo"
+        backend = (dist_backend or "nccl") if accelerator.find().kind == "cuda" else "gloo"
         size = world_size if world_size > 0 else int(os.environ.get("WORLD_SIZE") or 1)
         if init_method not in (None, "env://"):
             distributed.init_process_group(backend, init_method, timeout, world_size, rank)

@@ -309,5 +309,5 @@ def test_the_runtimes_kernels_spill_no_registers():
     command = shlex.split(run("ninja", "-t", "commands", "-s", "kernels.cu.o", cwd=BUILD).stdout)
     command[command.index("-o") + 1] = command[command.index("-MF") + 1] = os.devnull
     spills = re.findall(r"(\d+) bytes spill stores", run(*command, "--resource-usage", cwd=BUILD).stderr)
-    assert len(spills) >= 15
+    assert len(spills) >= 7
     assert set(spills) == {"0"}

@@ -18,7 +18,9 @@ from twins import STAGES
 LIBRARY, BACKEND = BUILD / "tests" / "gpu" / "libzerocast-sim.so", ROOT / "tests" / "gpu" / "pytorch"
 pytestmark = [
     pytest.mark.skipif(not LIBRARY.exists(), reason="the simulated GPU needs the CUDA toolkit's headers"),
-    pytest.mark.skipif(bool(torch.version.cuda), reason="the simulated GPU needs a PyTorch that was built without CUDA"),
+    pytest.mark.skipif(
+        bool(torch.version.cuda), reason="the simulated GPU needs a PyTorch that was built without CUDA"
+    ),
 ]
 SLOW = pytest.mark.slow
 
@@ -26,6 +28,7 @@ SLOW = pytest.mark.slow
 def machine(package=ROOT / "python", **settings):
     variables = {name: value for name, value in os.environ.items() if name != "DS_ACCELERATOR"}
     variables |= {"PYTHONPATH": f"{package}:{BACKEND}", "PATH": f"{BUILD}:{os.environ['PATH']}", "OMP_NUM_THREADS": "1"}
+    variables["USE_HUB_KERNELS"] = "0"  # on a GPU, Transformers would download some
     return variables | {f"ZC_SIM_{name.upper()}": str(its) for name, its in ({"library": LIBRARY} | settings).items()}
 
 
@@ -34,9 +37,7 @@ def on(ranks, *command, status=0, **settings):
     return run(*launcher, *command, env=machine(**settings), status=status, timeout=3600)
 
 
-@pytest.mark.parametrize(
-    ("ranks", "seeds"), [(2, 7), pytest.param(2, 50, marks=SLOW), pytest.param(4, 50, marks=SLOW)]
-)
+@pytest.mark.parametrize(("ranks", "seeds"), [(2, 7), pytest.param(2, 50, marks=SLOW), pytest.param(4, 50, marks=SLOW)])
 def test_trainer_matches_plain_pytorch_at_every_stage_and_with_offload(ranks, seeds):
     errors = json.loads(on(ranks, RANKS / "seeded_trainer.py", 100 * ranks, seeds).stdout.splitlines()[-1])
     assert len(errors) == 7
@@ -63,7 +64,7 @@ def test_a_run_of_trainer_or_accelerate_and_its_resumption_match(trainer_results
     test_trainer.test_a_run_and_its_resumption_match_one_plain_process(trainer_results(name in QUICK_CASES), name)
 
 
-def test_ordinary_scripts_get_what_plain_pytorch_gives(tmp_path):
+def test_ordinary_scripts_get_what_plain_pytorch_gives():
     scripts = sorted(shared("cases/defaults").glob("*.py"))
     printed = on(2, RANKS / "scripts.py", *scripts, default_device=1).stdout.split()
     assert scripts
@@ -161,15 +162,22 @@ def test_a_failed_job_ends_a_rank_in_one_of_pytorchs_collectives():
     assert "rank 0 is in a collective of torch.distributed, and ends: rank 1 gave up: 'no data'" in report
 
 
+TOO_MANY = "more ranks than GPUs: 2 ranks on this node, and 1 GPU; start at most 1"
+
+
 @pytest.mark.parametrize(
-    ("settings", "words"),
+    ("settings", "unset", "words"),
     [
-        ({"gpus": 1}, "more ranks than GPUs: 2 ranks on this node, and 1 GPUs; start at most 1"),
-        pytest.param({"nccl": 21000}, "NCCL", marks=SLOW),
+        ({"gpus": 1}, [], TOO_MANY),
+        pytest.param({"gpus": 1}, ["LOCAL_WORLD_SIZE", "LOCAL_SIZE"], TOO_MANY, id="no local size"),
+        pytest.param({"nccl": 21000}, [], "2.26", marks=SLOW),
     ],
 )
-def test_each_rank_gets_the_cause_and_the_cure(settings, words):
-    script = "import zerocast\ntry: zerocast.init_distributed()\nexcept RuntimeError as error: print(error)"
+def test_each_rank_gets_the_cause_and_the_cure(settings, unset, words):
+    script = f"""import os, zerocast
+for name in {unset}: os.environ.pop(name, None)
+try: zerocast.init_distributed()
+except RuntimeError as error: os.write(1, f"{{error}}\\n".encode())"""
     lines = on(2, "-c", script, **settings).stdout.splitlines()
     assert [words in line for line in lines] == [True, True], lines
 

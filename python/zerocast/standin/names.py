@@ -13,9 +13,9 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from .. import checkpointing, comm, offload, pipe, startup, utils, zero, zero_to_fp32
+from ..accelerator import find as find_accelerator
 from ..engine import Engine
 from ..ops import adagrad, adam
-from ..accelerator import find as find_accelerator
 from .accelerator import get_accelerator
 
 

@@ -87,7 +87,12 @@ def install(simulator):
     }
     vars(C).update({f"_cuda_{name}": function for name, function in bindings.items()})
     vars(C).update(_CudaStreamBase=Stream, _CudaEventBase=Event)
-    vars(C).update(_CUDAGraph=type("NoGraphs", (), {}), _graph_pool_handle=None, _nccl_version=lambda: 2 << 32 | 28 << 16, _nccl_version_suffix=bytes)
+    vars(C).update(
+        _CUDAGraph=type("NoGraphs", (), {}),
+        _graph_pool_handle=None,
+        _nccl_version=lambda: 2 << 32 | 28 << 16,
+        _nccl_version_suffix=bytes,
+    )
     C._cudart = SimpleNamespace(cudaMemGetInfo=C._accelerator_getMemoryInfo)
 
 

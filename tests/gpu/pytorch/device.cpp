@@ -27,10 +27,18 @@ Stream stream_of(void *handle, Device device) {
 }
 
 struct Guard : impl::DeviceGuardImplInterface {
-    DeviceType type() const override { return kCUDA; }
-    DeviceIndex deviceCount() const noexcept override { return (DeviceIndex)sim_device_count(); }
-    Device getDevice() const override { return this_device(); }
-    void uncheckedSetDevice(Device device) const noexcept override { sim_set_device(device.index()); }
+    DeviceType type() const override {
+        return kCUDA;
+    }
+    DeviceIndex deviceCount() const noexcept override {
+        return (DeviceIndex)sim_device_count();
+    }
+    Device getDevice() const override {
+        return this_device();
+    }
+    void uncheckedSetDevice(Device device) const noexcept override {
+        sim_set_device(device.index());
+    }
     void setDevice(Device device) const override {
         TORCH_CHECK(device.index() < deviceCount(), "CUDA error: invalid device ordinal");
         sim_set_device(device.index());
@@ -41,9 +49,15 @@ struct Guard : impl::DeviceGuardImplInterface {
         return former;
     }
 
-    Stream getStream(Device device) const override { return stream_of(sim_stream(), device); }
-    Stream getDefaultStream(Device device) const override { return stream_of(nullptr, device); }
-    Stream getNewStream(Device device, int) const override { return stream_of(sim_stream_new(), device); }
+    Stream getStream(Device device) const override {
+        return stream_of(sim_stream(), device);
+    }
+    Stream getDefaultStream(Device device) const override {
+        return stream_of(nullptr, device);
+    }
+    Stream getNewStream(Device device, int) const override {
+        return stream_of(sim_stream_new(), device);
+    }
     Stream exchangeStream(Stream stream) const override {
         Stream former = getStream(stream.device());
         sim_set_stream(handle_of(stream));
@@ -60,13 +74,19 @@ struct Guard : impl::DeviceGuardImplInterface {
         while (!queryStream(stream))
             usleep(POLL_US);
     }
-    void synchronizeDevice(DeviceIndex) const override { sim_synchronize(); }
+    void synchronizeDevice(DeviceIndex) const override {
+        sim_synchronize();
+    }
 
     void record(void **event, const Stream &stream, DeviceIndex, EventFlag) const override {
         sim_event_record(event, handle_of(stream));
     }
-    void block(void *event, const Stream &stream) const override { sim_event_wait(event, handle_of(stream)); }
-    bool queryEvent(void *event) const override { return sim_event_query(event); }
+    void block(void *event, const Stream &stream) const override {
+        sim_event_wait(event, handle_of(stream));
+    }
+    bool queryEvent(void *event) const override {
+        return sim_event_query(event);
+    }
     void synchronizeEvent(void *event) const override {
         while (!sim_event_query(event))
             usleep(POLL_US);
@@ -74,7 +94,9 @@ struct Guard : impl::DeviceGuardImplInterface {
     double elapsedTime(void *start, void *end, DeviceIndex) const override {
         return sim_event_milliseconds(start, end);
     }
-    void destroyEvent(void *event, DeviceIndex) const noexcept override { sim_event_destroy(event); }
+    void destroyEvent(void *event, DeviceIndex) const noexcept override {
+        sim_event_destroy(event);
+    }
     void recordDataPtrOnStream(const DataPtr &memory, const Stream &stream) const override {
         sim_record_stream(memory.get(), handle_of(stream));
     }
@@ -93,8 +115,12 @@ struct CachingAllocator : DeviceAllocator {
         default_copy_data(out, in, bytes);
         sim_operation_end();
     }
-    bool initialized() override { return true; }
-    void emptyCache(MempoolId_t) override { sim_empty_cache(); }
+    bool initialized() override {
+        return true;
+    }
+    void emptyCache(MempoolId_t) override {
+        sim_empty_cache();
+    }
     void recordStream(const DataPtr &memory, Stream stream) override {
         sim_record_stream(memory.get(), handle_of(stream));
     }
@@ -109,8 +135,11 @@ struct CachingAllocator : DeviceAllocator {
         stats.active_bytes = stats.allocated_bytes;
         return stats;
     }
-    void resetAccumulatedStats(DeviceIndex) override {}
-    void resetPeakStats(DeviceIndex) override { sim_reset_peaks(); }
+    void resetAccumulatedStats(DeviceIndex) override {
+    }
+    void resetPeakStats(DeviceIndex) override {
+        sim_reset_peaks();
+    }
     std::pair<size_t, size_t> getMemoryInfo(DeviceIndex) override {
         sim_memory now;
         sim_memory_now(&now);
@@ -120,21 +149,43 @@ struct CachingAllocator : DeviceAllocator {
 
 /* The device draws its random numbers from the CPU's generator, and pinned memory is ordinary memory. */
 struct CUDAHooks : at::CUDAHooksInterface {
-    explicit CUDAHooks(at::CUDAHooksArgs) {}
-    void init() const override {}
-    bool isBuilt() const override { return true; }
-    bool isAvailable() const override { return hasCUDA(); }
-    bool hasCUDA() const override { return sim_device_count() > 0; }
-    bool hasPrimaryContext(DeviceIndex) const override { return true; }
-    DeviceIndex deviceCount() const override { return (DeviceIndex)sim_device_count(); }
-    DeviceIndex getCurrentDevice() const override { return this_device().index(); }
-    Device getDeviceFromPtr(void *) const override { return this_device(); }
+    explicit CUDAHooks(at::CUDAHooksArgs) {
+    }
+    void init() const override {
+    }
+    bool isBuilt() const override {
+        return true;
+    }
+    bool isAvailable() const override {
+        return hasCUDA();
+    }
+    bool hasCUDA() const override {
+        return sim_device_count() > 0;
+    }
+    bool hasPrimaryContext(DeviceIndex) const override {
+        return true;
+    }
+    DeviceIndex deviceCount() const override {
+        return (DeviceIndex)sim_device_count();
+    }
+    DeviceIndex getCurrentDevice() const override {
+        return this_device().index();
+    }
+    Device getDeviceFromPtr(void *) const override {
+        return this_device();
+    }
     const at::Generator &getDefaultGenerator(DeviceIndex) const override {
         return at::detail::getDefaultCPUGenerator();
     }
-    at::Generator getNewGenerator(DeviceIndex) const override { return at::detail::createCPUGenerator(); }
-    Allocator *getPinnedMemoryAllocator() const override { return GetCPUAllocator(); }
-    Allocator *getCUDADeviceAllocator() const override { return GetAllocator(kCUDA); }
+    at::Generator getNewGenerator(DeviceIndex) const override {
+        return at::detail::createCPUGenerator();
+    }
+    Allocator *getPinnedMemoryAllocator() const override {
+        return GetCPUAllocator();
+    }
+    Allocator *getCUDADeviceAllocator() const override {
+        return GetAllocator(kCUDA);
+    }
 };
 
 } // namespace

@@ -21,8 +21,12 @@ const Names LAYOUT = {"aten::empty", "aten::empty_strided", "aten::set_", "aten:
 
 /* While it lives, the host may touch device memory. */
 struct Turn {
-    Turn() { sim_operation_begin(); }
-    ~Turn() { sim_operation_end(); }
+    Turn() {
+        sim_operation_begin();
+    }
+    ~Turn() {
+        sim_operation_end();
+    }
 };
 
 void note_use(const Tensor &tensor, bool writes, const char *name) {
@@ -58,7 +62,8 @@ Tensor same_on(const Storage &storage, DispatchKey key, const Tensor &like, cons
 /* One call. Its tensors and storages on the device have twins on the CPU, with the same memory. */
 class Twins {
   public:
-    Twins(const char *name, bool uses_values) : name(name), uses_values(uses_values) {}
+    Twins(const char *name, bool uses_values) : name(name), uses_values(uses_values) {
+    }
 
     IValue to_host(const IValue &value, bool writes) {
         if (value.isDevice() && value.toDevice().is_cuda())
@@ -140,7 +145,8 @@ class Twins {
     }
 
     Storage to_device(const Storage &twin) {
-        auto known = std::find_if(storages.begin(), storages.end(), [&](auto &its) { return its.second.is_alias_of(twin); });
+        auto known =
+            std::find_if(storages.begin(), storages.end(), [&](auto &its) { return its.second.is_alias_of(twin); });
         if (known != storages.end() && known->first.data() == twin.data())
             return known->first;
         DeviceGuard guard(*device);
@@ -152,9 +158,8 @@ class Twins {
             sim_operation_uses(memory.get(), twin.nbytes(), true, name);
             std::copy_n((const char *)twin.data(), twin.nbytes(), (char *)memory.get());
         }
-        Storage storage = known != storages.end()
-                              ? known->first
-                              : storages.emplace_back(Storage::create_legacy(*device), twin).first;
+        Storage storage =
+            known != storages.end() ? known->first : storages.emplace_back(Storage::create_legacy(*device), twin).first;
         twin.set_data_ptr_noswap(DataPtr(memory.get(), Device(kCPU)));
         storage.set_data_ptr_noswap(std::move(memory));
         storage.set_nbytes(twin.nbytes());

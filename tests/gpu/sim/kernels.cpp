@@ -124,21 +124,21 @@ cudaError_t sim::launch(const cudaLaunchConfig_t *given, const void *kernel, std
         config.dynamicSmemBytes > (limit == shared_limits.end() ? DEFAULT_SHARED_BYTES : limit->second))
         report("a launch with too many or too few threads, or too much shared memory");
     queue(config.stream, shielded(config.stream, [config, thread = std::move(thread)] {
-        if (fault_strikes("sticky"))
-            return sticky_error = cudaErrorIllegalAddress, true;
-        body = &thread;
-        gridDim = config.gridDim;
-        blockDim = config.blockDim;
-        for (blockIdx.y = 0; blockIdx.y < gridDim.y; blockIdx.y++) {
-            for (blockIdx.x = 0; blockIdx.x < gridDim.x; blockIdx.x++) {
-                memset(dynamic_shared, 0xff, config.dynamicSmemBytes + 1);
-                run_block();
-                if (dynamic_shared[config.dynamicSmemBytes] != 0xff)
-                    report("a kernel wrote past its shared memory");
-            }
-        }
-        return true;
-    }));
+              if (fault_strikes("sticky"))
+                  return sticky_error = cudaErrorIllegalAddress, true;
+              body = &thread;
+              gridDim = config.gridDim;
+              blockDim = config.blockDim;
+              for (blockIdx.y = 0; blockIdx.y < gridDim.y; blockIdx.y++) {
+                  for (blockIdx.x = 0; blockIdx.x < gridDim.x; blockIdx.x++) {
+                      memset(dynamic_shared, 0xff, config.dynamicSmemBytes + 1);
+                      run_block();
+                      if (dynamic_shared[config.dynamicSmemBytes] != 0xff)
+                          report("a kernel wrote past its shared memory");
+                  }
+              }
+              return true;
+          }));
     return sticky_error;
 }
 

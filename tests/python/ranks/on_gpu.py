@@ -41,7 +41,9 @@ def check_gradients_are_read_and_dropped_on_a_side_stream(stage):
         twins = Twins(stage)
         twins.backward()
         twins.backward()
-        assert_near(vector(map(safe_get_full_grad, twins.model.parameters())), vector(p.grad for p in twins.plain.parameters()))
+        assert_near(
+            vector(map(safe_get_full_grad, twins.model.parameters())), vector(p.grad for p in twins.plain.parameters())
+        )
         twins.engine.zero_grad()
         twins.drop_plain_window()
         twins.finish()

@@ -46,10 +46,14 @@ def error_of(seed, zero, folder):
     torch.manual_seed(seed)
     simulated_gpu.seed(seed)
     tied, uses_sgd, recomputes = (torch.rand(3) < 0.5).tolist()
-    model = AutoModelForCausalLM.from_config(LlamaConfig(**SIZES, vocab_size=32, initializer_range=0.2, tie_word_embeddings=tied))
+    model = AutoModelForCausalLM.from_config(
+        LlamaConfig(**SIZES, vocab_size=32, initializer_range=0.2, tie_word_embeddings=tied)
+    )
     tokens, rate = torch.randint(32, (RANKS * ACCUMULATION, 8)), 0.5 if uses_sgd else 3e-3
     start, expected = vector(model.parameters()), plain(copy.deepcopy(model), tokens, uses_sgd, rate)
-    config = dict.fromkeys(["train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"], "auto")
+    config = dict.fromkeys(
+        ["train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"], "auto"
+    )
     config["zero_force_ds_cpu_optimizer"] = False  # or Accelerate would put Adam in the place of SGD
     arguments = TrainingArguments(
         folder,
