@@ -53,12 +53,10 @@ def _is_the_scripts_thread() -> bool:
 
 
 def _end_before_ours(world: World, has_ended: Callable[[], bool]) -> None:
-    """On a GPU a collective is only launched. A rank that went on could have the others lend it their shards before
-    they had launched theirs, and NCCL can hang on two orders."""
+    """On a GPU a collective is only launched. NCCL can hang unless the runtime's next one comes after its end."""
     while not has_ended():
         call.world_check(world.handle)
         time.sleep(POLL_S)
-    call.barrier(world.handle)
 
 
 def _wrap(name: str, world: World) -> Callable[..., Any]:

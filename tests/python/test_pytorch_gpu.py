@@ -106,7 +106,7 @@ def test_on_two_ranks(check):
 # A call of the runtime waits for the stream that it is given, and makes that wait. None is the default stream.
 WAIT = re.compile(
     r"[\w.]+\.stream\(\)|[\w.]+\.wait_stream\(.*\)|work\.wait\(\)|current\(\)\.accelerator\.synchronize\(\)"
-    r"|not has_ended\(\)(?=:)|call\.barrier\(.*\)"
+    r"|not has_ended\(\)(?=:)"
 )
 WAITS = [
     pytest.param(path, match.span(), id=f"{path.name}:{path.read_text().count(chr(10), 0, match.start()) + 1}")
@@ -122,7 +122,9 @@ def test_removing_any_one_wait_fails(tmp_path, path, span):
     text = path.read_text()
     (package / path.relative_to(ROOT / "python")).write_text(f"{text[: span[0]]}None{text[span[1] :]}")
     job = checks_on_gpu(True, package=package)
-    assert re.search("a race|no one launch order|AssertionError: off by", job.stderr), job.stdout + job.stderr
+    assert re.search("a race|no one launch order|AssertionError: (off by|the default stream)", job.stderr), (
+        job.stdout + job.stderr
+    )
 
 
 @pytest.mark.xfail(strict=True, raises=TimeoutError, reason="these do not have a place in the runtime's order yet")

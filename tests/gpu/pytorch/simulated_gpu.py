@@ -11,6 +11,11 @@ def seed(number):
     ctypes.CDLL(None).sim_seed(ctypes.c_long(number))
 
 
+def work_on_the_default_stream():
+    """A count of all that was ever queued there."""
+    return ctypes.CDLL(None).sim_stream_length(None)
+
+
 @contextlib.contextmanager
 def side_stream():
     outer, side = torch.cuda.current_stream(), torch.cuda.Stream()

@@ -84,6 +84,11 @@ void *sim_stream_new() {
     return stream;
 }
 
+long sim_stream_length(void *stream) {
+    std::lock_guard<std::recursive_mutex> guard(lock);
+    return (long)resolve((cudaStream_t)stream)->queued;
+}
+
 void sim_event_record(void **event, void *stream) {
     cudaSetDevice(current_device);
     if (!*event)

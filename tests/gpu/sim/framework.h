@@ -23,6 +23,8 @@ void sim_set_device(int device);
 void *sim_stream(void);
 void sim_set_stream(void *stream);
 void *sim_stream_new(void);
+/* How much work has ever been queued on it. */
+long sim_stream_length(void *stream);
 
 /* `*event` is made on first use. Asking about one that was never recorded gives true. */
 void sim_event_record(void **event, void *stream);

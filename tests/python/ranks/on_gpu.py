@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import zerocast
-from simulated_gpu import side_stream
+from simulated_gpu import side_stream, work_on_the_default_stream
 from torch import nn
 from twins import Twins, assert_near, checks_in, common_folder, config_for, run, sgd, vector
 from zerocast.costs import _time
@@ -210,6 +210,21 @@ def check_timing_a_layer_waits_for_its_kernels():
         _time(layer, torch.ones(2, 8))
         with torch.cuda.stream(torch.cuda.Stream()):  # it waits for nothing
             assert layer.bias.grad.sum() == 16
+
+
+def check_training_on_a_side_stream_never_waits_for_the_default_one():
+    """It comes last, so that a wrong stream which can change a result is caught by that."""
+    with side_stream():
+        twins = Twins(1).train()
+        before = work_on_the_default_stream()
+        twins.backward()
+        twins.engine.zero_grad()
+        twins.drop_plain_window()
+        twins.engine.offload_states()
+        twins.engine.reload_states()
+        twins.train().check()
+        assert work_on_the_default_stream() == before, "the default stream was used"
+        twins.engine.destroy()
 
 
 CHECKS = checks_in(globals())
