@@ -5,6 +5,7 @@ import itertools
 import sys
 import time
 
+import imports
 import pytest
 import torch
 import zerocast
@@ -335,6 +336,7 @@ def mistakes_are_named():
 
 
 if __name__ == "__main__":
+    imports.freeze()
     zerocast.init_distributed()
     for name, function in CHECKS.items():
         function()

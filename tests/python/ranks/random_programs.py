@@ -10,6 +10,7 @@ import random
 import sys
 from collections import Counter
 
+import imports
 import models
 import torch
 import torch.distributed as dist
@@ -205,4 +206,5 @@ def main(first, count):
 
 
 if __name__ == "__main__":
+    imports.freeze()
     main(*map(int, sys.argv[1:]))

@@ -2,6 +2,7 @@
 
 import json
 
+import imports
 import models
 import torch
 import zerocast
@@ -123,4 +124,5 @@ def main():
 
 
 if __name__ == "__main__":
+    imports.freeze()
     main()

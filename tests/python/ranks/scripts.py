@@ -4,8 +4,10 @@ import runpy
 import sys
 from pathlib import Path
 
+import imports
 import zerocast
 
+imports.freeze()
 scripts, sys.argv[1:] = sys.argv[1:], []
 for script in scripts:
     try:

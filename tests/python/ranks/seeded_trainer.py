@@ -9,6 +9,7 @@ import json
 import os
 import sys
 
+import imports
 import simulated_gpu
 import torch
 import zerocast
@@ -92,6 +93,7 @@ def forget_the_config():
 
 
 if __name__ == "__main__":
+    imports.freeze()
     first, count, errors = int(sys.argv[1]), int(sys.argv[2]), {}
     zerocast.init_distributed()
     with common_folder() as folder:

@@ -6,6 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import imports
 import models
 import torch
 import zerocast
@@ -121,6 +122,7 @@ def checks_in(namespace):
 
 def run(checks):
     """Those whose names start with an argument, or all. Rank 0 prints each name once its check has passed."""
+    imports.freeze()
     for name, (check, arguments) in checks.items():
         if name.startswith(tuple(sys.argv[1:]) or ""):
             check(*arguments)

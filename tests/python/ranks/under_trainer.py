@@ -7,6 +7,7 @@ import signal
 import sys
 from pathlib import Path
 
+import imports
 import pytest
 import torch
 from accelerate import Accelerator, DeepSpeedPlugin
@@ -132,6 +133,7 @@ def with_accelerate(job):
 
 
 if __name__ == "__main__":
+    imports.freeze()
     for job in json.loads(Path(sys.argv[1]).read_text()):
         facts = (with_accelerate if job.get("accelerate") else with_trainer)(job)
         if os.environ.get("RANK", "0") == "0":
