@@ -81,13 +81,13 @@ class Gpu(Cpu):
 
     def lend_memory(self, options: WorldOptions) -> None:
         """The runtime takes its memory from PyTorch's allocator, so that PyTorch's figures and limits count it."""
-        # The allocator hands a freed block at once to the next request on the same stream, while kernels there may
-        # still use it. No kernel ever runs on this one.
-        device, stream = self.device(), torch.cuda.Stream()
+        device, self.memory_stream = self.device(), (stream := torch.cuda.Stream())
 
         def allocate(_: None, size: int) -> int | None:
             try:
-                return torch.cuda.caching_allocator_alloc(size, device, stream)
+                address = torch.cuda.caching_allocator_alloc(size, device, stream)
+                stream.synchronize()  # PyTorch shares its few streams, and kernels on this one may still use the block
+                return address
             except RuntimeError:
                 return None
 
@@ -106,6 +106,8 @@ class Gpu(Cpu):
         return c_void_p(current.cuda_stream)
 
     def record(self) -> Callable[[], bool]:
+        if torch.cuda.is_current_stream_capturing():  # nothing runs, and a question would spoil the graph
+            return super().record()
         return torch.cuda.current_stream().record_event().query
 
     def synchronize(self, index: int | None = None) -> None:

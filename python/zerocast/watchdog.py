@@ -20,9 +20,9 @@ GRACE_S = 3  # for the collective to end or fail by itself
 
 
 class Watchdog(threading.Thread):
-    def __init__(self, world: c_void_p, rank: int) -> None:
+    def __init__(self, world: c_void_p, rank: int, set_device: Callable[[], None]) -> None:
         super().__init__(name="zerocast-watchdog", daemon=True)
-        self.world, self.rank, self.verdict = world, rank, ""
+        self.world, self.rank, self.verdict, self.set_device = world, rank, "", set_device
         self.lock, self.has_left = threading.Lock(), threading.Event()
         self.unfinished: list[Callable[[], bool]] = []
 
@@ -54,8 +54,11 @@ class Watchdog(threading.Thread):
         self._look()
         with self.lock:
             self.has_left.set()
+        if self.is_alive() and not self.verdict:
+            self.join()
 
     def run(self) -> None:
+        self.set_device()  # or asking about an event would start a context on the first GPU
         while not self.verdict and not self.has_left.wait(POLL_S):
             self._look()
         place, since = None, time.monotonic()

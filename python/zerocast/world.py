@@ -90,7 +90,7 @@ class World:
         self.local_rank: int = int(os.environ.get("LOCAL_RANK") or place.local_rank)
         self.local_size: int = place.local_size
         self.rendezvous = Rendezvous(self.handle, self.rank)
-        self.watchdog = Watchdog(self.handle, self.rank)
+        self.watchdog = Watchdog(self.handle, self.rank, lambda: self.accelerator.set_device(self.device.index))
         self.threads: int = place.threads
         limit_threads(place.threads)
 
@@ -246,7 +246,7 @@ def all_gather(value: Any) -> list[Any]:
     world, gathered = current(), []
     world.rendezvous.meet(Place.ALL_GATHER)
 
-    def place(storage: torch.UntypedStorage, source: str) -> Any:
+    def place(storage: Any, source: str) -> Any:
         """Never on the sender's GPU, where this rank would start a context of its own."""
         device = value.device if isinstance(value, torch.Tensor) else source if source == "cpu" else world.device
         return storage.to(device=torch.device(device))

@@ -10,6 +10,7 @@ import sys
 import pytest
 import test_trainer
 import torch
+from pipelines import CHECKS as PIPELINES
 from real_models import CASES as MODELS
 from support import BUILD, COMMAND, ROOT, run, shared
 from test_package import RANKS
@@ -82,6 +83,11 @@ def test_random_programs_match():
     assert json.loads(on(2, RANKS / "random_programs.py", 5000, 40, default_device=1).stdout)["programs"] == 40
 
 
+@SLOW
+def test_pipelines_match(tmp_path):
+    assert on(4, RANKS / "pipelines.py", tmp_path, default_device=1).stdout.split() == list(PIPELINES)
+
+
 ON_GPU = [
     f"{name}-{stage}" if takes_stage else name
     for name, takes_stage in re.findall(r"^def check_(\w+)\((stage)?\)", (RANKS / "on_gpu.py").read_text(), re.M)
@@ -105,7 +111,7 @@ def test_on_two_ranks(check):
 
 # A call of the runtime waits for the stream that it is given, and makes that wait. None is the default stream.
 WAIT = re.compile(
-    r"[\w.]+\.stream\(\)|[\w.]+\.wait_stream\(.*\)|work\.wait\(\)|current\(\)\.accelerator\.synchronize\(\)"
+    r"[\w.]+\.stream\(\)|[\w.]+\.wait_stream\(.*\)|work\.wait\(\)|stream\.synchronize\(\)|current\(\)\.accelerator\.synchronize\(\)"
     r"|not has_ended\(\)(?=:)"
 )
 WAITS = [

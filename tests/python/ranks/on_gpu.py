@@ -12,6 +12,7 @@ import zerocast
 from simulated_gpu import side_stream, work_on_the_default_stream
 from torch import nn
 from twins import Twins, assert_near, checks_in, common_folder, config_for, run, sgd, vector
+from zerocast._library import borrow
 from zerocast.costs import _time
 from zerocast.pipe import PipelineModule
 from zerocast.utils import safe_get_full_grad
@@ -202,6 +203,16 @@ def check_pytorchs_cache_leaves_room_for_the_plan():
     engine = zerocast.initialize(None, model, sgd, config=config_for(1))[0]
     assert engine.memory()["optimizer"] > 0 == engine.memory()["on_host"]
     engine.destroy()
+
+
+def check_the_runtime_gets_no_block_that_a_kernel_still_uses():
+    world = zerocast.world.current()
+    with torch.cuda.stream(world.accelerator.memory_stream):
+        freed = torch.ones(1024).data_ptr()
+    assert world.options.allocate(None, 4096) == freed
+    borrow(freed, [1024], torch.float32, world.device).zero_()
+    torch.cuda.synchronize()
+    world.options.deallocate(None, freed)
 
 
 def check_timing_a_layer_waits_for_its_kernels():

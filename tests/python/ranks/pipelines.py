@@ -121,7 +121,7 @@ def train_plainly(micro_batches, steps, make_optimizer=sgd):
 
 def assert_same_change(engine, model):
     first, found = dict(Plain().named_parameters()), {slot.name: slot.read() for slot in engine._state.slots}
-    errors = torch.cat([(found[name] - value).flatten() for name, value in model.named_parameters()])
+    errors = torch.cat([(found[name].to(value.device) - value).flatten() for name, value in model.named_parameters()])
     changes = torch.cat([(first[name] - value).flatten() for name, value in model.named_parameters()])
     assert errors.norm() <= 1e-4 * changes.norm(), (errors.norm(), changes.norm(), engine.config["pipeline"])
 
