@@ -159,6 +159,16 @@ def test_the_simulator_reports(mistake, status, words):
     assert words in run(sys.executable, "-c", script, env=machine(), status=status).stderr
 
 
+def test_a_thread_may_ask_the_simulator_while_another_computes():
+    script = """import threading, torch
+x, event, is_over = torch.ones(2, device="cuda"), torch.cuda.current_stream().record_event(), threading.Event()
+threading.Thread(target=lambda: [event.query() for _ in iter(is_over.is_set, True)]).start()
+for number in range(300): x.set_(torch.full([2], float(number)).cuda().untyped_storage()).cpu()
+is_over.set()
+print(x.sum().item())"""
+    assert float(run(sys.executable, "-c", script, env=machine(), timeout=120).stdout) == 598
+
+
 def test_ctrl_c_ends_a_wait_on_autograds_thread():
     report = on(2, RANKS / "mishaps.py", "ctrl_c_in_backward", status=None).stderr
     assert "rank 0 was interrupted in zerocast.barrier" in report

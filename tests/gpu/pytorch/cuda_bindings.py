@@ -33,7 +33,8 @@ class Event(C.Event):
 
 def _properties(_index):
     total = torch.cuda.mem_get_info()[1]
-    return SimpleNamespace(name="simulated GPU", major=9, minor=0, total_memory=total, multi_processor_count=1)
+    memory = {"total_memory": total, "memory_clock_rate": 2_400_000, "memory_bus_width": 5120}
+    return SimpleNamespace(name="simulated GPU", major=9, minor=0, multi_processor_count=1, **memory)
 
 
 def install(simulator):
@@ -103,6 +104,12 @@ def _new_storage(cls, *args, device=None, **options):
     return C.StorageBase.__new__(cls, *args, **options, **({} if device is None else {"device": device}))
 
 
+def _histc(values, *args, **options):
+    """CUDA's kernel also counts integers, and Transformers' experts rely on that."""
+    histc = C._VariableFunctions.histc
+    return histc(values.double() if values.is_cuda else values, *args, **options).to(values.dtype)
+
+
 def finish():
     """What the real bindings put into torch.cuda when they start."""
     torch.cuda._get_device_properties = _properties
@@ -110,4 +117,5 @@ def finish():
     torch.cuda._device_count_nvml = lambda: -1
     torch.backends.cuda.is_built = lambda: True
     torch.UntypedStorage.__new__ = staticmethod(_new_storage)
+    torch.histc = _histc
     torch.version.cuda = "13.0"

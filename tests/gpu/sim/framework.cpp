@@ -51,7 +51,7 @@ void sim_framework_start() {
 }
 
 void sim_seed(long number) {
-    std::lock_guard<std::recursive_mutex> guard(lock);
+    std::lock_guard<Lock> guard(lock);
     seed(number);
 }
 
@@ -85,7 +85,7 @@ void *sim_stream_new() {
 }
 
 long sim_stream_length(void *stream) {
-    std::lock_guard<std::recursive_mutex> guard(lock);
+    std::lock_guard<Lock> guard(lock);
     return (long)resolve((cudaStream_t)stream)->queued;
 }
 
@@ -128,7 +128,7 @@ void *sim_allocate(size_t wanted, void *given) {
     for (int tries = 0; tries < 2; tries++) {
         if (tries && !depth)
             sim_empty_cache();
-        std::lock_guard<std::recursive_mutex> guard(lock);
+        std::lock_guard<Lock> guard(lock);
         void *memory = take_cached(bytes, stream);
         if (!memory && (memory = allocate(bytes)))
             counts.most_reserved = std::max(counts.most_reserved, counts.reserved += bytes);
@@ -142,7 +142,7 @@ void *sim_allocate(size_t wanted, void *given) {
 }
 
 void sim_free(void *memory) {
-    std::lock_guard<std::recursive_mutex> guard(lock);
+    std::lock_guard<Lock> guard(lock);
     auto found = blocks.find(memory);
     if (found == blocks.end())
         report("the framework frees memory that is not its own");
@@ -154,14 +154,14 @@ void sim_free(void *memory) {
 }
 
 void sim_record_stream(void *memory, void *stream) {
-    std::lock_guard<std::recursive_mutex> guard(lock);
+    std::lock_guard<Lock> guard(lock);
     if (auto found = blocks.find(memory); found != blocks.end())
         found->second.other_streams.insert(resolve((cudaStream_t)stream));
 }
 
 /* Each cudaFree waits for the device. */
 void sim_empty_cache() {
-    std::unique_lock<std::recursive_mutex> guard(lock);
+    std::unique_lock<Lock> guard(lock);
     auto idle = std::move(cached);
     cached.clear();
     guard.unlock();
@@ -178,13 +178,13 @@ void sim_empty_cache() {
 
 void sim_memory_now(sim_memory *memory) {
     cudaSetDevice(current_device);
-    std::lock_guard<std::recursive_mutex> guard(lock);
+    std::lock_guard<Lock> guard(lock);
     *memory = counts;
     cudaMemGetInfo(&memory->free, &memory->total);
 }
 
 void sim_reset_peaks() {
-    std::lock_guard<std::recursive_mutex> guard(lock);
+    std::lock_guard<Lock> guard(lock);
     counts.most_allocated = counts.allocated;
     counts.most_reserved = counts.reserved;
 }
@@ -215,7 +215,7 @@ void sim_operation_end() {
 }
 
 void sim_note_launch(uint64_t communicator, const int *members, int count) {
-    std::lock_guard<std::recursive_mutex> guard(lock);
+    std::lock_guard<Lock> guard(lock);
     note_launch(current_stream, communicator, {members, members + count});
     queue(current_stream, [] { return true; });
 }

@@ -9,12 +9,29 @@
 #include "base/numbers.h"
 #include "sim.hpp"
 
+/* These are there only in a Python process. */
+extern "C" {
+int Py_IsInitialized() __attribute__((weak));
+int PyGILState_Check() __attribute__((weak));
+void *PyEval_SaveThread() __attribute__((weak));
+void PyEval_RestoreThread(void *state) __attribute__((weak));
+}
+
 namespace sim {
 
-std::recursive_mutex lock;
+Lock lock;
 cudaError_t sticky_error = cudaSuccess;
 int collectives_in_flight = 0;
 static thread_local bool device_is_set = false;
+
+void Lock::lock() {
+    if (try_lock())
+        return;
+    void *python = Py_IsInitialized && Py_IsInitialized() && PyGILState_Check() ? PyEval_SaveThread() : nullptr;
+    std::recursive_mutex::lock();
+    if (python)
+        PyEval_RestoreThread(python);
+}
 
 void report(const char *format, ...) {
     char sentence[512];

@@ -138,7 +138,7 @@ void work_off_backlog(const ncclComm *comm) {
     uint64_t moves = comm->board->moves;
     for (auto moved = Clock::now(); Clock::now() - moved < BACKLOG_PATIENCE;
          std::this_thread::sleep_for(BACKLOG_POLL)) {
-        std::lock_guard<std::recursive_mutex> guard(lock);
+        std::lock_guard<Lock> guard(lock);
         run_what_peers_await(comm);
         if (!comm->in_flight || comm->error || sticky_error)
             return;

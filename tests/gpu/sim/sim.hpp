@@ -24,7 +24,12 @@ using Work = std::function<bool()>;
 /* For each stream, the position up to which its work comes before something. */
 using Clock = std::map<cudaStream_t, uint64_t>;
 
-extern std::recursive_mutex lock;
+/* A thread that waits for it gives up Python's lock meanwhile, since PyTorch may take that within an operation. */
+struct Lock : std::recursive_mutex {
+    void lock();
+};
+
+extern Lock lock;
 extern cudaError_t sticky_error;
 extern int collectives_in_flight;
 
@@ -37,7 +42,7 @@ bool fault_strikes(const char *kind);
 
 /* Every call that uses the device starts with one of these. */
 struct Call {
-    std::lock_guard<std::recursive_mutex> guard{lock};
+    std::lock_guard<Lock> guard{lock};
     explicit Call(const char *name);
 };
 

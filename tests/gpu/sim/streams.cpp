@@ -43,7 +43,7 @@ void let_some_streams_run_ahead() {
 }
 
 bool run_all() {
-    std::lock_guard<std::recursive_mutex> guard(lock);
+    std::lock_guard<Lock> guard(lock);
     bool idle = true;
     for (CUstream_st &stream : streams)
         idle &= advance(&stream, stream.queued);
@@ -112,7 +112,7 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned) {
 }
 
 cudaError_t cudaEventDestroy(cudaEvent_t event) {
-    std::lock_guard<std::recursive_mutex> guard(lock);
+    std::lock_guard<Lock> guard(lock);
     delete event;
     return sticky_error;
 }
@@ -148,7 +148,7 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
 
 /* Unlike a query, it lets no stream go on, so it hides no missing wait. */
 cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEvent_t end) {
-    std::lock_guard<std::recursive_mutex> guard(lock);
+    std::lock_guard<Lock> guard(lock);
     if (!start->stream || !end->stream)
         report("the time of an event that was never recorded");
     *milliseconds = std::chrono::duration<float, std::milli>(end->recorded - start->recorded).count();
