@@ -33,10 +33,11 @@ foreach name, flags : instruction_sets.get(host_machine.cpu_family(), {})
 endforeach
 
 library_sources = files(
-  'base/cgroup.c', 'base/fault.c', 'base/gate.c', 'base/library.c', 'base/machine.c', 'base/queue.c', 'base/status.c', 'base/text.c',
+  'base/cgroup.c', 'base/fault.c', 'base/fence.c', 'base/library.c', 'base/machine.c', 'base/queue.c', 'base/status.c', 'base/text.c',
   'conf/batch.c', 'conf/config.c', 'conf/convert.c', 'conf/dialects.c', 'conf/draft.c', 'conf/encoding.c',
   'conf/hjson.c', 'conf/key_lookup.c', 'conf/keys.c', 'conf/read.c', 'conf/resolve.c', 'conf/rules.c', 'conf/write.c',
-  'plan/homes.c', 'plan/layout.c', 'plan/memory.c', 'plan/model.c', 'plan/pipeline/check.c', 'plan/pipeline/lists.c',
+  'plan/reductions.c', 'plan/tiers.c',
+  'plan/layout.c', 'plan/memory.c', 'plan/model.c', 'plan/pipeline/check.c', 'plan/pipeline/lists.c',
   'plan/pipeline/order.c', 'plan/pipeline/recompute.c', 'plan/pipeline/split.c', 'plan/schedule.c', 'plan/traffic.c',
   'cpu/codecs.c', 'cpu/device.c', 'cpu/kernels_plain.c', 'cpu/stream.c', 'cpu/team.c',
   'transport/address.c', 'transport/cluster/collectives.c', 'transport/cluster/session.c', 'transport/p2p.c', 'transport/reduce.c',
@@ -46,21 +47,23 @@ library_sources = files(
   'storage/checkpoint/claims.c', 'storage/checkpoint/commit.c',
   'storage/checkpoint/folder.c', 'storage/checkpoint/manifest.c', 'storage/checkpoint/reader.c', 'storage/disk_ring.c',
   'storage/disk_threads.c', 'storage/files.c', 'storage/mover.c', 'storage/safetensors.c', 'storage/series.c', 'storage/volume.c',
-  'actors/grad_bucketer.c', 'actors/loop.c', 'actors/monitor/desk.c', 'actors/monitor/gauges.c', 'actors/monitor/monitor.c',
-  'actors/monitor/report.c', 'actors/supervisor/inquiry.c', 'actors/supervisor/roll.c', 'actors/wire.c', 'actors/optimizer/optimizer.c', 'actors/optimizer/rules.c',
-  'actors/optimizer/sweep.c', 'actors/param_owner/param_owner.c', 'actors/param_owner/trace.c',
-  'actors/pipeline_stage.c', 'actors/rig.c', 'actors/sequencer.c', 'actors/supervisor/rendezvous.c',
-  'actors/supervisor/inboxes.c', 'actors/supervisor/nodes.c',
-  'actors/supervisor/supervisor.c', 'actors/swapper/lane.c', 'actors/swapper/parking.c', 'actors/swapper/save.c',
-  'actors/swapper/swapper.c',
-  'engine/agreement.c', 'engine/arenas.c', 'engine/backend.c', 'engine/buffers.c', 'engine/calls.c', 'engine/counts.c',
-  'engine/disks.c',
-  'engine/engine.c', 'engine/filling.c', 'engine/holds.c', 'engine/intake.c', 'engine/layers/batch.c',
-  'engine/layers/flows.c', 'engine/layers/passes.c', 'engine/layers/pool.c', 'engine/load.c', 'engine/groups.c', 'engine/meter.c', 'engine/residuals.c', 'engine/records.c', 'engine/parking.c',
-  'engine/place.c', 'engine/save.c', 'engine/save_layout.c', 'engine/step.c', 'engine/tensors.c', 'engine/world.c',
-  'engine/trace_file.c',
+  'actors/directory.c', 'actors/grad_bucketer/exchange.c', 'actors/grad_bucketer/grad_bucketer.c', 'actors/loop.c',
+  'actors/monitor/desk.c', 'actors/monitor/gauges.c', 'actors/monitor/monitor.c', 'actors/monitor/report.c',
+  'actors/optimizer/optimizer.c', 'actors/optimizer/pass.c', 'actors/optimizer/progress.c', 'actors/optimizer/rules.c',
+  'actors/param_owner/gather.c', 'actors/param_owner/param_owner.c', 'actors/param_owner/pool.c',
+  'actors/param_owner/trace.c', 'actors/pipeline_stage.c', 'actors/sequencer/schedule.c',
+  'actors/sequencer/sequencer.c', 'actors/sequencer/vote.c', 'actors/supervisor/inboxes.c',
+  'actors/supervisor/inquiry.c', 'actors/supervisor/nodes.c', 'actors/supervisor/rendezvous.c',
+  'actors/supervisor/roll.c', 'actors/supervisor/supervisor.c', 'actors/swapper/channel.c',
+  'actors/swapper/disk_lanes.c', 'actors/swapper/offload.c', 'actors/swapper/save.c', 'actors/swapper/swapper.c',
+  'engine/arenas.c', 'engine/buffers.c', 'engine/checkpoint/load.c', 'engine/checkpoint/residuals.c',
+  'engine/checkpoint/save.c', 'engine/checkpoint/save_layout.c', 'engine/counts.c', 'engine/disks.c', 'engine/engine.c',
+  'engine/figures.c', 'engine/filling.c', 'engine/gradients.c', 'engine/groups.c', 'engine/layers/batch.c',
+  'engine/layers/flows.c', 'engine/layers/passes.c', 'engine/layers/pool.c', 'engine/layers/runner.c', 'engine/meter.c',
+  'engine/offload.c', 'engine/records.c', 'engine/same_plan.c', 'engine/step.c', 'engine/tensors.c',
+  'engine/trace_file.c', 'engine/units.c', 'engine/world/agreement.c', 'engine/world/backend.c', 'engine/world/calls.c',
+  'engine/world/collectives.c', 'engine/world/join.c', 'engine/world/network.c', 'engine/world/place.c',
 )
-library_sources += files('actors/directory.c', 'engine/network.c')
 
 # These libraries are loaded at run time, so a build takes only their headers.
 has_libfabric = cc.has_header('rdma/fabric.h', required: get_option('libfabric'))
@@ -96,7 +99,7 @@ if has_cuda
   library_sources += custom_target(input: 'gpu/kernels.cu', kwargs: nvcc_object,
                                    command: [nvcc_command, '--fmad=false', spills])
 else
-  library_sources += files('engine/without_cuda.c')
+  library_sources += files('engine/world/without_cuda.c')
 endif
 
 libzerocast = both_libraries(

@@ -5,7 +5,7 @@
 #include "transport/link.h"
 
 /* Addresses. An engine's actors follow those of the world, at zc_address(engine, role). */
-enum { ZC_TO_LOOP, ZC_TO_HOST, ZC_TO_SEQUENCER, ZC_TO_SUPERVISOR, ZC_TO_MONITOR, ZC_TO_DIRECTORY };
+enum { ZC_TO_LOOP, ZC_TO_CALLER, ZC_TO_SEQUENCER, ZC_TO_SUPERVISOR, ZC_TO_MONITOR, ZC_TO_DIRECTORY };
 typedef enum zc_role {
     ZC_PARAM_OWNER,
     ZC_GRAD_BUCKETER,
@@ -20,6 +20,12 @@ static inline uint32_t zc_address(int engine, zc_role role) {
     return (uint32_t)(engine + 1) * ZC_ADDRESS_STRIDE + role;
 }
 
+/* The caller's side of an actor: where that sends its answers. */
+#define ZC_FOR_CALLER 0x80000000U
+static inline uint32_t zc_client_of(uint32_t address) {
+    return address | ZC_FOR_CALLER;
+}
+
 static inline int zc_link_count(int ranks) {
     int links = 0;
     while (1 << links < ranks)
@@ -32,7 +38,8 @@ typedef struct zc_post zc_post;
 struct zc_post {
     void (*send)(zc_post *post, const zc_message *message);
     void (*send_peer)(zc_post *post, int link, const zc_message *message);
-    /* These three deliver once, later. Their messages have no bytes. */
+    /* These three deliver once, later. Their messages have no bytes. If one stream's point had to be passed before
+     * another's, and was asked for first, its message comes first. */
     void (*after)(zc_post *post, double seconds, const zc_message *message);
     void (*when_passed)(zc_post *post, zc_stream *stream, const zc_message *message);
     void (*when_readable)(zc_post *post, int fd, const zc_message *message);
@@ -46,8 +53,6 @@ struct zc_actor {
     void (*destroy)(zc_actor *actor);
     zc_post *post;
 };
-
-#define ZC_MESSAGE(name, addressee, ...) (&(zc_message){.type = ZC_MSG_##name, .to = (addressee), .arg = {__VA_ARGS__}})
 
 static inline void zc_send(const zc_actor *from, const zc_message *message) {
     from->post->send(from->post, message);

@@ -32,12 +32,12 @@ static void finish_round(directory *self) {
     }
     self->filled[self->round++ % OPEN_ROUNDS] = 0;
     self->table = NULL;
-    zc_send(&self->actor, ZC_MESSAGE(DONE, ZC_TO_HOST, 0));
+    zc_send(&self->actor, ZC_MESSAGE(DONE, ZC_TO_CALLER, 0));
 }
 
 /* An entry spreads along a binomial tree, so each rank gets it once. */
 static bool take_entry(directory *self, const zc_message *entry) {
-    uint64_t round = entry->arg[0], origin = entry->arg[1];
+    uint64_t round = entry->entry.round, origin = entry->entry.rank;
     if (round - self->round >= OPEN_ROUNDS || origin >= (uint64_t)self->ranks || !entry->size ||
         entry->size > ZC_MAX_ENTRY || slots_of(self, round)[origin].is_filled)
         return false;
@@ -56,8 +56,8 @@ static bool handle(zc_actor *actor, const zc_message *message) {
     directory *self = (directory *)actor;
     if (message->type != ZC_MSG_LOOK_UP)
         return message->type == ZC_MSG_ENTRY ? take_entry(self, message) : message->type == ZC_MSG_STOP;
-    self->table = zc_arg_pointer(message->arg[0]);
-    self->entry_size = message->arg[1];
+    self->table = message->look_up.table;
+    self->entry_size = message->look_up.entry_size;
     zc_message *own = ZC_MESSAGE(ENTRY, ZC_TO_DIRECTORY, self->round, (uint64_t)self->rank);
     own->bytes = self->table + (size_t)self->rank * self->entry_size;
     own->size = self->entry_size;

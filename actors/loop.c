@@ -1,5 +1,5 @@
 /* The loop empties its own mailbox before it takes any message from outside. So what the actors do in answer
- * to the host depends on the order of the host's calls alone, never on timing. */
+ * to the caller depends on the order of its calls alone, never on timing. */
 #include "actors/loop.h"
 
 #include <errno.h>
@@ -13,10 +13,13 @@
 #include <zmq.h>
 
 #include "base/machine.h"
+#include "base/numbers.h"
 
 enum {
     MAX_ALARMS = 2 * ZC_MAX_LINKS + 8 + ZC_MAX_ENGINES,
     MAX_LINES = 2 * ZC_MAX_ENGINES,
+    FIRST_MAILBOX = 64,
+    LARGEST_MAILBOX = 1 << 16,
     FIXED_ITEMS = 3,
     BURST = 64
 };
@@ -30,7 +33,7 @@ typedef struct alarm_entry {
 
 typedef struct completion {
     struct completion *next;
-    uint64_t position;
+    uint64_t position, number;
     int track; /* of the actor that awaits it */
     zc_message message;
 } completion;
@@ -44,12 +47,15 @@ typedef struct line {
 struct zc_loop {
     zc_post post;
     zc_loop_options options;
-    zc_channel *host_end, *loop_end, *mail_in, *mail_out;
+    zc_channel *caller_end, *loop_end;
     zc_inbox peers_in;
     zc_link *peers_out[ZC_MAX_LINKS];
     int watched_links;
-    size_t mail_waiting;
-    int bell, track;
+    /* A ring for what its actors send each other, which never leaves the thread. It owns their bytes. */
+    zc_message *mailbox;
+    size_t mailbox_room;
+    uint64_t mail_sent, mail_taken, completions;
+    int wake_up, track;
     pthread_t thread;
     bool running, stopping;
     alarm_entry alarms[MAX_ALARMS];
@@ -63,13 +69,32 @@ static void fail(const zc_loop *loop, zc_status status, const char *cause) {
     zc_fault_raise(loop->options.fault, status, "rank %d: %s", loop->options.rank, cause);
 }
 
+static bool grow_mailbox(zc_loop *loop) {
+    size_t room = zc_max(FIRST_MAILBOX, 2 * loop->mailbox_room);
+    zc_message *grown = room <= LARGEST_MAILBOX ? malloc(room * sizeof *grown) : NULL;
+    if (!grown)
+        return false;
+    for (uint64_t i = loop->mail_taken; i < loop->mail_sent; i++)
+        grown[i % room] = loop->mailbox[i % loop->mailbox_room];
+    free(loop->mailbox);
+    loop->mailbox = grown;
+    loop->mailbox_room = room;
+    return true;
+}
+
+/* Those for the caller wait in line too, so that it hears of nothing before the actors that were told first. */
 static void send_message(zc_post *post, const zc_message *message) {
     zc_loop *loop = (zc_loop *)post;
-    bool to_host = message->to == ZC_TO_HOST;
-    if (zc_channel_send(to_host ? loop->loop_end : loop->mail_out, NULL, message))
-        loop->mail_waiting += !to_host;
-    else
+    char *bytes = message->size ? malloc(message->size) : NULL;
+    if ((message->size && !bytes) ||
+        (loop->mail_sent - loop->mail_taken == loop->mailbox_room && !grow_mailbox(loop))) {
+        free(bytes);
         fail(loop, ZC_ERR_SYSTEM, "a mailbox is full");
+        return;
+    }
+    zc_message *copy = &loop->mailbox[loop->mail_sent++ % loop->mailbox_room];
+    *copy = *message;
+    copy->bytes = bytes ? memcpy(bytes, message->bytes, message->size) : "";
 }
 
 /* A link fills up only if its peer is gone, which the supervisor reports. */
@@ -104,7 +129,7 @@ static void when_passed(zc_post *post, zc_stream *stream, const zc_message *mess
         fail(loop, ZC_ERR_MEMORY, "out of memory for a message");
         return;
     }
-    *item = (completion){NULL, zc_queue_ring(stream->queue, loop->bell), loop->track, *message};
+    *item = (completion){NULL, zc_queue_ring(stream->queue, loop->wake_up), loop->completions++, loop->track, *message};
     count_backlog(loop, item, 1);
     line *its = loop->lines;
     while (its < loop->lines + loop->line_count && its->queue != stream->queue)
@@ -117,11 +142,11 @@ static void when_passed(zc_post *post, zc_stream *stream, const zc_message *mess
 
 static bool obey(zc_loop *loop, const zc_message *message) {
     if (message->type == ZC_MSG_ATTACH) {
-        zc_actor *actor = loop->actors[message->arg[0]] = zc_arg_pointer(message->arg[1]);
+        zc_actor *actor = loop->actors[message->attach.address] = message->attach.actor;
         if (actor)
             actor->post = &loop->post;
     } else if (message->type == ZC_MSG_DONE) {
-        send_message(&loop->post, ZC_MESSAGE(DONE, ZC_TO_HOST, 0));
+        send_message(&loop->post, ZC_MESSAGE(DONE, ZC_TO_CALLER, 0));
     } else if (message->type == ZC_MSG_STOP) {
         loop->stopping = true;
         for (uint32_t i = 0; i < ZC_ADDRESS_COUNT; i++)
@@ -145,10 +170,14 @@ static void deliver(zc_loop *loop, const zc_message *message) {
 }
 
 static void empty_mailbox(zc_loop *loop) {
-    zc_message message;
-    while (loop->mail_waiting && zc_channel_receive(loop->mail_in, NULL, &message)) {
-        loop->mail_waiting--;
-        deliver(loop, &message);
+    while (loop->mail_taken < loop->mail_sent) {
+        zc_message message = loop->mailbox[loop->mail_taken++ % loop->mailbox_room];
+        if (message.to != ZC_TO_CALLER && !(message.to & ZC_FOR_CALLER))
+            deliver(loop, &message);
+        else if (!zc_channel_send(loop->loop_end, NULL, &message))
+            fail(loop, ZC_ERR_SYSTEM, "the caller's mailbox is full");
+        if (message.size)
+            free((char *)message.bytes);
     }
 }
 
@@ -165,8 +194,23 @@ static void read_channel(zc_loop *loop, zc_channel *channel) {
     }
 }
 
-static void serve_line(zc_loop *loop, line *its) {
-    while (its->first && zc_queue_has_passed(its->queue, its->first->position)) {
+/* Of those that have passed, the line with the oldest request. One may pass while another is looked at, so the search
+ * starts again after each find. */
+static line *next_line(zc_loop *loop) {
+    line *best = NULL;
+    for (int i = 0; i < loop->line_count; i++) {
+        line *its = &loop->lines[i];
+        if (its->first && (!best || its->first->number < best->first->number) &&
+            zc_queue_has_passed(its->queue, its->first->position)) {
+            best = its;
+            i = -1;
+        }
+    }
+    return best;
+}
+
+static void serve_lines(zc_loop *loop) {
+    for (line *its; (its = next_line(loop));) {
         completion *item = its->first;
         its->first = item->next;
         count_backlog(loop, item, -1);
@@ -180,9 +224,8 @@ static void serve_line(zc_loop *loop, line *its) {
 
 static void finish_completions(zc_loop *loop) {
     eventfd_t rings;
-    eventfd_read(loop->bell, &rings);
-    for (int i = 0; i < loop->line_count; i++)
-        serve_line(loop, &loop->lines[i]);
+    eventfd_read(loop->wake_up, &rings);
+    serve_lines(loop);
     for (int i = loop->line_count - 1; i >= 0; i--)
         if (!loop->lines[i].first)
             loop->lines[i] = loop->lines[--loop->line_count];
@@ -204,7 +247,7 @@ static void turn_once(zc_loop *loop) {
     for (int link = 0; link < loop->watched_links; link++)
         links[link] = (zmq_pollitem_t){zc_channel_socket(zc_link_events(loop->peers_out[link])), -1, ZMQ_POLLIN};
     items[0] = (zmq_pollitem_t){.socket = zc_channel_socket(loop->loop_end), .events = ZMQ_POLLIN};
-    items[1] = (zmq_pollitem_t){.fd = loop->bell, .events = ZMQ_POLLIN};
+    items[1] = (zmq_pollitem_t){.fd = loop->wake_up, .events = ZMQ_POLLIN};
     items[2] =
         (zmq_pollitem_t){loop->peers_in.channel ? zc_channel_socket(loop->peers_in.channel) : NULL, -1, ZMQ_POLLIN};
     double due = INFINITY;
@@ -220,7 +263,7 @@ static void turn_once(zc_loop *loop) {
             loop->alarms[i].due = 0;
     for (int link = 0; link < loop->watched_links; link++)
         if (links[link].revents && !zc_link_mend(loop->peers_out[link]) && loop->options.watches_links)
-            send_message(&loop->post, ZC_MESSAGE(CLOSED, ZC_TO_SUPERVISOR, (uint64_t)link));
+            send_message(&loop->post, ZC_MESSAGE(CLOSED, ZC_TO_SUPERVISOR, link));
     if (items[2].revents)
         read_channel(loop, loop->peers_in.channel);
     if (items[1].revents)
@@ -250,10 +293,9 @@ static zc_status open_mesh(zc_loop *loop) {
 }
 
 static zc_status open_and_run(zc_loop *loop) {
-    if (loop->bell < 0)
+    if (loop->wake_up < 0)
         return ZC_FAIL(ZC_ERR_SYSTEM, "cannot make an eventfd: %s", strerror(errno));
-    ZC_TRY(zc_channel_pair(loop->options.network, &loop->host_end, &loop->loop_end));
-    ZC_TRY(zc_channel_pair(loop->options.network, &loop->mail_in, &loop->mail_out));
+    ZC_TRY(zc_channel_pair(loop->options.network, &loop->caller_end, &loop->loop_end));
     ZC_TRY(open_mesh(loop));
     ZC_TRY(zc_thread_start(&loop->thread, loop->options.name, run, loop));
     loop->running = true;
@@ -268,7 +310,7 @@ zc_status zc_loop_start(const zc_loop_options *options, uint32_t address, zc_act
     loop->options = *options;
     loop->actors[address] = actor;
     actor->post = &loop->post;
-    loop->bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    loop->wake_up = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     zc_status status = open_and_run(loop);
     if (status != ZC_OK)
         zc_loop_destroy(&loop);
@@ -277,13 +319,13 @@ zc_status zc_loop_start(const zc_loop_options *options, uint32_t address, zc_act
 }
 
 zc_channel *zc_loop_channel(const zc_loop *loop) {
-    return loop->host_end;
+    return loop->caller_end;
 }
 
 void zc_loop_stop(zc_loop *loop) {
     if (!loop || !loop->running)
         return;
-    while (!zc_channel_send(loop->host_end, NULL, ZC_MESSAGE(STOP, ZC_TO_LOOP, 0)))
+    while (!zc_channel_send(loop->caller_end, NULL, ZC_MESSAGE(STOP, ZC_TO_LOOP, 0)))
         sched_yield();
     pthread_join(loop->thread, NULL);
     loop->running = false;
@@ -303,16 +345,19 @@ void zc_loop_destroy(zc_loop **handle) {
     if (!loop)
         return;
     zc_loop_stop(loop);
-    zc_channel **channels[] = {&loop->host_end, &loop->loop_end, &loop->mail_in, &loop->mail_out,
-                               &loop->peers_in.channel};
+    zc_channel **channels[] = {&loop->caller_end, &loop->loop_end, &loop->peers_in.channel};
     for (size_t i = 0; i < ZC_COUNT_OF(channels); i++)
         zc_channel_close(channels[i]);
     for (int link = 0; link < ZC_MAX_LINKS; link++)
         zc_link_close(&loop->peers_out[link]);
     for (int i = 0; i < loop->line_count; i++)
         free_completions(loop->lines[i].first);
-    if (loop->bell >= 0)
-        close(loop->bell);
+    for (; loop->mail_taken < loop->mail_sent; loop->mail_taken++)
+        if (loop->mailbox[loop->mail_taken % loop->mailbox_room].size)
+            free((char *)loop->mailbox[loop->mail_taken % loop->mailbox_room].bytes);
+    free(loop->mailbox);
+    if (loop->wake_up >= 0)
+        close(loop->wake_up);
     free(loop);
     *handle = NULL;
 }

@@ -1,4 +1,4 @@
-/* An event loop: one thread that carries messages among its actors, the host and other ranks. */
+/* An event loop: one thread that carries messages among its actors, the caller and other ranks. */
 #pragma once
 
 #include "actors/monitor/gauges.h"
@@ -21,9 +21,9 @@ typedef struct zc_loop_options {
 
 /* `actor` is in place before the first message from another rank arrives. It stays the caller's to destroy. */
 zc_status zc_loop_start(const zc_loop_options *options, uint32_t address, zc_actor *actor, zc_loop **loop);
-/* The host's end: messages sent here reach the actors, and those for ZC_TO_HOST come out. */
+/* The caller's end: messages sent here reach the actors, and those for the caller come out. */
 zc_channel *zc_loop_channel(const zc_loop *loop);
-/* Delivers what the host has sent, tells each actor to stop, and joins the thread. May be repeated. */
+/* Delivers what the caller has sent, tells each actor to stop, and joins the thread. May be repeated. */
 void zc_loop_stop(zc_loop *loop);
 /* Only once the streams that its actors used are drained. */
 void zc_loop_destroy(zc_loop **loop);

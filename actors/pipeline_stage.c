@@ -1,58 +1,59 @@
-/* The pipeline-stage moves activations between stages, in their place in the one order of collectives. Their shapes go
- * ahead as a message, from link to link, so that the receiver can make room without waiting for any stream. */
+#include "actors/pipeline_stage.h"
+
 #include <stdlib.h>
 
-#include "actors/rig.h"
+#include "actors/sequencer/sequencer.h"
 
 typedef struct stage {
     zc_actor actor;
-    const zc_rig *rig;
+    const zc_context *context;
 } stage;
 
 static uint32_t own_address(const stage *self) {
-    return zc_address(self->rig->engine, ZC_PIPELINE_STAGE);
+    return zc_address_of(self->context, ZC_PIPELINE_STAGE);
 }
 
-static bool pass_on(const stage *self, zc_message shapes) {
-    const zc_comm *comm = self->rig->comm;
-    if (shapes.arg[0] >= (uint64_t)comm->size)
+static bool pass_on(const stage *self, zc_message message) {
+    const zc_comm *comm = self->context->comm;
+    if (message.shapes.rank >= (uint64_t)comm->size)
         return false;
-    unsigned distance = (unsigned)(((int)shapes.arg[0] - comm->rank + comm->size) % comm->size);
-    shapes.type = distance ? ZC_MSG_SHAPES : ZC_MSG_ANNOUNCED;
+    unsigned distance = (unsigned)(((int)message.shapes.rank - comm->rank + comm->size) % comm->size);
     if (distance) {
-        self->actor.post->send_peer(self->actor.post, __builtin_ctz(distance), &shapes);
+        self->actor.post->send_peer(self->actor.post, __builtin_ctz(distance), &message);
         return true;
     }
-    shapes.to = ZC_TO_HOST;
-    shapes.arg[0] = (uint64_t)self->rig->engine;
-    zc_send(&self->actor, &shapes);
+    message.to = zc_client_of(own_address(self));
+    zc_send(&self->actor, &message);
     return true;
 }
 
-static void transfer(const stage *self, const zc_bundle *bundle) {
-    const zc_rig *rig = self->rig;
+static void transfer(const stage *self, zc_bundle *bundle, zc_event after) {
+    const zc_context *context = self->context;
+    zc_stream *stream = context->streams.collectives;
     zc_transfer transfers[ZC_MAX_ACTIVATIONS];
     size_t count = 0;
     for (const zc_activation *item = bundle->items; item < bundle->items + bundle->count; item++)
         if (item->bytes)
             transfers[count++] = (zc_transfer){bundle->is_send, bundle->peer, item->data, item->bytes, ZC_U8};
-    zc_rig_begin_work(rig);
+    zc_wait(stream, after);
+    zc_begin_collective(context, ZC_TRANSFERS, NULL);
     if (count)
-        rig->comm->transfer(rig->comm, rig->stream, transfers, count);
-    zc_rig_end_work(rig, ZC_TRANSFERS, 0);
-    zc_send_when_passed(
-        &self->actor, rig->stream,
-        ZC_MESSAGE(TRANSFERRED, ZC_TO_HOST, (uint64_t)rig->engine, zc_pointer_arg(bundle), zc_rig_mark(rig)));
+        context->comm->transfer(context->comm, stream, transfers, count);
+    zc_end_collective(context, ZC_TRANSFERS, 0);
+    zc_send_when_passed(&self->actor, stream,
+                        ZC_MESSAGE(TRANSFERRED, zc_client_of(own_address(self)), bundle, zc_record(stream)));
+    zc_end_turn(&self->actor);
 }
 
 static bool handle(zc_actor *actor, const zc_message *message) {
     const stage *self = (stage *)actor;
-    if (message->type == ZC_MSG_ANNOUNCE || message->type == ZC_MSG_SHAPES)
+    if (message->type == ZC_MSG_SHAPES)
         return pass_on(self, *message);
     if (message->type == ZC_MSG_TRANSFER)
-        zc_propose(actor, zc_proposal(ZC_TASK_LOCAL, 0, own_address(self), 0, 0, message->arg[0]));
+        zc_send(actor, ZC_PROPOSAL(ZC_TASK_LOCAL, .actor = own_address(self), .payload = message->transfer.bundle,
+                                   message->transfer.after));
     else if (message->type == ZC_MSG_TURN)
-        transfer(self, zc_arg_pointer(message->arg[3]));
+        transfer(self, message->turn.payload, message->turn.after);
     else
         return false;
     return true;
@@ -62,11 +63,11 @@ static void destroy(zc_actor *actor) {
     free(actor);
 }
 
-zc_status zc_pipeline_stage_new(zc_rig *rig, zc_actor **actor) {
+zc_status zc_pipeline_stage_new(const zc_context *context, zc_actor **actor) {
     stage *self = malloc(sizeof *self);
     if (!self)
         return ZC_NO_MEMORY();
-    *self = (stage){{.handle = handle, .destroy = destroy}, rig};
+    *self = (stage){{handle, destroy}, context};
     *actor = &self->actor;
     return ZC_OK;
 }

@@ -31,7 +31,7 @@ static inline void zc_exact_add(zc_exact_sum *sum, float value) {
 }
 
 /* Infinity if an Inf or NaN was added. */
-static inline double zc_exact_value(const zc_exact_sum *sum) {
+ZC_MATHS double zc_exact_value(const zc_exact_sum *sum) {
     double total = sum->words[ZC_EXACT_BINS] ? HUGE_VAL : 0;
     for (int bin = 0; bin < ZC_EXACT_BINS; bin++)
         total += ldexp((double)sum->words[bin], 4 * bin - 150);

@@ -22,5 +22,11 @@ static inline bool zc_fault_raised(const zc_fault *fault) {
     return fault->status != ZC_OK;
 }
 
+/* An invariant of our own. A library may not abort, so one that does not hold fails the job. */
+#define ZC_ASSERT(fault, condition)                                                                                 \
+    ((condition) ? (void)0                                                                                          \
+                 : zc_fault_raise(fault, ZC_ERR_SYSTEM, "a bug in Zerocast: %s does not hold at %s:%d", #condition, \
+                                  __FILE__, __LINE__))
+
 /* The verdict as this thread's last error, or ZC_OK. */
 zc_status zc_fault_check(const zc_fault *fault);

@@ -126,6 +126,14 @@ void zc_queue_await(zc_queue *queue, uint64_t position) {
     pthread_mutex_unlock(&queue->lock);
 }
 
+bool zc_queue_await_for(zc_queue *queue, uint64_t position, double seconds) {
+    pthread_mutex_lock(&queue->lock);
+    while (queue->finished < position && zc_wait_at_most(&queue->task_finished, &queue->lock, seconds)) {
+    }
+    pthread_mutex_unlock(&queue->lock);
+    return zc_queue_has_passed(queue, position);
+}
+
 static void ring_now(void *payload) {
     eventfd_write(*(int *)payload, 1);
 }

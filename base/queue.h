@@ -19,5 +19,7 @@ void zc_queue_add(zc_queue *queue, zc_queue_task task, const void *head, size_t 
 uint64_t zc_queue_position(const zc_queue *queue);
 bool zc_queue_has_passed(const zc_queue *queue, uint64_t position);
 void zc_queue_await(zc_queue *queue, uint64_t position);
+/* False if the time has run out first. */
+bool zc_queue_await_for(zc_queue *queue, uint64_t position, double seconds);
 /* Writes to an eventfd once the queue has passed the position that it returns. */
 uint64_t zc_queue_ring(zc_queue *queue, int bell);

@@ -16,6 +16,50 @@ typedef struct zc_sum_job {
     zc_exact_sum *squares; /* if given, gains the squares of the result */
 } zc_sum_job;
 
+/* Copies the first `width` elements of each row into one run. Whatever lies past `in_count` reads as zero. */
+typedef struct zc_columns_job {
+    void *out;
+    const void *in;
+    zc_dtype out_dtype, in_dtype;
+    size_t rows, width, stride; /* the last two are whole blocks */
+    size_t in_count;
+} zc_columns_job;
+
+/* What ranks add up at a step, as one run of integers. */
+enum { ZC_LOSS_WORDS = 4 };
+typedef struct zc_totals {
+    zc_exact_sum squares;
+    int64_t loss[ZC_LOSS_WORDS];
+} zc_totals;
+
+/* Sets `out` to the sum of `parts`, which it clears, and to this loss. */
+typedef struct zc_collect_job {
+    zc_totals *out;
+    zc_exact_sum *parts;
+    size_t count;
+    int64_t loss[ZC_LOSS_WORDS];
+} zc_collect_job;
+
+typedef struct zc_verdict {
+    double norm;      /* unscaled, before clipping */
+    float grad_scale; /* undoes the scale, and clips */
+    bool skips;
+} zc_verdict;
+
+typedef struct zc_judge_job {
+    zc_verdict *out;
+    const zc_exact_sum *squares;
+    double scale;    /* that the gradients carry */
+    double clipping; /* the largest norm, or 0 */
+} zc_judge_job;
+
+ZC_MATHS zc_verdict zc_judge(const zc_judge_job *job) {
+    double norm = sqrt(zc_exact_value(job->squares)) / job->scale;
+    double excess = job->clipping > 0 ? (norm + 1e-6) / job->clipping : 1;
+    zc_verdict verdict = {norm, (float)(1 / (job->scale * (excess > 1 ? excess : 1))), !(norm < HUGE_VAL)};
+    return verdict;
+}
+
 /* The part of one tensor that this rank updates. */
 typedef struct zc_update_span {
     float *master;
@@ -35,8 +79,10 @@ typedef struct zc_update_span {
 typedef struct zc_update_job {
     zc_rule_kind kind;
     zc_dtype grad_dtype, weight_dtype;
-    const zc_update_span *spans;
+    const zc_update_span *spans; /* copied when queued */
     size_t span_count;
     zc_optimizer custom;
     void *custom_context;
+    /* If given, it is read when the kernel runs, and replaces each rule's `grad_scale`, or skips the update. */
+    const zc_verdict *verdict;
 } zc_update_job;

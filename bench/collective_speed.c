@@ -7,7 +7,7 @@
 
 #include "base/machine.h"
 #include "base/numbers.h"
-#include "engine/world.h"
+#include "engine/world/world.h"
 
 enum { SMALLEST = 4 << 10, LARGEST = 256 << 20, ROUNDS = 5, BYTES_A_ROUND = 64 << 20, MOST_REPEATS = 200 };
 
@@ -16,8 +16,8 @@ static zc_world *world;
 
 static void run_ours(const zc_collective *op, size_t repeats) {
     for (size_t i = 0; i < repeats; i++)
-        world->comm->run(world->comm, world->stream, op);
-    zc_stream_drain(world->stream);
+        world->comm->run(world->comm, world->streams.collectives, op, 1);
+    zc_stream_drain(world->streams.collectives);
 }
 
 static void run_mpi(const zc_collective *op, size_t repeats) {
@@ -71,8 +71,8 @@ static zc_status measure_all(void) {
     ZC_TRY(zc_world_join(NULL, &world));
     void *private, *receive;
     zc_reservation shared = {.bytes = LARGEST};
-    world->comm->reserve(world->comm, world->stream, &shared);
-    zc_stream_drain(world->stream);
+    world->comm->reserve(world->comm, world->streams.collectives, &shared);
+    zc_stream_drain(world->streams.collectives);
     if (!shared.memory)
         return ZC_NO_MEMORY();
     ZC_TRY(world->cpu->reserve(world->cpu, LARGEST, &private));

@@ -4,7 +4,7 @@
 #include <stdio.h>
 
 #include "base/machine.h"
-#include "engine/world.h"
+#include "engine/world/world.h"
 #include "trainer/gpt2.h"
 
 /* The vocabulary is padded to a multiple of 128, as in llm.c. */
@@ -32,15 +32,15 @@ static zc_status time_update(zc_world *world, size_t count) {
         /* A kernel's first launch loads it, so that round is not timed. */
         for (int round = -1; round < ROUNDS; round++) {
             if (round == 0) {
-                zc_stream_drain(world->stream);
+                zc_stream_drain(world->streams.collectives);
                 start = zc_now();
             }
             if (updates)
-                gpu->update(gpu, world->stream, &(zc_update_job){ZC_RULE_ADAM, ZC_F32, ZC_BF16, &span, 1});
+                gpu->update(gpu, world->streams.collectives, &(zc_update_job){ZC_RULE_ADAM, ZC_F32, ZC_BF16, &span, 1});
             else
-                gpu->convert(gpu, world->stream, memory, ZC_F32, memory + 2 * count, ZC_F32, 2 * count);
+                gpu->convert(gpu, world->streams.collectives, memory, ZC_F32, memory + 2 * count, ZC_F32, 2 * count);
         }
-        zc_stream_drain(world->stream);
+        zc_stream_drain(world->streams.collectives);
         rates[updates] = 1e-9 * ROUNDS * (double)count * (updates ? ADAM_BYTES : 16) / (zc_now() - start);
     }
     gpu->release(gpu, memory, 0);

@@ -9,7 +9,7 @@
 #include <string.h>
 
 #include "actors/monitor/monitor.h"
-#include "actors/sequencer.h"
+#include "actors/sequencer/sequencer.h"
 #include "actors/supervisor/supervisor.h"
 #include "base/numbers.h"
 
@@ -17,7 +17,7 @@
 #define RESEND_S 0.2
 #define HANDLING_S 20e-6
 #define QUIET_S 3.0
-enum { CONNECTION_TRIPS = 8, NODE_SIZE = 8, VOTES = 10, CLIENT = ZC_ADDRESS_STRIDE };
+enum { CONNECTION_TRIPS = 8, NODE_SIZE = 8, VOTES = 10 };
 
 typedef struct event {
     double time;
@@ -126,15 +126,16 @@ static void ignore_descriptor(zc_post *post, int fd, const zc_message *message) 
 }
 
 static void propose(rank *me, zc_task task) {
-    zc_message proposal = zc_proposal(task, 0, CLIENT, 0, 0, 0);
-    send_locally(&me->post, &proposal);
+    static zc_request nothing;
+    send_locally(&me->post, ZC_PROPOSAL(task, 0, ZC_TO_SEQUENCER, .payload = &nothing));
 }
 
 static void start_cast(rank *me, const zc_welcome *welcome) {
     zc_supervisor_options options = {me->comm.rank, world.count, welcome, -1, 10, &me->fault, &me->gauges};
     check(!zc_supervisor_new(&options, &me->actors[ZC_TO_SUPERVISOR]) &&
               !zc_monitor_new(world.count, &me->gauges, NULL, &me->actors[ZC_TO_MONITOR]) &&
-              !zc_sequencer_new(&me->comm, NULL, &me->fault, &me->gauges, &me->actors[ZC_TO_SEQUENCER]),
+              !zc_sequencer_new(&(zc_sequencer_options){&me->comm, .fault = &me->fault, &me->gauges},
+                                &me->actors[ZC_TO_SEQUENCER]),
           zc_last_error());
     for (int address = ZC_TO_SEQUENCER; address <= ZC_TO_MONITOR; address++)
         me->actors[address]->post = &me->post;
@@ -168,7 +169,7 @@ static void take_turn(rank *me) {
 
 static void deliver(rank *me, double time, const zc_message *message) {
     zc_actor *actor = message->to <= ZC_TO_MONITOR ? me->actors[message->to] : NULL;
-    if (!actor && message->to != CLIENT && message->to != ZC_TO_LOOP) {
+    if (!actor && message->to != ZC_TO_CALLER && message->to != ZC_TO_LOOP) {
         schedule(time + TRIP_S, me->comm.rank, message); /* it waits in the inbox */
         return;
     }
@@ -233,7 +234,7 @@ static void crash(double now, int victim, bool whole_node) {
         world.ranks[i].is_dead = whole_node ? i / NODE_SIZE == victim / NODE_SIZE : i == victim;
     for (int link = 0; !whole_node && link < zc_link_count(world.count); link++)
         schedule(now + travel(1), (victim + world.count - (1 << link)) % world.count,
-                 ZC_MESSAGE(CLOSED, ZC_TO_SUPERVISOR, (uint64_t)link));
+                 ZC_MESSAGE(CLOSED, ZC_TO_SUPERVISOR, link));
 }
 
 static double busiest_rate(double from, double seconds) {

@@ -12,7 +12,7 @@
 #include "cli/launch.h"
 #include "cli/train_outputs.h"
 #include "conf/config.h"
-#include "engine/world.h"
+#include "engine/world/place.h"
 #include "transport/mpi/open.h"
 
 typedef struct request {

@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-#include "base/host_optimizer.h"
+#include "base/custom_optimizer.h"
 #include "base/machine.h"
 #include "base/numbers.h"
 #include "cpu/codecs.h"
@@ -25,10 +25,9 @@ typedef struct work {
             const void *in;
             zc_dtype out_dtype, in_dtype;
         } copy;
-        struct {
-            zc_exact_sum *total, *parts;
-            size_t count;
-        } collect;
+        zc_columns_job columns;
+        zc_collect_job collect;
+        zc_judge_job judge;
         zc_sum_job sum;
         zc_update_job update;
         zc_encode_job encode;
@@ -88,6 +87,24 @@ static void copy(zc_device *device, zc_stream *stream, void *out, const void *in
     convert(device, stream, out, ZC_U8, in, ZC_U8, bytes);
 }
 
+static void columns_part(void *context, size_t part, size_t parts) {
+    const work *job = context;
+    const zc_columns_job *its = &job->columns;
+    for (size_t at = cut(job, part, parts), end = cut(job, part + 1, parts), count; at < end; at += count) {
+        size_t from = zc_min(at / its->width * its->stride + at % its->width, its->in_count);
+        count = zc_min(end - at, its->width - at % its->width);
+        size_t present = zc_min(count, its->in_count - from);
+        job->cpu->kernels->convert(zc_element(its->out, its->out_dtype, at), its->out_dtype,
+                                   zc_element(its->in, its->in_dtype, from), its->in_dtype, present);
+        memset(zc_element(its->out, its->out_dtype, at + present), 0,
+               (count - present) * zc_dtype_size(its->out_dtype));
+    }
+}
+
+static void take_columns(zc_device *device, zc_stream *stream, const zc_columns_job *job) {
+    submit(device, stream, (work){.task = columns_part, .elements = job->rows * job->width, .columns = *job});
+}
+
 static void sum_part(void *context, size_t part, size_t parts) {
     const work *job = context;
     zc_exact_sum squares = {{0}};
@@ -112,22 +129,22 @@ static void sum(zc_device *device, zc_stream *stream, const zc_sum_job *sum_job)
         run_work(&job);
 }
 
-static void update_by_host(const work *job, const zc_update_span *span, size_t begin, size_t end) {
+static void update_by_caller(const work *job, const zc_update_span *span, size_t begin, size_t end) {
     const zc_update_job *update = &job->update;
-    float *grads = malloc(zc_min(ZC_HOST_RUN, span->count) * sizeof *grads);
+    float *grads = malloc(zc_min(ZC_CUSTOM_RUN, span->count) * sizeof *grads);
     if (!grads) {
-        zc_fault_raise(job->cpu->interface.fault, ZC_ERR_MEMORY, "out of memory for the host's optimizer");
+        zc_fault_raise(job->cpu->interface.fault, ZC_ERR_MEMORY, "out of memory for the caller's optimizer");
         return;
     }
     /* A run belongs to the part in which it starts. */
-    for (size_t at = zc_round_up(begin, ZC_HOST_RUN); at < zc_min(end, span->real_count); at += ZC_HOST_RUN) {
+    for (size_t at = zc_round_up(begin, ZC_CUSTOM_RUN); at < zc_min(end, span->real_count); at += ZC_CUSTOM_RUN) {
         zc_optimizer_run run = {
-            .first = at, .count = zc_min(ZC_HOST_RUN, span->real_count - at), .weights = span->master + at};
+            .first = at, .count = zc_min(ZC_CUSTOM_RUN, span->real_count - at), .weights = span->master + at};
         for (size_t i = 0; i < ZC_MAX_STATES; i++)
             run.state[i] = span->state[i] ? span->state[i] + at : NULL;
         job->cpu->kernels->convert(grads, ZC_F32, zc_element(span->grad, update->grad_dtype, at), update->grad_dtype,
                                    run.count);
-        zc_call_host_optimizer(update, span, run, grads);
+        zc_call_custom_optimizer(update, span, run, grads);
         if (span->weights)
             job->cpu->kernels->convert(zc_element(span->weights, update->weight_dtype, at), update->weight_dtype,
                                        run.weights, ZC_F32, run.count);
@@ -135,9 +152,12 @@ static void update_by_host(const work *job, const zc_update_span *span, size_t b
     free(grads);
 }
 
-static void update_range(const work *job, const zc_update_span *span, size_t begin, size_t end) {
+static void update_range(const work *job, zc_update_span judged, size_t begin, size_t end) {
+    const zc_update_span *span = &judged;
+    if (job->update.verdict)
+        judged.rule.grad_scale = job->update.verdict->grad_scale;
     if (job->update.kind == ZC_RULE_CUSTOM) {
-        update_by_host(job, span, begin, end);
+        update_by_caller(job, span, begin, end);
     } else if (job->update.kind == ZC_RULE_LAMB_MEASURE) {
         zc_exact_sum squares[2] = {{{0}}};
         job->cpu->kernels->update(&job->update, span, begin, end, squares);
@@ -151,19 +171,29 @@ static void update_range(const work *job, const zc_update_span *span, size_t beg
 static void update_part(void *context, size_t part, size_t parts) {
     const work *job = context;
     /* What was read from a disk may have been found damaged. */
-    if (zc_fault_raised(job->cpu->interface.fault))
+    if (zc_fault_raised(job->cpu->interface.fault) || (job->update.verdict && job->update.verdict->skips))
         return;
     size_t begin = cut(job, part, parts), end = cut(job, part + 1, parts), at = 0;
     for (const zc_update_span *span = job->update.spans; at < end; at += span->count, span++)
         if (at + span->count > begin)
-            update_range(job, span, zc_max(begin, at) - at, zc_min(end - at, span->count));
+            update_range(job, *span, zc_max(begin, at) - at, zc_min(end - at, span->count));
 }
 
-static void update(zc_device *device, zc_stream *stream, const zc_update_job *job) {
-    size_t elements = 0;
-    for (size_t i = 0; i < job->span_count; i++)
-        elements += job->spans[i].count;
-    submit(device, stream, (work){.task = update_part, .elements = elements, .update = *job});
+static void run_queued_update(void *payload) {
+    work *job = payload;
+    job->update.spans = (const zc_update_span *)(job + 1);
+    run_work(job);
+}
+
+static void update(zc_device *device, zc_stream *stream, const zc_update_job *update_job) {
+    work job = {.cpu = (cpu_device *)device, .task = update_part, .update = *update_job};
+    for (size_t i = 0; i < update_job->span_count; i++)
+        job.elements += update_job->spans[i].count;
+    if (stream)
+        zc_queue_add(stream->queue, run_queued_update, &job, sizeof job, update_job->spans,
+                     update_job->span_count * sizeof *update_job->spans);
+    else
+        run_work(&job);
 }
 
 static void encode_part(void *context, size_t part, size_t parts) {
@@ -187,15 +217,26 @@ static void decode(zc_device *device, zc_stream *stream, const zc_decode_job *jo
 static void collect_all(void *context, size_t part, size_t parts) {
     (void)part, (void)parts;
     const work *job = context;
-    *job->collect.total = (zc_exact_sum){{0}};
+    job->collect.out->squares = (zc_exact_sum){{0}};
+    memcpy(job->collect.out->loss, job->collect.loss, sizeof job->collect.loss);
     for (size_t i = 0; i < job->collect.count; i++) {
-        merge_squares(job->collect.total, &job->collect.parts[i]);
+        merge_squares(&job->collect.out->squares, &job->collect.parts[i]);
         job->collect.parts[i] = (zc_exact_sum){{0}};
     }
 }
 
-static void collect(zc_device *device, zc_stream *stream, zc_exact_sum *total, zc_exact_sum *parts, size_t count) {
-    submit(device, stream, (work){.task = collect_all, .collect = {total, parts, count}});
+static void collect(zc_device *device, zc_stream *stream, const zc_collect_job *job) {
+    submit(device, stream, (work){.task = collect_all, .collect = *job});
+}
+
+static void judge_all(void *context, size_t part, size_t parts) {
+    (void)part, (void)parts;
+    const work *job = context;
+    *job->judge.out = zc_judge(&job->judge);
+}
+
+static void judge(zc_device *device, zc_stream *stream, const zc_judge_job *job) {
+    submit(device, stream, (work){.task = judge_all, .judge = *job});
 }
 
 static zc_status reserve(zc_device *device, size_t bytes, void **memory) {
@@ -248,11 +289,13 @@ zc_status zc_cpu_device_new(const zc_kernels *kernels, int threads, zc_fault *fa
                                       .copy = copy,
                                       .zero = zero,
                                       .convert = convert,
+                                      .take_columns = take_columns,
                                       .sum = sum,
                                       .update = update,
                                       .encode = encode,
                                       .decode = decode,
-                                      .collect = collect},
+                                      .collect = collect,
+                                      .judge = judge},
                         .kernels = kernels};
     zc_cpu_bind_streams(&cpu->interface);
     zc_status status = zc_team_new(threads, &cpu->team);

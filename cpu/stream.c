@@ -1,13 +1,8 @@
-/* A CPU stream is a queue, and a mark is a position in it. */
+/* A CPU stream is a queue, and an event is a position in it. */
 #include <stdlib.h>
 
 #include "base/machine.h"
 #include "cpu/device.h"
-
-typedef struct awaited {
-    zc_queue *queue;
-    zc_mark mark;
-} awaited;
 
 static zc_status stream_new(zc_device *device, zc_stream **out) {
     zc_queue *queue;
@@ -31,30 +26,27 @@ static zc_status adopt(zc_device *device, void *handle) {
     return handle ? ZC_FAIL(ZC_ERR_INPUT, "this world runs on the CPU, so `stream` must be NULL") : ZC_OK;
 }
 
-static zc_mark mark(zc_stream *stream) {
-    return stream ? zc_queue_position(stream->queue) : 0;
+static zc_event record(zc_stream *stream) {
+    return (zc_event){stream, zc_queue_position(stream->queue)};
 }
 
 static void wait_now(void *payload) {
-    zc_queue_await(((awaited *)payload)->queue, ((awaited *)payload)->mark);
+    const zc_event *event = payload;
+    zc_queue_await(event->stream->queue, event->number);
 }
 
-static void wait_for(zc_stream *stream, zc_stream *from, zc_mark point) {
-    if (!point || zc_queue_has_passed(from->queue, point))
+static void wait_for(zc_stream *stream, zc_event event) {
+    if (zc_queue_has_passed(event.stream->queue, event.number))
         return;
     if (stream)
-        zc_queue_add(stream->queue, wait_now, &(awaited){from->queue, point}, sizeof(awaited), NULL, 0);
+        zc_queue_add(stream->queue, wait_now, &event, sizeof event, NULL, 0);
     else
-        zc_queue_await(from->queue, point);
+        wait_now(&event);
 }
 
 /* Work that the queue has passed is done already. */
 static void finish(zc_stream *stream) {
     (void)stream;
-}
-
-static void finish_up_to(zc_stream *stream, zc_mark point) {
-    (void)stream, (void)point;
 }
 
 typedef struct span_task {
@@ -82,10 +74,9 @@ void zc_cpu_bind_streams(zc_device *device) {
     device->stream_new = stream_new;
     device->stream_destroy = stream_destroy;
     device->adopt = adopt;
-    device->mark = mark;
+    device->record = record;
     device->wait = wait_for;
     device->finish = finish;
-    device->finish_up_to = finish_up_to;
     device->begin_span = begin_span;
     device->end_span = end_span;
 }

@@ -1,8 +1,8 @@
-/* Reserves the memory and the disk space that the plan asks for. */
+#include "engine/arenas.h"
 
 #include "base/machine.h"
 #include "base/numbers.h"
-#include "engine/engine.h"
+#include "engine/disks.h"
 #include "plan/memory.h"
 
 static uint64_t bytes_of(const zc_plan *plan) {
@@ -10,11 +10,11 @@ static uint64_t bytes_of(const zc_plan *plan) {
 }
 
 /* Ends the last error with the lowest stage that would fit in `room`. */
-static zc_status advise(const zc_engine *engine, zc_site site, uint64_t room) {
-    zc_settings settings = engine->settings;
+static zc_status advise(const zc_core *core, zc_site site, uint64_t room) {
+    zc_settings settings = core->settings;
     zc_plan *plan;
     site.rank = -1;
-    while (++settings.zero_stage <= 3 && zc_plan_new(&settings, engine->model, site, &plan) == ZC_OK) {
+    while (++settings.zero_stage <= 3 && zc_plan_new(&settings, core->model, site, &plan) == ZC_OK) {
         uint64_t need = bytes_of(plan);
         zc_plan_destroy(&plan);
         if (need <= room)
@@ -24,104 +24,111 @@ static zc_status advise(const zc_engine *engine, zc_site site, uint64_t room) {
     return ZC_FAIL(ZC_ERR_MEMORY, "%s; no stage fits, and `zerocast plan --memory` says what would", zc_last_error());
 }
 
-zc_status zc_arenas_check_fit(const zc_engine *engine, zc_site site, uint64_t host_room) {
-    zc_device *device = engine->rig.device;
-    uint64_t need = bytes_of(engine->plan), limit = (uint64_t)engine->settings.memory_limit;
-    uint64_t ranks = (uint64_t)engine->world->place.local_size, sharers = site.on_gpu ? 1 : ranks;
+zc_status zc_arenas_check_fit(const zc_core *core, zc_site site, uint64_t host_room) {
+    zc_device *device = core->world->device;
+    uint64_t need = bytes_of(core->plan), limit = (uint64_t)core->settings.memory_limit;
+    uint64_t ranks = (uint64_t)core->world->place.local_size, sharers = site.on_gpu ? 1 : ranks;
     uint64_t available = site.room * sharers, room = zc_min(limit ? limit : UINT64_MAX, site.room);
-    uint64_t on_host = zc_plan_footprint(engine->plan).by_tier[ZC_TIER_HOST];
+    uint64_t on_host = zc_plan_footprint(core->plan).by_tier[ZC_TIER_HOST];
     if (on_host > host_room)
         return ZC_FAIL(ZC_ERR_MEMORY,
                        "the %d ranks of this node offload %s to host memory, but it has %s available; offload to nvme",
                        (int)ranks, zc_bytes_label(on_host * ranks).text, zc_bytes_label(host_room * ranks).text);
-    int stage = (int)engine->settings.zero_stage;
+    int stage = (int)core->settings.zero_stage;
     if (need <= room)
         return ZC_OK;
     if (limit && need > limit)
         zc_set_error("at stage %d a rank needs %s of memory (%llu bytes), but zerocast.memory_limit is %s", stage,
                      zc_bytes_label(need).text, (unsigned long long)need, zc_bytes_label(limit).text);
-    else if (device->host_stream)
+    else if (device->caller_stream)
         zc_set_error("at stage %d a rank needs %s of device memory, but GPU %d has %s free", stage,
                      zc_bytes_label(need).text, device->index, zc_bytes_label(available).text);
     else
         zc_set_error("at stage %d the %d ranks of this node need %s of memory, but it has %s available", stage,
                      (int)sharers, zc_bytes_label(need * sharers).text, zc_bytes_label(available).text);
-    if (engine->plan->activations)
+    if (core->plan->activations)
         zc_set_error("%s; of that, the schedule keeps %s of activations on pipeline stage %d, which zerocast.recompute "
                      "can lower",
-                     zc_last_error(), zc_bytes_label(engine->plan->activations).text, engine->plan->pipe_stage);
-    return advise(engine, site, room);
+                     zc_last_error(), zc_bytes_label(core->plan->activations).text, core->plan->pipe_stage);
+    return advise(core, site, room);
 }
 
-static zc_status reserve_shared(zc_engine *engine, const zc_arena *arena, void **memory) {
-    zc_reservation reservation = {.bytes = arena->bytes,
-                                  .sharers = arena->sharing == ZC_COMMON ? engine->plan->ranks : 1};
-    ZC_TRY(zc_meet(engine->world, ZC_TASK_NEW_ENGINE, 0, (zc_errand){.reservation = &reservation}));
+static zc_status reserve_shared(zc_core *core, const zc_arena *arena, void **memory) {
+    zc_reservation reservation = {
+        .bytes = arena->bytes, .sharers = arena->sharing == ZC_COMMON ? core->plan->placements[0].shard_group.size : 1};
+    ZC_TRY(zc_call_together(core->world, ZC_TASK_NEW_ENGINE, 0, (zc_request){.reservation = &reservation}));
     *memory = reservation.memory;
     if (reservation.error)
         return ZC_FAIL(
             ZC_ERR_MEMORY, "rank %d cannot have %s of shared memory: %s", reservation.failed_rank,
-            zc_bytes_label(arena->bytes * (size_t)(engine->world->place.world_size / reservation.sharers)).text,
+            zc_bytes_label(arena->bytes * (size_t)(core->world->place.world_size / reservation.sharers)).text,
             strerror(reservation.error));
     return ZC_OK;
 }
 
-/* Copies to a GPU from a lane must not hold up the stream, whatever the config says. */
+/* Copies to a GPU from a staging buffer must not hold up the stream, whatever the config says. */
 static bool is_pinned(const zc_plan *plan, zc_arena_id id) {
-    return plan->arenas[id].tier == ZC_TIER_HOST && (plan->arenas[id].pinned || id >= ZC_ARENA_LANES);
+    return plan->arenas[id].tier == ZC_TIER_HOST && (plan->arenas[id].pinned || id >= ZC_ARENA_HOST_STAGING);
 }
 
-static zc_status reserve_private(zc_engine *engine, zc_arena_id id) {
-    const zc_arena *arena = &engine->plan->arenas[id];
-    const zc_settings *settings = &engine->settings;
-    zc_rig *rig = &engine->rig;
+static zc_status reserve_private(zc_core *core, zc_arena_id id) {
+    const zc_arena *arena = &core->plan->arenas[id];
+    const zc_settings *settings = &core->settings;
+    zc_context *context = &core->context;
     if (arena->tier == ZC_TIER_DEVICE)
-        return rig->device->reserve(rig->device, arena->bytes, &rig->arenas[id]);
+        return context->device->reserve(context->device, arena->bytes, &context->arenas[id]);
     if (arena->tier == ZC_TIER_DISK) {
         const zc_offload_settings *offload =
             id == ZC_ARENA_DISK_STATE ? &settings->offload_optimizer : &settings->offload_param;
-        return zc_disks_open_volume(engine, &offload->folders, arena->bytes, arena->pieces, &rig->volumes[id]);
+        return zc_disks_open_volume(core, &offload->folders, arena->bytes, arena->pieces, &core->volumes[id]);
     }
     void *memory;
     ZC_TRY(zc_pages_reserve(arena->bytes, &memory));
-    zc_status status = is_pinned(engine->plan, id) ? rig->device->pin(rig->device, memory, arena->bytes) : ZC_OK;
+    zc_status status = is_pinned(core->plan, id) ? context->device->pin(context->device, memory, arena->bytes) : ZC_OK;
     if (status == ZC_OK)
-        rig->arenas[id] = memory;
+        context->arenas[id] = memory;
     else
         zc_pages_release(memory, arena->bytes);
     return status;
 }
 
-zc_status zc_arenas_reserve(zc_engine *engine) {
-    const zc_arena *arenas = engine->plan->arenas;
-    bool swaps = false;
+zc_status zc_arenas_reserve(zc_core *core) {
+    const zc_arena *arenas = core->plan->arenas;
     for (zc_arena_id i = 0; i < ZC_ARENA_COUNT; i++)
         if (arenas[i].sharing != ZC_PRIVATE)
-            ZC_TRY(reserve_shared(engine, &arenas[i], &engine->rig.arenas[i]));
-    for (zc_arena_id i = 0; i < ZC_ARENA_COUNT; i++) {
+            ZC_TRY(reserve_shared(core, &arenas[i], &core->context.arenas[i]));
+    for (zc_arena_id i = 0; i < ZC_ARENA_COUNT; i++)
         if (arenas[i].bytes && arenas[i].sharing == ZC_PRIVATE)
-            ZC_TRY(reserve_private(engine, i));
-        swaps |= arenas[i].bytes && arenas[i].tier == ZC_TIER_DISK;
-    }
-    return swaps ? zc_disks_start(engine) : ZC_OK;
+            ZC_TRY(reserve_private(core, i));
+    return ZC_OK;
 }
 
-void zc_arenas_release(zc_engine *engine) {
-    zc_rig *rig = &engine->rig;
+void zc_arenas_release(zc_core *core) {
+    zc_context *context = &core->context;
     for (zc_arena_id i = 0; i < ZC_ARENA_COUNT; i++) {
-        zc_volume_close(&rig->volumes[i]);
-        if (!rig->arenas[i])
+        zc_volume_close(&core->volumes[i]);
+        if (!context->arenas[i])
             continue;
-        const zc_arena *arena = &engine->plan->arenas[i];
-        if (is_pinned(engine->plan, i)) {
-            rig->device->unpin(rig->device, rig->arenas[i]);
-            zc_stream_drain(rig->stream);
+        const zc_arena *arena = &core->plan->arenas[i];
+        if (is_pinned(core->plan, i)) {
+            context->device->unpin(context->device, context->arenas[i]);
+            zc_stream_drain(context->streams.collectives);
         }
         if (arena->sharing != ZC_PRIVATE)
-            rig->comm->release(rig->comm, rig->arenas[i]);
+            context->comm->release(context->comm, context->arenas[i]);
         else if (arena->tier == ZC_TIER_HOST)
-            zc_pages_release(rig->arenas[i], arena->bytes);
+            zc_pages_release(context->arenas[i], arena->bytes);
         else
-            rig->device->release(rig->device, rig->arenas[i], arena->bytes);
+            context->device->release(context->device, context->arenas[i], arena->bytes);
     }
+}
+
+void zc_arena_drop(zc_core *core, zc_arena_id id) {
+    core->world->device->release(core->world->device, core->context.arenas[id], core->plan->arenas[id].bytes);
+    core->context.arenas[id] = NULL;
+}
+
+zc_status zc_arena_restore(zc_core *core, zc_arena_id id) {
+    void **arena = &core->context.arenas[id];
+    return *arena ? ZC_OK : core->world->device->reserve(core->world->device, core->plan->arenas[id].bytes, arena);
 }

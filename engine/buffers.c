@@ -2,85 +2,90 @@
 
 #include <stdlib.h>
 
-zc_status zc_buffers_init(zc_buffers *buffers, const zc_engine *engine) {
-    int planned = engine->plan->bucket_homes ? engine->plan->bucket_count : engine->plan->buffer_count;
-    *buffers = (zc_buffers){.items = calloc((size_t)planned + 1, sizeof(zc_buffer))};
-    if (!buffers->items)
-        return ZC_NO_MEMORY();
-    buffers->count = buffers->planned = planned;
-    return ZC_OK;
-}
-
 static void free_buffer(zc_buffer *buffer, zc_device *device) {
     if (buffer->own_bytes)
         device->release(device, buffer->memory, buffer->own_bytes);
     *buffer = (zc_buffer){0};
 }
 
-void zc_buffers_free(zc_buffers *buffers, const zc_engine *engine) {
-    for (int i = buffers->planned; i < buffers->count; i++)
-        free_buffer(&buffers->items[i], engine->rig.device);
-    free(buffers->items);
+static void take_credit(void *context, const zc_message *answer) {
+    zc_buffers *self = context;
+    zc_buffer *buffer = &self->items[self->core->plan->own_buffers ? answer->credit.reduction : 0];
+    while (buffer->memory != answer->credit.memory)
+        buffer++;
+    free_buffer(buffer, self->core->world->device);
+    buffer->read = answer->credit.read;
 }
 
-bool zc_buffers_exhausted(const zc_buffers *buffers, const zc_engine *engine) {
-    return !engine->plan->bucket_homes && buffers->filling == buffers->planned;
+zc_status zc_buffers_init(zc_buffers *self, zc_core *core) {
+    int planned = core->plan->own_buffers ? core->plan->reduction_count : core->plan->buffer_count;
+    *self = (zc_buffers){core, calloc((size_t)planned + 1, sizeof(zc_buffer))};
+    if (!self->items)
+        return ZC_NO_MEMORY();
+    self->count = self->planned = planned;
+    zc_core_listen(core, ZC_GRAD_BUCKETER, (zc_client){take_credit, self});
+    return ZC_OK;
 }
 
-static int first_free(const zc_buffers *buffers, int from, int to) {
-    while (from < to && buffers->items[from].state != ZC_BUFFER_FREE)
-        from++;
-    return from;
+void zc_buffers_free(zc_buffers *self) {
+    for (int i = self->planned; i < self->count; i++)
+        free_buffer(&self->items[i], self->core->world->device);
+    free(self->items);
 }
 
-static zc_status reserve_extra(zc_buffers *buffers, const zc_engine *engine, int bucket, int *index) {
-    *index = first_free(buffers, buffers->planned, buffers->count);
-    if (*index == buffers->count) {
-        zc_buffer *items = realloc(buffers->items, ((size_t)buffers->count + 1) * sizeof *items);
+const zc_buffer *zc_buffers_overdue(const zc_buffers *self) {
+    return !self->core->plan->own_buffers && self->items[self->next].state == ZC_BUFFER_FILLING
+               ? &self->items[self->next]
+               : NULL;
+}
+
+static zc_status reserve_extra(zc_buffers *self, int reduction, int *index) {
+    const zc_core *core = self->core;
+    for (*index = self->planned; *index < self->count && self->items[*index].state != ZC_BUFFER_FREE;)
+        ++*index;
+    if (*index == self->count) {
+        zc_buffer *items = realloc(self->items, ((size_t)self->count + 1) * sizeof *items);
         if (!items)
             return ZC_NO_MEMORY();
-        buffers->items = items;
-        items[buffers->count++] = (zc_buffer){0};
+        self->items = items;
+        items[self->count++] = (zc_buffer){0};
     }
-    zc_buffer *buffer = &buffers->items[*index];
-    size_t bytes = engine->plan->buckets[bucket].count * zc_dtype_size(engine->settings.wire_dtype);
-    ZC_TRY(engine->rig.device->reserve(engine->rig.device, bytes, &buffer->memory));
+    zc_buffer *buffer = &self->items[*index];
+    size_t bytes = core->plan->reductions[reduction].count * zc_dtype_size(core->settings.wire_dtype);
+    ZC_TRY(core->world->device->reserve(core->world->device, bytes, &buffer->memory));
     buffer->own_bytes = bytes;
     return ZC_OK;
 }
 
-static zc_status await_planned(zc_buffers *buffers, zc_engine *engine, int bucket, int *index) {
-    const zc_plan *plan = engine->plan;
-    int from = plan->bucket_homes ? bucket : 0, to = plan->bucket_homes ? bucket + 1 : buffers->planned;
-    zc_read_replies(engine->world);
-    while ((*index = first_free(buffers, from, to)) == to)
-        ZC_TRY(zc_await_reply(engine->world));
-    size_t at = plan->bucket_homes ? plan->buckets[bucket].whole_at : (size_t)*index * plan->buffer_elements;
-    buffers->items[*index].memory = zc_element(engine->rig.arenas[ZC_ARENA_BUCKETS], engine->settings.wire_dtype, at);
-    buffers->filling++;
-    zc_host_follows(engine->world, buffers->items[*index].read);
+static zc_status await_planned(zc_buffers *self, int index, size_t at) {
+    const zc_core *core = self->core;
+    while (self->items[index].state != ZC_BUFFER_FREE)
+        ZC_TRY(zc_await_answer(core->world));
+    self->items[index].memory = zc_element(core->context.arenas[ZC_ARENA_BUFFERS], core->settings.wire_dtype, at);
+    zc_caller_follows(core->world, self->items[index].read);
     return ZC_OK;
 }
 
-zc_status zc_buffers_take(zc_buffers *buffers, zc_engine *engine, int bucket, int *index) {
-    ZC_TRY(zc_buffers_exhausted(buffers, engine) ? reserve_extra(buffers, engine, bucket, index)
-                                                 : await_planned(buffers, engine, bucket, index));
-    zc_buffer *buffer = &buffers->items[*index];
-    buffer->state = ZC_BUFFER_FILLING;
-    buffer->bucket = bucket;
-    buffer->taken_at = ++buffers->takes;
+static zc_status choose(zc_buffers *self, int reduction, int *index) {
+    const zc_plan *plan = self->core->plan;
+    if (plan->own_buffers)
+        return await_planned(self, *index = reduction, plan->reductions[reduction].whole_at);
+    for (int tried = 0; tried < self->planned; tried++) {
+        *index = self->next;
+        self->next = (self->next + 1) % self->planned;
+        if (self->items[*index].state != ZC_BUFFER_FILLING)
+            return await_planned(self, *index, (size_t)*index * plan->buffer_elements);
+    }
+    return reserve_extra(self, reduction, index);
+}
+
+zc_status zc_buffers_take(zc_buffers *self, int reduction, int *buffer) {
+    int index;
+    zc_read_answers(self->core->world);
+    ZC_TRY(choose(self, reduction, &index));
+    self->items[index].state = ZC_BUFFER_FILLING;
+    self->items[index].reduction = reduction;
+    self->items[index].taken_at = ++self->takes;
+    *buffer = index;
     return ZC_OK;
-}
-
-void zc_buffers_mark_sent(zc_buffers *buffers, int index) {
-    buffers->items[index].state = ZC_BUFFER_SENT;
-    buffers->filling -= index < buffers->planned;
-}
-
-void zc_buffers_return(zc_buffers *buffers, const zc_engine *engine, int bucket, const void *memory, zc_mark read) {
-    zc_buffer *buffer = &buffers->items[engine->plan->bucket_homes ? bucket : 0];
-    while (buffer->memory != memory)
-        buffer++;
-    free_buffer(buffer, engine->rig.device);
-    buffer->read = read;
 }

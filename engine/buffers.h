@@ -1,28 +1,28 @@
-/* The buffers that the host fills with gradients. One goes to the grad-bucketer, and comes back as a credit. */
+/* The buffers that the caller fills with gradients. One goes to the grad-bucketer, and comes back as a credit. They are
+ * taken in turn, so the one that is waited for is the one that was sent longest ago. */
 #pragma once
 
-#include "engine/engine.h"
+#include "engine/core.h"
 
 typedef struct zc_buffer {
     void *memory;
     size_t own_bytes; /* if it was reserved on the spot, beyond the plan */
-    int bucket;
+    int reduction;
     enum { ZC_BUFFER_FREE, ZC_BUFFER_FILLING, ZC_BUFFER_SENT } state;
     uint64_t taken_at;
-    zc_mark read; /* its last contents have been, at this point of the actors' stream */
+    zc_event read; /* its last contents have been */
 } zc_buffer;
 
 typedef struct zc_buffers {
-    zc_buffer *items; /* the planned ones first; with homes, one for each bucket */
-    int count, planned, filling;
+    zc_core *core;
+    zc_buffer *items; /* the planned ones first; where each reduction has its own, by reduction */
+    int count, planned, next;
     uint64_t takes;
 } zc_buffers;
 
-zc_status zc_buffers_init(zc_buffers *buffers, const zc_engine *engine);
-void zc_buffers_free(zc_buffers *buffers, const zc_engine *engine);
-/* Whether no credit could help, because the host itself is filling every planned buffer. */
-bool zc_buffers_exhausted(const zc_buffers *buffers, const zc_engine *engine);
-/* Waits for a credit if it must. When they are exhausted, it reserves one more. */
-zc_status zc_buffers_take(zc_buffers *buffers, zc_engine *engine, int bucket, int *buffer);
-void zc_buffers_mark_sent(zc_buffers *buffers, int buffer);
-void zc_buffers_return(zc_buffers *buffers, const zc_engine *engine, int bucket, const void *memory, zc_mark read);
+zc_status zc_buffers_init(zc_buffers *buffers, zc_core *core);
+void zc_buffers_free(zc_buffers *buffers);
+/* The one whose turn it is, if the caller is still filling it; otherwise NULL. */
+const zc_buffer *zc_buffers_overdue(const zc_buffers *buffers);
+/* Waits for a credit if it must. If the caller is filling them all, it reserves one more. */
+zc_status zc_buffers_take(zc_buffers *buffers, int reduction, int *buffer);

@@ -1,51 +1,60 @@
-/* The groups of ranks in which an engine's collectives run. */
+#include "engine/groups.h"
+
 #include <stdlib.h>
 
-#include "engine/engine.h"
-
-typedef struct pattern {
-    int count, stride;
-} pattern;
-
-static pattern pattern_of(const zc_plan *plan, zc_group_kind kind) {
-    const pattern patterns[ZC_GROUP_KINDS] = {{plan->replicas, 1},
-                                              {plan->ranks, 1},
-                                              {plan->replicas / plan->ranks, plan->ranks},
-                                              {plan->neighbours ? plan->neighbours : 1, 1}};
-    return patterns[kind];
+static void add_axis(zc_rank_group *groups, zc_axis axis) {
+    axis.stride = axis.size > 1 ? axis.stride : 1;
+    while (groups->axis.size && (groups->axis.size != axis.size || groups->axis.stride != axis.stride))
+        groups++;
+    groups->axis = axis.size ? axis : groups->axis;
 }
 
-zc_status zc_groups_list(zc_engine *engine) {
-    int rank = engine->world->place.rank,
-        *next = engine->members = calloc((size_t)ZC_GROUP_KINDS * (size_t)engine->plan->replicas, sizeof(int));
+static void add_axes_of(const zc_plan *plan, const zc_placement *placement, zc_rank_group *groups) {
+    const zc_axis reducing[] = {placement->owners, placement->shard_group, placement->replica_group};
+    add_axis(groups, placement->hpz_group);
+    for (size_t i = 0; i < ZC_COUNT_OF(reducing); i++) {
+        zc_axis node = zc_plan_node_group(plan, reducing[i]);
+        add_axis(groups, reducing[i]);
+        if (zc_plan_reads_in_place(plan, node))
+            add_axis(groups, node);
+    }
+}
+
+zc_status zc_groups_list(zc_core *core, int **members) {
+    zc_rank_group *groups = core->context.groups;
+    size_t total = 1;
+    for (int i = 0; i < core->plan->placement_count; i++)
+        add_axes_of(core->plan, &core->plan->placements[i], groups);
+    for (const zc_rank_group *group = groups; group->axis.size; group++)
+        total += (size_t)group->axis.size;
+    int *next = *members = calloc(total, sizeof *next);
     if (!next)
         return ZC_NO_MEMORY();
-    for (zc_group_kind kind = 0; kind < ZC_GROUP_KINDS; kind++) {
-        pattern its = pattern_of(engine->plan, kind);
-        engine->rig.groups[kind] =
-            its.count == engine->world->place.world_size ? (zc_ranks){0} : (zc_ranks){next, its.count};
-        for (int i = 0; i < its.count; i++)
-            *next++ = rank + (i - rank / its.stride % its.count) * its.stride;
+    for (zc_rank_group *group = groups; group->axis.size; group++) {
+        group->ranks =
+            group->axis.size == core->world->place.world_size ? (zc_ranks){0} : (zc_ranks){next, group->axis.size};
+        for (int i = 0; i < group->axis.size; i++)
+            *next++ = zc_axis_member(group->axis, core->context.rank, i);
     }
     return ZC_OK;
 }
 
 /* A transport keeps its groups for later engines. */
-zc_status zc_groups_form(const zc_engine *engine) {
-    zc_world *world = engine->world;
-    for (zc_group_kind kind = 0; kind < ZC_GROUP_KINDS; kind++) {
-        pattern its = pattern_of(engine->plan, kind);
-        uint64_t name = (uint64_t)its.count << 32 | (uint64_t)its.stride << 1 | (engine->rig.comm != world->comm),
+zc_status zc_groups_form(const zc_core *core) {
+    zc_world *world = core->world;
+    for (const zc_rank_group *group = core->context.groups; group->axis.size; group++) {
+        uint64_t name = (uint64_t)group->axis.size << 32 | (uint64_t)group->axis.stride << 1 |
+                        (core->context.comm != world->comm),
                  *formed = world->formed;
         while (formed < world->formed + ZC_MAX_FORMED && *formed && *formed != name)
             formed++;
-        if (engine->rig.groups[kind].count <= 1)
+        if (group->ranks.count <= 1)
             continue;
         if (formed == world->formed + ZC_MAX_FORMED)
             return ZC_FAIL(ZC_ERR_USAGE, "a world's engines group its ranks in at most %d ways", ZC_MAX_FORMED);
         if (!*formed)
-            ZC_TRY(zc_meet(world, ZC_TASK_NEW_ENGINE, *formed = name,
-                           (zc_errand){.new_group = &engine->rig.groups[kind], .comm = engine->rig.comm}));
+            ZC_TRY(zc_call_together(world, ZC_TASK_NEW_ENGINE, *formed = name,
+                                    (zc_request){.comm = core->context.comm, .new_group = &group->ranks}));
     }
     return ZC_OK;
 }

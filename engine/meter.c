@@ -1,22 +1,20 @@
-/* The host's time counts as forward from the end of a micro-batch, and as backward from its seed or first gradient. */
+#include "engine/meter.h"
+
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "base/machine.h"
-#include "engine/engine.h"
 #include "plan/memory.h"
 
 /* Losses are added over the ranks as integers, so that they travel with the norm. */
 #define FRACTION 0x1p40
 #define LARGEST_LOSS 0x1p40
 
-struct zc_meter {
-    zc_figures figures;
+enum { LOSS_RANKS, LOSS_NOT_FINITE, LOSS_WHOLE, LOSS_FRACTION };
+
+typedef struct zc_clocks {
     zc_phase phase;
-    double phase_began, waited_before, step_began, seconds[ZC_IN_UPDATE + 1], idle_share;
-    double loss_total;
-    int64_t losses;
-};
+    double phase_began, waited_before, step_began, seconds[ZC_IN_UPDATE + 1];
+} clocks;
 
 static zc_tiers tiers_of(const uint64_t *bytes) {
     return (zc_tiers){bytes[ZC_TIER_DEVICE], bytes[ZC_TIER_HOST], bytes[ZC_TIER_DISK]};
@@ -42,133 +40,94 @@ static zc_status measure_saving(const zc_plan *plan, uint64_t *saved) {
     return status;
 }
 
-zc_status zc_meter_new(zc_engine *engine) {
+zc_status zc_meter_init(zc_meter *meter, const zc_core *core) {
     static const char *const tiers[] = {"none", "cpu", "nvme"};
-    const zc_plan *plan = engine->plan;
+    const zc_plan *plan = core->plan;
     zc_footprint footprint = zc_plan_footprint(plan);
-    if (!(engine->meter = calloc(1, sizeof *engine->meter)))
+    *meter = (zc_meter){core, calloc(1, sizeof(clocks))};
+    if (!meter->clocks)
         return ZC_NO_MEMORY();
-    zc_figures *f = &engine->meter->figures;
+    zc_figures *f = &meter->figures;
     *f = zc_blank_figures();
-    engine->meter->idle_share = NAN;
-    f->zero_stage = (uint64_t)engine->settings.zero_stage;
+    meter->idle_share = NAN;
+    f->zero_stage = (uint64_t)core->settings.zero_stage;
     f->pipe_stage = (uint64_t)plan->pipe_stage;
     f->pipe_stages = (uint64_t)plan->pipeline.stages;
-    f->precision = zc_dtype_name(engine->settings.dtype);
-    f->offload_optimizer = tiers[engine->settings.offload_optimizer.tier];
-    f->offload_param = tiers[engine->settings.offload_param.tier];
+    f->precision = zc_dtype_name(core->settings.dtype);
+    f->offload_optimizer = tiers[core->settings.offload_optimizer.tier];
+    f->offload_param = tiers[core->settings.offload_param.tier];
     f->parameters = tiers_of(footprint.bytes[ZC_KIND_PARAMETERS]);
     f->gradients = tiers_of(footprint.bytes[ZC_KIND_GRADIENTS]);
     f->optimizer = tiers_of(footprint.bytes[ZC_KIND_OPTIMIZER]);
     f->buffers = tiers_of(footprint.bytes[ZC_KIND_BUFFERS]);
-    f->shard_elements = zc_plan_updated_elements(plan);
+    f->shard_elements = plan->updated_elements;
     f->saved_bytes = footprint.saved;
-    engine->shown_group = engine->model->group_count - 1;
-    for (const zc_tensor *t = engine->model->tensors; t < engine->model->tensors + engine->model->tensor_count; t++)
-        engine->shown_group =
-            !t->spec.frozen && t->spec.group < engine->shown_group ? t->spec.group : engine->shown_group;
+    meter->shown_group = core->model->group_count - 1;
+    for (const zc_tensor *t = core->model->tensors; t < core->model->tensors + core->model->tensor_count; t++)
+        meter->shown_group = !t->spec.frozen && t->spec.group < meter->shown_group ? t->spec.group : meter->shown_group;
     for (int i = 0; i < plan->pipeline.layer_count; i++)
         f->recomputed_layers += plan->pipeline.layers[i].run_start != ZC_NOT_RECOMPUTED &&
                                 zc_pipeline_stage(&plan->pipeline, i) == plan->pipe_stage;
     return f->recomputed_layers ? measure_saving(plan, &f->recompute_saved_bytes) : ZC_OK;
 }
 
-static zc_figures current_figures(const zc_engine *engine) {
-    zc_figures f = engine->meter->figures;
-    f.step = engine->ledger.report.steps;
-    f.skipped_steps = engine->ledger.report.skipped_steps;
-    f.samples = engine->samples;
-    f.loss_scale = engine->ledger.report.loss_scale;
-    f.activations = zc_runner_bytes(engine);
-    zc_parking_shift(engine, (zc_tiers *[]){&f.parameters, &f.gradients, &f.optimizer, &f.buffers});
-    return f;
+void zc_meter_free(zc_meter *meter) {
+    free(meter->clocks);
 }
 
-void zc_meter_start(zc_engine *engine) {
-    zc_meter *meter = engine->meter;
-    meter->figures = current_figures(engine);
-    meter->phase_began = meter->step_began = zc_now();
-    meter->waited_before = engine->world->waited_in_all;
-    zc_gauges_publish(&engine->world->gauges, engine->rig.engine, &meter->figures, false);
+void zc_meter_start(const zc_meter *meter) {
+    meter->clocks->phase_began = meter->clocks->step_began = zc_now();
+    meter->clocks->waited_before = meter->core->world->waited_in_all;
 }
 
-void zc_meter_enter(const zc_engine *engine, zc_phase phase) {
+void zc_meter_enter(const zc_meter *meter, zc_phase phase) {
     static const char *const names[] = {"forward", "backward", "step"};
-    zc_meter *meter = engine->meter;
-    if (phase == meter->phase)
+    clocks *its = meter->clocks;
+    if (phase == its->phase)
         return;
-    double now = zc_now(), waited = engine->world->waited_in_all;
-    meter->seconds[meter->phase] += now - meter->phase_began - (waited - meter->waited_before);
-    zc_gauges_trace(&engine->world->gauges, ZC_HOST_TRACK, names[meter->phase], meter->phase_began,
-                    now - meter->phase_began);
-    meter->phase = phase;
-    meter->phase_began = now;
-    meter->waited_before = waited;
+    double now = zc_now(), waited = meter->core->world->waited_in_all;
+    its->seconds[its->phase] += now - its->phase_began - (waited - its->waited_before);
+    zc_gauges_trace(&meter->core->world->gauges, ZC_CALLER_TRACK, names[its->phase], its->phase_began,
+                    now - its->phase_began);
+    its->phase = phase;
+    its->phase_began = now;
+    its->waited_before = waited;
 }
 
-zc_status zc_report_loss(zc_engine *engine, double loss) {
-    ZC_NEED(engine);
-    engine->meter->loss_total += loss;
-    engine->meter->losses++;
-    return ZC_OK;
-}
-
-void zc_meter_set_idle_share(const zc_engine *engine, double share) {
-    engine->meter->idle_share = share;
-}
-
-void zc_meter_offer_loss(zc_engine *engine) {
-    zc_meter *meter = engine->meter;
+void zc_meter_begin_step(zc_meter *meter, const zc_progress *progress, int64_t words[ZC_LOSS_WORDS]) {
     double loss = meter->figures.rank_loss = meter->losses ? meter->loss_total / (double)meter->losses : NAN;
     bool fits = fabs(loss) < LARGEST_LOSS;
-    engine->ledger.loss.ranks = meter->losses > 0;
-    engine->ledger.loss.not_finite = meter->losses && !fits;
-    engine->ledger.loss.whole = fits ? (int64_t)floor(loss) : 0;
-    engine->ledger.loss.fraction = fits ? llround((loss - floor(loss)) * FRACTION) : 0;
-    meter->figures.lr = engine->ledger.groups[engine->shown_group].lr;
+    words[LOSS_RANKS] = meter->losses > 0;
+    words[LOSS_NOT_FINITE] = meter->losses && !fits;
+    words[LOSS_WHOLE] = fits ? (int64_t)floor(loss) : 0;
+    words[LOSS_FRACTION] = fits ? llround((loss - floor(loss)) * FRACTION) : 0;
+    meter->figures.lr = progress->groups[meter->shown_group].lr;
+    meter->figures.loss_scale = progress->scaler.scale;
     meter->loss_total = 0;
     meter->losses = 0;
-    zc_meter_enter(engine, ZC_IN_UPDATE);
+    zc_meter_enter(meter, ZC_IN_UPDATE);
 }
 
-const zc_figures *zc_meter_end_step(zc_engine *engine) {
-    zc_meter *meter = engine->meter;
-    zc_figures *f = &meter->figures;
-    const zc_ledger *ledger = &engine->ledger;
-    zc_meter_enter(engine, ZC_IN_FORWARD);
-    f->loss_scale_changes += f->loss_scale != ledger->report.loss_scale;
-    *f = current_figures(engine);
-    f->loss = ledger->loss.not_finite ? NAN
-                                      : ((double)ledger->loss.whole + (double)ledger->loss.fraction / FRACTION) /
-                                            (double)ledger->loss.ranks;
-    f->grad_norm = ledger->report.grad_norm;
+bool zc_meter_has_loss(const zc_step_request *step) {
+    return step->loss[LOSS_RANKS];
+}
 
-    f->step_s = meter->phase_began - meter->step_began;
-    f->forward_s = meter->seconds[ZC_IN_FORWARD];
-    f->backward_s = meter->seconds[ZC_IN_BACKWARD];
-    f->update_s = meter->phase_began - ledger->update_began;
+void zc_meter_end_step(zc_meter *meter, const zc_step_request *step) {
+    clocks *its = meter->clocks;
+    zc_figures *f = &meter->figures;
+    const int64_t *loss = step->loss;
+    zc_meter_enter(meter, ZC_IN_FORWARD);
+    f->loss_scale_changes += f->loss_scale != step->progress->scaler.scale;
+    f->loss = loss[LOSS_NOT_FINITE]
+                  ? NAN
+                  : ((double)loss[LOSS_WHOLE] + (double)loss[LOSS_FRACTION] / FRACTION) / (double)loss[LOSS_RANKS];
+    f->grad_norm = step->verdict.norm;
+    f->step_s = its->phase_began - its->step_began;
+    f->forward_s = its->seconds[ZC_IN_FORWARD];
+    f->backward_s = its->seconds[ZC_IN_BACKWARD];
+    f->update_s = its->phase_began - step->update_began;
     f->waiting_s = fmax(0, f->step_s - f->forward_s - f->backward_s - f->update_s);
     f->idle_share = meter->idle_share;
-    memset(meter->seconds, 0, sizeof meter->seconds);
-    meter->step_began = meter->phase_began;
-    zc_gauges_publish(&engine->world->gauges, engine->rig.engine, f, true);
-    if (engine->world->progress >= 0 && engine->world->place.local_rank == 0 &&
-        pwrite(engine->world->progress, &f->step, sizeof f->step, 0) < 0)
-        zc_log("cannot tell the launcher of step %llu", (unsigned long long)f->step);
-    return f;
-}
-
-zc_status zc_engine_figures(const zc_engine *engine, zc_figures *figures) {
-    ZC_NEED(engine);
-    ZC_NEED(figures);
-    zc_figures ours = current_figures(engine);
-    zc_gauges_complete(&engine->world->gauges, engine->rig.engine, &ours);
-    return zc_struct_write(figures, &ours, sizeof ours, "zc_figures");
-}
-
-const char *zc_engine_name_subject(const zc_engine *engine, zc_subject subject) {
-    const zc_plan *plan = engine->plan;
-    int bucket = subject.task == ZC_TASK_GATHER ? plan->units[subject.index].first_bucket : subject.index;
-    return engine->model
-        ->unit_names[engine->model->tensors[plan->members[plan->buckets[bucket].first_member]].spec.unit];
+    memset(its->seconds, 0, sizeof its->seconds);
+    its->step_began = its->phase_began;
 }

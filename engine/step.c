@@ -1,86 +1,192 @@
-/* The end of a micro-batch and of a window, and the learning rate. */
-#include "base/numbers.h"
-#include "engine/engine.h"
+/* A whole step, from the caller's side, in the order of its calls. docs/architecture.md has the actors' side. */
+#include "engine/step.h"
 
-zc_status zc_engine_check_trains(const zc_engine *engine) {
-    if (!engine->plan->trains)
-        return ZC_FAIL(ZC_ERR_USAGE, "this engine has no optimizer, so it is for evaluation only; set optimizer.type");
+#include "actors/optimizer/optimizer.h"
+#include "engine/checkpoint/save.h"
+#include "engine/figures.h"
+#include "engine/offload.h"
+
+/* Where the engine runs the layers, a unit is at hand only in its own pass. */
+static zc_status check_unit_is_due(const zc_engine *engine, int unit, bool for_gradient) {
+    const zc_core *core = &engine->core;
+    ZC_TRY(zc_core_check_unit(core, unit));
+    const char *name = core->model->unit_names[unit];
+    if (engine->pass && (unit != engine->pass->layer || (for_gradient && !(engine->pass->pass & ZC_BACKWARD_WEIGHTS))))
+        return ZC_FAIL(ZC_ERR_USAGE,
+                       "%s: this pass is not the one for the %s of %s; a tensor that two layers use needs zc_model_tie",
+                       core->world->call, for_gradient ? "gradients" : "weights", name);
+    if (core->plan->pipeline.stages > 1 && !core->follows_list &&
+        (for_gradient || core->plan->units[unit].gathered ||
+         zc_pipeline_stage(&core->plan->pipeline, unit) != core->plan->pipe_stage))
+        return ZC_FAIL(ZC_ERR_USAGE, "%s: in a pipeline, %s is at hand only within its passes", core->world->call,
+                       name);
     return ZC_OK;
 }
+
+/* ---- Weights: the param-owner has usually gathered a unit before it is acquired ---- */
+
+static zc_status acquire(zc_engine *engine, int unit) {
+    ZC_TRY(check_unit_is_due(engine, unit, false));
+    return zc_units_acquire(&engine->units, unit, zc_engine_window_ends(engine));
+}
+
+zc_status zc_acquire(zc_engine *engine, int unit, void *stream) {
+    ZC_NEED(engine);
+    ZC_RETURN_STREAM_CALL(engine->core.world, stream, acquire(engine, unit));
+}
+
+zc_status zc_weights(zc_engine *engine, int tensor, const void **weights) {
+    ZC_NEED(engine);
+    ZC_NEED(weights);
+    ZC_TRY(zc_core_check_tensor(&engine->core, tensor));
+    return zc_units_find_weights(&engine->units, tensor, weights);
+}
+
+static zc_status release(zc_engine *engine, int unit) {
+    ZC_TRY(check_unit_is_due(engine, unit, false));
+    return zc_units_release(&engine->units, unit);
+}
+
+zc_status zc_release(zc_engine *engine, int unit, void *stream) {
+    ZC_NEED(engine);
+    ZC_RETURN_STREAM_CALL(engine->core.world, stream, release(engine, unit));
+}
+
+/* ---- Gradients: each full buffer goes to the grad-bucketer, which reduces it while backward goes on ---- */
 
 double zc_backward_seed(const zc_engine *engine) {
     if (!engine)
         return NAN;
-    if (!engine->follows_list)
-        zc_meter_enter(engine, ZC_IN_BACKWARD);
-    int64_t replicas = engine->settings.average == ZC_AVERAGE_SUM ? 1 : engine->plan->replicas;
-    int64_t shares = engine->settings.accumulation * replicas / zc_plan_divisor(engine->plan);
-    return engine->ledger.report.loss_scale / (double)shares;
+    const zc_core *core = &engine->core;
+    if (!core->follows_list)
+        zc_meter_enter(&engine->meter, ZC_IN_BACKWARD);
+    int64_t replicas = core->settings.average == ZC_AVERAGE_SUM ? 1 : core->plan->replicas;
+    int64_t shares = core->settings.accumulation * replicas / zc_plan_divisor(core->plan);
+    return engine->progress.scaler.scale / (double)shares;
 }
 
-static zc_status settle(zc_engine *engine, zc_task task, uint64_t signature) {
-    return zc_ask(engine->world, ZC_MESSAGE(SETTLE, zc_engine_address(engine, ZC_GRAD_BUCKETER), task, signature,
-                                            zc_pointer_arg(&engine->ledger)));
+static zc_status begin_gradient(zc_engine *engine, int tensor) {
+    ZC_TRY(zc_core_check_tensor(&engine->core, tensor));
+    ZC_TRY(zc_core_check_trains(&engine->core));
+    ZC_TRY(check_unit_is_due(engine, engine->core.model->tensors[tensor].spec.unit, true));
+    zc_meter_enter(&engine->meter, ZC_IN_BACKWARD);
+    return ZC_OK;
 }
 
-static void log_step(const zc_engine *engine, double lr) {
-    const zc_step_report *report = &engine->ledger.report;
-    uint64_t period = (uint64_t)engine->settings.steps_per_print;
-    unsigned long long step = report->steps;
-    if (report->skipped)
-        zc_log("step %llu was skipped on all ranks, for an Inf or NaN in the gradients; the loss scale is "
-               "now %g",
-               step, report->loss_scale);
-    if (period && step % period == 0)
-        zc_log("step %llu, %llu skipped, lr %g", step, (unsigned long long)report->skipped_steps, lr);
+static zc_status put(zc_engine *engine, int tensor, const void *grad, zc_dtype dtype) {
+    ZC_TRY(begin_gradient(engine, tensor));
+    return zc_gradients_put(&engine->gradients, tensor, zc_engine_window_ends(engine), grad, dtype);
 }
 
-/* All ranks learn here whether any knows of a failed save, so that they report it in the same step. */
-static zc_status update(zc_engine *engine, bool *save_failed) {
-    uint64_t signature = (uint64_t)engine->settings.accumulation;
-    for (const zc_rule_inputs *group = engine->ledger.groups;
-         group < engine->ledger.groups + engine->model->group_count; group++) {
+zc_status zc_grad_put(zc_engine *engine, int tensor, const void *grad, zc_dtype dtype, void *stream) {
+    ZC_NEED(engine);
+    ZC_NEED(grad);
+    if (!zc_dtype_is_trainable(dtype))
+        return ZC_FAIL(ZC_ERR_INPUT, "zc_grad_put: a gradient is fp32, bf16 or fp16, not type %d", dtype);
+    ZC_RETURN_STREAM_CALL(engine->core.world, stream, put(engine, tensor, grad, dtype));
+}
+
+static zc_status open_gradient(zc_engine *engine, int tensor, void **grad) {
+    if (engine->core.model->promises & ZC_PUTS_GRADIENTS)
+        return ZC_FAIL(ZC_ERR_USAGE, "zc_grad_open: this model has promised ZC_PUTS_GRADIENTS; use zc_grad_put");
+    ZC_TRY(begin_gradient(engine, tensor));
+    return zc_gradients_open(&engine->gradients, tensor, zc_engine_window_ends(engine), grad);
+}
+
+zc_status zc_grad_open(zc_engine *engine, int tensor, void **grad, void *stream) {
+    ZC_NEED(engine);
+    ZC_NEED(grad);
+    ZC_RETURN_STREAM_CALL(engine->core.world, stream, open_gradient(engine, tensor, grad));
+}
+
+zc_status zc_grad_commit(zc_engine *engine, int tensor, void *stream) {
+    ZC_NEED(engine);
+    ZC_TRY(zc_core_check_tensor(&engine->core, tensor));
+    ZC_RETURN_STREAM_CALL(engine->core.world, stream,
+                          zc_gradients_commit(&engine->gradients, tensor, zc_engine_window_ends(engine)));
+}
+
+zc_status zc_end_backward(zc_engine *engine, void *stream) {
+    ZC_NEED(engine);
+    ZC_RETURN_STREAM_CALL(engine->core.world, stream,
+                          zc_gradients_end_pass(&engine->gradients, zc_engine_window_ends(engine)));
+}
+
+/* ---- The end of a window: one vote, and then the optimizer ---- */
+
+/* What all ranks must have set alike. */
+static uint64_t signature_of_step(const zc_engine *engine) {
+    uint64_t signature = zc_mix((uint64_t)engine->core.context.engine, (uint64_t)engine->core.settings.accumulation);
+    for (const zc_rule_inputs *group = engine->progress.groups;
+         group < engine->progress.groups + engine->core.model->group_count; group++) {
         const double values[] = {group->lr, group->weight_decay, group->betas[0], group->betas[1]};
         for (size_t i = 0; i < ZC_COUNT_OF(values); i++)
             signature = zc_mix(signature, zc_double_bits(values[i]));
     }
-    double lr = engine->ledger.groups[engine->shown_group].lr; /* a scheduler is about to replace it */
-    zc_mark_host(engine->world);
-    zc_intake_offer_order(engine);
-    zc_meter_offer_loss(engine);
-    *engine->ledger.save_failed = zc_saving_has_failed(engine);
-    ZC_TRY(zc_follow_host(engine->world));
-    ZC_TRY(settle(engine, ZC_TASK_STEP, signature));
-    zc_host_follows(engine->world, engine->world->done_mark);
-    *save_failed = *engine->ledger.save_failed;
-    engine->samples += (uint64_t)engine->settings.batch;
-    zc_parking_tidy(engine);
-    zc_intake_adopt_order(engine);
-    zc_intake_start_window(engine);
-    if (engine->world->place.rank == 0)
-        log_step(engine, lr);
-    return zc_records_add_step(engine, zc_meter_end_step(engine));
+    return signature;
+}
+
+/* All ranks learn here whether any knows of a failed save, so that they report it in the same step. */
+static zc_status agree_on_step(zc_engine *engine, bool *save_failed) {
+    int64_t digest = zc_gradients_offer(&engine->gradients),
+            numbers[] = {digest, -digest, zc_saving_has_failed(engine)};
+    ZC_TRY(zc_gradients_flush(&engine->gradients));
+    ZC_TRY(zc_call_together(engine->core.world, ZC_TASK_STEP, signature_of_step(engine),
+                            (zc_request){numbers, ZC_COUNT_OF(numbers)}));
+    *save_failed = numbers[2];
+    return zc_gradients_merge(&engine->gradients, numbers[0] != -numbers[1]);
+}
+
+static void start_window(zc_engine *engine) {
+    zc_gradients_start_window(&engine->gradients);
+    engine->micro_batches = 0;
+}
+
+/* It waits for the verdict, but not for the update, which the next forward waits for unit by unit. */
+static zc_status end_window(zc_engine *engine, bool *save_failed) {
+    zc_core *core = &engine->core;
+    zc_step_request step = {zc_record_caller(core->world), engine->gradients.has_gradient, zc_plan_divisor(core->plan),
+                            &engine->progress, engine->progress_is_edited};
+    zc_meter_begin_step(&engine->meter, &engine->progress, step.loss);
+    engine->report.lr = engine->progress.groups[0].lr;
+    ZC_TRY(agree_on_step(engine, save_failed));
+    ZC_TRY(zc_units_expect_update(&engine->units));
+    ZC_TRY(zc_ask(core->world, ZC_MESSAGE(END_WINDOW, zc_core_address(core, ZC_GRAD_BUCKETER), &step)));
+    if (!(core->model->promises & ZC_ACQUIRES_WEIGHTS) || core->plan->pipeline.stages > 1)
+        ZC_TRY(zc_units_await_update(&engine->units));
+    engine->progress_is_edited = false;
+    engine->report.skipped = step.verdict.skips;
+    engine->report.grad_norm = step.verdict.norm;
+    engine->samples += (uint64_t)core->settings.batch;
+    start_window(engine);
+    zc_offload_tidy(engine);
+    ZC_TRY(zc_engine_tell_scale(engine));
+    return zc_figures_end_step(engine, &step);
 }
 
 zc_status zc_end_micro_batch(zc_engine *engine, zc_step_report *report) {
+    zc_core *core = &engine->core;
     zc_step_report ours = {0};
-    ZC_TRY(zc_engine_check_trains(engine));
-    ZC_TRY(zc_parking_check_present(engine, ZC_ALL_STATES));
+    bool boundary = zc_engine_window_ends(engine), save_failed = false;
+    ZC_TRY(zc_core_check_trains(core));
+    ZC_TRY(zc_core_check_present(core, ZC_ALL_STATES));
     /* A bad struct must fail the call before it has an effect. */
     if (report)
         ZC_TRY(zc_struct_write(report, &ours, sizeof ours, "zc_step_report"));
-    ZC_TRY(zc_holds_settle(engine));
-    ZC_TRY(zc_intake_flush(engine));
-    if (engine->plan->pool_elements)
-        ZC_TRY(zc_tell(engine->world, ZC_MESSAGE(PASS_OVER, zc_engine_address(engine, ZC_PARAM_OWNER), 0)));
-    bool boundary = zc_engine_window_ends(engine), save_failed = false;
+    ZC_TRY(zc_units_check_released(&engine->units));
+    ZC_TRY(zc_gradients_end_pass(&engine->gradients, boundary));
+    if (core->plan->pool_elements)
+        ZC_TRY(zc_tell(core->world, ZC_MESSAGE(PASS_OVER, zc_core_address(core, ZC_PARAM_OWNER), 0)));
     if (boundary)
-        ZC_TRY(update(engine, &save_failed));
+        ZC_TRY(end_window(engine, &save_failed));
     else
         engine->micro_batches++;
-    zc_meter_enter(engine, ZC_IN_FORWARD);
-    ours = engine->ledger.report;
+    zc_meter_enter(&engine->meter, ZC_IN_FORWARD);
+    ours = engine->report;
     ours.boundary = boundary;
+    ours.steps = engine->progress.steps;
+    ours.skipped_steps = engine->progress.skipped_steps;
+    ours.loss_scale = engine->progress.scaler.scale;
     if (report)
         ZC_TRY(zc_struct_write(report, &ours, sizeof ours, "zc_step_report"));
     return save_failed ? zc_saving_finish(engine) : ZC_OK;
@@ -88,83 +194,27 @@ zc_status zc_end_micro_batch(zc_engine *engine, zc_step_report *report) {
 
 zc_status zc_step(zc_engine *engine, zc_step_report *report, void *stream) {
     ZC_NEED(engine);
-    if (engine->plan->pipeline.stages > 1)
+    if (engine->core.plan->pipeline.stages > 1)
         return ZC_FAIL(ZC_ERR_USAGE, "a pipeline steps in zc_train_batch");
-    ZC_RETURN_STREAM_CALL(engine->world, stream, zc_end_micro_batch(engine, report));
+    ZC_RETURN_STREAM_CALL(engine->core.world, stream, zc_end_micro_batch(engine, report));
+}
+
+zc_status zc_await_update(zc_engine *engine, void *stream) {
+    ZC_NEED(engine);
+    ZC_RETURN_STREAM_CALL(engine->core.world, stream, zc_units_await_update(&engine->units));
 }
 
 zc_status zc_drop_gradients(zc_engine *engine) {
-    if (!engine->plan->trains)
+    zc_core *core = &engine->core;
+    if (!core->plan->trains)
         return ZC_OK;
-    ZC_TRY(zc_intake_flush(engine));
-    ZC_TRY(settle(engine, ZC_TASK_ZERO_GRADS, 0));
-    zc_intake_start_window(engine);
-    return ZC_OK;
+    ZC_TRY(zc_gradients_end_pass(&engine->gradients, false));
+    ZC_TRY(zc_call_together(core->world, ZC_TASK_ZERO_GRADS, (uint64_t)core->context.engine, (zc_request){0}));
+    start_window(engine);
+    return zc_tell(core->world, ZC_MESSAGE(DROP_WINDOW, zc_core_address(core, ZC_GRAD_BUCKETER), 0));
 }
 
 zc_status zc_zero_grads(zc_engine *engine, void *stream) {
     ZC_NEED(engine);
-    ZC_RETURN_STREAM_CALL(engine->world, stream, zc_drop_gradients(engine));
-}
-
-static zc_status check_group(const zc_engine *engine, int group) {
-    ZC_NEED(engine);
-    if (group < 0 || group >= engine->model->group_count)
-        return ZC_FAIL(ZC_ERR_INPUT, "there is no group %d; the model has %d", group, engine->model->group_count);
-    return zc_engine_check_trains(engine);
-}
-
-zc_status zc_get_lr(const zc_engine *engine, int group, double *lr) {
-    ZC_NEED(lr);
-    ZC_TRY(check_group(engine, group));
-    *lr = engine->ledger.groups[group].lr;
-    return ZC_OK;
-}
-
-zc_status zc_set_lr(zc_engine *engine, int group, double lr) {
-    ZC_TRY(check_group(engine, group));
-    if (!isfinite(lr) || lr < 0)
-        return ZC_FAIL(ZC_ERR_INPUT, "a learning rate must be finite, and 0 or more, not %g", lr);
-    engine->ledger.groups[group].lr = lr;
-    return ZC_OK;
-}
-
-zc_status zc_set_decays(zc_engine *engine, int group, double weight_decay, double beta1, double beta2) {
-    ZC_TRY(check_group(engine, group));
-    if (!(isfinite(weight_decay) && weight_decay >= 0 && beta1 >= 0 && beta1 < 1 && beta2 >= 0 && beta2 < 1))
-        return ZC_FAIL(ZC_ERR_INPUT, "the weight decay %g must be 0 or more, and the betas %g and %g from 0 to below 1",
-                       weight_decay, beta1, beta2);
-    if (engine->settings.optimizer.kind == ZC_OPT_SGD && !engine->plan->states && beta1 != 0)
-        return ZC_FAIL(ZC_ERR_USAGE, "this SGD began without momentum, and has no memory for one");
-    zc_rule_inputs *inputs = &engine->ledger.groups[group];
-    *inputs = (zc_rule_inputs){inputs->lr, weight_decay, {beta1, beta2}};
-    return ZC_OK;
-}
-
-zc_status zc_end_backward(zc_engine *engine, void *stream) {
-    ZC_NEED(engine);
-    ZC_RETURN_STREAM_CALL(engine->world, stream, zc_intake_flush(engine));
-}
-
-zc_status zc_set_boundary(zc_engine *engine, int boundary) {
-    ZC_NEED(engine);
-    if (boundary < -1 || boundary > 1)
-        return ZC_FAIL(ZC_ERR_INPUT, "zc_set_boundary takes 1, 0 or -1, not %d", boundary);
-    engine->boundary_is_set = boundary >= 0;
-    engine->boundary = boundary > 0;
-    return ZC_OK;
-}
-
-zc_status zc_set_batch(zc_engine *engine, int64_t micro_batch_size, int64_t accumulation_steps) {
-    ZC_NEED(engine);
-    double batch = (double)micro_batch_size * (double)accumulation_steps * engine->plan->replicas;
-    if (micro_batch_size < 1 || accumulation_steps < 1 || batch > INT32_MAX)
-        return ZC_FAIL(ZC_ERR_INPUT, "a micro-batch of %lld, %lld times on %d ranks, is no batch of 1 to %d",
-                       (long long)micro_batch_size, (long long)accumulation_steps, engine->plan->replicas, INT32_MAX);
-    if (engine->micro_batches)
-        return ZC_FAIL(ZC_ERR_USAGE, "the batch cannot change in the middle of an accumulation window");
-    engine->settings.micro_batch = micro_batch_size;
-    engine->settings.accumulation = accumulation_steps;
-    engine->settings.batch = (int64_t)batch;
-    return ZC_OK;
+    ZC_RETURN_STREAM_CALL(engine->core.world, stream, zc_drop_gradients(engine));
 }

@@ -1,23 +1,29 @@
-/* Whole tensors: finding, describing, reading and writing them. */
+/* Whole tensors: finding, describing, reading and writing them. After one vote, which ends all work in flight, each
+ * owner copies its slice, and sends it to whoever else needs it. */
 #include <stdlib.h>
 
-#include "base/numbers.h"
+#include "actors/swapper/swapper.h"
 #include "engine/engine.h"
 
-zc_status zc_engine_check_tensor(const zc_engine *engine, int tensor) {
-    if (tensor < 0 || tensor >= engine->model->tensor_count)
-        return ZC_FAIL(ZC_ERR_INPUT, "there is no tensor %d; the model has %d", tensor, engine->model->tensor_count);
-    return ZC_OK;
-}
+typedef struct tensor_access {
+    int tensor;
+    zc_tensor_part part;
+    bool writes;
+    void *values;
+    zc_dtype dtype;
+    bool is_models_own; /* the weights as the model has them, and not their master copy */
+} tensor_access;
 
 zc_status zc_tensor_describe(const zc_engine *engine, int tensor, zc_tensor_spec *spec) {
     ZC_NEED(engine);
     ZC_NEED(spec);
-    ZC_TRY(zc_engine_check_tensor(engine, tensor));
-    zc_tensor_spec ours = engine->model->tensors[tensor].spec;
-    ours.resident = zc_rig_bucket_of(&engine->rig, tensor)->resident &&
-                    zc_rig_bucket_of(&engine->rig, tensor)->pipe_stage == engine->plan->pipe_stage;
-    ours.dtype = zc_rig_bucket_of(&engine->rig, tensor)->dtype;
+    const zc_core *core = &engine->core;
+    ZC_TRY(zc_core_check_tensor(core, tensor));
+    const zc_bucket *bucket = zc_plan_bucket_of(core->plan, tensor);
+    zc_tensor_spec ours = core->model->tensors[tensor].spec;
+    ours.resident = bucket->resident && bucket->pipe_stage == core->plan->pipe_stage;
+    ours.dtype = bucket->dtype;
+    ours.shard_group_size = bucket->placement->shard_group.size;
     return zc_struct_write(spec, &ours, sizeof *spec, "zc_tensor_spec");
 }
 
@@ -25,141 +31,238 @@ zc_status zc_tensor_find(const zc_engine *engine, const char *name, int *tensor)
     ZC_NEED(engine);
     ZC_NEED(name);
     ZC_NEED(tensor);
-    *tensor = zc_model_find(engine->model, name);
+    *tensor = zc_model_find(engine->core.model, name);
     return *tensor < 0 ? ZC_FAIL(ZC_ERR_INPUT, "the model has no tensor named %.512s", name) : ZC_OK;
 }
 
-static zc_status check_access(const zc_engine *engine, const zc_access *access, size_t count) {
-    ZC_TRY(zc_engine_check_tensor(engine, access->tensor));
-    const zc_tensor *tensor = &engine->model->tensors[access->tensor];
-    if (count != tensor->count)
-        return ZC_FAIL(ZC_ERR_INPUT, "%s has %zu elements, not %zu", tensor->spec.name, tensor->count, count);
-    if ((unsigned)access->part >= ZC_FIRST_MOMENT + ZC_MAX_STATES)
-        return ZC_FAIL(ZC_ERR_INPUT, "%s does not take part %d of a tensor", engine->world->call, access->part);
-    if (access->part == ZC_WEIGHTS)
-        return ZC_OK;
-    ZC_TRY(zc_engine_check_trains(engine));
-    if (access->part == ZC_GRADIENT && engine->plan->pipeline.stages > 1)
-        return ZC_FAIL(ZC_ERR_USAGE, "a pipeline has no gradients between its batches");
-    if (tensor->spec.frozen)
-        return ZC_FAIL(ZC_ERR_USAGE, "%s is frozen, so it has weights only", tensor->spec.name);
-    if ((int)access->part - ZC_FIRST_MOMENT >= engine->plan->states)
-        return ZC_FAIL(ZC_ERR_USAGE, "this optimizer keeps %d values per weight, so %s has no such moment",
-                       engine->plan->states, tensor->spec.name);
-    return ZC_OK;
+/* ---- Slices ---- */
+
+static bool is_here(const zc_core *core, int tensor) {
+    return zc_plan_bucket_of(core->plan, tensor)->pipe_stage == core->plan->pipe_stage;
 }
 
-static zc_status ask_for(zc_engine *engine, const zc_access *access) {
-    uint64_t signature = zc_mix(zc_mix((uint64_t)access->tensor, access->part), access->writes),
-             request = zc_pointer_arg(access);
-    signature = zc_mix(zc_mix(signature, access->dtype), access->is_slice);
-    if (access->part == ZC_GRADIENT)
-        return zc_ask(engine->world, ZC_MESSAGE(SETTLE, zc_engine_address(engine, ZC_GRAD_BUCKETER), ZC_TASK_GRADIENT,
-                                                signature, request));
-    return zc_ask(engine->world, ZC_MESSAGE(ACCESS, zc_engine_address(engine, ZC_OPTIMIZER), signature, request));
+/* `values` holds only the slice. Writing master weights writes the model's too. */
+static zc_status copy_slice(const zc_core *core, int tensor, zc_part part, zc_slice slice, void *values, zc_dtype dtype,
+                            bool is_inward) {
+    zc_copy copies[2] = {{core->plan->places[tensor].bucket, part, slice.at, slice.count, values, dtype}};
+    copies[1] = copies[0];
+    copies[1].part = ZC_PART_WEIGHTS;
+    if (!slice.count || !is_here(core, tensor))
+        return ZC_OK;
+    return zc_ask(core->world, ZC_MESSAGE(COPY, zc_core_address(core, ZC_SWAPPER), copies,
+                                          1 + (is_inward && part == ZC_PART_MASTERS), is_inward));
 }
 
-/* A reproducible engine keeps the sums of a tied tensor's uses apart until the step. Reading adds them to `total`,
- * and writing clears them. `room` is zero at first. */
-static zc_status visit_tied_uses(zc_engine *engine, const zc_access *total, float *room, size_t count) {
-    if (!engine->settings.reproducible || !engine->model->tensors[total->tensor].has_ties)
-        return ZC_OK;
-    for (int use = total->tensor + 1; use < engine->model->tensor_count; use++) {
-        if (engine->model->tensors[use].original != total->tensor)
+typedef zc_slice (*slicer)(const zc_plan *plan, int tensor, int rank);
+
+/* Each member of a group sends its slice to the others; with `to_all`, to all ranks. `values` begins with the tensor's
+ * element `first`. */
+static zc_status spread(const zc_core *core, int tensor, zc_axis group, slicer slice_of, void *values, size_t first,
+                        zc_dtype dtype, bool to_all) {
+    int twin = zc_twin_on(&core->context, zc_plan_bucket_of(core->plan, tensor)->pipe_stage);
+    zc_collective *broadcasts = calloc((size_t)group.size, sizeof *broadcasts);
+    size_t count = 0;
+    if (!broadcasts)
+        return ZC_NO_MEMORY();
+    for (int member = 0; (to_all ? core->context.comm->size : group.size) > 1 && member < group.size; member++) {
+        int rank = zc_axis_member(group, twin, member);
+        zc_slice slice = slice_of(core->plan, tensor, rank);
+        if (!slice.count)
             continue;
-        ZC_TRY(ask_for(engine, &(zc_access){use, ZC_GRADIENT, total->writes, room}));
-        for (size_t i = 0; !total->writes && i < count; i++)
+        broadcasts[count] = zc_broadcast_of(zc_element(values, dtype, slice.first - first),
+                                            slice.count * zc_dtype_size(dtype), to_all ? rank : member);
+        broadcasts[count++].group = to_all ? (zc_ranks){0} : zc_group_on(&core->context, group);
+    }
+    zc_status status =
+        count ? zc_run_request(core->world, (zc_request){.comm = core->context.comm, broadcasts, count}) : ZC_OK;
+    free(broadcasts);
+    return status;
+}
+
+static zc_status read_whole(const zc_core *core, int tensor, zc_part part, void *values, zc_dtype dtype) {
+    zc_slice own = zc_plan_owned_slice(core->plan, tensor, core->context.rank);
+    ZC_TRY(copy_slice(core, tensor, part, own, zc_element(values, dtype, own.first), dtype, false));
+    return spread(core, tensor, zc_plan_bucket_of(core->plan, tensor)->placement->owners, zc_plan_owned_slice, values,
+                  0, dtype, true);
+}
+
+/* Copies take the owners' values too, so they agree even if the callers' do not. `values` holds this rank's shard. */
+static zc_status write_shard(const zc_core *core, int tensor, zc_part part, const void *values, zc_dtype dtype) {
+    const zc_bucket *bucket = zc_plan_bucket_of(core->plan, tensor);
+    zc_slice slice = zc_plan_shard_slice(core->plan, tensor, core->context.rank);
+    if (bucket->placement->replica_group.size == 1 || !slice.count)
+        return copy_slice(core, tensor, part, slice, (void *)values, dtype, true);
+    void *agreed = malloc(slice.count * zc_dtype_size(dtype));
+    if (!agreed)
+        return ZC_NO_MEMORY();
+    memcpy(agreed, values, slice.count * zc_dtype_size(dtype));
+    zc_status status =
+        spread(core, tensor, bucket->placement->replica_group, zc_plan_owned_slice, agreed, slice.first, dtype, false);
+    status = status == ZC_OK ? copy_slice(core, tensor, part, slice, agreed, dtype, true) : status;
+    free(agreed);
+    return status;
+}
+
+/* ---- Weights and state ---- */
+
+/* An edit replaces a master weight only where it differs from that weight's cast. */
+static zc_status merge_into_masters(const zc_core *core, const tensor_access *edit) {
+    zc_slice slice = zc_plan_shard_slice(core->plan, edit->tensor, core->context.rank);
+    const uint16_t *edited = zc_element(edit->values, edit->dtype, slice.first);
+    float *masters = calloc(slice.count + 1, sizeof *masters);
+    zc_status status =
+        masters ? copy_slice(core, edit->tensor, ZC_PART_MASTERS, slice, masters, ZC_F32, false) : ZC_NO_MEMORY();
+    for (size_t i = 0; status == ZC_OK && i < slice.count; i++)
+        if (edited[i] != (edit->dtype == ZC_BF16 ? zc_bf16_narrow(masters[i]) : zc_f16_narrow(masters[i])))
+            masters[i] = zc_load(edited, edit->dtype, i);
+    status = status == ZC_OK ? write_shard(core, edit->tensor, ZC_PART_MASTERS, masters, ZC_F32) : status;
+    free(masters);
+    return status;
+}
+
+static zc_status write_here(const zc_core *core, const tensor_access *its, zc_part part) {
+    const zc_bucket *bucket = zc_plan_bucket_of(core->plan, its->tensor);
+    size_t first = zc_plan_shard_slice(core->plan, its->tensor, core->context.rank).first;
+    ZC_TRY(part == ZC_PART_MASTERS && its->dtype != ZC_F32
+               ? merge_into_masters(core, its)
+               : write_shard(core, its->tensor, part, zc_element(its->values, its->dtype, first), its->dtype));
+    if (its->part != ZC_WEIGHTS || !bucket->resident || core->plan->common_weights)
+        return ZC_OK;
+    void *whole = zc_element(zc_part_start(&core->context, bucket, ZC_PART_WEIGHTS), bucket->dtype,
+                             core->plan->places[its->tensor].at);
+    return spread(core, its->tensor, bucket->placement->shard_group, zc_plan_shard_slice, whole, 0, bucket->dtype,
+                  false);
+}
+
+static zc_status serve_state(zc_engine *engine, const tensor_access *its) {
+    const zc_core *core = &engine->core;
+    bool reads_models_own = !its->writes && (its->is_models_own || core->offloaded & ZC_MASTER_WEIGHTS);
+    zc_part part = its->part != ZC_WEIGHTS ? (zc_part)(ZC_PART_STATE0 + its->part - ZC_FIRST_MOMENT)
+                   : reads_models_own      ? ZC_PART_WEIGHTS
+                                           : zc_master_part(zc_plan_bucket_of(core->plan, its->tensor));
+    if (!its->writes)
+        return read_whole(core, its->tensor, part, its->values, its->dtype);
+    if (is_here(core, its->tensor))
+        ZC_TRY(write_here(core, its, part));
+    return its->part == ZC_WEIGHTS ? zc_units_publish(&engine->units, ZC_CHANGED_ONE, its->tensor) : ZC_OK;
+}
+
+/* ---- Gradients ---- */
+
+static zc_status tell_bucketer(const zc_core *core, zc_message *message) {
+    message->to = zc_core_address(core, ZC_GRAD_BUCKETER);
+    ZC_TRY(zc_tell(core->world, message));
+    return zc_run_request(core->world, (zc_request){.drains = true});
+}
+
+static zc_status access_sums(const zc_core *core, int tensor, float *values, bool writes) {
+    int bucket = core->plan->places[tensor].bucket;
+    zc_slice own = zc_plan_owned_slice(core->plan, tensor, core->context.rank);
+    ZC_TRY(tell_bucketer(core, ZC_MESSAGE(OPEN_SUMS, 0, bucket)));
+    if (!writes)
+        return read_whole(core, tensor, ZC_PART_SUMS, values, ZC_F32);
+    ZC_TRY(copy_slice(core, tensor, ZC_PART_SUMS, own, values + own.first, ZC_F32, true));
+    return tell_bucketer(core, ZC_MESSAGE(MEASURE_SUMS, 0, bucket));
+}
+
+/* A reproducible engine keeps the sums of a tied tensor's uses apart until the step. Reading adds them to the total,
+ * and writing clears them. `room` is zero at first. */
+static zc_status visit_tied_uses(const zc_core *core, const tensor_access *total, float *room) {
+    const zc_tensor *tensors = core->model->tensors;
+    for (int use = total->tensor + 1;
+         core->settings.reproducible && tensors[total->tensor].has_ties && use < core->model->tensor_count; use++) {
+        if (tensors[use].original != total->tensor)
+            continue;
+        ZC_TRY(access_sums(core, use, room, total->writes));
+        for (size_t i = 0; !total->writes && i < tensors[use].count; i++)
             ((float *)total->values)[i] += room[i];
     }
     return ZC_OK;
 }
 
-static zc_status serve_gradient(zc_engine *engine, zc_access access, float *room, size_t count) {
-    double scale = engine->ledger.report.loss_scale * (double)zc_plan_divisor(engine->plan);
-    /* Where copies add their sums at the step, a written gradient goes to the first alone. */
-    bool holds_it = engine->rig.replica < zc_plan_contributors(engine->plan);
-    ZC_TRY(zc_intake_flush(engine));
-    if (!access.writes)
-        ZC_TRY(ask_for(engine, &access));
-    ZC_TRY(visit_tied_uses(engine, &access, room, count));
-    float *in = access.values, *out = access.writes ? room : in;
-    for (size_t i = 0; i < count; i++)
-        out[i] = (float)(access.writes ? in[i] * (holds_it ? scale : 0) : in[i] / scale);
-    access.values = out;
-    engine->ledger.has_gradient[access.tensor] |= access.writes;
-    return access.writes ? ask_for(engine, &access) : ZC_OK;
+static zc_status serve_gradient(zc_engine *engine, const tensor_access *its, float *room) {
+    const zc_core *core = &engine->core;
+    double scale = zc_engine_gradient_scale(engine);
+    float *in = its->values, *out = its->writes ? room : in;
+    if (!its->writes)
+        ZC_TRY(access_sums(core, its->tensor, in, false));
+    ZC_TRY(visit_tied_uses(core, its, room));
+    for (size_t i = 0; i < core->model->tensors[its->tensor].count; i++)
+        out[i] = (float)(its->writes ? in[i] * scale : in[i] / scale);
+    engine->gradients.has_gradient[its->tensor] |= its->writes;
+    return its->writes ? access_sums(core, its->tensor, out, true) : ZC_OK;
 }
 
-static zc_status serve(zc_engine *engine, zc_access access, size_t count) {
-    ZC_TRY(check_access(engine, &access, count));
-    bool reads_weights = access.part == ZC_WEIGHTS && !access.writes;
-    ZC_TRY(zc_parking_check_present(engine, reads_weights ? ZC_MODEL_WEIGHTS : ZC_ALL_STATES));
-    access.without_masters |= (engine->parked & ZC_MASTER_WEIGHTS) != 0;
-    access.tensor = engine->model->tensors[access.tensor].original;
-    if (access.part == ZC_GRADIENT) {
-        float *room = calloc(count + 1, sizeof *room);
-        zc_status status = room ? serve_gradient(engine, access, room, count) : ZC_NO_MEMORY();
-        free(room);
-        return status;
+/* ---- The calls ---- */
+
+static zc_status check_access(const zc_core *core, const tensor_access *its, size_t count) {
+    ZC_TRY(zc_core_check_tensor(core, its->tensor));
+    const zc_tensor *tensor = &core->model->tensors[its->tensor];
+    if (count != tensor->count)
+        return ZC_FAIL(ZC_ERR_INPUT, "%s has %zu elements, not %zu", tensor->spec.name, tensor->count, count);
+    if ((unsigned)its->part >= ZC_FIRST_MOMENT + ZC_MAX_STATES)
+        return ZC_FAIL(ZC_ERR_INPUT, "%s does not take part %d of a tensor", core->world->call, its->part);
+    if (its->part == ZC_WEIGHTS)
+        return ZC_OK;
+    ZC_TRY(zc_core_check_trains(core));
+    if (its->part == ZC_GRADIENT && core->plan->pipeline.stages > 1)
+        return ZC_FAIL(ZC_ERR_USAGE, "a pipeline has no gradients between its batches");
+    if (tensor->spec.frozen)
+        return ZC_FAIL(ZC_ERR_USAGE, "%s is frozen, so it has weights only", tensor->spec.name);
+    if ((int)its->part - ZC_FIRST_MOMENT >= core->plan->states)
+        return ZC_FAIL(ZC_ERR_USAGE, "this optimizer keeps %d values per weight, so %s has no such moment",
+                       core->plan->states, tensor->spec.name);
+    return ZC_OK;
+}
+
+static zc_status serve(zc_engine *engine, tensor_access its, size_t count) {
+    zc_core *core = &engine->core;
+    ZC_TRY(check_access(core, &its, count));
+    ZC_TRY(zc_core_check_present(core, its.part == ZC_WEIGHTS && !its.writes ? ZC_MODEL_WEIGHTS : ZC_ALL_STATES));
+    its.tensor = core->model->tensors[its.tensor].original;
+    its.dtype = its.is_models_own ? zc_plan_bucket_of(core->plan, its.tensor)->dtype : ZC_F32;
+    const uint64_t facts[] = {(uint64_t)core->context.engine, (uint64_t)its.tensor, its.part, its.writes, its.dtype};
+    uint64_t signature = 0;
+    for (size_t i = 0; i < ZC_COUNT_OF(facts); i++)
+        signature = zc_mix(signature, facts[i]);
+    if (its.part != ZC_GRADIENT) {
+        ZC_TRY(its.writes ? zc_units_check_released(&engine->units) : ZC_OK);
+        ZC_TRY(its.writes ? zc_call_together_idle(core->world, ZC_TASK_WRITE, signature)
+                          : zc_call_together(core->world, ZC_TASK_READ, signature, (zc_request){.drains = true}));
+        return serve_state(engine, &its);
     }
-    if (access.writes) {
-        ZC_TRY(zc_holds_settle(engine));
-        ZC_TRY(zc_follow_host(engine->world));
-    }
-    return ask_for(engine, &access);
+    ZC_TRY(zc_gradients_end_pass(&engine->gradients, zc_engine_window_ends(engine)));
+    ZC_TRY(zc_gradients_flush(&engine->gradients));
+    ZC_TRY(zc_call_together(core->world, ZC_TASK_GRADIENT, signature, (zc_request){0}));
+    float *room = calloc(count + 1, sizeof *room);
+    zc_status status = room ? serve_gradient(engine, &its, room) : ZC_NO_MEMORY();
+    free(room);
+    return status;
 }
 
 zc_status zc_tensor_read(zc_engine *engine, int tensor, zc_tensor_part part, float *values, size_t count) {
     ZC_NEED(engine);
     ZC_NEED(values);
-    ZC_RETURN_CALL(engine->world, serve(engine, (zc_access){tensor, part, false, values}, count));
+    ZC_RETURN_CALL(engine->core.world, serve(engine, (tensor_access){tensor, part, false, values}, count));
 }
 
 zc_status zc_tensor_write(zc_engine *engine, int tensor, zc_tensor_part part, const float *values, size_t count) {
     ZC_NEED(engine);
     ZC_NEED(values);
-    ZC_RETURN_CALL(engine->world, serve(engine, (zc_access){tensor, part, true, (float *)values}, count));
-}
-
-static zc_status read_weights(zc_engine *engine, int tensor, void *values, size_t count) {
-    ZC_TRY(zc_engine_check_tensor(engine, tensor));
-    zc_dtype dtype = zc_rig_bucket_of(&engine->rig, tensor)->dtype;
-    return serve(engine, (zc_access){tensor, ZC_WEIGHTS, false, values, dtype, .without_masters = true}, count);
+    ZC_RETURN_CALL(engine->core.world, serve(engine, (tensor_access){tensor, part, true, (float *)values}, count));
 }
 
 zc_status zc_weights_read(zc_engine *engine, int tensor, void *values, size_t count) {
     ZC_NEED(engine);
     ZC_NEED(values);
-    ZC_RETURN_CALL(engine->world, read_weights(engine, tensor, values, count));
-}
-
-static zc_status merge_into_masters(zc_engine *engine, const zc_access *edit, float *masters, size_t count) {
-    zc_slice slice = zc_plan_shard_slice(engine->plan, edit->tensor, engine->rig.shard);
-    zc_access own = {edit->tensor, ZC_WEIGHTS, false, masters, ZC_F32, .is_slice = true};
-    const uint16_t *edited = zc_element(edit->values, edit->dtype, slice.first);
-    ZC_TRY(serve(engine, own, count));
-    for (size_t i = 0; i < slice.count; i++)
-        if (edited[i] != (edit->dtype == ZC_BF16 ? zc_bf16_narrow(masters[i]) : zc_f16_narrow(masters[i])))
-            masters[i] = zc_load(edited, edit->dtype, i);
-    own.writes = true;
-    return serve(engine, own, count);
-}
-
-static zc_status edit_weights(zc_engine *engine, int tensor, const void *values, size_t count) {
-    ZC_TRY(zc_engine_check_tensor(engine, tensor));
-    tensor = engine->model->tensors[tensor].original;
-    const zc_bucket *bucket = zc_rig_bucket_of(&engine->rig, tensor);
-    zc_access edit = {tensor, ZC_WEIGHTS, true, (void *)values, bucket->dtype};
-    if (bucket->dtype == ZC_F32 || !bucket->trainable)
-        return serve(engine, edit, count);
-    float *masters = calloc(zc_plan_shard_slice(engine->plan, tensor, engine->rig.shard).count + 1, sizeof *masters);
-    zc_status status = masters ? merge_into_masters(engine, &edit, masters, count) : ZC_NO_MEMORY();
-    free(masters);
-    return status;
+    ZC_RETURN_CALL(engine->core.world,
+                   serve(engine, (tensor_access){tensor, ZC_WEIGHTS, false, values, .is_models_own = true}, count));
 }
 
 zc_status zc_weights_edit(zc_engine *engine, int tensor, const void *values, size_t count) {
     ZC_NEED(engine);
     ZC_NEED(values);
-    ZC_RETURN_CALL(engine->world, edit_weights(engine, tensor, values, count));
+    ZC_RETURN_CALL(
+        engine->core.world,
+        serve(engine, (tensor_access){tensor, ZC_WEIGHTS, true, (void *)values, .is_models_own = true}, count));
 }

@@ -47,23 +47,37 @@ static void reserve_now(void *payload) {
     zc_cuda_finish_now(task->stream);
 }
 
-typedef struct farewell {
+typedef struct release_task {
     zc_cuda_stream *stream;
     void *memory;
     void (*call)(const zc_device *device, void *memory);
-} farewell;
+    zc_queue *others[ZC_CUDA_STREAMS];
+    uint64_t positions[ZC_CUDA_STREAMS];
+} release_task;
+
+static zc_cuda_stream *first_stream(zc_device *device) {
+    return ((zc_cuda_device *)device)->streams[1];
+}
 
 static void let_go_now(void *payload) {
-    const farewell *task = payload;
+    const release_task *task = payload;
+    for (size_t i = 0; i < ZC_CUDA_STREAMS; i++)
+        if (task->others[i])
+            zc_cuda_await_queue_now(task->stream, task->others[i], task->positions[i]);
     zc_cuda_finish_now(task->stream);
-    cudaDeviceSynchronize(); /* the host's kernels may still be reading it */
+    cudaDeviceSynchronize(); /* any stream's kernels may still be reading it */
     task->call(task->stream->base.device, task->memory);
 }
 
 static void let_go(zc_device *device, void *memory, void (*call)(const zc_device *device, void *memory)) {
-    zc_cuda_stream *lead = ((zc_cuda_device *)device)->lead;
+    release_task task = {first_stream(device), memory, call};
+    for (size_t i = 0; i < ZC_CUDA_STREAMS; i++) {
+        const zc_cuda_stream *other = ((zc_cuda_device *)device)->streams[i];
+        task.others[i] = other && other != task.stream ? other->base.queue : NULL;
+        task.positions[i] = task.others[i] ? zc_queue_position(task.others[i]) : 0;
+    }
     if (memory)
-        zc_cuda_submit(&lead->base, let_go_now, &(farewell){lead, memory, call}, sizeof(farewell));
+        zc_cuda_submit(&task.stream->base, let_go_now, &task, sizeof task);
 }
 
 static void pin_now(void *payload) {
@@ -81,7 +95,7 @@ static void measure_now(void *payload) {
 }
 
 static cudaError_t on_lead_stream(zc_device *device, zc_queue_task run, void **memory, size_t *bytes) {
-    zc_cuda_stream *lead = ((zc_cuda_device *)device)->lead;
+    zc_cuda_stream *lead = first_stream(device);
     cudaError_t error = cudaSuccess;
     zc_cuda_submit(&lead->base, run, &(memory_task){lead, memory, bytes, &error}, sizeof(memory_task));
     zc_queue_await(lead->base.queue, zc_queue_position(lead->base.queue));
@@ -128,22 +142,22 @@ static bool reaches(zc_device *device, const void *memory) {
 }
 
 static void destroy(zc_device *device) {
-    zc_cuda_destroy_marks(&((zc_cuda_device *)device)->host);
+    zc_cuda_destroy_events(&((zc_cuda_device *)device)->caller);
     free(device);
 }
 
 static zc_status open_gpu(zc_cuda_device *gpu) {
     int index = gpu->interface.index, architecture = 0;
-    zc_cuda_stream *host = &gpu->host;
-    if (!ZC_CUDA(host, cudaSetDevice(index)) ||
-        !ZC_CUDA(host, cudaDeviceGetAttribute(&architecture, cudaDevAttrComputeCapabilityMajor, index)))
+    zc_cuda_stream *caller = &gpu->caller;
+    if (!ZC_CUDA(caller, cudaSetDevice(index)) ||
+        !ZC_CUDA(caller, cudaDeviceGetAttribute(&architecture, cudaDevAttrComputeCapabilityMajor, index)))
         return zc_fault_check(gpu->interface.fault);
     if (architecture < OLDEST_ARCHITECTURE)
         return ZC_FAIL(ZC_ERR_INPUT, "GPU %d has compute capability %d; Zerocast needs %d or more", index, architecture,
                        OLDEST_ARCHITECTURE);
-    ZC_CUDA(host, cudaDeviceGetAttribute(&gpu->processors, cudaDevAttrMultiProcessorCount, index));
-    ZC_CUDA(host, zc_cuda_load_kernels());
-    ZC_CUDA(host, zc_cuda_make_marks(host));
+    ZC_CUDA(caller, cudaDeviceGetAttribute(&gpu->processors, cudaDevAttrMultiProcessorCount, index));
+    ZC_CUDA(caller, zc_cuda_load_kernels());
+    ZC_CUDA(caller, zc_cuda_make_events(caller));
     return zc_fault_check(gpu->interface.fault);
 }
 
@@ -152,11 +166,13 @@ zc_status zc_cuda_device_new(int index, int rank, zc_fault *fault, zc_device **d
     if (!gpu)
         return ZC_NO_MEMORY();
     gpu->interface =
-        (zc_device){"cuda", index, fault, &gpu->host.base, destroy, reserve, release, available, reaches, pin, unpin};
+        (zc_device){"cuda", index, fault, &gpu->caller.base, destroy, reserve, release, available, reaches, pin, unpin};
     zc_cuda_bind_streams(&gpu->interface);
+    zc_cuda_bind_spans(&gpu->interface);
     zc_cuda_bind_kernels(&gpu->interface);
     gpu->rank = rank;
-    gpu->host.base.device = &gpu->interface;
+    gpu->caller.base.device = &gpu->interface;
+    gpu->streams[0] = &gpu->caller;
     zc_status status = open_gpu(gpu);
     if (status == ZC_OK)
         *device = &gpu->interface;

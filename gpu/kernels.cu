@@ -97,6 +97,30 @@ static __global__ void __launch_bounds__(THREADS) convert_kernel(Convert job) {
             zc_store(job.out, job.out_dtype, i, zc_load(job.in, job.in_dtype, i));
 }
 
+/* A thread block for each run of a row, so that no thread divides. */
+struct Columns {
+    zc_columns_job job;
+    unsigned blocks_per_row;
+    bool aligned;
+};
+
+static __global__ void __launch_bounds__(THREADS) columns_kernel(Columns columns) {
+    const zc_columns_job &job = columns.job;
+    size_t row = blockIdx.x / columns.blocks_per_row;
+    size_t column = ((size_t)(blockIdx.x % columns.blocks_per_row) * THREADS + threadIdx.x) * QUAD;
+    size_t from = row * job.stride + column;
+    if (column >= job.width)
+        return;
+    Floats values = {};
+    if (columns.aligned && from + QUAD <= job.in_count)
+        values = load(job.in, job.in_dtype, from);
+    else
+#pragma unroll
+        for (unsigned i = 0; i < QUAD; i++)
+            values.at[i] = from + i < job.in_count ? zc_load(job.in, job.in_dtype, from + i) : 0;
+    store(job.out, job.out_dtype, row * job.width + column, values);
+}
+
 struct Sum {
     zc_sum_job job;
     const void *sources[MOST_SOURCES];
@@ -148,6 +172,7 @@ struct Update {
     zc_rule_kind kind;
     zc_dtype grad_dtype, weight_dtype;
     unsigned span_count;
+    const zc_verdict *verdict;
     Span spans[MOST_SPANS];
 };
 
@@ -161,6 +186,11 @@ static __device__ __forceinline__ const Span &span_of_block(const Update &update
 
 static __global__ void __launch_bounds__(THREADS) update_kernel(const __grid_constant__ Update update) {
     const Span &span = span_of_block(update);
+    zc_rule rule = span.rule;
+    if (update.verdict && update.verdict->skips)
+        return;
+    if (update.verdict)
+        rule.grad_scale = update.verdict->grad_scale;
     size_t first = (blockIdx.x - span.first_block) * UPDATE_CHUNK;
     for (size_t at = first + threadIdx.x * QUAD; at < first + UPDATE_CHUNK && at < span.count; at += THREADS * QUAD) {
         Floats w = load(span.master, ZC_F32, at), g = load(span.grad, update.grad_dtype, at), m = {}, v = {};
@@ -170,7 +200,7 @@ static __global__ void __launch_bounds__(THREADS) update_kernel(const __grid_con
             v = load(span.state[1], ZC_F32, at);
 #pragma unroll
         for (unsigned i = 0; i < QUAD; i++)
-            w.at[i] = zc_rule_apply(update.kind, &span.rule, w.at[i], g.at[i], &m.at[i], &v.at[i]);
+            w.at[i] = zc_rule_apply(update.kind, &rule, w.at[i], g.at[i], &m.at[i], &v.at[i]);
         store(span.master, ZC_F32, at, w);
         if (span.state[0] && update.kind != ZC_RULE_LAMB_APPLY)
             store(span.state[0], ZC_F32, at, m);
@@ -206,13 +236,8 @@ static __global__ void __launch_bounds__(THREADS) measure_kernel(const __grid_co
     }
 }
 
-struct Collect {
-    zc_exact_sum *total, *parts;
-    size_t count;
-};
-
 /* A thread block for each word. */
-static __global__ void __launch_bounds__(WARP) collect_kernel(Collect job) {
+static __global__ void __launch_bounds__(WARP) collect_kernel(const __grid_constant__ zc_collect_job job) {
     long long total = 0;
     for (size_t part = threadIdx.x; part < job.count; part += WARP) {
         total += job.parts[part].words[blockIdx.x];
@@ -221,7 +246,14 @@ static __global__ void __launch_bounds__(WARP) collect_kernel(Collect job) {
     for (unsigned distance = WARP / 2; distance > 0; distance /= 2)
         total += __shfl_xor_sync(WHOLE_WARP, total, distance);
     if (threadIdx.x == 0)
-        job.total->words[blockIdx.x] = total;
+        job.out->squares.words[blockIdx.x] = total;
+    if (blockIdx.x == 0 && threadIdx.x < ZC_LOSS_WORDS)
+        job.out->loss[threadIdx.x] = job.loss[threadIdx.x];
+}
+
+static __global__ void __launch_bounds__(WARP) judge_kernel(zc_judge_job job) {
+    if (threadIdx.x == 0)
+        *job.out = zc_judge(&job);
 }
 
 #include "gpu/codecs.cuh"
@@ -238,7 +270,7 @@ static bool continues(const Span &last, const zc_update_span &next, zc_dtype wei
 cudaError_t zc_cuda_load_kernels(void) {
     const void *kernels[] = {(const void *)convert_kernel, (const void *)sum_kernel,     (const void *)update_kernel,
                              (const void *)measure_kernel, (const void *)collect_kernel, (const void *)encode_kernel,
-                             (const void *)decode_kernel};
+                             (const void *)decode_kernel,  (const void *)columns_kernel, (const void *)judge_kernel};
     cudaError_t error = cudaSuccess;
     for (const void *kernel : kernels) {
         cudaFuncAttributes attributes;
@@ -253,6 +285,12 @@ cudaError_t zc_cuda_convert(zc_cuda_lane lane, void *out, zc_dtype out_dtype, co
                    (uintptr_t)in % (QUAD * zc_dtype_size(in_dtype)) == 0;
     return launch(convert_kernel, blocks_for(count, THREADS * QUAD), THREADS, 0, lane.stream,
                   Convert{out, in, out_dtype, in_dtype, count, aligned});
+}
+
+cudaError_t zc_cuda_take_columns(zc_cuda_lane lane, const zc_columns_job *job) {
+    Columns columns = {*job, blocks_for(job->width, THREADS * QUAD),
+                       (uintptr_t)job->in % (QUAD * zc_dtype_size(job->in_dtype)) == 0};
+    return launch(columns_kernel, columns.blocks_per_row * (unsigned)job->rows, THREADS, 0, lane.stream, columns);
 }
 
 cudaError_t zc_cuda_sum(zc_cuda_lane lane, const zc_sum_job *job) {
@@ -275,7 +313,7 @@ cudaError_t zc_cuda_update(zc_cuda_lane lane, const zc_update_job *job) {
     bool measures = job->kind == ZC_RULE_LAMB_MEASURE;
     cudaError_t error = cudaSuccess;
     for (const zc_update_span *next = job->spans, *end = next + job->span_count; next < end && error == cudaSuccess;) {
-        Update update = {job->kind, job->grad_dtype, job->weight_dtype, 0, {}};
+        Update update = {job->kind, job->grad_dtype, job->weight_dtype, 0, job->verdict, {}};
         unsigned blocks = 0;
         while (next < end && update.span_count < MOST_SPANS) {
             Span &span = update.spans[update.span_count++];
@@ -294,8 +332,12 @@ cudaError_t zc_cuda_update(zc_cuda_lane lane, const zc_update_job *job) {
     return error;
 }
 
-cudaError_t zc_cuda_collect(zc_cuda_lane lane, zc_exact_sum *total, zc_exact_sum *parts, size_t count) {
-    return launch(collect_kernel, ZC_EXACT_WORDS, WARP, 0, lane.stream, Collect{total, parts, count});
+cudaError_t zc_cuda_collect(zc_cuda_lane lane, const zc_collect_job *job) {
+    return launch(collect_kernel, ZC_EXACT_WORDS, WARP, 0, lane.stream, *job);
+}
+
+cudaError_t zc_cuda_judge(zc_cuda_lane lane, const zc_judge_job *job) {
+    return launch(judge_kernel, 1, WARP, 0, lane.stream, *job);
 }
 
 cudaError_t zc_cuda_encode(zc_cuda_lane lane, const zc_encode_job *job) {

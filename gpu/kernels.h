@@ -19,11 +19,13 @@ typedef struct zc_cuda_lane {
 cudaError_t zc_cuda_load_kernels(void);
 cudaError_t zc_cuda_convert(zc_cuda_lane lane, void *out, zc_dtype out_dtype, const void *in, zc_dtype in_dtype,
                             size_t count);
+cudaError_t zc_cuda_take_columns(zc_cuda_lane lane, const zc_columns_job *job);
 cudaError_t zc_cuda_sum(zc_cuda_lane lane, const zc_sum_job *job);
 cudaError_t zc_cuda_update(zc_cuda_lane lane, const zc_update_job *job);
 cudaError_t zc_cuda_encode(zc_cuda_lane lane, const zc_encode_job *job);
 cudaError_t zc_cuda_decode(zc_cuda_lane lane, const zc_decode_job *job);
-cudaError_t zc_cuda_collect(zc_cuda_lane lane, zc_exact_sum *total, zc_exact_sum *parts, size_t count);
+cudaError_t zc_cuda_collect(zc_cuda_lane lane, const zc_collect_job *job);
+cudaError_t zc_cuda_judge(zc_cuda_lane lane, const zc_judge_job *job);
 
 #ifdef __cplusplus
 }

@@ -1,7 +1,7 @@
 /* Queues the kernels, and brings host memory to them through the staging buffer. */
 #include <stdlib.h>
 
-#include "base/host_optimizer.h"
+#include "base/custom_optimizer.h"
 #include "base/numbers.h"
 #include "gpu/kernels.h"
 #include "gpu/stream.h"
@@ -15,8 +15,11 @@ typedef struct work {
     zc_dtype out_dtype, in_dtype;
     size_t count;
     union {
-        zc_sum_job sum; /* its sources follow, if it is queued */
-        zc_update_job update;
+        zc_sum_job sum;       /* its sources follow */
+        zc_update_job update; /* and its spans */
+        zc_columns_job columns;
+        zc_collect_job collect;
+        zc_judge_job judge;
         zc_encode_job encode;
         zc_decode_job decode;
     };
@@ -92,27 +95,34 @@ static void convert(zc_device *device, zc_stream *stream, void *out, zc_dtype ou
                    sizeof(work));
 }
 
-void zc_cuda_sum_now(zc_cuda_stream *stream, const zc_sum_job *job) {
-    if (is_sound(stream))
-        ZC_CUDA(stream, zc_cuda_sum(lane_of(stream), job));
+static void columns_now(void *payload) {
+    const work *job = payload;
+    if (is_sound(job->stream))
+        ZC_CUDA(job->stream, zc_cuda_take_columns(lane_of(job->stream), &job->columns));
 }
 
-static void queued_sum_now(void *payload) {
+static void take_columns(zc_device *device, zc_stream *stream, const zc_columns_job *job) {
+    (void)device;
+    zc_cuda_submit(stream, columns_now, &(work){(zc_cuda_stream *)stream, .columns = *job}, sizeof(work));
+}
+
+static void sum_now(void *payload) {
     work *job = payload;
     job->sum.sources = (const void *const *)(job + 1);
-    zc_cuda_sum_now(job->stream, &job->sum);
+    if (is_sound(job->stream))
+        ZC_CUDA(job->stream, zc_cuda_sum(lane_of(job->stream), &job->sum));
 }
 
 static void sum(zc_device *device, zc_stream *stream, const zc_sum_job *job) {
     (void)device;
-    zc_queue_add(stream->queue, queued_sum_now, &(work){(zc_cuda_stream *)stream, .sum = *job}, sizeof(work),
-                 job->sources, job->source_count * sizeof(void *));
+    zc_queue_add(stream->queue, sum_now, &(work){(zc_cuda_stream *)stream, .sum = *job}, sizeof(work), job->sources,
+                 job->source_count * sizeof(void *));
 }
 
-/* A host's optimizer is a C function, so its runs come to host memory and go back. */
+/* A caller's optimizer is a C function, so its runs come to host memory and go back. */
 static void update_on_host(zc_cuda_stream *stream, const zc_update_job *job, const zc_update_span *span, size_t at,
-                           float (*arrays)[ZC_HOST_RUN]) {
-    size_t count = zc_min(span->real_count - at, ZC_HOST_RUN);
+                           float (*arrays)[ZC_CUSTOM_RUN]) {
+    size_t count = zc_min(span->real_count - at, ZC_CUSTOM_RUN);
     float *kept[1 + ZC_MAX_STATES] = {span->master}, *grads = arrays[ZC_COUNT_OF(kept)];
     memcpy(kept + 1, span->state, sizeof span->state);
     for (size_t i = 0; i < ZC_COUNT_OF(kept) && kept[i]; i++)
@@ -123,7 +133,7 @@ static void update_on_host(zc_cuda_stream *stream, const zc_update_job *job, con
     zc_optimizer_run run = {.first = at, .count = count, .weights = arrays[0]};
     for (size_t i = 0; i < ZC_MAX_STATES && span->state[i]; i++)
         run.state[i] = arrays[1 + i];
-    zc_call_host_optimizer(job, span, run, grads);
+    zc_call_custom_optimizer(job, span, run, grads);
     for (size_t i = 0; i < ZC_COUNT_OF(kept) && kept[i]; i++)
         zc_cuda_copy_now(stream, kept[i] + at, arrays[i], count * sizeof(float));
     if (span->weights)
@@ -132,25 +142,27 @@ static void update_on_host(zc_cuda_stream *stream, const zc_update_job *job, con
 }
 
 static void update_now(void *payload) {
-    const work *job = payload;
+    work *job = payload;
     const zc_update_job *update = &job->update;
+    job->update.spans = (const zc_update_span *)(job + 1);
     if (update->kind != ZC_RULE_CUSTOM) {
         if (is_sound(job->stream))
             ZC_CUDA(job->stream, zc_cuda_update(lane_of(job->stream), update));
         return;
     }
-    float(*arrays)[ZC_HOST_RUN] = calloc(2 + ZC_MAX_STATES, sizeof *arrays);
+    float(*arrays)[ZC_CUSTOM_RUN] = calloc(2 + ZC_MAX_STATES, sizeof *arrays);
     if (!arrays)
-        zc_fault_raise(job->stream->base.device->fault, ZC_ERR_MEMORY, "out of memory for the host's optimizer");
+        zc_fault_raise(job->stream->base.device->fault, ZC_ERR_MEMORY, "out of memory for the caller's optimizer");
     for (size_t i = 0; arrays && i < update->span_count; i++)
-        for (size_t at = 0; at < update->spans[i].real_count; at += ZC_HOST_RUN)
+        for (size_t at = 0; at < update->spans[i].real_count; at += ZC_CUSTOM_RUN)
             update_on_host(job->stream, update, &update->spans[i], at, arrays);
     free(arrays);
 }
 
 static void update(zc_device *device, zc_stream *stream, const zc_update_job *job) {
     (void)device;
-    zc_cuda_submit(stream, update_now, &(work){(zc_cuda_stream *)stream, .update = *job}, sizeof(work));
+    zc_queue_add(stream->queue, update_now, &(work){(zc_cuda_stream *)stream, .update = *job}, sizeof(work), job->spans,
+                 job->span_count * sizeof *job->spans);
 }
 
 static void encode_now(void *payload) {
@@ -177,23 +189,35 @@ static void decode(zc_device *device, zc_stream *stream, const zc_decode_job *jo
 
 static void collect_now(void *payload) {
     const work *job = payload;
-    zc_cuda_stream *stream = job->stream;
-    ZC_CUDA(stream, zc_cuda_collect(lane_of(stream), stream->staging, (zc_exact_sum *)job->in, job->count));
-    zc_cuda_copy_now(stream, job->out, stream->staging, sizeof(zc_exact_sum));
+    if (is_sound(job->stream))
+        ZC_CUDA(job->stream, zc_cuda_collect(lane_of(job->stream), &job->collect));
 }
 
-static void collect(zc_device *device, zc_stream *stream, zc_exact_sum *total, zc_exact_sum *parts, size_t count) {
+static void collect(zc_device *device, zc_stream *stream, const zc_collect_job *job) {
     (void)device;
-    zc_cuda_submit(stream, collect_now, &(work){(zc_cuda_stream *)stream, total, parts, .count = count}, sizeof(work));
+    zc_cuda_submit(stream, collect_now, &(work){(zc_cuda_stream *)stream, .collect = *job}, sizeof(work));
+}
+
+static void judge_now(void *payload) {
+    const work *job = payload;
+    if (is_sound(job->stream))
+        ZC_CUDA(job->stream, zc_cuda_judge(lane_of(job->stream), &job->judge));
+}
+
+static void judge(zc_device *device, zc_stream *stream, const zc_judge_job *job) {
+    (void)device;
+    zc_cuda_submit(stream, judge_now, &(work){(zc_cuda_stream *)stream, .judge = *job}, sizeof(work));
 }
 
 void zc_cuda_bind_kernels(zc_device *device) {
     device->zero = zero;
     device->copy = copy;
     device->convert = convert;
+    device->take_columns = take_columns;
     device->sum = sum;
     device->update = update;
     device->encode = encode;
     device->decode = decode;
     device->collect = collect;
+    device->judge = judge;
 }

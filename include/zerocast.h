@@ -1,6 +1,6 @@
 /* Zerocast: sharded training state for a trainer written in C.
  *
- * The host computes; an engine owns the weights, gradients and optimizer state. For each micro-batch:
+ * The caller computes; an engine owns the weights, gradients and optimizer state. For each micro-batch:
  *
  *     zc_acquire, zc_weights, zc_release     around each unit's forward and backward work
  *     zc_grad_put                            once a tensor's gradient is known
@@ -11,7 +11,7 @@
  *  - A struct that starts with `size` may grow. Set `size` to its sizeof and zero what you do not use.
  *  - Calls on a world and its engines may come from any thread, one at a time.
  *  - Every rank makes the calls marked "collective", in the same order.
- *  - `stream` is the cudaStream_t of the host's work on the tensors concerned, and NULL on the CPU. On a GPU,
+ *  - `stream` is the cudaStream_t of the caller's work on the tensors concerned, and NULL on the CPU. On a GPU,
  *    weights and gradients are device memory, ready in that stream's order; see docs/gpu.md. */
 #ifndef ZEROCAST_H
 #define ZEROCAST_H
@@ -76,8 +76,9 @@ typedef struct zc_world_options {
     void *context;
     const char *monitor; /* a ZeroMQ endpoint, or "off"; NULL takes ZEROCAST_MONITOR, else one for this user and node */
     const char *job_key; /* the secret of a job on several nodes; NULL takes ZEROCAST_JOB_KEY */
-    /* Both or neither: the host's allocator, in the place of cudaMalloc and cudaFree for the engines' memory on a GPU.
-     * One of the library's threads calls them. A block is aligned to 256 bytes and not in use; NULL is out of memory.
+    /* Both or neither: the caller's allocator, in the place of cudaMalloc and cudaFree for the engines' memory on a
+     * GPU. One of the library's threads calls them. A block is aligned to 256 bytes and not in use; NULL is out of
+     * memory.
      */
     void *(*allocate)(void *context, size_t bytes);
     void (*deallocate)(void *context, void *memory);
@@ -98,7 +99,7 @@ typedef struct zc_world_info {
 ZC_API zc_status zc_world_join(const zc_world_options *options, zc_world **world);
 /* Collective. Destroys the engines that are left, frees the world even on failure, and clears the pointer. */
 ZC_API zc_status zc_world_leave(zc_world **world);
-/* Fails the job on every rank with `reason`, for a host that cannot go on. Leave the world afterwards. */
+/* Fails the job on every rank with `reason`, for a caller that cannot go on. Leave the world afterwards. */
 ZC_API void zc_world_abort(zc_world *world, const char *reason);
 /* The job's failure, or ZC_OK. Any thread may ask, also during another call. */
 ZC_API zc_status zc_world_check(const zc_world *world);
@@ -113,6 +114,13 @@ ZC_API zc_status zc_barrier(zc_world *world);
 ZC_API zc_status zc_broadcast(zc_world *world, void *data, size_t bytes, int root);
 ZC_API zc_status zc_all_reduce(zc_world *world, void *data, size_t count, zc_dtype dtype, zc_reduce_op op);
 
+/* Around a collective that the caller queues itself, such as one of NCCL's, anywhere in a step. `ranks` lists those
+ * that take part, which all make these calls; NULL is all ranks. The first returns once they have agreed on its place
+ * among the library's collectives, and makes `stream` follow those so far. Later ones follow the work on the second's.
+ */
+ZC_API zc_status zc_collective_begin(zc_world *world, const int *ranks, int count, void *stream);
+ZC_API zc_status zc_collective_end(zc_world *world, void *stream);
+
 /* ---- The config: see docs/config.md ---- */
 
 /* `path` is a file, or the name of a preset. */
@@ -120,13 +128,25 @@ ZC_API zc_status zc_config_load(const char *path, zc_config **config);
 ZC_API zc_status zc_config_parse(const char *text, zc_config **config);
 /* Overrides one dotted key: zc_config_set(config, "zero_optimization.stage", "3"). */
 ZC_API zc_status zc_config_set(zc_config *config, const char *key, const char *value);
-/* The host's value for a key that the config leaves out or sets to "auto". */
+/* The caller's value for a key that the config leaves out or sets to "auto". */
 ZC_API zc_status zc_config_suggest(zc_config *config, const char *key, const char *value);
 /* Writes the config as it resolves for so many ranks, as JSON. 16 KiB is room enough. */
 ZC_API zc_status zc_config_describe(const zc_config *config, int ranks, char *json, size_t capacity);
 ZC_API void zc_config_destroy(zc_config **config);
 
 /* ---- The model: named tensors, in units that are gathered together ---- */
+
+/* Where a tensor may be cut into shards: anywhere, or only between the rows of its first dimension. */
+typedef enum zc_split { ZC_SPLIT_FLAT = 0, ZC_SPLIT_ROWS = 1 } zc_split;
+
+/* What a caller may promise, for memory and speed. */
+typedef enum zc_promise {
+    /* It never calls zc_grad_open. A large gradient then goes in pieces, through buffers of a layer's size. */
+    ZC_PUTS_GRADIENTS = 1,
+    /* After a zc_step, it reads even a resident tensor only once it has acquired its unit, or called zc_await_update.
+     * Those weights are then updated and gathered under the next forward too. */
+    ZC_ACQUIRES_WEIGHTS = 2
+} zc_promise;
 
 typedef struct zc_tensor_spec {
     size_t size;
@@ -140,6 +160,10 @@ typedef struct zc_tensor_spec {
     bool resident;
     zc_dtype dtype; /* of its weights; zc_tensor_describe always sets it */
     bool has_dtype; /* without it, the tensor takes the config's type */
+    /* So many neighbouring replicas share one copy of its state, and at stage 3 of its weights. It divides the number
+     * of replicas. 0 takes the config's, which zc_tensor_describe fills in. */
+    int shard_group_size;
+    zc_split split;
 } zc_tensor_spec;
 
 /* Writes the initial values of elements [first, first + count) of a tensor. Each rank is asked for its own
@@ -181,6 +205,8 @@ ZC_API zc_status zc_model_set_unit_policy(zc_model *model, zc_unit_policy policy
 /* The update divides by the number of ranks, and zc_backward_seed does not, so backward computes the gradients of one
  * process. With zerocast.reproducible the same goes for the number of micro-batches. */
 ZC_API zc_status zc_model_average_in_update(zc_model *model);
+/* `promises` is a set of zc_promise. */
+ZC_API zc_status zc_model_promise(zc_model *model, unsigned promises);
 
 /* ---- The engine ---- */
 
@@ -225,7 +251,7 @@ typedef enum zc_tensor_part {
     ZC_WEIGHTS = 0,      /* the fp32 master copy */
     ZC_GRADIENT = 1,     /* averaged and unscaled, of this window so far */
     ZC_FIRST_MOMENT = 2, /* or whatever the optimizer keeps first */
-    ZC_SECOND_MOMENT = 3 /* a host's optimizer's further states follow */
+    ZC_SECOND_MOMENT = 3 /* a caller's optimizer's further states follow */
 } zc_tensor_part;
 
 /* Collective. Copies what it needs of `config` and `model`, which must be the same on all ranks. */
@@ -255,6 +281,8 @@ ZC_API zc_status zc_grad_commit(zc_engine *engine, int tensor, void *stream);
 /* Ends a micro-batch. At the end of a window it is collective: it updates the weights and clears the
  * gradients. All units must have been released. `report` may be NULL. */
 ZC_API zc_status zc_step(zc_engine *engine, zc_step_report *report, void *stream);
+/* Has every resident tensor's new weights in place, for a caller that has promised ZC_ACQUIRES_WEIGHTS. */
+ZC_API zc_status zc_await_update(zc_engine *engine, void *stream);
 /* Ends a backward pass that no zc_step follows directly, so that its gradients go on their way. */
 ZC_API zc_status zc_end_backward(zc_engine *engine, void *stream);
 /* From now on zc_step always updates (1), never does (0), or counts micro-batches again (-1). */
@@ -323,7 +351,7 @@ typedef struct zc_activation {
     size_t bytes;
     int dims;
     int64_t shape[ZC_MAX_DIMS];
-    uint64_t note; /* the host's own, such as a type */
+    uint64_t note; /* the caller's own, such as a type */
 } zc_activation;
 
 /* A backward pass does one of its two parts, or both. */
@@ -343,7 +371,7 @@ typedef struct zc_pass {
     bool keeps;      /* a forward pass on which a backward pass will build */
     bool replays;    /* a forward pass for the second time; draw the same random numbers */
     bool splits;     /* backward comes in two passes */
-    bool leaves;     /* what it emits goes to another rank; if not, the host may pass it on by itself */
+    bool leaves;     /* what it emits goes to another rank; if not, the caller may pass it on by itself */
     const zc_activation *inputs, *output_grads; /* what the layers before and after it emitted */
     int input_count, output_grad_count;
     void *kept; /* in backward: what forward got from zc_pass_keep */
@@ -411,7 +439,7 @@ ZC_API zc_status zc_engine_figures(const zc_engine *engine, zc_figures *figures)
 
 /* ---- Checkpoints: see docs/checkpoints.md ---- */
 
-/* A tensor of the host's own, in host memory. For plain bytes, use "U8" and one dimension. */
+/* A tensor of the caller's own, in host memory. For plain bytes, use "U8" and one dimension. */
 typedef struct zc_attachment {
     size_t size;
     const char *name;

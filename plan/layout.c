@@ -3,13 +3,20 @@
 
 #include "base/numbers.h"
 #include "plan/memory.h"
+#include "plan/reductions.h"
 
-/* Elements. Larger buckets only delay the first reduction and cost buffer memory. */
-enum { LARGEST_USEFUL_BUCKET = 4 << 20 };
-enum { MOST_THRIFT = 8 };
+enum { LOWEST_MEMORY_LEVEL = 8 };
+/* Bytes. Above this, stages 0 and 1 and MiCS reduce every micro-batch, and leave the memory to the activations. */
+#define MOST_PARTIAL_SUMS (8ULL << 30)
 
-/* A bucket holds one class. Backward meets the classes roughly from last to first. */
-enum { CLASS_FROZEN = 1, CLASS_GATHERED = 2, CLASS_PER_DTYPE = 4, CLASS_COUNT = CLASS_PER_DTYPE * (ZC_F16 + 1) };
+/* A bucket holds one class. A unit's trainable buckets come first, and follow each other. */
+enum {
+    CLASS_GATHERED = 1,
+    CLASS_PER_DTYPE = 2,
+    CLASS_PER_PLACEMENT = CLASS_PER_DTYPE * (ZC_F16 + 1),
+    CLASS_FROZEN = CLASS_PER_PLACEMENT * ZC_MAX_PLACEMENTS,
+    CLASS_COUNT = 2 * CLASS_FROZEN
+};
 
 /* The length of a name up to its first all-digit part: 3 for "h.7.attn". The whole name if it has none. */
 static size_t block_prefix(const char *name) {
@@ -31,7 +38,7 @@ static zc_status join_units(zc_plan *plan) {
     const zc_model *model = plan->model;
     zc_unit_rule rule = model->layered ? ZC_UNITS_HOST : plan->settings->unit_rule;
     if (rule == ZC_UNITS_CUSTOM && !model->unit_policy)
-        return ZC_FAIL(ZC_ERR_INPUT, "the unit policy is custom, but the host gave no function; "
+        return ZC_FAIL(ZC_ERR_INPUT, "the unit policy is custom, but the caller gave no function; "
                                      "call zc_model_set_unit_policy, or set zerocast.unit_policy to host");
     size_t *sizes = calloc((size_t)model->unit_count, sizeof *sizes), joined = 0;
     if (!sizes)
@@ -55,55 +62,90 @@ static zc_status join_units(zc_plan *plan) {
     return ZC_OK;
 }
 
-static void classify(const zc_plan *plan, int *classes) {
+static zc_placement placement_for(const zc_plan *plan, int shards) {
     const zc_settings *settings = plan->settings;
+    int replicas = plan->replicas, hpz = (int)settings->hpz_size;
+    zc_placement placement = {{shards, 1}, {replicas / shards, shards}, {replicas, 1}};
+    placement.hpz_group = (zc_axis){hpz > 1 && hpz < shards && shards % hpz == 0 ? hpz : 0, 1};
+    bool stays_on_rank = settings->zero_stage < 2 || settings->holds_gradients;
+    int first = stays_on_rank ? 1 : shards;
+    size_t bytes =
+        plan->model->elements / (size_t)settings->pipe_stages / (size_t)first * zc_dtype_size(settings->sum_dtype);
+    if (first < replicas && settings->accumulation > 1 && !settings->reproducible &&
+        (settings->holds_gradients || bytes <= MOST_PARTIAL_SUMS)) {
+        placement.first_group = (zc_axis){first, 1};
+        placement.second_group = stays_on_rank ? placement.owners : placement.replica_group;
+    }
+    return placement;
+}
+
+static zc_status find_placement(zc_plan *plan, const zc_tensor_spec *spec, int *index) {
+    int shards = spec->shard_group_size ? spec->shard_group_size : plan->placements[0].shard_group.size;
+    if (plan->replicas % shards)
+        return ZC_FAIL(ZC_ERR_INPUT, "tensor %s is to be sharded over %d ranks, which does not divide the %d replicas",
+                       spec->name, shards, plan->replicas);
+    for (*index = 0; *index < plan->placement_count; ++*index)
+        if (plan->placements[*index].shard_group.size == shards)
+            return ZC_OK;
+    if (*index == ZC_MAX_PLACEMENTS)
+        return ZC_FAIL(ZC_ERR_INPUT, "with tensor %s, the shard groups have more than %d sizes", spec->name,
+                       ZC_MAX_PLACEMENTS);
+    plan->placements[plan->placement_count++] = placement_for(plan, shards);
+    plan->common_weights = false;
+    return ZC_OK;
+}
+
+static zc_status classify(zc_plan *plan, int *classes) {
+    const zc_settings *settings = plan->settings;
+    const zc_tensor *tensors = plan->model->tensors;
+    for (int i = 0, placement; i < plan->model->tensor_count; i++) {
+        ZC_TRY(find_placement(plan, &tensors[i].spec, &placement));
+        classes[i] = (tensors[i].spec.frozen || !plan->trains ? CLASS_FROZEN : 0) + CLASS_PER_PLACEMENT * placement +
+                     CLASS_PER_DTYPE * (int)(tensors[i].spec.has_dtype ? tensors[i].spec.dtype : settings->dtype);
+    }
     size_t persistent = 0;
-    for (int i = 0; i < plan->model->tensor_count; i++) {
-        const zc_tensor *tensor = &plan->model->tensors[i];
-        if (tensor->original != i) {
-            classes[i] = classes[tensor->original];
-            continue;
-        }
-        classes[i] = tensor->spec.frozen || !plan->trains ? CLASS_FROZEN : 0;
-        classes[i] += CLASS_PER_DTYPE * (int)(tensor->spec.has_dtype ? tensor->spec.dtype : settings->dtype);
-        if (settings->zero_stage < 3 || plan->common_weights)
-            continue;
-        if (tensor->count <= (size_t)settings->persist_limit &&
-            persistent + tensor->count <= (size_t)settings->persist_total_limit)
-            persistent += tensor->count;
+    for (int i = 0; settings->zero_stage == 3 && !plan->common_weights && i < plan->model->tensor_count; i++) {
+        if (tensors[i].original != i)
+            classes[i] = classes[tensors[i].original];
+        else if (tensors[i].count <= (size_t)settings->persist_limit &&
+                 persistent + tensors[i].count <= (size_t)settings->persist_total_limit)
+            persistent += tensors[i].count;
         else
             classes[i] |= CLASS_GATHERED;
     }
+    return ZC_OK;
 }
 
 static size_t sort_key(const zc_plan *plan, const int *classes, int tensor) {
     return (size_t)plan->unit_of[plan->model->tensors[tensor].spec.unit] * CLASS_COUNT + (size_t)classes[tensor];
 }
 
-/* A counting sort, by unit and class, that keeps the host's order otherwise. */
+static int compare_keys(const void *a, const void *b) {
+    return (*(const uint64_t *)a > *(const uint64_t *)b) - (*(const uint64_t *)a < *(const uint64_t *)b);
+}
+
+/* By unit and class, and in the caller's order otherwise. */
 static zc_status order_members(zc_plan *plan, const int *classes) {
-    size_t keys = (size_t)plan->unit_count * CLASS_COUNT;
-    int *starts = calloc(keys + 1, sizeof *starts);
-    if (!starts)
+    size_t count = (unsigned)plan->model->tensor_count;
+    uint64_t *keys = calloc(count, sizeof *keys);
+    if (!keys)
         return ZC_NO_MEMORY();
-    for (int i = 0; i < plan->model->tensor_count; i++)
-        starts[sort_key(plan, classes, i) + 1]++;
-    for (size_t key = 0; key < keys; key++)
-        starts[key + 1] += starts[key];
-    for (int i = 0; i < plan->model->tensor_count; i++)
-        plan->members[starts[sort_key(plan, classes, i)]++] = i;
-    free(starts);
+    for (size_t i = 0; i < count; i++)
+        keys[i] = sort_key(plan, classes, (int)i) * ZC_MAX_TENSORS + i;
+    qsort(keys, count, sizeof *keys, compare_keys);
+    for (size_t i = 0; i < count; i++)
+        plan->members[i] = (int)(keys[i] % ZC_MAX_TENSORS);
+    free(keys);
     return ZC_OK;
 }
 
-/* A tied tensor has a bucket to itself, so that all its uses are sharded alike. */
+/* A tied tensor has a bucket to itself, so that all its uses are sharded alike. So has one that is cut by rows. */
 static bool stands_alone(const zc_model *model, int tensor) {
-    return model->tensors[tensor].has_ties || model->tensors[tensor].original != tensor;
+    return zc_tensor_is_tied(model, tensor) || model->tensors[tensor].spec.split != ZC_SPLIT_FLAT;
 }
 
-static void fill_buckets(zc_plan *plan, const int *classes) {
+static void fill_buckets(zc_plan *plan, const int *classes, size_t limit) {
     const zc_model *model = plan->model;
-    size_t limit = zc_min((size_t)plan->settings->bucket_limit, zc_plan_thrifty(plan, LARGEST_USEFUL_BUCKET));
     zc_bucket *bucket = NULL;
     for (int i = 0; i < model->tensor_count; i++) {
         int tensor = plan->members[i], before = plan->members[i ? i - 1 : 0];
@@ -111,12 +153,13 @@ static void fill_buckets(zc_plan *plan, const int *classes) {
         if (!bucket || sort_key(plan, classes, tensor) != sort_key(plan, classes, before) ||
             bucket->count + padded > limit || stands_alone(model, tensor) || stands_alone(model, before)) {
             bucket = &plan->buckets[plan->bucket_count];
-            *bucket = (zc_bucket){.unit = plan->unit_of[model->tensors[tensor].spec.unit],
+            *bucket = (zc_bucket){.placement = &plan->placements[classes[tensor] % CLASS_FROZEN / CLASS_PER_PLACEMENT],
+                                  .unit = plan->unit_of[model->tensors[tensor].spec.unit],
                                   .first_member = i,
                                   .pipe_stage = zc_pipeline_stage(&plan->pipeline, model->tensors[tensor].spec.unit),
-                                  .trainable = !(classes[tensor] & CLASS_FROZEN),
+                                  .trainable = classes[tensor] < CLASS_FROZEN,
                                   .resident = !(classes[tensor] & CLASS_GATHERED),
-                                  .dtype = (zc_dtype)(classes[tensor] / CLASS_PER_DTYPE)};
+                                  .dtype = (zc_dtype)(classes[tensor] % CLASS_PER_PLACEMENT / CLASS_PER_DTYPE)};
             zc_unit *unit = &plan->units[bucket->unit];
             if (unit->bucket_count++ == 0)
                 unit->first_bucket = plan->bucket_count;
@@ -128,18 +171,28 @@ static void fill_buckets(zc_plan *plan, const int *classes) {
     }
 }
 
+/* An owner's part is a multiple of this. */
+static size_t grain_of(const zc_tensor *tensor) {
+    bool has_rows = tensor->spec.split == ZC_SPLIT_ROWS && tensor->spec.dims && tensor->count;
+    size_t row = has_rows ? tensor->count / (size_t)tensor->spec.shape[0] : 1, grain = row;
+    while (grain % ZC_BLOCK)
+        grain *= 2;
+    return grain;
+}
+
 static void shard_buckets(zc_plan *plan) {
     for (int i = 0; i < plan->bucket_count; i++) {
         zc_bucket *bucket = &plan->buckets[i];
-        bucket->count = zc_round_up(zc_max(bucket->count, 1), (size_t)plan->ranks * ZC_BLOCK);
-        bucket->shard = bucket->count / (size_t)plan->ranks;
-        int first_tensor = plan->members[bucket->first_member];
-        bucket->original = plan->places[plan->model->tensors[first_tensor].original].bucket;
-        bool apart = plan->settings->reproducible || plan->buckets[bucket->original].pipe_stage != bucket->pipe_stage;
-        bucket->summed_in = apart ? i : bucket->original;
+        const zc_tensor *first = &plan->model->tensors[plan->members[bucket->first_member]];
+        bucket->count = zc_round_up(zc_max(bucket->count, 1), (size_t)plan->replicas * grain_of(first));
+        bucket->shard = bucket->count / (size_t)bucket->placement->shard_group.size;
+        bucket->owned = bucket->count / (size_t)plan->replicas;
+        bucket->original = plan->places[first->original].bucket;
+        zc_unit *unit = &plan->units[bucket->unit];
+        plan->most_buckets = unit->bucket_count > plan->most_buckets ? unit->bucket_count : plan->most_buckets;
         if (!bucket->resident) {
-            bucket->gathered_at = plan->units[bucket->unit].gathered;
-            plan->units[bucket->unit].gathered += zc_plan_pool_elements(plan, bucket);
+            bucket->gathered_at = unit->gathered;
+            unit->gathered += zc_plan_pool_elements(plan, bucket);
         }
     }
 }
@@ -159,11 +212,14 @@ static zc_status lay_out(zc_plan *plan) {
     int *classes = calloc(tensors, sizeof *classes);
     if (!classes)
         return ZC_NO_MEMORY();
-    classify(plan, classes);
-    zc_status status = order_members(plan, classes);
+    zc_status status = classify(plan, classes);
+    zc_reduction_sizes sizes;
+    status = status == ZC_OK ? order_members(plan, classes) : status;
+    status = status == ZC_OK ? zc_plan_size_reductions(plan, &sizes) : status;
     if (status == ZC_OK) {
-        fill_buckets(plan, classes);
+        fill_buckets(plan, classes, zc_min((size_t)plan->settings->bucket_limit, sizes.largest));
         shard_buckets(plan);
+        status = zc_plan_list_reductions(plan, sizes);
     }
     free(classes);
     return status;
@@ -184,36 +240,31 @@ int zc_optimizer_states(const zc_optimizer_settings *optimizer) {
     }
 }
 
-static zc_status plan_with(const zc_settings *settings, const zc_model *model, zc_site site, int thrift,
+static zc_status plan_with(const zc_settings *settings, const zc_model *model, zc_site site, int memory_level,
                            zc_plan **out) {
     zc_plan *plan = malloc(sizeof *plan);
     if (!plan)
         return ZC_NO_MEMORY();
     int replicas = site.ranks / (int)settings->pipe_stages;
-    int ranks = settings->zero_stage == 3 && settings->mics_size > 0 && replicas % settings->mics_size == 0
-                    ? (int)settings->mics_size
-                    : replicas;
+    bool has_mics = settings->zero_stage == 3 && settings->mics_size > 0 && replicas % settings->mics_size == 0;
+    int shards = settings->zero_stage == 0 ? 1 : has_mics ? (int)settings->mics_size : replicas;
     int node_size = site.node_size ? site.node_size : site.ranks;
-    bool keeps_whole_gradients = (settings->zero_stage < 2 || settings->holds_gradients) && replicas > 1;
     *plan = (zc_plan){.settings = settings,
                       .model = model,
                       .replicas = replicas,
-                      .ranks = ranks,
                       .node_size = node_size,
-                      .thrift = thrift,
+                      .placement_count = 1,
+                      .memory_level = memory_level,
                       .one_memory = site.one_memory,
                       .on_gpu = site.on_gpu,
                       .trains = settings->optimizer.kind != ZC_OPT_NONE,
-                      .common_weights = site.one_memory && node_size % ranks == 0 && settings->shortcuts &&
+                      .common_weights = site.one_memory && node_size % shards == 0 && settings->shortcuts &&
                                         !settings->lossy.weights && !settings->lossy.frozen_weights &&
                                         settings->zero_stage > 0 && settings->offload_param.tier != ZC_TIER_DISK,
-                      .local_sums = keeps_whole_gradients && settings->accumulation > 1 && !settings->reproducible,
                       .states = settings->optimizer.kind == ZC_OPT_CUSTOM ? model->optimizer_states
                                                                           : zc_optimizer_states(&settings->optimizer)};
-    plan->bucket_homes = keeps_whole_gradients && settings->zero_stage == 1 && !plan->local_sums;
-    plan->neighbours = settings->hpz_size > 1 && settings->hpz_size < ranks && ranks % settings->hpz_size == 0
-                           ? (int)settings->hpz_size
-                           : 0;
+    plan->placements[0] = placement_for(plan, shards);
+    plan->own_buffers = settings->zero_stage == 1 && replicas > 1 && !plan->placements[0].first_group.size;
     zc_status status = lay_out(plan);
     if (status != ZC_OK)
         zc_plan_destroy(&plan);
@@ -250,13 +301,13 @@ zc_status zc_plan_new(const zc_settings *settings, const zc_model *model, zc_sit
         return ZC_FAIL(ZC_ERR_INPUT, "the model has no tensors");
     uint64_t room = zc_min(site.room ? site.room : UINT64_MAX,
                            settings->memory_limit ? (uint64_t)settings->memory_limit : UINT64_MAX);
-    for (int thrift = 0;; thrift++) {
+    for (int memory_level = 0;; memory_level++) {
         bool fits = false;
-        ZC_TRY(plan_with(settings, model, site, thrift, plan));
+        ZC_TRY(plan_with(settings, model, site, memory_level, plan));
         uint64_t *bytes = calloc(3 * (size_t)settings->pipe_stages, sizeof *bytes);
         zc_status status = bytes ? choose_stage(*plan, site, room, bytes, &fits) : ZC_NO_MEMORY();
         free(bytes);
-        if (status == ZC_OK && (fits || thrift == MOST_THRIFT))
+        if (status == ZC_OK && (fits || memory_level == LOWEST_MEMORY_LEVEL))
             return ZC_OK;
         zc_plan_destroy(plan);
         ZC_TRY(status);
@@ -271,6 +322,7 @@ void zc_plan_destroy(zc_plan **handle) {
     free(plan->units);
     free(plan->unit_of);
     free(plan->buckets);
+    free(plan->reductions);
     free(plan->places);
     free(plan->members);
     free(plan);
@@ -285,12 +337,4 @@ uint64_t zc_plan_hash(const zc_plan *plan) {
          layer++)
         hash = zc_mix(zc_mix(hash, (uint64_t)layer->part), (uint64_t)layer->run_start);
     return hash;
-}
-
-zc_slice zc_plan_slice(const zc_plan *plan, int tensor, size_t range_start, size_t range_count) {
-    size_t start = plan->places[tensor].at, count = plan->model->tensors[tensor].count;
-    size_t begin = zc_max(start, range_start), end = zc_min(start + count, range_start + range_count);
-    if (begin >= end)
-        return (zc_slice){0};
-    return (zc_slice){begin - start, end - begin, zc_round_up(end - begin, ZC_BLOCK), begin - range_start};
 }

@@ -7,68 +7,135 @@
  * a step; a larger one hides its gathers behind compute, and more memory would buy nothing. */
 enum { LARGEST_USEFUL_REUSE = 1 << 20 };
 
+/* Elements. Buffers for gradients beyond the second are worth their memory only while they are this small together. */
+enum { LARGEST_USEFUL_BUFFERS = 8 << 20 };
+
 typedef struct totals {
-    size_t whole, largest_bucket, largest_gathered, largest_pooled, trainable_buckets, most_in_unit, second_copy;
+    size_t whole, partial, second_copy; /* elements */
+    size_t reductions, most_in_unit;
+    size_t exchange_bytes, wire_bytes;
 } totals;
 
-static totals count_buckets(zc_plan *plan) {
-    totals all = {0};
-    plan->trainable_elements = 0;
+static void count_buckets(zc_plan *plan, totals *all) {
+    plan->trainable_elements = plan->updated_elements = 0;
     for (int i = 0; i < plan->bucket_count; i++) {
         zc_bucket *bucket = &plan->buckets[i];
         bool present = bucket->pipe_stage == plan->pipe_stage;
         bucket->primary = present && bucket->original == i;
         bucket->imported = present && plan->buckets[bucket->original].pipe_stage != plan->pipe_stage;
-        memset(bucket->homes, 0, sizeof bucket->homes);
-        if (!present)
-            continue;
-        all.most_in_unit = zc_max(all.most_in_unit, (size_t)plan->units[bucket->unit].bucket_count);
-        bucket->second_at = all.second_copy;
-        if (!bucket->resident) {
-            size_t pooled = zc_plan_pool_elements(plan, bucket);
-            all.second_copy += plan->neighbours ? pooled / (size_t)plan->neighbours : 0;
-            all.largest_gathered = zc_max(all.largest_gathered, bucket->count);
-            all.largest_pooled = zc_max(all.largest_pooled, pooled);
-        }
-        if (!bucket->trainable)
-            continue;
-        plan->trainable_elements += bucket->primary ? bucket->count : 0;
-        bucket->whole_at = all.whole;
-        all.whole += bucket->count;
-        all.largest_bucket = zc_max(all.largest_bucket, bucket->count);
-        all.trainable_buckets++;
+        memset(bucket->locations, 0, sizeof bucket->locations);
+        bucket->second_at = all->second_copy;
+        if (present && !bucket->resident && bucket->placement->hpz_group.size)
+            all->second_copy += zc_plan_pool_elements(plan, bucket) / (size_t)bucket->placement->hpz_group.size;
+        plan->trainable_elements += bucket->primary && bucket->trainable ? bucket->count : 0;
+        plan->updated_elements += bucket->primary && bucket->trainable ? bucket->shard : 0;
     }
-    return all;
 }
 
+/* Room for what comes in when a group reduces `count` elements of `dtype`. */
+static size_t exchange_bytes(const zc_plan *plan, zc_axis group, size_t count, zc_dtype dtype, bool may_be_lossy) {
+    zc_codec codec = zc_plan_gradient_codec(plan);
+    zc_axis node = zc_plan_node_group(plan, group);
+    size_t bytes = count * zc_dtype_size(dtype),
+           lossy = codec.kind && may_be_lossy ? 2 * zc_codec_bytes(codec, count) : 0;
+    if (node.size == 1)
+        return zc_max(lossy, zc_plan_reads_in_place(plan, group) ? 0 : bytes);
+    return zc_max(lossy,
+                  bytes / (size_t)node.size + (zc_plan_reads_in_place(plan, node) ? bytes / (size_t)node.size : bytes));
+}
+
+static void count_reductions(zc_plan *plan, totals *all) {
+    const zc_settings *settings = plan->settings;
+    size_t in_unit = 0;
+    plan->buffer_elements = 0;
+    for (int i = 0, unit = -1; i < plan->reduction_count; i++) {
+        zc_reduction *reduction = &plan->reductions[i];
+        const zc_bucket *bucket = &plan->buckets[reduction->first_bucket];
+        const zc_placement *placement = bucket->placement;
+        size_t first = (size_t)placement->first_group.size;
+        if (bucket->pipe_stage != plan->pipe_stage)
+            continue;
+        reduction->whole_at = all->whole;
+        reduction->partial_at = all->partial;
+        all->whole += reduction->count;
+        all->partial += first ? reduction->count / first : 0;
+        all->reductions++;
+        in_unit = bucket->unit == unit ? in_unit + 1 : 1;
+        unit = bucket->unit;
+        all->most_in_unit = zc_max(all->most_in_unit, in_unit);
+        plan->buffer_elements = zc_max(plan->buffer_elements, reduction->count);
+        size_t bytes = exchange_bytes(plan, first ? placement->first_group : placement->owners, reduction->count,
+                                      settings->wire_dtype, first != 1);
+        if (first)
+            bytes = zc_max(bytes, exchange_bytes(plan, placement->second_group, reduction->count / first,
+                                                 settings->sum_dtype, first == 1));
+        all->exchange_bytes = zc_max(all->exchange_bytes, bytes);
+    }
+}
+
+/* A rank that only lends its shard to a gather must still take in the others', unless they read it where it lies. */
+static void count_gathers(const zc_plan *plan, totals *all) {
+    for (const zc_unit *unit = plan->units; unit < plan->units + plan->unit_count; unit++) {
+        size_t wire = 0;
+        bool takes_in = false;
+        for (const zc_bucket *bucket = plan->buckets + unit->first_bucket;
+             bucket < plan->buckets + unit->first_bucket + unit->bucket_count; bucket++) {
+            zc_codec codec = zc_plan_weight_codec(plan, bucket);
+            if (bucket->resident || bucket->pipe_stage != plan->pipe_stage)
+                continue;
+            wire += codec.kind ? zc_codec_bytes(codec, bucket->count) : 0;
+            takes_in |=
+                bucket->placement->hpz_group.size || !zc_plan_reads_in_place(plan, bucket->placement->shard_group);
+        }
+        all->wire_bytes = zc_max(all->wire_bytes, wire);
+        all->exchange_bytes =
+            zc_max(all->exchange_bytes, takes_in ? unit->gathered * zc_dtype_size(plan->settings->dtype) : 0);
+    }
+}
+
+/* Whatever the other limits say, prefetching has room for the next unit, in forward and in backward. */
 static void size_pool(zc_plan *plan) {
     const zc_settings *settings = plan->settings;
-    size_t largest = 0, all = 0;
+    size_t largest = 0, largest_pair = 0, last = 0, all = 0;
     for (int i = 0; i < plan->unit_count; i++) {
-        largest = zc_max(largest, zc_plan_gathered_here(plan, i));
-        all += zc_plan_gathered_here(plan, i);
+        size_t elements = zc_plan_gathered_here(plan, i);
+        largest = zc_max(largest, elements);
+        largest_pair = zc_max(largest_pair, last + elements);
+        last = elements ? elements : last;
+        all += elements;
     }
-    size_t wanted = largest + zc_min((size_t)settings->prefetch_limit, zc_plan_thrifty(plan, largest)) +
-                    zc_min((size_t)settings->reuse_limit, zc_plan_thrifty(plan, LARGEST_USEFUL_REUSE));
-    wanted = settings->reshard_after_forward ? zc_min(wanted, all) : all;
-    plan->pool_elements = zc_max(largest, zc_min(wanted, (size_t)settings->live_limit));
+    size_t next = zc_plan_prefetches(plan) ? zc_plan_afford(plan, largest_pair - largest) : 0;
+    size_t ahead =
+        zc_plan_prefetches(plan) ? zc_min((size_t)settings->prefetch_limit, zc_plan_afford(plan, largest)) : 0;
+    size_t wanted =
+        zc_max(next, ahead) + zc_min((size_t)settings->reuse_limit, zc_plan_afford(plan, LARGEST_USEFUL_REUSE));
+    wanted = zc_min(settings->reshard_after_forward ? wanted : all, (size_t)settings->live_limit);
+    plan->pool_elements = zc_min(all, largest + zc_max(next, wanted));
     plan->pool_holds_all = plan->pool_elements == all;
+}
+
+static void size_buffers(zc_plan *plan, const totals *all) {
+    size_t useful = zc_max(2, LARGEST_USEFUL_BUFFERS / zc_max(1, plan->buffer_elements));
+    size_t buffers = zc_max(1, zc_min(useful, zc_plan_afford(plan, (size_t)plan->settings->bucket_buffers)));
+    /* A layer may hand in its gradients in any order, and its reductions leave in a fixed one. */
+    buffers = zc_max(buffers, plan->model->layered ? all->most_in_unit : 0);
+    plan->buffer_count = plan->own_buffers ? 0 : (int)zc_min(buffers, all->reductions);
 }
 
 static void describe_arenas(zc_plan *plan) {
     const zc_offload_settings *optimizer = &plan->settings->offload_optimizer, *param = &plan->settings->offload_param;
-    bool stage0 = zc_plan_updates_all(plan);
+    const zc_placement *usual = &plan->placements[0];
     zc_sharing sent = plan->replicas > 1 && plan->one_memory ? ZC_PEERS_READ : ZC_PRIVATE;
-    zc_sharing resident = plan->common_weights && plan->ranks > 1 ? ZC_COMMON : sent;
-    zc_tier lanes = plan->on_gpu ? ZC_TIER_HOST : ZC_TIER_DEVICE;
+    zc_sharing resident = usual->shard_group.size == 1 ? ZC_PRIVATE : plan->common_weights ? ZC_COMMON : sent;
+    zc_tier staging = plan->on_gpu ? ZC_TIER_HOST : ZC_TIER_DEVICE;
     const zc_arena arenas[ZC_ARENA_COUNT] = {
-        [ZC_ARENA_RESIDENT] = {0, ZC_KIND_PARAMETERS, stage0 ? ZC_PRIVATE : resident},
+        [ZC_ARENA_RESIDENT] = {0, ZC_KIND_PARAMETERS, resident},
         [ZC_ARENA_SHARDS] = {0, ZC_KIND_PARAMETERS, sent},
         [ZC_ARENA_MASTERS] = {0, ZC_KIND_OPTIMIZER},
         [ZC_ARENA_STATE] = {0, ZC_KIND_OPTIMIZER},
-        [ZC_ARENA_SUMS] = {0, ZC_KIND_GRADIENTS, stage0 ? sent : ZC_PRIVATE},
-        [ZC_ARENA_LOCAL_SUMS] = {0, ZC_KIND_GRADIENTS, sent},
-        [ZC_ARENA_BUCKETS] = {0, plan->bucket_homes ? ZC_KIND_GRADIENTS : ZC_KIND_BUFFERS, sent},
+        [ZC_ARENA_SUMS] = {0, ZC_KIND_GRADIENTS, usual->replica_group.size > 1 ? sent : ZC_PRIVATE},
+        [ZC_ARENA_PARTIAL_SUMS] = {0, ZC_KIND_GRADIENTS, sent},
+        [ZC_ARENA_BUFFERS] = {0, plan->own_buffers ? ZC_KIND_GRADIENTS : ZC_KIND_BUFFERS, sent},
         [ZC_ARENA_GATHERED] = {0, ZC_KIND_BUFFERS},
         [ZC_ARENA_SQUARES] = {0, ZC_KIND_BUFFERS},
         [ZC_ARENA_EXCHANGE] = {0, ZC_KIND_BUFFERS},
@@ -81,11 +148,13 @@ static void describe_arenas(zc_plan *plan) {
         [ZC_ARENA_DISK_SHARDS] = {0, ZC_KIND_PARAMETERS, ZC_PRIVATE, ZC_TIER_DISK},
         [ZC_ARENA_DISK_STATE] = {0, ZC_KIND_OPTIMIZER, ZC_PRIVATE, ZC_TIER_DISK},
         [ZC_ARENA_DISK_SUMS] = {0, ZC_KIND_GRADIENTS, ZC_PRIVATE, ZC_TIER_DISK},
-        [ZC_ARENA_SNAPSHOT] = {0, ZC_KIND_BUFFERS, ZC_PRIVATE, lanes, true},
-        [ZC_ARENA_STAGING] = {0, ZC_KIND_BUFFERS},
-        [ZC_ARENA_LANES + ZC_LANE_WEIGHTS] = {0, ZC_KIND_BUFFERS, sent, lanes, param->pinned},
-        [ZC_ARENA_LANES + ZC_LANE_SUMS] = {0, ZC_KIND_BUFFERS, ZC_PRIVATE, lanes, param->pinned},
-        [ZC_ARENA_LANES + ZC_LANE_UPDATE] = {0, ZC_KIND_BUFFERS, ZC_PRIVATE, lanes, optimizer->pinned}};
+        [ZC_ARENA_SNAPSHOT] = {0, ZC_KIND_BUFFERS, ZC_PRIVATE, staging, true},
+        [ZC_ARENA_DEVICE_STAGING + ZC_SWAP_WEIGHTS] = {0, ZC_KIND_BUFFERS},
+        [ZC_ARENA_DEVICE_STAGING + ZC_SWAP_SUMS] = {0, ZC_KIND_BUFFERS},
+        [ZC_ARENA_DEVICE_STAGING + ZC_SWAP_UPDATE] = {0, ZC_KIND_BUFFERS},
+        [ZC_ARENA_HOST_STAGING + ZC_SWAP_WEIGHTS] = {0, ZC_KIND_BUFFERS, sent, staging, param->pinned},
+        [ZC_ARENA_HOST_STAGING + ZC_SWAP_SUMS] = {0, ZC_KIND_BUFFERS, ZC_PRIVATE, staging, param->pinned},
+        [ZC_ARENA_HOST_STAGING + ZC_SWAP_UPDATE] = {0, ZC_KIND_BUFFERS, ZC_PRIVATE, staging, optimizer->pinned}};
     memcpy(plan->arenas, arenas, sizeof arenas);
 }
 
@@ -93,13 +162,13 @@ static void describe_arenas(zc_plan *plan) {
 static size_t snapshot_bytes(const zc_plan *plan) {
     const zc_settings *settings = plan->settings;
     size_t bytes = 0;
-    if (!settings->checkpoint.background || plan->thrift || settings->offload_optimizer.tier == ZC_TIER_DISK ||
+    if (!settings->checkpoint.background || plan->memory_level || settings->offload_optimizer.tier == ZC_TIER_DISK ||
         settings->offload_param.tier == ZC_TIER_DISK)
         return 0;
     for (int i = 0; i < plan->bucket_count; i++) {
         const zc_bucket *bucket = &plan->buckets[i];
         size_t item = bucket->trainable ? sizeof(float) * (1 + (size_t)plan->states) : zc_dtype_size(bucket->dtype);
-        bytes += bucket->primary ? bucket->shard * item : 0;
+        bytes += bucket->primary ? zc_saved_count(bucket) * item : 0;
     }
     return bytes + plan->arenas[ZC_ARENA_RESIDUALS].bytes;
 }
@@ -107,37 +176,30 @@ static size_t snapshot_bytes(const zc_plan *plan) {
 void zc_plan_size_arenas(zc_plan *plan, int pipe_stage) {
     plan->pipe_stage = pipe_stage;
     const zc_settings *settings = plan->settings;
-    totals all = count_buckets(plan);
+    totals all = {0};
+    count_buckets(plan, &all);
+    count_reductions(plan, &all);
+    count_gathers(plan, &all);
     describe_arenas(plan);
-    zc_plan_assign_homes(plan);
-    zc_plan_size_lanes(plan);
+    zc_plan_locate_parts(plan);
+    zc_plan_size_staging(plan);
     size_pool(plan);
-    size_t buffers = zc_max(1, zc_plan_thrifty(plan, (size_t)settings->bucket_buffers));
-    /* A layer may hand in its gradients in any order, and its buckets leave in a fixed one. */
-    buffers = zc_max(buffers, plan->model->layered ? all.most_in_unit : 0);
-    plan->buffer_elements = all.largest_bucket;
-    plan->buffer_count = plan->bucket_homes ? 0 : (int)zc_min(buffers, all.trainable_buckets);
+    size_buffers(plan, &all);
 
-    size_t weight = zc_dtype_size(settings->dtype), wire = zc_dtype_size(settings->wire_dtype);
-    size_t sum = zc_dtype_size(settings->sum_dtype);
-    size_t squares = plan->trains ? (size_t)plan->bucket_count + zc_plan_lamb_squares(plan) : 0;
-    int contributors = zc_plan_contributors(plan);
-    bool reads_in_place = contributors == 1 || (plan->one_memory && zc_plan_fits_a_node(plan, contributors));
-    size_t parts = all.largest_bucket / (size_t)plan->ranks * (size_t)contributors * (plan->local_sums ? sum : wire);
-    zc_codec weights = zc_plan_weight_codec(plan, &(zc_bucket){0}), gradients = zc_plan_gradient_codec(plan);
+    size_t weight = zc_dtype_size(settings->dtype);
+    size_t squares = (size_t)plan->reduction_count + zc_plan_lamb_squares(plan);
     zc_arena *arenas = plan->arenas;
-    arenas[ZC_ARENA_LOCAL_SUMS].bytes = plan->local_sums ? all.whole * sum : 0;
-    arenas[ZC_ARENA_BUCKETS].bytes =
-        wire * (plan->bucket_homes ? all.whole : (size_t)plan->buffer_count * plan->buffer_elements);
+    arenas[ZC_ARENA_PARTIAL_SUMS].bytes = all.partial * zc_dtype_size(settings->sum_dtype);
+    arenas[ZC_ARENA_BUFFERS].bytes =
+        zc_dtype_size(settings->wire_dtype) *
+        (plan->own_buffers ? all.whole : (size_t)plan->buffer_count * plan->buffer_elements);
     arenas[ZC_ARENA_GATHERED].bytes = plan->pool_elements * weight;
-    arenas[ZC_ARENA_EXCHANGE].bytes =
-        zc_max(reads_in_place ? 0 : parts, reads_in_place && !plan->neighbours ? 0 : all.largest_pooled * weight);
+    arenas[ZC_ARENA_EXCHANGE].bytes = all.exchange_bytes;
     arenas[ZC_ARENA_SECOND_COPY].bytes = all.second_copy * weight;
-    arenas[ZC_ARENA_WIRE].bytes = zc_max(weights.kind ? zc_codec_bytes(weights, all.largest_gathered) : 0,
-                                         gradients.kind ? 2 * zc_codec_bytes(gradients, all.largest_bucket) : 0);
+    arenas[ZC_ARENA_WIRE].bytes = all.wire_bytes;
     arenas[ZC_ARENA_RESIDUALS].bytes = settings->lossy.top_k ? all.whole * sizeof(float) : 0;
     arenas[ZC_ARENA_SNAPSHOT].bytes = snapshot_bytes(plan);
-    arenas[ZC_ARENA_SQUARES].bytes = squares * sizeof(zc_exact_sum);
+    arenas[ZC_ARENA_SQUARES].bytes = plan->trains ? sizeof(zc_step_sums) + squares * sizeof(zc_exact_sum) : 0;
 }
 
 static uint64_t unsharded_bytes(const zc_plan *plan) {
@@ -157,7 +219,7 @@ zc_footprint zc_plan_footprint(const zc_plan *plan) {
     for (int i = 0; i < ZC_ARENA_COUNT; i++) {
         const zc_arena *arena = &plan->arenas[i];
         footprint.bytes[arena->kind][arena->tier] +=
-            arena->bytes / (arena->sharing == ZC_COMMON ? (size_t)plan->ranks : 1);
+            arena->bytes / (arena->sharing == ZC_COMMON ? (size_t)plan->placements[0].shard_group.size : 1);
     }
     uint64_t state = 0;
     for (int kind = 0; kind < ZC_KIND_COUNT; kind++) {

@@ -176,6 +176,9 @@ zc_status zc_model_add_tensor(zc_model *model, const zc_tensor_spec *spec, int *
     if (tensor.spec.group < 0 || tensor.spec.group >= model->group_count)
         return ZC_FAIL(ZC_ERR_INPUT, "tensor %s names group %d, but the model has %d groups", tensor.spec.name,
                        tensor.spec.group, model->group_count);
+    if (tensor.spec.shard_group_size < 0 || (unsigned)tensor.spec.split > ZC_SPLIT_ROWS)
+        return ZC_FAIL(ZC_ERR_INPUT, "tensor %s cannot have a shard group of %d ranks, or the split %d",
+                       tensor.spec.name, tensor.spec.shard_group_size, tensor.spec.split);
     ZC_TRY(append_tensor(model, tensor, number));
     model->elements += tensor.count;
     return ZC_OK;
@@ -224,6 +227,14 @@ zc_status zc_model_set_unit_policy(zc_model *model, zc_unit_policy policy, void 
 zc_status zc_model_average_in_update(zc_model *model) {
     ZC_NEED(model);
     model->averages_in_update = true;
+    return ZC_OK;
+}
+
+zc_status zc_model_promise(zc_model *model, unsigned promises) {
+    ZC_NEED(model);
+    if (promises & ~(unsigned)(ZC_PUTS_GRADIENTS | ZC_ACQUIRES_WEIGHTS))
+        return ZC_FAIL(ZC_ERR_INPUT, "zc_model_promise: %#x is no set of zc_promise", promises);
+    model->promises |= promises;
     return ZC_OK;
 }
 
@@ -288,7 +299,13 @@ zc_status zc_model_copy(const zc_model *model, zc_model **out) {
 
 uint64_t zc_tensor_hash(const zc_tensor *tensor) {
     const zc_tensor_spec *spec = &tensor->spec;
-    int facts[] = {spec->unit, spec->group, spec->frozen, tensor->original, spec->has_dtype ? (int)spec->dtype : -1};
+    int facts[] = {spec->unit,
+                   spec->group,
+                   spec->frozen,
+                   tensor->original,
+                   spec->has_dtype ? (int)spec->dtype : -1,
+                   spec->shard_group_size,
+                   (int)spec->split};
     uint64_t hash = XXH3_64bits_withSeed(facts, sizeof facts, name_hash(spec->name));
     return XXH3_64bits_withSeed(spec->shape, (size_t)spec->dims * sizeof spec->shape[0], hash);
 }
@@ -296,7 +313,7 @@ uint64_t zc_tensor_hash(const zc_tensor *tensor) {
 uint64_t zc_model_hash(const zc_model *model) {
     uint64_t hash = XXH3_64bits(model->groups, (size_t)model->group_count * sizeof(zc_group));
     hash = zc_mix(zc_mix(hash, (uint64_t)model->unit_count), (uint64_t)model->optimizer_states);
-    hash = zc_mix(hash, model->averages_in_update);
+    hash = zc_mix(zc_mix(hash, model->averages_in_update), model->promises);
     for (int i = 0; i < model->tensor_count; i++)
         hash = zc_mix(hash, zc_tensor_hash(&model->tensors[i]));
     return hash;

@@ -1,4 +1,4 @@
-/* The host's description of its model: units, tensors and parameter groups. */
+/* The caller's description of its model: units, tensors and parameter groups. */
 #pragma once
 
 #include "base/status.h"
@@ -40,9 +40,14 @@ struct zc_model {
     zc_unit_policy unit_policy;
     void *unit_policy_context;
     bool averages_in_update, layered;
+    unsigned promises; /* of zc_promise */
     zc_layer_call layer_call;
     void *layer_context;
 };
+
+static inline bool zc_tensor_is_tied(const zc_model *model, int tensor) {
+    return model->tensors[tensor].has_ties || model->tensors[tensor].original != tensor;
+}
 
 zc_status zc_model_copy(const zc_model *model, zc_model **copy);
 /* -1 if there is none. */

@@ -1,7 +1,10 @@
 /* Where everything lives. A pure function of the settings, the model and the number of ranks.
  *
- * A unit is a run of buckets, and a bucket a run of whole tensors, each starting on a block. A bucket is
- * padded and cut into one equal shard per rank; it is what one collective moves. Offsets are in elements. */
+ * A unit is what is gathered at once. It is a run of buckets, and a bucket a run of whole tensors of one kind, each
+ * starting on a block. A bucket is padded, and cut evenly as its placement says. A reduction is what fills one buffer
+ * with gradients, and is one launch: a run of a unit's buckets, or a piece of one large bucket. Offsets are in
+ * elements.
+ */
 #pragma once
 
 #include <math.h>
@@ -9,12 +12,19 @@
 #include "base/codec.h"
 #include "conf/settings.h"
 #include "plan/pipeline/pipeline.h"
+#include "plan/placement.h"
 
 /* Bytes. Direct I/O wants addresses, offsets and lengths in multiples of this. */
 enum { ZC_SECTOR = 4096 };
 
+/* Elements of the model. In the update, smaller units share a launch, an event and a gather. */
+enum { ZC_SMALLEST_UPDATE_BATCH = 4 << 20 };
+
+/* One vote allows so many collectives, which bounds how long a rank that has left the schedule waits for the others. */
+enum { ZC_MOST_REPLAYED = 512 };
+
 /* The ways by which offloaded state comes and goes, from the most urgent to the least. */
-typedef enum zc_lane_id { ZC_LANE_WEIGHTS, ZC_LANE_SUMS, ZC_LANE_UPDATE, ZC_LANE_COUNT } zc_lane_id;
+typedef enum zc_swap_channel { ZC_SWAP_WEIGHTS, ZC_SWAP_SUMS, ZC_SWAP_UPDATE, ZC_CHANNEL_COUNT } zc_swap_channel;
 
 typedef enum zc_arena_id {
     ZC_ARENA_NONE,
@@ -23,13 +33,13 @@ typedef enum zc_arena_id {
     ZC_ARENA_MASTERS,
     ZC_ARENA_STATE,
     ZC_ARENA_SUMS,
-    ZC_ARENA_LOCAL_SUMS,
-    ZC_ARENA_BUCKETS,
+    ZC_ARENA_PARTIAL_SUMS,
+    ZC_ARENA_BUFFERS,
     ZC_ARENA_GATHERED,
     ZC_ARENA_SQUARES,
     ZC_ARENA_EXCHANGE,
     ZC_ARENA_SECOND_COPY,
-    ZC_ARENA_WIRE, /* a bucket in a lossy form, going and coming */
+    ZC_ARENA_WIRE, /* a unit in a lossy form */
     ZC_ARENA_RESIDUALS,
     ZC_ARENA_HOST_SHARDS,
     ZC_ARENA_HOST_STATE, /* with the master weights, as on the disk */
@@ -38,9 +48,11 @@ typedef enum zc_arena_id {
     ZC_ARENA_DISK_STATE,
     ZC_ARENA_DISK_SUMS,
     ZC_ARENA_SNAPSHOT,
-    ZC_ARENA_STAGING, /* where a GPU's kernels find what lives elsewhere */
-    ZC_ARENA_LANES,   /* one for each */
-    ZC_ARENA_COUNT = ZC_ARENA_LANES + ZC_LANE_COUNT
+    /* One of each for each swap channel: where a GPU's kernels, and where the disk and the CPU, find what is elsewhere.
+     */
+    ZC_ARENA_DEVICE_STAGING,
+    ZC_ARENA_HOST_STAGING = ZC_ARENA_DEVICE_STAGING + ZC_CHANNEL_COUNT,
+    ZC_ARENA_COUNT = ZC_ARENA_HOST_STAGING + ZC_CHANNEL_COUNT
 } zc_arena_id;
 
 /* What a rank keeps of a bucket. */
@@ -52,34 +64,46 @@ typedef enum zc_part {
     ZC_PART_COUNT
 } zc_part;
 
-typedef struct zc_home {
+typedef struct zc_location {
     zc_arena_id arena;
     size_t at;          /* in bytes */
     size_t first_piece; /* on a disk, each piece has a checksum */
-} zc_home;
+} zc_location;
 
 typedef struct zc_bucket {
+    const zc_placement *placement;
     int unit;
-    int first_member, member_count; /* its tensors, in zc_plan.members */
-    int original;                   /* itself, or for a tied use the bucket that has the weights */
-    int summed_in;                  /* the bucket whose sum takes its gradients */
+    int first_member, member_count;       /* its tensors, in zc_plan.members */
+    int first_reduction, reduction_count; /* none if it is frozen, and several if it goes in pieces */
+    int original;                         /* itself, or for a tied use the bucket that has the weights */
     int pipe_stage;
     bool primary;  /* it is on this rank's stage, and is no tied use */
     bool imported; /* it is a tied use on this stage, whose weights are a copy of another stage's */
     bool trainable;
-    bool resident;       /* every rank sees all its weights at all times */
-    zc_dtype dtype;      /* of its weights */
-    size_t count, shard; /* count = shard * ranks */
-    zc_home homes[ZC_PART_COUNT];
+    bool resident;              /* every rank sees all its weights at all times */
+    zc_dtype dtype;             /* of its weights */
+    size_t count, shard, owned; /* all of it; what a rank keeps; and what it owns of that */
+    zc_location locations[ZC_PART_COUNT];
     size_t gathered_at; /* in its unit, when that is gathered; this and the next are in pool elements */
     size_t second_at;   /* in the second copy */
-    size_t whole_at;    /* in the arenas that hold every gradient whole */
+    size_t buffer_at;   /* in its reduction's buffer */
 } zc_bucket;
+
+/* Its buffer has each bucket in turn, and of each the owners' parts in turn. */
+typedef struct zc_reduction {
+    int first_bucket, bucket_count;
+    int tensor_count;
+    int summed_in;       /* itself, or for a tied use the reduction whose sums take its gradients */
+    size_t first, width; /* a piece has these elements of each owner's part; otherwise the width is 0 */
+    size_t count;        /* in its buffer */
+    size_t whole_at;     /* in the arenas that hold every gradient whole */
+    size_t partial_at;   /* in the partial sums */
+} zc_reduction;
 
 typedef struct zc_unit {
     int first_bucket, bucket_count;
     size_t gathered; /* in pool elements; 0 if all of it is resident */
-    bool joined;     /* from several of the host's units */
+    bool joined;     /* from several of the caller's units */
 } zc_unit;
 
 typedef struct zc_place {
@@ -125,28 +149,30 @@ typedef struct zc_plan {
     zc_pipeline pipeline;
     int pipe_stage; /* whose arenas these are */
     int replicas;   /* of a stage */
-    int ranks;      /* consecutive replicas that share one copy of its state: all, except under MiCS */
-    int neighbours; /* those that share a second copy of the weights under hpZ, or 0 */
     int node_size;
-    uint64_t activations; /* at their peak on this stage, as far as the host has described them */
-    int thrift;           /* 0 takes the buffers that are fastest; each step more takes less, to fit the memory */
+    zc_placement placements[ZC_MAX_PLACEMENTS]; /* the first is the config's */
+    int placement_count;
+    uint64_t activations; /* at their peak on this stage, as far as the caller has described them */
+    int memory_level;     /* 0 takes the buffers that are fastest; each level more takes less, to fit the memory */
     bool trains, one_memory, on_gpu;
     bool common_weights; /* the shortcut: nothing is ever gathered */
-    bool bucket_homes;   /* each bucket has a buffer of its own, so backward never waits for a peer */
-    bool local_sums;     /* micro-batches are summed on the rank, and reduced once a window */
+    bool own_buffers;    /* each reduction has a buffer of its own, so backward never waits for a peer */
     bool pool_holds_all; /* every unit can be gathered at once */
     int states;          /* fp32 values that the optimizer keeps per weight */
 
     zc_unit *units;
     zc_bucket *buckets;
+    zc_reduction *reductions;
     zc_place *places; /* of each tensor */
     int *members;
-    int *unit_of; /* for each of the host's units */
-    int unit_count, bucket_count;
+    int *unit_of; /* for each of the caller's units */
+    int unit_count, bucket_count, reduction_count;
+    int most_buckets; /* in a unit */
 
     int buffer_count;
-    size_t buffer_elements, pool_elements, trainable_elements;
-    size_t piece; /* elements of a shard that are swapped and updated at a time */
+    size_t buffer_elements, pool_elements, trainable_elements, updated_elements;
+    size_t staging_bytes[ZC_CHANNEL_COUNT]; /* of one staging buffer on a GPU */
+    size_t piece;                           /* elements of a shard that are swapped and updated at a time */
     zc_arena arenas[ZC_ARENA_COUNT];
 } zc_plan;
 
@@ -168,24 +194,49 @@ typedef struct zc_slice {
     size_t at;     /* from the start of the range */
 } zc_slice;
 
-zc_slice zc_plan_slice(const zc_plan *plan, int tensor, size_t range_start, size_t range_count);
+static inline zc_slice zc_plan_slice(const zc_plan *plan, int tensor, size_t range_start, size_t range_count) {
+    size_t start = plan->places[tensor].at, count = plan->model->tensors[tensor].count;
+    size_t begin = zc_max(start, range_start), end = zc_min(start + count, range_start + range_count);
+    if (begin >= end)
+        return (zc_slice){0};
+    return (zc_slice){begin - start, end - begin, zc_round_up(end - begin, ZC_BLOCK), begin - range_start};
+}
+
+static inline const zc_bucket *zc_plan_bucket_of(const zc_plan *plan, int tensor) {
+    return &plan->buckets[plan->places[tensor].bucket];
+}
+
+/* Where a rank's shard begins in the bucket, and where its own part begins in that shard. */
+static inline size_t zc_shard_start(const zc_bucket *bucket, int rank) {
+    return (size_t)zc_axis_index(bucket->placement->shard_group, rank) * bucket->shard;
+}
+
+static inline size_t zc_owned_start(const zc_bucket *bucket, int rank) {
+    return (size_t)zc_axis_index(bucket->placement->replica_group, rank) * bucket->owned;
+}
 
 static inline zc_slice zc_plan_shard_slice(const zc_plan *plan, int tensor, int rank) {
-    size_t shard = plan->buckets[plan->places[tensor].bucket].shard;
-    return zc_plan_slice(plan, tensor, shard * (size_t)rank, shard);
+    const zc_bucket *bucket = zc_plan_bucket_of(plan, tensor);
+    return zc_plan_slice(plan, tensor, zc_shard_start(bucket, rank), bucket->shard);
 }
 
-/* At stage 0 a rank updates, and keeps sums and state for, whole buckets; later only its shards. */
-static inline bool zc_plan_updates_all(const zc_plan *plan) {
-    return plan->settings->zero_stage == 0;
+/* Its `at` counts from the start of the rank's shard. */
+static inline zc_slice zc_plan_owned_slice(const zc_plan *plan, int tensor, int rank) {
+    const zc_bucket *bucket = zc_plan_bucket_of(plan, tensor);
+    zc_slice slice =
+        zc_plan_slice(plan, tensor, zc_shard_start(bucket, rank) + zc_owned_start(bucket, rank), bucket->owned);
+    slice.at += zc_owned_start(bucket, rank);
+    return slice;
 }
 
-static inline size_t zc_plan_updated_count(const zc_plan *plan, const zc_bucket *bucket) {
-    return zc_plan_updates_all(plan) ? bucket->count : bucket->shard;
+/* What a reduction has of each owner's part of one of its buckets. */
+static inline size_t zc_reduction_width(const zc_reduction *reduction, const zc_bucket *bucket) {
+    return reduction->width ? reduction->width : bucket->owned;
 }
 
-static inline size_t zc_plan_updated_elements(const zc_plan *plan) {
-    return plan->trainable_elements / (zc_plan_updates_all(plan) ? 1 : (size_t)plan->ranks);
+/* The caller's name for the unit that a bucket's first tensor is in. */
+static inline const char *zc_plan_name_of(const zc_plan *plan, int bucket) {
+    return plan->model->unit_names[plan->model->tensors[plan->members[plan->buckets[bucket].first_member]].spec.unit];
 }
 
 static inline zc_dtype zc_plan_dtype(const zc_plan *plan, const zc_bucket *bucket, zc_part part) {
@@ -207,12 +258,12 @@ static inline int64_t zc_plan_divisor(const zc_plan *plan) {
 }
 
 static inline zc_tier zc_plan_tier(const zc_plan *plan, const zc_bucket *bucket, zc_part part) {
-    return plan->arenas[bucket->homes[part].arena].tier;
+    return plan->arenas[bucket->locations[part].arena].tier;
 }
 
 /* The weights themselves, where they need no fp32 copy. */
 static inline zc_part zc_master_part(const zc_bucket *bucket) {
-    return bucket->homes[ZC_PART_MASTERS].arena ? ZC_PART_MASTERS : ZC_PART_WEIGHTS;
+    return bucket->locations[ZC_PART_MASTERS].arena ? ZC_PART_MASTERS : ZC_PART_WEIGHTS;
 }
 
 /* Whether a GPU leaves this bucket's update to the CPU. */
@@ -239,11 +290,33 @@ static inline zc_codec zc_plan_gradient_codec(const zc_plan *plan) {
                       (int)ceil(lossy->ratio * ZC_BLOCK)};
 }
 
-/* The ranks whose gradients an owner adds up itself. Otherwise the copies add their sums at the step. */
-static inline int zc_plan_contributors(const zc_plan *plan) {
-    return plan->settings->reproducible ? plan->replicas : plan->ranks;
+static inline bool zc_plan_prefetches(const zc_plan *plan) {
+    return plan->settings->prefetch_limit && plan->settings->prefetch_depth;
 }
 
-static inline bool zc_plan_fits_a_node(const zc_plan *plan, int consecutive_ranks) {
-    return plan->node_size % consecutive_ranks == 0;
+/* A checkpoint lists a tensor's slices in the order of the ranks. Where the owners' parts are not in that order, the
+ * first copy saves whole shards. */
+static inline bool zc_owners_save(const zc_bucket *bucket) {
+    return bucket->placement->shard_group.size == 1 || bucket->placement->replica_group.size == 1;
+}
+
+static inline size_t zc_saved_count(const zc_bucket *bucket) {
+    return zc_owners_save(bucket) ? bucket->owned : bucket->shard;
+}
+
+static inline zc_slice zc_plan_saved_slice(const zc_plan *plan, int tensor, int rank) {
+    const zc_bucket *bucket = zc_plan_bucket_of(plan, tensor);
+    if (zc_owners_save(bucket))
+        return zc_plan_owned_slice(plan, tensor, rank);
+    return zc_owned_start(bucket, rank) ? (zc_slice){0} : zc_plan_shard_slice(plan, tensor, rank);
+}
+
+/* Whether a group's members read each other's gradients where they lie. */
+static inline bool zc_plan_reads_in_place(const zc_plan *plan, zc_axis group) {
+    return group.size == 1 || (plan->one_memory && zc_axis_fits_a_node(group, plan->node_size));
+}
+
+/* The members that add up their gradients before any go to another node. That rounds them once more. */
+static inline zc_axis zc_plan_node_group(const zc_plan *plan, zc_axis group) {
+    return plan->settings->reproducible ? (zc_axis){1, 1} : zc_axis_on_node(group, plan->node_size);
 }

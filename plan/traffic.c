@@ -8,55 +8,76 @@
 
 /* Bytes. The NCCL transport cuts an all-reduce into pieces of this size. */
 enum { ALL_REDUCE_PIECE = 4 << 20 };
-/* One adds up the norm and the loss, and one finds which tensors have gradients. */
-enum { ALL_REDUCES_OF_A_STEP = 2 };
 
-/* Of so many consecutive ranks, those on this rank's node. */
-static uint64_t nearby(const zc_plan *plan, int ranks) {
-    return zc_min((size_t)ranks, (size_t)plan->node_size);
+/* Of a group's members, those on this rank's node. */
+static uint64_t nearby(const zc_plan *plan, zc_axis group) {
+    return zc_max(1, zc_min((size_t)group.size, (size_t)(plan->node_size / group.stride)));
 }
 
 /* A part crosses to another node once. */
-static void add_gathers(const zc_plan *plan, int ranks, uint64_t part_bytes, uint64_t *kind, zc_traffic *traffic) {
-    *kind += (uint64_t)(ranks - 1) * part_bytes;
-    traffic->between_nodes += ((uint64_t)ranks - nearby(plan, ranks)) * part_bytes / nearby(plan, ranks);
+static void add_gathers(const zc_plan *plan, zc_axis group, uint64_t part_bytes, uint64_t *kind, zc_traffic *traffic) {
+    *kind += (uint64_t)(group.size - 1) * part_bytes;
+    traffic->between_nodes += ((uint64_t)group.size - nearby(plan, group)) * part_bytes / nearby(plan, group);
 }
 
 static void add_weights(const zc_plan *plan, const zc_bucket *bucket, zc_traffic *traffic) {
     const zc_settings *settings = plan->settings;
+    zc_axis hpz = bucket->placement->hpz_group;
     size_t weight = zc_dtype_size(bucket->dtype);
     zc_codec codec = zc_plan_weight_codec(plan, bucket);
     bool gathers_once = plan->pool_holds_all &&
                         (!settings->reshard_after_forward || (size_t)settings->reuse_limit >= 2 * plan->pool_elements);
     uint64_t gathers = gathers_once ? 1 : (uint64_t)settings->accumulation * (plan->trains ? 2 : 1),
-             first = plan->neighbours ? bucket->trainable : gathers;
-    add_gathers(plan, plan->ranks, first * (codec.kind ? zc_codec_bytes(codec, bucket->shard) : bucket->shard * weight),
+             first = hpz.size ? bucket->trainable : gathers;
+    add_gathers(plan, bucket->placement->shard_group,
+                first * (codec.kind ? zc_codec_bytes(codec, bucket->shard) : bucket->shard * weight),
                 &traffic->parameters, traffic);
-    if (plan->neighbours)
-        add_gathers(plan, plan->neighbours, (gathers - first) * bucket->count / (size_t)plan->neighbours * weight,
-                    &traffic->parameters, traffic);
+    if (hpz.size)
+        add_gathers(plan, hpz, (gathers - first) * bucket->count / (size_t)hpz.size * weight, &traffic->parameters,
+                    traffic);
+}
+
+/* One of the exchanges in which a bucket's gradients come to their owners. */
+typedef struct leg {
+    zc_axis group;
+    uint64_t times; /* in a step */
+    size_t share;   /* each member sends 1 / share of the bucket */
+    zc_dtype dtype;
+    bool is_lossy;
+} leg;
+
+static int list_legs(const zc_plan *plan, const zc_placement *placement, leg legs[2]) {
+    const zc_settings *settings = plan->settings;
+    bool is_lossy = zc_plan_gradient_codec(plan).kind;
+    size_t first = (size_t)placement->first_group.size;
+    legs[0] = (leg){first ? placement->first_group : placement->owners, (uint64_t)settings->accumulation, 1,
+                    settings->wire_dtype, is_lossy};
+    legs[1] = (leg){placement->second_group, 1, first, settings->sum_dtype, is_lossy && first == 1};
+    return first ? 2 : 1;
+}
+
+static bool sums_nodes_first(const zc_plan *plan, const leg *its) {
+    return !its->is_lossy && zc_plan_node_group(plan, its->group).size > 1;
 }
 
 static void add_gradients(const zc_plan *plan, const zc_bucket *bucket, zc_traffic *traffic) {
-    const zc_settings *settings = plan->settings;
-    zc_codec codec = zc_plan_gradient_codec(plan);
-    int contributors = zc_plan_contributors(plan), copies = plan->replicas / contributors;
-    uint64_t sum = bucket->shard * zc_dtype_size(settings->sum_dtype);
-    uint64_t part = codec.kind         ? zc_codec_bytes(codec, bucket->shard)
-                    : plan->local_sums ? sum
-                                       : bucket->shard * zc_dtype_size(settings->wire_dtype);
-    part *= plan->local_sums ? 1 : (uint64_t)settings->accumulation;
-    traffic->gradients += (uint64_t)(contributors - 1) * part;
-    traffic->between_nodes += ((uint64_t)contributors - nearby(plan, contributors)) * part;
+    const zc_placement *placement = bucket->placement;
+    leg legs[2];
+    for (const leg *its = legs, *end = legs + list_legs(plan, placement, legs); its < end; its++) {
+        uint64_t members = (uint64_t)its->group.size, near = nearby(plan, its->group),
+                 count = bucket->count / its->share / members;
+        uint64_t part = its->times * (its->is_lossy ? zc_codec_bytes(zc_plan_gradient_codec(plan), count)
+                                                    : count * zc_dtype_size(its->dtype));
+        traffic->gradients += (members - 1) * part;
+        traffic->between_nodes += (members - near) * part / (sums_nodes_first(plan, its) ? near : 1);
+    }
     if (!bucket->primary)
         return;
-    uint64_t all_reduce = 2 * sum * (uint64_t)(copies - 1) / (uint64_t)copies;
-    traffic->gradients += all_reduce;
-    traffic->between_nodes += zc_plan_fits_a_node(plan, plan->replicas) ? 0 : all_reduce;
-    if (zc_plan_updates_all(plan))
-        add_gathers(plan, plan->ranks, sum, &traffic->gradients, traffic);
-    else if (bucket->resident && !plan->common_weights)
-        add_gathers(plan, plan->ranks, bucket->shard * zc_dtype_size(bucket->dtype), &traffic->parameters, traffic);
+    add_gathers(plan, placement->replica_group, bucket->owned * zc_dtype_size(plan->settings->sum_dtype),
+                &traffic->gradients, traffic);
+    if (bucket->resident && !plan->common_weights)
+        add_gathers(plan, placement->shard_group, bucket->shard * zc_dtype_size(bucket->dtype), &traffic->parameters,
+                    traffic);
 }
 
 static void add_transfer(const zc_plan *plan, int from_stage, uint64_t bytes, uint64_t *kind, zc_traffic *traffic) {
@@ -99,9 +120,8 @@ static int list_acquires(const zc_plan *plan, zc_caller caller, int *order) {
     for (int unit = 0; unit < plan->unit_count; unit++)
         if (plan->units[unit].gathered)
             order[count++] = unit;
-    /* When backward begins, the package still holds the last unit, and a copy of the root. */
     for (int last = count - 1, i = last; plan->trains && i >= 0; i--)
-        if (caller == ZC_CALLER_PLAIN || (i < last && order[i] > 0))
+        if (caller == ZC_CALLER_PLAIN || i < last)
             order[count++] = order[i];
     return count;
 }
@@ -120,39 +140,47 @@ static uint64_t count_gathers(const zc_plan *plan, const int *order, int count, 
     return (uint64_t)settings->accumulation;
 }
 
-static uint64_t count_gathered_buckets(const zc_plan *plan, const zc_unit *unit) {
-    uint64_t count = 0;
-    for (int i = 0; i < unit->bucket_count; i++)
-        count += !plan->buckets[unit->first_bucket + i].resident;
-    return count;
-}
-
 static uint64_t count_pieces(size_t bytes) {
     return (bytes + ALL_REDUCE_PIECE - 1) / ALL_REDUCE_PIECE;
 }
 
-static void count_bucket(const zc_plan *plan, const zc_bucket *bucket, zc_calls *calls) {
-    uint64_t reductions = plan->local_sums ? 1 : (uint64_t)plan->settings->accumulation;
-    int contributors = zc_plan_contributors(plan);
-    calls->votes += reductions;
-    calls->launches += contributors > 1 ? reductions : 0;
-    if (!bucket->primary)
-        return;
-    if (contributors < plan->replicas)
-        calls->launches += count_pieces(bucket->shard * zc_dtype_size(plan->settings->sum_dtype));
-    /* Stage 0 gathers the sums before the update, and later stages the resident weights after it. */
-    calls->launches += bucket->resident && !plan->common_weights && plan->ranks > 1;
+/* Returns how many of them have a turn in the order of collectives. */
+static uint64_t count_reductions(const zc_plan *plan, zc_calls *calls) {
+    uint64_t turns = 0;
+    for (const zc_reduction *reduction = plan->reductions; reduction < plan->reductions + plan->reduction_count;
+         reduction++) {
+        const zc_bucket *bucket = &plan->buckets[reduction->first_bucket];
+        leg legs[2];
+        for (const leg *its = legs, *end = legs + list_legs(plan, bucket->placement, legs); its < end; its++) {
+            turns += its->group.size > 1 ? its->times : 0;
+            calls->launches += its->group.size > 1 ? its->times * (1 + sums_nodes_first(plan, its)) : 0;
+        }
+        calls->launches += bucket->primary && bucket->placement->replica_group.size > 1;
+    }
+    return turns;
 }
 
-static void count_step(const zc_plan *plan, zc_caller caller, zc_calls *calls) {
-    for (const zc_bucket *bucket = plan->buckets; bucket < plan->buckets + plan->bucket_count; bucket++)
-        if (bucket->trainable)
-            count_bucket(plan, bucket, calls);
-    bool meets = caller == ZC_CALLER_PACKAGE, offloads = plan->settings->offload_optimizer.tier != ZC_TIER_DEVICE;
-    uint64_t lamb_sums = plan->ranks > 1 ? !zc_plan_updates_all(plan) + (plan->on_gpu && offloads) : 0;
-    calls->votes += 1 + meets;
-    calls->launches +=
-        ALL_REDUCES_OF_A_STEP + meets + lamb_sums * count_pieces(zc_plan_lamb_squares(plan) * sizeof(zc_exact_sum));
+/* Each batch of the update ends in a gather of its resident weights. */
+static uint64_t count_refreshes(const zc_plan *plan) {
+    uint64_t launches = 0;
+    size_t elements = 0;
+    int unit = 0;
+    for (const zc_bucket *bucket = plan->buckets; bucket < plan->buckets + plan->bucket_count; bucket++) {
+        if (!bucket->trainable || !bucket->primary || !bucket->resident || bucket->placement->shard_group.size == 1)
+            continue;
+        elements = elements >= ZC_SMALLEST_UPDATE_BATCH && bucket->unit != unit ? 0 : elements;
+        launches += !elements;
+        elements += bucket->count;
+        unit = bucket->unit;
+    }
+    return launches;
+}
+
+static uint64_t count_update(const zc_plan *plan) {
+    bool is_on_both = plan->on_gpu && plan->settings->offload_optimizer.tier != ZC_TIER_DEVICE;
+    uint64_t norm = 1,
+             trust_ratios = (1 + is_on_both) * count_pieces(zc_plan_lamb_squares(plan) * sizeof(zc_exact_sum));
+    return norm + trust_ratios + count_refreshes(plan);
 }
 
 zc_status zc_plan_count_calls(const zc_plan *plan, zc_caller caller, zc_calls *calls) {
@@ -162,13 +190,14 @@ zc_status zc_plan_count_calls(const zc_plan *plan, zc_caller caller, zc_calls *c
     int *order = calloc(2 * (size_t)plan->unit_count, sizeof *order);
     if (!order)
         return ZC_NO_MEMORY();
-    for (int at = 0, count = list_acquires(plan, caller, order); at < count; at++) {
-        uint64_t gathers = count_gathers(plan, order, count, at);
-        calls->votes += gathers;
-        calls->launches += plan->ranks > 1 ? gathers * count_gathered_buckets(plan, &plan->units[order[at]]) : 0;
-    }
+    uint64_t gathers = 0;
+    for (int at = 0, count = list_acquires(plan, caller, order); at < count; at++)
+        gathers += count_gathers(plan, order, count, at);
     free(order);
-    if (plan->trains)
-        count_step(plan, caller, calls);
+    uint64_t reductions = count_reductions(plan, calls);
+    calls->launches +=
+        (plan->placements[0].shard_group.size > 1 ? gathers : 0) + (plan->trains ? count_update(plan) : 0);
+    calls->votes = plan->settings->reproducible ? reductions : (gathers + reductions) / (ZC_MOST_REPLAYED + 1);
+    calls->votes += plan->trains ? 1 + (caller == ZC_CALLER_PACKAGE) : 0;
     return ZC_OK;
 }

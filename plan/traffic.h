@@ -1,12 +1,21 @@
-/* How often a rank calls on its peers in a steady step. */
+/* What a plan costs each rank in a steady step: the bytes that it receives, and the launches and votes that they take.
+ */
 #pragma once
 
 #include "plan/plan.h"
 
+typedef struct zc_traffic {
+    uint64_t gradients, parameters, activations;
+    uint64_t between_nodes; /* the part of all three that comes from other nodes */
+} zc_traffic;
+
+zc_traffic zc_plan_traffic(const zc_plan *plan);
+
 /* The order in which a trainer asks for units. */
 typedef enum zc_caller {
     ZC_CALLER_PLAIN,  /* each in forward, and each again in backward */
-    ZC_CALLER_PACKAGE /* the PyTorch package, whose first unit is the root; it also meets the others before a step */
+    ZC_CALLER_PACKAGE /* the PyTorch package, which keeps the last unit for backward, and meets the others before a step
+                       */
 } zc_caller;
 
 typedef struct zc_calls {

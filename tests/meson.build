@@ -2,7 +2,7 @@ support = static_library('support', 'support/bad_disk.c', 'support/job.c', 'supp
                          'support/toy.c', 'support/toy_layers.c', 'support/toy_views.c',
                          'fuzz/checks.c', dependencies: [internal, cmocka], build_by_default: false)
 programs = []
-foreach suite : ['actors', 'api', 'checkpoint', 'checkpoint_folder', 'config', 'device', 'fabric', 'misuse', 'offload', 'pipeline', 'schedules', 'training', 'transport',
+foreach suite : ['api', 'checkpoint', 'checkpoint_folder', 'config', 'device', 'fabric', 'misuse', 'offload', 'pipeline', 'schedules', 'sequencer', 'supervisor', 'training', 'transport',
                  'weights']
   programs += executable(suite, 'c' / suite + '.c', link_with: support,
                          c_args: '-DSTORED="@0@"'.format(meson.current_source_dir() / 'stored'), dependencies: [internal, cmocka],

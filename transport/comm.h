@@ -25,7 +25,7 @@ typedef enum zc_collective_kind {
     ZC_BARRIER,
     ZC_BROADCAST,      /* `count` from the root's `send` to every `receive` */
     ZC_ALL_GATHER,     /* `count` from each member; a NULL `receive` only gives */
-    ZC_REDUCE_SCATTER, /* `count` to each member; a NULL `send` only takes */
+    ZC_REDUCE_SCATTER, /* `count` to each member; a NULL `send` only takes. Only within a node that has `one_memory` */
     ZC_ALL_REDUCE,
     ZC_ALL_TO_ALL /* `count` from each member to each; not in place */
 } zc_collective_kind;
@@ -40,17 +40,28 @@ typedef struct zc_collective {
     zc_reduce_op op; /* of an all-reduce */
     int root;        /* an index into the group */
     /* A reduce-scatter is the owner's zc_sum_job over the members' parts, in the group's order. */
-    int parts; /* of its `send`, if fewer than members; member i then gets part i mod parts */
+    int interleave; /* see zc_part_for */
     zc_dtype receive_dtype;
     bool accumulate;
     zc_exact_sum *squares;
-    /* Unless the members can map each other's memory: room for all members' parts, for a reduce-scatter or a NULL
-     * `receive`. */
+    /* Unless the members can map each other's memory: room for all members' parts, for a NULL `receive`. */
     void *scratch;
 } zc_collective;
 
-static inline size_t zc_part_for(const zc_collective *collective, int member) {
-    return (size_t)(collective->parts ? member % collective->parts : member);
+/* The part of a reduce-scatter's `send` that a member gets. Members that are `interleave` apart get neighbouring parts;
+ * with 0, each gets the part of its own number. */
+static inline int zc_part_for(int member, int members, int interleave) {
+    return interleave ? member % interleave * (members / interleave) + member / interleave : member;
+}
+
+static inline zc_collective zc_all_reduce_of(void *data, size_t count, zc_dtype dtype, zc_reduce_op op) {
+    return (zc_collective){
+        .kind = ZC_ALL_REDUCE, .send = data, .receive = data, .count = count, .dtype = dtype, .op = op};
+}
+
+static inline zc_collective zc_broadcast_of(void *data, size_t bytes, int root) {
+    return (zc_collective){
+        .kind = ZC_BROADCAST, .send = data, .receive = data, .count = bytes, .dtype = ZC_U8, .root = root};
 }
 
 /* One send or receive. Those between two ranks pair up in order, and a send ends only when it is received. */
@@ -75,7 +86,8 @@ struct zc_comm {
     int rank, size;
     bool one_memory; /* the ranks of a node can map each other's memory */
     void (*destroy)(zc_comm *comm);
-    void (*run)(zc_comm *comm, zc_stream *stream, const zc_collective *collective);
+    /* All-gathers that come in one call are one launch, and may run at the same time. Others run in their order. */
+    void (*run)(zc_comm *comm, zc_stream *stream, const zc_collective *collectives, size_t count);
     /* The transfers of one call progress together, so they may cross. */
     void (*transfer)(zc_comm *comm, zc_stream *stream, const zc_transfer *transfers, size_t count);
     /* Collective over the world, before a group is used: each rank names the one that it is in, or {0}. */

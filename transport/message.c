@@ -9,8 +9,13 @@ static const struct shape {
     bool has_bytes, remote;
     const char *name;
 } shapes[] = {
-#define DESCRIBE(name, arguments, has_bytes, remote) {arguments, has_bytes, remote, #name},
+#define DESCRIBE(NAME, name, traits, ...) \
+    {(sizeof(zc_##name##_message) + 7) / 8, (traits)&ZC_WITH_BYTES, (traits)&ZC_REMOTE, #NAME},
     ZC_MESSAGE_TYPES(DESCRIBE)};
+
+#define CHECK_SIZE(NAME, name, ...) \
+    _Static_assert(sizeof(zc_##name##_message) <= 8 * (size_t)ZC_MAX_WORDS, #NAME " is too long");
+ZC_MESSAGE_TYPES(CHECK_SIZE)
 
 const char *zc_message_name(zc_message_type type) {
     return shapes[type].name;
@@ -41,7 +46,7 @@ size_t zc_message_encode(const zc_message *message, uint64_t key, char frame[ZC_
     msgpack_pack_uint64(&packer, message->to);
     msgpack_pack_array(&packer, shapes[message->type].arguments);
     for (size_t i = 0; i < shapes[message->type].arguments; i++)
-        msgpack_pack_uint64(&packer, message->arg[i]);
+        msgpack_pack_uint64(&packer, message->words[i]);
     msgpack_pack_bin(&packer, message->size);
     msgpack_pack_bin_body(&packer, message->bytes, message->size);
     return out.length <= ZC_MAX_MESSAGE ? out.length : 0;
@@ -51,7 +56,7 @@ size_t zc_message_encode(const zc_message *message, uint64_t key, char frame[ZC_
  * run of bytes may reach it. */
 static bool is_safe_to_unpack(const unsigned char *frame, size_t size) {
     size_t at = 0;
-    for (int items = 0; at < size && items <= FIELD_COUNT + ZC_MAX_ARGUMENTS; items++) {
+    for (int items = 0; at < size && items <= FIELD_COUNT + ZC_MAX_WORDS; items++) {
         unsigned tag = frame[at++];
         if (tag == 0xc4)
             return at < size && at + 1 + frame[at] == size;
@@ -92,7 +97,7 @@ static bool read_fields(const msgpack_object *root, uint64_t key, bool remote, z
                             .to = (uint32_t)head[FIELD_TO],
                             .bytes = bytes->via.bin.size ? bytes->via.bin.ptr : "",
                             .size = bytes->via.bin.size};
-    return read_numbers(arguments->via.array.ptr, shape->arguments, message->arg);
+    return read_numbers(arguments->via.array.ptr, shape->arguments, message->words);
 }
 
 bool zc_message_decode(const char *frame, size_t size, uint64_t key, bool remote, zc_message *message) {

@@ -137,13 +137,13 @@ static void change_state(zc_desk *desk, int rank, zc_notice_kind state) {
 
 static void take_report(zc_desk *desk, int rank, const zc_message *message) {
     entry *its = &desk->entries[rank];
-    double busy_s = zc_bits_double(message->arg[3]);
+    double busy_s = message->report.busy_s;
     its->report.length = 0;
     zc_text_append(&its->report, message->bytes, message->size);
     its->heard_at = desk->now;
     its->busy_s = !isfinite(busy_s) ? 0 : its->busy_s > 0 ? (its->busy_s + busy_s) / 2 : busy_s;
     if (!desk->has_failed &&
-        (its->state == ZC_IS_SILENT || (its->state == ZC_IS_LATE && message->arg[2] != its->late_at))) {
+        (its->state == ZC_IS_SILENT || (its->state == ZC_IS_LATE && message->report.progress != its->late_at))) {
         snprintf(desk->notice, sizeof desk->notice, "rank %d goes on", rank);
         change_state(desk, rank, ZC_IS_RUNNING);
     }
@@ -212,8 +212,8 @@ static void publish_end(zc_desk *desk) {
 }
 
 void zc_desk_take(zc_desk *desk, const zc_message *message) {
-    int rank = (int)message->arg[0];
-    zc_notice_kind kind = (zc_notice_kind)message->arg[3];
+    int rank = (int)message->notice.rank; /* a report begins alike */
+    zc_notice_kind kind = (zc_notice_kind)message->notice.kind;
     if (message->type == ZC_MSG_REPORT) {
         take_report(desk, rank, message);
         return;
@@ -221,7 +221,7 @@ void zc_desk_take(zc_desk *desk, const zc_message *message) {
     if (desk->has_failed || kind == desk->entries[rank].state)
         return;
     snprintf(desk->notice, sizeof desk->notice, "%.*s", (int)message->size, message->bytes);
-    desk->entries[rank].late_at = message->arg[2];
+    desk->entries[rank].late_at = message->notice.progress;
     desk->has_failed = kind == ZC_HAS_FAILED;
     if (desk->has_failed)
         publish_end(desk);

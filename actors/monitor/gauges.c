@@ -19,6 +19,7 @@ zc_figures zc_blank_figures(void) {
 
 void zc_gauges_init(zc_gauges *gauges, int rank) {
     gauges->rank = rank;
+    gauges->op_timeout_s = INFINITY;
     gauges->calendar_offset = zc_calendar_time() - zc_now();
     gauges->figures = zc_blank_figures();
     pthread_mutex_init(&gauges->lock, NULL);
@@ -56,11 +57,53 @@ void zc_gauges_count(zc_gauges *gauges, int engine, zc_work_kind kind, zc_tally 
     pthread_mutex_unlock(&gauges->lock);
 }
 
-static void take_span(void *gauges, uint64_t tag, double start, double seconds) {
+static void name_subject(zc_subject *subject, zc_work_kind kind, const char *unit) {
+    size_t length = unit ? strnlen(unit, sizeof subject->unit - 1) : 0;
+    subject->kind = kind;
+    memcpy(subject->unit, unit ? unit : "", length);
+    subject->unit[length] = '\0';
+}
+
+void zc_gauges_note_collective(zc_gauges *gauges, zc_work_kind kind, const char *unit) {
+    pthread_mutex_lock(&gauges->lock);
+    name_subject(&gauges->collectives[gauges->collectives_queued++ % ZC_SUBJECTS_KEPT], kind, unit);
+    pthread_mutex_unlock(&gauges->lock);
+}
+
+void zc_gauges_note_vote(zc_gauges *gauges, zc_work_kind kind, const char *unit) {
+    pthread_mutex_lock(&gauges->lock);
+    name_subject(&gauges->vote, kind, unit);
+    pthread_mutex_unlock(&gauges->lock);
+}
+
+/* The oldest collective that has not ended holds up all else. */
+zc_wait_report zc_gauges_describe_wait(zc_gauges *gauges, const char *call, bool is_final, double seconds) {
+    zc_wait_report report;
+    pthread_mutex_lock(&gauges->lock);
+    uint64_t ended = gauges->collectives_ended, open = gauges->collectives_queued - ended;
+    const zc_subject *subject =
+        open && open <= ZC_SUBJECTS_KEPT ? &gauges->collectives[ended % ZC_SUBJECTS_KEPT] : &gauges->vote;
+    snprintf(report.text, sizeof report.text, "%s%.100s in step %llu\nrank %d waited %g s%s in %s",
+             !subject->unit[0]             ? ""
+             : subject->kind == ZC_GATHERS ? "the gather of "
+                                           : "the reduction of ",
+             subject->unit[0] ? subject->unit : call, (unsigned long long)gauges->figures.step + 1, gauges->rank,
+             seconds, is_final ? " (zerocast.op_timeout_s)" : "", call);
+    pthread_mutex_unlock(&gauges->lock);
+    return report;
+}
+
+static void take_span(void *context, uint64_t tag, double start, double seconds) {
+    zc_gauges *gauges = context;
     static const char *const names[ZC_WORK_KINDS] = {"gather", "reduction", "update", "swap", "transfer"};
     zc_work_kind kind = (zc_work_kind)(tag % ZC_WORK_KINDS);
     zc_gauges_count(gauges, (int)(tag / ZC_WORK_KINDS), kind, (zc_tally){.seconds = seconds});
-    zc_gauges_trace(gauges, kind == ZC_SWAPS ? ZC_DISK_TRACK : ZC_STREAM_TRACK, names[kind], start, seconds);
+    gauges->collectives_ended += kind == ZC_GATHERS || kind == ZC_REDUCTIONS;
+    zc_gauges_trace(gauges,
+                    kind == ZC_SWAPS     ? ZC_DISK_TRACK
+                    : kind == ZC_UPDATES ? ZC_UPDATE_TRACK
+                                         : ZC_STREAM_TRACK,
+                    names[kind], start, seconds);
 }
 
 zc_span_sink zc_gauges_sink(zc_gauges *gauges, int engine, zc_work_kind kind) {
@@ -120,9 +163,9 @@ static int thread_of(const zc_gauges *gauges, int track) {
 }
 
 void zc_gauges_start_trace(zc_gauges *gauges) {
-    static const char *const names[ZC_TRACK_COUNT] = {"param-owner", "grad-bucketer",  "optimizer",
-                                                      "swapper",     "pipeline-stage", "sequencer",
-                                                      "host",        "stream",         "disk"};
+    static const char *const names[ZC_TRACK_COUNT] = {"param-owner",    "grad-bucketer", "optimizer", "swapper",
+                                                      "pipeline-stage", "sequencer",     "host",      "stream",
+                                                      "update",         "disk"};
     pthread_mutex_lock(&gauges->lock);
     zc_text_free(&gauges->trace);
     zc_text_printf(&gauges->trace,

@@ -7,18 +7,29 @@
 #include "actors/actor.h"
 #include "base/text.h"
 
-/* The working actors by their roles, then the sequencer; a trace has three more tracks. */
+/* The working actors by their roles, then the sequencer; a trace has four more tracks. */
 enum {
     ZC_SEQUENCER_TRACK = ZC_ROLE_COUNT,
     ZC_ACTOR_TRACKS,
-    ZC_HOST_TRACK = ZC_ACTOR_TRACKS,
+    ZC_CALLER_TRACK = ZC_ACTOR_TRACKS,
     ZC_STREAM_TRACK,
+    ZC_UPDATE_TRACK,
     ZC_DISK_TRACK,
     ZC_TRACK_COUNT
 };
 typedef enum zc_awaited { ZC_AWAITS_DISK, ZC_AWAITS_VOTE, ZC_AWAITS_STREAM, ZC_AWAITED_COUNT } zc_awaited;
 typedef enum zc_work_kind { ZC_GATHERS, ZC_REDUCTIONS, ZC_UPDATES, ZC_SWAPS, ZC_TRANSFERS, ZC_WORK_KINDS } zc_work_kind;
-enum { ZC_JOURNAL_LINES = 6, ZC_JOURNAL_LINE = 128, ZC_STEPS_KEPT = 256 };
+enum { ZC_JOURNAL_LINES = 6, ZC_JOURNAL_LINE = 128, ZC_STEPS_KEPT = 256, ZC_SUBJECTS_KEPT = 256 };
+
+/* A gather or a reduction, for an error message. */
+typedef struct zc_subject {
+    zc_work_kind kind;
+    char unit[104]; /* empty if there is no subject */
+} zc_subject;
+
+typedef struct zc_wait_report {
+    char text[384];
+} zc_wait_report;
 
 typedef struct zc_step_event {
     uint64_t step, skipped_steps, samples;
@@ -32,10 +43,12 @@ typedef struct zc_journal {
 
 typedef struct zc_gauges {
     int rank;
-    double calendar_offset;         /* from zc_now, which nodes do not share */
-    _Atomic uint64_t ballots;       /* votes that this rank has entered, which shows who lags */
-    _Atomic uint64_t vote;          /* the subject of the one that is open, or 0 */
-    _Atomic(const char *) waits_in; /* the host's call, while it waits */
+    double calendar_offset;    /* from zc_now, which nodes do not share */
+    _Atomic uint64_t progress; /* turns that this rank has taken, and one for an open vote; it shows who lags */
+    _Atomic uint64_t votes;
+    _Atomic uint64_t collectives_queued, collectives_ended; /* gathers and reductions */
+    _Atomic(const char *) waits_in;                         /* the call, while its caller waits */
+    _Atomic double op_timeout_s;
     _Atomic int backlog[ZC_ACTOR_TRACKS][ZC_AWAITED_COUNT];
     _Atomic bool traces;
 
@@ -44,7 +57,8 @@ typedef struct zc_gauges {
     int engine; /* the last that stepped, or else was made */
     zc_figures figures;
     zc_journal journal;
-    zc_step_event steps[ZC_STEPS_KEPT]; /* a ring */
+    zc_subject vote, collectives[ZC_SUBJECTS_KEPT]; /* the open one; and a ring of the last that were queued */
+    zc_step_event steps[ZC_STEPS_KEPT];             /* a ring */
     uint64_t step_count;
     zc_text trace;
 } zc_gauges;
@@ -59,10 +73,16 @@ static inline int zc_track_of(uint32_t address) {
     return address < ZC_ADDRESS_STRIDE ? ZC_SEQUENCER_TRACK : (int)(address % ZC_ADDRESS_STRIDE);
 }
 
-/* What the host did: "acquired h.4". */
+/* What the caller did: "acquired h.4". */
 void zc_gauges_note(zc_gauges *gauges, const char *format, ...) ZC_PRINTF(2, 3);
 zc_journal zc_gauges_journal(zc_gauges *gauges);
 void zc_gauges_count(zc_gauges *gauges, int engine, zc_work_kind kind, zc_tally more);
+/* Before a gather or a reduction is queued, within a span. Its sink counts it as ended. */
+void zc_gauges_note_collective(zc_gauges *gauges, zc_work_kind kind, const char *unit);
+/* With a NULL `unit`, no vote on a gather or a reduction is open. */
+void zc_gauges_note_vote(zc_gauges *gauges, zc_work_kind kind, const char *unit);
+/* The bytes of an OVERDUE. */
+zc_wait_report zc_gauges_describe_wait(zc_gauges *gauges, const char *call, bool is_final, double seconds);
 /* Adds a span's time to the tally, and the span to the trace. */
 zc_span_sink zc_gauges_sink(zc_gauges *gauges, int engine, zc_work_kind kind);
 /* For a new engine, or after a step of it. */

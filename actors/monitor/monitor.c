@@ -22,11 +22,12 @@ typedef struct monitor {
 /* Messages take the shortest and the longest link in turn, so that one stopped rank hides no other. */
 static bool pass_on(monitor *self, const zc_message *message) {
     unsigned distance = (unsigned)(self->ranks - self->gauges->rank);
-    if (message->arg[0] >= (uint64_t)self->ranks || (message->type == ZC_MSG_NOTICE && message->arg[3] > ZC_HAS_FAILED))
+    const zc_notice_message *head = &message->notice; /* a report begins alike */
+    if (head->rank >= (uint64_t)self->ranks || (message->type == ZC_MSG_NOTICE && head->kind > ZC_HAS_FAILED))
         return false;
     if (self->gauges->rank)
-        self->actor.post->send_peer(
-            self->actor.post, message->arg[1] % 2 ? __builtin_ctz(distance) : 31 - __builtin_clz(distance), message);
+        self->actor.post->send_peer(self->actor.post,
+                                    head->route % 2 ? __builtin_ctz(distance) : 31 - __builtin_clz(distance), message);
     else if (self->desk)
         zc_desk_take(self->desk, message);
     return true;
@@ -37,7 +38,7 @@ static void report(monitor *self) {
     zc_text text = {0};
     zc_report_pack(self->gauges, &figures, &text);
     zc_message *message = ZC_MESSAGE(REPORT, ZC_TO_MONITOR, (uint64_t)self->gauges->rank, self->reports++,
-                                     self->gauges->ballots, zc_double_bits(figures.step_s - figures.waiting_s));
+                                     self->gauges->progress, figures.step_s - figures.waiting_s);
     message->bytes = text.data;
     message->size = text.length;
     if (!text.failed)

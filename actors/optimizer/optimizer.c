@@ -1,80 +1,110 @@
-/* The optimizer judges a window's gradients, and updates this rank's master weights and state in one pass. It
- * keeps the schedule and the loss scale. As in PyTorch, a tensor that no rank gave a gradient stands still. */
+/* The verdict on a window, its norm and whether to skip it, is reached on the device. An update that lies wholly there
+ * is queued right behind it, and its kernels read it. Any other waits until the verdict has come to host memory. */
+#include "actors/optimizer/optimizer.h"
+
 #include <stdlib.h>
 
-#include "actors/optimizer/rules.h"
-#include "actors/optimizer/sweep.h"
+#include "actors/optimizer/pass.h"
+#include "actors/param_owner/param_owner.h"
 #include "base/machine.h"
 #include "plan/memory.h"
 
-#define CLIPPING_EPS 1e-6
-
 typedef struct optimizer {
     zc_actor actor;
-    zc_rig *rig;
-    zc_sweep sweep;
-    bool sweeping;
+    const zc_context *context;
+    zc_progress progress;
+    zc_update_pass pass;
+    zc_step_request *step;
+    struct {
+        zc_totals totals;
+        zc_verdict verdict;
+    } outcome;           /* a copy of the start of zc_step_sums */
     zc_exact_sum *trust; /* LAMB's squares in host memory: a copy of the device's, and then the CPU's own */
 } optimizer;
 
-static uint32_t own_address(const optimizer *self) {
-    return zc_address(self->rig->engine, ZC_OPTIMIZER);
+_Static_assert(sizeof((optimizer *)NULL)->outcome == offsetof(zc_step_sums, squares), "they begin alike");
+
+static zc_step_sums *step_sums(const optimizer *self) {
+    return self->context->arenas[ZC_ARENA_SQUARES];
 }
 
-static void publish(const optimizer *self, zc_change change, int tensor) {
-    zc_send(&self->actor, ZC_MESSAGE(PUBLISH, zc_address(self->rig->engine, ZC_PARAM_OWNER), change, (uint64_t)tensor));
+static zc_rule_kind rule_kind(const optimizer *self) {
+    return zc_rule_kind_for(&self->context->plan->settings->optimizer);
 }
 
-zc_rule_inputs zc_group_defaults(const zc_plan *plan, int group, uint64_t updates) {
-    const zc_optimizer_settings *settings = &plan->settings->optimizer;
-    const zc_group *own = &plan->model->groups[group];
-    return (zc_rule_inputs){
-        .lr = zc_schedule_lr(&plan->settings->scheduler, group, own->lr < 0 ? settings->lr : own->lr, updates),
-        .weight_decay = own->weight_decay < 0 ? settings->weight_decay : own->weight_decay,
-        .betas = {settings->kind == ZC_OPT_SGD ? settings->momentum : settings->betas.values[0],
-                  settings->betas.values[1]}};
+static bool runs_ahead_of_verdict(const optimizer *self) {
+    return rule_kind(self) != ZC_RULE_LAMB_MEASURE && rule_kind(self) != ZC_RULE_CUSTOM &&
+           !zc_update_is_offloaded(self->context->plan);
 }
 
-/* The hosts have filled in their own shards. */
-static void begin(const optimizer *self, bool with_state) {
-    const zc_rig *rig = self->rig;
-    for (int i = 0; i < rig->plan->bucket_count; i++)
-        for (zc_part part = ZC_PART_MASTERS; part < (with_state ? ZC_PART_SUMS : ZC_PART_STATE0); part++)
-            if (rig->plan->buckets[i].primary)
-                zc_rig_replicate(rig, &rig->plan->buckets[i], part);
-    publish(self, ZC_CHANGED_ALL, 0);
-}
+/* ---- LAMB, which needs each tensor's norms between two passes ---- */
 
-static zc_exact_sum *squares_on_device(const zc_rig *rig) {
-    return (zc_exact_sum *)rig->arenas[ZC_ARENA_SQUARES] + rig->plan->bucket_count;
+static zc_exact_sum *squares_on_device(const optimizer *self) {
+    return step_sums(self)->squares + self->context->plan->reduction_count;
 }
 
 static bool is_updated_on_host(const optimizer *self, int tensor) {
-    return zc_plan_updates_on_host(self->rig->plan, zc_rig_bucket_of(self->rig, tensor));
+    return zc_plan_updates_on_host(self->context->plan, zc_plan_bucket_of(self->context->plan, tensor));
 }
 
 static zc_exact_sum *trust_of(const optimizer *self, int tensor) {
     return self->trust + 2 * (size_t)tensor +
-           (is_updated_on_host(self, tensor) ? zc_plan_lamb_squares(self->rig->plan) : 0);
+           (is_updated_on_host(self, tensor) ? zc_plan_lamb_squares(self->context->plan) : 0);
 }
 
-static void choose_rules(optimizer *self, const zc_ledger *ledger, double grad_scale) {
-    const zc_plan *plan = self->rig->plan;
+static void add_up_trust(const optimizer *self) {
+    const zc_context *context = self->context;
+    zc_stream *stream = context->streams.collectives;
+    size_t squares = zc_plan_lamb_squares(context->plan), words = squares * ZC_EXACT_WORDS;
+    zc_collective sums[] = {zc_all_reduce_of(squares_on_device(self), words, ZC_I64, ZC_SUM),
+                            zc_all_reduce_of(self->trust + squares, words, ZC_I64, ZC_SUM)};
+    sums[0].group = sums[1].group = zc_group_on(context, context->plan->placements[0].owners);
+    zc_wait(stream, zc_record(zc_update_stream(context)));
+    context->comm->run(
+        context->comm, stream, sums,
+        1 + (context->plan->on_gpu && context->plan->settings->offload_optimizer.tier != ZC_TIER_DEVICE));
+    context->device->convert(context->device, stream, self->trust, ZC_I64, squares_on_device(self), ZC_I64, words);
+    context->device->zero(context->device, stream, squares_on_device(self), squares * sizeof(zc_exact_sum));
+    zc_send_when_done(&self->actor, stream, ZC_MESSAGE(MEASURED, zc_address_of(context, ZC_OPTIMIZER), 0));
+}
+
+/* Every member of a replica group has added the same. */
+static double trust_value(const optimizer *self, int tensor, int which) {
+    zc_exact_sum sum = trust_of(self, tensor)[which];
+    for (size_t i = 0; i < ZC_EXACT_WORDS; i++)
+        sum.words[i] /= zc_plan_bucket_of(self->context->plan, tensor)->placement->replica_group.size;
+    return zc_exact_value(&sum);
+}
+
+static void apply_trust_ratios(optimizer *self) {
+    const zc_plan *plan = self->context->plan;
+    for (int tensor = 0; tensor < plan->model->tensor_count; tensor++)
+        self->pass.rules[tensor].rule.step *= (float)zc_trust_ratio(
+            &plan->settings->optimizer, trust_value(self, tensor, 0), trust_value(self, tensor, 1));
+    memset(self->trust, 0, 2 * zc_plan_lamb_squares(plan) * sizeof *self->trust);
+}
+
+/* ---- The update ---- */
+
+/* For the update that is due, if it is not skipped. */
+static void choose_rules(optimizer *self, float grad_scale) {
+    const zc_plan *plan = self->context->plan;
+    const zc_progress *progress = &self->progress;
     zc_rule_inputs inputs = {0};
     zc_rule rule = {0};
     for (int tensor = 0, last_group = -1; tensor < plan->model->tensor_count; tensor++) {
-        zc_update_span *span = &self->sweep.rules[tensor];
+        zc_update_span *span = &self->pass.rules[tensor];
         span->updates = 0;
-        if (!ledger->has_gradient[tensor])
+        if (!self->step->has_gradient[tensor])
             continue;
         int group = plan->model->tensors[tensor].spec.group;
-        if (++ledger->tensor_updates[tensor] != inputs.updates || group != last_group) {
-            inputs = ledger->groups[group];
+        if (progress->tensor_updates[tensor] + 1 != inputs.updates || group != last_group) {
+            inputs = progress->groups[group];
             if (plan->settings->optimizer.kind != ZC_OPT_SGD)
-                zc_schedule_betas(&plan->settings->scheduler, ledger->updates, inputs.betas);
-            inputs.updates = ledger->tensor_updates[tensor];
+                zc_schedule_betas(&plan->settings->scheduler, progress->updates, inputs.betas);
+            inputs.updates = progress->tensor_updates[tensor] + 1;
             rule = zc_rule_for(&plan->settings->optimizer, &inputs);
-            rule.grad_scale = (float)grad_scale;
+            rule.grad_scale = grad_scale;
             last_group = group;
         }
         *span = (zc_update_span){.rule = rule,
@@ -85,141 +115,127 @@ static void choose_rules(optimizer *self, const zc_ledger *ledger, double grad_s
                                  .weight_decay = inputs.weight_decay};
         if (zc_plan_lamb_squares(plan))
             span->squares = is_updated_on_host(self, tensor) ? trust_of(self, tensor)
-                                                             : squares_on_device(self->rig) + 2 * (size_t)tensor;
+                                                             : squares_on_device(self) + 2 * (size_t)tensor;
     }
 }
 
-static void add_up_trust(const optimizer *self) {
-    const zc_rig *rig = self->rig;
-    size_t squares = zc_plan_lamb_squares(rig->plan), words = squares * ZC_EXACT_WORDS;
-    if (!zc_plan_updates_all(rig->plan))
-        zc_rig_run(rig, zc_all_reduce_of(squares_on_device(rig), words, ZC_I64, ZC_SUM));
-    if (rig->plan->on_gpu && rig->plan->settings->offload_optimizer.tier != ZC_TIER_DEVICE)
-        zc_rig_run(rig, zc_all_reduce_of(self->trust + squares, words, ZC_I64, ZC_SUM));
-    rig->device->convert(rig->device, rig->stream, self->trust, ZC_I64, squares_on_device(rig), ZC_I64, words);
-    rig->device->zero(rig->device, rig->stream, squares_on_device(rig), squares * sizeof(zc_exact_sum));
-    zc_send_when_done(&self->actor, rig->stream, ZC_MESSAGE(MEASURED, own_address(self), 0));
+/* The stream whose time counts as the update's. */
+static zc_stream *timed_stream(const optimizer *self) {
+    const zc_context *context = self->context;
+    return context->plan->settings->offload_optimizer.tier ? context->streams.host : context->streams.kernels;
 }
 
-static void sweep_on(optimizer *self) {
-    /* Sent ahead of this batch, so that the next is queued before the stream runs dry. */
-    if (self->rig->plan->settings->offload_optimizer.tier || self->rig->plan->settings->offload_param.tier)
-        zc_send_when_passed(&self->actor, self->rig->stream, ZC_MESSAGE(CONTINUE, own_address(self), 0));
-    self->sweeping = !zc_sweep_continue(&self->sweep);
-    if (self->sweeping)
-        return;
-    if (self->sweep.kind == ZC_RULE_LAMB_MEASURE) {
+static void publish(const optimizer *self) {
+    const zc_context *context = self->context;
+    zc_send(&self->actor,
+            ZC_MESSAGE(SUMS_FREE, zc_address_of(context, ZC_GRAD_BUCKETER), zc_record(zc_update_stream(context))));
+    zc_send(&self->actor, ZC_MESSAGE(PUBLISH, zc_address_of(context, ZC_PARAM_OWNER), ZC_CHANGED_TRAINABLE));
+}
+
+/* A caller's own optimizer is its code, which must not run once the call has returned. */
+static void answer_caller(const optimizer *self) {
+    const zc_message *done = ZC_MESSAGE(DONE, ZC_TO_CALLER, 0);
+    if (rule_kind(self) == ZC_RULE_CUSTOM)
+        zc_send_when_passed(&self->actor, zc_update_stream(self->context), done);
+    else
+        zc_send(&self->actor, done);
+}
+
+static void end_pass(optimizer *self) {
+    const zc_context *context = self->context;
+    if (self->pass.job.kind == ZC_RULE_LAMB_MEASURE) {
         add_up_trust(self);
         return;
     }
-    const zc_plan *plan = self->rig->plan;
-    zc_rig_end_work(self->rig, ZC_UPDATES, zc_plan_updated_elements(plan) * sizeof(float) * (1 + (size_t)plan->states));
-    publish(self, ZC_CHANGED_TRAINABLE, 0);
+    context->device->end_span(timed_stream(self), zc_gauges_sink(context->gauges, context->engine, ZC_UPDATES));
+    publish(self);
+    if (!runs_ahead_of_verdict(self))
+        answer_caller(self);
 }
 
-static void apply_trust_ratios(optimizer *self) {
-    const zc_plan *plan = self->rig->plan;
-    for (int tensor = 0; tensor < plan->model->tensor_count; tensor++) {
-        const zc_exact_sum *squares = trust_of(self, tensor);
-        self->sweep.rules[tensor].rule.step *=
-            (float)zc_trust_ratio(&plan->settings->optimizer, zc_exact_value(&squares[0]), zc_exact_value(&squares[1]));
-    }
-    memset(self->trust, 0, 2 * zc_plan_lamb_squares(plan) * sizeof *self->trust);
-    zc_sweep_start(&self->sweep, ZC_RULE_LAMB_APPLY);
-    sweep_on(self);
+static void start_update(optimizer *self, float grad_scale, const zc_verdict *verdict) {
+    choose_rules(self, grad_scale);
+    self->context->device->begin_span(timed_stream(self));
+    if (zc_update_pass_start(&self->pass, rule_kind(self), verdict))
+        end_pass(self);
 }
 
-static void update(optimizer *self, zc_ledger *ledger, double scale) {
-    const zc_settings *settings = self->rig->plan->settings;
-    double excess = settings->clipping > 0 ? (ledger->report.grad_norm + CLIPPING_EPS) / settings->clipping : 1;
-    choose_rules(self, ledger, 1 / (scale * fmax(1, excess)));
-    ledger->updates++;
-    for (int group = 0; settings->scheduler.kind != ZC_SCHED_NONE && group < self->rig->plan->model->group_count;
-         group++)
-        ledger->groups[group].lr = zc_group_defaults(self->rig->plan, group, ledger->updates).lr;
-    zc_rig_begin_work(self->rig);
-    zc_sweep_start(&self->sweep, zc_rule_kind_for(&settings->optimizer));
-    sweep_on(self);
+static void judge(optimizer *self, zc_step_request *step, zc_event sums_ready) {
+    const zc_context *context = self->context;
+    zc_device *device = context->device;
+    zc_stream *kernels = context->streams.kernels, *downloads = context->streams.downloads;
+    self->step = step;
+    if (step->progress_is_edited)
+        zc_progress_copy(&self->progress, step->progress, context->plan);
+    zc_wait(kernels, sums_ready);
+    device->judge(device, kernels,
+                  &(zc_judge_job){&step_sums(self)->verdict, &step_sums(self)->totals.squares,
+                                  self->progress.scaler.scale * (double)step->divisor,
+                                  context->plan->settings->clipping});
+    /* Offloaded sums have gone out on this stream, so they are in their place by then too. */
+    zc_wait(downloads, zc_record(kernels));
+    device->convert(device, downloads, &self->outcome, ZC_U8, step_sums(self), ZC_U8, sizeof self->outcome);
+    zc_send_when_passed(&self->actor, downloads, ZC_MESSAGE(JUDGED, zc_address_of(context, ZC_OPTIMIZER), 0));
+    if (runs_ahead_of_verdict(self))
+        start_update(self, 0, &step_sums(self)->verdict);
 }
 
-static void judge(optimizer *self, zc_ledger *ledger) {
-    zc_step_report *report = &ledger->report;
-    double scale = ledger->scaler.scale * (double)zc_plan_divisor(self->rig->plan);
-    ledger->update_began = zc_now();
-    report->grad_norm = sqrt(zc_exact_value(&ledger->squares)) / scale;
-    report->skipped = !isfinite(report->grad_norm);
-    report->steps++;
-    report->skipped_steps += report->skipped;
-    report->lr = ledger->groups[0].lr;
-    zc_status status = zc_scaler_advance(&ledger->scaler, self->rig->plan->settings, report->skipped);
-    report->loss_scale = ledger->scaler.scale;
+static zc_status count_step(optimizer *self, bool skips) {
+    const zc_plan *plan = self->context->plan;
+    zc_progress *progress = &self->progress;
+    progress->steps++;
+    progress->skipped_steps += skips;
+    ZC_TRY(zc_scaler_advance(&progress->scaler, plan->settings, skips));
+    if (skips)
+        return ZC_OK;
+    for (int tensor = 0; tensor < plan->model->tensor_count; tensor++)
+        progress->tensor_updates[tensor] += self->step->has_gradient[tensor];
+    progress->updates++;
+    zc_progress_schedule(progress, plan);
+    zc_gauges_count(self->context->gauges, self->context->engine, ZC_UPDATES,
+                    (zc_tally){1, plan->updated_elements * sizeof(float) * (1 + (size_t)plan->states)});
+    return ZC_OK;
+}
+
+static void take_verdict(optimizer *self) {
+    zc_step_request *step = self->step;
+    bool updates_now = !runs_ahead_of_verdict(self) && !self->outcome.verdict.skips;
+    step->verdict = self->outcome.verdict;
+    step->update_began = zc_now();
+    memcpy(step->loss, self->outcome.totals.loss, sizeof step->loss);
+    if (updates_now)
+        start_update(self, step->verdict.grad_scale, NULL);
+    else if (!runs_ahead_of_verdict(self))
+        publish(self);
+    zc_status status = count_step(self, step->verdict.skips);
+    zc_progress_copy(step->progress, &self->progress, self->context->plan);
     if (status != ZC_OK)
-        zc_fault_raise(self->rig->fault, status, "%s", zc_last_error());
-    else if (report->skipped)
-        zc_send(&self->actor, ZC_MESSAGE(DONE, ZC_TO_HOST, 0));
-    else
-        update(self, ledger, scale);
-}
-
-static void serve(const optimizer *self, const zc_access *access) {
-    zc_rig *rig = self->rig;
-    zc_part part = access->without_masters ? ZC_PART_WEIGHTS : zc_master_part(zc_rig_bucket_of(rig, access->tensor));
-    if (access->part != ZC_WEIGHTS)
-        part = (zc_part)(ZC_PART_STATE0 + access->part - ZC_FIRST_MOMENT);
-    if (!access->writes) {
-        zc_rig_read(rig, access, part);
-        zc_send_when_done(&self->actor, rig->stream, ZC_MESSAGE(DONE, ZC_TO_HOST, 0));
-        return;
-    }
-    zc_rig_write(rig, access, part, true);
-    if (part == ZC_PART_MASTERS)
-        zc_rig_write(rig, access, ZC_PART_WEIGHTS, true);
-    publish(self, ZC_CHANGED_ONE, access->tensor);
-}
-
-static void store(const optimizer *self, zc_copy copy) {
-    zc_lane *lane = &self->rig->lanes[ZC_LANE_UPDATE];
-    zc_lane_copy_in(lane, copy);
-    if (copy.part == ZC_PART_MASTERS) {
-        copy.part = ZC_PART_WEIGHTS;
-        zc_lane_copy_in(lane, copy);
-    }
-    zc_send_when_done(&self->actor, self->rig->stream, ZC_MESSAGE(DONE, ZC_TO_HOST, 0));
+        zc_fault_raise(self->context->fault, status, "%s", zc_last_error());
+    else if (!updates_now)
+        zc_send(&self->actor, ZC_MESSAGE(DONE, ZC_TO_CALLER, 0));
 }
 
 static bool handle(zc_actor *actor, const zc_message *message) {
     optimizer *self = (optimizer *)actor;
-    const uint64_t *arg = message->arg;
     switch (message->type) {
-    case ZC_MSG_START:
-        zc_propose(actor, zc_proposal((zc_task)arg[0], 0, own_address(self), 0, 0, 0));
-        return true;
-    case ZC_MSG_ACCESS: {
-        zc_task task = ((const zc_access *)zc_arg_pointer(arg[1]))->writes ? ZC_TASK_WRITE : ZC_TASK_READ;
-        zc_propose(actor, zc_proposal(task, 0, own_address(self), 0, arg[0], arg[1]));
-        return true;
-    }
-    case ZC_MSG_TURN:
-        if (arg[0] == ZC_TASK_NEW_ENGINE || arg[0] == ZC_TASK_LOAD)
-            begin(self, arg[0] == ZC_TASK_LOAD);
-        else
-            serve(self, zc_arg_pointer(arg[3]));
-        return true;
-    case ZC_MSG_STORE:
-        store(self, *(const zc_copy *)zc_arg_pointer(arg[0]));
-        return true;
     case ZC_MSG_BACKWARD:
-        zc_sweep_anticipate(&self->sweep, zc_rule_kind_for(&self->rig->plan->settings->optimizer));
+        zc_update_pass_anticipate(&self->pass, rule_kind(self));
         return true;
-    case ZC_MSG_CONTINUE:
-        if (self->sweeping)
-            sweep_on(self);
+    case ZC_MSG_SUMS_READY:
+        judge(self, message->sums_ready.step, message->sums_ready.event);
         return true;
-    case ZC_MSG_GRADS_READY:
-        judge(self, zc_arg_pointer(arg[0]));
+    case ZC_MSG_JUDGED:
+        take_verdict(self);
+        return true;
+    case ZC_MSG_STAGED:
+    case ZC_MSG_STORED:
+        if (zc_update_pass_continue(&self->pass, message))
+            end_pass(self);
         return true;
     case ZC_MSG_MEASURED:
         apply_trust_ratios(self);
+        if (zc_update_pass_start(&self->pass, ZC_RULE_LAMB_APPLY, NULL))
+            end_pass(self);
         return true;
     default:
         return false;
@@ -228,20 +244,19 @@ static bool handle(zc_actor *actor, const zc_message *message) {
 
 static void destroy(zc_actor *actor) {
     optimizer *self = (optimizer *)actor;
-
-    zc_sweep_free(&self->sweep);
+    zc_update_pass_free(&self->pass);
+    zc_progress_free(&self->progress);
     free(self->trust);
     free(self);
 }
 
-zc_status zc_optimizer_new(zc_rig *rig, zc_actor **actor) {
+zc_status zc_optimizer_new(const zc_context *context, zc_actor **actor) {
     optimizer *self = malloc(sizeof *self);
     if (!self)
         return ZC_NO_MEMORY();
-
-    *self = (optimizer){.actor = {.handle = handle, .destroy = destroy},
-                        .rig = rig,
-                        .trust = calloc(2 * zc_plan_lamb_squares(rig->plan) + 1, sizeof(zc_exact_sum))};
+    *self = (optimizer){
+        {handle, destroy}, context, .trust = calloc(2 * zc_plan_lamb_squares(context->plan) + 1, sizeof(zc_exact_sum))};
     *actor = &self->actor;
-    return self->trust ? zc_sweep_init(&self->sweep, rig) : ZC_NO_MEMORY();
+    ZC_TRY(self->trust ? zc_progress_init(&self->progress, context->plan) : ZC_NO_MEMORY());
+    return zc_update_pass_init(&self->pass, &self->actor, context);
 }

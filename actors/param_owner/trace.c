@@ -35,6 +35,7 @@ zc_status zc_trace_expect(zc_trace *trace, const int *units, int count) {
     }
     memcpy(trace->expected, units, (size_t)count * sizeof *units);
     trace->expected_count = count;
+    trace->repeats = false;
     trace->seen_count = trace->cursor = 0;
     return ZC_OK;
 }
@@ -57,6 +58,7 @@ void zc_trace_end_pass(zc_trace *trace) {
         trace->expected = trace->seen;
         trace->expected_count = trace->seen_count;
         trace->seen = spare;
+        trace->repeats = true;
     }
     trace->seen_count = trace->cursor = 0;
 }

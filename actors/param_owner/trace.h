@@ -1,4 +1,4 @@
-/* The order in which the host acquired units in its last micro-batch, and its place in that order now. */
+/* The order in which the caller acquired units in its last micro-batch, and its place in that order now. */
 #pragma once
 
 #include "plan/plan.h"
@@ -7,7 +7,8 @@ typedef struct zc_trace {
     const zc_plan *plan;
     int *expected, *seen;
     int expected_count, seen_count, capacity;
-    int cursor; /* the next one expected */
+    int cursor;   /* the next one expected */
+    bool repeats; /* it is that of a pass that was seen, so the same is likely to follow it */
 } zc_trace;
 
 /* Starts from a guess: every gathered unit in order and, if the engine trains, back again. */

@@ -26,7 +26,7 @@ zc_claim zc_claim_wait(const zc_gauges *gauges, const zc_message *message);
 typedef struct zc_finding {
     bool blames, is_silent;
     int rank;
-    uint64_t ballots;
+    uint64_t progress;
     char sentence[ZC_FAULT_MAX];
 } zc_finding;
 

@@ -179,7 +179,8 @@ static zc_status ask_to_join(venue *v) {
                            place->op_timeout_s, v->endpoint);
         ZC_TRY(status);
         if (reply.type == ZC_MSG_REFUSED)
-            return ZC_FAIL(status_of_refusal(reply.arg[0]), "rank 0 refused: %.*s", (int)reply.size, reply.bytes);
+            return ZC_FAIL(status_of_refusal(reply.refused.status), "rank 0 refused: %.*s", (int)reply.size,
+                           reply.bytes);
         if (reply.type == ZC_MSG_WELCOME && reply.size == sizeof v->meeting->welcome) {
             memcpy(&v->meeting->welcome, reply.bytes, reply.size);
             return ZC_OK;

@@ -32,7 +32,7 @@ zc_status zc_roll_admit(zc_roll *roll, const zc_message *hello, int *rank) {
         '\0';
     if (hello->size != sizeof card || strcmp(card.version, first->version) != 0)
         return ZC_FAIL(ZC_ERR_INPUT, "the versions differ: rank %llu has Zerocast %s, and rank 0 has %s",
-                       (unsigned long long)hello->arg[0], card.version, first->version);
+                       (unsigned long long)hello->hello.rank, card.version, first->version);
     ZC_TRY(check_membership(first, &card));
     if (card.world_size != first->world_size || card.rank < 0 || card.rank >= card.world_size)
         return ZC_FAIL(ZC_ERR_INPUT, "rank %d has a world size of %d, but rank 0 has %d", card.rank, card.world_size,

@@ -40,7 +40,9 @@ typedef struct supervisor {
     double tick_s;
     bool verdict_sent, leaves;
     zc_inquiry inquiries[2]; /* one that only reports, and the final one */
-    uint64_t reported_at;    /* this rank's ballots when it last said that it is late */
+    uint64_t reported_at;    /* this rank's progress when it last said that it is late */
+    uint64_t ended;          /* collectives of the device, at the last tick */
+    double stuck_s;          /* since one ended, while another is queued and the caller is elsewhere */
 } supervisor;
 
 static void tell_neighbours(const supervisor *self, zc_message *message, const char *sentence) {
@@ -50,8 +52,8 @@ static void tell_neighbours(const supervisor *self, zc_message *message, const c
         self->actor.post->send_peer(self->actor.post, link, message);
 }
 
-static void notify(const supervisor *self, int rank, uint64_t ballots, zc_notice_kind kind, const char *sentence) {
-    zc_message *message = ZC_MESSAGE(NOTICE, ZC_TO_MONITOR, (uint64_t)rank, 0, ballots, kind);
+static void notify(const supervisor *self, int rank, uint64_t progress, zc_notice_kind kind, const char *sentence) {
+    zc_message *message = ZC_MESSAGE(NOTICE, ZC_TO_MONITOR, (uint64_t)rank, 0, progress, kind);
     message->bytes = sentence;
     message->size = strlen(sentence);
     zc_send(&self->actor, message);
@@ -104,23 +106,22 @@ static void start(supervisor *self) {
         post->when_readable(post, self->options.launcher, ZC_MESSAGE(MOURN, ZC_TO_SUPERVISOR, LAUNCHER));
     for (int link = 0; link < self->links; link++)
         if (self->neighbours[link].watch >= 0)
-            post->when_readable(post, self->neighbours[link].watch,
-                                ZC_MESSAGE(EXITED, ZC_TO_SUPERVISOR, (uint64_t)link));
+            post->when_readable(post, self->neighbours[link].watch, ZC_MESSAGE(EXITED, ZC_TO_SUPERVISOR, link));
     beat(self);
 }
 
 /* When a node is cut off, a rank that gave up on it a moment sooner may have had no way left to say so. */
-static bool is_about_to_lose_another(const supervisor *self, uint64_t which) {
+static bool is_about_to_lose_another(const supervisor *self, int which) {
     for (int link = 0; which != LAUNCHER && link < self->links; link++) {
         const neighbour *peer = &self->neighbours[link];
-        if ((uint64_t)link != which && peer->is_suspect && !peer->left &&
+        if (link != which && peer->is_suspect && !peer->left &&
             peer->silence > self->options.timeout_s - 2 * LONGEST_TICK_S)
             return !zc_fault_raised(self->options.fault);
     }
     return false;
 }
 
-static void mourn(const supervisor *self, uint64_t which) {
+static void mourn(const supervisor *self, int which) {
     if (is_about_to_lose_another(self, which))
         self->actor.post->after(self->actor.post, LAST_WORDS_S, ZC_MESSAGE(MOURN, ZC_TO_SUPERVISOR, which));
     else if (which == LAUNCHER)
@@ -134,7 +135,8 @@ static void mourn(const supervisor *self, uint64_t which) {
 static bool hear_from(supervisor *self, const zc_message *message) {
     for (int link = 0; link < self->links; link++) {
         neighbour *peer = &self->neighbours[link];
-        if ((uint64_t)peer->rank == message->arg[0]) {
+        if ((uint64_t)peer->rank ==
+            (message->type == ZC_MSG_GOODBYE ? message->goodbye.rank : message->heartbeat.rank)) {
             peer->silence = 0;
             peer->is_suspect = false;
             peer->left |= message->type == ZC_MSG_GOODBYE;
@@ -165,23 +167,41 @@ static void join_inquiry(supervisor *self, bool is_final, uint64_t round) {
 }
 
 static void inquire(supervisor *self, const zc_message *message) {
-    bool is_final = message->arg[0];
+    bool is_final = message->overdue.is_final;
     if (self->inquiries[is_final].is_open)
         return;
     join_inquiry(self, is_final, self->inquiries[is_final].round + 1);
     weigh(self, is_final, ZC_WAITER, zc_claim_wait(self->options.gauges, message));
 }
 
+/* A caller on a GPU runs ahead of its collectives. It may then wait for its own stream, where no call has a deadline.
+ */
+static void watch_device(supervisor *self) {
+    zc_gauges *gauges = self->options.gauges;
+    uint64_t ended = gauges->collectives_ended;
+    double before = self->stuck_s, limits[] = {self->options.timeout_s, gauges->op_timeout_s};
+    self->stuck_s =
+        ended == self->ended && ended < gauges->collectives_queued && !gauges->waits_in ? before + self->tick_s : 0;
+    self->ended = ended;
+    for (int is_final = 0; is_final < 2; is_final++) {
+        if (before >= limits[is_final] || self->stuck_s < limits[is_final])
+            continue;
+        zc_wait_report report = zc_gauges_describe_wait(gauges, "its GPU's stream", is_final, limits[is_final]);
+        inquire(self, &(zc_message){ZC_MSG_OVERDUE, .overdue = {is_final}, report.text, strlen(report.text)});
+    }
+}
+
 static bool hear_claim(supervisor *self, const zc_message *message) {
-    const uint64_t *arg = message->arg;
-    if (arg[0] > 1 || arg[2] > ZC_WAITER)
+    const zc_inquiry_message *heard = &message->inquiry;
+    if (heard->is_final > 1 || heard->side > ZC_WAITER)
         return false;
-    zc_claim claim = {arg[3]};
+    zc_claim claim = {heard->key};
     snprintf(claim.text, sizeof claim.text, "%.*s", (int)message->size, message->bytes);
-    if (arg[1] > self->inquiries[arg[0]].round)
-        join_inquiry(self, arg[0], arg[1]);
-    if (arg[1] == self->inquiries[arg[0]].round && self->inquiries[arg[0]].is_open)
-        weigh(self, arg[0], (int)arg[2], claim);
+    const zc_inquiry *inquiry = &self->inquiries[heard->is_final];
+    if (heard->round > inquiry->round)
+        join_inquiry(self, heard->is_final, heard->round);
+    if (heard->round == inquiry->round && inquiry->is_open)
+        weigh(self, heard->is_final, (int)heard->side, claim);
     return true;
 }
 
@@ -194,17 +214,17 @@ static void conclude(supervisor *self, bool is_final, uint64_t round) {
     if (is_final) {
         zc_fault_raise(self->options.fault, ZC_ERR_TIMEOUT, "%s", finding.sentence);
     } else if (finding.blames && !finding.is_silent && finding.rank == self->options.rank &&
-               finding.ballots != self->reported_at) {
-        self->reported_at = finding.ballots;
+               finding.progress != self->reported_at) {
+        self->reported_at = finding.progress;
         zc_log("warning: %s", finding.sentence);
-        notify(self, finding.rank, finding.ballots, ZC_IS_LATE, finding.sentence);
+        notify(self, finding.rank, finding.progress, ZC_IS_LATE, finding.sentence);
     }
 }
 
 static bool accept_verdict(const supervisor *self, const zc_message *message) {
-    if (message->arg[0] == ZC_OK || message->arg[0] > ZC_ERR_INTERRUPTED)
+    if (message->verdict.status == ZC_OK || message->verdict.status > ZC_ERR_INTERRUPTED)
         return false;
-    zc_fault_raise(self->options.fault, (zc_status)message->arg[0], "%.*s", (int)message->size, message->bytes);
+    zc_fault_raise(self->options.fault, (zc_status)message->verdict.status, "%.*s", (int)message->size, message->bytes);
     return true;
 }
 
@@ -215,10 +235,11 @@ static bool handle(zc_actor *actor, const zc_message *message) {
         start(self);
         return true;
     case ZC_MSG_TICK:
+        watch_device(self);
         beat(self);
         return true;
     case ZC_MSG_SET_TIMEOUT:
-        self->options.timeout_s = zc_bits_double(message->arg[0]);
+        self->options.timeout_s = message->set_timeout.seconds;
         /* A neighbour may not have its shorter tick yet. */
         for (int link = 0; link < self->links; link++)
             self->neighbours[link].silence = -2 * LONGEST_TICK_S;
@@ -228,12 +249,13 @@ static bool handle(zc_actor *actor, const zc_message *message) {
         return hear_from(self, message);
     case ZC_MSG_EXITED:
     case ZC_MSG_CLOSED:
-        actor->post->after(actor->post, LAST_WORDS_S,
-                           ZC_MESSAGE(MOURN, ZC_TO_SUPERVISOR,
-                                      message->arg[0] + (message->type == ZC_MSG_CLOSED ? FIRST_FOLLOWER : 0)));
+        actor->post->after(
+            actor->post, LAST_WORDS_S,
+            ZC_MESSAGE(MOURN, ZC_TO_SUPERVISOR,
+                       message->type == ZC_MSG_CLOSED ? FIRST_FOLLOWER + message->closed.link : message->exited.link));
         return true;
     case ZC_MSG_MOURN:
-        mourn(self, message->arg[0]);
+        mourn(self, message->mourn.process);
         return true;
     case ZC_MSG_OVERDUE:
         inquire(self, message);
@@ -241,7 +263,7 @@ static bool handle(zc_actor *actor, const zc_message *message) {
     case ZC_MSG_INQUIRY:
         return hear_claim(self, message);
     case ZC_MSG_CONCLUDE:
-        conclude(self, message->arg[0], message->arg[1]);
+        conclude(self, message->conclude.is_final, message->conclude.round);
         return true;
     case ZC_MSG_VERDICT:
         return accept_verdict(self, message);

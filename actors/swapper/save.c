@@ -17,7 +17,7 @@ typedef struct chore {
 } chore;
 
 static uint32_t own_address(const zc_saver *self) {
-    return zc_address(self->rig->engine, ZC_SWAPPER);
+    return zc_address(self->context->engine, ZC_SWAPPER);
 }
 
 /* The tail counts as one. */
@@ -37,7 +37,7 @@ static void note_failure(zc_save_job *job, int rank, int error) {
 
 static void fill_block(zc_saver *self, size_t block) {
     const zc_save_job *job = self->job;
-    zc_rig *rig = self->rig;
+    const zc_context *context = self->context;
     uint64_t begin = (uint64_t)block * BLOCK, end = begin + BLOCK;
     for (; self->segment < job->segment_count && job->segments[self->segment].at < end; self->segment++) {
         const zc_segment *segment = &job->segments[self->segment];
@@ -47,11 +47,12 @@ static void fill_block(zc_saver *self, size_t block) {
         copy.values = block_memory(job, block) + (from - begin);
         copy.first += skip / zc_dtype_size(copy.dtype);
         copy.count = bytes / zc_dtype_size(copy.dtype);
-        zc_device *device = segment->is_on_device ? rig->device : rig->cpu;
+        zc_device *device = segment->is_on_device ? context->device : context->cpu;
         if (segment->attached)
-            device->copy(device, rig->stream, copy.values, (const char *)segment->from.values + skip, bytes);
+            device->copy(device, context->streams.downloads, copy.values, (const char *)segment->from.values + skip,
+                         bytes);
         else
-            zc_lane_copy_out(&rig->lanes[ZC_LANE_UPDATE], copy);
+            zc_swap_copy(self->swapping, copy, false, context->streams.downloads);
         if (segment->at + segment->bytes > end)
             return;
     }
@@ -100,7 +101,7 @@ static void leave_now(void *payload) {
 
 static void start_chore(const zc_saver *self, zc_queue_task task, size_t first, size_t end,
                         const zc_message *afterwards) {
-    zc_queue_add(self->job->chores->queue, task, &(chore){self->job, self->rig->comm->rank, first, end}, sizeof(chore),
+    zc_queue_add(self->job->chores->queue, task, &(chore){self->job, self->context->rank, first, end}, sizeof(chore),
                  NULL, 0);
     zc_send_when_passed(self->actor, self->job->chores, afterwards);
 }
@@ -119,7 +120,7 @@ static void keep_blocks_moving(zc_saver *self) {
     if (end > self->queued && (end == total || end - self->queued >= batch)) {
         for (; self->queued < end; self->queued++)
             fill_block(self, self->queued);
-        zc_send_when_done(self->actor, self->rig->stream, ZC_MESSAGE(FILLED, own_address(self), end));
+        zc_send_when_done(self->actor, self->context->streams.downloads, ZC_MESSAGE(FILLED, own_address(self), end));
     }
     while (self->summing < self->filled && self->summing < self->written + MOST_IN_FLIGHT) {
         size_t first = self->summing;
@@ -131,16 +132,16 @@ static void keep_blocks_moving(zc_saver *self) {
 /* The header has ticket 1, and each block the next. */
 static void write_out(zc_saver *self, uint64_t offset, char *memory, size_t bytes) {
     zc_move move = {
-        ZC_LANE_SAVING, ++self->moves, true, &self->job->volume, offset, NULL, zc_round_up(bytes, ZC_SECTOR)};
+        ZC_SAVING_LANE, ++self->moves, true, &self->job->volume, offset, NULL, zc_round_up(bytes, ZC_SECTOR)};
     move.memory = memory;
-    if (!zc_mover_add(self->rig->mover, &move))
-        zc_fault_raise(self->rig->fault, ZC_ERR_MEMORY, "rank %d is out of memory", self->rig->comm->rank);
+    if (!zc_mover_add(self->mover, &move))
+        zc_fault_raise(self->context->fault, ZC_ERR_MEMORY, "rank %d is out of memory", self->context->rank);
 }
 
 void zc_saver_end_move(zc_saver *self, const zc_move *move) {
     if (move->error)
-        note_failure(self->job, self->rig->comm->rank, move->error);
-    uint64_t oldest = zc_mover_oldest(self->rig->mover, ZC_LANE_SAVING), ended = oldest ? oldest - 1 : self->moves;
+        note_failure(self->job, self->context->rank, move->error);
+    uint64_t oldest = zc_mover_oldest(self->mover, ZC_SAVING_LANE), ended = oldest ? oldest - 1 : self->moves;
     self->written = ended ? ended - 1 : 0;
     if (self->written == block_count(self->job))
         start_phase(self, SYNCING);
@@ -151,7 +152,7 @@ void zc_saver_end_move(zc_saver *self, const zc_move *move) {
 /* After as many rounds as there are links, each rank has heard of all. The least sentence wins, so they agree. */
 static void talk(zc_saver *self) {
     zc_save_outcome *mine = &self->job->outcome;
-    for (; self->round < zc_link_count(self->rig->comm->size); self->round++, self->has_told = false) {
+    for (; self->round < zc_link_count(self->context->comm->size); self->round++, self->has_told = false) {
         zc_message *word =
             ZC_MESSAGE(SAVE_WORD, own_address(self), (uint64_t)self->phase, (uint64_t)self->round, mine->committed);
         word->bytes = mine->failure;
@@ -171,11 +172,12 @@ static void talk(zc_saver *self) {
 }
 
 static bool hear(zc_saver *self, const zc_message *word) {
-    if (word->arg[0] >= LEAVING || word->arg[1] >= ZC_MAX_LINKS)
+    const zc_save_word_message *its = &word->save_word;
+    if (its->phase >= LEAVING || its->round >= ZC_MAX_LINKS)
         return false;
-    zc_save_outcome *outcome = &self->heard[word->arg[0]][word->arg[1]].outcome;
-    self->heard[word->arg[0]][word->arg[1]].present = true;
-    outcome->committed = word->arg[2];
+    zc_save_outcome *outcome = &self->heard[its->phase][its->round].outcome;
+    self->heard[its->phase][its->round].present = true;
+    outcome->committed = its->is_committed;
     snprintf(outcome->failure, sizeof outcome->failure, "%.*s", (int)word->size, word->size ? word->bytes : "");
     if (self->is_talking)
         talk(self);
@@ -185,7 +187,7 @@ static bool hear(zc_saver *self, const zc_message *word) {
 static void end_chore(zc_saver *self) {
     if (self->phase == LEAVING) {
         self->job = NULL;
-        zc_send(self->actor, ZC_MESSAGE(SAVED, ZC_TO_HOST, (uint64_t)self->rig->engine));
+        zc_send(self->actor, ZC_MESSAGE(SAVED, zc_client_of(own_address(self)), 0));
         return;
     }
     self->round = 0;
@@ -194,23 +196,22 @@ static void end_chore(zc_saver *self) {
 }
 
 bool zc_saver_handle(zc_saver *self, const zc_message *message) {
-    const uint64_t *arg = message->arg;
     zc_save_job *job = self->job;
     switch (message->type) {
     case ZC_MSG_SAVE:
-        self->job = job = zc_arg_pointer(arg[0]);
+        self->job = job = message->save.job;
         self->segment = self->queued = self->filled = self->summing = self->written = self->moves = 0;
         write_out(self, 0, job->header, job->header_bytes);
         keep_blocks_moving(self);
         return true;
     case ZC_MSG_FILLED:
-        self->filled = arg[0];
+        self->filled = message->filled.blocks;
         if (self->filled == block_count(job))
-            zc_send(self->actor, ZC_MESSAGE(DONE, ZC_TO_HOST, 0));
+            zc_send(self->actor, ZC_MESSAGE(DONE, ZC_TO_CALLER, 0));
         keep_blocks_moving(self);
         return true;
     case ZC_MSG_SUMMED:
-        for (size_t block = arg[0]; block < arg[1]; block++)
+        for (size_t block = message->summed.first; block < message->summed.end; block++)
             write_out(self, job->header_bytes + block * BLOCK, block_memory(job, block),
                       block + 1 == block_count(job) ? job->tail_bytes : BLOCK);
         return true;

@@ -1,14 +1,14 @@
-/* The swapper's work on one checkpoint. This rank's file passes through a ring of blocks: the actors' stream fills
- * them, a thread for chores adds their checksums, and the disk takes them. A ring that holds the whole file is a
+/* The swapper's work on one checkpoint. This rank's file passes through a ring of blocks: the stream for downloads
+ * fills them, a thread for chores adds their checksums, and the disk takes them. A ring that holds the whole file is a
  * snapshot. Then the swappers tell each other that their files are durable, rank 0 commits, and they tell each other
  * again. None of that is a collective, so training goes on beside it. */
 #pragma once
 
-#include "actors/rig.h"
+#include "actors/swapper/channel.h"
 #include "storage/checkpoint/commit.h"
 #include "storage/mover.h"
 
-/* A run of the file's data: of a shard, or else of the host's memory at `from.values`. */
+/* A run of the file's data: of a shard, or else of the caller's memory at `from.values`. */
 typedef struct zc_segment {
     zc_copy from;
     bool attached;
@@ -21,7 +21,7 @@ typedef struct zc_save_outcome {
     char failure[ZC_FAULT_MAX]; /* empty if there was none */
 } zc_save_outcome;
 
-/* The host makes it, and has it back with SAVED. */
+/* The caller's side makes it, and has it back with SAVED. */
 typedef struct zc_save_job {
     zc_volume volume;
     zc_segment *segments;
@@ -37,7 +37,9 @@ typedef struct zc_save_job {
 
 typedef struct zc_saver {
     zc_actor *actor;
-    zc_rig *rig;
+    const zc_context *context;
+    zc_swapping *swapping;
+    zc_mover *mover;
     zc_save_job *job;
     size_t segment, queued, filled, summing, written; /* blocks, but for the first */
     uint64_t moves;

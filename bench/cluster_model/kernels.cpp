@@ -61,9 +61,18 @@ static KernelCost cost_of(const Update &update) {
     return {"update", bytes};
 }
 
-/* The runtime reads this result, and would skip the step for whatever lay there before. */
-static KernelCost cost_of(const Collect &job) {
-    return {"collect", 2 * job.count * sizeof(zc_exact_sum), [total = job.total] { *total = {}; }};
+static KernelCost cost_of(const Columns &columns) {
+    const zc_columns_job &job = columns.job;
+    return {"columns", job.rows * job.width * (zc_dtype_size(job.in_dtype) + zc_dtype_size(job.out_dtype))};
+}
+
+/* The runtime reads the results of these two, and would skip the step for whatever lay there before. */
+static KernelCost cost_of(const zc_collect_job &job) {
+    return {"collect", 2 * job.count * sizeof(zc_exact_sum), [out = job.out] { *out = {}; }};
+}
+
+static KernelCost cost_of(const zc_judge_job &job) {
+    return {"judge", sizeof(zc_exact_sum), [job] { *job.out = zc_judge(&job); }};
 }
 
 static KernelCost cost_of(const zc_encode_job &job) {

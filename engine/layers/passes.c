@@ -1,13 +1,13 @@
-/* One call of the host's layer, and what the host may ask for within it. */
+#include "engine/layers/passes.h"
 
 #include "base/machine.h"
-#include "engine/layers/runner.h"
+#include "engine/layers/flows.h"
 
 static zc_status check_within_pass(const zc_engine *engine, size_t bytes) {
-    if (!engine->runner || !engine->runner->action)
-        return ZC_FAIL(ZC_ERR_USAGE, "%s is for a layer's pass", engine->world->call);
+    if (!engine->pass)
+        return ZC_FAIL(ZC_ERR_USAGE, "%s is for a layer's pass", engine->core.world->call);
     return bytes > ZC_MAX_ELEMENTS
-               ? ZC_FAIL(ZC_ERR_INPUT, "%s gives at most %llu bytes", engine->world->call, ZC_MAX_ELEMENTS)
+               ? ZC_FAIL(ZC_ERR_INPUT, "%s gives at most %llu bytes", engine->core.world->call, ZC_MAX_ELEMENTS)
                : ZC_OK;
 }
 
@@ -16,7 +16,7 @@ static zc_status emit(zc_engine *engine, zc_activation *activation) {
     zc_runner *runner = engine->runner;
     zc_bundle *bundle = &runner->emitted->bundle;
     if (bundle->count == ZC_MAX_ACTIVATIONS || activation->dims < 0 || activation->dims > ZC_MAX_DIMS ||
-        runner->action->pass == ZC_BACKWARD_WEIGHTS)
+        engine->pass->pass == ZC_BACKWARD_WEIGHTS)
         return ZC_FAIL(ZC_ERR_INPUT,
                        "a pass emits at most %d tensors of at most %d dimensions, and one for weights alone emits none",
                        ZC_MAX_ACTIVATIONS, ZC_MAX_DIMS);
@@ -30,12 +30,12 @@ static zc_status emit(zc_engine *engine, zc_activation *activation) {
 zc_status zc_pass_emit(zc_engine *engine, zc_activation *activation) {
     ZC_NEED(engine);
     ZC_NEED(activation);
-    ZC_RETURN_CALL(engine->world, emit(engine, activation));
+    ZC_RETURN_CALL(engine->core.world, emit(engine, activation));
 }
 
 static zc_status keep(zc_engine *engine, size_t bytes, void **memory) {
     ZC_TRY(check_within_pass(engine, bytes));
-    const zc_action *action = engine->runner->action;
+    const zc_action *action = engine->pass;
     zc_cell *cell = zc_cell_at(engine->runner, action->layer, action->micro_batch);
     if (action->pass != ZC_FORWARD || cell->kept)
         return ZC_FAIL(ZC_ERR_USAGE, "zc_pass_keep is for a forward pass, and once in it");
@@ -47,55 +47,40 @@ static zc_status keep(zc_engine *engine, size_t bytes, void **memory) {
 zc_status zc_pass_keep(zc_engine *engine, size_t bytes, void **memory) {
     ZC_NEED(engine);
     ZC_NEED(memory);
-    ZC_RETURN_CALL(engine->world, keep(engine, bytes, memory));
+    ZC_RETURN_CALL(engine->core.world, keep(engine, bytes, memory));
 }
 
-zc_status zc_runner_check_unit(const zc_engine *engine, int unit, bool for_gradient) {
-    const zc_action *action = engine->runner ? engine->runner->action : NULL;
-    const char *name = engine->model->unit_names[unit];
-    if (action && (unit != action->layer || (for_gradient && !(action->pass & ZC_BACKWARD_WEIGHTS))))
-        return ZC_FAIL(ZC_ERR_USAGE,
-                       "%s: this pass is not the one for the %s of %s; a tensor that two layers use needs zc_model_tie",
-                       engine->world->call, for_gradient ? "gradients" : "weights", name);
-    if (engine->plan->pipeline.stages > 1 && !engine->follows_list &&
-        (for_gradient || engine->plan->units[unit].gathered ||
-         zc_pipeline_stage(&engine->plan->pipeline, unit) != engine->plan->pipe_stage))
-        return ZC_FAIL(ZC_ERR_USAGE, "%s: in a pipeline, %s is at hand only within its passes", engine->world->call,
-                       name);
-    return ZC_OK;
-}
-
-/* While the host computes, it counts as behind all ranks that wait, so an inquiry finds it. */
-static zc_status call_host(zc_runner *runner, const zc_action *action, zc_pass *pass) {
+/* While the caller computes, it counts as behind all ranks that wait, so an inquiry finds it. */
+static zc_status call_layer(zc_runner *runner, const zc_action *action, zc_pass *pass) {
     static const char *const names[] = {"forward", "backward", "backward", "backward"};
     zc_engine *engine = runner->engine;
-    zc_world *world = engine->world;
+    zc_world *world = engine->core.world;
     const char *call = world->call;
-    runner->action = action;
+    engine->pass = action;
     world->is_in_pass = true;
-    world->gauges.ballots--;
+    world->gauges.progress--;
     world->call = NULL;
     zc_set_error("no reason given");
-    zc_meter_enter(engine, action->pass == ZC_FORWARD && !action->replays ? ZC_IN_FORWARD : ZC_IN_BACKWARD);
+    zc_meter_enter(&engine->meter, action->pass == ZC_FORWARD && !action->replays ? ZC_IN_FORWARD : ZC_IN_BACKWARD);
     zc_gauges_note(&world->gauges, "began the %s pass of micro-batch %d through %s", names[action->pass],
-                   action->micro_batch, engine->model->unit_names[action->layer]);
+                   action->micro_batch, engine->core.model->unit_names[action->layer]);
     double start = zc_now();
-    zc_status status = engine->model->layer_call(engine->model->layer_context, engine, pass);
+    zc_status status = engine->core.model->layer_call(engine->core.model->layer_context, engine, pass);
     double seconds = zc_now() - start;
     runner->busy_s += seconds;
-    zc_gauges_trace(&world->gauges, ZC_HOST_TRACK, engine->model->unit_names[action->layer], start, seconds);
+    zc_gauges_trace(&world->gauges, ZC_CALLER_TRACK, engine->core.model->unit_names[action->layer], start, seconds);
     zc_status claimed = zc_call_claim(world, call);
-    world->gauges.ballots++;
+    world->gauges.progress++;
     world->is_in_pass = false;
-    runner->action = NULL;
+    engine->pass = NULL;
     if (status == ZC_OK && claimed == ZC_OK)
         status = world->device->adopt(world->device, runner->stream);
     if (status != ZC_OK || claimed != ZC_OK)
         zc_fault_raise(
             &world->fault, status != ZC_OK ? status : claimed,
             "rank %d, on pipeline stage %d, failed in the %s pass of micro-batch %d through layer %d (%.100s): %s",
-            world->place.rank, engine->plan->pipe_stage, names[action->pass], action->micro_batch, action->layer,
-            engine->model->unit_names[action->layer], pass->failure ? pass->failure : zc_last_error());
+            world->place.rank, engine->core.plan->pipe_stage, names[action->pass], action->micro_batch, action->layer,
+            engine->core.model->unit_names[action->layer], pass->failure ? pass->failure : zc_last_error());
     return zc_fault_check(&world->fault);
 }
 
@@ -114,7 +99,7 @@ static bool leaves(const zc_plan *plan, const zc_action *action) {
 }
 
 static zc_status hand_on(zc_runner *runner, const zc_action *action) {
-    const zc_plan *plan = runner->engine->plan;
+    const zc_plan *plan = runner->engine->core.plan;
     bool forward = action->pass == ZC_FORWARD;
     zc_flow **place = &zc_cell_at(runner, action->layer + forward, action->micro_batch)->flows[!forward];
     if (!is_wanted(action)) {
@@ -129,7 +114,7 @@ static zc_status hand_on(zc_runner *runner, const zc_action *action) {
 }
 
 zc_status zc_run_pass(zc_runner *runner, const zc_action *action, bool trains) {
-    const zc_plan *plan = runner->engine->plan;
+    const zc_plan *plan = runner->engine->core.plan;
     bool forward = action->pass == ZC_FORWARD;
     zc_cell *cell = zc_cell_at(runner, action->layer, action->micro_batch);
     zc_flow *inputs = cell->flows[0], *grads = forward ? NULL : cell[1].flows[1];
@@ -150,11 +135,11 @@ zc_status zc_run_pass(zc_runner *runner, const zc_action *action, bool trains) {
                     .output_grad_count = grads ? grads->bundle.count : 0,
                     .kept = cell->kept ? cell->kept->memory : NULL,
                     .stream = runner->stream};
-    ZC_TRY(call_host(runner, action, &pass));
+    ZC_TRY(call_layer(runner, action, &pass));
     ZC_TRY(hand_on(runner, action));
     if (forward ? action->keeps : !(action->pass & ZC_BACKWARD_WEIGHTS))
         return ZC_OK;
-    zc_pool_give(&runner->pool, cell->kept, 0);
+    zc_pool_give(&runner->pool, cell->kept, (zc_event){0});
     cell->kept = NULL;
     if (action->holds_input)
         return zc_flow_offload(runner, inputs);

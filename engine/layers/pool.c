@@ -18,7 +18,7 @@ static void release(zc_pool *pool, zc_block *block) {
     zc_device *device = pool->world->device;
     if (pool->is_pinned) {
         device->unpin(device, block->memory);
-        zc_stream_drain(pool->world->stream);
+        zc_stream_drain(pool->world->streams.collectives);
         zc_pages_release(block->memory, block->bytes);
     } else {
         device->release(device, block->memory, block->bytes);
@@ -62,7 +62,7 @@ zc_status zc_pool_take(zc_pool *pool, size_t bytes, zc_block **out) {
     if (best) {
         *out = *best;
         *best = (*best)->next_free;
-        zc_host_follows(pool->world, (*out)->read);
+        zc_caller_follows(pool->world, (*out)->read);
         return ZC_OK;
     }
     drop_outgrown(pool, size);
@@ -80,7 +80,7 @@ zc_status zc_pool_take(zc_pool *pool, size_t bytes, zc_block **out) {
     return ZC_OK;
 }
 
-void zc_pool_give(zc_pool *pool, zc_block *block, zc_mark read) {
+void zc_pool_give(zc_pool *pool, zc_block *block, zc_event read) {
     if (!block)
         return;
     block->read = read;

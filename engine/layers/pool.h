@@ -1,13 +1,13 @@
 /* Memory for activations. It is reserved in the first step, or when shapes grow, and then used again. */
 #pragma once
 
-#include "engine/engine.h"
+#include "engine/world/calls.h"
 
 typedef struct zc_block {
     struct zc_block *next, *next_free;
     void *memory;
     size_t bytes;
-    zc_mark read; /* a send has read it, at this point of the actors' stream */
+    zc_event read; /* a send has read it */
 } zc_block;
 
 typedef struct zc_pool {
@@ -17,8 +17,8 @@ typedef struct zc_pool {
     uint64_t bytes;
 } zc_pool;
 
-/* For the work that the host queues next. */
+/* For the work that the caller queues next. */
 zc_status zc_pool_take(zc_pool *pool, size_t bytes, zc_block **block);
-void zc_pool_give(zc_pool *pool, zc_block *block, zc_mark read);
+void zc_pool_give(zc_pool *pool, zc_block *block, zc_event read);
 /* Frees every block, also those in use. */
 void zc_pool_empty(zc_pool *pool);

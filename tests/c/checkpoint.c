@@ -241,7 +241,7 @@ static void load_keepsake(test_rank *me) {
             EXPECT(values[i] == (float)(k * KEPT_COUNT + i));
     }
     OK(zc_engine_describe(engine, &info));
-    EXPECT(info.steps == 3 && info.skipped_steps == 2 && info.samples == 18 && engine->ledger.tensor_updates[0] == 1);
+    EXPECT(info.steps == 3 && info.skipped_steps == 2 && info.samples == 18 && engine->progress.tensor_updates[0] == 1);
     EXPECT(zc_backward_seed(engine) * me->ranks == 32768 && zc_get_lr(engine, 0, &lr) == ZC_OK && lr == 0.125);
     size_t count = 0;
     for (; zc_loaded_attachment(engine, count, &found) == ZC_OK && found.name; count++)

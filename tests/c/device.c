@@ -68,15 +68,15 @@ static uint64_t digest_with(int threads) {
 
     cpu->sum(cpu, streams[0],
              &(zc_sum_job){sums, ZC_F32, ZC_F32, (const void *[]){grads, grads}, 2, COUNT, false, &squares});
-    zc_mark summed = cpu->mark(streams[0]);
-    cpu->wait(streams[1], streams[0], summed);
+    zc_event summed = zc_record(streams[0]);
+    zc_wait(streams[1], summed);
     zc_rule rule = {.grad_scale = 1, .keep = 1, .step = 0.1F, .gain1 = 0.1F, .gain2 = 0.01F, .root_scale = 1, .eps = 1};
     size_t cut = (size_t)3 * ZC_BLOCK;
     zc_update_span spans[] = {{master, sums, {m, v}, NULL, cut, rule},
                               {master + cut, sums + cut, {m + cut, v + cut}, NULL, COUNT - cut, rule}};
     cpu->update(cpu, streams[1], &(zc_update_job){ZC_RULE_ADAM, .spans = spans, .span_count = 2});
     zc_stream_drain(streams[1]);
-    assert_true(zc_queue_has_passed(streams[0]->queue, summed));
+    assert_true(zc_queue_has_passed(streams[0]->queue, summed.number));
     uint64_t digest = zc_double_bits(zc_exact_value(&squares));
     for (size_t i = 0; i < COUNT; i++) {
         assert_true(m[i] == 0.1F * (2 * grads[i]));

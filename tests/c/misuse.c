@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "engine/world.h"
+#include "engine/world/world.h"
 #include "tests/support/suite.h"
 #include "tests/support/toy.h"
 

@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "engine/world.h"
+#include "engine/world/world.h"
 #include "tests/support/offloads.h"
 #include "tests/support/reference.h"
 #include "tests/support/suite.h"

@@ -5,7 +5,7 @@
 #include <zmq.h>
 
 #include "base/dtype.h"
-#include "engine/world.h"
+#include "engine/world/world.h"
 #include "tests/fuzz/checks.h"
 #include "tests/support/job.h"
 #include "tests/support/suite.h"
@@ -18,7 +18,7 @@ static float value_of(int rank, size_t index) {
 }
 
 static void finish(const test_rank *me) {
-    zc_stream_drain(me->world->stream);
+    zc_stream_drain(me->world->streams.collectives);
     OK(zc_fault_check(&me->world->fault));
 }
 
@@ -42,7 +42,7 @@ static void check_collective(const test_rank *me, zc_collective op, int position
     for (size_t i = 0; i < sent; i++)
         zc_store(send, op.dtype, i, value_of(me->rank, i));
     op.send = send;
-    me->world->comm->run(me->world->comm, me->world->stream, &op);
+    me->world->comm->run(me->world->comm, me->world->streams.collectives, &op, 1);
     finish(me);
     for (size_t i = 0; i < received; i += 1 + i % 61)
         EXPECT(zc_load(op.receive, op.kind == ZC_REDUCE_SCATTER ? ZC_F32 : op.dtype, i) ==
@@ -56,7 +56,7 @@ static void runs_collectives(test_rank *me) {
     zc_reservation shared = {.bytes = sizeof private_send[0],
                              .memory = me->world->comm->one_memory ? NULL : private_send[me->rank]};
     if (me->world->comm->one_memory)
-        me->world->comm->reserve(me->world->comm, me->world->stream, &shared);
+        me->world->comm->reserve(me->world->comm, me->world->streams.collectives, &shared);
     finish(me);
     EXPECT(shared.memory);
     uint64_t seed = 1;
@@ -71,13 +71,14 @@ static void runs_collectives(test_rank *me) {
                                 .root = (int)draw_below(&seed, (uint64_t)group.count),
                                 .scratch = scratch[me->rank]};
             uint64_t in_place = draw_below(&seed, 2) ? UINT64_MAX : seed >> 8;
-            for (int position = 0; position < group.count; position++)
+            for (int position = 0;
+                 (op.kind != ZC_REDUCE_SCATTER || me->world->node_size == RANKS) && position < group.count; position++)
                 if (group.members[position] == me->rank)
                     check_collective(me, op, position,
                                      in_place >> me->rank & 1 ? shared.memory : private_send[me->rank]);
         }
     }
-    me->world->comm->run(me->world->comm, me->world->stream, &(zc_collective){.kind = ZC_BARRIER});
+    me->world->comm->run(me->world->comm, me->world->streams.collectives, &(zc_collective){.kind = ZC_BARRIER}, 1);
     finish(me);
 }
 
@@ -156,7 +157,7 @@ static void passes_around(test_rank *me) {
                                {true, next, out[me->rank] + 5, LONG_COUNT - 5, ZC_F32},
                                {false, previous, in[me->rank], 5, ZC_F32},
                                {false, previous, in[me->rank] + 5, LONG_COUNT - 5, ZC_F32}};
-    me->world->comm->transfer(me->world->comm, me->world->stream, transfers, ZC_COUNT_OF(transfers));
+    me->world->comm->transfer(me->world->comm, me->world->streams.collectives, transfers, ZC_COUNT_OF(transfers));
     finish(me);
     for (size_t i = 0; i < LONG_COUNT; i++)
         EXPECT(in[me->rank][i] == value_of(previous, i));
@@ -192,7 +193,7 @@ static void waits_in_a_chain(test_rank *me) {
     OK(zc_barrier(me->world));
     for (const struct call *call = calls; call < calls + ZC_COUNT_OF(calls); call++)
         if (call->rank == me->rank)
-            me->world->comm->transfer(me->world->comm, me->world->stream, call->transfers, call->count);
+            me->world->comm->transfer(me->world->comm, me->world->streams.collectives, call->transfers, call->count);
     finish(me);
     EXPECT(me->rank == 3 || in[me->rank][BYTES - 1] == 7);
 }
@@ -206,10 +207,10 @@ static void disagrees(test_rank *me) {
     zc_collective op = {.kind = ZC_BROADCAST, .send = values, .receive = values, .count = 1 + (size_t)me->rank};
     zc_transfer transfer = {me->rank == 0, 1 - me->rank, values, op.count, ZC_F32};
     if (me->context)
-        me->world->comm->transfer(me->world->comm, me->world->stream, &transfer, 1);
+        me->world->comm->transfer(me->world->comm, me->world->streams.collectives, &transfer, 1);
     else
-        me->world->comm->run(me->world->comm, me->world->stream, &op);
-    zc_stream_drain(me->world->stream);
+        me->world->comm->run(me->world->comm, me->world->streams.collectives, &op, 1);
+    zc_stream_drain(me->world->streams.collectives);
     FAILS(zc_world_leave(&me->world), ZC_ERR_USAGE, me->context ? "rank 1 expects 2" : "rank 1 a broadcast of 2");
 }
 
@@ -221,8 +222,8 @@ TEST(sizes_that_differ_are_a_fault) {
 static void expects_another_size(test_rank *me) {
     float values[3] = {0};
     zc_transfer transfer = {me->rank == 0, 1 - me->rank, values, me->rank ? 2 : *(size_t *)me->context, ZC_F32};
-    me->world->comm->transfer(me->world->comm, me->world->stream, &transfer, 1);
-    zc_stream_drain(me->world->stream);
+    me->world->comm->transfer(me->world->comm, me->world->streams.collectives, &transfer, 1);
+    zc_stream_drain(me->world->streams.collectives);
     FAILS(zc_world_leave(&me->world), ZC_ERR_USAGE, "rank 1 expects 8 bytes");
 }
 
@@ -235,8 +236,8 @@ static void leaves_a_collective(test_rank *me) {
     pthread_barrier_wait(me->context); /* all have joined */
     if (me->rank == 3)
         zc_world_abort(me->world, "a test");
-    me->world->comm->run(me->world->comm, me->world->stream, &(zc_collective){.kind = ZC_BARRIER});
-    zc_stream_drain(me->world->stream);
+    me->world->comm->run(me->world->comm, me->world->streams.collectives, &(zc_collective){.kind = ZC_BARRIER}, 1);
+    zc_stream_drain(me->world->streams.collectives);
     FAILS(zc_world_leave(&me->world), ZC_ERR_PEER, "rank 3 gave up: a test");
 }
 
@@ -252,12 +253,12 @@ TEST(messages_survive_the_wire_and_damage_is_refused) {
     uint64_t seed = 1;
     for (int round = 0; round < 20000; round++) {
         zc_message message = {.type = (zc_message_type)draw_below(&seed, ZC_MESSAGE_TYPE_COUNT), .to = 7}, back;
-        for (size_t i = 0; i < ZC_MAX_ARGUMENTS; i++)
-            message.arg[i] = seed >> draw_below(&seed, 64);
+        for (size_t i = 0; i < ZC_MAX_WORDS; i++)
+            message.words[i] = seed >> draw_below(&seed, 64);
         char frame[ZC_MAX_MESSAGE];
         size_t size = zc_message_encode(&message, FUZZ_KEY, frame);
         assert_true(zc_message_decode(frame, size, FUZZ_KEY, false, &back));
-        assert_true(back.type == message.type && back.to == 7 && (!back.arg[0] || back.arg[0] == message.arg[0]));
+        assert_true(back.type == message.type && back.to == 7 && (!back.words[0] || back.words[0] == message.words[0]));
         assert_false(zc_message_decode(frame, size, FUZZ_KEY + 1, false, &back));
         assert_false(zc_message_decode(frame, draw_below(&seed, size), FUZZ_KEY, false, &back));
         assert_false(zc_message_decode(frame, size + 1, FUZZ_KEY, false, &back));
@@ -287,12 +288,12 @@ TEST(a_channel_drops_and_counts_what_it_cannot_read) {
     zmq_send(zc_channel_socket(out), oversized, sizeof oversized, 0);
     zmq_send(zc_channel_socket(out), "two", 3, ZMQ_SNDMORE);
     zmq_send(zc_channel_socket(out), "parts", 5, 0);
-    assert_true(zc_channel_send(out, NULL, ZC_MESSAGE(ATTACH, ZC_TO_LOOP, 1, 2))); /* not for another process */
+    assert_true(zc_channel_send(out, NULL, ZC_MESSAGE(ATTACH, ZC_TO_LOOP, 1))); /* not for another process */
     assert_true(zc_channel_send(out, NULL, ZC_MESSAGE(HEARTBEAT, ZC_TO_SUPERVISOR, 9)));
     zc_message message = {0};
     for (int tries = 0; tries < 100 && !zc_channel_receive(in, NULL, &message); tries++)
         zc_channel_await(in, -1, 0.1);
-    assert_true(message.type == ZC_MSG_HEARTBEAT && message.arg[0] == 9);
+    assert_true(message.type == ZC_MSG_HEARTBEAT && message.words[0] == 9);
     assert_int_equal(network.dropped, 4);
     zc_channel_close(&in);
     zc_channel_close(&out);
@@ -330,7 +331,7 @@ TEST(a_link_that_is_reset_delivers_each_message_once_and_in_order) {
         while (received < sent - (round < ROUNDS ? BATCH / 2 : 0)) {
             assert_true(zc_link_mend(link) && waits++ < PATIENCE + (int)received);
             if (zc_inbox_receive(&inbox, &network, &message))
-                assert_int_equal(message.arg[0], received++);
+                assert_int_equal(message.words[0], received++);
             else
                 zc_channel_await(inbox.channel, -1, 0.01);
         }

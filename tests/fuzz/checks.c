@@ -14,7 +14,7 @@ bool message_decoder_holds(const char *frame, size_t size) {
     char encoded[ZC_MAX_MESSAGE];
     size_t length = zc_message_encode(&message, FUZZ_KEY, encoded);
     return zc_message_decode(encoded, length, FUZZ_KEY, false, &again) && again.type == message.type &&
-           again.to == message.to && memcmp(again.arg, message.arg, sizeof again.arg) == 0 &&
+           again.to == message.to && memcmp(again.words, message.words, sizeof again.words) == 0 &&
            again.size == message.size && memcmp(again.bytes, message.bytes, again.size) == 0;
 }
 

@@ -1,5 +1,5 @@
 /* What training does not use of the NCCL transport: groups, all-to-all, sends and receives, and long host data. */
-#include "engine/world.h"
+#include "engine/world/world.h"
 #include "tests/gpu/checks.h"
 
 enum { PART = ZC_BLOCK, MOST_RANKS = 8, COUNT = MOST_RANKS * PART, LONG_COUNT = 600000 };
@@ -7,8 +7,8 @@ enum { PART = ZC_BLOCK, MOST_RANKS = 8, COUNT = MOST_RANKS * PART, LONG_COUNT = 
 static float *send, *receive;
 
 static void fetch(const zc_world *world, float *values) {
-    world->device->convert(world->device, world->stream, values, ZC_F32, receive, ZC_F32, COUNT);
-    zc_stream_drain(world->stream);
+    world->device->convert(world->device, world->streams.collectives, values, ZC_F32, receive, ZC_F32, COUNT);
+    zc_stream_drain(world->streams.collectives);
     OK(zc_fault_check(&world->fault));
 }
 
@@ -29,10 +29,11 @@ static void check_group(const test_rank *me) {
     }
     zc_ranks group = {members, count};
     float found[COUNT];
-    world->comm->form_group(world->comm, world->stream, me->rank % 2 ? (zc_ranks){0} : group);
-    world->comm->form_group(world->comm, world->stream, me->rank % 2 ? group : (zc_ranks){0});
-    world->comm->run(world->comm, world->stream, &(zc_collective){ZC_BARRIER, group});
-    world->comm->run(world->comm, world->stream, &(zc_collective){ZC_ALL_TO_ALL, group, send, receive, PART});
+    world->comm->form_group(world->comm, world->streams.collectives, me->rank % 2 ? (zc_ranks){0} : group);
+    world->comm->form_group(world->comm, world->streams.collectives, me->rank % 2 ? group : (zc_ranks){0});
+    world->comm->run(world->comm, world->streams.collectives, &(zc_collective){ZC_BARRIER, group}, 1);
+    world->comm->run(world->comm, world->streams.collectives,
+                     &(zc_collective){ZC_ALL_TO_ALL, group, send, receive, PART}, 1);
     fetch(world, found);
     for (size_t i = 0; i < (size_t)count * PART; i++)
         EXPECT(found[i] == value_of(members[i / PART], position * PART + i % PART));
@@ -42,7 +43,7 @@ static void check_ring(const test_rank *me) {
     int next = (me->rank + 1) % me->ranks, previous = (me->rank + me->ranks - 1) % me->ranks;
     zc_transfer transfers[] = {{true, next, send, COUNT}, {false, previous, receive, COUNT}};
     float found[COUNT];
-    me->world->comm->transfer(me->world->comm, me->world->stream, transfers, 2);
+    me->world->comm->transfer(me->world->comm, me->world->streams.collectives, transfers, 2);
     fetch(me->world, found);
     EXPECT(found[COUNT - 1] == value_of(previous, COUNT - 1));
 }
@@ -60,7 +61,7 @@ void check_collectives(test_rank *me) {
         values[i] = value_of(me->rank, i);
     OK(gpu->reserve(gpu, 2 * sizeof values, (void **)&send));
     receive = send + COUNT;
-    gpu->convert(gpu, me->world->stream, send, ZC_F32, values, ZC_F32, COUNT);
+    gpu->convert(gpu, me->world->streams.collectives, send, ZC_F32, values, ZC_F32, COUNT);
     check_group(me);
     if (me->ranks > 1)
         check_ring(me);
@@ -80,12 +81,13 @@ void make_mistake(test_rank *me) {
     if (strcmp(mistake, "pageable") == 0)
         cudaMemcpyAsync(send, &event, 1, cudaMemcpyDefault, NULL);
     if (strcmp(mistake, "cycle") == 0)
-        world->comm->transfer(world->comm, world->stream, &(zc_transfer){true, 1 - me->rank, send, 1}, 1);
+        world->comm->transfer(world->comm, world->streams.collectives, &(zc_transfer){true, 1 - me->rank, send, 1}, 1);
     if (strcmp(mistake, "mismatch") == 0 || strcmp(mistake, "allocation") == 0)
-        world->comm->run(world->comm, world->stream,
-                         &(zc_collective){ZC_BROADCAST, {0}, send, send, mistake[0] == 'm' ? 1 + (size_t)me->rank : 1});
-    zc_queue_await(world->stream->queue, zc_queue_position(world->stream->queue));
+        world->comm->run(world->comm, world->streams.collectives,
+                         &(zc_collective){ZC_BROADCAST, {0}, send, send, mistake[0] == 'm' ? 1 + (size_t)me->rank : 1},
+                         1);
+    zc_queue_await(world->streams.collectives->queue, zc_queue_position(world->streams.collectives->queue));
     if (strcmp(mistake, "allocation") == 0)
         cudaMalloc((void **)&receive, 1);
-    zc_stream_drain(world->stream);
+    zc_stream_drain(world->streams.collectives);
 }

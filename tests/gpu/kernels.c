@@ -1,6 +1,6 @@
 /* The GPU's kernels behind the table of the CPU's, so that the same comparison with the plain twins applies. */
 #include "base/numbers.h"
-#include "engine/world.h"
+#include "engine/world/world.h"
 #include "tests/gpu/checks.h"
 #include "tests/support/kernel_twins.h"
 
@@ -78,7 +78,12 @@ static void check_large_work(void) {
     void *narrow, *wide;
     OK(gpu->reserve(gpu, COUNT * sizeof(uint16_t), &narrow));
     OK(gpu->reserve(gpu, sizeof values, &wide));
-    zc_exact_sum expected = {{0}}, found, *squares = (zc_exact_sum *)slots;
+    zc_exact_sum expected = {{0}}, *squares = (zc_exact_sum *)slots;
+    zc_totals *totals = (zc_totals *)(squares + 2);
+    struct {
+        zc_totals totals;
+        zc_verdict verdict;
+    } found;
     for (size_t i = 0; i < COUNT; i++)
         values[i] = (float)(zc_mix(0, i) % 256);
     for (size_t i = 0; i < COUNT; i += ZC_BLOCK)
@@ -90,15 +95,37 @@ static void check_large_work(void) {
     gpu->convert(gpu, stream, narrow, ZC_BF16, values, ZC_F32, COUNT);
     gpu->zero(gpu, stream, squares, 2 * sizeof *squares);
     gpu->sum(gpu, stream, &(zc_sum_job){wide, ZC_F32, ZC_BF16, (const void *[]){narrow}, 1, COUNT, false, squares + 1});
-    gpu->collect(gpu, stream, &found, squares, 2);
+    gpu->collect(gpu, stream, &(zc_collect_job){totals, squares, 2, {1, 2, 3, 4}});
+    zc_judge_job judge = {(zc_verdict *)(totals + 1), &totals->squares, 3, 0.5};
+    gpu->judge(gpu, stream, &judge);
+    gpu->convert(gpu, stream, &found, ZC_U8, totals, ZC_U8, sizeof found);
     gpu->update(gpu, stream, &(zc_update_job){ZC_RULE_SGD, ZC_BF16, ZC_F32, spans, SPANS});
     gpu->convert(gpu, stream, back, ZC_F32, wide, ZC_F32, COUNT);
     zc_stream_drain(stream);
-    EXPECT(memcmp(&found, &expected, sizeof found) == 0);
+    judge.squares = &expected;
+    EXPECT(memcmp(&found.totals.squares, &expected, sizeof expected) == 0 && found.totals.loss[3] == 4);
+    EXPECT(found.verdict.norm == zc_judge(&judge).norm && found.verdict.grad_scale == zc_judge(&judge).grad_scale);
     for (size_t i = 0; i < COUNT; i++)
         EXPECT(back[i] == values[i] * (1 - spans[i / SPAN].rule.step));
     gpu->release(gpu, narrow, 0);
     gpu->release(gpu, wide, 0);
+}
+
+/* Against the CPU's. The input ends within the third row. */
+static void check_columns(zc_device *cpu, zc_dtype out_dtype, zc_dtype in_dtype) {
+    enum { ROWS = 4, WIDTH = 2 * ZC_BLOCK, STRIDE = 3 * ZC_BLOCK, COUNT = 2 * STRIDE + ZC_BLOCK + 7 };
+    static float in[COUNT], out[2][ROWS * WIDTH];
+    memset(out, 1, sizeof out);
+    for (size_t i = 0; i < COUNT; i++)
+        zc_store(in, in_dtype, i, (float)(zc_mix(1, i) % 2001) / 77);
+    zc_columns_job job = {out[0], in, out_dtype, in_dtype, ROWS, WIDTH, STRIDE, COUNT};
+    cpu->take_columns(cpu, NULL, &job);
+    job.out = lend(out[1], ZC_U8, 0, sizeof out[1]);
+    job.in = lend(in, in_dtype, 0, COUNT);
+    gpu->take_columns(gpu, stream, &job);
+    take_back();
+    EXPECT(zc_load(out[0], out_dtype, WIDTH + 1) > 0 && zc_load(out[0], out_dtype, ROWS * WIDTH - 1) == 0);
+    EXPECT(memcmp((const char *)out[0], (const char *)out[1], sizeof out[0]) == 0);
 }
 
 /* Against the CPU's, with a block of zeros and one with an Inf. */
@@ -130,7 +157,7 @@ static void check_codec(zc_device *cpu, zc_codec codec, zc_dtype dtype) {
 
 void check_kernels(test_rank *me) {
     gpu = me->world->device;
-    stream = me->world->stream;
+    stream = me->world->streams.collectives;
     OK(gpu->reserve(gpu, (size_t)SLOTS * SLOT_BYTES, (void **)&slots));
     const char *culprit = kernel_that_differs(&(zc_kernels){"cuda", convert, sum, update});
     if (culprit)
@@ -139,5 +166,7 @@ void check_kernels(test_rank *me) {
     for (zc_dtype dtype = ZC_F32; dtype <= ZC_F16; dtype++)
         for (zc_codec_kind kind = ZC_EIGHT_BITS; kind <= ZC_TOP_K; kind++)
             check_codec(me->world->cpu, (zc_codec){kind, 1 + 12 * (int)dtype}, dtype);
+    for (int types = 0; types < 9; types++)
+        check_columns(me->world->cpu, (zc_dtype)(types / 3), (zc_dtype)(types % 3));
     gpu->release(gpu, slots, 0);
 }

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "engine/world.h"
+#include "engine/world/network.h"
 #include "tests/support/reference.h"
 
 static void moves_more_than_mpi_counts(test_rank *me) {
@@ -14,11 +14,12 @@ static void moves_more_than_mpi_counts(test_rank *me) {
     OK(zc_backend_force_mpi(me->world));
     zc_comm *comm = me->world->mpi;
     data[bytes - 1] = (char)(7 * (me->rank == 0));
-    comm->run(comm, me->world->stream, &(zc_collective){ZC_BROADCAST, {0}, data, data, bytes, ZC_U8});
-    zc_stream_drain(me->world->stream);
+    comm->run(comm, me->world->streams.collectives, &(zc_collective){ZC_BROADCAST, {0}, data, data, bytes, ZC_U8}, 1);
+    zc_stream_drain(me->world->streams.collectives);
     data[bytes - 1] = (char)(data[bytes - 1] + me->rank);
-    comm->transfer(comm, me->world->stream, &(zc_transfer){me->rank == 1, 1 - me->rank, data, bytes, ZC_U8}, 1);
-    zc_stream_drain(me->world->stream);
+    comm->transfer(comm, me->world->streams.collectives,
+                   &(zc_transfer){me->rank == 1, 1 - me->rank, data, bytes, ZC_U8}, 1);
+    zc_stream_drain(me->world->streams.collectives);
     EXPECT(data[bytes - 1] == 8);
     free(data);
 }

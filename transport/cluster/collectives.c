@@ -1,6 +1,5 @@
-/* Collectives made of sends and receives, so a group needs no setting up. As with NCCL, a reduce-scatter is an exchange
- * of shards and then the owner's sum in fp32. Every sum is in the group's order, and has the bits that one node gives.
- */
+/* Collectives made of sends and receives, so a group needs no setting up. An all-reduce sums in the group's order, and
+ * has the bits that one node gives. */
 #include "transport/cluster/session.h"
 #include "transport/reduce.h"
 
@@ -54,24 +53,9 @@ static bool exchange(zc_cluster *cluster, const group *among, const zc_collectiv
     for (int distance = step; distance < among->count; distance += step) {
         int from = (among->me + among->count - distance) % among->count, to = (among->me + distance) % among->count;
         post(cluster, false, member_of(among, from), receive + (size_t)from * bytes, bytes);
-        post(cluster, true, member_of(among, to), send + (parts ? zc_part_for(op, to) * bytes : 0), bytes);
+        post(cluster, true, member_of(among, to), send + (parts ? (size_t)to * bytes : 0), bytes);
     }
     return await_posted(cluster);
-}
-
-static void reduce_scatter(zc_cluster *cluster, const group *among, const zc_collective *op) {
-    void *own = zc_element(op->send ? op->send : op->scratch, op->dtype,
-                           (op->send ? zc_part_for(op, among->me) : (size_t)among->me) * op->count);
-    if (!op->send)
-        memset(own, 0, op->count * zc_dtype_size(op->dtype));
-    if (!exchange(cluster, among, op, op->send ? op->send : own, op->send, op->scratch, 1))
-        return;
-    for (int member = 0; member < among->count; member++)
-        cluster->sources[member] =
-            member == among->me ? own : zc_element(op->scratch, op->dtype, (size_t)member * op->count);
-    cluster->cpu->sum(cluster->cpu, NULL,
-                      &(zc_sum_job){op->receive, op->receive_dtype, op->dtype, cluster->sources, (size_t)among->count,
-                                    op->count, op->accumulate, op->squares});
 }
 
 /* The members on each node, if the group is a run of whole nodes; otherwise 1. */
@@ -190,7 +174,8 @@ void zc_cluster_run_collective(zc_cluster *cluster, const zc_collective *op) {
     if (has_failed(cluster) || !find_own_place(cluster, op->group, &among) || run_on_this_node(cluster, *op))
         return;
     if (op->kind == ZC_REDUCE_SCATTER)
-        reduce_scatter(cluster, &among, op);
+        zc_fault_raise(cluster->cpu->fault, ZC_ERR_USAGE, "rank %d began a reduce-scatter between nodes",
+                       cluster->interface.rank);
     else if (among.count == 1)
         cluster->cpu->copy(cluster->cpu, NULL, op->receive, op->send, op->receive ? bytes : 0);
     else if (op->kind == ZC_ALL_GATHER)

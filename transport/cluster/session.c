@@ -21,9 +21,10 @@ static void collective_now(void *payload) {
     zc_cluster_run_collective(((queued *)payload)->cluster, &((queued *)payload)->collective);
 }
 
-static void run(zc_comm *comm, zc_stream *stream, const zc_collective *collective) {
-    zc_queue_add(stream->queue, collective_now, &(queued){(zc_cluster *)comm, .collective = *collective},
-                 sizeof(queued), NULL, 0);
+static void run(zc_comm *comm, zc_stream *stream, const zc_collective *collectives, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        zc_queue_add(stream->queue, collective_now, &(queued){(zc_cluster *)comm, .collective = collectives[i]},
+                     sizeof(queued), NULL, 0);
 }
 
 static void transfers_now(void *payload) {

@@ -32,11 +32,11 @@ static void *new_request(zc_fabric *fabric, zc_fabric_request request) {
         fabric->request_room = 2 * fabric->request_room + 1;
     }
     fabric->requests[fabric->request_count++] = request;
-    return zc_arg_pointer(fabric->request_count);
+    return (void *)(uintptr_t)fabric->request_count; /* NOLINT(performance-no-int-to-ptr) */
 }
 
 static const zc_fabric_request *request_of(const zc_fabric *fabric, const void *context) {
-    return &fabric->requests[zc_pointer_arg(context) - 1];
+    return &fabric->requests[(uintptr_t)context - 1];
 }
 
 static void post(zc_p2p *p2p, bool is_send, int peer, void *data, size_t bytes) {

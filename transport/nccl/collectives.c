@@ -1,5 +1,4 @@
-/* NCCL's own reductions round to the wire's type at each hop, in an order that depends on the layout. So a
- * reduce-scatter is an exchange of shards, which moves the same bytes, and then the owner's sum in fp32. */
+/* Turns collectives and transfers into calls of NCCL. */
 #include "base/numbers.h"
 #include "transport/nccl/session.h"
 
@@ -23,9 +22,7 @@ static zc_nccl_result first_error(zc_nccl_result earlier, zc_nccl_result later) 
     return earlier == ZC_NCCL_SUCCESS || earlier == ZC_NCCL_IN_PROGRESS ? later : earlier;
 }
 
-/* Each other member gets `count` from `send`, which advances by `stride` from member to member. */
-static bool exchange(zc_nccl *nccl, const zc_nccl_group *group, const zc_collective *op, const void *send,
-                     size_t stride, void *receive) {
+static bool exchange(zc_nccl *nccl, const zc_nccl_group *group, const zc_collective *op) {
     if (group->count == 1)
         return true;
     cudaStream_t stream = nccl->stream->handle;
@@ -33,27 +30,20 @@ static bool exchange(zc_nccl *nccl, const zc_nccl_group *group, const zc_collect
     for (int peer = 0; peer < group->count; peer++) {
         if (peer == group->me)
             continue;
-        void *from = zc_element(send, op->dtype, zc_part_for(op, peer) * stride);
-        void *to = zc_element(receive, op->dtype, (size_t)peer * op->count);
+        void *from = zc_element(op->send, op->dtype, (size_t)peer * op->count);
+        void *to = zc_element(op->receive, op->dtype, (size_t)peer * op->count);
         result = first_error(result, nccl->call.Send(from, op->count, types[op->dtype], peer, group->handle, stream));
         result = first_error(result, nccl->call.Recv(to, op->count, types[op->dtype], peer, group->handle, stream));
     }
-    return zc_nccl_settle(nccl, group, first_error(result, nccl->call.GroupEnd()));
+    return zc_nccl_await_launch(nccl, group, first_error(result, nccl->call.GroupEnd()));
 }
 
-static void reduce_scatter(zc_nccl *nccl, const zc_nccl_group *group, const zc_collective *op) {
-    zc_cuda_stream *stream = nccl->stream;
-    void *own = zc_element(op->send ? op->send : op->scratch, op->dtype,
-                           (op->send ? zc_part_for(op, group->me) : (size_t)group->me) * op->count);
-    if (!op->send)
-        ZC_CUDA(stream, cudaMemsetAsync(own, 0, op->count * zc_dtype_size(op->dtype), stream->handle));
-    if (!exchange(nccl, group, op, op->send ? op->send : own, op->send ? op->count : 0, op->scratch))
-        return;
-    for (int member = 0; member < group->count; member++)
-        nccl->sources[member] =
-            member == group->me ? own : zc_element(op->scratch, op->dtype, (size_t)member * op->count);
-    zc_cuda_sum_now(stream, &(zc_sum_job){op->receive, op->receive_dtype, op->dtype, nccl->sources,
-                                          (size_t)group->count, op->count, op->accumulate, op->squares});
+static void all_gather(zc_nccl *nccl, const zc_nccl_group *group, const zc_collective *ops, size_t count) {
+    zc_nccl_result result = nccl->call.GroupStart();
+    for (const zc_collective *op = ops; op < ops + count; op++)
+        result = first_error(result, nccl->call.AllGather(op->send, op->receive ? op->receive : op->scratch, op->count,
+                                                          types[op->dtype], group->handle, nccl->stream->handle));
+    zc_nccl_await_launch(nccl, group, first_error(result, nccl->call.GroupEnd()));
 }
 
 /* In pieces of one size, since some members may bring host memory and others not. */
@@ -73,33 +63,41 @@ static void in_pieces(zc_nccl *nccl, const zc_nccl_group *group, const zc_collec
                 ? nccl->call.Broadcast(place, place, count, types[op->dtype], op->root, group->handle, stream->handle)
                 : nccl->call.AllReduce(place, place, count, types[op->dtype], operations[op->op], group->handle,
                                        stream->handle);
-        zc_nccl_settle(nccl, group, result);
+        zc_nccl_await_launch(nccl, group, result);
         zc_cuda_copy_now(stream, receive, place, count * item);
     }
 }
 
-void zc_nccl_run_collective(zc_nccl *nccl, const zc_collective *op) {
-    const zc_nccl_group *group = find_group(nccl, op->group);
+static void run_one(zc_nccl *nccl, const zc_nccl_group *group, const zc_collective *op) {
     zc_cuda_stream *stream = nccl->stream;
-    size_t bytes = op->count * zc_dtype_size(op->dtype);
-    if (!group || zc_fault_raised(nccl->fault))
-        return;
+    size_t bytes = op->count * zc_dtype_size(op->dtype), own = (size_t)group->me * bytes;
     if (op->kind == ZC_REDUCE_SCATTER) {
-        reduce_scatter(nccl, group, op);
+        zc_fault_raise(nccl->fault, ZC_ERR_USAGE, "rank %d began a reduce-scatter between GPUs", nccl->interface.rank);
     } else if (op->kind == ZC_ALL_TO_ALL) {
-        size_t own = (size_t)group->me * bytes;
-        if (exchange(nccl, group, op, op->send, op->count, op->receive))
+        if (exchange(nccl, group, op))
             zc_cuda_copy_now(stream, (char *)op->receive + own, (const char *)op->send + own, bytes);
     } else if (group->count == 1) {
         zc_cuda_copy_now(stream, op->receive, op->send, op->receive ? bytes : 0);
-    } else if (op->kind == ZC_ALL_GATHER) {
-        zc_nccl_settle(nccl, group,
-                       nccl->call.AllGather(op->send, op->receive ? op->receive : op->scratch, op->count,
-                                            types[op->dtype], group->handle, stream->handle));
     } else if (op->kind == ZC_BARRIER) {
         in_pieces(nccl, group, &(zc_collective){ZC_ALL_REDUCE, op->group, stream->staging, stream->staging, 1, ZC_U8});
     } else {
         in_pieces(nccl, group, op);
+    }
+}
+
+void zc_nccl_run_collectives(zc_nccl *nccl, const zc_collective *ops, size_t count) {
+    for (size_t at = 0, end; at < count; at = end) {
+        const zc_nccl_group *group = find_group(nccl, ops[at].group);
+        if (!group || zc_fault_raised(nccl->fault))
+            return;
+        end = at + 1;
+        if (ops[at].kind != ZC_ALL_GATHER || group->count == 1) {
+            run_one(nccl, group, &ops[at]);
+            continue;
+        }
+        while (end < count && ops[end].kind == ZC_ALL_GATHER && ops[end].group.members == ops[at].group.members)
+            end++;
+        all_gather(nccl, group, ops + at, end - at);
     }
 }
 
@@ -115,5 +113,5 @@ void zc_nccl_run_transfers(zc_nccl *nccl, const zc_transfer *transfers, size_t c
         result = first_error(
             result, t->is_send ? nccl->call.Send(t->data, t->count, types[t->dtype], t->peer, world->handle, stream)
                                : nccl->call.Recv(t->data, t->count, types[t->dtype], t->peer, world->handle, stream));
-    zc_nccl_settle(nccl, world, first_error(result, nccl->call.GroupEnd()));
+    zc_nccl_await_launch(nccl, world, first_error(result, nccl->call.GroupEnd()));
 }

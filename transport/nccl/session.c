@@ -12,8 +12,7 @@ typedef struct queued {
     zc_nccl *nccl;
     union {
         zc_nccl_id id;
-        zc_collective collective;
-        size_t count; /* of the transfers or members that follow */
+        size_t count; /* of the collectives, transfers or members that follow */
     };
 } queued;
 
@@ -41,7 +40,7 @@ static zc_nccl_result state_of(const zc_nccl *nccl, zc_nccl_handle handle) {
     return state;
 }
 
-/* An abort ends the kernels that wait for a lost peer, and so frees whoever waits for them, the host included. */
+/* An abort ends the kernels that wait for a lost peer, and so frees whoever waits for them, the caller included. */
 static void watch(void *context) {
     zc_nccl *nccl = context;
     for (int i = 0; i < nccl->group_count; i++)
@@ -57,7 +56,7 @@ static void watch(void *context) {
     nccl->call.GroupEnd();
 }
 
-bool zc_nccl_settle(zc_nccl *nccl, const zc_nccl_group *group, zc_nccl_result result) {
+bool zc_nccl_await_launch(zc_nccl *nccl, const zc_nccl_group *group, zc_nccl_result result) {
     note(nccl, result);
     for (unsigned polls = 0; !zc_fault_raised(nccl->fault) && state_of(nccl, group->handle) == ZC_NCCL_IN_PROGRESS;
          polls++)
@@ -74,12 +73,14 @@ static void warm_up(zc_nccl *nccl, const zc_nccl_group *group) {
     static const zc_collective_kind kinds[] = {ZC_BROADCAST, ZC_ALL_GATHER, ZC_ALL_REDUCE, ZC_ALL_TO_ALL};
     for (size_t i = 0; i < ZC_COUNT_OF(kinds) * ZC_COUNT_OF(counts); i++) {
         bool in_place = kinds[i / 2] == ZC_BROADCAST || kinds[i / 2] == ZC_ALL_REDUCE;
-        zc_nccl_run_collective(nccl, &(zc_collective){kinds[i / 2],
-                                                      {group->members, group->members ? group->count : 0},
-                                                      staging,
-                                                      in_place ? staging : staging + half,
-                                                      counts[i % 2],
-                                                      ZC_U8});
+        zc_nccl_run_collectives(nccl,
+                                &(zc_collective){kinds[i / 2],
+                                                 {group->members, group->members ? group->count : 0},
+                                                 staging,
+                                                 in_place ? staging : staging + half,
+                                                 counts[i % 2],
+                                                 ZC_U8},
+                                1);
     }
     zc_cuda_finish_now(nccl->stream);
 }
@@ -92,7 +93,7 @@ static void start_now(void *payload) {
     nccl->stream->watch_context = nccl;
     zc_nccl_result result =
         nccl->call.CommInitRankConfig(&world->handle, world->count, ((queued *)payload)->id, world->me, &config);
-    if (zc_nccl_settle(nccl, world, result))
+    if (zc_nccl_await_launch(nccl, world, result))
         warm_up(nccl, world);
 }
 
@@ -118,7 +119,7 @@ static void split_now(void *payload) {
         return;
     int colour = group->count ? members[0] : ZC_NCCL_NO_COLOUR;
     zc_nccl_result result = nccl->call.CommSplit(nccl->groups[0].handle, colour, group->me, &group->handle, NULL);
-    if (zc_nccl_settle(nccl, &nccl->groups[0], result) && zc_nccl_settle(nccl, group, ZC_NCCL_SUCCESS) &&
+    if (zc_nccl_await_launch(nccl, &nccl->groups[0], result) && zc_nccl_await_launch(nccl, group, ZC_NCCL_SUCCESS) &&
         group->count > 1)
         warm_up(nccl, group);
 }
@@ -129,11 +130,13 @@ static void form_group(zc_comm *comm, zc_stream *stream, zc_ranks mine) {
 }
 
 static void collective_now(void *payload) {
-    zc_nccl_run_collective(((queued *)payload)->nccl, &((queued *)payload)->collective);
+    const queued *item = payload;
+    zc_nccl_run_collectives(item->nccl, (const zc_collective *)(item + 1), item->count);
 }
 
-static void run(zc_comm *comm, zc_stream *stream, const zc_collective *collective) {
-    zc_cuda_submit(stream, collective_now, &(queued){(zc_nccl *)comm, .collective = *collective}, sizeof(queued));
+static void run(zc_comm *comm, zc_stream *stream, const zc_collective *collectives, size_t count) {
+    zc_queue_add(stream->queue, collective_now, &(queued){(zc_nccl *)comm, .count = count}, sizeof(queued), collectives,
+                 count * sizeof *collectives);
 }
 
 static void transfers_now(void *payload) {
@@ -150,7 +153,7 @@ static void end_now(void *payload) {
     zc_nccl *nccl = ((queued *)payload)->nccl;
     zc_cuda_finish_now(nccl->stream);
     for (zc_nccl_group *group = nccl->groups + nccl->group_count; group-- > nccl->groups;) {
-        if (group->handle && zc_nccl_settle(nccl, group, nccl->call.CommFinalize(group->handle))) {
+        if (group->handle && zc_nccl_await_launch(nccl, group, nccl->call.CommFinalize(group->handle))) {
             nccl->call.CommDestroy(group->handle);
             group->handle = NULL;
         }
@@ -170,7 +173,7 @@ zc_status zc_nccl_open(const zc_ticket *ticket, int rank, int ranks, zc_stream *
     zc_nccl_functions functions = {0};
     if (ranks > 1)
         ZC_TRY(zc_nccl_load(&functions));
-    zc_nccl *nccl = malloc(sizeof *nccl + (size_t)ranks * sizeof(void *));
+    zc_nccl *nccl = malloc(sizeof *nccl);
     if (!nccl)
         return ZC_NO_MEMORY();
     *nccl = (zc_nccl){.interface = {"nccl", rank, ranks, false, destroy, run, transfer, form_group},
@@ -178,8 +181,7 @@ zc_status zc_nccl_open(const zc_ticket *ticket, int rank, int ranks, zc_stream *
                       .stream = (zc_cuda_stream *)stream,
                       .fault = stream->device->fault,
                       .groups = {{.count = ranks, .me = rank}},
-                      .group_count = 1,
-                      .sources = (const void **)(nccl + 1)};
+                      .group_count = 1};
     queued start = {nccl};
     memcpy(&start.id, ticket->bytes, sizeof start.id);
     if (ranks > 1)

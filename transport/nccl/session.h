@@ -20,11 +20,10 @@ typedef struct zc_nccl {
     zc_fault *fault;
     zc_nccl_group groups[ZC_NCCL_MAX_GROUPS]; /* the world first */
     int group_count;
-    const void **sources; /* room for a pointer to each rank's part */
 } zc_nccl;
 
 /* Waits until the call that gave `result` has put its work on the stream. False once the job has failed. */
-bool zc_nccl_settle(zc_nccl *nccl, const zc_nccl_group *group, zc_nccl_result result);
+bool zc_nccl_await_launch(zc_nccl *nccl, const zc_nccl_group *group, zc_nccl_result result);
 
-void zc_nccl_run_collective(zc_nccl *nccl, const zc_collective *collective);
+void zc_nccl_run_collectives(zc_nccl *nccl, const zc_collective *collectives, size_t count);
 void zc_nccl_run_transfers(zc_nccl *nccl, const zc_transfer *transfers, size_t count);

@@ -1,5 +1,5 @@
-/* Every collective is the same dance: meet, read the peers' data, and meet again so that they may reuse it.
- * If any member's data must be staged, all members dance once for each piece. */
+/* Every collective takes the same steps: meet, read the peers' data, and meet again so that they may reuse it.
+ * If any member's data must be staged, all members take them once for each piece. */
 #include "base/numbers.h"
 #include "cpu/kernels.h"
 #include "transport/reduce.h"
@@ -15,7 +15,7 @@ enum { REDUCED_AT_ONCE = 1 << 15 };
 static const char *const kind_names[] = {"barrier",        "broadcast",  "all-gather",
                                          "reduce-scatter", "all-reduce", "all-to-all"};
 
-typedef struct dance {
+typedef struct progress {
     zc_shm *shm;
     const zc_collective *op;
     zc_ranks group;
@@ -23,18 +23,18 @@ typedef struct dance {
     size_t parts; /* of `send`: one for each member, or one for all */
     size_t item, piece_limit;
     zc_notice notices[ZC_SHM_MAX_RANKS];
-} dance;
+} progress;
 
 /* Where the members' slices of an all-reduce's piece begin. */
-static size_t slice_start(const dance *d, int member, size_t count) {
+static size_t slice_start(const progress *d, int member, size_t count) {
     return zc_slice_start(count, member, d->group.count);
 }
 
-static bool is_sliced(const dance *d) {
+static bool is_sliced(const progress *d) {
     return d->op->kind == ZC_ALL_REDUCE && d->op->count >= LEAST_SLICED;
 }
 
-static void stage_piece(const dance *d, size_t first, size_t count) {
+static void stage_piece(const progress *d, size_t first, size_t count) {
     if (d->notices[d->me].region != ZC_STAGED || !count)
         return;
     char *staging = zc_board_staging(d->shm, d->shm->interface.rank);
@@ -50,8 +50,8 @@ static void stage_piece(const dance *d, size_t first, size_t count) {
 }
 
 /* What a member has for this rank, or NULL. */
-static const void *piece_from(const dance *d, int member, size_t first) {
-    size_t part = (size_t)d->me % d->parts;
+static const void *piece_from(const progress *d, int member, size_t first) {
+    size_t part = d->parts > 1 ? (size_t)zc_part_for(d->me, d->group.count, d->op->interleave) : 0;
     const zc_notice *notice = &d->notices[member];
     if (notice->region == ZC_NO_DATA)
         return NULL;
@@ -61,7 +61,7 @@ static const void *piece_from(const dance *d, int member, size_t first) {
     return data + (part * d->op->count + first) * d->item;
 }
 
-static void copy_piece(const dance *d, int member, size_t to, size_t first, size_t count) {
+static void copy_piece(const progress *d, int member, size_t to, size_t first, size_t count) {
     const void *from = piece_from(d, member, first);
     size_t result_bytes = d->op->count * d->item * (d->op->kind == ZC_BROADCAST ? 1 : (size_t)d->group.count);
     size_t run = result_bytes <= LARGEST_WARM_RESULT ? ZC_LARGEST_CACHED / d->item : count;
@@ -71,7 +71,7 @@ static void copy_piece(const dance *d, int member, size_t to, size_t first, size
                              zc_element(from, dtype, at), dtype, zc_min(run, count - at));
 }
 
-static void sum_piece(const dance *d, size_t first, size_t count) {
+static void sum_piece(const progress *d, size_t first, size_t count) {
     const void *sources[ZC_SHM_MAX_RANKS];
     zc_sum_job job = {.out = zc_element(d->op->receive, d->op->receive_dtype, first),
                       .out_dtype = d->op->receive_dtype,
@@ -88,7 +88,7 @@ static void sum_piece(const dance *d, size_t first, size_t count) {
 }
 
 /* From `begin` in the piece at `first`. */
-static void reduce_range(const dance *d, size_t first, size_t begin, size_t count, char *out) {
+static void reduce_range(const progress *d, size_t first, size_t begin, size_t count, char *out) {
     const void *sources[ZC_SHM_MAX_RANKS] = {0};
     for (int member = 0; member < d->group.count; member++)
         sources[member] = zc_element(piece_from(d, member, first), d->op->dtype, begin);
@@ -96,11 +96,11 @@ static void reduce_range(const dance *d, size_t first, size_t begin, size_t coun
 }
 
 /* A slice's result replaces what the next member staged for it, which is in the reducer's cache by then. */
-static char *results_of(const dance *d, int member) {
+static char *results_of(const progress *d, int member) {
     return zc_board_staging(d->shm, d->group.members[(member + 1) % d->group.count]);
 }
 
-static void all_reduce_piece(const dance *d, size_t first, size_t count) {
+static void all_reduce_piece(const progress *d, size_t first, size_t count) {
     char *out = zc_element(d->op->receive, d->op->dtype, first);
     if (!is_sliced(d)) {
         reduce_range(d, first, 0, count, out);
@@ -122,7 +122,7 @@ static void all_reduce_piece(const dance *d, size_t first, size_t count) {
     }
 }
 
-static void read_piece(const dance *d, size_t first, size_t count) {
+static void read_piece(const progress *d, size_t first, size_t count) {
     if (d->op->kind == ZC_REDUCE_SCATTER)
         sum_piece(d, first, count);
     else if (d->op->kind == ZC_ALL_REDUCE)
@@ -134,7 +134,7 @@ static void read_piece(const dance *d, size_t first, size_t count) {
             copy_piece(d, member, (size_t)member * d->op->count, first, count);
 }
 
-static bool members_agree(const dance *d) {
+static bool members_agree(const progress *d) {
     const zc_notice *first = &d->notices[0];
     for (int member = 1; member < d->group.count; member++) {
         const zc_notice *other = &d->notices[member];
@@ -152,7 +152,7 @@ static bool members_agree(const dance *d) {
     return true;
 }
 
-static zc_notice describe(const dance *d) {
+static zc_notice describe(const progress *d) {
     const zc_collective *op = d->op;
     uint64_t detail = zc_mix(op->op, (uint64_t)op->root);
     for (int member = 0; member < d->group.count; member++)
@@ -168,7 +168,7 @@ static zc_notice describe(const dance *d) {
 }
 
 void zc_shm_run_collective(zc_shm *shm, const zc_collective *op) {
-    dance d;
+    progress d;
     d.shm = shm;
     d.op = op;
     d.group = op->group.count ? op->group : (zc_ranks){shm->everyone, shm->interface.size};
@@ -179,9 +179,7 @@ void zc_shm_run_collective(zc_shm *shm, const zc_collective *op) {
                        shm->interface.rank, kind_names[op->kind]);
         return;
     }
-    d.parts = op->kind == ZC_REDUCE_SCATTER || op->kind == ZC_ALL_TO_ALL
-                  ? (size_t)(op->parts ? op->parts : d.group.count)
-                  : 1;
+    d.parts = op->kind == ZC_REDUCE_SCATTER || op->kind == ZC_ALL_TO_ALL ? (size_t)d.group.count : 1;
     d.item = zc_dtype_size(op->dtype);
     d.piece_limit = ZC_STAGING_BYTES / zc_max(d.item, sizeof(float)) / d.parts / ZC_BLOCK * ZC_BLOCK;
 

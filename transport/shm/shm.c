@@ -31,9 +31,10 @@ static void run_collective(void *payload) {
     zc_shm_run_collective(item->shm, &item->collective);
 }
 
-static void run(zc_comm *comm, zc_stream *stream, const zc_collective *collective) {
-    queued item = {.shm = (zc_shm *)comm, .collective = *collective};
-    zc_queue_add(stream->queue, run_collective, &item, sizeof item, NULL, 0);
+static void run(zc_comm *comm, zc_stream *stream, const zc_collective *collectives, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        zc_queue_add(stream->queue, run_collective, &(queued){(zc_shm *)comm, .collective = collectives[i]},
+                     sizeof(queued), NULL, 0);
 }
 
 static void run_transfers(void *payload) {

@@ -50,6 +50,23 @@ std::shared_ptr<Operation> first_of_swap;
 thread_local int group_depth = 0;
 thread_local std::shared_ptr<Operation> grouped;
 
+/* A group is one kernel, which moves the data of all its calls, and then concludes each. */
+ncclResult_t add_to_group(const std::shared_ptr<Operation> &part) {
+    ncclGroupStart();
+    if (!grouped)
+        grouped = std::make_shared<Operation>(Operation{part->comm, part->stream, {}, {}, {}});
+    if (grouped->comm != part->comm || grouped->stream != part->stream)
+        report("a group on two communicators or streams");
+    grouped->transfers.insert(grouped->transfers.end(), part->transfers.begin(), part->transfers.end());
+    if (part->conclude)
+        grouped->conclude = [earlier = std::move(grouped->conclude), part](Operation &whole) {
+            if (earlier)
+                earlier(whole);
+            part->conclude(*part);
+        };
+    return ncclGroupEnd();
+}
+
 size_t size_of(ncclDataType_t type) {
     return type == ncclUint8 ? 1 : type == ncclFloat16 || type == ncclBfloat16 ? 2 : type == ncclFloat32 ? 4 : 8;
 }
@@ -165,7 +182,7 @@ ncclResult_t collective(ncclComm *comm, cudaStream_t stream, const void *send, s
         operation->transfers.push_back({true, comm->members[i], (char *)send, bytes, signature});
         operation->transfers.push_back({false, comm->members[i], operation->inputs[i].data(), bytes, signature});
     }
-    return launch(operation);
+    return add_to_group(operation);
 }
 
 ncclResult_t point_to_point(bool is_send, const void *data, size_t count, ncclDataType_t type, int peer, ncclComm *comm,
@@ -173,12 +190,9 @@ ncclResult_t point_to_point(bool is_send, const void *data, size_t count, ncclDa
     Call call("ncclSend or ncclRecv");
     expect_ready(comm);
     expect_device_memory(data, count * size_of(type), "a send or receive");
-    ncclGroupStart();
-    if (!grouped)
-        grouped = std::make_shared<Operation>(Operation{comm, stream, {}, {}, {}});
-    grouped->transfers.push_back({is_send, comm->members.at(peer), (char *)data, count * size_of(type),
-                                  zc_mix(zc_mix(count, type), comm->name)});
-    return ncclGroupEnd();
+    Transfer transfer = {is_send, comm->members.at(peer), (char *)data, count * size_of(type),
+                         zc_mix(zc_mix(count, type), comm->name)};
+    return add_to_group(std::make_shared<Operation>(Operation{comm, stream, {transfer}, {}, {}}));
 }
 
 template <typename T> void reduce(const Operation &operation, void *receive, ncclRedOp_t op) {

@@ -1,0 +1,75 @@
+/* What can have a place in the one order of collectives. */
+#pragma once
+
+#include "transport/comm.h"
+#include "transport/message.h"
+
+/* X(name, the call, what ranks can disagree on). From STEP on, a task is a blocking collective: every rank proposes it,
+ * and its caller waits. So from its vote until the caller's next proposal, collectives need no turn. */
+#define ZC_TASKS(X)                                                                           \
+    X(LOCAL, "", "") /* it keeps its place in line, and concerns no other rank */             \
+    X(GATHER, "", "")                                                                         \
+    X(REDUCE, "", "")                                                                         \
+    X(REDUCE_PARTIAL, "", "")                                                                 \
+    X(GROUP, "", "") /* the caller's own collective, among some ranks */                      \
+    X(STEP, "zc_step", "engines, batch sizes, decays or learning rates")                      \
+    X(ZERO_GRADS, "zc_zero_grads", "engines")                                                 \
+    X(GRADIENT, "zc_tensor_read or _write of a gradient", "engines, tensors or calls")        \
+    X(READ, "zc_tensor_read", "engines, tensors or parts")                                    \
+    X(WRITE, "zc_tensor_write", "engines, tensors or parts")                                  \
+    X(OFFLOAD, "zc_offload_states", "engines or kinds of state")                              \
+    X(RELOAD, "zc_reload_states", "engines")                                                  \
+    X(SAVE, "zc_save_checkpoint", "engines or options")                                       \
+    X(LOAD, "zc_load_checkpoint", "engines or options")                                       \
+    X(BATCH, "zc_train_batch or zc_eval_batch", "engines, calls or numbers of micro-batches") \
+    X(JOIN, "zc_world_join", "options")                                                       \
+    X(NEW_ENGINE, "zc_engine_new", "plans")                                                   \
+    X(DESTROY_ENGINE, "zc_engine_destroy", "engines")                                         \
+    X(BARRIER, "zc_barrier", "arguments")                                                     \
+    X(BROADCAST, "zc_broadcast", "sizes or roots")                                            \
+    X(ALL_REDUCE, "zc_all_reduce", "counts, types or operations")                             \
+    X(OWN, "zc_collective_begin", "ranks")                                                    \
+    X(LEAVE, "zc_world_leave", "arguments")
+
+typedef enum zc_task {
+#define ZC_ENUMERATE_TASK(name, call, arguments) ZC_TASK_##name,
+    ZC_TASKS(ZC_ENUMERATE_TASK) ZC_TASK_COUNT
+} zc_task;
+
+/* A ballot's subject says which actor does what to which unit or reduction. */
+enum { ZC_ACTOR_SHIFT = 40, ZC_TASK_SHIFT = 32 };
+
+static inline zc_task zc_task_of(uint64_t subject) {
+    return (zc_task)(subject >> ZC_TASK_SHIFT & 0xff);
+}
+
+static inline bool zc_task_blocks(zc_task task) {
+    return task >= ZC_TASK_STEP;
+}
+
+/* So many numbers fit a vote: those of a blocking collective, and one for each rank. */
+enum { ZC_MAX_NUMBERS = 64, ZC_MAX_RANKS_WITH_GROUPS = 4000 };
+
+/* The payload of a task from GROUP on, which the sequencer carries out itself. */
+typedef struct zc_request {
+    /* Replaced by their maxima over all ranks. They travel with the vote, so they wait for no stream. */
+    int64_t *numbers;
+    size_t number_count;
+    /* DONE comes only when all work so far has ended, that on the caller's stream up to `after` included. */
+    bool drains;
+    zc_event after;
+    zc_comm *comm; /* for the next three; NULL is the world's */
+    const zc_collective *collectives;
+    size_t collective_count;
+    zc_reservation *reservation;
+    const zc_ranks *new_group;
+    /* For GROUP and OWN. No turn is given until RESUME. */
+    uint64_t group;  /* from zc_group_name */
+    zc_event *place; /* gets the end of the collectives so far */
+} zc_request;
+
+/* Never 0. The size is in the low bits, so that any rank can tell whether all members have come. */
+enum { ZC_GROUP_SIZE_BITS = 20 };
+static inline uint64_t zc_group_name(uint64_t digest_of_members, int size) {
+    return digest_of_members >> (ZC_GROUP_SIZE_BITS + 1) << ZC_GROUP_SIZE_BITS | (uint64_t)size;
+}

@@ -1,0 +1,8 @@
+/* Before any memory is reserved, ranks make sure that they are about to build the same engine. */
+#pragma once
+
+#include "base/text.h"
+#include "engine/core.h"
+
+/* Collective. `config` is the resolved one, as JSON. */
+zc_status zc_agree_on_plan(const zc_core *core, const zc_text *config);

@@ -1,0 +1,277 @@
+#include "engine/world/join.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+#include <zmq.h>
+
+#include "actors/monitor/monitor.h"
+#include "actors/sequencer/sequencer.h"
+#include "actors/supervisor/rendezvous.h"
+#include "actors/supervisor/supervisor.h"
+#include "base/launcher.h"
+#include "base/machine.h"
+#include "base/numbers.h"
+#include "cpu/device.h"
+#include "engine/world/backend.h"
+#include "engine/world/calls.h"
+#include "engine/world/network.h"
+#include "engine/world/place.h"
+
+enum { MOST_MONITORS = 16, MONITOR_MAILBOX = 320, MONITOR_BYTES = 2 << 20, LONGEST_REQUEST = 1024 };
+enum { USUAL_DESCRIPTORS = 1024 };
+
+typedef struct joining {
+    zc_world *world;
+    zc_world_options given; /* the place before the ranks have met */
+    zc_cores cores;
+    zc_rendezvous meeting;
+    bool has_ticket;
+} joining;
+
+/* The name of the usual endpoint is what `zerocast top` looks for. */
+static zc_status open_outlet(zc_world *world) {
+    const char *wish = world->place.monitor ? world->place.monitor : getenv("ZEROCAST_MONITOR");
+    if (world->place.rank || (wish && strcmp(wish, "off") == 0))
+        return ZC_OK;
+    snprintf(world->endpoint, sizeof world->endpoint, "ipc://@zerocast-%u-%d-%04x", geteuid(), getpid(),
+             (uint16_t)zc_random());
+    world->visitors.mailbox = MONITOR_MAILBOX;
+    world->visitors.longest_frame = LONGEST_REQUEST;
+    world->visitors.most_unsent = MONITOR_BYTES;
+    ZC_TRY(zc_network_open(&world->visitors));
+    if (zc_channel_bind(&world->visitors, ZMQ_ROUTER, wish && *wish ? wish : world->endpoint, MOST_MONITORS,
+                        &world->outlet) != ZC_OK)
+        return ZC_FAIL(ZC_ERR_INPUT, "for the monitor: %s", zc_last_error());
+    zc_channel_endpoint(world->outlet, world->endpoint);
+    return ZC_OK;
+}
+
+static int watch_launcher(void) {
+    const char *text = getenv("ZEROCAST_LAUNCHER_PID");
+    long pid = text ? strtol(text, NULL, 10) : 0;
+    return pid > 0 ? zc_process_watch(pid) : -1;
+}
+
+static zc_status start_supervisor(zc_world *world, zc_rendezvous *meeting, zc_loop_options *loop) {
+    const zc_world_options *place = &world->place;
+    ZC_TRY(zc_supervisor_new(&(zc_supervisor_options){place->rank, place->world_size, &meeting->welcome,
+                                                      world->launcher, place->timeout_s, &world->fault, &world->gauges},
+                             &world->supervisor));
+    loop->name = "zc-watch";
+    loop->inbox = &meeting->inboxes[0];
+    loop->peers = meeting->peers[0];
+    loop->watches_links = place->local_size < place->world_size;
+    ZC_TRY(zc_loop_start(loop, ZC_TO_SUPERVISOR, world->supervisor, &world->watch));
+    zc_channel_send(zc_loop_channel(world->watch), NULL, ZC_MESSAGE(START, ZC_TO_SUPERVISOR, 0));
+    ZC_TRY(open_outlet(world));
+    ZC_TRY(zc_monitor_new(place->world_size, &world->gauges, world->outlet, &world->monitor));
+    zc_channel_send(zc_loop_channel(world->watch), NULL, ZC_MESSAGE(ATTACH, ZC_TO_LOOP, ZC_TO_MONITOR, world->monitor));
+    return ZC_OK;
+}
+
+static void take_place(const joining *j, const zc_welcome *welcome) {
+    zc_world *world = j->world;
+    world->node_size = welcome->node_size;
+    world->place.local_rank = welcome->local_rank;
+    world->place.local_size = welcome->local_size;
+    if (!j->given.threads)
+        world->place.threads = zc_cores_share(&j->cores, welcome->mask_sharers, welcome->quota_sharers);
+}
+
+static zc_status make_ticket(void *context, zc_welcome *welcome) {
+    joining *j = context;
+    take_place(j, welcome);
+    ZC_TRY(zc_backend_make_ticket(j->world, &welcome->ticket));
+    j->has_ticket = true;
+    return ZC_OK;
+}
+
+static zc_status start_cast(joining *j) {
+    zc_world *world = j->world;
+    zc_rendezvous *meeting = &j->meeting;
+    const zc_world_options *place = &world->place;
+    ZC_TRY(zc_rendezvous_run(meeting, &world->network));
+    take_place(j, &meeting->welcome);
+    ZC_TRY(j->given.threads ? ZC_OK : zc_cpu_device_set_threads(world->cpu, place->threads));
+    zc_loop_options loop = {
+        .rank = place->rank, .ranks = place->world_size, .network = &world->network, .fault = &world->fault};
+    ZC_TRY(start_supervisor(world, meeting, &loop));
+    ZC_TRY(zc_backend_open_transport(world, &meeting->welcome.ticket));
+    ZC_TRY(zc_sequencer_new(&(zc_sequencer_options){world->comm, world->streams, &world->fault, &world->gauges},
+                            &world->sequencer));
+    loop.name = "zc-work";
+    loop.inbox = &meeting->inboxes[1];
+    loop.peers = meeting->peers[1];
+    loop.watches_links = false;
+    loop.gauges = &world->gauges;
+    ZC_TRY(world->directory ? zc_backend_connect(world, meeting, &loop)
+                            : zc_loop_start(&loop, ZC_TO_SEQUENCER, world->sequencer, &world->work));
+    ZC_TRY(zc_call_begin(world, "zc_world_join"));
+    ZC_TRY(zc_call_end(world, zc_call_together(world, ZC_TASK_JOIN, 0, (zc_request){.drains = true})));
+    zc_channel_send(zc_loop_channel(world->watch), NULL, ZC_MESSAGE(START, ZC_TO_MONITOR, 0));
+    return ZC_OK;
+}
+
+/* Only the launcher can know that a rank which is waited for has exited. */
+static bool tell_launcher_of_joining(const joining *j) {
+    uint32_t joins = 0;
+    off_t at = ZC_JOINS_AT + (off_t)sizeof joins * j->given.local_rank;
+    return pread(j->world->progress, &joins, sizeof joins, at) >= 0 &&
+           pwrite(j->world->progress, &(uint32_t){(joins | 1) + 1}, sizeof joins, at) == sizeof joins;
+}
+
+/* The device comes before the meeting, so until then the place has the least that it can turn out to be. */
+static zc_status prepare(joining *j, const zc_world_options *options) {
+    zc_world *world = j->world;
+    ZC_TRY(zc_fault_open(&world->fault));
+    ZC_TRY(zc_place_resolve(options, &j->given));
+    world->place = j->given;
+    world->place.local_size = j->given.local_size ? j->given.local_size : j->given.local_rank + 1;
+    world->place.threads = j->given.threads ? j->given.threads : 1;
+    world->gauges.rank = world->place.rank;
+    zc_set_op_timeout(world, j->given.op_timeout_s);
+    const char *progress = getenv(ZC_PROGRESS_FILE);
+    world->progress = progress ? open(progress, O_RDWR | O_CLOEXEC) : -1;
+    if (!j->given.allocate != !j->given.deallocate)
+        return ZC_FAIL(ZC_ERR_INPUT, "zc_world_options needs both allocate and deallocate, or neither");
+    ZC_TRY(zc_backend_open_device(world));
+    world->device->allocator = (zc_allocator){j->given.allocate, j->given.deallocate, j->given.context};
+    ZC_TRY(zc_network_open(&world->network));
+    j->meeting = (zc_rendezvous){.place = &j->given,
+                                 .launcher = world->launcher,
+                                 .card = {.has_gpu = world->device->caller_stream != NULL},
+                                 .make_ticket = make_ticket,
+                                 .context = j};
+    zc_place_identify(&j->given, &j->cores, &j->meeting.card);
+    return zc_place_read_ports(&j->meeting.ports);
+}
+
+static zc_status join(zc_world *world, const zc_world_options *options) {
+    joining j = {world, .cores = zc_cores_find()};
+    ZC_TRY(prepare(&j, options));
+    world->network.job_key = j.given.job_key;
+    if (world->place.world_size > 1 && !(options && options->world_size))
+        tell_launcher_of_joining(&j);
+    zc_status status = start_cast(&j);
+    world->network.job_key = world->place.job_key = NULL; /* it is the caller's */
+    for (int mesh = 0; mesh < ZC_MESHES; mesh++)
+        zc_channel_close(&j.meeting.inboxes[mesh].channel);
+    if (j.has_ticket)
+        zc_backend_close_ticket(world, &j.meeting.welcome.ticket);
+    return status;
+}
+
+static void dismantle(zc_world *world) {
+    zc_loop_stop(world->work);
+    /* Ahead of the stop, so that a monitor learns of the failure rather than of an end. */
+    if (world->watch && zc_fault_raised(&world->fault))
+        zc_channel_send(zc_loop_channel(world->watch), NULL, ZC_MESSAGE(FAULT, ZC_TO_SUPERVISOR, 0));
+    if (world->comm) {
+        zc_stream_drain(world->streams.collectives);
+        world->comm->destroy(world->comm);
+    }
+    if (world->mpi)
+        world->mpi->destroy(world->mpi);
+    zc_backend_close_streams(world);
+    zc_loop_destroy(&world->work);
+    zc_loop_destroy(&world->watch);
+    zc_actor *actors[] = {world->sequencer, world->supervisor, world->monitor, world->directory};
+    for (size_t i = 0; i < ZC_COUNT_OF(actors); i++)
+        if (actors[i])
+            actors[i]->destroy(actors[i]);
+    zc_channel_close(&world->outlet);
+    zc_network_close(&world->visitors);
+
+    if (world->device && world->device != world->cpu)
+        world->device->destroy(world->device);
+    if (world->cpu)
+        world->cpu->destroy(world->cpu);
+    zc_network_close(&world->network);
+    zc_fault_close(&world->fault);
+    if (world->launcher >= 0)
+        close(world->launcher);
+    if (world->progress >= 0)
+        close(world->progress);
+    zc_gauges_destroy(&world->gauges);
+    free((char *)world->place.address);
+    free(world);
+}
+
+zc_status zc_world_join(const zc_world_options *options, zc_world **out) {
+    ZC_NEED(out);
+    *out = NULL;
+    zc_world *world = calloc(1, sizeof *world);
+    if (!world)
+        return ZC_NO_MEMORY();
+    zc_descriptors_allow(USUAL_DESCRIPTORS);
+    world->launcher = watch_launcher();
+    world->progress = -1;
+    zc_gauges_init(&world->gauges, 0);
+    zc_status status = join(world, options);
+    if (status == ZC_OK) {
+        *out = world;
+        return ZC_OK;
+    }
+    zc_fault_raise(&world->fault, status, "%s", zc_last_error());
+    dismantle(world);
+    return status;
+}
+
+zc_status zc_world_end(zc_world *world) {
+    zc_status status = zc_call_together(world, ZC_TASK_LEAVE, 0, (zc_request){.drains = true});
+    if (status == ZC_OK) {
+        /* The second vote keeps the links open for the goodbyes, which would otherwise linger undelivered. */
+        zc_channel_send(zc_loop_channel(world->watch), NULL, ZC_MESSAGE(LEAVE, ZC_TO_SUPERVISOR, 0));
+        status = zc_call_together(world, ZC_TASK_LEAVE, 0, (zc_request){0});
+    }
+    dismantle(world);
+    return status;
+}
+
+void zc_world_abort(zc_world *world, const char *reason) {
+    if (world)
+        zc_fault_raise(&world->fault, ZC_ERR_PEER, "rank %d gave up: %s", world->place.rank,
+                       reason ? reason : "no reason given");
+}
+
+zc_status zc_world_check(const zc_world *world) {
+    ZC_NEED(world);
+    return zc_fault_check(&world->fault);
+}
+
+zc_status zc_world_describe(const zc_world *world, zc_world_info *info) {
+    ZC_NEED(world);
+    ZC_NEED(info);
+    const zc_world_options *place = &world->place;
+    zc_world_info ours = {.rank = place->rank,
+                          .world_size = place->world_size,
+                          .local_rank = place->local_rank,
+                          .local_size = place->local_size,
+                          .address = place->address,
+                          .port = place->port,
+                          .threads = place->threads,
+                          .dropped_messages = world->network.dropped,
+                          .device = world->device->name,
+                          .device_index = world->device->index,
+                          .monitor = world->outlet ? world->endpoint : NULL};
+    return zc_struct_write(info, &ours, sizeof ours, "zc_world_info");
+}
+
+zc_status zc_exchange_op_timeout(zc_world *world, double *seconds) {
+    ZC_NEED(world);
+    ZC_NEED(seconds);
+    double wanted = *seconds;
+    if (!(wanted > 0))
+        return ZC_FAIL(ZC_ERR_INPUT, "a limit on waits must be above 0 seconds, not %g", wanted);
+    *seconds = world->place.op_timeout_s;
+    zc_set_op_timeout(world, wanted);
+    return ZC_OK;
+}
+
+zc_status zc_name_calls(zc_world *world, const char *name) {
+    ZC_NEED(world);
+    world->alias = name;
+    return ZC_OK;
+}
