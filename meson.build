@@ -105,15 +105,8 @@ libzerocast = both_libraries(
   c_args: [mpi_flags, cuda_flags], link_whole: [kernels, mpi_builds], include_directories: includes, dependencies: libraries,
   link_args: '-Wl,--exclude-libs,libcudart_static.a',
   gnu_symbol_visibility: 'hidden', version: meson.project_version(), install: not for_wheel)
-if for_wheel
-  site_packages = import('python').find_installation(pure: false).get_install_dir()
-  package = site_packages / 'zerocast'
-  # The command starts from a copy outside the package, since importing the package imports PyTorch.
-  install_data('python/zerocast/command.py', install_dir: site_packages, rename: '_zerocast_command.py')
-  install_subdir('python/zerocast', install_dir: package, strip_directory: true, exclude_directories: '__pycache__')
-  shared_module('zerocast-core', link_whole: libzerocast.get_static_lib(), dependencies: libraries,
-                link_args: '-Wl,--exclude-libs,libcudart_static.a', install: true, install_dir: package)
-else
+subdir('python')
+if not for_wheel
   install_headers('include/zerocast.h')
   import('pkgconfig').generate(libzerocast, description: 'Sharded training state for trainers written in C')
 endif

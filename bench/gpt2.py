@@ -26,6 +26,7 @@ SHAPES = {
     "tiny": Shape(4, 128, 4, 128, 8),
     "small": Shape(6, 384, 6, 256, 4),
     "wide": Shape(12, 768, 12, 64, 1),
+    "deep": Shape(80, 32, 2, 8, 1),
 }
 
 

@@ -5,12 +5,10 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable
-from ctypes import c_void_p
 
 import torch
 from torch import Tensor
 
-from ._library import Allocate, Deallocate, WorldOptions
 from .allocator import return_freed_memory
 
 # NCCL takes several ranks on one GPU only with one of these.
@@ -29,10 +27,11 @@ class Cpu:
     def choose_device(self) -> torch.device:
         return self.device()
 
-    def lend_memory(self, options: WorldOptions) -> None:
-        """The runtime maps its own."""
+    def allocator(self) -> tuple[Callable[[int], object], ...]:
+        """The functions that allocate and free the runtime's memory. Without them it maps its own."""
+        return ()
 
-    def stream(self, device: torch.device) -> c_void_p | None:
+    def stream(self, device: torch.device) -> int | None:
         return None
 
     def record(self) -> Callable[[], bool]:
@@ -79,11 +78,11 @@ class Gpu(Cpu):
             self.set_device(index % count)
         return self.device()
 
-    def lend_memory(self, options: WorldOptions) -> None:
+    def allocator(self) -> tuple[Callable[[int], object], ...]:
         """The runtime takes its memory from PyTorch's allocator, so that PyTorch's figures and limits count it."""
         device, self.memory_stream = self.device(), (stream := torch.cuda.Stream())
 
-        def allocate(_: None, size: int) -> int | None:
+        def allocate(size: int) -> int | None:
             try:
                 address = torch.cuda.caching_allocator_alloc(size, device, stream)
                 stream.synchronize()  # PyTorch shares its few streams, and kernels on this one may still use the block
@@ -91,19 +90,19 @@ class Gpu(Cpu):
             except RuntimeError:
                 return None
 
-        def deallocate(_: None, address: int) -> None:
+        def deallocate(address: int) -> None:
             torch.cuda.caching_allocator_delete(address)
             torch.cuda.empty_cache()
 
-        options.allocate, options.deallocate = Allocate(allocate), Deallocate(deallocate)
+        return allocate, deallocate
 
-    def stream(self, device: torch.device) -> c_void_p | None:
+    def stream(self, device: torch.device) -> int | None:
         """For a call of the runtime. A unit is released only when the next is wanted, perhaps on another stream."""
         current = torch.cuda.current_stream(device)
         if self.last_stream and self.last_stream != current:
             current.wait_stream(self.last_stream)
         self.last_stream = current
-        return c_void_p(current.cuda_stream)
+        return current.cuda_stream
 
     def record(self) -> Callable[[], bool]:
         if torch.cuda.is_current_stream_capturing():  # nothing runs, and a question would spoil the graph

@@ -10,7 +10,6 @@ import os
 import secrets
 import struct
 from collections.abc import Iterator
-from ctypes import byref, c_char_p, c_size_t
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from . import plain_values
-from ._library import MAX_DIMS, Attachment, LoadOptions, SaveOptions, ZerocastError, address_of, call
+from ._library import MAX_DIMS, Attachment, LoadOptions, SaveOptions, Text, ZerocastError, address_of, call
 from .exports import export_files
 from .placement import placement_of
 from .state import STORED_WEIGHTS, Slot, State
@@ -85,20 +84,25 @@ def save(state: State, module: nn.Module, entries: Entries, host_state: dict[str
         refusal = error
     if sync_tensor(torch.tensor(int(refusal is not None)), "sum"):
         raise refusal or ValueError("another rank has state that a checkpoint cannot hold")
-    attachments = (Attachment * len(tensors))()
-    for number, ((name, is_buffer), tensor) in enumerate(tensors.items()):
-        attachment = Attachment(name=name.encode(), dtype=STORED_TYPES[tensor.dtype].encode(), dims=tensor.dim())
-        attachment.shape[: tensor.dim()] = tensor.shape
-        attachment.data, attachment.is_buffer = address_of(tensor), is_buffer
-        attachments[number] = attachment
-    options.attachments, options.attachment_count = attachments, len(tensors)
-    call.save_checkpoint(state.handle, byref(options))
+    attachments = [
+        Attachment(
+            name=name.encode(),
+            dtype=STORED_TYPES[tensor.dtype].encode(),
+            dims=tensor.dim(),
+            shape=tensor.shape,
+            data=address_of(tensor),
+            is_buffer=is_buffer,
+        )
+        for (name, is_buffer), tensor in tensors.items()
+    ]
+    options.attachments, options.attachment_count = b"".join(map(bytes, attachments)), len(attachments)
+    call.save_checkpoint(state.handle, options)
 
 
 def _attachments(state: State) -> Iterator[tuple[tuple[str, bool], Tensor]]:
     types = {name: dtype for dtype, name in STORED_TYPES.items()}
     for index in itertools.count():
-        call.loaded_attachment(state.handle, c_size_t(index), byref(found := Attachment()))
+        call.loaded_attachment(state.handle, index, found := Attachment())
         if not found.name:
             return
         tensor = torch.empty(found.shape[: found.dims], dtype=types[found.dtype.decode()], device="cpu")
@@ -122,7 +126,7 @@ def _restore_buffers(buffers: dict[str, Tensor], stored: dict[str, Tensor], stri
 
 def load(state: State, module: nn.Module, entries: Entries, options: LoadOptions) -> Loaded | None:
     try:
-        call.load_checkpoint(state.handle, byref(options), byref(path := c_char_p()))
+        call.load_checkpoint(state.handle, options, path := Text())
     except ZerocastError as error:
         if any((folder := Path(os.fsdecode(options.folder or b""))).glob("*/*_model_states.pt")):
             advice = f"{folder} has a checkpoint of DeepSpeed's; convert it with python -m zerocast.import_deepspeed"

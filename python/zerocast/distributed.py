@@ -12,7 +12,6 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from ctypes import byref, c_double
 from typing import Any
 
 import torch
@@ -20,7 +19,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.utils._pytree import tree_leaves
 
-from ._library import call
+from ._library import Double, call
 from .lazy import Lazy, call_on_whole, placement_at_rest
 from .rendezvous import Place
 from .storages import owner_of
@@ -39,12 +38,12 @@ _originals: dict[str, Any] = {}
 def _with_timeout_of(group: Any, world: World) -> Iterator[None]:
     """The script has chosen how long its own collectives may wait."""
     options = getattr(group._get_backend(group._device_types[0]), "options", None)
-    seconds = c_double(getattr(options, "_timeout", torch.distributed.default_pg_timeout).total_seconds())
-    call.exchange_op_timeout(world.handle, byref(seconds))
+    seconds = Double(value=getattr(options, "_timeout", torch.distributed.default_pg_timeout).total_seconds())
+    call.exchange_op_timeout(world.handle, seconds)
     try:
         yield
     finally:
-        call.exchange_op_timeout(world.handle, byref(seconds))
+        call.exchange_op_timeout(world.handle, seconds)
 
 
 def _is_the_scripts_thread() -> bool:

@@ -8,7 +8,6 @@ import sys
 import types
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from ctypes import byref, c_bool, c_double, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,9 @@ from torch.utils._pytree import tree_map_only
 from . import checkpoints, config, handlers, interrupts, stored_optimizer
 from ._library import (
     ERR_CHECKPOINT,
+    Double,
     Figures,
+    Handle,
     LoadOptions,
     Memory,
     OffloadOptions,
@@ -187,16 +188,16 @@ class Engine(nn.Module):
 
     def _read_rates(self) -> None:
         for number, group in enumerate(self.optimizer.param_groups, 1) if "scheduler" in self.config else ():
-            rate = c_double()
-            call.get_lr(self._state.handle, number, byref(rate))
+            rate = Double()
+            call.get_lr(self._state.handle, number, rate)
             group["lr"] = rate.value
 
     def _write_groups(self) -> None:
         for number, group in enumerate(self.optimizer.param_groups, 1):
-            call.set_lr(self._state.handle, number, c_double(group.get("lr") or 0))
+            call.set_lr(self._state.handle, number, group.get("lr") or 0)
             if not self._planner.on_shards:
                 betas = group.get("betas", (group.get("momentum", 0), 0))
-                call.set_decays(self._state.handle, number, *map(c_double, (group["weight_decay"], *betas)))
+                call.set_decays(self._state.handle, number, group["weight_decay"], *betas)
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """Call it after every micro-batch. It updates when an accumulation window ends."""
@@ -243,7 +244,7 @@ class Engine(nn.Module):
             if self._planner.synchronize(Place.STEP, self.is_gradient_accumulation_boundary):
                 # Reading a loss waits for the device, as the end of a window does anyway.
                 while self._window.losses:
-                    call.report_loss(self._state.handle, c_double(self._window.losses.pop().item()))
+                    call.report_loss(self._state.handle, self._window.losses.pop().item())
                 if self.optimizer:
                     self._write_groups()
                 if self._planner.on_shards:
@@ -256,7 +257,7 @@ class Engine(nn.Module):
     def _call_step(self, function: Any, results: Any, lr_kwargs: dict[str, Any] | None) -> None:
         self._state.release()
         try:
-            function(self._state.handle, *results, byref(self._report), self._state.world.stream())
+            function(self._state.handle, *results, self._report, self._state.world.stream())
         except ZerocastError as error:
             if error.status == ERR_CHECKPOINT:  # an earlier save's; the step itself is done
                 self._count_step(lr_kwargs)
@@ -339,7 +340,7 @@ class Engine(nn.Module):
 
     def _set_batch(self, micro_batch_size: int, steps: int) -> None:
         self._window.catch_up()
-        call.set_batch(self._state.handle, c_int64(micro_batch_size), c_int64(steps))
+        call.set_batch(self._state.handle, micro_batch_size, steps)
 
     def zero_optimization_stage(self) -> int:
         return self.config["zero_optimization"]["stage"]
@@ -478,7 +479,7 @@ class Engine(nn.Module):
         if hides:
             self._state.hide_weights()
         try:
-            call.offload_states(self._state.handle, byref(options))
+            call.offload_states(self._state.handle, options)
         except ZerocastError:
             if hides:
                 self._state.show_weights()
@@ -489,7 +490,7 @@ class Engine(nn.Module):
         """Collective."""
         self._state.world.rendezvous.meet(Place.OFFLOAD)
         self._return_cached_memory()
-        call.reload_states(self._state.handle, c_bool(non_blocking))
+        call.reload_states(self._state.handle, non_blocking)
         if self._state.weights_are_away:
             self._state.show_weights()
 
@@ -505,13 +506,13 @@ class Engine(nn.Module):
     def memory(self) -> dict[str, int]:
         """This rank's bytes, under the names of zc_memory."""
         memory = Memory()
-        call.engine_memory(self._state.handle, byref(memory))
+        call.engine_memory(self._state.handle, memory)
         return as_plain(memory)
 
     def figures(self) -> dict[str, Any]:
         """What a monitor sees of this rank; see docs/monitoring.md."""
         figures = Figures()
-        call.engine_figures(self._state.handle, byref(figures))
+        call.engine_figures(self._state.handle, figures)
         return as_plain(figures)
 
     def _let_go(self, keep_weights: bool) -> None:
@@ -531,7 +532,7 @@ class Engine(nn.Module):
         state.world.rendezvous.leave(state.number)
         self._preemption.forget(state.number)
         config.free(self._planner.config)
-        state.handle = c_void_p()  # the caller frees the runtime's engine
+        state.handle = Handle()  # the caller frees the runtime's engine
 
     def _keep_sharded_state(self) -> None:
         self.reload_states()
@@ -548,4 +549,4 @@ class Engine(nn.Module):
     def _end(self) -> None:
         handle = self._state.handle
         self._let_go(keep_weights=True)
-        call.engine_destroy(byref(handle))
+        call.engine_destroy(handle)

@@ -25,28 +25,31 @@ if TYPE_CHECKING:
     from .state import Slot, State
 
 
+NO_UNIT = -1
+
+
 class Gatherer:
     """Its calls are made within `unobserved`."""
 
     def __init__(self, state: State) -> None:
-        self.state, self.unit = state, -1
+        self.state, self.unit = state, NO_UNIT
+        self.tensors: dict[int, tuple[int, ...]] = {}  # of each unit, the sharded ones
+        self.addresses: dict[int, int] = {}  # of those of the unit in the pool
         self.in_pool: list[Slot] = []
         self.kept: dict[Placement, None] = {}  # whole, in memory of their own
 
     def borrow(self, slot: Slot) -> Tensor:
         """Valid until the next call."""
         if self.unit != slot.unit:
-            self.release()
-            call.acquire(self.state.handle, slot.unit, self.state.world.stream())
-            self.unit = slot.unit
-        return slot.borrow()
+            self.release(slot.unit)
+        return slot.borrow(self.addresses[slot.index])
 
     def fetch(self, slot: Slot) -> None:
         values = self.borrow(slot)
         slot.placement.point_at(*((values, Memory.POOL) if CAN_MOVE else (values.clone(), Memory.OWN)))
         self.in_pool.append(slot)
 
-    def release(self) -> None:
+    def release(self, wanted: int = NO_UNIT) -> None:
         """The runtime needs this before it changes any weight."""
         for slot in self.in_pool:
             if slot.placement.memory is Memory.POOL and not slot.placement.is_needed():
@@ -60,9 +63,10 @@ class Gatherer:
                 placement.drop()
                 del self.kept[placement]
         self.in_pool = []
-        if self.unit >= 0:
-            unit, self.unit = self.unit, -1
-            call.release(self.state.handle, unit, self.state.world.stream())
+        if self.unit != wanted:
+            held, self.unit, tensors = self.unit, NO_UNIT, self.tensors.get(wanted, ())
+            addresses = call.switch_unit(self.state.handle, held, wanted, tensors, self.state.world.stream())
+            self.unit, self.addresses = wanted, dict(zip(tensors, addresses, strict=True))
 
 
 class Unit:

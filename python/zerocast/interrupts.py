@@ -12,7 +12,7 @@ import signal
 import threading
 from collections.abc import Generator
 
-from ._library import Interrupted, held_exceptions
+from ._library import held_exceptions
 
 _pipe: tuple[int, ...] = ()
 
@@ -65,4 +65,4 @@ def _watch_for_signals() -> Generator[bool, None, None]:
 os.register_at_fork(after_in_child=_stop_listening)
 _watcher = _watch_for_signals()
 next(_watcher)
-interrupted = Interrupted(_watcher.send)
+interrupted = _watcher.__next__

@@ -6,10 +6,10 @@ import enum
 from collections.abc import Iterable
 from typing import Any
 
+from ._library import call
+
 
 class OffloadStateTypeEnum(str, enum.Enum):
-    """In the order of zc_state_kind's bits."""
-
     optim_states = "optim_states"
     hp_params = "hp_params"
     lp_params = "lp_params"
@@ -23,10 +23,16 @@ class OffloadDeviceEnum(str, enum.Enum):
     nvme = "nvme"
 
 
+KINDS: dict[OffloadStateTypeEnum, int] = {
+    OffloadStateTypeEnum.optim_states: call.OPTIMIZER_STATES,
+    OffloadStateTypeEnum.hp_params: call.MASTER_WEIGHTS,
+    OffloadStateTypeEnum.lp_params: call.MODEL_WEIGHTS,
+    OffloadStateTypeEnum.lp_grads: call.GRADIENTS,
+    OffloadStateTypeEnum.contiguous_grad_buffer: call.GRADIENT_BUFFERS,
+}
+MODEL_WEIGHTS: int = call.MODEL_WEIGHTS
+
+
 def kinds_of(include: Iterable[Any] | None) -> int:
-    every: list[Any] = list(OffloadStateTypeEnum)
-    chosen: Any = every if include is None else [include] if isinstance(include, str) else include
-    return sum({1 << every.index(OffloadStateTypeEnum(kind)) for kind in chosen})
-
-
-MODEL_WEIGHTS = kinds_of([OffloadStateTypeEnum.lp_params])
+    chosen: Any = KINDS if include is None else [include] if isinstance(include, str) else include
+    return sum({KINDS[OffloadStateTypeEnum(kind)] for kind in chosen})

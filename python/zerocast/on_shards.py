@@ -280,7 +280,7 @@ class OnShards:
                 f"{self.kind} keeps {len(self.names)} values for each weight; the limit is {library.MAX_STATES}"
             )
         self.lock = threading.Lock()
-        self.callback = library.Optimizer(self._update)
+        self.callback = self._update  # kept for as long as the runtime calls it
 
     def _slots(self) -> list[Slot]:
         return [slot for slot in self.state.slots if slot.trainable and slot.original is slot]
@@ -295,9 +295,8 @@ class OnShards:
         for entry in self.entries:
             entry.update({k: v.clone() for k, v in entry.items() if isinstance(v, Lazy) and k not in self.names})
 
-    def _update(self, _: None, pointer: Any) -> None:
+    def _update(self, run: library.OptimizerRun) -> None:
         try:
-            run = pointer.contents
             addresses = [run.weights, run.grads, *run.state[: len(self.names)]]
             position = self.positions[run.tensor]
             with self.lock:

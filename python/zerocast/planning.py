@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Collection
-from ctypes import byref, c_int64, c_void_p
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from . import edits, gathering
-from ._library import GRADIENT, RunCounts, call
+from ._library import GRADIENT, Handle, RunCounts, call
 from .config import override, resolve
 from .costs import Cost, measure_units
 from .initial_shards import InitialShard, spill_file_for
@@ -54,7 +53,7 @@ nn.modules.module.register_module_parameter_registration_hook(Registrations.note
 
 
 class Planner:
-    def __init__(self, state: State, module: Any, optimizer: Any, config: c_void_p, classes: Collection[str]) -> None:
+    def __init__(self, state: State, module: Any, optimizer: Any, config: Handle, classes: Collection[str]) -> None:
         self.state, self.module, self.optimizer, self.config, self.classes = state, module, optimizer, config, classes
         self.passes: Passes | None = None
         self.on_shards: OnShards | None = None
@@ -228,14 +227,14 @@ class Planner:
             if slot.placement.shape != slot.shape:
                 self.optimizer.state.pop(slot.parameter, None)
         call.await_checkpoint(state.handle)
-        call.get_run_counts(state.handle, byref(counts := RunCounts()))
+        call.get_run_counts(state.handle, counts := RunCounts())
         info, former = state.describe(), state.slots
-        batch = c_int64(info.micro_batch_size), c_int64(info.accumulation_steps)
+        batch = info.micro_batch_size, info.accumulation_steps
         unplanned = state.window.take_unplanned()
         self.before_move()
         state.shard_weights(former, spill_file_for(zero["offload_param"], world))
         state.let_go(keep_weights=True)
-        call.engine_destroy(byref(state.handle))
+        call.engine_destroy(state.handle)
         staying = {id(parameter) for parameters in outline.units.values() for parameter in parameters.values()}
         with unobserved():
             for placement in (slot.placement for slot in former if id(slot.parameter) not in staying):
@@ -243,7 +242,7 @@ class Planner:
         self.on_shards = on_shards
         self._build(outline, self.groups, masters)
         call.set_batch(state.handle, *batch)
-        call.set_run_counts(state.handle, byref(counts))
+        call.set_run_counts(state.handle, counts)
         state.window.handed.clear()
         for slot in state.slots:
             if (gradient := gradients.pop(slot.placement, None)) and slot.trainable and gradient.shape == slot.shape:

@@ -21,20 +21,20 @@ import itertools
 import math
 import sys
 import time
+from array import array
 from collections.abc import Callable, Sequence
-from ctypes import c_int64, c_size_t, c_void_p
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from . import handlers
-from ._library import DTYPES, MAX, call
+from ._library import DTYPES, MAX, Handle, call
 
 NOTHING = -(1 << 62)
 RANK_BITS, TENSOR_BITS, PART_BITS = 24, 24, 4
 PATIENCE_S = 10  # for a signal that other ranks have had
-INT64 = DTYPES.index(torch.int64)
+INT64 = DTYPES[torch.int64]
 
 
 class Place(enum.Enum):
@@ -96,7 +96,7 @@ class Round(NamedTuple):
 
 
 class Rendezvous:
-    def __init__(self, world: c_void_p, rank: int) -> None:
+    def __init__(self, world: Handle, rank: int) -> None:
         self.world, self.rank = world, rank
         self.members: dict[int, Member] = {}
         self.numbers = itertools.count()
@@ -117,9 +117,9 @@ class Rendezvous:
         return any(its == member and restarts for _, its, restarts in self.drops)
 
     def largest(self, numbers: Sequence[int]) -> list[int]:
-        array = (c_int64 * max(1, len(numbers)))(*numbers)
-        call.all_reduce(self.world, array, c_size_t(len(numbers)), INT64, MAX)
-        return array[: len(numbers)]
+        values = array("q", [*numbers, 0])  # so that it has an address even without numbers
+        call.all_reduce(self.world, values.buffer_info()[0], len(numbers), INT64, MAX)
+        return values.tolist()[:-1]
 
     def note_zero_grad(self, member: int, drops: bool, restarts: bool) -> None:
         self.zero_grads += 1

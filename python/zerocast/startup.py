@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import warnings
 from collections.abc import Collection, Iterable, Iterator
-from ctypes import c_void_p
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler
 
 from . import checkpointing, forks, outside_uses, preemption, world
-from ._library import call
+from ._library import Handle, call
 from .config import free, load, override, resolve
 from .distributed import order_collectives
 from .dropped import end_dropped_engines
@@ -61,7 +60,7 @@ class ReshufflingSampler(DistributedSampler[Any]):
         return order
 
 
-def _keep_weights_apart(config: c_void_p, ranks: int) -> None:
+def _keep_weights_apart(config: Handle, ranks: int) -> None:
     """PyTorch lets a script write its weights, so ranks cannot share one copy of them."""
     call.config_suggest(config, b"zerocast.shortcuts", b"false")
     if resolve(config, ranks)["zerocast"]["shortcuts"]:
@@ -70,7 +69,7 @@ def _keep_weights_apart(config: c_void_p, ranks: int) -> None:
 
 
 def _plan(
-    model: nn.Module, optimizer: Any, parameters: Any, config: c_void_p, classes: Collection[str], example: Any
+    model: nn.Module, optimizer: Any, parameters: Any, config: Handle, classes: Collection[str], example: Any
 ) -> Planner:
     place = world.current()
     if optimizer is not None:

@@ -6,7 +6,6 @@ import contextlib
 import json
 import os
 from collections.abc import Iterable
-from ctypes import byref, c_double, c_size_t, c_void_p
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -15,9 +14,9 @@ from torch import Tensor
 
 from . import _library as library
 from . import initial_shards
-from ._library import DTYPES, WEIGHTS, EngineInfo, LayerFacts, TensorCounts, TensorSpec, address_of, call, raw
+from ._library import DTYPES, WEIGHTS, EngineInfo, Handle, LayerFacts, TensorCounts, TensorSpec, address_of, call
 from .allocator import return_freed_memory
-from .gathering import Gatherer
+from .gathering import NO_UNIT, Gatherer
 from .initial_shards import InitialShard, SpillFile
 from .placement import Memory, Placement, placement_of
 from .storages import unobserved
@@ -60,7 +59,7 @@ class Slot:
     def read(self, part: int = WEIGHTS) -> Tensor:
         is_stored = part == STORED_WEIGHTS
         whole = torch.empty(self.shape, dtype=self.dtype if is_stored else torch.float32, device="cpu")
-        values = address_of(whole), c_size_t(whole.numel())
+        values = address_of(whole), whole.numel()
         if is_stored:
             call.weights_read(self.state.handle, self.index, *values)
         else:
@@ -70,7 +69,7 @@ class Slot:
     def write(self, whole: Tensor, part: int = WEIGHTS) -> None:
         is_stored = part == STORED_WEIGHTS
         on_host = whole.detach().to("cpu", self.dtype if is_stored else torch.float32).contiguous()
-        values = address_of(on_host), c_size_t(on_host.numel())
+        values = address_of(on_host), on_host.numel()
         self.state.prepare_for_writes()
         if is_stored:
             call.weights_edit(self.state.handle, self.index, *values)
@@ -83,14 +82,14 @@ class Slot:
         return self.state.world.rendezvous.request(self.state.number, self.index, part)
 
     def counts(self) -> TensorCounts:
-        call.get_tensor_counts(self.state.handle, self.index, byref(counts := TensorCounts()))
+        call.get_tensor_counts(self.state.handle, self.index, counts := TensorCounts())
         return counts
 
     def set_counts(self, **values: int) -> None:
         counts = self.counts()
         for name, value in values.items():
             setattr(counts, name, value)
-        call.set_tensor_counts(self.state.handle, self.index, byref(counts))
+        call.set_tensor_counts(self.state.handle, self.index, counts)
 
     def hand_in(self, grad: Tensor) -> None:
         dense, state = (grad.to_dense() if grad.is_sparse else grad).contiguous(), self.state
@@ -99,15 +98,13 @@ class Slot:
                 f"{self.name} is on {dense.device}, and its engine on {state.world.device}; move the model back with "
                 "model.to(engine.device) before training"
             )
-        call.grad_put(state.handle, self.index, address_of(dense), DTYPES.index(dense.dtype), state.world.stream())
+        call.grad_put(state.handle, self.index, address_of(dense), DTYPES[dense.dtype], state.world.stream())
 
-    def borrow(self) -> Tensor:
-        """The weights in the runtime's memory. The unit must be acquired."""
-        address = c_void_p()
-        call.weights(self.state.handle, self.index, byref(address))
-        if (spare := self.spares.pop(address.value or 0, None)) is not None:
+    def borrow(self, address: int) -> Tensor:
+        """The weights in the runtime's memory."""
+        if (spare := self.spares.pop(address, None)) is not None:
             return spare
-        return library.borrow(address.value or 0, self.shape, self.dtype, self.state.world.device)
+        return library.borrow(address, self.shape, self.dtype, self.state.world.device)
 
     def give_back(self) -> None:
         """Keeps the tensor for its address, since making one costs more than the rest of a fetch. It has no views."""
@@ -170,7 +167,7 @@ class State:
     engine: Any = None  # until initialize has succeeded
 
     def __init__(self, world: World, dtype: torch.dtype) -> None:
-        self.world, self.dtype, self.handle = world, dtype, c_void_p()
+        self.world, self.dtype, self.handle = world, dtype, Handle()
         self.slots: list[Slot] = []
         self.gatherer = Gatherer(self)
         self.weights_are_away = self.is_lossy = False
@@ -178,12 +175,12 @@ class State:
 
     def describe(self) -> EngineInfo:
         info = EngineInfo()
-        call.engine_describe(self.handle, byref(info))
+        call.engine_describe(self.handle, info)
         return info
 
     def layer(self, unit: int) -> LayerFacts:
         facts = LayerFacts()
-        call.layer_describe(self.handle, unit, byref(facts))
+        call.layer_describe(self.handle, unit, facts)
         return facts
 
     def check_readable(self, name: str) -> None:
@@ -234,17 +231,17 @@ class State:
         for placement in placements:
             placement.seen += 1
 
-    def _declare(self, model: c_void_p, outline: Outline, groups: list[dict[str, Any]], trained: set[int]) -> None:
+    def _declare(self, model: Handle, outline: Outline, groups: list[dict[str, Any]], trained: set[int]) -> None:
         by_name: dict[str, Slot] = {}
         group_of: dict[Tensor, int] = {}
         call.model_average_in_update(model)
         for number, group in enumerate(groups, 1):
-            call.model_add_group(model, c_double(group.get("lr", -1)), c_double(group.get("weight_decay", -1)), None)
+            call.model_add_group(model, group.get("lr", -1), group.get("weight_decay", -1), None)
             group_of |= dict.fromkeys(group["params"], number)
         for unit, (unit_name, parameters) in enumerate(outline.units.items()):
             call.model_add_unit(model, (unit_name or "root").encode(), None)
             if unit in outline.facts:
-                call.model_describe_layer(model, unit, byref(outline.facts[unit]))
+                call.model_describe_layer(model, unit, outline.facts[unit])
             for name, parameter in parameters.items():
                 slot = Slot(self, name, unit, parameter, outline.dtypes[name], group_of.get(parameter, 0))
                 slot.trainable |= bool(slot.group) and id(parameter) in trained
@@ -255,12 +252,11 @@ class State:
                     call.model_tie(model, name.encode(), unit, slot.original.index, None)
                     continue
                 extents = slot.shape if len(slot.shape) <= library.MAX_DIMS else [slot.shape.numel()]
-                spec = TensorSpec(name=name.encode(), unit=unit, group=slot.group, dims=len(extents))
-                spec.shape[: len(extents)] = extents
-                spec.frozen, spec.dtype, spec.has_dtype = not slot.trainable, DTYPES.index(slot.dtype), True
-                call.model_add_tensor(model, byref(spec), None)
+                spec = TensorSpec(name=name.encode(), unit=unit, group=slot.group, dims=len(extents), shape=extents)
+                spec.frozen, spec.dtype, spec.has_dtype = not slot.trainable, DTYPES[slot.dtype], True
+                call.model_add_tensor(model, spec, None)
         if outline.layer_call:
-            call.model_set_layers(model, outline.layer_call, None)
+            call.model_set_layers(model, outline.layer_call)
 
     def _check_sizes_agree(self) -> None:
         """The initial shards are made from whole tensors, before the runtime gets to compare the models."""
@@ -286,18 +282,18 @@ class State:
         placement.move_out(home)
 
     def build(
-        self, config: c_void_p, outline: Outline, groups: list[dict[str, Any]], masters: dict[int, InitialShard | None]
+        self, config: Handle, outline: Outline, groups: list[dict[str, Any]], masters: dict[int, InitialShard | None]
     ) -> None:
         """Moves rank 0's weights into a new engine. On failure the parameters have them still.
 
         `masters` has the parameters that an earlier plan trained, by their id, and their master weights if any.
         """
-        model, were_plain, on_shards = c_void_p(), [], self.planner.on_shards
-        call.model_new(byref(model))
+        model, were_plain, on_shards = Handle(), [], self.planner.on_shards
+        call.model_new(model)
         try:
             self._declare(model, outline, groups, set(masters))
             if on_shards:
-                call.model_set_optimizer(model, on_shards.callback, len(on_shards.names), None)
+                call.model_set_optimizer(model, on_shards.callback, len(on_shards.names))
             self._check_sizes_agree()
             for slot in self.slots:
                 if not placement_of(slot.parameter):
@@ -308,7 +304,7 @@ class State:
                         self._shard(slot, outline.roots.get(slot.unit, 0))
             return_freed_memory()
             self.world.accelerator.empty_cache()  # the plan counts only free memory
-            call.engine_new(self.world.handle, config, model, byref(self.handle))
+            call.engine_new(self.world.handle, config, model, self.handle)
         except library.ZerocastError:
             self.slots = []
             with unobserved():
@@ -316,7 +312,7 @@ class State:
                     placement.leave(placement.home.read() if placement.home else placement.values)
             raise
         finally:
-            raw.zc_model_destroy(byref(model))
+            call.model_destroy(model)
         with unobserved():
             self._place_all(masters)
 
@@ -324,10 +320,12 @@ class State:
         info, placed = self.describe(), 0
         zero, self.pipe_stages = json.loads(info.config)["zero_optimization"], info.pipe_stages
         for slot in self.slots:
-            call.tensor_describe(self.handle, slot.index, byref(spec := TensorSpec()))
+            call.tensor_describe(self.handle, slot.index, spec := TensorSpec())
             slot.is_here, slot.resident = self.layer(slot.unit).pipe_stage == info.pipe_stage, spec.resident
             quantized = zero["zero_quantized_weights"] or (zero["zero_quantized_nontrainable_weights"] and spec.frozen)
             slot.is_lossy = quantized and not slot.resident
+            if slot.is_here and not slot.resident:
+                self.gatherer.tensors[slot.unit] = (*self.gatherer.tensors.get(slot.unit, ()), slot.index)
         self.is_lossy = any(slot.is_lossy for slot in self.slots)
         # The engine and the initial shards together are a job's peak, so the large copies come when those have shrunk.
         for slot in sorted(self.slots, key=lambda slot: slot.shape.numel()):
@@ -363,10 +361,10 @@ class State:
                     self.show(slot)
 
     def show(self, slot: Slot) -> None:
-        call.acquire(self.handle, slot.unit, self.world.stream())
+        (address,) = call.switch_unit(self.handle, NO_UNIT, slot.unit, (slot.index,), stream := self.world.stream())
         slot.placement.describe(slot.shape, slot.dtype, self.world.device)
-        slot.placement.move_in(slot.borrow())
-        call.release(self.handle, slot.unit, self.world.stream())
+        slot.placement.move_in(slot.borrow(address))
+        call.switch_unit(self.handle, slot.unit, NO_UNIT, (), stream)
 
     def hide_weights(self) -> None:
         self.release()

@@ -11,16 +11,15 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from ctypes import c_void_p
 
-from ._library import raw
+from ._library import Handle, call
 
 POLL_S = 0.25
 GRACE_S = 3  # for the collective to end or fail by itself
 
 
 class Watchdog(threading.Thread):
-    def __init__(self, world: c_void_p, rank: int, set_device: Callable[[], None]) -> None:
+    def __init__(self, world: Handle, rank: int, set_device: Callable[[], None]) -> None:
         super().__init__(name="zerocast-watchdog", daemon=True)
         self.world, self.rank, self.verdict, self.set_device = world, rank, "", set_device
         self.lock, self.has_left = threading.Lock(), threading.Event()
@@ -46,8 +45,8 @@ class Watchdog(threading.Thread):
     def _look(self) -> None:
         with self.lock:
             self.unfinished = [has_ended for has_ended in self.unfinished if not has_ended()]
-            if not self.verdict and not self.has_left.is_set() and raw.zc_world_check(self.world):
-                self.verdict = raw.zc_last_error().decode(errors="replace")
+            if not self.verdict and not self.has_left.is_set() and (failure := call.world_failure(self.world)):
+                self.verdict = failure.decode(errors="replace")
 
     def leave(self) -> None:
         """Before the world is freed. After a failure it stays, since freeing waits for the GPU too."""

@@ -6,12 +6,11 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterator
-from ctypes import byref
 from typing import Any
 
 from torch import Tensor
 
-from ._library import GRADIENT, RunCounts, call, raw
+from ._library import GRADIENT, RunCounts, call
 from .edits import agree
 from .lazy import Fetched, Lazy
 from .parameters import real_grad, set_real_grad
@@ -83,7 +82,7 @@ class Window:
             slot.placement.window = slot.placement.last_hook = None
 
     def _own_seed(self) -> float:
-        self.seed = self.seed or raw.zc_backward_seed(self.state.handle)
+        self.seed = self.seed or call.backward_seed(self.state.handle)
         return self.seed
 
     def _hand_in(self, placement: Placement, grad: Tensor, factor: float) -> None:
@@ -237,10 +236,10 @@ class Window:
     def drop(self, restarts: bool) -> None:
         """Collective. Gradients that only another engine's backward left do not restart the count of micro-batches."""
         handle = self.state.handle
-        call.get_run_counts(handle, byref(counts := RunCounts()))
+        call.get_run_counts(handle, counts := RunCounts())
         call.zero_grads(handle, self.state.world.stream())
         if not restarts:
-            call.set_run_counts(handle, byref(counts))
+            call.set_run_counts(handle, counts)
         self.close()
 
     def end_micro_batch(self) -> None:

@@ -8,7 +8,6 @@ import io
 import os
 import sys
 from collections.abc import Callable, Sequence
-from ctypes import byref, c_size_t, c_void_p
 from datetime import timedelta
 from typing import Any
 
@@ -16,7 +15,7 @@ import torch
 import torch.distributed as distributed
 
 from . import accelerator, process_group
-from ._library import DTYPES, SUM, WorldInfo, WorldOptions, ZerocastError, address_of, call, raw
+from ._library import DTYPES, SUM, Handle, WorldInfo, WorldOptions, ZerocastError, address_of, call
 from .interrupts import interrupted
 from .rendezvous import Place, Rendezvous
 from .watchdog import Watchdog
@@ -71,19 +70,18 @@ def limit_threads(most: int) -> None:
 
 class World:
     def __init__(self, timeout_s: float = 0) -> None:
-        self.accelerator, self.pid, self.handle = accelerator.find(), os.getpid(), c_void_p()
+        self.accelerator, self.pid, self.handle = accelerator.find(), os.getpid(), Handle()
         self.device = self.accelerator.choose_device()
         # What must happen before it is left, such as an engine's end; the argument says whether to keep the weights.
         self.farewells: list[Callable[[bool], None]] = []
-        options = WorldOptions(device=str(self.device).encode(), op_timeout_s=timeout_s, interrupted=interrupted)
+        options = WorldOptions(device=str(self.device).encode(), op_timeout_s=timeout_s)
         options.threads = torch.get_num_threads() if _has_chosen_threads() and not _has_torchruns_thread() else 0
-        self.accelerator.lend_memory(options)
-        self.options = options  # the runtime calls its functions
+        self.callbacks = (interrupted, *self.accelerator.allocator())  # kept for as long as the runtime calls them
         if distributed.is_initialized():
             process_group.agree_on(options)
-        call.world_join(byref(options), byref(self.handle))
+        call.world_join(options, self.callbacks, self.handle)
         place = WorldInfo()
-        call.world_describe(self.handle, byref(place))
+        call.world_describe(self.handle, place)
         self.rank: int = place.rank
         self.size: int = place.world_size
         # Scripts choose their GPU by it, so it stays 0 where the launcher shows each rank only its own.
@@ -94,12 +92,12 @@ class World:
         self.threads: int = place.threads
         limit_threads(place.threads)
 
-    def stream(self) -> c_void_p | None:
+    def stream(self) -> int | None:
         return self.accelerator.stream(self.device)
 
     def broadcast(self, tensor: torch.Tensor, root: int) -> None:
         """In place, on a contiguous tensor in host memory."""
-        call.broadcast(self.handle, address_of(tensor), c_size_t(tensor.nbytes), root)
+        call.broadcast(self.handle, address_of(tensor), tensor.nbytes, root)
 
     def from_rank_0(self, number: int) -> int:
         self.broadcast(shared := torch.tensor(number, device="cpu"), 0)
@@ -110,7 +108,7 @@ class World:
         return self.rendezvous.largest(numbers)
 
     def abort(self, reason: object) -> None:
-        raw.zc_world_abort(self.handle, repr(reason).encode())
+        call.world_abort(self.handle, repr(reason).encode())
 
 
 _world: World | None = None
@@ -195,7 +193,7 @@ def _leave(keep_weights: bool) -> None:
         for farewell in list(world.farewells):
             farewell(keep_weights)
         world.watchdog.leave()
-        call.world_leave(byref(world.handle))
+        call.world_leave(world.handle)
         if _owns_process_group and distributed.is_initialized():
             distributed.destroy_process_group()
         _owns_process_group = False
@@ -236,7 +234,7 @@ def sync_tensor(tensor: torch.Tensor, mode: str = "mean") -> torch.Tensor:
     current().rendezvous.meet(Place.SYNC_TENSOR)
     wide = torch.float64 if tensor.is_floating_point() else torch.int64
     total = tensor.detach().to("cpu", wide, copy=True).contiguous()
-    call.all_reduce(current().handle, address_of(total), c_size_t(total.numel()), DTYPES.index(wide), SUM)
+    call.all_reduce(current().handle, address_of(total), total.numel(), DTYPES[wide], SUM)
     result = total / current().size if mode == "mean" else total
     return result.to(tensor) if tensor.is_floating_point() else result.to(tensor.device)
 

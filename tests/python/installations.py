@@ -21,7 +21,7 @@ from zerocast import _library
 which_nccl = ctypes.CDLL(sys.argv[1]).which_nccl
 which_nccl.restype = ctypes.c_char_p
 print(_library.__file__, which_nccl().decode(), sep="\\n")
-_library.call.world_join(ctypes.byref(_library.WorldOptions(device=b"cuda")), ctypes.byref(ctypes.c_void_p()))
+_library.call.world_join(_library.WorldOptions(device=b"cuda"), (bool,), _library.Handle())
 """
 
 

@@ -109,7 +109,7 @@ def architectures_in(binary):
 
 @pytest.mark.slow
 def test_the_wheel_has_code_that_every_driver_reads_and_none_of_nvidias_libraries(wheel):
-    assert "-py3-none-manylinux_" in wheel.name
+    assert "-cp310-abi3-manylinux_" in wheel.name
     with zipfile.ZipFile(wheel) as archive:
         assert not [name for name in archive.namelist() if re.search("/lib(cu|nccl|mpi)", name)]
         for name in ("zerocast/libzerocast-core.so", "zerocast/bin/zerocast"):

@@ -125,6 +125,7 @@ WAITS = [
 @pytest.mark.parametrize(("path", "span"), WAITS)
 def test_removing_any_one_wait_fails(tmp_path, path, span):
     shutil.copytree(ROOT / "python", package := tmp_path / "python")
+    (tmp_path / "build").symlink_to(BUILD)
     text = path.read_text()
     (package / path.relative_to(ROOT / "python")).write_text(f"{text[: span[0]]}None{text[span[1] :]}")
     job = checks_on_gpu(True, package=package)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from ctypes import byref, c_double
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map, tree_map_only
 
 from .. import checkpoints
-from .._library import call
+from .._library import Double, call
 from ..allocator import keep_freed_memory
 from ..engine import Engine
 from ..planning import Planner
@@ -106,9 +105,9 @@ class PipelineEngine(Engine):
         if data_iter is not None:
             self.set_dataiterator(data_iter)
         self.module.train()
-        count, loss = self.gradient_accumulation_steps(), c_double()
+        count, loss = self.gradient_accumulation_steps(), Double()
         self._passes.begin(*self._draw(self.data_iterator, count), trains=True, computes_loss=True, keeps_outputs=False)
-        self._update(functools.partial(self._run_batch, call.train_batch), byref(loss))
+        self._update(functools.partial(self._run_batch, call.train_batch), loss)
         self.micro_steps += count - 1
         self._attend_to_signals()
         return torch.tensor(loss.value, device=self.device)
@@ -126,11 +125,11 @@ class PipelineEngine(Engine):
         if reduce_output not in ("avg", None):
             raise ValueError(f"reduce_output is {reduce_output!r}; it must be 'avg' or None")
         self.module.eval()
-        count, loss = self.gradient_accumulation_steps() if num_micro_batches is None else num_micro_batches, c_double()
+        count, loss = self.gradient_accumulation_steps() if num_micro_batches is None else num_micro_batches, Double()
         passes = self._passes
         passes.begin(*self._draw(data_iter, count), False, compute_loss, return_logits or not compute_loss)
         self._planner.synchronize(Place.EDIT)
-        self._run_batch(call.eval_batch, self._state.handle, count, byref(loss), self._state.world.stream())
+        self._run_batch(call.eval_batch, self._state.handle, count, loss, self._state.world.stream())
         result: Any = (passes.losses if compute_loss else passes.outputs) or None
         if reduce_output and compute_loss:
             result = torch.tensor(loss.value, device=self.device) if bcast_loss or self.is_last_stage() else None

@@ -6,15 +6,15 @@ import copy
 import functools
 import re
 import warnings
+from array import array
 from collections.abc import Callable, Iterable, Sequence
-from ctypes import c_double, c_int, c_void_p
 from typing import Any
 
 import torch
 from torch import nn
 
 from .. import world
-from .._library import call
+from .._library import Handle, call
 from ..config import resolve
 from ..costs import Cost, measure_layers
 
@@ -134,8 +134,8 @@ class PipelineModule(nn.Module):
         if stages < 1 or ranks % stages or self.chunks < 1:
             raise ValueError(f"{stages} stages of {self.chunks} chunks must be positive, and divide the {ranks} ranks")
         if isinstance(method, str):
-            lengths = (c_int * parts)()
-            call.balance((c_double * count)(*self._weigh(method)), count, parts, lengths)
+            costs, lengths = array("d", self._weigh(method)), array("i", [0] * parts)
+            call.balance(costs.tobytes(), count, parts, lengths.buffer_info()[0])
             method = list(lengths)
         if len(method) != parts or sum(method) != count or min(method) < 1:
             raise ValueError(f"the partition {list(method)} does not cut {count} layers into {parts} parts")
@@ -150,7 +150,7 @@ class PipelineModule(nn.Module):
                     self.add_module(str(number), built)
                 self.forwards[number] = _forward_of(layer, built)
 
-    def agree_with(self, config: c_void_p) -> None:
+    def agree_with(self, config: Handle) -> None:
         """Builds the layers if that is still to do, and writes the split into the config."""
 
         def put(key: str, value: object, how: Any = call.config_set) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from ctypes import byref
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from .. import _library as library
-from .._library import BACKWARD, BACKWARD_INPUTS, BACKWARD_WEIGHTS, FORWARD, Activation, LayerCall, Pass, call, raw
+from .._library import BACKWARD, BACKWARD_INPUTS, BACKWARD_WEIGHTS, FORWARD, Activation, Pass, call
 from ..checkpointing import KeptBuffers
 from ..checkpoints import STORED_TYPES
 from ..gathering import Unit
@@ -53,7 +52,7 @@ def _bundle(value: Any, whose: str, graph_is_missing: bool) -> Bundle:
 
 class Passes:
     def __init__(self, module: PipelineModule, state: State) -> None:
-        self.module, self.state, self.callback = module, state, LayerCall(self._on_pass)
+        self.module, self.state, self.callback = module, state, self._on_pass
         self.accelerator, self.last = state.world.accelerator, len(module.specs) - 1
         self.begin([], [], trains=False, computes_loss=False, keeps_outputs=False)
 
@@ -85,11 +84,15 @@ class Passes:
         self.graphs: dict[tuple[int, int], Graph] = {}
         self.random_states: dict[tuple[int, int], list[Tensor]] = {}
 
-    def _on_pass(self, _context: int, _engine: int, pointer: Any) -> int:
-        work, unit = pointer.contents, self.units.get(pointer.contents.layer)
+    def _on_pass(self, work: Pass, inputs: list[Activation], output_grads: list[Activation]) -> bytes | None:
+        """The runtime's callback. It returns why it has failed, if it has."""
+        unit = self.units.get(work.layer)
         try:
             with unit.in_use() if unit else contextlib.nullcontext():
-                (self._forward if work.kind == FORWARD else self._backward)(work)
+                if work.kind == FORWARD:
+                    self._forward(work, inputs)
+                else:
+                    self._backward(work, output_grads)
             if unit:
                 self.state.release()
         except BaseException as error:
@@ -97,9 +100,9 @@ class Passes:
                 f"on pipeline stage {self.module.stage_id}, in layer {work.layer}, for micro-batch {work.micro_batch}"
             )
             library.held_exceptions.append(error)
-            work.failure = self.failure = repr(error).encode(errors="replace")
-            return library.ERR_INPUT
-        return 0
+            self.failure = repr(error).encode(errors="replace")
+            return self.failure
+        return None
 
     def _view(self, item: Activation) -> Tensor:
         shape = torch.Size(item.shape[: item.dims])
@@ -110,15 +113,13 @@ class Passes:
             item = Activation(note=flags | IS_NONE)
             if tensor is not None:
                 item = Activation(bytes=tensor.nbytes, dims=tensor.dim(), note=flags | TYPES.index(tensor.dtype))
-                item.shape[: min(tensor.dim(), library.MAX_DIMS)] = tensor.shape[: library.MAX_DIMS]
-            call.pass_emit(self.state.handle, byref(item))
+                item.shape = tensor.shape[: library.MAX_DIMS]
+            call.pass_emit(self.state.handle, item)
             if tensor is not None:
                 self._view(item).copy_(tensor.detach())
 
-    def _take(self, items: Any, count: int) -> Bundle:
-        return [
-            (None if item.note & IS_NONE else self._view(item), item.note & ~0xFF & ~IS_NONE) for item in items[:count]
-        ]
+    def _take(self, items: list[Activation]) -> Bundle:
+        return [(None if item.note & IS_NONE else self._view(item), item.note & ~0xFF & ~IS_NONE) for item in items]
 
     def _on_device(self, value: Any, copies: bool = False) -> Any:
         return tree_map_only(Tensor, lambda x: x.detach().to(self.state.world.device, copy=copies), value)
@@ -131,18 +132,18 @@ class Passes:
             yield
         self.accelerator.set_random_state(present)
 
-    def _gather_inputs(self, work: Pass, comes_again: bool) -> tuple[Any, Graph]:
+    def _gather_inputs(self, work: Pass, received: list[Activation], comes_again: bool) -> tuple[Any, Graph]:
         """A layer may change its input in place, so it gets a copy if it is to run again."""
         if work.layer == 0:
             return self._on_device(self.inputs[work.micro_batch], comes_again), Graph([], [])
-        bundle = self.handed_on.pop((work.layer, work.micro_batch), None) or self._take(work.inputs, work.input_count)
+        bundle = self.handed_on.pop((work.layer, work.micro_batch), None) or self._take(received)
         # In evaluation the runtime takes its memory back at once, and the layer's output may be a view of it.
-        copies = not work.keeps and work.input_count > 0
+        copies = not work.keeps and bool(received)
         values = [value.clone() if copies and value is not None else value for value, _ in bundle]
         graph = Graph(values, [work.keeps and bool(flags & NEEDS_GRAD) for _, flags in bundle])
         return tuple(graph.inputs) if bundle[0][1] & IN_TUPLE else graph.inputs[0], graph
 
-    def _forward(self, work: Pass) -> None:
+    def _forward(self, work: Pass, received: list[Activation]) -> None:
         key, comes_again = (work.layer, work.micro_batch), self.trains and not work.keeps
         if comes_again:
             self.random_states[key] = self.accelerator.random_state()
@@ -150,7 +151,7 @@ class Passes:
             torch.set_grad_enabled(work.keeps),
             self._as_the_first_time(key) if work.replays else contextlib.nullcontext(),
         ):
-            inputs, graph = self._gather_inputs(work, comes_again)
+            inputs, graph = self._gather_inputs(work, received, comes_again)
             output = self.module.forwards[work.layer](inputs)
             output = self._loss_of(output, work) if work.layer == self.last else self._apart_from_weights(output)
         if work.keeps:
@@ -187,21 +188,19 @@ class Passes:
             self.losses.append(loss)
         return loss.float().reshape(1)
 
-    def _received_grads(self, work: Pass) -> Grads:
+    def _received_grads(self, received: list[Activation]) -> Grads:
         """Copies: autograd may hand them on to the layers before, and the runtime lends them to this one alone."""
-        return [
-            grad if grad is None else grad.clone() for grad, _ in self._take(work.output_grads, work.output_grad_count)
-        ]
+        return [grad if grad is None else grad.clone() for grad, _ in self._take(received)]
 
-    def _backward(self, work: Pass) -> None:
+    def _backward(self, work: Pass, received: list[Activation]) -> None:
         key, slots = (work.layer, work.micro_batch), self.slots[work.layer]
         graph, parameters = self.graphs[key], [slot.parameter for slot in slots]
         if work.kind & BACKWARD_INPUTS:
             self.handed_on.pop((work.layer + 1, work.micro_batch), None)  # from the last layer of a replay
             if work.layer == self.last:
-                graph.start_from([torch.full_like(graph.outputs[0], raw.zc_backward_seed(self.state.handle))])
+                graph.start_from([torch.full_like(graph.outputs[0], call.backward_seed(self.state.handle))])
             else:
-                graph.start_from(self.handed_back.pop(key, ()) or self._received_grads(work))
+                graph.start_from(self.handed_back.pop(key, ()) or self._received_grads(received))
             (graph.run_whole if work.kind == BACKWARD else graph.run_to_inputs)(parameters)
             if work.leaves:
                 self._emit([(grad, 0) for grad in graph.input_grads])

@@ -13,7 +13,7 @@ gpu_pack() {
     local library files
     library=$(basename "$(readlink -m build/libzerocast.so)")
     files=(zerocast "$library" tests/gpu/{gpu-checks,gpu-speed} tests/gpu/{zerocast,gpu-checks,gpu-speed}-sim
-        tests/gpu/libzerocast-sim.so)
+        tests/gpu/libzerocast-sim.so python/_binding.abi3.so)
     compile build "${files[@]}"
     files=("${files[@]/#/build/}")
     (
@@ -27,6 +27,7 @@ gpu_pack() {
         # LD_LIBRARY_PATH would force these libraries on PyTorch too. The old kind of search path also serves their needs.
         for file in "$staging"/bin/*; do patchelf --force-rpath --set-rpath '$ORIGIN/../lib:$ORIGIN/lib' "$file"; done
         mv "$staging/bin/$library" "$staging/libzerocast-core.so"
+        mv "$staging/bin/_binding.abi3.so" "$staging"
         if [[ -x $python ]]; then
             "$python" tests/gpu/pytorch/backend.py build/tests/gpu/libzerocast-sim.so
             install -s build/tests/gpu/libtorch-sim.so "$staging/bin"

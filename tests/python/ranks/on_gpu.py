@@ -209,10 +209,11 @@ def check_the_runtime_gets_no_block_that_a_kernel_still_uses():
     world = zerocast.world.current()
     with torch.cuda.stream(world.accelerator.memory_stream):
         freed = torch.ones(1024).data_ptr()
-    assert world.options.allocate(None, 4096) == freed
+    _, allocate, deallocate = world.callbacks
+    assert allocate(4096) == freed
     borrow(freed, [1024], torch.float32, world.device).zero_()
     torch.cuda.synchronize()
-    world.options.deallocate(None, freed)
+    deallocate(freed)
 
 
 def check_timing_a_layer_waits_for_its_kernels():
