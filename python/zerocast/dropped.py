@@ -26,7 +26,7 @@ class Entries:
         placements = {slot.placement for slot in self.state.slots}
         world.farewells.remove(self.state.engine._let_go)
         self.owners = {key: owners.pop(key) for key, its in list(owners.items()) if its in placements}
-        self.units = gathering.take_units(self.state)
+        self.uses = gathering.take_uses(self.state)
         self.state.entries, self.is_out = self, True
 
     def __del__(self) -> None:
@@ -37,7 +37,7 @@ class Entries:
         world.rendezvous.members[self.state.number] = self.state
         world.farewells.append(self.state.engine._let_go)
         owners.update(self.owners)
-        gathering.put_units_back(self.units)
+        gathering.put_uses_back(self.uses)
         self.state.entries, self.is_out = None, False
 
 

@@ -83,7 +83,10 @@ class Engine(nn.Module):
     def _watch_module(self) -> None:
         paths = self._planner.paths
         self._window.attach()
-        self._hooks += [UnitHooks(self.module, paths, self._state.slots), ZeroGrad(self.module, self._window)]
+        self._hooks += [
+            UnitHooks(self.module, self._state, paths, self._planner.layers),
+            ZeroGrad(self.module, self._window),
+        ]
         self._hooks += [
             Recomputed(self.module.get_submodule(path), self.config["zerocast"]["recompute"]["offload"])
             for unit, path in enumerate(paths)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -19,7 +19,7 @@ from . import saved_weights
 from ._library import call
 from .placement import Memory, Placement
 from .storages import CAN_MOVE, uncompiled, unobserved
-from .units import external_parameters
+from .units import ROOT, external_parameters, read_by
 
 if TYPE_CHECKING:
     from .state import Slot, State
@@ -69,10 +69,11 @@ class Gatherer:
             self.unit, self.addresses = wanted, dict(zip(tensors, addresses, strict=True))
 
 
-class Unit:
-    """Has its weights whole between `enter` and `leave`, which nest."""
+class Use:
+    """Has some weights of one unit whole between `enter` and `leave`, which nest."""
 
-    def __init__(self, slots: list[Slot]) -> None:
+    def __init__(self, state: State, slots: list[Slot]) -> None:
+        self.state = state
         self.slots, self.placements, self.depth = slots, [slot.placement for slot in slots], 0
 
     def _end_uses(self, placements: list[Placement]) -> None:
@@ -100,12 +101,12 @@ class Unit:
         self.depth -= 1
         if not self.depth:
             self._end_uses(self.placements)
-            for slot in self.slots if self.slots[0].state.is_lossy else ():
+            for slot in self.slots if self.state.is_lossy else ():
                 with unobserved():
                     slot.refuse_lossy_edit()
 
     @contextlib.contextmanager
-    def in_use(self) -> Iterator[None]:
+    def scope(self) -> Iterator[None]:
         pushed = self.enter()
         try:
             yield
@@ -115,20 +116,20 @@ class Unit:
 
 class Calls(threading.local):
     def __init__(self) -> None:
-        self.stack: list[tuple[nn.Module, list[tuple[Unit, bool]]]] = []
+        self.stack: list[tuple[nn.Module, list[tuple[Use, bool]]]] = []
 
 
-# The hooks find their units here, so that a copy of a module, which has the same hooks, is not served by them.
-_units: dict[int, list[Unit]] = {}
+# The hooks find their work here, so that a copy of a module, which has the same hooks, is not served by them.
+_uses: dict[int, list[Use]] = {}
 _calls = Calls()
 
 
-def take_units(state: State) -> dict[int, list[Unit]]:
-    return {key: _units.pop(key) for key, units in list(_units.items()) if units[0].slots[0].state is state}
+def take_uses(state: State) -> dict[int, list[Use]]:
+    return {key: _uses.pop(key) for key, uses in list(_uses.items()) if uses[0].state is state}
 
 
-def put_units_back(units: dict[int, list[Unit]]) -> None:
-    _units.update(units)
+def put_uses_back(uses: dict[int, list[Use]]) -> None:
+    _uses.update(uses)
 
 
 def is_in_forward() -> bool:
@@ -137,43 +138,58 @@ def is_in_forward() -> bool:
 
 @uncompiled
 def _before_forward(module: nn.Module, _: Any) -> None:
-    if units := _units.get(id(module)):
-        if torch.jit.is_tracing():  # type: ignore[attr-defined]
-            raise RuntimeError(
-                f"TorchScript cannot gather {units[0].slots[0].name}, which is sharded; trace copy.deepcopy(model)"
-            )
+    if uses := _uses.get(id(module)):
         _calls.stack.append((module, entered := []))
-        for unit in units:
-            entered.append((unit, unit.enter()))
+        for use in uses:
+            if not use.slots:
+                continue
+            if torch._C._is_tracing():
+                raise RuntimeError(
+                    f"TorchScript cannot gather {use.slots[0].name}, which is sharded; trace copy.deepcopy(model)"
+                )
+            entered.append((use, use.enter()))
 
 
 @uncompiled
 def _after_forward(module: nn.Module, *_: Any) -> None:
-    if _calls.stack and _calls.stack[-1][0] is module:
-        for unit, pushed in reversed(_calls.stack.pop()[1]):
-            unit.leave(pushed)
+    if (stack := _calls.stack) and stack[-1][0] is module:
+        for use, pushed in reversed(stack.pop()[1]):
+            use.leave(pushed)
+
+
+def _find_uses(root: nn.Module, state: State, paths: list[str], layers: Collection[int]) -> dict[nn.Module, list[Use]]:
+    """Which weights each module has whole during its forward. One without any still shows that a forward is running."""
+    sharded = {slot.parameter: slot for slot in state.slots if not slot.resident}
+    uses: dict[nn.Module, list[Use]] = {}
+
+    def add(module: nn.Module, slots: list[Slot]) -> None:
+        by_unit: dict[int, list[Slot]] = {}
+        for slot in sorted(set(slots), key=lambda slot: slot.index):
+            by_unit.setdefault(slot.unit, []).append(slot)
+        uses.setdefault(module, []).extend(Use(state, its) for its in [*by_unit.values()] or [[]])
+
+    of_layers: dict[nn.Module, list[Slot]] = {}
+    for slot in sharded.values():
+        if slot.unit in layers:
+            of_layers.setdefault(root.get_submodule(paths[slot.unit]), []).append(slot)
+    for module in root.modules() if any(slot.unit not in layers for slot in sharded.values()) else ():
+        within = [sharded[its] for its in (*module.parameters(), *external_parameters(module)) if its in sharded]
+        if others := [slot for slot in within if slot.unit not in layers]:
+            # A use that lasts while another unit is wanted costs a copy. ROOT's weights cannot avoid that, and a
+            # wrapper may call the inner model's forward directly, so any way in to them counts.
+            own, has_one_unit = set(read_by(module)), len({slot.unit for slot in within}) == 1
+            add(module, [its for its in others if has_one_unit or its.parameter in own or paths[its.unit] == ROOT])
+    for module, slots in of_layers.items():
+        add(module, slots)
+    return uses
 
 
 class UnitHooks:
-    def __init__(self, root: nn.Module, paths: list[str], slots: Iterable[Slot]) -> None:
-        self.units: dict[nn.Module, list[Unit]] = {}
-        gathered: dict[int, list[Slot]] = {}
-        for slot in slots:
-            if not slot.resident:
-                gathered.setdefault(slot.unit, []).append(slot)
-        for number, members in gathered.items():
-            unit, mine = Unit(members), {slot.parameter for slot in members}
-            # A wrapper may call the inner model's forward directly, so any way in to the root's weights counts.
-            doors = (
-                [root.get_submodule(paths[number])]
-                if paths[number]
-                else [m for m in root.modules() if not mine.isdisjoint((*m.parameters(), *external_parameters(m)))]
-            )
-            for module in doors:
-                self.units.setdefault(module, []).append(unit)
+    def __init__(self, root: nn.Module, state: State, paths: list[str], layers: Collection[int]) -> None:
+        self.uses = _find_uses(root, state, paths, layers)
         self.handles: list[RemovableHandle] = []
-        for module, units in self.units.items():
-            _units[id(module)] = [*_units.get(id(module), ()), *units]
+        for module, uses in self.uses.items():
+            _uses[id(module)] = [*_uses.get(id(module), ()), *uses]
             if _before_forward not in module._forward_pre_hooks.values():
                 self.handles += [
                     module.register_forward_pre_hook(_before_forward, prepend=True),
@@ -183,5 +199,5 @@ class UnitHooks:
     def remove(self) -> None:
         for handle in self.handles:
             handle.remove()
-        for module in self.units:
-            _units.pop(id(module), None)
+        for module in self.uses:
+            _uses.pop(id(module), None)

@@ -27,7 +27,7 @@ from .rendezvous import Place
 from .state import Outline, Slot, State
 from .storage_types import StorageTypes, can_hold
 from .storages import unobserved
-from .units import find_units
+from .units import ROOT, find_layers, find_units
 from .window import Window
 
 if TYPE_CHECKING:
@@ -98,14 +98,15 @@ class Planner:
                     whole.append((name, values, id(parameter) in wanted))
         edits.refuse_shared_memory(whole)
         outside = {name: parameter for name, parameter in outside.items() if name in dtypes}
-        units = find_units(self.module, self.classes, lambda parameter: names[parameter] in dtypes)
-        units = {"": units.pop("", {}) | outside} | units if outside else units
+        layers = find_layers(self.module, self.classes, lambda parameter: names[parameter] in dtypes)
+        units = find_units(self.module, layers)
+        units = {ROOT: units.pop(ROOT, {}) | outside} | units if outside else units
         facts = {
             unit: self.costs.get(path, Cost()).as_facts(
                 type(self.module.get_submodule(path)).__name__, self.state.dtype
             )
             for unit, path in enumerate(units)
-            if path
+            if path and path in layers
         }
         return Outline(units, dtypes, facts)
 
@@ -117,7 +118,8 @@ class Planner:
         state.build(
             self.config, outline, [g | {"lr": r} for g, r in zip(groups, self.base_rates, strict=False)], masters
         )
-        self.paths, self.resolved = list(outline.units), json.loads(state.describe().config)
+        self.paths, self.layers = list(outline.units), set(outline.facts)
+        self.resolved = json.loads(state.describe().config)
         if self.on_shards:
             state.optimizer_state.describe(self.on_shards.names, counts_steps=False, offset=0)
         else:
@@ -139,7 +141,7 @@ class Planner:
             outline, groups = self.passes.outline(self.groups)
         else:
             if example is not None:
-                self.costs = measure_units(self.module, find_units(self.module, self.classes), example)
+                self.costs = measure_units(self.module, find_layers(self.module, self.classes), example)
             outline, groups = self._outline(trained=()), self.groups
         self._build(outline, groups, {})
         self.state.number = self.state.world.rendezvous.join(self.state)

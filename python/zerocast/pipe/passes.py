@@ -14,7 +14,7 @@ from .. import _library as library
 from .._library import BACKWARD, BACKWARD_INPUTS, BACKWARD_WEIGHTS, FORWARD, Activation, Pass, call
 from ..checkpointing import KeptBuffers
 from ..checkpoints import STORED_TYPES
-from ..gathering import Unit
+from ..gathering import Use
 from ..optimizers import Group
 from ..state import Outline, Slot, State
 from ..storages import owner_of
@@ -68,7 +68,7 @@ class Passes:
             if slot.is_here:
                 self.slots[slot.unit].append(slot)
         gathered = {layer: [slot for slot in slots if not slot.resident] for layer, slots in self.slots.items()}
-        self.units = {layer: Unit(slots) for layer, slots in gathered.items() if slots}
+        self.units = {layer: Use(self.state, slots) for layer, slots in gathered.items() if slots}
         self.recomputed = {layer for layer in self.slots if self.state.layer(layer).recomputed}
 
     def begin(
@@ -88,7 +88,7 @@ class Passes:
         """The runtime's callback. It returns why it has failed, if it has."""
         unit = self.units.get(work.layer)
         try:
-            with unit.in_use() if unit else contextlib.nullcontext():
+            with unit.scope() if unit else contextlib.nullcontext():
                 if work.kind == FORWARD:
                     self._forward(work, inputs)
                 else:

@@ -15,7 +15,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 from twins import Twins, checks_in, run
-from zerocast import gathering, storages
+from zerocast import gathering, storages, units
+from zerocast.placement import Placement
 
 X = torch.linspace(-1, 1, models.WIDTH)
 
@@ -170,11 +171,94 @@ def check_a_step_gathers_each_unit_twice_and_holds_one():
     twins.train(1)
     before = twins.gathers()
     twins.train(1)
-    # The root and the last layer are still whole when backward begins.
-    assert twins.gathers() - before == 2 * (1 + len(twins.model.layers)) - 2
-    assert [{name.rsplit(".", 2)[0] for name in names} for names in seen[2:]] == [{"table", "layers.2"}, {"layers.1"}]
+    # The table is gathered again as the head, and is still there when backward begins.
+    assert twins.gathers() - before == 2 * (1 + len(twins.model.layers))
+    assert [{name.rsplit(".", 2)[0] for name in names} for names in seen[2:]] == [{"layers.2"}, {"layers.1"}]
     assert not whole(twins.model)
     twins.finish()
+
+
+class Decoder(nn.Module):
+    """Laid out as Transformers' Llama is."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.places = nn.Embedding(models.TOKENS, models.WIDTH), nn.Embedding(4, models.WIDTH)
+        self.layers, self.norm = nn.ModuleList(models.Layer() for _ in range(2)), nn.LayerNorm(models.WIDTH)
+
+    def forward(self, tokens):
+        x = self.table(tokens) + self.places(torch.arange(tokens.shape[1]))
+        return self.norm(self.layers[1](self.layers[0](x)))
+
+
+class Headed(nn.Module):
+    def __init__(self, is_tied=False):
+        super().__init__()
+        self.model, self.head = Decoder(), nn.Linear(models.WIDTH, models.TOKENS, bias=False)
+        self.head.weight = self.model.table.weight if is_tied else self.head.weight
+
+    def forward(self, tokens):
+        return self.head(self.model(tokens[:, :-1])).square().mean()
+
+
+def modules_by_unit(model):
+    found = units.find_units(model, units.find_layers(model, ()))
+    return [
+        (path, sorted({name.rpartition(".")[0] for name in its})) for path, its in found.items() if "layers" not in path
+    ]
+
+
+def check_the_modules_around_the_layers_are_few_units():
+    start, norm = ["model.places", "model.table"], "model.norm"
+    assert [*units.find_units(model := Headed(), units.find_layers(model, ()))] == [
+        "model.table", "model.layers.0", "model.layers.1", "head"
+    ]  # fmt: skip
+    assert modules_by_unit(model) == [("model.table", start), ("head", ["head", norm])]
+    assert modules_by_unit(Headed(is_tied=True)) == [("model.table", [norm, *start])]
+    model.model.offsets = nn.ParameterList([torch.zeros(3)])
+    model.model.layers[1].up = model.model.layers[0].up
+    assert modules_by_unit(model)[0] == ("", ["model.layers.0.up", "model.offsets"])
+    with torch.device("meta"):
+        model = nn.Module()
+        model.table, model.gate = nn.Embedding(1024, 1024), nn.Linear(8, 8)
+        model.head, model.scale = nn.Linear(1024, 1024), nn.Linear(8, 8)
+    assert modules_by_unit(model) == [("table", ["gate", "table"]), ("head", ["head", "scale"])]
+
+
+def check_the_head_may_be_read_outside_its_forward():
+    def fused(model, batch):
+        return Doubled.apply(model.model.forward(batch[:, :-1])[0, 0], model.head.weight).square().mean() / 100
+
+    for is_tied in (False, True):
+        Twins(3, lambda is_tied=is_tied: Headed(is_tied), loss=fused).finish()
+
+
+def check_a_llama_step_copies_no_weight_and_holds_one_unit():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "vocab_size": models.TOKENS}
+    for is_tied in (False, True):
+        config, held, copies = LlamaConfig(**sizes, num_hidden_layers=2, tie_word_embeddings=is_tied), set(), []
+        twins = Twins(
+            3, lambda its=config: LlamaForCausalLM(its), loss=lambda model, x: model(x, labels=x).loss
+        ).train()
+
+        def look(*_, twins=twins, held=held):
+            held.add(frozenset(slot.unit for slot in twins.engine._state.slots if models.is_whole(slot.parameter)))
+
+        for slot in twins.engine._state.slots:
+            slot.parameter.register_hook(look)
+            twins.model.get_submodule(slot.name.rpartition(".")[0]).register_forward_hook(look)
+        with pytest.MonkeyPatch.context() as patch:
+            copy_out = Placement._own_copy
+            patch.setattr(Placement, "_own_copy", lambda its, c=copies, f=copy_out: c.append(its.name) or f(its))
+            twins.train()
+            assert not copies
+            assert held == {frozenset([unit]) for unit in range(4 - is_tied)}
+            row = twins.model.lm_head.weight[0]
+            assert len(copies) == 1, "a view does need a copy"
+            del row
+        twins.finish()
 
 
 def check_a_state_dict_gathers_only_what_is_read():

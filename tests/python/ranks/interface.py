@@ -18,7 +18,7 @@ from torch import nn
 from twins import checks_in, common_folder, run
 from zerocast import utils
 from zerocast.allocator import return_freed_memory
-from zerocast.units import find_units
+from zerocast.units import find_layers
 from zerocast.zero import GatheredParameters, ZeroParamStatus
 
 ADAM = {"optimizer": {"type": "AdamW"}}
@@ -192,14 +192,14 @@ def check_leaves_and_external_parameters():
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), Borrower(4, 4))
     model[2].lender, inputs = [model[0]], torch.ones(4)
     zerocast.zero.register_external_parameter(model[2], model[0].weight)
-    assert list(find_units(model, ())[""]) == ["0.weight"]
+    assert list(find_layers(model, ())[""]) == ["0.weight"]
     expected = zerocast.all_gather(model(inputs))[0]
     assert torch.equal(make(SHARDED, model)(inputs), expected)
 
     model = models.Tied(models.Mixture)
-    apart = find_units(model, ["Linear"])
+    apart = find_layers(model, ["Linear"])
     assert len(utils.set_z3_leaf_modules(model, [models.Mixture])) == len(model.layers)
-    assert len(find_units(model, ["Linear"])) <= len(model.layers) + 1 < len(apart)
+    assert len(find_layers(model, ["Linear"])) <= len(model.layers) + 1 < len(apart)
     with pytest.raises(ValueError, match="no module of"):
         utils.set_z3_leaf_modules(model, ["Lair"])
 
