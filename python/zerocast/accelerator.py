@@ -57,6 +57,7 @@ class Cpu:
 class Gpu(Cpu):
     kind, backend = "cuda", "nccl"
     last_stream: torch.cuda.Stream | None = None
+    last_handle: int | None = None
 
     def device(self) -> torch.device:
         return torch.device("cuda", torch.cuda.current_device())
@@ -98,11 +99,13 @@ class Gpu(Cpu):
 
     def stream(self, device: torch.device) -> int | None:
         """For a call of the runtime. A unit is released only when the next is wanted, perhaps on another stream."""
-        current = torch.cuda.current_stream(device)
-        if self.last_stream and self.last_stream != current:
-            current.wait_stream(self.last_stream)
-        self.last_stream = current
-        return current.cuda_stream
+        # This comes with every gradient, and making a Stream takes far longer than finding its handle.
+        if (handle := torch._C._cuda_getCurrentRawStream(device.index)) != self.last_handle:
+            current = torch.cuda.current_stream(device)
+            if self.last_stream:
+                current.wait_stream(self.last_stream)
+            self.last_stream, self.last_handle = current, handle
+        return handle
 
     def record(self) -> Callable[[], bool]:
         if torch.cuda.is_current_stream_capturing():  # nothing runs, and a question would spoil the graph

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -34,27 +34,38 @@ class Gatherer:
     def __init__(self, state: State) -> None:
         self.state, self.unit = state, NO_UNIT
         self.tensors: dict[int, tuple[int, ...]] = {}  # of each unit, the sharded ones
-        self.addresses: dict[int, int] = {}  # of those of the unit in the pool
+        self.addresses: tuple[int, ...] = ()  # of those of the unit in the pool
         self.in_pool: list[Slot] = []
         self.kept: dict[Placement, None] = {}  # whole, in memory of their own
+
+    def add(self, slot: Slot) -> None:
+        tensors = self.tensors.get(slot.unit, ())
+        slot.position, self.tensors[slot.unit] = len(tensors), (*tensors, slot.index)
 
     def borrow(self, slot: Slot) -> Tensor:
         """Valid until the next call."""
         if self.unit != slot.unit:
             self.release(slot.unit)
-        return slot.borrow(self.addresses[slot.index])
+        return slot.borrow(self.addresses[slot.position])
 
-    def fetch(self, slot: Slot) -> None:
-        values = self.borrow(slot)
-        slot.placement.point_at(*((values, Memory.POOL) if CAN_MOVE else (values.clone(), Memory.OWN)))
-        self.in_pool.append(slot)
+    def fetch(self, slots: Iterable[Slot]) -> None:
+        """Those of them that are not whole yet."""
+        for slot in slots:
+            if (placement := slot.placement).values is not None:
+                continue
+            if self.unit != slot.unit:
+                self.release(slot.unit)
+            address = self.addresses[slot.position]
+            if CAN_MOVE:
+                placement.enter_pool(slot.spares.pop(address, None) or slot.new_spare(address), address)
+            else:
+                placement.point_at(slot.borrow(address).clone(), Memory.OWN)
+            self.in_pool.append(slot)
 
     def release(self, wanted: int = NO_UNIT) -> None:
-        """The runtime needs this before it changes any weight."""
+        """Turns to another unit, or to none. The runtime needs the latter before it changes any weight."""
         for slot in self.in_pool:
-            if slot.placement.memory is Memory.POOL and not slot.placement.is_needed():
-                slot.give_back()
-            else:
+            if not slot.placement.drop_from_pool(slot.spares):
                 self.kept[slot.placement] = None
         for placement in list(self.kept):
             if placement.is_needed():
@@ -64,9 +75,11 @@ class Gatherer:
                 del self.kept[placement]
         self.in_pool = []
         if self.unit != wanted:
-            held, self.unit, tensors = self.unit, NO_UNIT, self.tensors.get(wanted, ())
-            addresses = call.switch_unit(self.state.handle, held, wanted, tensors, self.state.world.stream())
-            self.unit, self.addresses = wanted, dict(zip(tensors, addresses, strict=True))
+            held, self.unit, state = self.unit, NO_UNIT, self.state
+            self.addresses = call.switch_unit(
+                state.handle, held, wanted, self.tensors.get(wanted, ()), state.world.stream()
+            )
+            self.unit = wanted
 
 
 class Use:
@@ -76,22 +89,32 @@ class Use:
         self.state = state
         self.slots, self.placements, self.depth = slots, [slot.placement for slot in slots], 0
 
-    def _end_uses(self, placements: list[Placement]) -> None:
-        for placement in placements:
+    def _end_uses(self) -> None:
+        for placement in self.placements:
             placement.uses -= 1
             if not placement.uses:
                 placement.parameter.__class__ = placement.resting_class
+
+    def _begin_uses(self) -> None:
+        state = self.state
+        for placement in self.placements:
+            placement.uses += 1
+            placement.parameter.__class__ = placement.whole_class
+        try:
+            if state.gathers_exactly and not (state.world.is_forked or state.weights_are_away):
+                state.gatherer.fetch(self.slots)
+            else:
+                for slot in self.slots:
+                    slot.placement.load(through=slot)
+        except BaseException:
+            self._end_uses()
+            raise
 
     def enter(self) -> bool:
         """The result is for `leave`."""
         if not self.depth:
             with unobserved():
-                for count, slot in enumerate(self.slots):
-                    try:
-                        slot.placement.begin_use(through=slot)
-                    except BaseException:
-                        self._end_uses(self.placements[:count])
-                        raise
+                self._begin_uses()
         self.depth += 1
         return saved_weights.push(self.placements)
 
@@ -100,7 +123,7 @@ class Use:
             saved_weights.pop()
         self.depth -= 1
         if not self.depth:
-            self._end_uses(self.placements)
+            self._end_uses()
             for slot in self.slots if self.state.is_lossy else ():
                 with unobserved():
                     slot.refuse_lossy_edit()

@@ -41,7 +41,7 @@ class Source(Protocol):
 class Fetched:
     """A source that is read for each operation, and written back after one that edits it."""
 
-    edited = False
+    edited = can_be_saved_by_reference = False
 
     def read(self) -> Tensor:
         raise NotImplementedError

@@ -20,6 +20,7 @@ from .state import Slot, State
 from .storages import unobserved
 
 STEP = "step"
+NO_ENTRY: dict[str, Any] = {}
 REPLACED = "has been replaced since; copy.deepcopy a state_dict that is to outlast that"
 DESTROYED = (
     "went with its engine; call the optimizer's state_dict before destroy to keep it, or state.clear() to start afresh"
@@ -124,7 +125,12 @@ class OptimizerState:
         return self.peek(slot).get(name) is not self.shown.get(slot.placement, {}).get(name)
 
     def has_changes(self) -> bool:
-        return any(self._is_changed(slot, name) for slot in self.slots for name in self.keys)
+        for slot in self.slots:
+            entry, shown = self.peek(slot), self.shown.get(slot.placement, NO_ENTRY)
+            for name in self.keys:
+                if entry.get(name) is not shown.get(name):
+                    return True
+        return False
 
     def _hide(self, slot: Slot, name: str, reason: str) -> None:
         if (lazy := self.shown.get(slot.placement, {}).pop(name, None)) is not None:

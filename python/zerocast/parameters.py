@@ -112,13 +112,21 @@ def classes_for(plain: type[Tensor]) -> tuple[type, type]:
 _data: Any = Tensor.data
 _grad: Any = Tensor.grad
 real_data, set_real_data = _data.__get__, _data.__set__
+_get_grad, _set_grad = _grad.__get__, _grad.__set__
 
 
 def real_grad(parameter: Any) -> Any:
     with torch._C.DisableTorchFunction():
-        return _grad.__get__(parameter)
+        return _get_grad(parameter)
+
+
+def take_real_grad(parameter: Any) -> Any:
+    with torch._C.DisableTorchFunction():
+        grad = _get_grad(parameter)
+        _set_grad(parameter, None)
+    return grad
 
 
 def set_real_grad(parameter: Any, values: Tensor | None) -> None:
     with torch._C.DisableTorchFunction():
-        _grad.__set__(parameter, values)
+        _set_grad(parameter, values)

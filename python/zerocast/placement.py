@@ -21,7 +21,11 @@ from .lazy import Lazy, stand_in
 from .parameters import LABELS, classes_for, real_data, set_real_data
 from .storages import owners, unobserved
 
+MOST_SPARES = 4
+OWN_USES = 3  # of a storage: by the parameter, by `values`, and by its own Python object
 _ids = itertools.count()
+Spare = tuple[Tensor, Any, int]  # values in the pool that have no views, their storage, and its key
+_use_count: Any = torch._C._storage_Use_Count
 
 
 class Memory(enum.Enum):
@@ -30,6 +34,9 @@ class Memory(enum.Enum):
     RESIDENT = enum.auto()  # the runtime's, for as long as its plan lasts
     OWN = enum.auto()
     CALLERS = enum.auto()  # a tensor that the caller made, and may still use
+
+
+NOWHERE, IN_POOL = Memory.NONE, Memory.POOL  # an enum's attributes are slow to read
 
 
 class Home(Protocol):
@@ -66,6 +73,8 @@ class Alias:
 
 
 class Placement:
+    descriptions = 0  # of any, so that a plan looks for another shape or type only after there was one
+
     def __init__(self, parameter: Any, name: str) -> None:
         self.parameter, self.name = parameter, name
         plain: Any = type(parameter)
@@ -77,6 +86,7 @@ class Placement:
         self.memory, self.is_resident = Memory.NONE, False
         self.values: Any = None  # with a version counter of its own, which the caller's aliases share
         self.storage: Any = None
+        self.key = 0  # of the storage
         self.displaced: Tensor | None = None  # resident memory, while `data` is another tensor
         self.uses = self.seen = self.address = 0
         self.edited = self.is_kept = self.is_approximate = self.can_be_saved_by_reference = False
@@ -103,22 +113,51 @@ class Placement:
     # The calls from here to `alias` are made within `unobserved`.
 
     def point_at(self, values: Tensor | None, memory: Memory) -> None:
-        if self.storage is not None and owners.get(self.storage._cdata) is self:
-            del owners[self.storage._cdata]
+        if self.storage is not None and owners.get(self.key) is self:
+            del owners[self.key]
         self.values, self.memory, self.storage = values, memory, None
         if values is None:
             set_real_data(self.parameter, self.stand_in)
             return
         set_real_data(self.parameter, values)
         self.storage, self.address = values.untyped_storage(), values.data_ptr()
-        self.seen = self.parameter._version + values._version
+        self.key, self.seen = self.storage._cdata, self.parameter._version + values._version
         self.can_be_saved_by_reference = memory in (Memory.POOL, Memory.OWN)
         if memory is not Memory.CALLERS:
-            owners[self.storage._cdata] = self
+            owners[self.key] = self
+
+    # The next two run for every weight in every pass, so they spell out what `point_at`, `is_needed` and `drop` do.
+
+    def enter_pool(self, spare: Spare, address: int) -> None:
+        """For one without values."""
+        parameter = self.parameter
+        self.values, self.storage, self.key = values, _, key = spare
+        set_real_data(parameter, values)
+        self.seen = parameter._version + values._version
+        self.memory, self.address, self.can_be_saved_by_reference = IN_POOL, address, True
+        owners[key] = self
+
+    def drop_from_pool(self, spares: dict[int, Spare]) -> bool:
+        """False if its values are elsewhere, or may still be needed. Making a tensor costs more than the rest of a
+        fetch, so it is kept for its address."""
+        if self.memory is not IN_POOL or self.uses or self.is_kept or self.edited:
+            return False
+        parameter, values, key = self.parameter, self.values, self.key
+        if parameter._version + values._version != self.seen or _use_count(key) > OWN_USES:
+            return False
+        if len(spares) >= MOST_SPARES:
+            spares.clear()
+        spares[self.address] = values, self.storage, key
+        set_real_data(parameter, self.stand_in)
+        owners.pop(key, None)
+        self.values = self.storage = None
+        self.memory, self.is_approximate = NOWHERE, False
+        return True
 
     def describe(self, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> None:
         self.shape, self.dtype, self.device = shape, dtype, device
         self.stand_in = stand_in(shape, dtype, device)
+        Placement.descriptions += 1
         if "ds_id" in vars(self.parameter):
             self.label()
         if self.values is None:
@@ -152,7 +191,7 @@ class Placement:
             self.seen = self.parameter._version + self.values._version
 
     def has_views(self) -> bool:
-        return self.storage is not None and storages.users(self.storage) > 2  # beside the parameter and `values`
+        return self.storage is not None and _use_count(self.key) > OWN_USES
 
     def is_needed(self) -> bool:
         return bool(self.uses or self.is_kept or self.has_edits() or self.has_views())
@@ -198,8 +237,8 @@ class Placement:
         """Makes it an ordinary parameter again."""
         self.move_out(None)
         self._detach_lazy_aliases()
-        if owners.get(self.storage._cdata) is self:
-            del owners[self.storage._cdata]
+        if owners.get(self.key) is self:
+            del owners[self.key]
         self.parameter.__class__, self.swap_guard = self.plain_class, None
         for name in LABELS:
             vars(self.parameter).pop(name, None)
@@ -217,8 +256,8 @@ class Placement:
             (through or self.home).fetch(self, exact)
         return self.values
 
-    def begin_use(self, exact: bool = False, through: Home | None = None) -> None:
-        self.load(exact, through)
+    def begin_use(self, exact: bool = False) -> None:
+        self.load(exact)
         self.uses += 1
         self.parameter.__class__ = self.whole_class
 

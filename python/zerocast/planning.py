@@ -22,7 +22,7 @@ from .on_shards import OnShards
 from .optimizer_state import OptimizerState
 from .optimizers import ConfiguredOptimizer, fixed_settings, fused_section, fused_state
 from .parameters import set_real_grad
-from .placement import placement_of
+from .placement import Placement, placement_of
 from .rendezvous import Place
 from .state import Outline, Slot, State
 from .storage_types import StorageTypes, can_hold
@@ -130,7 +130,7 @@ class Planner:
         trained = {id(slot.parameter) for slot in state.slots if slot.trainable}
         self.frozen = [p for group in self.groups for p in group["params"] if id(p) not in trained]
         self.planned, self.members = self._wishes(), dict(self.module.named_parameters())
-        self.registrations = Registrations.count
+        self.registrations, self.descriptions = Registrations.count, -1
         self.edited_bytes.clear()
 
     def start(self, example: Any) -> None:
@@ -168,8 +168,11 @@ class Planner:
             thawed = next((parameter for parameter in self.frozen if parameter.requires_grad), None)
         if thawed is not None:
             return f"{getattr(placement_of(thawed), 'name', 'a parameter')} has been unfrozen"
-        misfit = next((slot for slot in self.state.slots if not slot.fits()), None)
-        return f"{misfit.name} has another shape or type" if misfit else ""
+        if self.descriptions != Placement.descriptions:
+            if misfit := next((slot for slot in self.state.slots if not slot.fits()), None):
+                return f"{misfit.name} has another shape or type"
+            self.descriptions = Placement.descriptions
+        return ""
 
     def _needs_move(self, looks_closely: bool) -> bool:
         if (change := self.change(looks_closely)) and self.passes:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -18,7 +17,7 @@ from ._library import DTYPES, WEIGHTS, EngineInfo, Handle, LayerFacts, TensorCou
 from .allocator import return_freed_memory
 from .gathering import NO_UNIT, Gatherer
 from .initial_shards import InitialShard, SpillFile
-from .placement import Memory, Placement, placement_of
+from .placement import Memory, Placement, Spare, placement_of
 from .storages import unobserved
 from .world import World
 
@@ -28,7 +27,6 @@ if TYPE_CHECKING:
     from .window import Window
 
 PLACED_BETWEEN_TRIMS = 4_000_000  # parameters
-MOST_SPARES = 4
 STORED_WEIGHTS = 15  # as a part of a tensor: the model's weights, rather than their master copy
 
 
@@ -53,7 +51,8 @@ class Slot:
         self.state, self.name, self.unit, self.parameter, self.group = state, name, unit, parameter, group
         self.index, self.shape, self.dtype = len(state.slots), parameter.shape, dtype
         self.original, self.is_here, self.resident, self.is_lossy = self, True, False, False
-        self.spares: dict[int, Tensor] = {}
+        self.spares: dict[int, Spare] = {}  # by address
+        self.position = 0  # among the sharded tensors of its unit
         self.trainable = bool(group) and parameter.requires_grad
 
     def read(self, part: int = WEIGHTS) -> Tensor:
@@ -102,16 +101,11 @@ class Slot:
 
     def borrow(self, address: int) -> Tensor:
         """The weights in the runtime's memory."""
-        if (spare := self.spares.pop(address, None)) is not None:
-            return spare
         return library.borrow(address, self.shape, self.dtype, self.state.world.device)
 
-    def give_back(self) -> None:
-        """Keeps the tensor for its address, since making one costs more than the rest of a fetch. It has no views."""
-        if len(self.spares) >= MOST_SPARES:
-            self.spares.clear()
-        self.spares[self.placement.address] = self.placement.values
-        self.placement.drop()
+    def new_spare(self, address: int) -> Spare:
+        storage = (values := self.borrow(address)).untyped_storage()
+        return values, storage, storage._cdata
 
     def fits(self) -> bool:
         """False once the caller has given the parameter another shape or type."""
@@ -122,9 +116,11 @@ class Slot:
         return not (exact and self.is_lossy) and (state.pipe_stages == 1 or state.world.rendezvous.is_closed)
 
     def fetch(self, placement: Placement, exact: bool) -> None:
-        self.state.check_readable(self.name)
-        if self.can_gather(exact):
-            self.state.gatherer.fetch(self)
+        state = self.state
+        if state.world.is_forked or state.weights_are_away:
+            state.check_readable(self.name)
+        if state.gathers_exactly or self.can_gather(exact):
+            state.gatherer.fetch((self,))
             placement.is_approximate = self.is_lossy
         else:
             placement.point_at(self.request(STORED_WEIGHTS).to(self.state.world.device), Memory.OWN)
@@ -171,6 +167,7 @@ class State:
         self.slots: list[Slot] = []
         self.gatherer = Gatherer(self)
         self.weights_are_away = self.is_lossy = False
+        self.gathers_exactly = False  # any weight, at any time
         self.number, self.pipe_stages = -1, 1
 
     def describe(self) -> EngineInfo:
@@ -184,7 +181,7 @@ class State:
         return facts
 
     def check_readable(self, name: str) -> None:
-        if self.world.pid != os.getpid():
+        if self.world.is_forked:
             raise RuntimeError(
                 f"a forked process, such as a data loader's worker, cannot read {name}, which is in its parent's "
                 "engine; give it a copy, made with detach().clone()"
@@ -325,8 +322,9 @@ class State:
             quantized = zero["zero_quantized_weights"] or (zero["zero_quantized_nontrainable_weights"] and spec.frozen)
             slot.is_lossy = quantized and not slot.resident
             if slot.is_here and not slot.resident:
-                self.gatherer.tensors[slot.unit] = (*self.gatherer.tensors.get(slot.unit, ()), slot.index)
+                self.gatherer.add(slot)
         self.is_lossy = any(slot.is_lossy for slot in self.slots)
+        self.gathers_exactly = not self.is_lossy and self.pipe_stages == 1
         # The engine and the initial shards together are a job's peak, so the large copies come when those have shrunk.
         for slot in sorted(self.slots, key=lambda slot: slot.shape.numel()):
             if slot.original is slot:

@@ -18,13 +18,18 @@ CAN_MOVE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 # Keeps torch.compile from tracing a function, and unlike torch.compiler.disable does not import the compiler.
 uncompiled: Callable[[Function], Function] = torch._disable_dynamo  # type: ignore[attr-defined,assignment]
 is_alias: Any = _C._is_alias_of
+storage_key: Any = _C._storage_address
 
-# By storage, the objects that must hear of an edit that PyTorch does not count. Each has a field `edited`.
+# By storage, the objects that must hear of an edit that PyTorch does not count. Each has the fields `edited` and
+# `can_be_saved_by_reference`.
 owners: dict[int, Any] = {}
 
 
 def owner_of(tensor: Tensor) -> Any:
-    return owners.get(_C._storage_address(tensor)) if _C._has_storage(tensor) else None
+    try:
+        return owners.get(storage_key(tensor))
+    except RuntimeError:  # it has no storage
+        return None
 
 
 def users(storage: torch.UntypedStorage) -> int:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
+import operator
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,13 +15,14 @@ from torch import Tensor
 from ._library import GRADIENT, RunCounts, call
 from .edits import agree
 from .lazy import Fetched, Lazy
-from .parameters import real_grad, set_real_grad
+from .parameters import real_grad, set_real_grad, take_real_grad
 from .placement import Placement, placement_of
 from .rendezvous import Place
 from .state import Slot, State
 from .storages import unobserved
 
 _seeds: list[float] = []  # what the backward passes in progress have multiplied their losses by
+_requires_grad = operator.attrgetter("requires_grad")
 
 
 class Gradient(Fetched):
@@ -45,8 +48,9 @@ class Gradient(Fetched):
 
 def _hook_for(window: Window, placement: Placement) -> Callable[[Tensor], None]:
     """The garbage collector cannot see through a hook, so one that held the engine would keep it for ever."""
-    weak: Any = weakref.ref(window), weakref.ref(placement)
-    return lambda parameter: weak[0]()._take(weak[1](), parameter)
+    its_window: Any = weakref.ref(window)
+    its_placement = weakref.ref(placement)
+    return lambda parameter: its_window()._take(its_placement(), parameter)
 
 
 class Window:
@@ -62,8 +66,10 @@ class Window:
         self.awaits_step = self.has_own_backward = False  # since the last step, whether or not that updated
         self.generation, self.seed = 0, 0.0
         self.hooks: list[Any] = []
+        self.parameters: dict[Placement, Tensor] = {}
 
     def attach(self) -> None:
+        self.parameters = {slot.placement: slot.parameter for slot in self.state.slots}
         for slot in self.state.slots:
             placement, parameter = slot.placement, slot.parameter
             placement.window, wanted = self, parameter.requires_grad
@@ -77,7 +83,7 @@ class Window:
     def detach(self) -> None:
         for hook in self.hooks:
             hook.remove()
-        self.hooks = []
+        self.hooks, self.parameters = [], {}
         for slot in self.state.slots:
             slot.placement.window = slot.placement.last_hook = None
 
@@ -91,19 +97,17 @@ class Window:
         placement.home.hand_in(grad if factor == 1 else grad.float() * factor)
 
     def _take(self, placement: Placement, parameter: Tensor) -> None:
-        has_no_room = self.lacks_plan and not (placement.home.trainable and placement.home.fits())
-        if has_no_room and any(parameter is its for its in self._optimized()):
+        slot = placement.home
+        if self.lacks_plan and not (slot.trainable and slot.fits()) and any(parameter is p for p in self._optimized()):
             return
-        grad = real_grad(parameter)
-        set_real_grad(parameter, None)
-        if grad is None or not placement.home.trainable:
+        if (grad := take_real_grad(parameter)) is None or not slot.trainable:
             return
         if not _seeds:
             raise RuntimeError(
                 "call engine.backward(loss), not loss.backward(): the engine scales and averages the loss"
             )
         # The pass may be another engine's, with another loss scale.
-        self._hand_in(placement, grad, self._own_seed() / _seeds[-1])
+        self._hand_in(placement, grad, (self.seed or self._own_seed()) / _seeds[-1])
 
     def _end_pass(self) -> None:
         if self.seed:
@@ -121,8 +125,7 @@ class Window:
             if state.window.lacks_plan and not state.window.unplanned:
                 for parameter in state.window._optimized():
                     set_real_grad(parameter, None)  # it is from before the optimizer had the parameter
-            with unobserved():
-                state.window.learners.update(s.placement for s in state.slots if s.parameter.requires_grad)
+            state.window._note_learners()
         self.awaits_step = self.has_own_backward = True
         _seeds.append(self._own_seed())
         try:
@@ -132,6 +135,10 @@ class Window:
             for state in states:
                 state.window._keep_unplanned(seed)
                 state.window._end_pass()
+
+    def _note_learners(self) -> None:
+        with unobserved():
+            self.learners.update(itertools.compress(self.parameters, map(_requires_grad, self.parameters.values())))
 
     def _optimized(self) -> list[Tensor]:
         return [parameter for group in self.state.planner.groups for parameter in group["params"]]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import io
 import os
 import sys
@@ -72,6 +73,8 @@ class World:
     def __init__(self, timeout_s: float = 0) -> None:
         self.accelerator, self.pid, self.handle = accelerator.find(), os.getpid(), Handle()
         self.device = self.accelerator.choose_device()
+        self.is_forked = False  # for paths on which asking for the pid costs too much
+        self.stream = functools.partial(self.accelerator.stream, self.device)
         # What must happen before it is left, such as an engine's end; the argument says whether to keep the weights.
         self.farewells: list[Callable[[bool], None]] = []
         options = WorldOptions(device=str(self.device).encode(), op_timeout_s=timeout_s)
@@ -92,9 +95,6 @@ class World:
         self.threads: int = place.threads
         limit_threads(place.threads)
 
-    def stream(self) -> int | None:
-        return self.accelerator.stream(self.device)
-
     def broadcast(self, tensor: torch.Tensor, root: int) -> None:
         """In place, on a contiguous tensor in host memory."""
         call.broadcast(self.handle, address_of(tensor), tensor.nbytes, root)
@@ -113,6 +113,14 @@ class World:
 
 _world: World | None = None
 _owns_process_group = False
+
+
+def _note_fork() -> None:
+    if _world:
+        _world.is_forked = True
+
+
+os.register_at_fork(after_in_child=_note_fork)
 
 
 def current(timeout_s: float = 0) -> World:

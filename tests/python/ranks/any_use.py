@@ -209,10 +209,9 @@ def modules_by_unit(model):
 
 
 def check_the_modules_around_the_layers_are_few_units():
-    start, norm = ["model.places", "model.table"], "model.norm"
-    assert [*units.find_units(model := Headed(), units.find_layers(model, ()))] == [
-        "model.table", "model.layers.0", "model.layers.1", "head"
-    ]  # fmt: skip
+    start, norm, model = ["model.places", "model.table"], "model.norm", Headed()
+    order = [*units.find_units(model, units.find_layers(model, ()))]
+    assert order == ["model.table", "model.layers.0", "model.layers.1", "head"]
     assert modules_by_unit(model) == [("model.table", start), ("head", ["head", norm])]
     assert modules_by_unit(Headed(is_tied=True)) == [("model.table", [norm, *start])]
     model.model.offsets = nn.ParameterList([torch.zeros(3)])
