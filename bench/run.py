@@ -24,6 +24,8 @@ from measure import COMMAND, CPU, ROOT, lines_of
 Part = Callable[[argparse.Namespace], list[str]]
 USUAL: dict[str, Part] = {
     "pytorch": steps.pytorch,
+    "deep": steps.deep,
+    "prefetch": steps.prefetch,
     "speed": steps.speed,
     "memory": steps.memory,
     "settings": steps.settings,

@@ -14,6 +14,7 @@ from measure import (
     HAS_BF16,
     PROGRAMS,
     ROOT,
+    WARM_UP_STEPS,
     alternate,
     events_of,
     in_pytorch,
@@ -25,12 +26,18 @@ from measure import (
     step_ms,
     verdict,
 )
+from record import note
 
 PRECISION = "bf16" if HAS_BF16 else "fp32"
 # How many times as fast as DDP, in bf16 and in fp32.
 SPEED_TARGETS = {"wide": (2.5, 1.4), "small": (1.5, 1.25)}
 FLOOR_TARGETS = {"wide": 1.15, "small": 1.03}
 TRAINER_TARGET = 2
+# As shares of DeepSpeed's: the overhead at stages 2 and 3, and the peak memory at stage 3.
+OVERHEAD_TARGETS = (0.12, 0.20)
+PEAK_TARGET = 0.65 if HAS_BF16 else 0.58
+DEEP_TARGET = 0.10  # of FSDP2's overhead
+WAITING_TARGET = 0.05  # of a step
 PARAMETERS = {"wide": 85_301_760, "small": 10_844_160}
 MEMORY_TARGETS_MIB = {2: 1000, 3: 900}
 STAGE_3_SAVING_MIB = 100
@@ -96,15 +103,45 @@ def pytorch(flags: argparse.Namespace) -> list[str]:
             ratio, target = times[model][name] / (times[model][ALONE] + times[model][LOOP]), FLOOR_TARGETS[model]
             results.append(f"{model}, {name}: {ratio:.3f} times the floor; {verdict(ratio <= target, str(target))}")
     wide = times["wide"]
-    for name, deepspeed in zip(OURS, THEIRS, strict=True):
-        for peer, target in {deepspeed: 1 / 7, "FSDP2": 1 / 3, "DDP": 2 / 3}.items():
+    for name, deepspeed, most in zip(OURS, THEIRS, OVERHEAD_TARGETS, strict=True):
+        for peer, target in {deepspeed: most, "FSDP2": 1 / 3, "DDP": 2 / 3}.items():
             share = (wide[name] - wide[ALONE]) / (wide[peer] - wide[ALONE])
             results.append(
                 f"wide, {name}: {share:.3f} of the overhead of {peer}; {verdict(share <= target, f'{target:.3f}')}"
             )
     peaks = peaks_of("Peak memory of wide under PyTorch, a rank", under_pytorch("wide", *OURS, "DDP", "FSDP2", *THEIRS))
     share = peaks[OURS[1]] / peaks[THEIRS[1]]
-    return [*results, f"wide, stage 3: {share:.2f} of DeepSpeed's memory; {verdict(share <= 0.65, '0.65')}"]
+    return [
+        *results,
+        f"wide, stage 3: {share:.2f} of DeepSpeed's memory; {verdict(share <= PEAK_TARGET, str(PEAK_TARGET))}",
+    ]
+
+
+def deep(flags: argparse.Namespace) -> list[str]:
+    """Its layers have next to no arithmetic, so it shows what each costs the host."""
+    commands = under_pytorch("deep", ALONE, OURS[1], "FSDP2")
+    commands[OURS[1]].append("--no-reuse")
+    alone, us, them = alternate("A step of deep under PyTorch", commands, flags).values()
+    share = (us - alone) / (them - alone)
+    return [f"deep, stage 3: {share:.3f} of the overhead of FSDP2; {verdict(share <= DEEP_TARGET, str(DEEP_TARGET))}"]
+
+
+def prefetch(flags: argparse.Namespace) -> list[str]:
+    """With layers that sleep for longer than a gather takes, no pass should wait for weights."""
+    command = [COMMAND, "run", "--ranks=2", "--", sys.executable, str(ROOT / "bench" / "sleeping_rank.py")]
+    runs = [events_of(command, WARM_UP_STEPS + flags.steps)[WARM_UP_STEPS:] for _ in range(flags.rounds)]
+    names = {"step": "A step", "waiting": "Waiting for weights", "sleep": "A layer's sleep", "gather": "A gather"}
+    step, waiting, sleep, gather = (
+        note("Layers that sleep", name, "ms", [statistics.median(its[f"{key}_ms"] for its in run) for run in runs])
+        for key, name in names.items()
+    )
+    return [
+        f"sleeping layers: {waiting / step:.1%} of a step is spent waiting for weights; "
+        + verdict(
+            waiting < WAITING_TARGET * step and gather < sleep,
+            f"{WAITING_TARGET:.0%}, with gathers shorter than a sleep",
+        )
+    ]
 
 
 def start_up(flags: argparse.Namespace) -> list[str]:

@@ -83,6 +83,8 @@ def alone(model: Gpt2, flags: argparse.Namespace) -> Step:
 def like_deepspeed(model: Gpt2, flags: argparse.Namespace) -> Step:
     """The same lines for DeepSpeed and for Zerocast."""
     zero: dict[str, object] = {"stage": flags.stage, "reduce_bucket_size": 5e6, "allgather_bucket_size": 5e6}
+    if flags.no_reuse:
+        zero |= {"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
     config = {
         "train_micro_batch_size_per_gpu": SHAPES[flags.model].micro_batch,
         "gradient_clipping": 1.0,
@@ -141,6 +143,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, required=True)
     parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--stage", type=int, default=0)
+    parser.add_argument("--no-reuse", action="store_true", help="stage 3 keeps no weight between its uses")
     parser.add_argument("--schedule", help="of a pipeline")
     parser.add_argument("--nvme", help="a folder for the optimizer")
     parser.add_argument("--save", type=Path, help="time a save to this folder after each step, instead of the step")
