@@ -38,6 +38,10 @@ class Cpu:
         """The result says whether the work so far on the current stream has ended."""
         return lambda: True
 
+    def read_later(self, number: Tensor) -> Callable[[], float]:
+        """The result gives its value, and waits for no work that is queued after this call."""
+        return number.clone().item
+
     def synchronize(self, index: int | None = None) -> None:
         """An operation has ended when it returns."""
 
@@ -111,6 +115,19 @@ class Gpu(Cpu):
         if torch.cuda.is_current_stream_capturing():  # nothing runs, and a question would spoil the graph
             return super().record()
         return torch.cuda.current_stream().record_event().query
+
+    def read_later(self, number: Tensor) -> Callable[[], float]:
+        if not number.is_cuda:
+            return super().read_later(number)
+        on_host = torch.empty(number.shape, dtype=number.dtype, device="cpu", pin_memory=True)
+        on_host.copy_(number, non_blocking=True)
+        copied = torch.cuda.current_stream(number.device).record_event()
+
+        def read() -> float:
+            copied.synchronize()
+            return on_host.item()
+
+        return read
 
     def synchronize(self, index: int | None = None) -> None:
         torch.cuda.synchronize(index)

@@ -178,14 +178,14 @@ class Engine(nn.Module):
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
         """Adds the gradient of `loss`, divided by the accumulation steps, and returns the loss so divided."""
         self._check_alive()
-        if not self._state.describe().trains:
+        if not (info := self._state.describe()).trains:
             raise RuntimeError("this engine has no optimizer, so it is for evaluation only")
         self._watch_handlers()
         self._preemption.stop_if_agreed()
-        steps = self.gradient_accumulation_steps()
+        steps = info.accumulation_steps
         factor = 1 if scale_wrt_gas else steps
         with self._window.backward() as seed:
-            self._window.losses.append(loss.detach().float() * factor)
+            self._window.losses.append((self._state.world.accelerator.read_later(loss.detach()), factor))
             (loss.float() * (seed * factor)).backward(retain_graph=retain_graph)
         return loss / steps if scale_wrt_gas else loss
 
@@ -245,9 +245,9 @@ class Engine(nn.Module):
     ) -> None:
         def update(_: Optimizer) -> None:
             if self._planner.synchronize(Place.STEP, self.is_gradient_accumulation_boundary):
-                # Reading a loss waits for the device, as the end of a window does anyway.
                 while self._window.losses:
-                    call.report_loss(self._state.handle, self._window.losses.pop().item())
+                    read, factor = self._window.losses.pop()
+                    call.report_loss(self._state.handle, read() * factor)
                 if self.optimizer:
                     self._write_groups()
                 if self._planner.on_shards:

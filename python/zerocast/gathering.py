@@ -57,7 +57,8 @@ class Gatherer:
                 self.release(slot.unit)
             address = self.addresses[slot.position]
             if CAN_MOVE:
-                placement.enter_pool(slot.spares.pop(address, None) or slot.new_spare(address), address)
+                spare = slot.spares.pop(address, None)
+                placement.enter_pool(spare or slot.new_spare(address), address)
             else:
                 placement.point_at(slot.borrow(address).clone(), Memory.OWN)
             self.in_pool.append(slot)

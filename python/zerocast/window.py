@@ -62,7 +62,7 @@ class Window:
         self.learners: set[Placement] = set()  # some rank may have handed in a gradient for them
         self.unplanned: list[Tensor] = []  # parameters that keep their own gradient until a new plan has room for it
         self.unplanned_seed, self.lacks_plan = 0.0, False
-        self.losses: list[Tensor] = []
+        self.losses: list[tuple[Callable[[], float], int]] = []  # each with its factor
         self.awaits_step = self.has_own_backward = False  # since the last step, whether or not that updated
         self.generation, self.seed = 0, 0.0
         self.hooks: list[Any] = []

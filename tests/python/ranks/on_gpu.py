@@ -11,6 +11,8 @@ import torch.distributed as dist
 import zerocast
 from simulated_gpu import side_stream, work_on_the_default_stream
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from twins import Twins, assert_near, checks_in, common_folder, config_for, run, sgd, vector
 from zerocast._library import borrow
 from zerocast.costs import _time
@@ -222,6 +224,37 @@ def check_timing_a_layer_waits_for_its_kernels():
         _time(layer, torch.ones(2, 8))
         with torch.cuda.stream(torch.cuda.Stream()):  # it waits for nothing
             assert layer.bias.grad.sum() == 16
+
+
+class OperatorsOnGpu(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.seen += [operator] * any(getattr(leaf, "is_cuda", False) for leaf in tree_leaves(args))
+        return operator(*args, **kwargs or {})
+
+
+def check_a_step_waits_for_the_loss_and_not_for_backward():
+    twins, record, synchronize = Twins(3).train(), torch.cuda.Event.record, torch.cuda.Event.synchronize
+    loss, recorded_at, awaited = twins.engine(models.batch_for(0, 0)), {}, []
+    loss.register_hook(lambda _: recorded_at.update(backward=work_on_the_default_stream()))
+
+    def note(event, *stream):
+        recorded_at[id(event)] = work_on_the_default_stream()
+        record(event, *stream)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.cuda.Event, "record", note)
+        patch.setattr(torch.cuda.Event, "synchronize", lambda event: awaited.append(event) or synchronize(event))
+        twins.engine.backward(loss)
+        with OperatorsOnGpu() as operators:
+            twins.engine.step()
+    assert not operators.seen
+    assert [recorded_at[id(event)] <= recorded_at["backward"] for event in awaited] == [True]
+    assert twins.engine.figures()["rank_loss"] == loss.item()
+    twins.engine.destroy()
 
 
 def check_training_on_a_side_stream_never_waits_for_the_default_one():
