@@ -80,7 +80,7 @@ def figures_of(run: dict[str, float]) -> dict[str, float]:
         "votes": run["votes"] / batches,
         "NIC": run["nic_bytes"] / 1e9,
         "of rings": run["nic_bytes"] / batches / ring_bytes(run["parameters"], int(run["ranks"]), run["node_gpus"]),
-        "buffers": (run["runtime_buffer_bytes"] + run["package_buffer_bytes"]) / GIB,
+        "buffers": run["runtime_buffer_bytes"] / GIB,
         "memory": run["device_bytes"] / GIB,
     }
 

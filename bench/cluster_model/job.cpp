@@ -99,8 +99,7 @@ static Figures run_rank(const Job &job, const Llama &llama, const zc_config *con
             {"messages", in_a_step(&Counts::messages)},
             {"nic_bytes", in_a_step(&Counts::nic_bytes)},
             {"runtime_buffer_bytes", (double)memory.buffers},
-            {"package_buffer_bytes", package.peak_copied_bytes},
-            {"device_bytes", last.counts.peak_device_bytes + package.peak_copied_bytes}};
+            {"device_bytes", last.counts.peak_device_bytes}};
 }
 
 void run_job(const Job &job) {

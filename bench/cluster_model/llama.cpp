@@ -7,29 +7,30 @@ namespace model {
 const Shape *find_shape(const std::string &name) {
     static const Shape shapes[] = {{"1B", 16, 2048, 8192, 32, 8, 128256, true, 0.076},
                                    {"8B", 32, 4096, 14336, 32, 8, 128256, false, 0.440},
-                                   {"tiny", 3, 32, 64, 4, 2, 100, false, 0.003}};
+                                   {"tiny", 3, 32, 64, 4, 2, 100, false, 0.003},
+                                   {"tiny-tied", 3, 32, 64, 4, 2, 100, true, 0.003}};
     for (const Shape &shape : shapes)
         if (name == shape.name)
             return &shape;
     return nullptr;
 }
 
-Llama::Llama(const Shape &shape) : units((int)shape.layers + 1) {
+Llama::Llama(const Shape &shape) : units{"model.embed_tokens"} {
     int64_t width = shape.width, keys = width / shape.heads * shape.kv_heads;
     auto add = [&](const std::string &module, int unit, int64_t rows, int64_t columns) {
         tensors.push_back({module + ".weight", unit, rows, columns});
         return (int)tensors.size() - 1;
     };
     /* A product takes time in proportion to its matrix. Attention's own time is spread over them. */
-    auto use = [&](int tensor) {
+    auto use = [&](int tensor, bool is_in_layer) {
         const Tensor &its = tensors[(size_t)tensor];
-        uses.push_back({tensor, its.columns > 1 ? (double)(its.rows * its.columns) : 0, true, true});
+        uses.push_back({tensor, its.columns > 1 ? (double)(its.rows * its.columns) : 0, true, true, is_in_layer});
     };
-    int embedding = add("model.embed_tokens", 0, shape.vocabulary, width), last_norm = add("model.norm", 0, width, 1);
-    int head = shape.is_tied ? embedding : add("lm_head", 0, shape.vocabulary, width);
-    uses.push_back({embedding, 0, false, true});
-    for (int unit = 1; unit < units; unit++) {
-        std::string layer = "model.layers." + std::to_string(unit - 1);
+    int embedding = add(units[0], 0, shape.vocabulary, width);
+    int last_norm = shape.is_tied ? add("model.norm", 0, width, 1) : -1, head = embedding;
+    uses.push_back({embedding, 0, false, true, false});
+    for (int unit = 1; unit <= shape.layers; unit++) {
+        std::string layer = units.emplace_back("model.layers." + std::to_string(unit - 1));
         int q = add(layer + ".self_attn.q_proj", unit, width, width);
         int k = add(layer + ".self_attn.k_proj", unit, keys, width);
         int v = add(layer + ".self_attn.v_proj", unit, keys, width);
@@ -40,10 +41,15 @@ Llama::Llama(const Shape &shape) : units((int)shape.layers + 1) {
         int first_norm = add(layer + ".input_layernorm", unit, width, 1);
         int second_norm = add(layer + ".post_attention_layernorm", unit, width, 1);
         for (int tensor : {first_norm, q, k, v, o, second_norm, gate, up, down})
-            use(tensor);
+            use(tensor, true);
     }
-    use(last_norm);
-    use(head);
+    if (!shape.is_tied) {
+        last_norm = add("model.norm", (int)units.size(), width, 1);
+        head = add("lm_head", (int)units.size(), shape.vocabulary, width);
+        units.emplace_back("lm_head");
+    }
+    use(last_norm, false);
+    use(head, false);
     uses.back().is_first = !shape.is_tied;
     double elements = 0;
     for (const Use &its : uses)

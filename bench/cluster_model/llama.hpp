@@ -20,7 +20,7 @@ const Shape *find_shape(const std::string &name);
 
 struct Tensor {
     std::string name;
-    int unit; /* 0 is the root, with all that is outside the layers */
+    int unit;
     int64_t rows, columns;
 };
 
@@ -30,12 +30,13 @@ struct Use {
     double seconds; /* forward; backward takes twice as long */
     bool is_saved;  /* backward reads the weight */
     bool is_first;  /* so backward has the whole gradient after it */
+    bool is_in_layer;
 };
 
 struct Llama {
     explicit Llama(const Shape &shape);
 
-    int units;
+    std::vector<std::string> units; /* the embedding, the layers, and the last norm with the head unless that is tied */
     std::vector<Tensor> tensors;
     std::vector<Use> uses; /* in the order of forward */
 };

@@ -17,7 +17,7 @@ constexpr const char *USAGE = R"(usage: cluster-model [OPTION]...
 
 Prints the simulated figures of a steady step as JSON, each for the rank that has the largest.
 
-  --model NAME       1B, 8B or tiny (8B)
+  --model NAME       1B, 8B, tiny or tiny-tied (8B)
   --layers N         in place of the model's own; each takes as long as before
   --ranks N          (8)
   --set KEY=VALUE    in the config, which has stage 3, bf16, AdamW and clipping
@@ -120,7 +120,7 @@ int main(int argc, char **argv) {
     if (optind < argc)
         fail("\"%s\" is no option; see --help", argv[optind]);
     if (!shape)
-        fail("there is no model \"%s\"; the models are 1B, 8B and tiny", name);
+        fail("there is no model \"%s\"; the models are 1B, 8B, tiny and tiny-tied", name);
     if (costs.node_gpus != std::floor(costs.node_gpus) ||
         (job.ranks > costs.node_gpus && job.ranks % (int)costs.node_gpus))
         fail("%d ranks do not fill whole nodes of %g GPUs", job.ranks, costs.node_gpus);

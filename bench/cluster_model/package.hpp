@@ -3,6 +3,7 @@
 #pragma once
 
 #include "bench/cluster_model/llama.hpp"
+#include "bench/cluster_model/streams.hpp"
 #include "zerocast.h"
 
 namespace model {
@@ -20,30 +21,18 @@ class Package {
     bool step();
 
     zc_engine *engine = nullptr;
-    /* The most bytes of weights that it has held in PyTorch's memory. */
-    double peak_copied_bytes = 0;
 
   private:
-    enum class Home { SHARDED, RESIDENT, POOL, COPY };
-
-    struct Slot {
-        Home home;
-        size_t bytes;
-        const void *weights;
-    };
-
+    void switch_unit(int wanted);
     void load(int tensor);
-    void enter(int unit);
-    void release();
 
     zc_world *world;
     const Llama &llama;
-    std::vector<Slot> slots;
+    std::vector<std::vector<int>> sharded; /* the tensors of each unit that are not resident */
     zc_dtype dtype;
-    void *scratch; /* stands for all of PyTorch's tensors */
+    void *scratch, *pinned_loss;     /* the first stands for all of PyTorch's tensors on the GPU */
+    std::vector<cudaEvent_t> losses; /* where each of this window's has reached the host */
     int acquired = -1;
-    bool is_in_forward = false;
-    double copied_bytes = 0;
 };
 
 } // namespace model

@@ -25,6 +25,7 @@ MODELS = {
     "tiny": LLAMA | {"hidden_size": 32, "intermediate_size": 64, "vocab_size": 100},
 }
 MODELS["tiny"] |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+MODELS["tiny-tied"] = MODELS["tiny"] | {"tie_word_embeddings": True}
 ZERO = "zero_optimization"
 SHARD_MATRICES = f"{ZERO}.stage3_param_persistence_threshold=40"  # of `tiny`, whose norms then stay whole
 NO_REUSE = f"{ZERO}.stage3_max_reuse_distance=0"
@@ -187,15 +188,15 @@ def test_bad_input_is_named(flags, words):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stage", [2, 3])
-def test_the_model_makes_the_calls_of_the_real_package(tmp_path, stage):
+@pytest.mark.parametrize(("model", "stage"), [("tiny", 2), ("tiny", 3), ("tiny-tied", 3)])
+def test_the_model_makes_the_calls_of_the_real_package(tmp_path, model, stage):
     config = {"optimizer": {"type": "AdamW"}, "bf16": {"enabled": True}, "gradient_accumulation_steps": 2}
     config |= {"train_micro_batch_size_per_gpu": 1, ZERO: {"stage": stage, "stage3_param_persistence_threshold": 40}}
     script = ROOT / "tests" / "python" / "ranks" / "llama_calls.py"
     environment = os.environ | {"PYTHONPATH": str(ROOT / "python"), "CUDA_VISIBLE_DEVICES": ""}
-    real = run(sys.executable, script, json.dumps(MODELS["tiny"]), json.dumps(config), env=environment).stdout
+    real = run(sys.executable, script, json.dumps(MODELS[model]), json.dumps(config), env=environment).stdout
     flags = sets(f"{ZERO}.stage={stage}", SHARD_MATRICES, TWICE)
-    simulate("--model=tiny", "--ranks=1", "--warm-up=1", "--trace", tmp_path / "trace", *flags)
+    simulate("--model", model, "--ranks=1", "--warm-up=1", "--trace", tmp_path / "trace", *flags)
     events = [event for event in json.loads((tmp_path / "trace").read_text())[1:] if event["tid"] == 0]
     second_step = events[len(events) // 2 :]
     assert [[event["name"], *event.get("args", {}).values()] for event in second_step] == json.loads(real)

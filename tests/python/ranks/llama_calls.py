@@ -1,34 +1,34 @@
 """Prints the package's calls to the runtime in a steady step of a Llama, with the unit or tensor of each."""
 
+import functools
+import inspect
 import json
 import sys
 
 import torch
 import zerocast
 from transformers import LlamaConfig, LlamaForCausalLM
-from zerocast import _library
+from zerocast._library import call
+from zerocast.gathering import NO_UNIT
 
 # They only read or set a field.
-TRIVIAL = {"engine_describe", "name_calls"}
-WITH_SUBJECT = {"acquire", "release", "weights", "grad_put"}
+TRIVIAL = {"engine_describe", "name_calls", "backward_seed"}
+SUBJECTS = {"switch_unit": 2, "grad_put": 1}  # which argument it is
 
 shape, config = map(json.loads, sys.argv[1:])
 engine, *_ = zerocast.initialize(model=LlamaForCausalLM(LlamaConfig(**shape, num_hidden_layers=3)), config=config)
-real, calls = type(_library.call)(), []
+calls = []
 
 
-class Recorder:
-    def __getattr__(self, name):
-        def record(*arguments):
-            if name not in TRIVIAL:
-                calls.append([name, arguments[1]] if name in WITH_SUBJECT else [name])
-            return getattr(real, name)(*arguments)
-
-        return record
+def record(name, function, *arguments):
+    subject = arguments[SUBJECTS[name]] if name in SUBJECTS else NO_UNIT
+    calls.append([name] if subject == NO_UNIT else [name, subject])
+    return function(*arguments)
 
 
-vars(_library.call).clear()
-_library.call.__class__ = Recorder
+for name, function in inspect.getmembers(call, inspect.isbuiltin):
+    if name not in TRIVIAL:
+        setattr(call, name, functools.partial(record, name, function))
 tokens = torch.zeros(1, 4, dtype=torch.long)
 for _ in range(2):
     calls.clear()
