@@ -20,11 +20,11 @@
 #define AFTER_FIRST(first, ...) __VA_ARGS__
 #define APPLY(function, ...) function(AFTER_FIRST(__VA_ARGS__))
 
+#define IS_OF_TYPE(value, ...) __builtin_types_compatible_p(__typeof__(value), __VA_ARGS__)
+
 #define WRAP(name, returned, assignment, ...)                                                              \
     static FUNCTION(call_##name) {                                                                         \
-        _Static_assert(_Generic(library.name, returned(*)(__VA_ARGS__)                                     \
-                                : true, default                                                            \
-                                : false),                                                                  \
+        _Static_assert(IS_OF_TYPE(library.name, returned(*)(__VA_ARGS__)),                                 \
                        "zerocast.h gives zc_" #name " another signature");                                 \
         EACH(DECLARE, __VA_ARGS__)                                                                         \
         if (!(has_arguments(count, NINTH(__VA_ARGS__, 8, 7, 6, 5, 4, 3, 2, 1, )) EACH(READ, __VA_ARGS__))) \
@@ -62,6 +62,30 @@ static FUNCTION(world_failure) {
     return Py_BuildValue("y", status == ZC_OK ? NULL : library.last_error());
 }
 
+typedef struct weight {
+    int tensor;
+    const void *address;
+} weight;
+
+static zc_status turn(zc_engine *engine, int held, int wanted, weight *weights, Py_ssize_t count, void *stream) {
+    zc_status status = held >= 0 ? library.release(engine, held, stream) : ZC_OK;
+    if (status == ZC_OK && wanted >= 0)
+        status = library.acquire(engine, wanted, stream);
+    for (Py_ssize_t i = 0; status == ZC_OK && i < count; i++)
+        status = library.weights(engine, weights[i].tensor, &weights[i].address);
+    return status;
+}
+
+static PyObject *addresses_of(const weight *weights, Py_ssize_t count) {
+    PyObject *addresses = PyTuple_New(count);
+    for (Py_ssize_t i = 0; addresses && i < count; i++) {
+        PyObject *address = to_python(KIND_INPUT, &weights[i].address);
+        if (!address || PyTuple_SetItem(addresses, i, address) < 0)
+            Py_CLEAR(addresses);
+    }
+    return addresses;
+}
+
 /* switch_unit(engine, held, wanted, tensors, stream) releases one unit and acquires another; -1 is none. It returns the
  * addresses of a tuple of the wanted unit's tensors. */
 static FUNCTION(switch_unit) {
@@ -71,38 +95,22 @@ static FUNCTION(switch_unit) {
     if (!has_arguments(count, 5) || !TAKE(arguments[0], engine) || !TAKE(arguments[1], held) ||
         !TAKE(arguments[2], wanted) || !TAKE(arguments[4], stream))
         return NULL;
-    Py_ssize_t tensor_count = PyTuple_Size(arguments[3]);
-    if (tensor_count < 0)
+    Py_ssize_t tensors = PyTuple_Size(arguments[3]), taken = 0;
+    if (tensors < 0)
         return NULL;
-    struct {
-        int tensor;
-        const void *address;
-    } *weights = PyMem_Calloc((size_t)tensor_count, sizeof *weights);
-    PyObject *addresses = weights ? PyTuple_New(tensor_count) : PyErr_NoMemory();
-    for (Py_ssize_t i = 0; addresses && i < tensor_count; i++)
-        if (!TAKE(PyTuple_GetItem(arguments[3], i), weights[i].tensor))
-            Py_CLEAR(addresses);
-    zc_status status = ZC_OK;
-    if (addresses) {
-        PyThreadState *thread = PyEval_SaveThread();
-        if (held >= 0)
-            status = library.release(engine, held, stream);
-        if (status == ZC_OK && wanted >= 0)
-            status = library.acquire(engine, wanted, stream);
-        for (Py_ssize_t i = 0; status == ZC_OK && i < tensor_count; i++)
-            status = library.weights(engine, weights[i].tensor, &weights[i].address);
-        PyEval_RestoreThread(thread);
-    }
-    for (Py_ssize_t i = 0; addresses && i < tensor_count; i++) {
-        PyObject *address = to_python(KIND_INPUT, &weights[i].address);
-        if (!address || PyTuple_SetItem(addresses, i, address) < 0)
-            Py_CLEAR(addresses);
+    weight *weights = PyMem_Calloc((size_t)tensors, sizeof *weights);
+    if (!weights)
+        return PyErr_NoMemory();
+    while (taken < tensors && TAKE(PyTuple_GetItem(arguments[3], taken), weights[taken].tensor))
+        taken++;
+    PyObject *result = NULL;
+    if (taken == tensors) {
+        zc_status status;
+        WITHOUT_GIL(status = turn(engine, held, wanted, weights, tensors, stream));
+        result = status == ZC_OK ? addresses_of(weights, tensors) : result_of(status);
     }
     PyMem_Free(weights);
-    if (status == ZC_OK)
-        return addresses;
-    Py_XDECREF(addresses);
-    return result_of(status);
+    return result;
 }
 
 #define METHOD(name, function) {name, (PyCFunction)(void (*)(void))(function), METH_FASTCALL},

@@ -1,7 +1,8 @@
 /* A class for each struct. Its instances start as zeros, and take their members as keywords. */
-#include <stdalign.h>
-
 #include "python/binding/values.h"
+
+#include <stdalign.h>
+#include <string.h>
 
 typedef struct member {
     const char *name;
@@ -87,12 +88,12 @@ static int set(PyObject *object, PyObject *value, void *closure) {
         PyErr_Format(PyExc_AttributeError, "%s cannot be deleted", which->name);
         return -1;
     }
-    if (PyBytes_Check(value) || PyByteArray_CheckExact(value)) {
-        self->kept = self->kept ? self->kept : PyDict_New();
-        if (!self->kept || PyDict_SetItemString(self->kept, which->name, value) < 0)
-            return -1;
-    }
-    return from_python(value, which->kind, self->data + which->offset) ? 0 : -1;
+    if (!from_python(value, which->kind, self->data + which->offset))
+        return -1;
+    if (!PyBytes_Check(value) && !PyByteArray_CheckExact(value))
+        return 0;
+    self->kept = self->kept ? self->kept : PyDict_New();
+    return self->kept ? PyDict_SetItemString(self->kept, which->name, value) : -1;
 }
 
 static PyObject *as_dict(PyObject *object, PyObject *Py_UNUSED(nothing)) {

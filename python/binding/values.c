@@ -1,5 +1,7 @@
 #include "python/binding/values.h"
 
+#include <string.h>
+
 static bool in_range(long long number, long long least, long long most) {
     if (number == -1 && PyErr_Occurred())
         return false;
@@ -86,17 +88,7 @@ bool from_python(PyObject *object, value_kind kind, void *value) {
     }
 }
 
-static PyObject *tuple_of(value_kind kind, const char *values, size_t item_size, Py_ssize_t count) {
-    PyObject *tuple = PyTuple_New(count);
-    for (Py_ssize_t i = 0; tuple && i < count; i++) {
-        PyObject *item = to_python(kind, values + (size_t)i * item_size);
-        if (!item || PyTuple_SetItem(tuple, i, item) < 0)
-            Py_CLEAR(tuple);
-    }
-    return tuple;
-}
-
-PyObject *to_python(value_kind kind, const void *value) {
+static PyObject *scalar_to_python(value_kind kind, const void *value) {
     void *pointer;
     switch (kind) {
     case KIND_BOOL:
@@ -113,12 +105,26 @@ PyObject *to_python(value_kind kind, const void *value) {
         return PyFloat_FromDouble(*(const double *)value);
     case KIND_TEXT:
         return Py_BuildValue("y", *(const char *const *)value);
-    case KIND_INT64_ARRAY:
-        return tuple_of(KIND_INT64, value, sizeof(int64_t), ZC_MAX_DIMS);
-    case KIND_POINTER_ARRAY:
-        return tuple_of(KIND_OUTPUT, value, sizeof pointer, ZC_MAX_STATES);
     default:
         memcpy(&pointer, value, sizeof pointer);
         return PyLong_FromVoidPtr(pointer);
     }
+}
+
+static PyObject *tuple_of(value_kind kind, const char *values, size_t item_size, Py_ssize_t count) {
+    PyObject *tuple = PyTuple_New(count);
+    for (Py_ssize_t i = 0; tuple && i < count; i++) {
+        PyObject *item = scalar_to_python(kind, values + (size_t)i * item_size);
+        if (!item || PyTuple_SetItem(tuple, i, item) < 0)
+            Py_CLEAR(tuple);
+    }
+    return tuple;
+}
+
+PyObject *to_python(value_kind kind, const void *value) {
+    if (kind == KIND_INT64_ARRAY)
+        return tuple_of(KIND_INT64, value, sizeof(int64_t), ZC_MAX_DIMS);
+    if (kind == KIND_POINTER_ARRAY)
+        return tuple_of(KIND_OUTPUT, value, sizeof(void *), ZC_MAX_STATES);
+    return scalar_to_python(kind, value);
 }

@@ -8,7 +8,7 @@
  *     any other pointer                    an address, or None; bytes if it is const, and a bytearray if not */
 #pragma once
 
-#include <Python.h>
+#include <Python.h> /* before any system header */
 
 #include "python/binding/declarations.h"
 #include "zerocast.h"

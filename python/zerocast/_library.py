@@ -39,7 +39,7 @@ def _find(installed: str, built: str | Path) -> str:
 
 
 def _load() -> Any:
-    build = Path(__file__).parents[2] / "build"
+    build = Path(__file__).parent.parent.parent / "build"
     path = _find("_binding.abi3.so", build / "python" / "_binding.abi3.so")
     if not os.path.exists(path):
         raise ImportError(f"{path} is missing; run ./dev build, which needs the headers of Python 3.10 or later")
