@@ -1,7 +1,7 @@
 """Stage 3: gathers a unit when one of its weights is wanted, and lets the model read it where the runtime put it.
 
 One unit at a time is in the runtime's pool. It stays there until another is wanted, and what is still needed of it
-then is copied out. Module hooks only make this fast: they spare a unit's forward the overrides of a parameter at rest.
+then is copied out. Module hooks only make this fast: they spare forward the overrides of a parameter at rest.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from torch.utils.hooks import RemovableHandle
 
 from . import saved_weights
 from ._library import call
-from .placement import Memory, Placement
+from .placement import Memory, Placement, Spare
 from .storages import CAN_MOVE, uncompiled, unobserved
 from .units import ROOT, external_parameters, read_by
 
@@ -35,12 +35,15 @@ class Gatherer:
         self.state, self.unit = state, NO_UNIT
         self.tensors: dict[int, tuple[int, ...]] = {}  # of each unit, the sharded ones
         self.addresses: tuple[int, ...] = ()  # of those of the unit in the pool
+        # Like layers take turns at the same addresses, so they share their tensors, which then stay in the CPU's cache.
+        self.spares: dict[tuple[torch.Size, torch.dtype], dict[int, Spare]] = {}
         self.in_pool: list[Slot] = []
         self.kept: dict[Placement, None] = {}  # whole, in memory of their own
 
     def add(self, slot: Slot) -> None:
         tensors = self.tensors.get(slot.unit, ())
         slot.position, self.tensors[slot.unit] = len(tensors), (*tensors, slot.index)
+        slot.spares = self.spares.setdefault((slot.shape, slot.dtype), {})
 
     def borrow(self, slot: Slot) -> Tensor:
         """Valid until the next call."""

@@ -21,7 +21,7 @@ from .lazy import Lazy, stand_in
 from .parameters import LABELS, classes_for, real_data, set_real_data
 from .storages import owners, unobserved
 
-MOST_SPARES = 4
+MOST_SPARES = 256  # of one shape and type
 OWN_USES = 3  # of a storage: by the parameter, by `values`, and by its own Python object
 _ids = itertools.count()
 Spare = tuple[Tensor, Any, int]  # values in the pool that have no views, their storage, and its key

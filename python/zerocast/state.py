@@ -46,13 +46,14 @@ class Slot:
     """One parameter's place in an engine. The calls that take or give a whole tensor are collective."""
 
     placement: Placement
+    # Only for a sharded one.
+    position: int  # among those of its unit
+    spares: dict[int, Spare]  # by address
 
     def __init__(self, state: State, name: str, unit: int, parameter: Any, dtype: torch.dtype, group: int) -> None:
         self.state, self.name, self.unit, self.parameter, self.group = state, name, unit, parameter, group
         self.index, self.shape, self.dtype = len(state.slots), parameter.shape, dtype
         self.original, self.is_here, self.resident, self.is_lossy = self, True, False, False
-        self.spares: dict[int, Spare] = {}  # by address
-        self.position = 0  # among the sharded tensors of its unit
         self.trainable = bool(group) and parameter.requires_grad
 
     def read(self, part: int = WEIGHTS) -> Tensor:

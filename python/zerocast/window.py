@@ -46,11 +46,18 @@ class Gradient(Fetched):
         self.window.replace(self._slot(), whole)
 
 
-def _hook_for(window: Window, placement: Placement) -> Callable[[Tensor], None]:
-    """The garbage collector cannot see through a hook, so one that held the engine would keep it for ever."""
-    its_window: Any = weakref.ref(window)
-    its_placement = weakref.ref(placement)
-    return lambda parameter: its_window()._take(its_placement(), parameter)
+def _take_gradient(reference: weakref.ref[Any], parameter: Tensor) -> None:
+    """The garbage collector cannot see through a hook, so one that held the placement would keep its engine."""
+    placement: Any = reference()
+    window, slot = placement.window, placement.home
+    if window.lacks_plan and not (slot.trainable and slot.fits()) and any(parameter is p for p in window._optimized()):
+        return
+    if (grad := take_real_grad(parameter)) is None or not slot.trainable:
+        return
+    if not _seeds:
+        raise RuntimeError("call engine.backward(loss), not loss.backward(): the engine scales and averages the loss")
+    # The pass may be another engine's, with another loss scale.
+    window._hand_in(placement, grad, (window.seed or window._own_seed()) / _seeds[-1])
 
 
 class Window:
@@ -75,7 +82,9 @@ class Window:
             placement.window, wanted = self, parameter.requires_grad
             if wanted or slot.trainable:
                 parameter.requires_grad_(True)  # PyTorch takes no hook otherwise
-                hook = parameter.register_post_accumulate_grad_hook(_hook_for(self, placement))
+                hook = parameter.register_post_accumulate_grad_hook(
+                    functools.partial(_take_gradient, weakref.ref(placement))
+                )
                 parameter.requires_grad_(wanted)
                 placement.last_hook = hook
                 self.hooks.append(hook)
@@ -95,19 +104,6 @@ class Window:
         self.awaits_step = True
         self.handed.add(placement)
         placement.home.hand_in(grad if factor == 1 else grad.float() * factor)
-
-    def _take(self, placement: Placement, parameter: Tensor) -> None:
-        slot = placement.home
-        if self.lacks_plan and not (slot.trainable and slot.fits()) and any(parameter is p for p in self._optimized()):
-            return
-        if (grad := take_real_grad(parameter)) is None or not slot.trainable:
-            return
-        if not _seeds:
-            raise RuntimeError(
-                "call engine.backward(loss), not loss.backward(): the engine scales and averages the loss"
-            )
-        # The pass may be another engine's, with another loss scale.
-        self._hand_in(placement, grad, (self.seed or self._own_seed()) / _seeds[-1])
 
     def _end_pass(self) -> None:
         if self.seed:
