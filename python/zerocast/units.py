@@ -108,6 +108,8 @@ def find_units(root: nn.Module, layers: Units) -> Units:
 
     Each has the path of its largest module. One whose largest parameter is tied joins the unit that has it already.
     """
+    if is_leaf(root):
+        return layers
     names = {parameter: name for name, parameter in layers.get(ROOT, {}).items()}
     units: Units = {}
     unit_of: dict[nn.Parameter, str] = {}

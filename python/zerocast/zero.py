@@ -115,6 +115,6 @@ def GatheredParameters(
 
 
 def register_external_parameter(module: nn.Module, parameter: nn.Parameter) -> None:
-    """Any module may use any parameter. Before `initialize`, this also puts the two into one unit, which is faster."""
+    """Any module may use any parameter. Before `initialize`, this makes it whole for all of the module's forward."""
     if not any(parameter is known for known in (*external_parameters(module), *module.parameters())):
         vars(module)["_zerocast_external"] = [*external_parameters(module), parameter]

@@ -232,6 +232,40 @@ def check_the_head_may_be_read_outside_its_forward():
         Twins(3, lambda is_tied=is_tied: Headed(is_tied), loss=fused).finish()
 
 
+def check_an_external_parameter_is_whole_for_all_of_forward():
+    def build():
+        model = Headed()
+        zerocast.zero.register_external_parameter(model.model, model.head.weight)
+        return model
+
+    twins, seen = Twins(3, build), []
+    twins.model.model.layers[1].register_forward_hook(lambda *_: seen.append(type(twins.model.head.weight).is_at_rest))
+    twins.finish()
+    assert seen == [False] * twins.batches
+
+
+def check_a_frozen_weight_that_backward_keeps_stays_right():
+    class Keeping(Doubled):
+        @staticmethod
+        def backward(ctx, grad):
+            kept.append(ctx.saved_tensors[1])
+            return Doubled.backward(ctx, grad)
+
+    class Reader(models.Layer):
+        def forward(self, x):
+            return super().forward(x) + Keeping.apply(x[0, 0], self.up.weight).mean() / 10
+
+    def build():
+        model = models.Tied(Reader)
+        up(model).requires_grad_(False)
+        return model
+
+    twins, kept = Twins(3, build), []
+    twins.train(1)
+    torch.testing.assert_close(kept[2], up(twins.plain))
+    twins.finish()
+
+
 def check_a_llama_step_copies_no_weight_and_holds_one_unit():
     from transformers import LlamaConfig, LlamaForCausalLM
 
