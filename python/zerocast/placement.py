@@ -145,6 +145,8 @@ class Placement:
         parameter, values, key = self.parameter, self.values, self.key
         if parameter._version + values._version != self.seen or _use_count(key) > OWN_USES:
             return False
+        if values.data_ptr() != self.address:  # as after share_memory_
+            return False
         if len(spares) >= MOST_SPARES:
             spares.clear()
         spares[self.address] = values, self.storage, key

@@ -266,6 +266,12 @@ def check_a_frozen_weight_that_backward_keeps_stays_right():
     twins.finish()
 
 
+def check_a_weight_whose_storage_was_moved_is_gathered_afresh():
+    twins = Twins(3).train(1)
+    twins.model.share_memory()
+    twins.finish()
+
+
 def check_a_llama_step_copies_no_weight_and_holds_one_unit():
     from transformers import LlamaConfig, LlamaForCausalLM
 
