@@ -5,12 +5,10 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable
-from ctypes import c_void_p
 
 import torch
 from torch import Tensor
 
-from ._library import Allocate, Deallocate, WorldOptions
 from .allocator import return_freed_memory
 
 # NCCL takes several ranks on one GPU only with one of these.
@@ -29,15 +27,20 @@ class Cpu:
     def choose_device(self) -> torch.device:
         return self.device()
 
-    def lend_memory(self, options: WorldOptions) -> None:
-        """The runtime maps its own."""
+    def allocator(self) -> tuple[Callable[[int], object], ...]:
+        """The functions that allocate and free the runtime's memory. Without them it maps its own."""
+        return ()
 
-    def stream(self, device: torch.device) -> c_void_p | None:
+    def stream(self, device: torch.device) -> int | None:
         return None
 
     def record(self) -> Callable[[], bool]:
         """The result says whether the work so far on the current stream has ended."""
         return lambda: True
+
+    def read_later(self, number: Tensor) -> Callable[[], float]:
+        """The result gives its value, and waits for no work that is queued after this call."""
+        return number.clone().item
 
     def synchronize(self, index: int | None = None) -> None:
         """An operation has ended when it returns."""
@@ -58,6 +61,7 @@ class Cpu:
 class Gpu(Cpu):
     kind, backend = "cuda", "nccl"
     last_stream: torch.cuda.Stream | None = None
+    last_handle: int | None = None
 
     def device(self) -> torch.device:
         return torch.device("cuda", torch.cuda.current_device())
@@ -79,11 +83,11 @@ class Gpu(Cpu):
             self.set_device(index % count)
         return self.device()
 
-    def lend_memory(self, options: WorldOptions) -> None:
+    def allocator(self) -> tuple[Callable[[int], object], ...]:
         """The runtime takes its memory from PyTorch's allocator, so that PyTorch's figures and limits count it."""
         device, self.memory_stream = self.device(), (stream := torch.cuda.Stream())
 
-        def allocate(_: None, size: int) -> int | None:
+        def allocate(size: int) -> int | None:
             try:
                 address = torch.cuda.caching_allocator_alloc(size, device, stream)
                 stream.synchronize()  # PyTorch shares its few streams, and kernels on this one may still use the block
@@ -91,24 +95,39 @@ class Gpu(Cpu):
             except RuntimeError:
                 return None
 
-        def deallocate(_: None, address: int) -> None:
+        def deallocate(address: int) -> None:
             torch.cuda.caching_allocator_delete(address)
             torch.cuda.empty_cache()
 
-        options.allocate, options.deallocate = Allocate(allocate), Deallocate(deallocate)
+        return allocate, deallocate
 
-    def stream(self, device: torch.device) -> c_void_p | None:
+    def stream(self, device: torch.device) -> int | None:
         """For a call of the runtime. A unit is released only when the next is wanted, perhaps on another stream."""
-        current = torch.cuda.current_stream(device)
-        if self.last_stream and self.last_stream != current:
-            current.wait_stream(self.last_stream)
-        self.last_stream = current
-        return c_void_p(current.cuda_stream)
+        # This comes with every gradient, and making a Stream takes far longer than finding its handle.
+        if (handle := torch._C._cuda_getCurrentRawStream(device.index)) != self.last_handle:
+            current = torch.cuda.current_stream(device)
+            if self.last_stream:
+                current.wait_stream(self.last_stream)
+            self.last_stream, self.last_handle = current, handle
+        return handle
 
     def record(self) -> Callable[[], bool]:
         if torch.cuda.is_current_stream_capturing():  # nothing runs, and a question would spoil the graph
             return super().record()
         return torch.cuda.current_stream().record_event().query
+
+    def read_later(self, number: Tensor) -> Callable[[], float]:
+        if not number.is_cuda:
+            return super().read_later(number)
+        on_host = torch.empty(number.shape, dtype=number.dtype, device="cpu", pin_memory=True)
+        on_host.copy_(number, non_blocking=True)
+        copied = torch.cuda.current_stream(number.device).record_event()
+
+        def read() -> float:
+            copied.synchronize()
+            return on_host.item()
+
+        return read
 
     def synchronize(self, index: int | None = None) -> None:
         torch.cuda.synchronize(index)

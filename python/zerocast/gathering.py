@@ -1,14 +1,14 @@
 """Stage 3: gathers a unit when one of its weights is wanted, and lets the model read it where the runtime put it.
 
 One unit at a time is in the runtime's pool. It stays there until another is wanted, and what is still needed of it
-then is copied out. Module hooks only make this fast: they spare a unit's forward the overrides of a parameter at rest.
+then is copied out. Module hooks only make this fast: they spare forward the overrides of a parameter at rest.
 """
 
 from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,41 +17,59 @@ from torch.utils.hooks import RemovableHandle
 
 from . import saved_weights
 from ._library import call
-from .placement import Memory, Placement
+from .placement import Memory, Placement, Spare
 from .storages import CAN_MOVE, uncompiled, unobserved
-from .units import external_parameters
+from .units import ROOT, external_parameters, read_by
 
 if TYPE_CHECKING:
     from .state import Slot, State
+
+
+NO_UNIT = -1
 
 
 class Gatherer:
     """Its calls are made within `unobserved`."""
 
     def __init__(self, state: State) -> None:
-        self.state, self.unit = state, -1
+        self.state, self.unit = state, NO_UNIT
+        self.tensors: dict[int, tuple[int, ...]] = {}  # of each unit, the sharded ones
+        self.addresses: tuple[int, ...] = ()  # of those of the unit in the pool
+        # Like layers take turns at the same addresses, so they share their tensors, which then stay in the CPU's cache.
+        self.spares: dict[tuple[torch.Size, torch.dtype], dict[int, Spare]] = {}
         self.in_pool: list[Slot] = []
         self.kept: dict[Placement, None] = {}  # whole, in memory of their own
+
+    def add(self, slot: Slot) -> None:
+        tensors = self.tensors.get(slot.unit, ())
+        slot.position, self.tensors[slot.unit] = len(tensors), (*tensors, slot.index)
+        slot.spares = self.spares.setdefault((slot.shape, slot.dtype), {})
 
     def borrow(self, slot: Slot) -> Tensor:
         """Valid until the next call."""
         if self.unit != slot.unit:
-            self.release()
-            call.acquire(self.state.handle, slot.unit, self.state.world.stream())
-            self.unit = slot.unit
-        return slot.borrow()
+            self.release(slot.unit)
+        return slot.borrow(self.addresses[slot.position])
 
-    def fetch(self, slot: Slot) -> None:
-        values = self.borrow(slot)
-        slot.placement.point_at(*((values, Memory.POOL) if CAN_MOVE else (values.clone(), Memory.OWN)))
-        self.in_pool.append(slot)
-
-    def release(self) -> None:
-        """The runtime needs this before it changes any weight."""
-        for slot in self.in_pool:
-            if slot.placement.memory is Memory.POOL and not slot.placement.is_needed():
-                slot.give_back()
+    def fetch(self, slots: Iterable[Slot]) -> None:
+        """Those of them that are not whole yet."""
+        for slot in slots:
+            if (placement := slot.placement).values is not None:
+                continue
+            if self.unit != slot.unit:
+                self.release(slot.unit)
+            address = self.addresses[slot.position]
+            if CAN_MOVE:
+                spare = slot.spares.pop(address, None)
+                placement.enter_pool(spare or slot.new_spare(address), address)
             else:
+                placement.point_at(slot.borrow(address).clone(), Memory.OWN)
+            self.in_pool.append(slot)
+
+    def release(self, wanted: int = NO_UNIT) -> None:
+        """Turns to another unit, or to none. The runtime needs the latter before it changes any weight."""
+        for slot in self.in_pool:
+            if not slot.placement.drop_from_pool(slot.spares):
                 self.kept[slot.placement] = None
         for placement in list(self.kept):
             if placement.is_needed():
@@ -60,33 +78,47 @@ class Gatherer:
                 placement.drop()
                 del self.kept[placement]
         self.in_pool = []
-        if self.unit >= 0:
-            unit, self.unit = self.unit, -1
-            call.release(self.state.handle, unit, self.state.world.stream())
+        if self.unit != wanted:
+            held, self.unit, state = self.unit, NO_UNIT, self.state
+            self.addresses = call.switch_unit(
+                state.handle, held, wanted, self.tensors.get(wanted, ()), state.world.stream()
+            )
+            self.unit = wanted
 
 
-class Unit:
-    """Has its weights whole between `enter` and `leave`, which nest."""
+class Use:
+    """Has some weights of one unit whole between `enter` and `leave`, which nest."""
 
-    def __init__(self, slots: list[Slot]) -> None:
+    def __init__(self, state: State, slots: list[Slot]) -> None:
+        self.state = state
         self.slots, self.placements, self.depth = slots, [slot.placement for slot in slots], 0
 
-    def _end_uses(self, placements: list[Placement]) -> None:
-        for placement in placements:
+    def _end_uses(self) -> None:
+        for placement in self.placements:
             placement.uses -= 1
             if not placement.uses:
                 placement.parameter.__class__ = placement.resting_class
+
+    def _begin_uses(self) -> None:
+        state = self.state
+        for placement in self.placements:
+            placement.uses += 1
+            placement.parameter.__class__ = placement.whole_class
+        try:
+            if state.gathers_exactly and not (state.world.is_forked or state.weights_are_away):
+                state.gatherer.fetch(self.slots)
+            else:
+                for slot in self.slots:
+                    slot.placement.load(through=slot)
+        except BaseException:
+            self._end_uses()
+            raise
 
     def enter(self) -> bool:
         """The result is for `leave`."""
         if not self.depth:
             with unobserved():
-                for count, slot in enumerate(self.slots):
-                    try:
-                        slot.placement.begin_use(through=slot)
-                    except BaseException:
-                        self._end_uses(self.placements[:count])
-                        raise
+                self._begin_uses()
         self.depth += 1
         return saved_weights.push(self.placements)
 
@@ -95,13 +127,13 @@ class Unit:
             saved_weights.pop()
         self.depth -= 1
         if not self.depth:
-            self._end_uses(self.placements)
-            for slot in self.slots if self.slots[0].state.is_lossy else ():
+            self._end_uses()
+            for slot in self.slots if self.state.is_lossy else ():
                 with unobserved():
                     slot.refuse_lossy_edit()
 
     @contextlib.contextmanager
-    def in_use(self) -> Iterator[None]:
+    def scope(self) -> Iterator[None]:
         pushed = self.enter()
         try:
             yield
@@ -111,20 +143,20 @@ class Unit:
 
 class Calls(threading.local):
     def __init__(self) -> None:
-        self.stack: list[tuple[nn.Module, list[tuple[Unit, bool]]]] = []
+        self.stack: list[tuple[nn.Module, list[tuple[Use, bool]]]] = []
 
 
-# The hooks find their units here, so that a copy of a module, which has the same hooks, is not served by them.
-_units: dict[int, list[Unit]] = {}
+# The hooks find their work here, so that a copy of a module, which has the same hooks, is not served by them.
+_uses: dict[int, list[Use]] = {}
 _calls = Calls()
 
 
-def take_units(state: State) -> dict[int, list[Unit]]:
-    return {key: _units.pop(key) for key, units in list(_units.items()) if units[0].slots[0].state is state}
+def take_uses(state: State) -> dict[int, list[Use]]:
+    return {key: _uses.pop(key) for key, uses in list(_uses.items()) if uses[0].state is state}
 
 
-def put_units_back(units: dict[int, list[Unit]]) -> None:
-    _units.update(units)
+def put_uses_back(uses: dict[int, list[Use]]) -> None:
+    _uses.update(uses)
 
 
 def is_in_forward() -> bool:
@@ -133,43 +165,58 @@ def is_in_forward() -> bool:
 
 @uncompiled
 def _before_forward(module: nn.Module, _: Any) -> None:
-    if units := _units.get(id(module)):
-        if torch.jit.is_tracing():  # type: ignore[attr-defined]
-            raise RuntimeError(
-                f"TorchScript cannot gather {units[0].slots[0].name}, which is sharded; trace copy.deepcopy(model)"
-            )
+    if uses := _uses.get(id(module)):
         _calls.stack.append((module, entered := []))
-        for unit in units:
-            entered.append((unit, unit.enter()))
+        for use in uses:
+            if not use.slots:
+                continue
+            if torch._C._is_tracing():
+                raise RuntimeError(
+                    f"TorchScript cannot gather {use.slots[0].name}, which is sharded; trace copy.deepcopy(model)"
+                )
+            entered.append((use, use.enter()))
 
 
 @uncompiled
 def _after_forward(module: nn.Module, *_: Any) -> None:
-    if _calls.stack and _calls.stack[-1][0] is module:
-        for unit, pushed in reversed(_calls.stack.pop()[1]):
-            unit.leave(pushed)
+    if (stack := _calls.stack) and stack[-1][0] is module:
+        for use, pushed in reversed(stack.pop()[1]):
+            use.leave(pushed)
+
+
+def _find_uses(root: nn.Module, state: State, paths: list[str], layers: Collection[int]) -> dict[nn.Module, list[Use]]:
+    """Which weights each module has whole during its forward. One without any still shows that a forward is running."""
+    sharded = {slot.parameter: slot for slot in state.slots if not slot.resident}
+    uses: dict[nn.Module, list[Use]] = {}
+
+    def add(module: nn.Module, slots: list[Slot]) -> None:
+        by_unit: dict[int, list[Slot]] = {}
+        for slot in sorted(set(slots), key=lambda slot: slot.index):
+            by_unit.setdefault(slot.unit, []).append(slot)
+        uses.setdefault(module, []).extend(Use(state, its) for its in [*by_unit.values()] or [[]])
+
+    of_layers: dict[nn.Module, list[Slot]] = {}
+    for slot in sharded.values():
+        if slot.unit in layers:
+            of_layers.setdefault(root.get_submodule(paths[slot.unit]), []).append(slot)
+    for module in root.modules() if any(slot.unit not in layers for slot in sharded.values()) else ():
+        within = [sharded[its] for its in (*module.parameters(), *external_parameters(module)) if its in sharded]
+        if others := [slot for slot in within if slot.unit not in layers]:
+            # A use that lasts while another unit is wanted costs a copy. ROOT's weights cannot avoid that, and a
+            # wrapper may call the inner model's forward directly, so any way in to them counts.
+            own, has_one_unit = set(read_by(module)), len({slot.unit for slot in within}) == 1
+            add(module, [its for its in others if has_one_unit or its.parameter in own or paths[its.unit] == ROOT])
+    for module, slots in of_layers.items():
+        add(module, slots)
+    return uses
 
 
 class UnitHooks:
-    def __init__(self, root: nn.Module, paths: list[str], slots: Iterable[Slot]) -> None:
-        self.units: dict[nn.Module, list[Unit]] = {}
-        gathered: dict[int, list[Slot]] = {}
-        for slot in slots:
-            if not slot.resident:
-                gathered.setdefault(slot.unit, []).append(slot)
-        for number, members in gathered.items():
-            unit, mine = Unit(members), {slot.parameter for slot in members}
-            # A wrapper may call the inner model's forward directly, so any way in to the root's weights counts.
-            doors = (
-                [root.get_submodule(paths[number])]
-                if paths[number]
-                else [m for m in root.modules() if not mine.isdisjoint((*m.parameters(), *external_parameters(m)))]
-            )
-            for module in doors:
-                self.units.setdefault(module, []).append(unit)
+    def __init__(self, root: nn.Module, state: State, paths: list[str], layers: Collection[int]) -> None:
+        self.uses = _find_uses(root, state, paths, layers)
         self.handles: list[RemovableHandle] = []
-        for module, units in self.units.items():
-            _units[id(module)] = [*_units.get(id(module), ()), *units]
+        for module, uses in self.uses.items():
+            _uses[id(module)] = [*_uses.get(id(module), ()), *uses]
             if _before_forward not in module._forward_pre_hooks.values():
                 self.handles += [
                     module.register_forward_pre_hook(_before_forward, prepend=True),
@@ -179,5 +226,5 @@ class UnitHooks:
     def remove(self) -> None:
         for handle in self.handles:
             handle.remove()
-        for module in self.units:
-            _units.pop(id(module), None)
+        for module in self.uses:
+            _uses.pop(id(module), None)

@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Collection
-from ctypes import byref, c_int64, c_void_p
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from . import edits, gathering
-from ._library import GRADIENT, RunCounts, call
+from ._library import GRADIENT, Handle, RunCounts, call
 from .config import override, resolve
 from .costs import Cost, measure_units
 from .initial_shards import InitialShard, spill_file_for
@@ -23,12 +22,12 @@ from .on_shards import OnShards
 from .optimizer_state import OptimizerState
 from .optimizers import ConfiguredOptimizer, fixed_settings, fused_section, fused_state
 from .parameters import set_real_grad
-from .placement import placement_of
+from .placement import Placement, placement_of
 from .rendezvous import Place
 from .state import Outline, Slot, State
 from .storage_types import StorageTypes, can_hold
 from .storages import unobserved
-from .units import find_units
+from .units import ROOT, find_layers, find_units
 from .window import Window
 
 if TYPE_CHECKING:
@@ -54,7 +53,7 @@ nn.modules.module.register_module_parameter_registration_hook(Registrations.note
 
 
 class Planner:
-    def __init__(self, state: State, module: Any, optimizer: Any, config: c_void_p, classes: Collection[str]) -> None:
+    def __init__(self, state: State, module: Any, optimizer: Any, config: Handle, classes: Collection[str]) -> None:
         self.state, self.module, self.optimizer, self.config, self.classes = state, module, optimizer, config, classes
         self.passes: Passes | None = None
         self.on_shards: OnShards | None = None
@@ -99,14 +98,15 @@ class Planner:
                     whole.append((name, values, id(parameter) in wanted))
         edits.refuse_shared_memory(whole)
         outside = {name: parameter for name, parameter in outside.items() if name in dtypes}
-        units = find_units(self.module, self.classes, lambda parameter: names[parameter] in dtypes)
-        units = {"": units.pop("", {}) | outside} | units if outside else units
+        layers = find_layers(self.module, self.classes, lambda parameter: names[parameter] in dtypes)
+        units = find_units(self.module, layers)
+        units = {ROOT: units.pop(ROOT, {}) | outside} | units if outside else units
         facts = {
             unit: self.costs.get(path, Cost()).as_facts(
                 type(self.module.get_submodule(path)).__name__, self.state.dtype
             )
             for unit, path in enumerate(units)
-            if path
+            if path and path in layers
         }
         return Outline(units, dtypes, facts)
 
@@ -118,7 +118,8 @@ class Planner:
         state.build(
             self.config, outline, [g | {"lr": r} for g, r in zip(groups, self.base_rates, strict=False)], masters
         )
-        self.paths, self.resolved = list(outline.units), json.loads(state.describe().config)
+        self.paths, self.layers = list(outline.units), set(outline.facts)
+        self.resolved = json.loads(state.describe().config)
         if self.on_shards:
             state.optimizer_state.describe(self.on_shards.names, counts_steps=False, offset=0)
         else:
@@ -129,7 +130,7 @@ class Planner:
         trained = {id(slot.parameter) for slot in state.slots if slot.trainable}
         self.frozen = [p for group in self.groups for p in group["params"] if id(p) not in trained]
         self.planned, self.members = self._wishes(), dict(self.module.named_parameters())
-        self.registrations = Registrations.count
+        self.registrations, self.descriptions = Registrations.count, -1
         self.edited_bytes.clear()
 
     def start(self, example: Any) -> None:
@@ -140,7 +141,7 @@ class Planner:
             outline, groups = self.passes.outline(self.groups)
         else:
             if example is not None:
-                self.costs = measure_units(self.module, find_units(self.module, self.classes), example)
+                self.costs = measure_units(self.module, find_layers(self.module, self.classes), example)
             outline, groups = self._outline(trained=()), self.groups
         self._build(outline, groups, {})
         self.state.number = self.state.world.rendezvous.join(self.state)
@@ -167,8 +168,11 @@ class Planner:
             thawed = next((parameter for parameter in self.frozen if parameter.requires_grad), None)
         if thawed is not None:
             return f"{getattr(placement_of(thawed), 'name', 'a parameter')} has been unfrozen"
-        misfit = next((slot for slot in self.state.slots if not slot.fits()), None)
-        return f"{misfit.name} has another shape or type" if misfit else ""
+        if self.descriptions != Placement.descriptions:
+            if misfit := next((slot for slot in self.state.slots if not slot.fits()), None):
+                return f"{misfit.name} has another shape or type"
+            self.descriptions = Placement.descriptions
+        return ""
 
     def _needs_move(self, looks_closely: bool) -> bool:
         if (change := self.change(looks_closely)) and self.passes:
@@ -228,14 +232,14 @@ class Planner:
             if slot.placement.shape != slot.shape:
                 self.optimizer.state.pop(slot.parameter, None)
         call.await_checkpoint(state.handle)
-        call.get_run_counts(state.handle, byref(counts := RunCounts()))
+        call.get_run_counts(state.handle, counts := RunCounts())
         info, former = state.describe(), state.slots
-        batch = c_int64(info.micro_batch_size), c_int64(info.accumulation_steps)
+        batch = info.micro_batch_size, info.accumulation_steps
         unplanned = state.window.take_unplanned()
         self.before_move()
         state.shard_weights(former, spill_file_for(zero["offload_param"], world))
         state.let_go(keep_weights=True)
-        call.engine_destroy(byref(state.handle))
+        call.engine_destroy(state.handle)
         staying = {id(parameter) for parameters in outline.units.values() for parameter in parameters.values()}
         with unobserved():
             for placement in (slot.placement for slot in former if id(slot.parameter) not in staying):
@@ -243,7 +247,7 @@ class Planner:
         self.on_shards = on_shards
         self._build(outline, self.groups, masters)
         call.set_batch(state.handle, *batch)
-        call.set_run_counts(state.handle, byref(counts))
+        call.set_run_counts(state.handle, counts)
         state.window.handed.clear()
         for slot in state.slots:
             if (gradient := gradients.pop(slot.placement, None)) and slot.trainable and gradient.shape == slot.shape:

@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
+import operator
 import weakref
 from collections.abc import Callable, Iterator
-from ctypes import byref
 from typing import Any
 
 from torch import Tensor
 
-from ._library import GRADIENT, RunCounts, call, raw
+from ._library import GRADIENT, RunCounts, call
 from .edits import agree
 from .lazy import Fetched, Lazy
-from .parameters import real_grad, set_real_grad
+from .parameters import real_grad, set_real_grad, take_real_grad
 from .placement import Placement, placement_of
 from .rendezvous import Place
 from .state import Slot, State
 from .storages import unobserved
 
 _seeds: list[float] = []  # what the backward passes in progress have multiplied their losses by
+_requires_grad = operator.attrgetter("requires_grad")
 
 
 class Gradient(Fetched):
@@ -44,10 +46,18 @@ class Gradient(Fetched):
         self.window.replace(self._slot(), whole)
 
 
-def _hook_for(window: Window, placement: Placement) -> Callable[[Tensor], None]:
-    """The garbage collector cannot see through a hook, so one that held the engine would keep it for ever."""
-    weak: Any = weakref.ref(window), weakref.ref(placement)
-    return lambda parameter: weak[0]()._take(weak[1](), parameter)
+def _take_gradient(reference: weakref.ref[Any], parameter: Tensor) -> None:
+    """The garbage collector cannot see through a hook, so one that held the placement would keep its engine."""
+    placement: Any = reference()
+    window, slot = placement.window, placement.home
+    if window.lacks_plan and not (slot.trainable and slot.fits()) and any(parameter is p for p in window._optimized()):
+        return
+    if (grad := take_real_grad(parameter)) is None or not slot.trainable:
+        return
+    if not _seeds:
+        raise RuntimeError("call engine.backward(loss), not loss.backward(): the engine scales and averages the loss")
+    # The pass may be another engine's, with another loss scale.
+    window._hand_in(placement, grad, (window.seed or window._own_seed()) / _seeds[-1])
 
 
 class Window:
@@ -59,18 +69,22 @@ class Window:
         self.learners: set[Placement] = set()  # some rank may have handed in a gradient for them
         self.unplanned: list[Tensor] = []  # parameters that keep their own gradient until a new plan has room for it
         self.unplanned_seed, self.lacks_plan = 0.0, False
-        self.losses: list[Tensor] = []
+        self.losses: list[tuple[Callable[[], float], int]] = []  # each with its factor
         self.awaits_step = self.has_own_backward = False  # since the last step, whether or not that updated
         self.generation, self.seed = 0, 0.0
         self.hooks: list[Any] = []
+        self.parameters: dict[Placement, Tensor] = {}
 
     def attach(self) -> None:
+        self.parameters = {slot.placement: slot.parameter for slot in self.state.slots}
         for slot in self.state.slots:
             placement, parameter = slot.placement, slot.parameter
             placement.window, wanted = self, parameter.requires_grad
             if wanted or slot.trainable:
                 parameter.requires_grad_(True)  # PyTorch takes no hook otherwise
-                hook = parameter.register_post_accumulate_grad_hook(_hook_for(self, placement))
+                hook = parameter.register_post_accumulate_grad_hook(
+                    functools.partial(_take_gradient, weakref.ref(placement))
+                )
                 parameter.requires_grad_(wanted)
                 placement.last_hook = hook
                 self.hooks.append(hook)
@@ -78,33 +92,18 @@ class Window:
     def detach(self) -> None:
         for hook in self.hooks:
             hook.remove()
-        self.hooks = []
+        self.hooks, self.parameters = [], {}
         for slot in self.state.slots:
             slot.placement.window = slot.placement.last_hook = None
 
     def _own_seed(self) -> float:
-        self.seed = self.seed or raw.zc_backward_seed(self.state.handle)
+        self.seed = self.seed or call.backward_seed(self.state.handle)
         return self.seed
 
     def _hand_in(self, placement: Placement, grad: Tensor, factor: float) -> None:
         self.awaits_step = True
         self.handed.add(placement)
         placement.home.hand_in(grad if factor == 1 else grad.float() * factor)
-
-    def _take(self, placement: Placement, parameter: Tensor) -> None:
-        has_no_room = self.lacks_plan and not (placement.home.trainable and placement.home.fits())
-        if has_no_room and any(parameter is its for its in self._optimized()):
-            return
-        grad = real_grad(parameter)
-        set_real_grad(parameter, None)
-        if grad is None or not placement.home.trainable:
-            return
-        if not _seeds:
-            raise RuntimeError(
-                "call engine.backward(loss), not loss.backward(): the engine scales and averages the loss"
-            )
-        # The pass may be another engine's, with another loss scale.
-        self._hand_in(placement, grad, self._own_seed() / _seeds[-1])
 
     def _end_pass(self) -> None:
         if self.seed:
@@ -122,8 +121,7 @@ class Window:
             if state.window.lacks_plan and not state.window.unplanned:
                 for parameter in state.window._optimized():
                     set_real_grad(parameter, None)  # it is from before the optimizer had the parameter
-            with unobserved():
-                state.window.learners.update(s.placement for s in state.slots if s.parameter.requires_grad)
+            state.window._note_learners()
         self.awaits_step = self.has_own_backward = True
         _seeds.append(self._own_seed())
         try:
@@ -133,6 +131,10 @@ class Window:
             for state in states:
                 state.window._keep_unplanned(seed)
                 state.window._end_pass()
+
+    def _note_learners(self) -> None:
+        with unobserved():
+            self.learners.update(itertools.compress(self.parameters, map(_requires_grad, self.parameters.values())))
 
     def _optimized(self) -> list[Tensor]:
         return [parameter for group in self.state.planner.groups for parameter in group["params"]]
@@ -237,10 +239,10 @@ class Window:
     def drop(self, restarts: bool) -> None:
         """Collective. Gradients that only another engine's backward left do not restart the count of micro-batches."""
         handle = self.state.handle
-        call.get_run_counts(handle, byref(counts := RunCounts()))
+        call.get_run_counts(handle, counts := RunCounts())
         call.zero_grads(handle, self.state.world.stream())
         if not restarts:
-            call.set_run_counts(handle, byref(counts))
+            call.set_run_counts(handle, counts)
         self.close()
 
     def end_micro_batch(self) -> None:
