@@ -81,6 +81,7 @@ struct zc_device {
     void (*convert)(zc_device *device, zc_stream *stream, void *out, zc_dtype out_dtype, const void *in,
                     zc_dtype in_dtype, size_t count);
     void (*take_columns)(zc_device *device, zc_stream *stream, const zc_columns_job *job);
+    void (*merge)(zc_device *device, zc_stream *stream, const zc_merge_job *job);
     void (*sum)(zc_device *device, zc_stream *stream, const zc_sum_job *job);
     void (*update)(zc_device *device, zc_stream *stream, const zc_update_job *job);
     void (*encode)(zc_device *device, zc_stream *stream, const zc_encode_job *job);

@@ -25,6 +25,20 @@ typedef struct zc_columns_job {
     size_t in_count;
 } zc_columns_job;
 
+/* An edit in a 16-bit type replaces a master weight only where it differs from that weight's cast. */
+typedef struct zc_merge_job {
+    float *masters;
+    const uint16_t *edits;
+    zc_dtype dtype;
+    size_t count; /* any */
+} zc_merge_job;
+
+ZC_MATHS void zc_merge(const zc_merge_job *job, size_t index) {
+    float master = job->masters[index];
+    if (job->edits[index] != (job->dtype == ZC_BF16 ? zc_bf16_narrow(master) : zc_f16_narrow(master)))
+        job->masters[index] = zc_load(job->edits, job->dtype, index);
+}
+
 /* What ranks add up at a step, as one run of integers. */
 enum { ZC_LOSS_WORDS = 4 };
 typedef struct zc_totals {

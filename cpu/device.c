@@ -26,6 +26,7 @@ typedef struct work {
             zc_dtype out_dtype, in_dtype;
         } copy;
         zc_columns_job columns;
+        zc_merge_job merge;
         zc_collect_job collect;
         zc_judge_job judge;
         zc_sum_job sum;
@@ -103,6 +104,17 @@ static void columns_part(void *context, size_t part, size_t parts) {
 
 static void take_columns(zc_device *device, zc_stream *stream, const zc_columns_job *job) {
     submit(device, stream, (work){.task = columns_part, .elements = job->rows * job->width, .columns = *job});
+}
+
+static void merge_part(void *context, size_t part, size_t parts) {
+    const work *job = context;
+    zc_merge_job its = job->merge;
+    for (size_t i = cut(job, part, parts), end = cut(job, part + 1, parts); i < end; i++)
+        zc_merge(&its, i);
+}
+
+static void merge(zc_device *device, zc_stream *stream, const zc_merge_job *job) {
+    submit(device, stream, (work){.task = merge_part, .elements = job->count, .merge = *job});
 }
 
 static void sum_part(void *context, size_t part, size_t parts) {
@@ -290,6 +302,7 @@ zc_status zc_cpu_device_new(const zc_kernels *kernels, int threads, zc_fault *fa
                                       .zero = zero,
                                       .convert = convert,
                                       .take_columns = take_columns,
+                                      .merge = merge,
                                       .sum = sum,
                                       .update = update,
                                       .encode = encode,

@@ -97,6 +97,11 @@ static __global__ void __launch_bounds__(THREADS) convert_kernel(Convert job) {
             zc_store(job.out, job.out_dtype, i, zc_load(job.in, job.in_dtype, i));
 }
 
+static __global__ void __launch_bounds__(THREADS) merge_kernel(zc_merge_job job) {
+    if (global_thread() < job.count)
+        zc_merge(&job, global_thread());
+}
+
 /* A thread block for each run of a row, so that no thread divides. */
 struct Columns {
     zc_columns_job job;
@@ -270,7 +275,8 @@ static bool continues(const Span &last, const zc_update_span &next, zc_dtype wei
 cudaError_t zc_cuda_load_kernels(void) {
     const void *kernels[] = {(const void *)convert_kernel, (const void *)sum_kernel,     (const void *)update_kernel,
                              (const void *)measure_kernel, (const void *)collect_kernel, (const void *)encode_kernel,
-                             (const void *)decode_kernel,  (const void *)columns_kernel, (const void *)judge_kernel};
+                             (const void *)decode_kernel,  (const void *)columns_kernel, (const void *)judge_kernel,
+                             (const void *)merge_kernel};
     cudaError_t error = cudaSuccess;
     for (const void *kernel : kernels) {
         cudaFuncAttributes attributes;
@@ -291,6 +297,10 @@ cudaError_t zc_cuda_take_columns(zc_cuda_lane lane, const zc_columns_job *job) {
     Columns columns = {*job, blocks_for(job->width, THREADS * QUAD),
                        (uintptr_t)job->in % (QUAD * zc_dtype_size(job->in_dtype)) == 0};
     return launch(columns_kernel, columns.blocks_per_row * (unsigned)job->rows, THREADS, 0, lane.stream, columns);
+}
+
+cudaError_t zc_cuda_merge(zc_cuda_lane lane, const zc_merge_job *job) {
+    return launch(merge_kernel, blocks_for(job->count, THREADS), THREADS, 0, lane.stream, *job);
 }
 
 cudaError_t zc_cuda_sum(zc_cuda_lane lane, const zc_sum_job *job) {

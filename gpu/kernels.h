@@ -20,6 +20,7 @@ cudaError_t zc_cuda_load_kernels(void);
 cudaError_t zc_cuda_convert(zc_cuda_lane lane, void *out, zc_dtype out_dtype, const void *in, zc_dtype in_dtype,
                             size_t count);
 cudaError_t zc_cuda_take_columns(zc_cuda_lane lane, const zc_columns_job *job);
+cudaError_t zc_cuda_merge(zc_cuda_lane lane, const zc_merge_job *job);
 cudaError_t zc_cuda_sum(zc_cuda_lane lane, const zc_sum_job *job);
 cudaError_t zc_cuda_update(zc_cuda_lane lane, const zc_update_job *job);
 cudaError_t zc_cuda_encode(zc_cuda_lane lane, const zc_encode_job *job);

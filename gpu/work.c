@@ -18,6 +18,7 @@ typedef struct work {
         zc_sum_job sum;       /* its sources follow */
         zc_update_job update; /* and its spans */
         zc_columns_job columns;
+        zc_merge_job merge;
         zc_collect_job collect;
         zc_judge_job judge;
         zc_encode_job encode;
@@ -104,6 +105,17 @@ static void columns_now(void *payload) {
 static void take_columns(zc_device *device, zc_stream *stream, const zc_columns_job *job) {
     (void)device;
     zc_cuda_submit(stream, columns_now, &(work){(zc_cuda_stream *)stream, .columns = *job}, sizeof(work));
+}
+
+static void merge_now(void *payload) {
+    const work *job = payload;
+    if (is_sound(job->stream))
+        ZC_CUDA(job->stream, zc_cuda_merge(lane_of(job->stream), &job->merge));
+}
+
+static void merge(zc_device *device, zc_stream *stream, const zc_merge_job *job) {
+    (void)device;
+    zc_cuda_submit(stream, merge_now, &(work){(zc_cuda_stream *)stream, .merge = *job}, sizeof(work));
 }
 
 static void sum_now(void *payload) {
@@ -214,6 +226,7 @@ void zc_cuda_bind_kernels(zc_device *device) {
     device->copy = copy;
     device->convert = convert;
     device->take_columns = take_columns;
+    device->merge = merge;
     device->sum = sum;
     device->update = update;
     device->encode = encode;

@@ -66,6 +66,10 @@ static KernelCost cost_of(const Columns &columns) {
     return {"columns", job.rows * job.width * (zc_dtype_size(job.in_dtype) + zc_dtype_size(job.out_dtype))};
 }
 
+static KernelCost cost_of(const zc_merge_job &job) {
+    return {"merge", job.count * (2 * sizeof(float) + zc_dtype_size(job.dtype))};
+}
+
 /* The runtime reads the results of these two, and would skip the step for whatever lay there before. */
 static KernelCost cost_of(const zc_collect_job &job) {
     return {"collect", 2 * job.count * sizeof(zc_exact_sum), [out = job.out] { *out = {}; }};
