@@ -46,6 +46,7 @@ typedef struct zc_collective {
     zc_exact_sum *squares;
     /* Unless the members can map each other's memory: room for all members' parts, for a NULL `receive`. */
     void *scratch;
+    bool on_device; /* all members of a broadcast bring the device's memory, so it need not go in pieces */
 } zc_collective;
 
 /* The part of a reduce-scatter's `send` that a member gets. Members that are `interleave` apart get neighbouring parts;

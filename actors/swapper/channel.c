@@ -370,8 +370,8 @@ void zc_swap_copy(zc_swapping *self, zc_copy copy, bool is_inward, zc_stream *st
             is_inward && run.count == zc_shards_count(&staging.shards, bucket) ? 0 : ZC_PART(copy.part);
         staging.shards.writes = is_inward ? ZC_PART(copy.part) : 0;
         zc_swap_stage(self, &staging);
-        copy_run(context->cpu, context->streams.host, run, zc_element(addresses.of[copy.part], dtype, skip), dtype,
-                 is_inward);
+        copy_run(copy.on_device ? context->device : context->cpu, context->streams.host, run,
+                 zc_element(addresses.of[copy.part], dtype, skip), dtype, is_inward);
         zc_wait(stream, zc_swap_store(self, ZC_SWAP_UPDATE, zc_record(context->streams.host)));
         done += run.count;
     }

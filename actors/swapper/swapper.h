@@ -23,7 +23,8 @@ typedef struct zc_copy {
     size_t first, count;
     void *values;
     zc_dtype dtype;
-    bool may_lag; /* outward: `values` is pinned, and need not be there before the stream is finished */
+    bool may_lag;   /* outward: `values` is pinned, and need not be there before the stream is finished */
+    bool on_device; /* `values` is the device's memory; otherwise it may be that only if the shard is there too */
 } zc_copy;
 
 /* Fills in where the parts live. If none is offloaded, that is all there is to staging. */

@@ -52,7 +52,7 @@ static void in_pieces(zc_nccl *nccl, const zc_nccl_group *group, const zc_collec
     size_t item = zc_dtype_size(op->dtype);
     bool gives = op->kind == ZC_ALL_REDUCE || op->root == group->me, on_host = !zc_cuda_reaches(op->receive);
     for (size_t at = 0, count; at < op->count; at += count) {
-        count = zc_min(op->count - at, ZC_CUDA_STAGING_BYTES / item);
+        count = op->on_device ? op->count : zc_min(op->count - at, ZC_CUDA_STAGING_BYTES / item);
         void *receive = zc_element(op->receive, op->dtype, at), *place = on_host ? stream->staging : receive;
         if (gives)
             zc_cuda_copy_now(stream, place, zc_element(op->send, op->dtype, at), count * item);
