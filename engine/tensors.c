@@ -1,5 +1,8 @@
-/* Whole tensors: finding, describing, reading and writing them. After one vote, which ends all work in flight, each
- * owner copies its slice, and sends it to whoever else needs it. */
+/* Whole tensors: finding and describing them, and reading and writing one in host memory. After one vote, which ends
+ * all work in flight, each owner copies its slice, and sends it to whoever else needs it. It is the plain twin of
+ * engine/whole. */
+#include "engine/tensors.h"
+
 #include <stdlib.h>
 
 #include "actors/swapper/swapper.h"
@@ -195,21 +198,21 @@ static zc_status serve_gradient(zc_engine *engine, const tensor_access *its, flo
 
 /* ---- The calls ---- */
 
-static zc_status check_access(const zc_core *core, const tensor_access *its, size_t count) {
-    ZC_TRY(zc_core_check_tensor(core, its->tensor));
-    const zc_tensor *tensor = &core->model->tensors[its->tensor];
+zc_status zc_check_tensor_part(const zc_core *core, int index, zc_tensor_part part, size_t count) {
+    ZC_TRY(zc_core_check_tensor(core, index));
+    const zc_tensor *tensor = &core->model->tensors[index];
     if (count != tensor->count)
         return ZC_FAIL(ZC_ERR_INPUT, "%s has %zu elements, not %zu", tensor->spec.name, tensor->count, count);
-    if ((unsigned)its->part >= ZC_FIRST_MOMENT + ZC_MAX_STATES)
-        return ZC_FAIL(ZC_ERR_INPUT, "%s does not take part %d of a tensor", core->world->call, its->part);
-    if (its->part == ZC_WEIGHTS)
+    if ((unsigned)part >= ZC_FIRST_MOMENT + ZC_MAX_STATES)
+        return ZC_FAIL(ZC_ERR_INPUT, "%s does not take part %d of a tensor", core->world->call, part);
+    if (part == ZC_WEIGHTS)
         return ZC_OK;
     ZC_TRY(zc_core_check_trains(core));
-    if (its->part == ZC_GRADIENT && core->plan->pipeline.stages > 1)
+    if (part == ZC_GRADIENT && core->plan->pipeline.stages > 1)
         return ZC_FAIL(ZC_ERR_USAGE, "a pipeline has no gradients between its batches");
     if (tensor->spec.frozen)
         return ZC_FAIL(ZC_ERR_USAGE, "%s is frozen, so it has weights only", tensor->spec.name);
-    if ((int)its->part - ZC_FIRST_MOMENT >= core->plan->states)
+    if ((int)part - ZC_FIRST_MOMENT >= core->plan->states)
         return ZC_FAIL(ZC_ERR_USAGE, "this optimizer keeps %d values per weight, so %s has no such moment",
                        core->plan->states, tensor->spec.name);
     return ZC_OK;
@@ -217,7 +220,7 @@ static zc_status check_access(const zc_core *core, const tensor_access *its, siz
 
 static zc_status serve(zc_engine *engine, tensor_access its, size_t count) {
     zc_core *core = &engine->core;
-    ZC_TRY(check_access(core, &its, count));
+    ZC_TRY(zc_check_tensor_part(core, its.tensor, its.part, count));
     ZC_TRY(zc_core_check_present(core, its.part == ZC_WEIGHTS && !its.writes ? ZC_MODEL_WEIGHTS : ZC_ALL_STATES));
     its.tensor = core->model->tensors[its.tensor].original;
     its.dtype = its.is_models_own ? zc_plan_bucket_of(core->plan, its.tensor)->dtype : ZC_F32;

@@ -113,6 +113,10 @@ ZC_API zc_status zc_name_calls(zc_world *world, const char *name);
 ZC_API zc_status zc_barrier(zc_world *world);
 ZC_API zc_status zc_broadcast(zc_world *world, void *data, size_t bytes, int root);
 ZC_API zc_status zc_all_reduce(zc_world *world, void *data, size_t count, zc_dtype dtype, zc_reduce_op op);
+/* Collective, in place, on the device's memory. They follow the work on `stream`, and are done when they return. The
+ * second has `bytes` for each rank in turn, of which each brings its own. */
+ZC_API zc_status zc_device_broadcast(zc_world *world, void *data, size_t bytes, int root, void *stream);
+ZC_API zc_status zc_device_all_gather(zc_world *world, void *data, size_t bytes, void *stream);
 
 /* Around a collective that the caller queues itself, such as one of NCCL's, anywhere in a step. `ranks` lists those
  * that take part, which all make these calls; NULL is all ranks. The first returns once they have agreed on its place
@@ -248,10 +252,11 @@ typedef struct zc_step_report {
 } zc_step_report;
 
 typedef enum zc_tensor_part {
-    ZC_WEIGHTS = 0,      /* the fp32 master copy */
-    ZC_GRADIENT = 1,     /* averaged and unscaled, of this window so far */
-    ZC_FIRST_MOMENT = 2, /* or whatever the optimizer keeps first */
-    ZC_SECOND_MOMENT = 3 /* a caller's optimizer's further states follow */
+    ZC_WEIGHTS = 0,        /* the fp32 master copy */
+    ZC_GRADIENT = 1,       /* averaged and unscaled, of this window so far */
+    ZC_FIRST_MOMENT = 2,   /* or whatever the optimizer keeps first */
+    ZC_SECOND_MOMENT = 3,  /* a caller's optimizer's further states follow */
+    ZC_STORED_WEIGHTS = 15 /* as the model has them; only for zc_tensors_read and zc_tensors_write */
 } zc_tensor_part;
 
 /* Collective. Copies what it needs of `config` and `model`, which must be the same on all ranks. */
@@ -306,6 +311,27 @@ ZC_API zc_status zc_tensor_write(zc_engine *engine, int tensor, zc_tensor_part p
  * where it differs from that weight's cast, so the others keep their precision. */
 ZC_API zc_status zc_weights_read(zc_engine *engine, int tensor, void *values, size_t count);
 ZC_API zc_status zc_weights_edit(zc_engine *engine, int tensor, const void *values, size_t count);
+
+/* A whole tensor in the device's memory, in fp32, bf16 or fp16. */
+typedef struct zc_whole_tensor {
+    size_t size;
+    int tensor;
+    zc_dtype dtype;
+    void *values; /* NULL on a rank that wants no copy */
+    size_t count;
+} zc_whole_tensor;
+
+/* As a root: all ranks give the same values, so none travel. */
+enum { ZC_EVERY_RANK = -1 };
+
+/* Collective. Many tensors at once, of any part but the gradient, for one vote and a collective or two for each 256
+ * MiB. All ranks list the same tensors and types. They follow the work on `stream`, and are done when they return. */
+ZC_API zc_status zc_tensors_read(zc_engine *engine, zc_tensor_part part, const zc_whole_tensor *tensors, size_t count,
+                                 void *stream);
+/* The root's values count, and replace those that another rank gives. All units must have been released.
+ * ZC_STORED_WEIGHTS takes each tensor's own type, and is an edit, as by zc_weights_edit. */
+ZC_API zc_status zc_tensors_write(zc_engine *engine, zc_tensor_part part, const zc_whole_tensor *tensors, size_t count,
+                                  int root, void *stream);
 
 /* ---- Counts: with the tensors' values, all that another engine needs to carry a run on ---- */
 

@@ -17,6 +17,8 @@
     X(GRADIENT, "zc_tensor_read or _write of a gradient", "engines, tensors or calls")        \
     X(READ, "zc_tensor_read", "engines, tensors or parts")                                    \
     X(WRITE, "zc_tensor_write", "engines, tensors or parts")                                  \
+    X(READ_MANY, "zc_tensors_read", "engines, tensors, types or parts")                       \
+    X(WRITE_MANY, "zc_tensors_write", "engines, tensors, types, parts or roots")              \
     X(OFFLOAD, "zc_offload_states", "engines or kinds of state")                              \
     X(RELOAD, "zc_reload_states", "engines")                                                  \
     X(SAVE, "zc_save_checkpoint", "engines or options")                                       \
@@ -28,6 +30,8 @@
     X(BARRIER, "zc_barrier", "arguments")                                                     \
     X(BROADCAST, "zc_broadcast", "sizes or roots")                                            \
     X(ALL_REDUCE, "zc_all_reduce", "counts, types or operations")                             \
+    X(DEVICE_BROADCAST, "zc_device_broadcast", "sizes or roots")                              \
+    X(DEVICE_ALL_GATHER, "zc_device_all_gather", "sizes")                                     \
     X(OWN, "zc_collective_begin", "ranks")                                                    \
     X(LEAVE, "zc_world_leave", "arguments")
 

@@ -37,6 +37,13 @@ static inline void zc_caller_follows(const zc_world *world, zc_event event) {
     zc_wait(world->device->caller_stream, event);
 }
 
+static inline zc_status zc_check_root(const zc_world *world, const char *call, int root) {
+    if (root < 0 || root >= world->place.world_size)
+        return ZC_FAIL(ZC_ERR_INPUT, "%s: the root is %d, but the job has %d ranks", call, root,
+                       world->place.world_size);
+    return ZC_OK;
+}
+
 /* A layer's pass runs on one stage alone, so it can make no collective call. */
 zc_status zc_check_outside_pass(const zc_world *world);
 void zc_set_op_timeout(zc_world *world, double seconds);

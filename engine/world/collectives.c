@@ -12,10 +12,35 @@ zc_status zc_broadcast(zc_world *world, void *data, size_t bytes, int root) {
     ZC_NEED(world);
     if (bytes)
         ZC_NEED(data);
-    if (root < 0 || root >= world->place.world_size)
-        return ZC_FAIL(ZC_ERR_INPUT, "zc_broadcast: the root is %d, but the job has %d ranks", root,
-                       world->place.world_size);
+    ZC_TRY(zc_check_root(world, __func__, root));
     ZC_RETURN_CALL(world, zc_call_collective(world, ZC_TASK_BROADCAST, zc_broadcast_of(data, bytes, root)));
+}
+
+static zc_status run_on_device(zc_world *world, zc_task task, zc_collective collective) {
+    if (collective.count && !world->device->reaches(world->device, collective.receive))
+        return ZC_FAIL(ZC_ERR_INPUT, "%s: `data` is not the device's memory", world->call);
+    collective.on_device = true;
+    return zc_call_together(
+        world, task, zc_mix(collective.count, (uint64_t)collective.root),
+        (zc_request){.drains = true, zc_record_caller(world), .collectives = &collective, collective.count > 0});
+}
+
+zc_status zc_device_broadcast(zc_world *world, void *data, size_t bytes, int root, void *stream) {
+    ZC_NEED(world);
+    if (bytes)
+        ZC_NEED(data);
+    ZC_TRY(zc_check_root(world, __func__, root));
+    ZC_RETURN_STREAM_CALL(world, stream,
+                          run_on_device(world, ZC_TASK_DEVICE_BROADCAST, zc_broadcast_of(data, bytes, root)));
+}
+
+zc_status zc_device_all_gather(zc_world *world, void *data, size_t bytes, void *stream) {
+    ZC_NEED(world);
+    if (bytes)
+        ZC_NEED(data);
+    const void *own = bytes ? zc_element(data, ZC_U8, (size_t)world->place.rank * bytes) : NULL;
+    zc_collective gather = {ZC_ALL_GATHER, .send = own, data, bytes, ZC_U8};
+    ZC_RETURN_STREAM_CALL(world, stream, run_on_device(world, ZC_TASK_DEVICE_ALL_GATHER, gather));
 }
 
 /* A few maxima or minima of integers travel with the vote, and so wait for no work on the device. */

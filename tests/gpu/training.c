@@ -6,6 +6,7 @@
 #include "tests/support/offloads.h"
 #include "tests/support/reference.h"
 #include "tests/support/suite.h"
+#include "tests/support/whole_twins.h"
 
 enum { MATRIX = 2 };
 
@@ -262,5 +263,27 @@ void print_digest(test_rank *me) {
             digest = zc_mix(digest, zc_float_bits(run.weights.of[i / TOY_LARGEST][i % TOY_LARGEST]));
         if (me->rank == 0)
             printf("%016llx\n", (unsigned long long)digest);
+    }
+}
+
+/* The seeds take each way to offload in turn, then each stage without one, and then a pipeline. */
+void check_whole_tensors(test_rank *me) {
+    const long *seeds = me->context;
+    prepare();
+    for (long seed = seeds[0]; seed < seeds[0] + seeds[1]; seed++) {
+        int turn = (int)(seed % (TOY_OFFLOADS + 5)), stage = turn - TOY_OFFLOADS;
+        char more[768];
+        choices = zc_mix((uint64_t)seed, (uint64_t)me->rank);
+        run = (toy_run){.gpu = &gpu, .seed = (uint64_t)seed, .mix = (int)(seed % (TOY_MIXES + 1))};
+        run.layered = stage == 4 && me->ranks % 2 == 0;
+        snprintf(more, sizeof more, "%s bf16.enabled: true",
+                 stage < 0     ? toy_offloads[turn]
+                 : run.layered ? "pipeline.stages: 2, "
+                               : "");
+        toy_configure(
+            &run,
+            (toy_layout){me->ranks, stage < 0 || stage > 3 ? 3 : stage, me->ranks, seed % 3 ? 6000 : 1, .more = more},
+            toy_adamw);
+        compare_whole_tensors(me, &run);
     }
 }

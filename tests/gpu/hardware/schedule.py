@@ -52,6 +52,7 @@ def phases(machine):
         check("the CPU's bits on 2 ranks", 90, c_checks.same_digest, 2, ranks=2),
         losses("on 2 ranks", 2, 1e-4, "--config=zero3"),
         toy("pipelines", 2, "pipelines", 0, 1),
+        toy("whole tensors", 2, "whole", 14, 3),
         losses("in a pipeline", 2, 1e-4, "--config=pipeline", "--set=pipeline.schedule=zero-bubble"),
     ]
     losses_of = {}
