@@ -8,7 +8,7 @@
 #define CONSTANTS(C) \
     C(MAX_DIMS) C(MAX_STATES) C(FIND_NODES) C(ERR_INPUT) C(ERR_CHECKPOINT) \
     C(F32) C(BF16) C(F16) C(F64) C(I64) C(U8) C(SUM) C(MIN) C(MAX) \
-    C(WEIGHTS) C(GRADIENT) C(FIRST_MOMENT) C(SECOND_MOMENT) \
+    C(WEIGHTS) C(GRADIENT) C(FIRST_MOMENT) C(SECOND_MOMENT) C(STORED_WEIGHTS) C(EVERY_RANK) \
     C(FORWARD) C(BACKWARD_INPUTS) C(BACKWARD_WEIGHTS) C(BACKWARD) \
     C(OPTIMIZER_STATES) C(MASTER_WEIGHTS) C(MODEL_WEIGHTS) C(GRADIENTS) C(GRADIENT_BUFFERS)
 
@@ -36,6 +36,7 @@
     S(RunCounts, zc_run_counts, F(size) F(run) F(last_save) F(last_save_ms) F(resumed_at_ms) F(steps) F(skipped_steps) \
       F(samples) F(saves) F(updates) F(micro_batches) F(loss_scale) F(overflow_credit) F(clean_steps) F(hopeless_skips)) \
     S(TensorCounts, zc_tensor_counts, F(size) F(updates) F(has_gradient)) \
+    S(WholeTensor, zc_whole_tensor, F(size) F(tensor) F(dtype) F(values) F(count)) \
     S(LayerFacts, zc_layer_spec, F(size) F(type) F(seconds) F(input_bytes) F(kept_bytes) F(pipe_stage) F(recomputed)) \
     S(Activation, zc_activation, F(data) F(bytes) F(dims) F(shape) F(note)) \
     S(Pass, zc_pass, F(size) F(kind) F(layer) F(micro_batch) F(keeps) F(replays) F(splits) F(leaves)) \
@@ -93,8 +94,10 @@
     X(set_decays, zc_engine *, int, double, double, double) \
     X(tensor_read, zc_engine *, int, zc_tensor_part, float *, size_t) \
     X(tensor_write, zc_engine *, int, zc_tensor_part, const float *, size_t) \
-    X(weights_read, zc_engine *, int, void *, size_t) \
-    X(weights_edit, zc_engine *, int, const void *, size_t) \
+    X(tensors_read, zc_engine *, zc_tensor_part, const zc_whole_tensor *, size_t, void *) \
+    X(tensors_write, zc_engine *, zc_tensor_part, const zc_whole_tensor *, size_t, int, void *) \
+    X(device_broadcast, zc_world *, void *, size_t, int, void *) \
+    X(device_all_gather, zc_world *, void *, size_t, void *) \
     X(get_run_counts, const zc_engine *, zc_run_counts *) \
     X(set_run_counts, zc_engine *, const zc_run_counts *) \
     X(get_tensor_counts, const zc_engine *, int, zc_tensor_counts *) \

@@ -46,6 +46,8 @@ static bool take_shape(PyObject *object, int64_t *shape) {
 static void *pointer_in(PyObject *object, value_kind kind) {
     if (object == Py_None)
         return NULL;
+    if (kind == KIND_WholeTensor && PyBytes_Check(object))
+        return PyBytes_AsString(object);
     if (kind < CLASS_COUNT)
         return struct_in(object, kind);
     if (kind == KIND_OPAQUE) {

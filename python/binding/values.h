@@ -5,6 +5,7 @@
  *     zc_engine * and zc_engine **, etc.   a Handle, which is false while it is null
  *     double *, const char **              a Double or a Text, which has the result as its `value`
  *     a pointer to a struct                an instance of its class, or None
+ *     an array of zc_whole_tensor          the bytes of its instances, joined
  *     any other pointer                    an address, or None; bytes if it is const, and a bytearray if not */
 #pragma once
 

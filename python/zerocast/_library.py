@@ -70,10 +70,12 @@ StepReport: Any = call.StepReport
 TensorCounts: Any = call.TensorCounts
 TensorSpec: Any = call.TensorSpec
 Text: Any = call.Text
+WholeTensor: Any = call.WholeTensor
 WorldInfo: Any = call.WorldInfo
 WorldOptions: Any = call.WorldOptions
 
 WEIGHTS, GRADIENT, FIRST_MOMENT = call.WEIGHTS, call.GRADIENT, call.FIRST_MOMENT
+STORED_WEIGHTS, EVERY_RANK = call.STORED_WEIGHTS, call.EVERY_RANK
 SUM, MAX = call.SUM, call.MAX
 FORWARD, BACKWARD = call.FORWARD, call.BACKWARD
 BACKWARD_INPUTS, BACKWARD_WEIGHTS = call.BACKWARD_INPUTS, call.BACKWARD_WEIGHTS

@@ -9,7 +9,7 @@ import json
 import os
 import secrets
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from . import plain_values
 from ._library import MAX_DIMS, Attachment, LoadOptions, SaveOptions, Text, ZerocastError, address_of, call
 from .exports import export_files
 from .placement import placement_of
-from .state import STORED_WEIGHTS, Slot, State
+from .state import Slot, State
 from .world import barrier, sync_tensor
 
 HOST_STATE = "state.json"
@@ -159,12 +159,20 @@ def safetensors_header(layout: dict[str, tuple[torch.dtype, torch.Size]], **meta
     return struct.pack("<Q", len(text)) + text
 
 
+def _weights_for_rank_0(state: State, slots: Iterable[Slot]) -> Iterator[Any]:
+    """Collective. They cross to host memory there alone; the other ranks get a None for each."""
+    for batch in state.batches(slots):
+        wholes = state.read_weights(batch, wants_copy=state.world.rank == 0)
+        while wholes:
+            yield whole if (whole := wholes.pop(0)) is None else whole.cpu()
+
+
 def whole_state_dict(state: State, entries: Entries, without_frozen: bool) -> dict[str, Any] | None:
     """For rank 0, in the model's type and in host memory. Tied names share a tensor."""
     slots, buffers, extras = entries
     wanted = {name: slot for name, slot in slots.items() if slot.parameter.requires_grad or not without_frozen}
-    values = ((slot, slot.read(STORED_WEIGHTS)) for slot in dict.fromkeys(wanted.values()))
-    whole = {slot: value for slot, value in values if state.world.rank == 0}
+    distinct = dict.fromkeys(wanted.values())
+    whole = dict(zip(distinct, _weights_for_rank_0(state, distinct), strict=True))
     if state.world.rank != 0:
         return None
     copies = {name: buffer.detach().to("cpu", copy=True) for name, buffer in buffers.items()}
@@ -172,12 +180,13 @@ def whole_state_dict(state: State, entries: Entries, without_frozen: bool) -> di
 
 
 def save_whole_weights(state: State, entries: Entries, path: Path) -> None:
-    """Rank 0 writes them in the model's type: to safetensors a tensor at a time, and otherwise with torch.save."""
+    """Rank 0 writes them in the model's type: to safetensors a batch at a time, and otherwise with torch.save."""
     slots, buffers, extras = entries
     layout = {name: (slot.dtype, slot.shape) for name, slot in slots.items()}
     layout |= {name: (buffer.dtype, buffer.shape) for name, buffer in buffers.items()}
     layout = dict(sorted(layout.items(), key=lambda item: -item[1][0].itemsize))
-    values = (slots[name].read(STORED_WEIGHTS) if name in slots else _on_host(name, buffers[name]) for name in layout)
+    weights = _weights_for_rank_0(state, [slots[name] for name in layout if name in slots])
+    values = (next(weights) if name in slots else _on_host(name, buffers[name]) for name in layout)
     part = path.with_name(f".{path.name}.{secrets.token_hex(4)}.part")  # another job may write the same file
     try:
         if state.world.rank == 0:
@@ -194,6 +203,6 @@ def save_whole_weights(state: State, entries: Entries, path: Path) -> None:
     finally:
         with contextlib.suppress(OSError):
             part.unlink()
-        for _ in values:  # each read is collective
+        for _ in weights:  # each read is collective
             pass
         barrier()

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from . import checkpoints, config, handlers, interrupts, stored_optimizer
+from . import batches, checkpoints, config, handlers, interrupts, stored_optimizer
 from ._library import (
     ERR_CHECKPOINT,
     Double,
@@ -143,10 +143,7 @@ class Engine(nn.Module):
             self._broadcast(list(self.module.buffers()))
 
     def _broadcast(self, tensors: list[Tensor]) -> None:
-        for tensor in tensors if self.world_size > 1 else ():
-            values = tensor.detach().to("cpu", copy=True).contiguous()
-            self._state.world.broadcast(values, 0)
-            tensor.data.copy_(values)
+        batches.broadcast(self._state.world, [tensor.data for tensor in tensors], 0)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = self._before_forward((args, kwargs))

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 import tempfile
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._library import bytes_of
+from ._library import address_of, bytes_of, call
+from .batches import MOST_BYTES, Like, as_bytes, from_root, in_batches, offsets_of
 from .placement import Memory, Placement
 from .world import World
 
@@ -49,48 +51,92 @@ def spill_file_for(offload: dict[str, Any], world: World) -> SpillFile | None:
 
 
 class InitialShard:
-    """All its calls are collective. As a parameter's home it lets rank 0's edits last, as `initialize` would."""
+    """As a parameter's home it lets rank 0's edits last, as `initialize` would. Reading and fetching are collective."""
 
     def __init__(self, world: World, file: SpillFile | None = None) -> None:
         self.world, self.file, self.at, self.room = world, file, 0, 0
 
-    def _mine(self, whole: Tensor) -> Tensor:
-        return whole.reshape(-1).tensor_split(self.world.size)[self.world.rank]
+    def width(self) -> int:
+        """Of a slice. The last ranks' may be shorter."""
+        return -(-self.shape.numel() // self.world.size)
 
-    def write(self, whole: Tensor, root: int | None = None) -> InitialShard:
-        """With a root, its values count. Without, all ranks have the same."""
-        self.shape, self.dtype, whole = whole.shape, whole.dtype, whole.cpu().contiguous()
-        if root is not None:
-            self.world.broadcast(whole, root)
-        mine = self._mine(whole)
+    def write(self, whole: Tensor) -> InitialShard:
+        """All ranks have the same values."""
+        self.shape, self.dtype = whole.shape, whole.dtype
+        mine = whole.reshape(-1)[self.world.rank * self.width() :][: self.width()]
+        self.count = mine.numel()
         if not self.file:
-            self.slice = mine.clone()
+            self.slice = mine.to("cpu", copy=True)
             return self
         if mine.nbytes > self.room:
             self.at, self.room = self.file.claim(mine.nbytes), mine.nbytes
-        self.file.move(mine, self.at, writes=True)
+        self.file.move(mine.cpu().contiguous(), self.at, writes=True)
         return self
 
+    def mine(self) -> Tensor:
+        if not self.file:
+            return self.slice
+        self.file.move(mine := torch.empty(self.count, dtype=self.dtype, device="cpu"), self.at, writes=False)
+        return mine
+
     def read(self) -> Tensor:
-        if not self.world.handle or self.world.pid != os.getpid():
-            raise RuntimeError("a sharded parameter can be read only by the ranks themselves, and before shutdown")
-        whole = torch.empty(self.shape, dtype=self.dtype, device="cpu")
-        if self.file:
-            self.file.move(self._mine(whole), self.at, writes=False)
-        else:
-            self._mine(whole).copy_(self.slice)
-        for rank, part in enumerate(whole.view(-1).tensor_split(self.world.size)):
-            self.world.broadcast(part, rank)
-        return whole
+        """In host memory."""
+        return read_all([self])[0].cpu()
 
     def fetch(self, placement: Placement, exact: bool) -> None:
-        placement.point_at(self.read().to(placement.device), Memory.OWN)
+        placement.point_at(read_all([self])[0].to(placement.device), Memory.OWN)
         shard_oldest(self.world, KEPT_WHOLE - 1)
         _whole[placement] = None
 
     def take_back(self, placement: Placement) -> None:
         """Ranks may use a whole parameter apart from each other, so only a fetch decides what is dropped."""
         _whole.setdefault(placement)
+
+
+def read_all(shards: Sequence[InitialShard], dtypes: Sequence[torch.dtype] = ()) -> list[Tensor]:
+    """Collective. New tensors on the rank's device, from one all-gather. A cast comes before it."""
+    if not shards:
+        return []
+    world = shards[0].world
+    if not world.handle or world.pid != os.getpid():
+        raise RuntimeError("a sharded parameter can be read only by the ranks themselves, and before shutdown")
+    types = dtypes or [shard.dtype for shard in shards]
+    wholes = [
+        torch.empty(its.shape, dtype=dtype, device=world.device) for its, dtype in zip(shards, types, strict=True)
+    ]
+    widths = [shard.width() * dtype.itemsize for shard, dtype in zip(shards, types, strict=True)]
+    starts, is_in_place = offsets_of(widths), len(shards) == 1 and widths[0] * world.size == wholes[0].nbytes
+    if is_in_place:
+        rows = as_bytes(wholes[0]).view(world.size, widths[0])
+    else:
+        rows = torch.empty(world.size, starts[-1], dtype=torch.uint8, device=world.device)
+    for shard, dtype, at in zip(shards, types, starts, strict=False):
+        if shard.count:
+            rows[world.rank, at : at + shard.count * dtype.itemsize].view(dtype).copy_(shard.mine())
+    call.device_all_gather(world.handle, address_of(rows), rows.shape[1], world.stream())
+    for whole, at, width in () if is_in_place else zip(wholes, starts, widths, strict=False):
+        if width:
+            flat, (full, rest) = as_bytes(whole), divmod(whole.nbytes, width)
+            flat[: full * width].view(full, width).copy_(rows[:full, at : at + width])
+            if rest:
+                flat[full * width :].copy_(rows[full, at : at + rest])
+    return wholes
+
+
+def write_all(shards: Sequence[InitialShard], likes: Sequence[Like], values: Sequence[Tensor], root: int) -> None:
+    """Collective. The root's values count, in the types of `likes`."""
+    world = shards[0].world
+    wholes = from_root(world, likes, values, root) if world.size > 1 else values
+    for shard, like, whole in zip(shards, likes, wholes, strict=True):
+        shard.write(whole.to(like.dtype))
+
+
+def fetch_all(placements: Sequence[Placement]) -> None:
+    """Collective. Those that are not whole yet. `shard_oldest` must follow their use."""
+    for batch in in_batches([its for its in placements if its.values is None], MOST_BYTES):
+        for placement, whole in zip(batch, read_all([its.home for its in batch]), strict=True):
+            placement.point_at(whole.to(placement.device), Memory.OWN)
+            _whole[placement] = None
 
 
 def shard(placement: Placement, home: InitialShard) -> None:
@@ -111,11 +157,12 @@ def shard_oldest(world: World, kept: int) -> None:
     if not (oldest := [placement for placement in list(_whole)[: max(0, len(_whole) - kept)] if not placement.uses]):
         return
     flags = world.largest([flag for its in oldest for flag in (its.has_views(), its.has_edits())])
-    for placement, is_viewed, is_edited in zip(oldest, flags[::2], flags[1::2], strict=True):
-        if is_viewed:
-            continue
-        if is_edited:
-            placement.home.write(placement.load(), root=0)
+    leaving = {
+        its: is_edited for its, viewed, is_edited in zip(oldest, flags[::2], flags[1::2], strict=True) if not viewed
+    }
+    for batch in in_batches([its for its, is_edited in leaving.items() if is_edited], MOST_BYTES):
+        write_all([its.home for its in batch], batch, [its.load() for its in batch], root=0)
+    for placement in leaving:
         placement.is_kept = False
         placement.drop()
         del _whole[placement]

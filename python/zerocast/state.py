@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -13,8 +13,22 @@ from torch import Tensor
 
 from . import _library as library
 from . import initial_shards
-from ._library import DTYPES, WEIGHTS, EngineInfo, Handle, LayerFacts, TensorCounts, TensorSpec, address_of, call
+from ._library import (
+    DTYPES,
+    EVERY_RANK,
+    STORED_WEIGHTS,
+    WEIGHTS,
+    EngineInfo,
+    Handle,
+    LayerFacts,
+    TensorCounts,
+    TensorSpec,
+    WholeTensor,
+    address_of,
+    call,
+)
 from .allocator import return_freed_memory
+from .batches import batch_limit, in_batches
 from .gathering import NO_UNIT, Gatherer
 from .initial_shards import InitialShard, SpillFile
 from .placement import Memory, Placement, Spare, placement_of
@@ -26,8 +40,7 @@ if TYPE_CHECKING:
     from .planning import Planner
     from .window import Window
 
-PLACED_BETWEEN_TRIMS = 4_000_000  # parameters
-STORED_WEIGHTS = 15  # as a part of a tensor: the model's weights, rather than their master copy
+STORED_UNIT = 14  # as a part that a rank asks for: the stored weights of all of a unit's tensors
 
 
 @dataclass
@@ -54,27 +67,24 @@ class Slot:
         self.state, self.name, self.unit, self.parameter, self.group = state, name, unit, parameter, group
         self.index, self.shape, self.dtype = len(state.slots), parameter.shape, dtype
         self.original, self.is_here, self.resident, self.is_lossy = self, True, False, False
+        self.pipe_stage = 0
         self.trainable = bool(group) and parameter.requires_grad
 
     def read(self, part: int = WEIGHTS) -> Tensor:
-        is_stored = part == STORED_WEIGHTS
-        whole = torch.empty(self.shape, dtype=self.dtype if is_stored else torch.float32, device="cpu")
-        values = address_of(whole), whole.numel()
-        if is_stored:
-            call.weights_read(self.state.handle, self.index, *values)
-        else:
-            call.tensor_read(self.state.handle, self.index, part, *values)
+        """In fp32, and in host memory."""
+        whole = torch.empty(self.shape, dtype=torch.float32, device="cpu")
+        call.tensor_read(self.state.handle, self.index, part, address_of(whole), whole.numel())
         return whole
 
     def write(self, whole: Tensor, part: int = WEIGHTS) -> None:
-        is_stored = part == STORED_WEIGHTS
-        on_host = whole.detach().to("cpu", self.dtype if is_stored else torch.float32).contiguous()
-        values = address_of(on_host), on_host.numel()
+        on_host = whole.detach().to("cpu", torch.float32).contiguous()
         self.state.prepare_for_writes()
-        if is_stored:
-            call.weights_edit(self.state.handle, self.index, *values)
-        else:
-            call.tensor_write(self.state.handle, self.index, part, *values)
+        call.tensor_write(self.state.handle, self.index, part, address_of(on_host), on_host.numel())
+
+    def as_whole(self, values: Tensor | None) -> bytes:
+        """For the runtime. The values are contiguous, and on the rank's device."""
+        dtype, address = (self.dtype, None) if values is None else (values.dtype, address_of(values))
+        return bytes(WholeTensor(tensor=self.index, dtype=DTYPES[dtype], values=address, count=self.shape.numel()))
 
     def request(self, part: int) -> Tensor:
         """`read`, for a rank on its own. The others serve it when they next wait."""
@@ -124,8 +134,11 @@ class Slot:
             state.gatherer.fetch((self,))
             placement.is_approximate = self.is_lossy
         else:
-            placement.point_at(self.request(STORED_WEIGHTS).to(self.state.world.device), Memory.OWN)
-            self.state.gatherer.kept[placement] = None
+            self.keep(self.request(STORED_WEIGHTS))
+
+    def keep(self, values: Tensor) -> None:
+        self.placement.point_at(values, Memory.OWN)
+        self.state.gatherer.kept[self.placement] = None
 
     def refuse_lossy_edit(self) -> None:
         if self.placement.is_approximate and self.placement.has_edits():
@@ -145,6 +158,13 @@ class Slot:
                 placement.drop()
         if placement.has_edits() and self.fits():
             self.state.planner.note_edit(self)
+
+
+def by_unit(slots: Iterable[Slot]) -> dict[int, list[Slot]]:
+    units: dict[int, list[Slot]] = {}
+    for slot in slots:
+        units.setdefault(slot.unit, []).append(slot)
+    return units
 
 
 class Gone:
@@ -193,8 +213,40 @@ class State:
     def awaits_step(self) -> bool:
         return self.window.awaits_step
 
-    def read_part(self, tensor: int, part: int) -> Tensor:
+    def read_part(self, tensor: int, part: int) -> Any:
+        with unobserved():
+            if part == STORED_UNIT:
+                slots = [slot for slot in self.slots if slot.unit == tensor]
+                return dict(zip(slots, self.read_weights(slots), strict=True))
+            if part == STORED_WEIGHTS:
+                return self.read_weights([self.slots[tensor]])[0]
         return self.slots[tensor].read(part)
+
+    def batches(self, slots: Iterable[Slot]) -> Iterator[list[Slot]]:
+        return in_batches(slots, batch_limit(self.slots))
+
+    def read_weights(self, slots: Sequence[Slot], wants_copy: bool = True) -> list[Any]:
+        """Collective. New tensors on the rank's device, in the model's types; or a None for each."""
+        device = self.world.device
+        wholes = [torch.empty(its.shape, dtype=its.dtype, device=device) if wants_copy else None for its in slots]
+        if listed := b"".join(map(Slot.as_whole, slots, wholes)):
+            call.tensors_read(self.handle, STORED_WEIGHTS, listed, len(slots), self.world.stream())
+        return wholes
+
+    def write_weights(
+        self, slots: Sequence[Slot], wholes: Sequence[Any], part: int = STORED_WEIGHTS, root: int = EVERY_RANK
+    ) -> None:
+        """Collective. With a root, the other ranks' tensors get its values, and may be None."""
+        self.release()
+        if listed := b"".join(map(Slot.as_whole, slots, wholes)):
+            call.tensors_write(self.handle, part, listed, len(slots), root, self.world.stream())
+
+    def request_unit(self, slots: list[Slot]) -> None:
+        """Makes several of one unit whole, which no gather can give exactly."""
+        self.check_readable(slots[0].name)
+        wholes: Any = self.world.rendezvous.request(self.number, slots[0].unit, STORED_UNIT)
+        for slot in slots:
+            slot.keep(wholes[slot])
 
     def drop_window(self, restarts: bool) -> None:
         self.window.drop(restarts)
@@ -266,18 +318,20 @@ class State:
                 f"to {most} parameters"
             )
 
-    def _shard(self, slot: Slot, root: int) -> None:
-        placement = slot.placement
-        if placement.home and not initial_shards.forget(placement):
-            return
-        home = placement.home or InitialShard(self.world)
-        home.write(placement.values.to(slot.dtype), root)
-        if self.planner.is_in_graph:  # which may hold the parameter itself
-            placement.point_at(placement.values.to(self.world.device, copy=True).contiguous(), Memory.OWN)
-            placement.edited, placement.is_kept = False, True
-        else:
-            placement.drop()
-        placement.move_out(home)
+    def _shard(self, slots: list[Slot], root: int) -> None:
+        """Gives these a home that has the root's values, unless theirs is up to date."""
+        for batch in self.batches(
+            [slot for slot in slots if not slot.placement.home or initial_shards.forget(slot.placement)]
+        ):
+            homes = [slot.placement.home or InitialShard(self.world) for slot in batch]
+            initial_shards.write_all(homes, batch, [slot.placement.values for slot in batch], root)
+            for placement, home in zip([slot.placement for slot in batch], homes, strict=True):
+                if self.planner.is_in_graph:  # which may hold the parameter itself
+                    placement.point_at(placement.values.to(self.world.device, copy=True).contiguous(), Memory.OWN)
+                    placement.edited, placement.is_kept = False, True
+                else:
+                    placement.drop()
+                placement.move_out(home)
 
     def build(
         self, config: Handle, outline: Outline, groups: list[dict[str, Any]], masters: dict[int, InitialShard | None]
@@ -293,13 +347,16 @@ class State:
             if on_shards:
                 call.model_set_optimizer(model, on_shards.callback, len(on_shards.names))
             self._check_sizes_agree()
+            by_root: dict[int, list[Slot]] = {}
             for slot in self.slots:
                 if not placement_of(slot.parameter):
                     were_plain.append(Placement(slot.parameter, slot.name))
                 slot.placement = placement_of(slot.parameter)
-                with unobserved():
-                    if slot.original is slot:
-                        self._shard(slot, outline.roots.get(slot.unit, 0))
+                if slot.original is slot:
+                    by_root.setdefault(outline.roots.get(slot.unit, 0), []).append(slot)
+            with unobserved():
+                for root, slots in by_root.items():
+                    self._shard(slots, root)
             return_freed_memory()
             self.world.accelerator.empty_cache()  # the plan counts only free memory
             call.engine_new(self.world.handle, config, model, self.handle)
@@ -315,11 +372,12 @@ class State:
             self._place_all(masters)
 
     def _place_all(self, masters: dict[int, InitialShard | None]) -> None:
-        info, placed = self.describe(), 0
+        info = self.describe()
         zero, self.pipe_stages = json.loads(info.config)["zero_optimization"], info.pipe_stages
         for slot in self.slots:
             call.tensor_describe(self.handle, slot.index, spec := TensorSpec())
-            slot.is_here, slot.resident = self.layer(slot.unit).pipe_stage == info.pipe_stage, spec.resident
+            slot.pipe_stage = self.layer(slot.unit).pipe_stage
+            slot.is_here, slot.resident = slot.pipe_stage == info.pipe_stage, spec.resident
             quantized = zero["zero_quantized_weights"] or (zero["zero_quantized_nontrainable_weights"] and spec.frozen)
             slot.is_lossy = quantized and not slot.resident
             if slot.is_here and not slot.resident:
@@ -327,17 +385,23 @@ class State:
         self.is_lossy = any(slot.is_lossy for slot in self.slots)
         self.gathers_exactly = not self.is_lossy and self.pipe_stages == 1
         # The engine and the initial shards together are a job's peak, so the large copies come when those have shrunk.
-        for slot in sorted(self.slots, key=lambda slot: slot.shape.numel()):
-            if slot.original is slot:
-                if (master := masters.pop(id(slot.parameter), None)) and master.shape == slot.shape and slot.trainable:
-                    slot.write(master.read())
-                slot.write(slot.placement.home.read(), STORED_WEIGHTS)
-            self._place(slot, labels=info.zero_stage == 3)
-            if (placed := placed + slot.shape.numel()) >= PLACED_BETWEEN_TRIMS:
-                return_freed_memory()
-                placed = 0
+        for batch in self.batches(sorted(self.slots, key=lambda slot: slot.shape.numel())):
+            self._fill([slot for slot in batch if slot.original is slot], masters)
+            for slot in batch:
+                self._place(slot, labels=info.zero_stage == 3)
+            return_freed_memory()
         self.show_weights()
         return_freed_memory()
+
+    def _fill(self, slots: list[Slot], masters: dict[int, InitialShard | None]) -> None:
+        trained = {
+            slot: master
+            for slot in slots
+            if (master := masters.pop(id(slot.parameter), None)) and master.shape == slot.shape and slot.trainable
+        }
+        self.write_weights([*trained], initial_shards.read_all([*trained.values()]), WEIGHTS)
+        homes = [slot.placement.home for slot in slots]
+        self.write_weights(slots, initial_shards.read_all(homes, [slot.dtype for slot in slots]))
 
     def _place(self, slot: Slot, labels: bool) -> None:
         placement = slot.placement
@@ -355,15 +419,17 @@ class State:
         """Points the resident parameters at the runtime's memory."""
         self.weights_are_away = False
         with unobserved():
-            for slot in self.slots:
-                if slot.resident and slot.placement.home is slot:
-                    self.show(slot)
+            self.show([slot for slot in self.slots if slot.resident and slot.placement.home is slot])
 
-    def show(self, slot: Slot) -> None:
-        (address,) = call.switch_unit(self.handle, NO_UNIT, slot.unit, (slot.index,), stream := self.world.stream())
-        slot.placement.describe(slot.shape, slot.dtype, self.world.device)
-        slot.placement.move_in(slot.borrow(address))
-        call.switch_unit(self.handle, slot.unit, NO_UNIT, (), stream)
+    def show(self, slots: Iterable[Slot]) -> None:
+        """A unit at a time, since asking for an address may gather the rest of it."""
+        stream = self.world.stream()
+        for unit, members in by_unit(slots).items():
+            addresses = call.switch_unit(self.handle, NO_UNIT, unit, tuple(slot.index for slot in members), stream)
+            for slot, address in zip(members, addresses, strict=True):
+                slot.placement.describe(slot.shape, slot.dtype, self.world.device)
+                slot.placement.move_in(slot.borrow(address))
+            call.switch_unit(self.handle, unit, NO_UNIT, (), stream)
 
     def hide_weights(self) -> None:
         self.release()
@@ -376,14 +442,19 @@ class State:
         """Collective. Moves their values to initial shards. One that no longer fits its slot stays as it is."""
         self.release()
         with unobserved():
-            for slot in slots:
-                home = None
-                if slot.fits():
-                    whole = slot.placement.values if slot.resident else slot.read(STORED_WEIGHTS)
-                    home = InitialShard(self.world, file).write(whole)
-                self.gatherer.kept.pop(slot.placement, None)
-                slot.placement.is_kept |= slot.resident and self.planner.is_in_graph and "ds_id" in vars(slot.parameter)
-                slot.placement.move_out(home)
+            for batch in self.batches(slots):
+                sharded = [slot for slot in batch if slot.fits() and not slot.resident]
+                wholes = dict(zip(sharded, self.read_weights(sharded), strict=True))
+                for slot in batch:
+                    placement = slot.placement
+                    home = (
+                        InitialShard(self.world, file).write(wholes.pop(slot, placement.values))
+                        if slot.fits()
+                        else None
+                    )
+                    self.gatherer.kept.pop(placement, None)
+                    placement.is_kept |= slot.resident and self.planner.is_in_graph and "ds_id" in vars(slot.parameter)
+                    placement.move_out(home)
 
     def let_go(self, keep_weights: bool) -> None:
         """Leaves no parameter pointing into the runtime's memory."""

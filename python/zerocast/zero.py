@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import edits, initial_shards, saved_weights, world
+from . import batches, edits, initial_shards, saved_weights, world
 from ._library import ZerocastError
 from .absent import refuser
 from .config import loaded, resolve
@@ -18,7 +18,7 @@ from .initial_shards import InitialShard, SpillFile, spill_file_for
 from .parameters import ZeroParamStatus
 from .placement import Placement, placement_of
 from .rendezvous import Place
-from .state import Slot, State
+from .state import Slot, State, by_unit
 from .storages import unobserved
 from .units import external_parameters
 
@@ -34,6 +34,11 @@ def _choose_spill_file(source: Any, remote_device: str | None) -> SpillFile | No
     return spill_file_for(offload | {"device": "nvme"} if remote_device == "nvme" else offload, world.current())
 
 
+def _building_on(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """A default device that the caller has chosen stays."""
+    return device if torch.get_default_device().type == "cpu" != device.type else contextlib.nullcontext()
+
+
 @contextlib.contextmanager
 def Init(
     module: nn.Module | None = None,
@@ -47,8 +52,9 @@ def Init(
     dtype: torch.dtype | None = None,
     mpu: Any = None,
 ) -> Iterator[None]:
-    """Collective. Shards each parameter as the model is built. Until `initialize`, which applies the config and
-    its type, the shards are in host memory, or on the disk to which the config offloads parameters."""
+    """Collective. Builds on the rank's device, and shards each parameter as it goes. Until `initialize`, which
+    applies the config and its type, the shards are in host memory, or on the disk to which the config offloads
+    parameters."""
     if not enabled:
         yield
         return
@@ -68,7 +74,7 @@ def Init(
 
     for name, parameter in module.named_parameters() if module else ():
         shard(module, name, parameter)
-    with nn.modules.module.register_module_parameter_registration_hook(shard):
+    with nn.modules.module.register_module_parameter_registration_hook(shard), _building_on(place.device):
         yield
     with unobserved():
         initial_shards.shard_oldest(place, kept=0)
@@ -85,11 +91,23 @@ def _take_values_of(rank: int, placements: list[Placement]) -> None:
     place.rendezvous.meet(Place.GATHERED)
     for state in _engines_of(placements):
         edits.store_values_of(rank, state, set(placements))
-    with unobserved():
-        for placement in (its for its in placements if isinstance(its.home, InitialShard)):
-            values = placement.values.to("cpu").contiguous()
-            place.broadcast(values, rank)
-            placement.values.copy_(values)
+    unplanned = [its for its in placements if isinstance(its.home, InitialShard)]
+    batches.broadcast(place, [its.values for its in unplanned], rank)
+    for placement in unplanned:
+        placement.edited = True
+
+
+def _fetch_together(placements: list[Placement]) -> list[Placement]:
+    """Returns them a unit after the other, so that the rest take one gather for each. A rank may do that alone."""
+    initial_shards.fetch_all([its for its in placements if isinstance(its.home, InitialShard)])
+    ordered = dict.fromkeys(its for its in placements if not isinstance(its.home, Slot))
+    for state in _engines_of(placements):
+        homes = [its.home for its in placements if isinstance(its.home, Slot) and its.home.state is state]
+        for slots in by_unit(homes).values():
+            ordered |= dict.fromkeys(slot.placement for slot in slots)
+            if len(lacking := [s for s in slots if s.placement.values is None and not s.can_gather(exact=True)]) > 1:
+                state.request_unit(lacking)
+    return list(ordered)
 
 
 @contextlib.contextmanager
@@ -100,6 +118,8 @@ def GatheredParameters(
     values at its end. Without, edits last as they do anywhere else."""
     given = [params] if isinstance(params, Tensor) else list(params if enabled and params is not None else ())
     placements = [*{its: None for parameter in given if enabled and (its := placement_of(parameter)) and its.home}]
+    with unobserved():
+        placements = _fetch_together(placements)
     with contextlib.ExitStack() as stack:
         for placement in placements:
             stack.enter_context(placement.in_use(escapes=False, exact=True))

@@ -216,7 +216,7 @@ def check_a_step_without_edits_reads_no_weights(stage):
     twins, calls = Twins(stage), []
     held = twins.model.state_dict()
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("weights_read", "weights_edit", "tensor_read", "tensor_write", "broadcast"):
+        for name in ("tensors_read", "tensors_write", "tensor_read", "tensor_write", "broadcast", "device_broadcast"):
             patch.setattr(_library.call, name, lambda *_, name=name: calls.append(name))
         patch.setattr(zerocast.edits, "agree", lambda *_: calls.append("agree"))
         for _ in range(3):
