@@ -7,7 +7,7 @@ namespace model {
 
 struct Job {
     Shape shape;
-    int ranks = 8, warm_up_steps = 2, steps = 1;
+    int ranks = 8, warm_up_steps = 3, steps = 1;
     std::vector<std::pair<std::string, std::string>> settings; /* of the config */
 };
 

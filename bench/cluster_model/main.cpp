@@ -22,7 +22,7 @@ Prints the simulated figures of a steady step as JSON, each for the rank that ha
   --ranks N          (8)
   --set KEY=VALUE    in the config, which has stage 3, bf16, AdamW and clipping
   --cost NAME=VALUE  replaces a constant of the model
-  --warm-up N        steps before those measured (2)
+  --warm-up N        steps before those measured (3)
   --steps N          that are measured (1)
   --trace FILE       writes rank 0's streams and calls, for Perfetto
   --case NAME        in place of a job, runs one of the small cases that check the model

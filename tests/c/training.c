@@ -195,6 +195,81 @@ TEST(one_layout_repeats_its_bits_whatever_the_timing) {
     }
 }
 
+TEST(ranks_that_leave_the_schedule_repeat_their_bits_whatever_the_timing) {
+    static toy_weights first;
+    for (uint64_t seed = 0; seed < 10; seed += (uint64_t)sweep_stride()) {
+        run = (toy_run){.steps = 5, .seed = seed, .strays = 30};
+        for (int again = 0; again < 3; again++) {
+            train_and_match((toy_layout){3, (int)(seed % 4), 3 + 3 * (int)(seed % 3), 6000}, toy_adamw);
+            assert_true(!again || same_bits(&first, &run.weights));
+            first = run.weights;
+        }
+    }
+}
+
+static uint64_t count_votes(int steps, int stage) {
+    run = (toy_run){.steps = steps};
+    train((toy_layout){3, stage, 6, 4000}, toy_sgd);
+    return run.votes;
+}
+
+TEST(a_steady_step_takes_one_vote) {
+    for (int stage = 0; stage <= 3; stage++)
+        assert_int_equal(count_votes(8, stage) - count_votes(4, stage), 4);
+}
+
+TEST(no_placement_and_no_promise_changes_a_bit) {
+    static const char *const keys[] = {"", ALL_ON_DISK, HPZ(2), "pipeline.stages: 2, "};
+    static toy_weights first;
+    char more[512];
+    run = (toy_run){.steps = 3, .has_gaps = true};
+    train((toy_layout){1, 0, 12, 6000, true, "zerocast.reproducible: true"}, &toy_optimizers[8]);
+    first = run.weights;
+    for (int i = 0; i < 28; i += sweep_stride()) {
+        int stage = i < 12 ? i % 4 : 3, way = i < 12 ? 0 : i % 4;
+        run = (toy_run){.steps = 2,
+                        .has_gaps = true,
+                        .shuffles = i % 5 == 1,
+                        .promises = 3 - i / 4 % 4,
+                        .shard_group_size = i % 3,
+                        .cuts_rows = i % 5 < 2,
+                        .layered = way == 3,
+                        .saves_to = "placed"};
+        snprintf(more, sizeof more, "%s zerocast.reproducible: true, zerocast.checkpoint.overwrite: true", keys[way]);
+        toy_layout layout = {4, stage, 12, i % 7 < 4 ? 40 : 6000, i % 7 == 2, more};
+        train(layout, &toy_optimizers[8]);
+        run.steps = 3;
+        run.resumes_from = run.saves_to;
+        run.saves_to = NULL;
+        run.shard_group_size = (i + 1) % 3;
+        train(layout, &toy_optimizers[8]);
+        if (!same_bits(&first, &run.weights))
+            FAIL("case %d gave other bits with %s", i, run.config);
+    }
+}
+
+TEST(a_gradient_that_goes_in_pieces_takes_smaller_buffers) {
+    uint64_t buffers[2];
+    for (unsigned promises = 0; promises <= ZC_PUTS_GRADIENTS; promises++) {
+        run = (toy_run){.steps = 3, .halves = true, .promises = promises};
+        train_and_match((toy_layout){2, 2, 4, 64, false, "zerocast.bucket_buffers: 2"}, toy_sgd);
+        buffers[promises] = run.memory.buffers;
+    }
+    assert_true(2 * buffers[1] < buffers[0]);
+}
+
+TEST(nodes_add_up_their_gradients_first) {
+    static const char *const keys[] = {"", MICS(2), MICS(3), "zerocast.hold_gradients: true"};
+    for (int i = 0; i < 14; i += sweep_stride()) {
+        toy_layout layout = {6, i < 6 ? i / 2 : 3, i % 3 ? 6 : 12, 4000, .more = keys[i < 6 ? 0 : i / 2 - 3]};
+        run = (toy_run){
+            .steps = 2, .has_gaps = true, .strays = 10, .promises = i % 4, .shard_group_size = i % 5 == 1 ? 2 : 0};
+        toy_configure(&run, layout, toy_sgd);
+        run_job_on_nodes(6, 2 + i % 2, toy_train, &run);
+        expect_close((reference_recipe){layout.micro_batches, 1, 1, toy_sgd->settings}, TOY_MATCH);
+    }
+}
+
 TEST(stage_3_gathers_as_its_limits_say) {
     static const struct {
         const char *keys;
@@ -255,5 +330,8 @@ SUITE(T(every_stage_matches_adamw_for_every_split_of_the_batch), T(sgd_shows_tha
       T(sixteen_bit_types_stay_near_fp32_and_each_has_an_effect), T(reproducible_hides_the_layout_from_every_optimizer),
       T(second_copies_and_groups_lose_nothing), T(each_lossy_form_stays_near_and_has_an_effect),
       T(more_feedback_brings_sgd_nearer), T(residuals_survive_overflows_and_checkpoints),
-      T(one_layout_repeats_its_bits_whatever_the_timing), T(stage_3_gathers_as_its_limits_say),
-      T(small_tensors_persist_and_large_ones_are_gathered), T(each_stage_shards_one_more_kind_of_state))
+      T(ranks_that_leave_the_schedule_repeat_their_bits_whatever_the_timing), T(a_steady_step_takes_one_vote),
+      T(no_placement_and_no_promise_changes_a_bit), T(a_gradient_that_goes_in_pieces_takes_smaller_buffers),
+      T(nodes_add_up_their_gradients_first), T(one_layout_repeats_its_bits_whatever_the_timing),
+      T(stage_3_gathers_as_its_limits_say), T(small_tensors_persist_and_large_ones_are_gathered),
+      T(each_stage_shards_one_more_kind_of_state))

@@ -11,6 +11,7 @@ void check_kernels(test_rank *me);
 void check_collectives(test_rank *me);
 /* The context is two longs: the first seed, and how many. */
 void check_training(test_rank *me);
+void check_strays(test_rank *me);
 void check_offload(test_rank *me);
 void check_pipelines(test_rank *me);
 /* Prints a digest of the weights of a reproducible run, which must not depend on the layout or the device. With a

@@ -1,4 +1,4 @@
-/* The toy on a GPU, against the plain reference. Its host changes streams as it goes, and never waits for one. */
+/* The toy on a GPU, against the plain reference. Its caller changes streams as it goes, and never waits for one. */
 #include <math.h>
 
 #include "tests/gpu/checks.h"
@@ -6,6 +6,7 @@
 #include "tests/support/offloads.h"
 #include "tests/support/reference.h"
 #include "tests/support/suite.h"
+#include "transport/nccl/library.h"
 
 enum { MATRIX = 2 };
 
@@ -50,7 +51,21 @@ static void fetch(float *out, float *memory, size_t count) {
     CUDA_OK(cudaFree(memory));
 }
 
-static const toy_gpu gpu = {pick_stream, compute, map, reserve, fetch};
+static zc_nccl_functions nccl;
+static zc_nccl_handle own_communicator;
+
+static void await_launch(zc_nccl_result result) {
+    while (result == ZC_NCCL_IN_PROGRESS)
+        EXPECT(nccl.CommGetAsyncError(own_communicator, &result) == ZC_NCCL_SUCCESS);
+    EXPECT(result == ZC_NCCL_SUCCESS);
+}
+
+static void queue_collective(void *stream) {
+    float *number = scratch + (stream == streams[1] ? TOY_LARGEST : 0);
+    await_launch(nccl.AllReduce(number, number, 1, ZC_NCCL_F32, ZC_NCCL_MAX, own_communicator, stream));
+}
+
+static const toy_gpu gpu = {pick_stream, compute, map, reserve, fetch, queue_collective};
 
 static void prepare(void) {
     for (size_t i = 0; i < ZC_COUNT_OF(streams); i++)
@@ -69,6 +84,9 @@ static void train_at_random(test_rank *me, int stage, uint64_t seed) {
     run.has_gaps = draw_below(&seed, 2);
     toy_layout layout = {me->ranks, stage, me->ranks * (1 + (int)draw_below(&seed, 2)), .more = extras[extra]};
     layout.bucket = draw_below(&seed, 4) ? 6000 : 1;
+    run.cuts_rows = draw_below(&seed, 4) == 0;
+    run.promises = (unsigned)draw_below(&seed, 4);
+    run.shard_group_size = draw_below(&seed, 4) ? 0 : 1 + (me->ranks % 2 == 0);
     toy_configure(&run, layout, optimizer);
     toy_train(&(test_rank){me->rank, me->ranks, me->world, &run});
     if (me->rank)
@@ -123,6 +141,51 @@ void check_training(test_rank *me) {
     }
 }
 
+static void open_own_communicator(const test_rank *me) {
+    zc_nccl_id id;
+    zc_nccl_config config = {sizeof config, ZC_NCCL_CONFIG_MAGIC, ZC_NCCL_CONFIG_VERSION, .blocking = 0};
+    OK(zc_nccl_load(&nccl));
+    EXPECT(me->rank || nccl.GetUniqueId(&id) == ZC_NCCL_SUCCESS);
+    OK(zc_broadcast(me->world, &id, sizeof id, 0));
+    await_launch(nccl.CommInitRankConfig(&own_communicator, me->ranks, id, me->rank, &config));
+}
+
+static void train_astray(test_rank *me, uint64_t seed) {
+    static const char *const extras[] = {"", "zerocast.bucket_buffers: 2", "zerocast.reproducible: true",
+                                         "zero_optimization.zero_hpz_partition_size: 2", STATE_TO("cpu", "")};
+    size_t extra = draw_below(&seed, ZC_COUNT_OF(extras));
+    int rounds = 1 + (int)draw_below(&seed, 2);
+    toy_layout layout = {me->ranks, draw_below(&seed, 4) || extra == 3 ? 3 : 1 + (int)(seed >> 8 & 1),
+                         rounds * me->ranks, 6000, .more = extras[extra == 3 && me->ranks % 2 ? 0 : extra]};
+    run = (toy_run){
+        .steps = 5 - rounds, .gpu = &gpu, .seed = seed, .strays = 8 << draw_below(&seed, 3), .promises = seed >> 8 & 3};
+    toy_configure(&run, layout, toy_sgd);
+    toy_train(&(test_rank){me->rank, me->ranks, me->world, &run});
+    if (me->rank)
+        return;
+    reference_errors errors =
+        compare_with_reference(&run, &(reference_recipe){layout.micro_batches, 1, 1, toy_sgd->settings});
+    if (!(errors.gradients + errors.change + errors.norm <= TOY_MATCH))
+        fail_rank(__FILE__, __LINE__, "the result differs from the reference", run.config);
+}
+
+/* Each run has a new world, since one that has seen ranks stray does not replay for a while. */
+void check_strays(test_rank *me) {
+    const long *seeds = me->context;
+    prepare();
+    open_own_communicator(me);
+    for (long seed = seeds[0]; seed < seeds[0] + seeds[1]; seed++) {
+        choices = zc_mix((uint64_t)seed, (uint64_t)me->rank);
+        train_astray(me, (uint64_t)seed);
+        OK(zc_world_leave(&me->world));
+        OK(zc_world_join(&(zc_world_options){sizeof(zc_world_options), .op_timeout_s = 60, .device = "cuda"},
+                         &me->world));
+    }
+    CUDA_OK(cudaDeviceSynchronize());
+    await_launch(nccl.CommFinalize(own_communicator));
+    nccl.CommDestroy(own_communicator);
+}
+
 /* The next training resumes from here. */
 static void train_half_and_save(test_rank *me) {
     run.saves_to = "toy-checkpoints";
@@ -150,6 +213,7 @@ static void train_offloaded(test_rank *me, size_t setting, uint64_t seed) {
         run = (toy_run){.steps = setting < TOY_OFFLOADS ? 3 : 8, .gpu = &gpu, .has_gaps = true, .seed = seed};
         run.shuffles = seed % 3 == 0;
         run.mix = (int)(seed % (TOY_MIXES + 1));
+        run.promises = offloads ? seed >> 8 & 3 : 0;
         run.parks = offloads && (setting == TOY_OFFLOADS || seed % 4 == 0);
         toy_configure(&run, layout, optimizer);
         if (offloads && seed % 3 == 1)

@@ -43,6 +43,18 @@ def test_every_stage_matches_the_reference(ranks, seeds):
     assert not on(ranks, CHECKS, "cuda", "training", ranks * seeds, seeds, seed=ranks).stderr
 
 
+@pytest.mark.parametrize(
+    ("ranks", "first", "seeds"),
+    [
+        (2, 0, 10),
+        (3, 10, 5),
+        *(pytest.param(2 + n // 7 + n // 9, 1000 * n, 1000, marks=pytest.mark.slow) for n in range(10)),
+    ],
+)
+def test_ranks_may_leave_the_schedule_and_make_collectives_of_their_own(ranks, first, seeds):
+    assert not on(ranks, CHECKS, "cuda", "strays", first, seeds, seed=first).stderr
+
+
 def test_a_backlog_of_collectives_ends_while_the_other_hosts_wait_for_a_vote():
     # With this seed, one rank awaits its stream behind hundreds of tiny collectives.
     assert not on(4, CHECKS, "cuda", "training", 813, 1, seed=4).stderr

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/dtype.h"
+#include "engine/world/world.h"
 #include "tests/support/suite.h"
 
 const toy_tensor toy_tensors[TOY_TENSORS] = {
@@ -63,12 +64,19 @@ zc_model *toy_model(toy_run *run) {
         zc_tensor_spec spec = {
             sizeof spec, t->name, t->unit, t->group, 1, {(int64_t)t->count}, t == &toy_tensors[TOY_FROZEN]};
         spec.has_dtype = toy_own_type(run, (int)(t - toy_tensors), &spec.dtype);
+        spec.shard_group_size = (t - toy_tensors) % 3 ? 0 : run->shard_group_size;
+        if (run->cuts_rows && t->count % 5 == 0) {
+            spec.split = ZC_SPLIT_ROWS;
+            spec.shape[0] /= 5;
+            spec.shape[spec.dims++] = 5;
+        }
         good &= zc_model_add_tensor(model, &spec, NULL) == ZC_OK;
     }
     good &= zc_model_tie(model, toy_tensors[TOY_TIED].name, toy_tensors[TOY_TIED].unit, 0, NULL) == ZC_OK;
     good &= zc_model_set_initializer(model, toy_initialize, &run->seed) == ZC_OK;
     good &= zc_model_set_unit_policy(model, pair_units, NULL) == ZC_OK;
     good &= !run->averages_in_update || zc_model_average_in_update(model) == ZC_OK;
+    good &= zc_model_promise(model, run->promises) == ZC_OK;
     good &= !run->layered || zc_model_set_layers(model, toy_layer, run) == ZC_OK;
     if (!good || (run->own_optimizer && zc_model_set_optimizer(model, own_optimizer, 1, NULL) != ZC_OK))
         abort();
@@ -155,18 +163,51 @@ static void forward(const toy_run *run, zc_engine *engine, int step) {
     }
 }
 
+static void make_own_collective(const toy_run *run, const test_rank *me, uint64_t draw) {
+    void *stream = stream_for(run);
+    float count = 1;
+    if (draw % 2) {
+        OK(zc_all_reduce(me->world, &count, 1, ZC_F32, ZC_SUM));
+        EXPECT(count == (float)me->ranks);
+        return;
+    }
+    OK(zc_collective_begin(me->world, NULL, 0, stream));
+    if (run->gpu)
+        run->gpu->queue_collective(stream);
+    OK(zc_collective_end(me->world, stream));
+}
+
+/* A rank that strays swaps two units of its pass, or in forward takes another. Its gradients are the same. */
+static void stray(int *units, int at, uint64_t draw) {
+    int unit = units[at], other = at < TOY_UNITS ? at : at + (int)(draw % (uint64_t)(2 * TOY_UNITS - at));
+    units[at] = at < TOY_UNITS ? (int)(draw % TOY_UNITS) : units[other];
+    units[other] = other == at ? units[at] : unit;
+}
+
 void toy_backward(const toy_run *run, const test_rank *me, zc_engine *engine, int step, int micro_batch) {
     if (run->shuffles) {
         backward_at_random(run, engine, step, micro_batch, toy_key(step, micro_batch, me->ranks));
         return;
     }
-    forward(run, engine, step);
-    for (int unit = TOY_UNITS - 1; unit >= 0; unit--) {
+    int units[2 * TOY_UNITS];
+    uint64_t own = zc_mix(run->seed, toy_key(step, micro_batch, 0)),
+             common = zc_mix(run->seed, toy_key(step, micro_batch / me->ranks, 1));
+    for (int at = 0; at < 2 * TOY_UNITS; at++)
+        units[at] = at < TOY_UNITS ? at : 2 * TOY_UNITS - 1 - at;
+    for (int at = 0; at < 2 * TOY_UNITS; at++) {
+        if (run->strays && step && !draw_below(&own, (uint64_t)run->strays))
+            stray(units, at, own >> 16);
         void *stream = stream_for(run);
-        OK(zc_acquire(engine, unit, stream));
-        view_unit(run, engine, step, unit, stream);
-        toy_hand_in_unit(run, engine, step, micro_batch, unit, stream);
-        OK(zc_release(engine, unit, stream));
+        OK(zc_acquire(engine, units[at], stream));
+        view_unit(run, engine, step, units[at], stream);
+        if (at >= TOY_UNITS)
+            toy_hand_in_unit(run, engine, step, micro_batch, units[at], stream);
+        bool joins_others = run->strays && !draw_below(&common, 2 * (uint64_t)TOY_UNITS), holds_on = common >> 16 & 1;
+        if (joins_others && holds_on)
+            make_own_collective(run, me, common >> 17);
+        OK(zc_release(engine, units[at], stream));
+        if (joins_others && !holds_on)
+            make_own_collective(run, me, common >> 17);
     }
 }
 
@@ -210,7 +251,7 @@ void toy_train(test_rank *me) {
         OK(zc_load_checkpoint(engine, &(zc_load_options){sizeof(zc_load_options), run->resumes_from}, &path));
     OK(zc_engine_describe(engine, &info));
     if (!run->layered)
-        toy_views_open(run, 2 * run->steps * (int)info.accumulation_steps + 1);
+        toy_views_open(run, (run->strays ? 1 + TOY_UNITS : 2) * run->steps * (int)info.accumulation_steps + 1);
     for (int step = (int)info.steps; step < run->steps; step++) {
         if (run->layered)
             toy_train_batch(run, engine, step, &report);
@@ -227,6 +268,8 @@ void toy_train(test_rank *me) {
                 park_and_return(run, engine, (unsigned)(step * info.accumulation_steps + round));
         }
     }
+    if (me->rank == 0)
+        run->votes = me->world->gauges.votes;
     if (run->saves_to)
         OK(zc_save_checkpoint(engine, &(zc_save_options){sizeof(zc_save_options), run->saves_to}));
     read_all(me, engine, ZC_WEIGHTS, &run->weights);

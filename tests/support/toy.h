@@ -1,4 +1,4 @@
-/* A model of awkward tensors, with made-up gradients that depend on the weights, and a host that trains it. */
+/* A model of awkward tensors, with made-up gradients that depend on the weights, and a caller that trains it. */
 #pragma once
 
 #include "tests/support/job.h"
@@ -31,6 +31,7 @@ typedef struct toy_gpu {
     void (*map)(void *stream, const toy_pass *pass, const void *in, float *out);
     float *(*reserve)(size_t count);
     void (*fetch)(float *out, float *memory, size_t count);
+    void (*queue_collective)(void *stream); /* one of the caller's own */
 } toy_gpu;
 
 typedef struct toy_run {
@@ -39,9 +40,14 @@ typedef struct toy_run {
     int steps;
     uint64_t seed;
     bool shuffles; /* each rank takes its own random path through the tensors */
+    int strays; /* at one unit in so many, a rank leaves the usual path; at others, all make a collective of their own
+                 */
     bool has_gaps; /* some micro-batches leave some tensors out */
     bool halves;   /* each gradient is handed in as two halves */
     bool own_optimizer, averages_in_update;
+    unsigned promises;
+    int shard_group_size;                /* of every third tensor */
+    bool cuts_rows;                      /* of some tensors, which then have two dimensions */
     int mix;                             /* 1 to TOY_MIXES give most tensors a type of their own */
     bool layered;                        /* the engine runs the units, and activations travel between them */
     const char *resumes_from, *saves_to; /* folders, or NULL */
@@ -49,14 +55,14 @@ typedef struct toy_run {
     /* Results, from rank 0. The others check that theirs are the same. */
     toy_weights weights, first_grads;
     zc_step_report report;
-    uint64_t gathers;
+    uint64_t gathers, votes;
     zc_memory memory;
 } toy_run;
 
 /* An initializer. */
 void toy_initialize(void *seed, int tensor, size_t first, size_t count, float *values);
 bool toy_has_gradient(const toy_run *run, int step, int micro_batch, int tensor);
-/* The host's own optimizer is SGD with this momentum. */
+/* The caller's own optimizer is SGD with this momentum. */
 #define TOY_MOMENTUM 0.5
 
 zc_model *toy_model(toy_run *run);
