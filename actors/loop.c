@@ -129,7 +129,8 @@ static void when_passed(zc_post *post, zc_stream *stream, const zc_message *mess
         fail(loop, ZC_ERR_MEMORY, "out of memory for a message");
         return;
     }
-    *item = (completion){NULL, zc_queue_ring(stream->queue, loop->wake_up), loop->completions++, loop->track, *message};
+    *item =
+        (completion){NULL, zc_queue_signal(stream->queue, loop->wake_up), loop->completions++, loop->track, *message};
     count_backlog(loop, item, 1);
     line *its = loop->lines;
     while (its < loop->lines + loop->line_count && its->queue != stream->queue)

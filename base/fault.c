@@ -11,13 +11,13 @@
 zc_status zc_fault_open(zc_fault *fault) {
     atomic_flag_clear(&fault->claimed);
     fault->status = ZC_OK;
-    fault->bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    return fault->bell < 0 ? ZC_FAIL(ZC_ERR_SYSTEM, "cannot make an eventfd: %s", strerror(errno)) : ZC_OK;
+    fault->event_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    return fault->event_fd < 0 ? ZC_FAIL(ZC_ERR_SYSTEM, "cannot make an eventfd: %s", strerror(errno)) : ZC_OK;
 }
 
 void zc_fault_close(zc_fault *fault) {
-    if (fault->bell >= 0)
-        close(fault->bell);
+    if (fault->event_fd >= 0)
+        close(fault->event_fd);
 }
 
 void zc_fault_raise(zc_fault *fault, zc_status status, const char *format, ...) {
@@ -32,7 +32,7 @@ void zc_fault_raise(zc_fault *fault, zc_status status, const char *format, ...) 
     vsnprintf(fault->sentence, sizeof fault->sentence, format, arguments);
     va_end(arguments);
     fault->status = status;
-    eventfd_write(fault->bell, 1);
+    eventfd_write(fault->event_fd, 1);
 }
 
 zc_status zc_fault_check(const zc_fault *fault) {

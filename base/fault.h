@@ -11,7 +11,7 @@ typedef struct zc_fault {
     atomic_flag claimed;
     _Atomic zc_status status;
     char sentence[ZC_FAULT_MAX];
-    int bell; /* an eventfd that stays readable once raised */
+    int event_fd; /* an eventfd that stays readable once raised */
 } zc_fault;
 
 zc_status zc_fault_open(zc_fault *fault);

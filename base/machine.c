@@ -57,8 +57,8 @@ zc_cores zc_cores_find(void) {
     return cores;
 }
 
-int zc_cores_share(const zc_cores *cores, int mask_sharers, int quota_sharers) {
-    return (int)fmax(1, fmin((double)cores->in_mask / mask_sharers, cores->quota / quota_sharers));
+int zc_cores_share(const zc_cores *cores, int ranks_on_mask, int ranks_on_quota) {
+    return (int)fmax(1, fmin((double)cores->in_mask / ranks_on_mask, cores->quota / ranks_on_quota));
 }
 
 int zc_usable_cores(void) {
@@ -156,7 +156,7 @@ zc_status zc_pages_reserve(size_t bytes, void **memory) {
     void *pages = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (pages != MAP_FAILED) {
         madvise(pages, bytes, MADV_HUGEPAGE);
-        /* A host that forks data loaders must not turn every later write into a copy. */
+        /* A caller that forks data loaders must not turn every later write into a copy. */
         madvise(pages, bytes, MADV_DONTFORK);
         if (zc_pages_populate(pages, bytes)) {
             *memory = pages;

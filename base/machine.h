@@ -20,7 +20,7 @@ typedef struct zc_cores {
 
 zc_cores zc_cores_find(void);
 /* At least 1. */
-int zc_cores_share(const zc_cores *cores, int mask_sharers, int quota_sharers);
+int zc_cores_share(const zc_cores *cores, int ranks_on_mask, int ranks_on_quota);
 int zc_usable_cores(void);
 /* The same for all processes that can share memory and local sockets, and so for no two containers. */
 uint64_t zc_node_digest(void);

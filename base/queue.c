@@ -134,12 +134,12 @@ bool zc_queue_await_for(zc_queue *queue, uint64_t position, double seconds) {
     return zc_queue_has_passed(queue, position);
 }
 
-static void ring_now(void *payload) {
+static void signal_now(void *payload) {
     eventfd_write(*(int *)payload, 1);
 }
 
-uint64_t zc_queue_ring(zc_queue *queue, int bell) {
+uint64_t zc_queue_signal(zc_queue *queue, int event_fd) {
     uint64_t position = queue->added;
-    zc_queue_add(queue, ring_now, &bell, sizeof bell, NULL, 0);
+    zc_queue_add(queue, signal_now, &event_fd, sizeof event_fd, NULL, 0);
     return position;
 }

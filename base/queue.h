@@ -22,4 +22,4 @@ void zc_queue_await(zc_queue *queue, uint64_t position);
 /* False if the time has run out first. */
 bool zc_queue_await_for(zc_queue *queue, uint64_t position, double seconds);
 /* Writes to an eventfd once the queue has passed the position that it returns. */
-uint64_t zc_queue_ring(zc_queue *queue, int bell);
+uint64_t zc_queue_signal(zc_queue *queue, int event_fd);

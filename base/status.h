@@ -28,6 +28,6 @@ void zc_set_error(const char *format, ...) ZC_PRINTF(1, 2);
             return ZC_FAIL(ZC_ERR_INPUT, "%s: `%s` is NULL", __func__, #pointer); \
     } while (0)
 
-/* Copy a public struct that starts with `size`, between a host's version of it and ours. */
+/* Copy a public struct that starts with `size`, between a caller's version of it and ours. */
 zc_status zc_struct_read(void *ours, size_t our_size, const void *theirs, const char *name);
 zc_status zc_struct_write(void *theirs, const void *ours, size_t our_size, const char *name);

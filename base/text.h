@@ -32,9 +32,9 @@ typedef struct zc_label {
 } zc_label;
 /* "1.5 GiB" */
 zc_label zc_bytes_label(uint64_t bytes);
-/* The shortest digits that read back as `value`, whatever the host's locale. */
+/* The shortest digits that read back as `value`, whatever the caller's locale. */
 zc_label zc_number_label(double value);
-/* strtod with a decimal point, whatever the host's locale. */
+/* strtod with a decimal point, whatever the caller's locale. */
 double zc_parse_number(const char *text, char **end);
 
 /* One line on standard error. */

@@ -69,7 +69,7 @@ static zc_status time_steps(zc_gpt2 *gpt2, const zc_shape *shape, double *second
         start = step == WARM_UP_STEPS ? zc_now() : start;
         ZC_TRY(gpt2->learn(gpt2, text, &loss));
         ZC_TRY(gpt2->step(gpt2, NULL));
-        ZC_TRY(gpt2->settle(gpt2));
+        ZC_TRY(gpt2->await_losses(gpt2));
     }
     *seconds = (zc_now() - start) / TIMED_STEPS;
     return ZC_OK;

@@ -1,5 +1,5 @@
-/* growth TENSORS ELEMENTS STEPS: a host without computation, at stage 3 without shortcuts, with 100 tensors to a unit.
- * Rank 0 prints the seconds of start-up, of the steps, and of a save and a load in the working folder. */
+/* growth TENSORS ELEMENTS STEPS: a caller without computation, at stage 3 without shortcuts, with 100 tensors to a
+ * unit. Rank 0 prints the seconds of start-up, of the steps, and of a save and a load in the working folder. */
 #include <stdio.h>
 #include <stdlib.h>
 

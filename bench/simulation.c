@@ -1,5 +1,5 @@
-/* simulation RANKS SEED LOSS_SHARE: the real roll, supervisors, monitors and sequencers of a whole job, in one thread,
- * on a simulated clock and network. It joins, votes, and then loses a process or a node. It prints JSON.
+/* simulation RANKS SEED LOSS_SHARE: the real membership, supervisors, monitors and sequencers of a whole job, in one
+ * thread, on a simulated clock and network. It joins, votes, and then loses a process or a node. It prints JSON.
  *
  * The network is TCP's: a trip takes 1 ms, and one that is lost is made again 200 ms later, ahead of what follows it on
  * that link. A connection takes 8 trips with its handshakes. Each message handled or sent costs its rank 20 us. */
@@ -45,7 +45,7 @@ static struct {
     size_t size, room;
     uint64_t random, events;
     double loss_share;
-    zc_roll roll;
+    zc_membership membership;
 } world;
 
 static void check(bool holds, const char *what) {
@@ -146,11 +146,11 @@ static void start_cast(rank *me, const zc_welcome *welcome) {
 }
 
 static void hear_hello(rank *first, const zc_message *hello) {
-    check(zc_roll_admit(&world.roll, hello, &(int){0}) == ZC_OK, zc_last_error());
-    check(world.roll.present < world.count || zc_roll_close(&world.roll) == ZC_OK, zc_last_error());
-    for (int to = world.count - 1; world.roll.present == world.count && to >= 0; to--) {
+    check(zc_membership_admit(&world.membership, hello, &(int){0}) == ZC_OK, zc_last_error());
+    check(world.membership.present < world.count || zc_membership_close(&world.membership) == ZC_OK, zc_last_error());
+    for (int to = world.count - 1; world.membership.present == world.count && to >= 0; to--) {
         zc_welcome welcome = {{{0}}};
-        zc_roll_welcome(&world.roll, to, &welcome);
+        zc_membership_welcome(&world.membership, to, &welcome);
         count_message(first);
         schedule(first->now + travel(to > 0), to,
                  &(zc_message){ZC_MSG_WELCOME, .bytes = (char *)&welcome, sizeof welcome});
@@ -200,22 +200,22 @@ static void run_until(double end) {
 
 static void arrive(int number) {
     rank *me = &world.ranks[number];
-    zc_card card = {"simulated",
-                    .rank = number,
-                    world.count,
-                    number % NODE_SIZE,
-                    NODE_SIZE,
-                    .has_gpu = true,
-                    .node = (uint64_t)(number / NODE_SIZE)};
-    snprintf(card.host, sizeof card.host, "n%d", number / NODE_SIZE);
+    zc_rank_info info = {"simulated",
+                         .rank = number,
+                         world.count,
+                         number % NODE_SIZE,
+                         NODE_SIZE,
+                         .has_gpu = true,
+                         .node = (uint64_t)(number / NODE_SIZE)};
+    snprintf(info.host, sizeof info.host, "n%d", number / NODE_SIZE);
     me->post = (zc_post){send_locally, send_peer, after, NULL, ignore_descriptor};
     me->comm = (zc_comm){.rank = number, .size = world.count};
-    me->fault.bell = -1;
+    me->fault.event_fd = -1;
     zc_gauges_init(&me->gauges, number);
     if (number)
-        schedule(travel(CONNECTION_TRIPS + 1), 0, &(zc_message){ZC_MSG_HELLO, .bytes = (char *)&card, sizeof card});
+        schedule(travel(CONNECTION_TRIPS + 1), 0, &(zc_message){ZC_MSG_HELLO, .bytes = (char *)&info, sizeof info});
     else
-        check(zc_roll_open(&world.roll, &card) == ZC_OK, zc_last_error());
+        check(zc_membership_open(&world.membership, &info) == ZC_OK, zc_last_error());
 }
 
 /* Over the living ranks, of a time in their struct; infinite if one has none. */

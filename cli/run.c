@@ -5,7 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "actors/supervisor/roll.h"
+#include "actors/supervisor/membership.h"
 #include "base/text.h"
 #include "cli/cli.h"
 #include "cli/launch.h"

@@ -87,7 +87,7 @@ static zc_status check_room(const zc_training *training, const zc_settings *sett
     }
     struct statvfs drive;
     struct rlimit limit;
-    zc_commit_sweep(&(zc_commit){.folder = training->out});
+    zc_commit_remove_leftovers(&(zc_commit){.folder = training->out});
     if (statvfs(training->out, &drive) == 0 && drive.f_blocks && (uint64_t)drive.f_bavail * drive.f_frsize < bytes)
         return ZC_FAIL(ZC_ERR_INPUT, "--out %s has %s free, and one checkpoint takes %s", training->out,
                        zc_bytes_label((uint64_t)drive.f_bavail * drive.f_frsize).text, zc_bytes_label(bytes).text);

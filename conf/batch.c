@@ -109,8 +109,8 @@ static void solve_elastically(zc_resolved *draft, int64_t replicas) {
         zc_draft_force(draft, batch_keys[i], (double)solved[i], "elasticity");
 }
 
-/* The host's values only fill what the config leaves open. A batch alone means one micro-batch, as in
- * DeepSpeed, unless the config asks for the host's with "auto". */
+/* The caller's values only fill what the config leaves open. A batch alone means one micro-batch, as in
+ * DeepSpeed, unless the config asks for the caller's with "auto". */
 static void gather_known(zc_resolved *draft, int64_t replicas, int64_t known[3]) {
     int count = 0;
     for (int i = BATCH; i <= STEPS; i++) {

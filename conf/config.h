@@ -1,4 +1,4 @@
-/* A config as the host holds it, and what resolving it for a job gives. */
+/* A config as the caller holds it, and what resolving it for a job gives. */
 #pragma once
 
 #include "conf/keys.h"

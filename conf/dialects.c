@@ -168,7 +168,7 @@ static void translate_pipeline(zc_resolved *draft) {
     carry(draft, "pipeline.partition", "pipeline_parallelism.balance_mode");
 }
 
-/* A file that is silent means no clipping, so a host's suggestion counts only where the file says "auto". */
+/* A file that is silent means no clipping, so a caller's suggestion counts only where the file says "auto". */
 static void translate_clipping(zc_resolved *draft) {
     zc_origin origin = zc_draft_entry(draft, "gradient_clipping")->automatic ? ZC_FROM_RULE : ZC_FROM_DIALECT;
     zc_draft_offer(draft, "gradient_clipping", (zc_entry){.origin = origin, .reason = "FairScale's default"});

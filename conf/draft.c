@@ -43,7 +43,7 @@ static void remark(const zc_resolved *draft, zc_text *out, const zc_entry *entry
     if (entry && entry->origin == ZC_FROM_OVERRIDE)
         zc_text_printf(out, "override: ");
     else if (entry && entry->origin == ZC_FROM_HOST)
-        zc_text_printf(out, "the host's suggestion: ");
+        zc_text_printf(out, "the caller's suggestion: ");
     else if (entry && entry->written && entry->written->line)
         zc_text_printf(out, "%s:%d:%d: ", draft->config->name, entry->written->line, entry->written->column);
     else

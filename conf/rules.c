@@ -19,7 +19,7 @@ static void solve_auto(zc_resolved *draft, const char *path, double number, cons
         zc_draft_solve(draft, path, number, reason);
 }
 
-static void settle_precision(zc_resolved *draft) {
+static void resolve_precision(zc_resolved *draft) {
     const zc_entry *fp16 = zc_draft_entry(draft, "fp16.enabled"), *bf16 = zc_draft_entry(draft, "bf16.enabled");
     if (fp16->number != 0 && bf16->number != 0) {
         if (fp16->origin != bf16->origin && (fp16->origin == ZC_FROM_HOST || bf16->origin == ZC_FROM_HOST))
@@ -52,13 +52,13 @@ static void check_scaler(zc_resolved *draft) {
                           *path, is_fairscale ? "fairscale" : "deepspeed");
 }
 
-static void settle_optimizer(zc_resolved *draft) {
+static void resolve_optimizer(zc_resolved *draft) {
     if (draft->job.custom_optimizer)
-        zc_draft_force(draft, "optimizer.type", ZC_OPT_CUSTOM, "the host has its own");
+        zc_draft_force(draft, "optimizer.type", ZC_OPT_CUSTOM, "the caller has its own");
     const zc_entry *type = zc_draft_entry(draft, "optimizer.type");
     double kind = type->number, stage = zc_draft_number(draft, ZERO "stage");
     if (kind == ZC_OPT_CUSTOM && !draft->job.custom_optimizer)
-        zc_draft_error(draft, type, "optimizer.type is custom, but the host has no optimizer of its own");
+        zc_draft_error(draft, type, "optimizer.type is custom, but the caller has no optimizer of its own");
     if (kind == ZC_OPT_NONE && (stage == 1 || stage == 2) && !draft->error_count)
         zc_draft_error(draft, zc_draft_entry(draft, ZERO "stage"),
                        "stage %.0f shards an optimizer, and there is none; add optimizer.type, or evaluate at "
@@ -82,7 +82,7 @@ static void settle_optimizer(zc_resolved *draft) {
         zc_draft_error(draft, zc_draft_entry(draft, OPT "min_coeff"), OPT "min_coeff is above max_coeff");
 }
 
-static void settle_scheduler(zc_resolved *draft) {
+static void resolve_scheduler(zc_resolved *draft) {
     double kind = zc_draft_number(draft, "scheduler.type");
     if (kind == ZC_SCHED_WARMUP_DECAY && !zc_draft_entry(draft, SCHED "warmup_max_lr")->automatic)
         zc_draft_solve(draft, SCHED "warmup_max_lr", 1e-3, "WarmupDecayLR's default");
@@ -104,7 +104,8 @@ static void check_parameter(zc_resolved *draft, const zc_key *key) {
         if (entry->origin >= ZC_FROM_FILE && type->origin != ZC_FROM_RULE)
             zc_draft_warn(draft, entry, "%s is ignored, because %s is %s", key->path, type_key->path, name.text);
     } else if (key->flags & ZC_REQUIRED && entry->origin == ZC_FROM_NOWHERE && !entry->written) {
-        zc_draft_error(draft, type, "%s needs %s, and neither the config nor the host gives it", name.text, key->path);
+        zc_draft_error(draft, type, "%s needs %s, and neither the config nor the caller gives it", name.text,
+                       key->path);
     } else if (key->type == ZC_KEY_NUMBERS && zc_key_is_under(key, "scheduler") && entry->list.count > 1 &&
                draft->job.groups && entry->list.count != draft->job.groups) {
         zc_draft_error(draft, entry, "%s has %d rates, but the model has %d parameter groups", key->path,
@@ -142,7 +143,7 @@ static void fit_group(zc_resolved *draft, const char *path, int64_t replicas) {
                        (long long)size, (long long)replicas);
 }
 
-static void settle_offload(zc_resolved *draft, const char *device, const char *folder, int stage) {
+static void resolve_offload(zc_resolved *draft, const char *device, const char *folder, int stage) {
     ignore_below(draft, device, stage);
     const zc_value *folders = zc_draft_entry(draft, folder)->folders;
     if (zc_draft_number(draft, device) == ZC_TIER_DISK && (!folders || (folders->text && !*folders->text)))
@@ -175,7 +176,7 @@ static void check_partition(zc_resolved *draft) {
                       "pipeline.chunks is ignored without stages that are interleaved");
 }
 
-static void settle_recomputation(zc_resolved *draft) {
+static void resolve_recomputation(zc_resolved *draft) {
     const char *strategy = "zerocast.recompute.strategy";
     if (zc_draft_entry(draft, "zerocast.recompute.layers")->list.count)
         zc_draft_solve(draft, strategy, ZC_RECOMPUTE_SELECTIVE, "it has a list of layers");
@@ -223,16 +224,16 @@ void zc_draft_apply_rules(zc_resolved *draft) {
     /* With one of its numbers unreadable, a mismatch in the batch would be a false alarm. */
     bool batch_is_readable = !strstr(zc_text_string(&draft->errors), "_batch_size") &&
                              !strstr(zc_text_string(&draft->errors), "accumulation_steps");
-    settle_precision(draft);
+    resolve_precision(draft);
     check_scaler(draft);
-    settle_optimizer(draft);
-    settle_scheduler(draft);
+    resolve_optimizer(draft);
+    resolve_scheduler(draft);
     solve_sizes(draft);
     zc_draft_solve(draft, ZERO "overlap_comm", zc_draft_number(draft, ZERO "stage") == 3, "by the stage");
-    settle_offload(draft, ZERO "offload_optimizer.device", ZERO "offload_optimizer.nvme_path", 1);
-    settle_offload(draft, ZERO "offload_param.device", ZERO "offload_param.nvme_path", 3);
+    resolve_offload(draft, ZERO "offload_optimizer.device", ZERO "offload_optimizer.nvme_path", 1);
+    resolve_offload(draft, ZERO "offload_param.device", ZERO "offload_param.nvme_path", 3);
     check_partition(draft);
-    settle_recomputation(draft);
+    resolve_recomputation(draft);
     int64_t replicas = count_replicas(draft);
     fit_group(draft, ZERO "zero_hpz_partition_size", replicas);
     fit_group(draft, ZERO "mics_shard_size", replicas);

@@ -159,7 +159,7 @@ typedef struct zc_settings {
     bool managed_accumulation; /* if not, every step call ends a window */
     int64_t zero_stage;
     bool fp16, bf16;
-    zc_dtype dtype;      /* of the weights that the host computes with */
+    zc_dtype dtype;      /* of the weights that the caller computes with */
     zc_dtype wire_dtype; /* in which gradients travel */
     zc_dtype sum_dtype;  /* in which their owner keeps the sum */
     zc_average average;

@@ -27,8 +27,8 @@ static zc_status advise(const zc_core *core, zc_site site, uint64_t room) {
 zc_status zc_arenas_check_fit(const zc_core *core, zc_site site, uint64_t host_room) {
     zc_device *device = core->world->device;
     uint64_t need = bytes_of(core->plan), limit = (uint64_t)core->settings.memory_limit;
-    uint64_t ranks = (uint64_t)core->world->place.local_size, sharers = site.on_gpu ? 1 : ranks;
-    uint64_t available = site.room * sharers, room = zc_min(limit ? limit : UINT64_MAX, site.room);
+    uint64_t ranks = (uint64_t)core->world->place.local_size, ranks_on_device = site.on_gpu ? 1 : ranks;
+    uint64_t available = site.room * ranks_on_device, room = zc_min(limit ? limit : UINT64_MAX, site.room);
     uint64_t on_host = zc_plan_footprint(core->plan).by_tier[ZC_TIER_HOST];
     if (on_host > host_room)
         return ZC_FAIL(ZC_ERR_MEMORY,
@@ -45,7 +45,7 @@ zc_status zc_arenas_check_fit(const zc_core *core, zc_site site, uint64_t host_r
                      zc_bytes_label(need).text, device->index, zc_bytes_label(available).text);
     else
         zc_set_error("at stage %d the %d ranks of this node need %s of memory, but it has %s available", stage,
-                     (int)sharers, zc_bytes_label(need * sharers).text, zc_bytes_label(available).text);
+                     (int)ranks_on_device, zc_bytes_label(need * ranks_on_device).text, zc_bytes_label(available).text);
     if (core->plan->activations)
         zc_set_error("%s; of that, the schedule keeps %s of activations on pipeline stage %d, which zerocast.recompute "
                      "can lower",
@@ -54,14 +54,15 @@ zc_status zc_arenas_check_fit(const zc_core *core, zc_site site, uint64_t host_r
 }
 
 static zc_status reserve_shared(zc_core *core, const zc_arena *arena, void **memory) {
-    zc_reservation reservation = {
-        .bytes = arena->bytes, .sharers = arena->sharing == ZC_COMMON ? core->plan->placements[0].shard_group.size : 1};
+    zc_reservation reservation = {.bytes = arena->bytes,
+                                  .group_size =
+                                      arena->sharing == ZC_COMMON ? core->plan->placements[0].shard_group.size : 1};
     ZC_TRY(zc_call_together(core->world, ZC_TASK_NEW_ENGINE, 0, (zc_request){.reservation = &reservation}));
     *memory = reservation.memory;
     if (reservation.error)
         return ZC_FAIL(
             ZC_ERR_MEMORY, "rank %d cannot have %s of shared memory: %s", reservation.failed_rank,
-            zc_bytes_label(arena->bytes * (size_t)(core->world->place.world_size / reservation.sharers)).text,
+            zc_bytes_label(arena->bytes * (size_t)(core->world->place.world_size / reservation.group_size)).text,
             strerror(reservation.error));
     return ZC_OK;
 }

@@ -22,7 +22,7 @@ zc_status zc_disks_start(zc_core *core) {
     ZC_TRY(world->open_disk(&options, &disk));
     if (disk->refusal && is_first_time(world, &world->noted_threads))
         zc_log("note: io_uring is not available (%s), so threads read and write instead", strerror(disk->refusal));
-    zc_message *message = ZC_MESSAGE(USE_DISK, zc_core_address(core, ZC_SWAPPER), .eventfd = disk->bell);
+    zc_message *message = ZC_MESSAGE(USE_DISK, zc_core_address(core, ZC_SWAPPER), .eventfd = disk->event_fd);
     ZC_TRY(zc_mover_new(disk, &core->settings.io, &message->use_disk.mover));
     zc_status status = zc_fault_raised(&world->fault) ? zc_fault_check(&world->fault) : zc_tell(world, message);
     core->has_disk = status == ZC_OK;

@@ -9,13 +9,13 @@
 
 static zc_status open_files(zc_records *records) {
     const zc_settings *settings = &records->core->settings;
-    const zc_series_settings *wishes[] = {&settings->tensorboard, &settings->csv};
+    const zc_series_settings *wanted[] = {&settings->tensorboard, &settings->csv};
     if (settings->trace_file[0] && records->core->world->gauges.traces)
         return ZC_FAIL(ZC_ERR_INPUT, "zerocast.trace.file is set, but another engine of this world is being traced");
     if (records->core->world->place.rank)
         return ZC_OK;
-    for (size_t i = 0; i < ZC_COUNT_OF(wishes); i++)
-        if (wishes[i]->enabled && zc_series_open(wishes[i]->folder, wishes[i]->job, i == 0,
+    for (size_t i = 0; i < ZC_COUNT_OF(wanted); i++)
+        if (wanted[i]->enabled && zc_series_open(wanted[i]->folder, wanted[i]->job, i == 0,
                                                  &records->series[records->series_count++]) != ZC_OK)
             return ZC_FAIL(ZC_ERR_INPUT, "for %s: %s", i ? "csv_monitor" : "tensorboard", zc_last_error());
     return settings->trace_file[0] ? zc_trace_file_start(settings->trace_file, 0) : ZC_OK;

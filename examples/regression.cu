@@ -1,4 +1,4 @@
-/* Linear regression on GPUs. The host passes its stream at each call, gets device pointers, and never waits for
+/* Linear regression on GPUs. The caller passes its stream at each call, gets device pointers, and never waits for
  * the GPU itself until it wants to see a result.
  *
  *     build/zerocast run --ranks 2 -- build/example-regression-cuda */

@@ -38,7 +38,7 @@ typedef enum zc_status {
     ZC_ERR_PEER = 5,        /* another rank died or failed */
     ZC_ERR_TIMEOUT = 6,     /* a wait passed its deadline */
     ZC_ERR_NUMERIC = 7,     /* every step overflows */
-    ZC_ERR_INTERRUPTED = 8, /* by the host */
+    ZC_ERR_INTERRUPTED = 8, /* by the caller */
     ZC_ERR_CHECKPOINT = 9   /* one is damaged, or could not be written; training can go on */
 } zc_status;
 

@@ -16,8 +16,8 @@ typedef struct zc_io {
 
 typedef struct zc_disk zc_disk;
 struct zc_disk {
-    int refusal; /* the errno for which this is not io_uring, or 0 */
-    int bell;    /* an eventfd, readable after a completion; read it before reaping */
+    int refusal;  /* the errno for which this is not io_uring, or 0 */
+    int event_fd; /* an eventfd, readable after a completion; read it before reaping */
     /* `io` must last until it is reaped. It may wait for the next `submit`. */
     void (*start)(zc_disk *disk, zc_io *io);
     void (*submit)(zc_disk *disk);
@@ -45,5 +45,5 @@ typedef zc_status (*zc_disk_opener)(const zc_disk_options *options, zc_disk **di
 /* Tries the first of the next two, and then the second. */
 zc_status zc_disk_open(const zc_disk_options *options, zc_disk **disk);
 /* Returns an errno, or 0. */
-int zc_disk_open_ring(const zc_disk_options *options, int bell, zc_disk **disk);
-zc_status zc_disk_open_threads(const zc_disk_options *options, int bell, zc_disk **disk);
+int zc_disk_open_ring(const zc_disk_options *options, int event_fd, zc_disk **disk);
+zc_status zc_disk_open_threads(const zc_disk_options *options, int event_fd, zc_disk **disk);

@@ -88,7 +88,7 @@ static void destroy(zc_disk *interface) {
         io_uring_unregister_buffers(&disk->ring);
     BEFORE_UNMAPPING();
     io_uring_queue_exit(&disk->ring);
-    close(interface->bell);
+    close(interface->event_fd);
     free(disk);
 }
 
@@ -101,16 +101,17 @@ static void register_buffers(ring_disk *disk, const zc_span *spans) {
         disk->registered_count = (int)count;
 }
 
-int zc_disk_open_ring(const zc_disk_options *options, int bell, zc_disk **out) {
+int zc_disk_open_ring(const zc_disk_options *options, int event_fd, zc_disk **out) {
     ring_disk *disk = malloc(sizeof *disk);
     if (!disk)
         return ENOMEM;
-    *disk = (ring_disk){.interface = {0, bell, start, submit, reap, destroy}, .fault = options->fault};
+    *disk = (ring_disk){.interface = {0, event_fd, start, submit, reap, destroy}, .fault = options->fault};
     int error = -io_uring_queue_init(options->depth, &disk->ring, 0);
     AFTER_MAPPING();
     if (!error) {
         /* That feature came with the plain read and write operations, in Linux 5.6. */
-        error = disk->ring.features & IORING_FEAT_RW_CUR_POS ? -io_uring_register_eventfd(&disk->ring, bell) : ENOSYS;
+        error =
+            disk->ring.features & IORING_FEAT_RW_CUR_POS ? -io_uring_register_eventfd(&disk->ring, event_fd) : ENOSYS;
         if (error)
             io_uring_queue_exit(&disk->ring);
     }

@@ -20,14 +20,14 @@ typedef struct thread_disk {
     zc_io *completed;
 } thread_disk;
 
-typedef struct errand {
+typedef struct request {
     thread_disk *disk;
     zc_io *io;
-} errand;
+} request;
 
 static void run(void *payload) {
-    thread_disk *disk = ((errand *)payload)->disk;
-    zc_io *io = ((errand *)payload)->io;
+    thread_disk *disk = ((request *)payload)->disk;
+    zc_io *io = ((request *)payload)->io;
     ssize_t moved = io->writes ? pwrite(io->fd, io->memory, io->bytes, (off_t)io->offset)
                                : pread(io->fd, io->memory, io->bytes, (off_t)io->offset);
     io->result = moved < 0 ? -errno : moved;
@@ -35,12 +35,12 @@ static void run(void *payload) {
     io->next = disk->completed;
     disk->completed = io;
     pthread_mutex_unlock(&disk->lock);
-    eventfd_write(disk->interface.bell, 1);
+    eventfd_write(disk->interface.event_fd, 1);
 }
 
 static void start(zc_disk *interface, zc_io *io) {
     thread_disk *disk = (thread_disk *)interface;
-    zc_queue_add(disk->workers[disk->turn++ % disk->worker_count], run, &(errand){disk, io}, sizeof(errand), NULL, 0);
+    zc_queue_add(disk->workers[disk->turn++ % disk->worker_count], run, &(request){disk, io}, sizeof(request), NULL, 0);
 }
 
 static void submit(zc_disk *interface) {
@@ -65,16 +65,16 @@ static void stop(thread_disk *disk) {
 }
 
 static void destroy(zc_disk *interface) {
-    int bell = interface->bell;
+    int event_fd = interface->event_fd;
     stop((thread_disk *)interface);
-    close(bell);
+    close(event_fd);
 }
 
-zc_status zc_disk_open_threads(const zc_disk_options *options, int bell, zc_disk **out) {
+zc_status zc_disk_open_threads(const zc_disk_options *options, int event_fd, zc_disk **out) {
     thread_disk *disk = malloc(sizeof *disk);
     if (!disk)
         return ZC_NO_MEMORY();
-    *disk = (thread_disk){.interface = {0, bell, start, submit, reap, destroy},
+    *disk = (thread_disk){.interface = {0, event_fd, start, submit, reap, destroy},
                           .worker_count = zc_min(options->depth, MOST_THREADS)};
     pthread_mutex_init(&disk->lock, NULL);
     zc_status status = ZC_OK;
@@ -88,14 +88,14 @@ zc_status zc_disk_open_threads(const zc_disk_options *options, int bell, zc_disk
 }
 
 zc_status zc_disk_open(const zc_disk_options *options, zc_disk **disk) {
-    int bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    if (bell < 0)
+    int event_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    if (event_fd < 0)
         return ZC_FAIL(ZC_ERR_SYSTEM, "cannot make an eventfd: %s", strerror(errno));
-    int refusal = zc_disk_open_ring(options, bell, disk);
-    zc_status status = refusal ? zc_disk_open_threads(options, bell, disk) : ZC_OK;
+    int refusal = zc_disk_open_ring(options, event_fd, disk);
+    zc_status status = refusal ? zc_disk_open_threads(options, event_fd, disk) : ZC_OK;
     if (status == ZC_OK)
         (*disk)->refusal = refusal;
     else
-        close(bell);
+        close(event_fd);
     return status;
 }

@@ -30,7 +30,7 @@ void zc_mover_destroy(zc_mover *mover);
 /* Tickets rise within a lane. False if memory ran out. */
 bool zc_mover_add(zc_mover *mover, const zc_move *move);
 /* Takes in completions and starts what can start. Call it until no more moves have ended, after each addition and
- * whenever the disk's bell rings. */
+ * whenever the disk's eventfd is readable. */
 bool zc_mover_advance(zc_mover *mover, zc_move *ended);
 /* Moves that have not ended. */
 size_t zc_mover_count(const zc_mover *mover);

@@ -2,7 +2,7 @@ support = static_library('support', 'support/bad_disk.c', 'support/job.c', 'supp
                          'support/toy.c', 'support/toy_layers.c', 'support/toy_views.c',
                          'fuzz/checks.c', dependencies: [internal, cmocka], build_by_default: false)
 programs = []
-foreach suite : ['api', 'checkpoint', 'checkpoint_folder', 'config', 'device', 'fabric', 'misuse', 'offload', 'pipeline', 'schedules', 'sequencer', 'supervisor', 'training', 'transport',
+foreach suite : ['actors', 'api', 'checkpoint', 'checkpoint_folder', 'config', 'device', 'fabric', 'misuse', 'offload', 'pipeline', 'schedules', 'sequencer', 'supervisor', 'training', 'transport',
                  'weights']
   programs += executable(suite, 'c' / suite + '.c', link_with: support,
                          c_args: '-DSTORED="@0@"'.format(meson.current_source_dir() / 'stored'), dependencies: [internal, cmocka],
@@ -25,7 +25,7 @@ programs += shared_module('forgetful-disk', 'programs/forgetful_disk.c',
                           override_options: 'b_sanitize=none', build_by_default: false)
 programs += shared_module('dying-disk', 'programs/dying_disk.c', override_options: 'b_sanitize=none', build_by_default: false)
 foreach name, found : get_option('b_sanitize') == 'none' ? mpis : {}
-  programs += executable(name + '-host', 'programs/mpi_host.c', link_with: support,
+  programs += executable(name + '-host', 'programs/mpi_caller.c', link_with: support,
                          dependencies: [internal, cmocka, found], build_by_default: false)
 endforeach
 if has_cuda

@@ -10,11 +10,11 @@ typedef struct zc_gpt2 zc_gpt2;
 
 struct zc_gpt2 {
     /* One micro-batch, forward and backward: hands in every gradient. `text` has sequence + 1
-     * tokens for each sample. `*loss` gets the mean loss by the time that `settle` returns. */
+     * tokens for each sample. `*loss` gets the mean loss by the time that `await_losses` returns. */
     zc_status (*learn)(zc_gpt2 *gpt2, const zc_token *text, double *loss);
     /* zc_step, on the stream of the passes. */
     zc_status (*step)(zc_gpt2 *gpt2, zc_step_report *report);
-    zc_status (*settle)(zc_gpt2 *gpt2);
+    zc_status (*await_losses)(zc_gpt2 *gpt2);
     /* The logits of the token after text[0, end). Those before `first` must be the previous call's. */
     zc_status (*predict)(zc_gpt2 *gpt2, const zc_token *text, size_t first, size_t end, float *logits);
     void (*destroy)(zc_gpt2 *gpt2);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "trainer/progress.h"
-#include "trainer/train.h"
+#include "trainer/training.h"
 
 typedef struct zc_saves {
     const zc_training *training;

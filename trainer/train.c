@@ -140,7 +140,7 @@ static zc_status announce(run *r) {
 }
 
 static zc_status report_losses(const run *r) {
-    ZC_TRY(r->gpt2->settle(r->gpt2));
+    ZC_TRY(r->gpt2->await_losses(r->gpt2));
     for (size_t k = (size_t)r->place.rank; k < r->micro_batches; k += (size_t)r->place.world_size)
         ZC_TRY(zc_report_loss(r->engine, r->losses[k]));
     return ZC_OK;

@@ -291,16 +291,17 @@ bool zc_channel_receive(zc_channel *channel, zc_sender *sender, zc_message *mess
     return false;
 }
 
-void zc_channel_await(zc_channel *channel, int bell, double seconds) {
-    zmq_pollitem_t items[] = {{.socket = channel->socket, .events = ZMQ_POLLIN}, {.fd = bell, .events = ZMQ_POLLIN}};
-    zmq_poll(items, bell < 0 ? 1 : 2, seconds > 0 ? (long)(seconds * 1000) + 1 : 0);
+void zc_channel_await(zc_channel *channel, int event_fd, double seconds) {
+    zmq_pollitem_t items[] = {{.socket = channel->socket, .events = ZMQ_POLLIN},
+                              {.fd = event_fd, .events = ZMQ_POLLIN}};
+    zmq_poll(items, event_fd < 0 ? 1 : 2, seconds > 0 ? (long)(seconds * 1000) + 1 : 0);
 }
 
 void *zc_channel_socket(const zc_channel *channel) {
     return channel->socket;
 }
 
-int zc_channel_bell(const zc_channel *channel) {
+int zc_channel_fd(const zc_channel *channel) {
     int fd = -1;
     zmq_getsockopt(channel->socket, ZMQ_FD, &fd, &(size_t){sizeof fd});
     return fd;

@@ -67,9 +67,9 @@ typedef enum zc_delivery { ZC_SENT, ZC_PEER_IS_FULL, ZC_PEER_IS_GONE } zc_delive
 zc_delivery zc_channel_send_frame(zc_channel *channel, const zc_sender *sender, const char *bytes, size_t size);
 bool zc_channel_receive_frame(zc_channel *channel, zc_sender *sender, const char **bytes, size_t *size);
 /* It becomes readable on news, but only after a receive that found nothing. */
-int zc_channel_bell(const zc_channel *channel);
+int zc_channel_fd(const zc_channel *channel);
 /* As it was bound, with a port in place of a wildcard. */
 void zc_channel_endpoint(const zc_channel *channel, char endpoint[ZC_MAX_ENDPOINT]);
-/* Sleeps until a message or `bell` (an fd, or -1) is ready, a signal comes, or the time is up. */
-void zc_channel_await(zc_channel *channel, int bell, double seconds);
+/* Sleeps until a message or `event_fd` (an fd, or -1) is ready, a signal comes, or the time is up. */
+void zc_channel_await(zc_channel *channel, int event_fd, double seconds);
 void *zc_channel_socket(const zc_channel *channel);

@@ -75,8 +75,8 @@ typedef struct zc_transfer {
 
 /* Zeroed memory that collectives send from without a copy. The outcome is valid once the stream has passed. */
 typedef struct zc_reservation {
-    size_t bytes; /* it may differ between copies */
-    int sharers;  /* neighbouring ranks that have one copy; 0 counts as 1 */
+    size_t bytes;   /* it may differ between copies */
+    int group_size; /* neighbouring ranks that have one copy; 0 counts as 1 */
     void *memory;
     int error, failed_rank; /* an errno; the same on all ranks */
 } zc_reservation;

@@ -12,6 +12,6 @@ void zc_p2p_fail(zc_fault *fault, const char *format, ...) {
     va_start(arguments, format);
     vsnprintf(sentence, sizeof sentence, format, arguments);
     va_end(arguments);
-    poll(&(struct pollfd){.fd = fault->bell, .events = POLLIN}, 1, VERDICT_WAIT_MS);
+    poll(&(struct pollfd){.fd = fault->event_fd, .events = POLLIN}, 1, VERDICT_WAIT_MS);
     zc_fault_raise(fault, ZC_ERR_PEER, "%s", sentence);
 }

@@ -47,13 +47,13 @@ struct zc_relay {
     zc_listener listener;
     zc_socket_address inner;
     bool is_local, is_read_slowly;
-    int bell, count, capacity;
+    int event_fd, count, capacity;
     double paused_until;
     pthread_t thread;
     _Atomic bool is_stopped, is_ending;
     _Atomic int undrained;
     connection *connections;
-    struct pollfd *polled; /* the bell, the listener, and the connections' descriptors */
+    struct pollfd *polled; /* the eventfd, the listener, and the connections' descriptors */
 };
 
 /* ZeroMQ's limits count whole messages, so it would keep every part of an endless one. False for such a message, and
@@ -176,7 +176,7 @@ static void admit(zc_relay *relay) {
 }
 
 static nfds_t list_descriptors(zc_relay *relay, bool admits) {
-    relay->polled[0] = (struct pollfd){relay->bell, POLLIN};
+    relay->polled[0] = (struct pollfd){relay->event_fd, POLLIN};
     relay->polled[1] = (struct pollfd){admits ? relay->listener.fd : -1, POLLIN};
     for (int i = 0; i < 2 * relay->count; i++) {
         const connection *its = &relay->connections[i / 2];
@@ -209,7 +209,7 @@ static void *run(void *context) {
         if (poll(relay->polled, count, is_paused || isfinite(end) ? PAUSE_MS : -1) < 0)
             usleep(1000 * PAUSE_MS);
         if (relay->polled[0].revents)
-            eventfd_read(relay->bell, &(eventfd_t){0});
+            eventfd_read(relay->event_fd, &(eventfd_t){0});
         for (int i = relay->count - 1; i >= 0; i--)
             serve(relay, &relay->connections[i], &relay->polled[2 + 2 * i]);
         if (relay->polled[1].revents && !relay->is_stopped)
@@ -225,15 +225,15 @@ static void *run(void *context) {
 
 static void release(zc_relay *relay) {
     zc_listener_close(&relay->listener);
-    if (relay->bell >= 0)
-        close(relay->bell);
+    if (relay->event_fd >= 0)
+        close(relay->event_fd);
     free(relay->connections);
     free(relay->polled);
     free(relay);
 }
 
 static zc_status open_and_run(zc_relay *relay, const zc_relay_options *options) {
-    if (relay->bell < 0)
+    if (relay->event_fd < 0)
         return ZC_FAIL(ZC_ERR_SYSTEM, "cannot make an eventfd: %s", strerror(errno));
     relay->connections = calloc((size_t)relay->capacity, sizeof *relay->connections);
     relay->polled = calloc(2 + 2 * (size_t)relay->capacity, sizeof *relay->polled);
@@ -252,7 +252,7 @@ zc_status zc_relay_start(const zc_relay_options *options, zc_relay **relays) {
                         .listener.fd = -1,
                         .is_local = strncmp(options->endpoint, "ipc:", strlen("ipc:")) == 0,
                         .is_read_slowly = options->is_read_slowly,
-                        .bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK),
+                        .event_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK),
                         .capacity = options->connections};
     zc_status status = open_and_run(relay, options);
     if (status == ZC_OK)
@@ -272,7 +272,7 @@ void zc_relay_note_drained(zc_relay *relay) {
 
 void zc_relay_stop_listening(zc_relay *relay) {
     relay->is_stopped = true;
-    eventfd_write(relay->bell, 1);
+    eventfd_write(relay->event_fd, 1);
 }
 
 void zc_relay_destroy(zc_relay **relays) {

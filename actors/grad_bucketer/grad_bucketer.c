@@ -7,7 +7,7 @@
 #include "actors/grad_bucketer/exchange.h"
 #include "actors/optimizer/optimizer.h"
 #include "actors/sequencer/sequencer.h"
-#include "actors/swapper/swapper.h"
+#include "actors/swapper/staging.h"
 #include "plan/memory.h"
 
 /* Behind every reduction that the caller asked for. */

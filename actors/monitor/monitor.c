@@ -2,8 +2,8 @@
 
 #include <stdlib.h>
 
-#include "actors/monitor/desk.h"
 #include "actors/monitor/report.h"
+#include "actors/monitor/server.h"
 #include "base/numbers.h"
 
 #define TICK_S 0.25
@@ -15,7 +15,7 @@ typedef struct monitor {
     zc_gauges *gauges;
     int ranks;
     uint64_t ticks, reports;
-    zc_desk *desk;
+    zc_monitor_server *server;
     bool listens;
 } monitor;
 
@@ -28,8 +28,8 @@ static bool pass_on(monitor *self, const zc_message *message) {
     if (self->gauges->rank)
         self->actor.post->send_peer(self->actor.post,
                                     head->route % 2 ? __builtin_ctz(distance) : 31 - __builtin_clz(distance), message);
-    else if (self->desk)
-        zc_desk_take(self->desk, message);
+    else if (self->server)
+        zc_monitor_server_take(self->server, message);
     return true;
 }
 
@@ -50,8 +50,8 @@ static void tick(monitor *self) {
     uint64_t period = zc_max(LEAST_TICKS_PER_REPORT, (size_t)self->ranks / REPORTS_PER_TICK);
     if (!self->ticks++ || (self->ticks + (uint64_t)self->gauges->rank) % period == 0)
         report(self);
-    if (self->desk)
-        zc_desk_tick(self->desk, TICK_S);
+    if (self->server)
+        zc_monitor_server_tick(self->server, TICK_S);
     self->actor.post->after(self->actor.post, TICK_S, ZC_MESSAGE(TICK, ZC_TO_MONITOR, 0));
 }
 
@@ -59,9 +59,9 @@ static bool handle(zc_actor *actor, const zc_message *message) {
     monitor *self = (monitor *)actor;
     bool is_known = true;
     if (message->type == ZC_MSG_STOP) {
-        if (self->desk) {
+        if (self->server) {
             report(self);
-            zc_desk_close(self->desk);
+            zc_monitor_server_close(self->server);
         }
         return true;
     }
@@ -71,15 +71,16 @@ static bool handle(zc_actor *actor, const zc_message *message) {
         self->listens = false;
     else
         is_known = (message->type == ZC_MSG_REPORT || message->type == ZC_MSG_NOTICE) && pass_on(self, message);
-    if (self->desk && zc_desk_serve(self->desk) && !self->listens) {
+    if (self->server && zc_monitor_server_serve(self->server) && !self->listens) {
         self->listens = true;
-        actor->post->when_readable(actor->post, zc_desk_bell(self->desk), ZC_MESSAGE(REQUESTS, ZC_TO_MONITOR, 0));
+        actor->post->when_readable(actor->post, zc_monitor_server_fd(self->server),
+                                   ZC_MESSAGE(REQUESTS, ZC_TO_MONITOR, 0));
     }
     return is_known;
 }
 
 static void destroy(zc_actor *actor) {
-    zc_desk_destroy(((monitor *)actor)->desk);
+    zc_monitor_server_destroy(((monitor *)actor)->server);
     free(actor);
 }
 
@@ -89,5 +90,5 @@ zc_status zc_monitor_new(int ranks, zc_gauges *gauges, zc_channel *outlet, zc_ac
         return ZC_NO_MEMORY();
     *self = (monitor){{.handle = handle, .destroy = destroy}, gauges, ranks};
     *actor = &self->actor;
-    return outlet ? zc_desk_new(ranks, gauges, outlet, &self->desk) : ZC_OK;
+    return outlet ? zc_monitor_server_new(ranks, gauges, outlet, &self->server) : ZC_OK;
 }

@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "actors/swapper/swapper.h"
+#include "actors/swapper/staging.h"
 
 typedef struct zc_pass_cursor {
     bool is_past_resident;

@@ -1,7 +1,7 @@
 /* The collectives that bring weights together. */
 #pragma once
 
-#include "actors/swapper/swapper.h"
+#include "actors/swapper/staging.h"
 
 typedef struct zc_gatherer {
     const zc_context *context;

@@ -154,27 +154,27 @@ static void prefetch(param_owner *self) {
 /* ---- The caller's calls ---- */
 
 /* What the caller needs now is gathered whatever the limits say; if need be, into memory that its side reserves. */
-static bool make_present(param_owner *self, const zc_acquire_message *wish) {
-    self->units[wish->unit].memory = wish->memory;
-    self->units[wish->unit].is_outside_pool = wish->memory != NULL;
-    while (!wish->memory && !place_in_pool(self, wish->unit)) {
+static bool make_present(param_owner *self, const zc_acquire_message *request) {
+    self->units[request->unit].memory = request->memory;
+    self->units[request->unit].is_outside_pool = request->memory != NULL;
+    while (!request->memory && !place_in_pool(self, request->unit)) {
         if (!evict_one(self)) {
-            zc_send(&self->actor, ZC_MESSAGE(SHORTAGE, zc_client_of(own_address(self)), wish->unit));
+            zc_send(&self->actor, ZC_MESSAGE(SHORTAGE, zc_client_of(own_address(self)), request->unit));
             return false;
         }
     }
-    self->pool_read = wish->after;
-    propose_gather(self, wish->unit);
+    self->pool_read = request->after;
+    propose_gather(self, request->unit);
     return true;
 }
 
-static void acquire(param_owner *self, const zc_acquire_message *wish) {
-    ZC_ASSERT(self->context->fault, !self->units[wish->unit].is_held);
-    self->window_ends = wish->window_ends;
-    if (!self->units[wish->unit].memory && !make_present(self, wish))
+static void acquire(param_owner *self, const zc_acquire_message *request) {
+    ZC_ASSERT(self->context->fault, !self->units[request->unit].is_held);
+    self->window_ends = request->window_ends;
+    if (!self->units[request->unit].memory && !make_present(self, request))
         return;
-    zc_trace_follow(&self->trace, wish->unit);
-    self->units[wish->unit].is_held = true;
+    zc_trace_follow(&self->trace, request->unit);
+    self->units[request->unit].is_held = true;
     prefetch(self);
     read_ahead(self);
 }

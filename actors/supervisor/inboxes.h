@@ -4,7 +4,7 @@
 #include "actors/supervisor/rendezvous.h"
 #include "transport/address.h"
 
-/* Before the ranks meet, since their ports go into the card. */
-zc_status zc_inboxes_open_ports(zc_rendezvous *meeting, zc_network *network, const zc_route *route);
+/* Before the ranks meet, since their ports go into the rank info. */
+zc_status zc_inboxes_open_ports(zc_rendezvous *rendezvous, zc_network *network, const zc_route *route);
 /* After the welcome. Closes the ports if the job has turned out to have one node, and fills in `peers`. */
-zc_status zc_inboxes_finish(zc_rendezvous *meeting, zc_network *network, const zc_route *route);
+zc_status zc_inboxes_finish(zc_rendezvous *rendezvous, zc_network *network, const zc_route *route);

@@ -25,7 +25,7 @@ zc_claim zc_claim_progress(zc_gauges *gauges) {
     if (call)
         snprintf(claim.text, sizeof claim.text, "it waits for its %s in %s", doing == WAITS ? "device" : "disk", call);
     else
-        snprintf(claim.text, sizeof claim.text, "its host last %s",
+        snprintf(claim.text, sizeof claim.text, "its caller last %s",
                  journal.lines[(journal.count + ZC_JOURNAL_LINES - 1) % ZC_JOURNAL_LINES]);
     return claim;
 }

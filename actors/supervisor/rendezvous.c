@@ -19,7 +19,7 @@ enum { LEAST_SETBACKS = 8 };
 enum { BIND_TRIES = 50, BIND_PAUSE_US = 10000, MISSING_SHOWN = 64, SPARE_CONNECTIONS = 8, SPARE_DESCRIPTORS = 96 };
 
 typedef struct venue {
-    zc_rendezvous *meeting;
+    zc_rendezvous *rendezvous;
     zc_network *network;
     bool is_local;
     zc_route route;
@@ -32,9 +32,9 @@ typedef struct venue {
 } venue;
 
 static void say_hello(const venue *v) {
-    zc_message *hello = ZC_MESSAGE(HELLO, ZC_TO_SUPERVISOR, (uint64_t)v->meeting->place->rank);
-    hello->bytes = (const char *)&v->meeting->card;
-    hello->size = sizeof v->meeting->card;
+    zc_message *hello = ZC_MESSAGE(HELLO, ZC_TO_SUPERVISOR, (uint64_t)v->rendezvous->place->rank);
+    hello->bytes = (const char *)&v->rendezvous->info;
+    hello->size = sizeof v->rendezvous->info;
     zc_channel_send(v->channel, NULL, hello);
 }
 
@@ -57,7 +57,7 @@ static bool is_shut_out(venue *v) {
 
 /* ZC_ERR_TIMEOUT comes back without a sentence, since only the caller knows who is missing. */
 static zc_status next_message(venue *v, zc_sender *sender, zc_message *message) {
-    const zc_world_options *place = v->meeting->place;
+    const zc_world_options *place = v->rendezvous->place;
     for (bool is_closed = false; !zc_channel_receive(v->channel, sender, message);) {
         if (is_closed)
             return ZC_FAIL(ZC_ERR_INPUT,
@@ -66,25 +66,25 @@ static zc_status next_message(venue *v, zc_sender *sender, zc_message *message) 
                            v->endpoint, place->rank);
         if (zc_now() > v->deadline)
             return ZC_ERR_TIMEOUT;
-        if (poll(&(struct pollfd){.fd = v->meeting->launcher, .events = POLLIN}, 1, 0) > 0)
+        if (poll(&(struct pollfd){.fd = v->rendezvous->launcher, .events = POLLIN}, 1, 0) > 0)
             return ZC_FAIL(ZC_ERR_PEER, "the launcher of rank %d has ended", place->rank);
         if (place->interrupted && place->interrupted(place->context))
             return ZC_FAIL(ZC_ERR_INTERRUPTED, "rank %d was interrupted in zc_world_join", place->rank);
         is_closed = v->closures && is_shut_out(v);
-        zc_channel_await(v->channel, v->closures ? zc_channel_bell(v->closures) : v->meeting->launcher,
+        zc_channel_await(v->channel, v->closures ? zc_channel_fd(v->closures) : v->rendezvous->launcher,
                          fmin(LONGEST_SLEEP_S, v->deadline - zc_now()));
     }
     return ZC_OK;
 }
 
-static zc_status name_the_missing(const venue *v, const zc_roll *roll) {
-    const zc_world_options *place = v->meeting->place;
+static zc_status name_the_missing(const venue *v, const zc_membership *membership) {
+    const zc_world_options *place = v->rendezvous->place;
     zc_text missing = {0};
     for (int rank = 1, shown = 0; rank < place->world_size && shown <= MISSING_SHOWN; rank++)
-        if (!roll->cards[rank].world_size)
+        if (!membership->infos[rank].world_size)
             zc_text_printf(&missing, shown++ == MISSING_SHOWN ? "%s..." : "%s%d", missing.length ? ", " : "", rank);
     zc_set_error("after %g s, %d of the %d ranks have not joined at %s: %s%s", place->op_timeout_s,
-                 place->world_size - roll->present, place->world_size, v->endpoint, zc_text_string(&missing),
+                 place->world_size - membership->present, place->world_size, v->endpoint, zc_text_string(&missing),
                  v->is_local && !place->local_size ? "; other nodes can join only with a ZEROCAST_JOB_KEY" : "");
     zc_text_free(&missing);
     return ZC_ERR_TIMEOUT;
@@ -102,15 +102,15 @@ static void refuse(const venue *v, const zc_sender *guest, zc_status status) {
     zc_channel_send(v->channel, guest, reply);
 }
 
-static zc_status call_the_roll(venue *v, zc_roll *roll, zc_sender *guests) {
-    while (roll->present < v->meeting->place->world_size) {
+static zc_status admit_ranks(venue *v, zc_membership *membership, zc_sender *guests) {
+    while (membership->present < v->rendezvous->place->world_size) {
         zc_message hello;
         zc_sender guest;
         int rank = 0;
         zc_status status = next_message(v, &guest, &hello);
-        ZC_TRY(status == ZC_ERR_TIMEOUT ? name_the_missing(v, roll) : status);
+        ZC_TRY(status == ZC_ERR_TIMEOUT ? name_the_missing(v, membership) : status);
         v->network->dropped += hello.type != ZC_MSG_HELLO;
-        status = hello.type == ZC_MSG_HELLO ? zc_roll_admit(roll, &hello, &rank) : ZC_OK;
+        status = hello.type == ZC_MSG_HELLO ? zc_membership_admit(membership, &hello, &rank) : ZC_OK;
         guests[rank] = guest;
         if (status != ZC_OK)
             refuse(v, &guest, ZC_ERR_INPUT);
@@ -119,42 +119,42 @@ static zc_status call_the_roll(venue *v, zc_roll *roll, zc_sender *guests) {
         else
             ZC_TRY(status);
     }
-    ZC_TRY(zc_roll_close(roll));
-    zc_roll_welcome(roll, 0, &v->meeting->welcome);
-    if (v->is_local && v->meeting->welcome.local_size < roll->present)
+    ZC_TRY(zc_membership_close(membership));
+    zc_membership_welcome(membership, 0, &v->rendezvous->welcome);
+    if (v->is_local && v->rendezvous->welcome.local_size < membership->present)
         return ZC_FAIL(ZC_ERR_INPUT, "ranks in different containers count as different nodes, so they need one "
                                      "ZEROCAST_JOB_KEY, and no local size that is the whole job's");
-    return v->meeting->make_ticket(v->meeting->context, &v->meeting->welcome);
+    return v->rendezvous->make_ticket(v->rendezvous->context, &v->rendezvous->welcome);
 }
 
 static zc_status welcome_all(venue *v) {
-    zc_welcome *welcome = &v->meeting->welcome;
-    int ranks = v->meeting->place->world_size;
-    zc_roll roll = {0};
+    zc_welcome *welcome = &v->rendezvous->welcome;
+    int ranks = v->rendezvous->place->world_size;
+    zc_membership membership = {0};
     zc_sender *guests = calloc((size_t)ranks, sizeof *guests);
-    zc_status status = guests ? zc_roll_open(&roll, &v->meeting->card) : ZC_NO_MEMORY();
+    zc_status status = guests ? zc_membership_open(&membership, &v->rendezvous->info) : ZC_NO_MEMORY();
     if (status == ZC_OK)
-        status = call_the_roll(v, &roll, guests);
+        status = admit_ranks(v, &membership, guests);
     zc_message *reply = ZC_MESSAGE(WELCOME, ZC_TO_SUPERVISOR, 0);
     reply->bytes = (const char *)welcome;
     reply->size = sizeof *welcome;
     welcome->key = zc_random();
-    for (int rank = ranks - 1; roll.cards && rank >= 0; rank--) {
+    for (int rank = ranks - 1; membership.infos && rank >= 0; rank--) {
         if (status == ZC_OK)
-            zc_roll_welcome(&roll, rank, welcome);
+            zc_membership_welcome(&membership, rank, welcome);
         if (rank && status == ZC_OK)
             zc_channel_send(v->channel, &guests[rank], reply);
-        else if (rank && roll.cards[rank].world_size)
+        else if (rank && membership.infos[rank].world_size)
             refuse(v, &guests[rank], status);
     }
     free(guests);
-    free(roll.cards);
+    free(membership.infos);
     return status;
 }
 
 /* The listener of a world that this process has just left closes in the background. */
 static zc_status lead(venue *v) {
-    int connections = v->meeting->place->world_size + SPARE_CONNECTIONS;
+    int connections = v->rendezvous->place->world_size + SPARE_CONNECTIONS;
     uint64_t needed = (uint64_t)connections * ZC_DESCRIPTORS_PER_CONNECTION + SPARE_DESCRIPTORS;
     if (zc_descriptors_allow(2 * needed) < needed)
         return ZC_FAIL(ZC_ERR_INPUT, "rank 0 needs %llu descriptors while the ranks meet; raise `ulimit -Hn` to that",
@@ -169,7 +169,7 @@ static zc_status lead(venue *v) {
 }
 
 static zc_status ask_to_join(venue *v) {
-    const zc_world_options *place = v->meeting->place;
+    const zc_world_options *place = v->rendezvous->place;
     zc_message reply;
     ZC_TRY(zc_channel_connect_watched(v->network, ZMQ_DEALER, v->endpoint, &v->channel, &v->closures));
     for (;; v->network->dropped++) {
@@ -181,8 +181,8 @@ static zc_status ask_to_join(venue *v) {
         if (reply.type == ZC_MSG_REFUSED)
             return ZC_FAIL(status_of_refusal(reply.refused.status), "rank 0 refused: %.*s", (int)reply.size,
                            reply.bytes);
-        if (reply.type == ZC_MSG_WELCOME && reply.size == sizeof v->meeting->welcome) {
-            memcpy(&v->meeting->welcome, reply.bytes, reply.size);
+        if (reply.type == ZC_MSG_WELCOME && reply.size == sizeof v->rendezvous->welcome) {
+            memcpy(&v->rendezvous->welcome, reply.bytes, reply.size);
             return ZC_OK;
         }
     }
@@ -190,14 +190,14 @@ static zc_status ask_to_join(venue *v) {
 
 /* Where the launcher has not said what nodes there are, ranks without a key can only meet within one. */
 static zc_status find_venue(venue *v) {
-    const zc_world_options *place = v->meeting->place;
-    zc_card *card = &v->meeting->card;
+    const zc_world_options *place = v->rendezvous->place;
+    zc_rank_info *info = &v->rendezvous->info;
     v->is_local = place->local_size ? place->local_size == place->world_size : !zc_guard_has_key(v->network->job_key);
     ZC_TRY(place->local_size == place->world_size ? ZC_OK : zc_route_find(place->address, &v->route));
     v->is_local &= place->local_size || v->route.is_first_here;
     if (v->is_local) {
         snprintf(v->endpoint, sizeof v->endpoint, "ipc://@zc-meet-%u-%llx-port-%d", geteuid(),
-                 (unsigned long long)card->job, place->port);
+                 (unsigned long long)info->job, place->port);
         return ZC_OK;
     }
     if (!zc_guard_has_key(v->network->job_key))
@@ -206,28 +206,28 @@ static zc_status find_venue(venue *v) {
             "a job on several nodes needs a key: set ZEROCAST_JOB_KEY to one secret of %d characters or more, "
             "for all ranks",
             ZC_SHORTEST_JOB_KEY);
-    snprintf(card->address, sizeof card->address, "%s", v->route.own);
+    snprintf(info->address, sizeof info->address, "%s", v->route.own);
     snprintf(v->endpoint, sizeof v->endpoint, "tcp://%s:%d", place->rank ? v->route.first : v->route.meets,
              place->port);
-    return zc_inboxes_open_ports(v->meeting, v->network, &v->route);
+    return zc_inboxes_open_ports(v->rendezvous, v->network, &v->route);
 }
 
-zc_status zc_rendezvous_run(zc_rendezvous *meeting, zc_network *network) {
-    const zc_world_options *place = meeting->place;
-    zc_card *card = &meeting->card;
-    zc_welcome *welcome = &meeting->welcome;
-    venue v = {meeting, network, .deadline = zc_now() + place->op_timeout_s};
-    snprintf(card->version, sizeof card->version, "%s", zc_version());
-    gethostname(card->host, sizeof card->host - 1);
-    card->pid = getpid();
-    card->nonce = zc_random();
-    card->rank = place->rank;
-    card->world_size = place->world_size;
-    card->local_rank = place->local_rank;
-    card->local_size = place->local_size;
+zc_status zc_rendezvous_run(zc_rendezvous *rendezvous, zc_network *network) {
+    const zc_world_options *place = rendezvous->place;
+    zc_rank_info *info = &rendezvous->info;
+    zc_welcome *welcome = &rendezvous->welcome;
+    venue v = {rendezvous, network, .deadline = zc_now() + place->op_timeout_s};
+    snprintf(info->version, sizeof info->version, "%s", zc_version());
+    gethostname(info->host, sizeof info->host - 1);
+    info->pid = getpid();
+    info->nonce = zc_random();
+    info->rank = place->rank;
+    info->world_size = place->world_size;
+    info->local_rank = place->local_rank;
+    info->local_size = place->local_size;
     if (place->world_size == 1) {
-        *welcome = (zc_welcome){.node_size = 1, .local_size = 1, .mask_sharers = 1, .quota_sharers = 1};
-        return meeting->make_ticket(meeting->context, welcome);
+        *welcome = (zc_welcome){.node_size = 1, .local_size = 1, .ranks_on_mask = 1, .ranks_on_quota = 1};
+        return rendezvous->make_ticket(rendezvous->context, welcome);
     }
     ZC_TRY(find_venue(&v));
     zc_status status = place->rank ? ask_to_join(&v) : lead(&v);
@@ -235,5 +235,5 @@ zc_status zc_rendezvous_run(zc_rendezvous *meeting, zc_network *network) {
     zc_channel_close(&v.closures);
     ZC_TRY(status);
     network->key = welcome->key;
-    return zc_inboxes_finish(meeting, network, &v.route);
+    return zc_inboxes_finish(rendezvous, network, &v.route);
 }

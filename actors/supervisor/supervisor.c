@@ -101,7 +101,7 @@ static void beat(supervisor *self) {
 
 static void start(supervisor *self) {
     zc_post *post = self->actor.post;
-    post->when_readable(post, self->options.fault->bell, ZC_MESSAGE(FAULT, ZC_TO_SUPERVISOR, 0));
+    post->when_readable(post, self->options.fault->event_fd, ZC_MESSAGE(FAULT, ZC_TO_SUPERVISOR, 0));
     if (self->options.launcher >= 0)
         post->when_readable(post, self->options.launcher, ZC_MESSAGE(MOURN, ZC_TO_SUPERVISOR, LAUNCHER));
     for (int link = 0; link < self->links; link++)
@@ -288,11 +288,11 @@ static void destroy(zc_actor *actor) {
     free(self);
 }
 
-static title title_of(const zc_card *card) {
+static title title_of(const zc_rank_info *info) {
     title name;
     snprintf(name.text, sizeof name.text,
-             card->local_size == card->world_size ? "rank %d (process %lld)" : "rank %d (process %lld on node %s)",
-             card->rank, (long long)card->pid, card->host);
+             info->local_size == info->world_size ? "rank %d (process %lld)" : "rank %d (process %lld on node %s)",
+             info->rank, (long long)info->pid, info->host);
     return name;
 }
 
@@ -303,10 +303,10 @@ zc_status zc_supervisor_new(const zc_supervisor_options *options, zc_actor **act
     *self = (supervisor){
         .actor = {.handle = handle, .destroy = destroy}, .options = *options, .links = zc_link_count(options->ranks)};
     for (int link = 0; link < self->links; link++) {
-        const zc_card *card = &options->welcome->before[link];
+        const zc_rank_info *info = &options->welcome->before[link];
         bool is_local =
-            card->pid && card->rank / options->welcome->node_size == options->rank / options->welcome->node_size;
-        self->neighbours[link] = (neighbour){card->rank, is_local ? zc_process_watch(card->pid) : -1, title_of(card)};
+            info->pid && info->rank / options->welcome->node_size == options->rank / options->welcome->node_size;
+        self->neighbours[link] = (neighbour){info->rank, is_local ? zc_process_watch(info->pid) : -1, title_of(info)};
         self->followers[link] = title_of(&options->welcome->after[link]);
     }
     *actor = &self->actor;

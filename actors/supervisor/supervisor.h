@@ -2,7 +2,7 @@
 #pragma once
 
 #include "actors/monitor/gauges.h"
-#include "actors/supervisor/roll.h"
+#include "actors/supervisor/membership.h"
 #include "base/fault.h"
 
 typedef struct zc_supervisor_options {

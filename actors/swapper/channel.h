@@ -6,7 +6,7 @@
 #pragma once
 
 #include "actors/swapper/disk_lanes.h"
-#include "actors/swapper/swapper.h"
+#include "actors/swapper/staging.h"
 
 enum { ZC_MAX_STAGING_BUFFERS = 128, ZC_MAX_DEVICE_BUFFERS = 4 };
 

@@ -15,7 +15,7 @@ typedef struct choosing {
     zc_checkpoint *checkpoint;
     const zc_export_request *request;
     const zc_safetensors *first;
-    json_t *note, *config; /* the host's export.json, and the text of its config.json */
+    json_t *note, *config; /* the caller's export.json, and the text of its config.json */
     json_t *state;         /* from the names of the model's state dict to their sources */
     json_t *files;
 } choosing;
@@ -34,7 +34,7 @@ static zc_status note_is_damaged(const choosing *c, const char *where) {
                    c->checkpoint->folder.text, where);
 }
 
-/* Leaves `*text` NULL if the host attached no such thing. */
+/* Leaves `*text` NULL if the caller attached no such thing. */
 static zc_status read_attachment(choosing *c, const char *name, json_t **text) {
     const zc_stored *entry = zc_safetensors_find(c->first, name);
     if (!entry)
@@ -71,7 +71,7 @@ static zc_status add_tensor(choosing *c, const char *name, const zc_listed_tenso
     return tensor && !tensor->tied_to ? put(c->state, name, json_string(tensor->name)) : note_is_damaged(c, name);
 }
 
-/* For a host that does not list its state dict. */
+/* For a caller that does not list its state dict. */
 static zc_status add_all_tensors(choosing *c) {
     const zc_manifest *manifest = &c->checkpoint->manifest;
     const char *prefix = noted_text(c, "prefix"), *alias;

@@ -29,7 +29,7 @@ static zc_status make_report(request *r) {
     ZC_TRY(zc_shape_suggest(&r->sized.shape, r->steps, r->config));
     ZC_TRY(zc_config_resolve(r->config, (zc_job){.ranks = (int)r->ranks}, &r->resolved));
     zc_resolved_log(r->resolved);
-    /* The host's function is not at hand, and the units that it would join are the nearest thing. */
+    /* The caller's function is not at hand, and the units that it would join are the nearest thing. */
     if (r->resolved->settings.unit_rule == ZC_UNITS_CUSTOM)
         r->resolved->settings.unit_rule = ZC_UNITS_HOST;
     r->forecast = (zc_forecast){r->resolved, &r->sized, .node_size = r->nodes > 1 ? (int)(r->ranks / r->nodes) : 0,

@@ -57,7 +57,7 @@ void zc_forecast_append_text(const zc_forecast *forecast, zc_text *out) {
     if (sized->built_in)
         zc_text_printf(out, "The trainer's activations add %s.\n", zc_bytes_label(forecast->activations).text);
     else
-        zc_text_printf(out, "Activations are the host's, and come on top.\n");
+        zc_text_printf(out, "Activations are the caller's, and come on top.\n");
     zc_text_printf(out, "Traffic a step: it receives %s of gradients and %s of parameters.\n",
                    zc_bytes_label(forecast->traffic.gradients).text, zc_bytes_label(forecast->traffic.parameters).text);
     if (forecast->node_size)

@@ -151,11 +151,11 @@ static zc_status take_frame(zc_feed *feed, const char *bytes, size_t size, bool 
                              ZC_MONITOR_VERSION);
 }
 
-zc_status zc_feed_read(zc_feed *feed, int bell, double seconds, bool *is_new) {
+zc_status zc_feed_read(zc_feed *feed, int event_fd, double seconds, bool *is_new) {
     const char *bytes;
     size_t size;
     *is_new = false;
-    zc_channel_await(feed->channel, bell, seconds);
+    zc_channel_await(feed->channel, event_fd, seconds);
     while (!*is_new && zc_channel_receive_frame(feed->channel, NULL, &bytes, &size))
         ZC_TRY(take_frame(feed, bytes, size, is_new));
     return ZC_OK;

@@ -21,8 +21,8 @@ typedef struct zc_feed {
 zc_status zc_feed_open(zc_feed *feed, const char *endpoint);
 void zc_feed_close(zc_feed *feed);
 void zc_feed_ask(zc_feed *feed);
-/* Waits at most so long, or until `bell` is readable. True if a snapshot has come. */
-zc_status zc_feed_read(zc_feed *feed, int bell, double seconds, bool *is_new);
+/* Waits at most so long, or until `event_fd` is readable. True if a snapshot has come. */
+zc_status zc_feed_read(zc_feed *feed, int event_fd, double seconds, bool *is_new);
 
 /* These give nil, NaN, an empty text or 0 for whatever is missing or of another type. */
 const msgpack_object *zc_field(const msgpack_object *map, const char *key);

@@ -125,9 +125,9 @@ static zc_status begin(zc_engine *engine, const zc_save_options *options, zc_tag
                               .keep = engine->core.settings.checkpoint.keep};
     if (engine->core.world->place.rank)
         return ZC_OK;
-    /* Each commit sweeps too, but what a crash has left may take the room that the first save needs. */
+    /* Each commit removes leftovers too, but what a crash has left may take the room that the first save needs. */
     if (!engine->saving.durable)
-        zc_commit_sweep(&job->commit);
+        zc_commit_remove_leftovers(&job->commit);
     ZC_TRY(zc_commit_begin(&job->commit));
     return zc_write_manifest(engine, options->without_frozen, &job->commit);
 }

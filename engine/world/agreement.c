@@ -28,8 +28,8 @@ zc_status zc_agree_on_status(zc_world *world, zc_status mine) {
 }
 
 zc_status zc_agree_on_room(zc_world *world, zc_device *device, uint64_t *room) {
-    uint64_t sharers = device->caller_stream ? 1 : (uint64_t)world->place.local_size;
-    int64_t least = (int64_t)zc_max(1, zc_min(device->available(device) / sharers, INT64_MAX));
+    uint64_t ranks_on_device = device->caller_stream ? 1 : (uint64_t)world->place.local_size;
+    int64_t least = (int64_t)zc_max(1, zc_min(device->available(device) / ranks_on_device, INT64_MAX));
     ZC_TRY(find_least(world, &least));
     *room = (uint64_t)least;
     return ZC_OK;

@@ -80,7 +80,7 @@ static zc_status await_within(zc_world *world, double slice) {
         report_overdue(world, is_final, is_final ? world->place.op_timeout_s : world->place.timeout_s);
     double start = zc_now();
     world->gauges.waits_in = world->call;
-    zc_channel_await(zc_loop_channel(world->work), world->fault.bell, slice);
+    zc_channel_await(zc_loop_channel(world->work), world->fault.event_fd, slice);
     double seconds = zc_now() - start;
     world->waited += fmin(seconds, 2 * SLICE_S);
     world->waited_in_all += seconds;

@@ -26,14 +26,14 @@ typedef struct joining {
     zc_world *world;
     zc_world_options given; /* the place before the ranks have met */
     zc_cores cores;
-    zc_rendezvous meeting;
+    zc_rendezvous rendezvous;
     bool has_ticket;
 } joining;
 
 /* The name of the usual endpoint is what `zerocast top` looks for. */
 static zc_status open_outlet(zc_world *world) {
-    const char *wish = world->place.monitor ? world->place.monitor : getenv("ZEROCAST_MONITOR");
-    if (world->place.rank || (wish && strcmp(wish, "off") == 0))
+    const char *wanted = world->place.monitor ? world->place.monitor : getenv("ZEROCAST_MONITOR");
+    if (world->place.rank || (wanted && strcmp(wanted, "off") == 0))
         return ZC_OK;
     snprintf(world->endpoint, sizeof world->endpoint, "ipc://@zerocast-%u-%d-%04x", geteuid(), getpid(),
              (uint16_t)zc_random());
@@ -41,7 +41,7 @@ static zc_status open_outlet(zc_world *world) {
     world->visitors.longest_frame = LONGEST_REQUEST;
     world->visitors.most_unsent = MONITOR_BYTES;
     ZC_TRY(zc_network_open(&world->visitors));
-    if (zc_channel_bind(&world->visitors, ZMQ_ROUTER, wish && *wish ? wish : world->endpoint, MOST_MONITORS,
+    if (zc_channel_bind(&world->visitors, ZMQ_ROUTER, wanted && *wanted ? wanted : world->endpoint, MOST_MONITORS,
                         &world->outlet) != ZC_OK)
         return ZC_FAIL(ZC_ERR_INPUT, "for the monitor: %s", zc_last_error());
     zc_channel_endpoint(world->outlet, world->endpoint);
@@ -54,14 +54,14 @@ static int watch_launcher(void) {
     return pid > 0 ? zc_process_watch(pid) : -1;
 }
 
-static zc_status start_supervisor(zc_world *world, zc_rendezvous *meeting, zc_loop_options *loop) {
+static zc_status start_supervisor(zc_world *world, zc_rendezvous *rendezvous, zc_loop_options *loop) {
     const zc_world_options *place = &world->place;
-    ZC_TRY(zc_supervisor_new(&(zc_supervisor_options){place->rank, place->world_size, &meeting->welcome,
+    ZC_TRY(zc_supervisor_new(&(zc_supervisor_options){place->rank, place->world_size, &rendezvous->welcome,
                                                       world->launcher, place->timeout_s, &world->fault, &world->gauges},
                              &world->supervisor));
     loop->name = "zc-watch";
-    loop->inbox = &meeting->inboxes[0];
-    loop->peers = meeting->peers[0];
+    loop->inbox = &rendezvous->inboxes[0];
+    loop->peers = rendezvous->peers[0];
     loop->watches_links = place->local_size < place->world_size;
     ZC_TRY(zc_loop_start(loop, ZC_TO_SUPERVISOR, world->supervisor, &world->watch));
     zc_channel_send(zc_loop_channel(world->watch), NULL, ZC_MESSAGE(START, ZC_TO_SUPERVISOR, 0));
@@ -77,7 +77,7 @@ static void take_place(const joining *j, const zc_welcome *welcome) {
     world->place.local_rank = welcome->local_rank;
     world->place.local_size = welcome->local_size;
     if (!j->given.threads)
-        world->place.threads = zc_cores_share(&j->cores, welcome->mask_sharers, welcome->quota_sharers);
+        world->place.threads = zc_cores_share(&j->cores, welcome->ranks_on_mask, welcome->ranks_on_quota);
 }
 
 static zc_status make_ticket(void *context, zc_welcome *welcome) {
@@ -90,23 +90,23 @@ static zc_status make_ticket(void *context, zc_welcome *welcome) {
 
 static zc_status start_cast(joining *j) {
     zc_world *world = j->world;
-    zc_rendezvous *meeting = &j->meeting;
+    zc_rendezvous *rendezvous = &j->rendezvous;
     const zc_world_options *place = &world->place;
-    ZC_TRY(zc_rendezvous_run(meeting, &world->network));
-    take_place(j, &meeting->welcome);
+    ZC_TRY(zc_rendezvous_run(rendezvous, &world->network));
+    take_place(j, &rendezvous->welcome);
     ZC_TRY(j->given.threads ? ZC_OK : zc_cpu_device_set_threads(world->cpu, place->threads));
     zc_loop_options loop = {
         .rank = place->rank, .ranks = place->world_size, .network = &world->network, .fault = &world->fault};
-    ZC_TRY(start_supervisor(world, meeting, &loop));
-    ZC_TRY(zc_backend_open_transport(world, &meeting->welcome.ticket));
+    ZC_TRY(start_supervisor(world, rendezvous, &loop));
+    ZC_TRY(zc_backend_open_transport(world, &rendezvous->welcome.ticket));
     ZC_TRY(zc_sequencer_new(&(zc_sequencer_options){world->comm, world->streams, &world->fault, &world->gauges},
                             &world->sequencer));
     loop.name = "zc-work";
-    loop.inbox = &meeting->inboxes[1];
-    loop.peers = meeting->peers[1];
+    loop.inbox = &rendezvous->inboxes[1];
+    loop.peers = rendezvous->peers[1];
     loop.watches_links = false;
     loop.gauges = &world->gauges;
-    ZC_TRY(world->directory ? zc_backend_connect(world, meeting, &loop)
+    ZC_TRY(world->directory ? zc_backend_connect(world, rendezvous, &loop)
                             : zc_loop_start(&loop, ZC_TO_SEQUENCER, world->sequencer, &world->work));
     ZC_TRY(zc_call_begin(world, "zc_world_join"));
     ZC_TRY(zc_call_end(world, zc_call_together(world, ZC_TASK_JOIN, 0, (zc_request){.drains = true})));
@@ -122,7 +122,7 @@ static bool tell_launcher_of_joining(const joining *j) {
            pwrite(j->world->progress, &(uint32_t){(joins | 1) + 1}, sizeof joins, at) == sizeof joins;
 }
 
-/* The device comes before the meeting, so until then the place has the least that it can turn out to be. */
+/* The device comes before the rendezvous, so until then the place has the least that it can turn out to be. */
 static zc_status prepare(joining *j, const zc_world_options *options) {
     zc_world *world = j->world;
     ZC_TRY(zc_fault_open(&world->fault));
@@ -139,13 +139,13 @@ static zc_status prepare(joining *j, const zc_world_options *options) {
     ZC_TRY(zc_backend_open_device(world));
     world->device->allocator = (zc_allocator){j->given.allocate, j->given.deallocate, j->given.context};
     ZC_TRY(zc_network_open(&world->network));
-    j->meeting = (zc_rendezvous){.place = &j->given,
-                                 .launcher = world->launcher,
-                                 .card = {.has_gpu = world->device->caller_stream != NULL},
-                                 .make_ticket = make_ticket,
-                                 .context = j};
-    zc_place_identify(&j->given, &j->cores, &j->meeting.card);
-    return zc_place_read_ports(&j->meeting.ports);
+    j->rendezvous = (zc_rendezvous){.place = &j->given,
+                                    .launcher = world->launcher,
+                                    .info = {.has_gpu = world->device->caller_stream != NULL},
+                                    .make_ticket = make_ticket,
+                                    .context = j};
+    zc_place_identify(&j->given, &j->cores, &j->rendezvous.info);
+    return zc_place_read_ports(&j->rendezvous.ports);
 }
 
 static zc_status join(zc_world *world, const zc_world_options *options) {
@@ -157,9 +157,9 @@ static zc_status join(zc_world *world, const zc_world_options *options) {
     zc_status status = start_cast(&j);
     world->network.job_key = world->place.job_key = NULL; /* it is the caller's */
     for (int mesh = 0; mesh < ZC_MESHES; mesh++)
-        zc_channel_close(&j.meeting.inboxes[mesh].channel);
+        zc_channel_close(&j.rendezvous.inboxes[mesh].channel);
     if (j.has_ticket)
-        zc_backend_close_ticket(world, &j.meeting.welcome.ticket);
+        zc_backend_close_ticket(world, &j.rendezvous.welcome.ticket);
     return status;
 }
 

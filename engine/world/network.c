@@ -58,7 +58,7 @@ static zc_status try_mpi(zc_world *world, zc_p2p **network) {
 }
 
 /* A rank listens for tensors at the address where it listens for control messages. */
-static zc_status open_fabric(zc_world *world, const zc_rendezvous *meeting, const char *inbox, zc_p2p **network) {
+static zc_status open_fabric(zc_world *world, const zc_rendezvous *rendezvous, const char *inbox, zc_p2p **network) {
     const zc_world_options *place = &world->place;
     const char *host = inbox + strlen("tcp://");
     char listens[ZC_MAX_ADDRESS];
@@ -67,10 +67,10 @@ static zc_status open_fabric(zc_world *world, const zc_rendezvous *meeting, cons
     snprintf(listens, sizeof listens, "%.*s", (int)(strrchr(inbox, ':') - host), host);
     ZC_TRY(zc_route_find(place->address, &route));
     ZC_TRY(zc_fabric_open(&(zc_fabric_options){place->rank, place->world_size, world->node_size, listens,
-                                               meeting->ports.first, meeting->ports.last,
+                                               rendezvous->ports.first, rendezvous->ports.last,
                                                CONNECT_TIMEOUTS * place->timeout_s, &world->fault},
                           &addresses, network));
-    snprintf(addresses[place->rank].host, sizeof addresses->host, "%s", meeting->card.address);
+    snprintf(addresses[place->rank].host, sizeof addresses->host, "%s", rendezvous->info.address);
     zc_status status = look_up(world, addresses, sizeof *addresses);
     for (int rank = 0; status == ZC_OK && rank < place->world_size; rank++) {
         char *its = addresses[rank].host;
@@ -84,21 +84,21 @@ static zc_status open_fabric(zc_world *world, const zc_rendezvous *meeting, cons
 }
 
 /* A peer votes only after it has this rank's entries, so the sequencer is in place by then. */
-static zc_status connect_ranks(zc_world *world, const zc_rendezvous *meeting, const char *inbox) {
+static zc_status connect_ranks(zc_world *world, const zc_rendezvous *rendezvous, const char *inbox) {
     zc_p2p *network = NULL;
     ZC_TRY(zc_tell(world, ZC_MESSAGE(ATTACH, ZC_TO_LOOP, ZC_TO_SEQUENCER, world->sequencer)));
     ZC_TRY(try_mpi(world, &network));
-    ZC_TRY(network ? ZC_OK : open_fabric(world, meeting, inbox, &network));
+    ZC_TRY(network ? ZC_OK : open_fabric(world, rendezvous, inbox, &network));
     zc_cluster_start(world->comm, world->streams.collectives, network);
     return zc_call_collective(world, ZC_TASK_JOIN, (zc_collective){ZC_BARRIER});
 }
 
-zc_status zc_backend_connect(zc_world *world, const zc_rendezvous *meeting, const zc_loop_options *loop) {
+zc_status zc_backend_connect(zc_world *world, const zc_rendezvous *rendezvous, const zc_loop_options *loop) {
     char inbox[ZC_MAX_ENDPOINT];
     zc_channel_endpoint(loop->inbox->channel, inbox);
     ZC_TRY(zc_loop_start(loop, ZC_TO_DIRECTORY, world->directory, &world->work));
     ZC_TRY(zc_call_begin(world, "zc_world_join"));
-    return zc_call_end(world, connect_ranks(world, meeting, inbox));
+    return zc_call_end(world, connect_ranks(world, rendezvous, inbox));
 }
 
 zc_status zc_backend_force_mpi(zc_world *world) {

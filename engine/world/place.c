@@ -94,15 +94,15 @@ static uint64_t digest_of(uint64_t digest, const char *name) {
     return digest_text(digest, name ? variable(name) : NULL);
 }
 
-void zc_place_identify(const zc_world_options *place, const zc_cores *cores, zc_card *card) {
+void zc_place_identify(const zc_world_options *place, const zc_cores *cores, zc_rank_info *info) {
     const struct launcher *names = find_launcher();
-    card->secret = digest_text(0, place->job_key ? place->job_key : variable("ZEROCAST_JOB_KEY"));
-    card->job = names ? digest_of(digest_of(0, names->job), names->local_size ? NULL : "SLURM_STEP_ID") : 0;
+    info->secret = digest_text(0, place->job_key ? place->job_key : variable("ZEROCAST_JOB_KEY"));
+    info->job = names ? digest_of(digest_of(0, names->job), names->local_size ? NULL : "SLURM_STEP_ID") : 0;
     /* Not torchrun's count, which each node keeps for itself. It ends a node's ranks before it starts the next. */
-    card->attempt = digest_of(0, "ZEROCAST_RESTART_COUNT");
-    card->node = zc_node_digest();
-    card->mask = cores->mask_digest;
-    card->quota = cores->quota_digest;
+    info->attempt = digest_of(0, "ZEROCAST_RESTART_COUNT");
+    info->node = zc_node_digest();
+    info->mask = cores->mask_digest;
+    info->quota = cores->quota_digest;
 }
 
 zc_status zc_place_read_ports(zc_port_range *ports) {

@@ -8,5 +8,5 @@
  * they meet. The caller frees `place->address`. */
 zc_status zc_place_resolve(const zc_world_options *options, zc_world_options *place);
 /* Fills in the digests. */
-void zc_place_identify(const zc_world_options *place, const zc_cores *cores, zc_card *card);
+void zc_place_identify(const zc_world_options *place, const zc_cores *cores, zc_rank_info *info);
 zc_status zc_place_read_ports(zc_port_range *ports);

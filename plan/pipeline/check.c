@@ -1,4 +1,4 @@
-/* Plays all stages' lists through, as their hosts and streams would, and knows nothing of how they were made. */
+/* Plays all stages' lists through, as their callers and streams would, and knows nothing of how they were made. */
 #include <math.h>
 #include <stdlib.h>
 
@@ -19,7 +19,7 @@ typedef struct cell {
 } cell;
 
 typedef struct player {
-    size_t next, streamed, queued; /* actions that the host and the stream have passed; transfers between the two */
+    size_t next, streamed, queued; /* actions that the caller and the stream have passed; transfers between the two */
     double host_time, stream_time;
     uint64_t bytes, peak;
 } player;
@@ -110,7 +110,7 @@ static zc_status run_pass(const play *p, int stage, const zc_action *action, boo
     return ZC_OK;
 }
 
-/* A host learns the shapes of what it receives when the sender's pass ends. */
+/* A caller learns the shapes of what it receives when the sender's pass ends. */
 static zc_status queue_transfer(const play *p, int stage, const zc_action *action, bool *waits) {
     player *me = &p->players[stage];
     flow *its = flow_of(p, action, action->layer);

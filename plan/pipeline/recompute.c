@@ -85,7 +85,7 @@ static zc_status recompute_by_size(zc_pipeline *pipeline, const zc_settings *set
     zc_status status =
         adapts && !sized
             ? ZC_FAIL(ZC_ERR_INPUT,
-                      "zerocast.recompute.strategy is adaptive, but the host has not said what its layers keep; "
+                      "zerocast.recompute.strategy is adaptive, but the caller has not said what its layers keep; "
                       "give a PipelineModule an example, or call zc_model_describe_layer")
         : adapts ? recompute_least(pipeline, settings, model, rooms, counts)
                  : ZC_OK;
@@ -96,9 +96,9 @@ static zc_status recompute_by_size(zc_pipeline *pipeline, const zc_settings *set
 
 zc_status zc_pipeline_choose_recomputed(zc_pipeline *pipeline, const zc_settings *settings, const zc_model *model,
                                         const uint64_t *rooms) {
-    const zc_recompute_settings *wish = &settings->recompute;
+    const zc_recompute_settings *wanted = &settings->recompute;
     bool has_layers = false;
-    if ((!wish->rule && !wish->run_length) || settings->optimizer.kind == ZC_OPT_NONE)
+    if ((!wanted->rule && !wanted->run_length) || settings->optimizer.kind == ZC_OPT_NONE)
         return ZC_OK;
     for (int i = 0; i < model->unit_count; i++)
         has_layers |= is_layer(model, i);
@@ -107,12 +107,12 @@ zc_status zc_pipeline_choose_recomputed(zc_pipeline *pipeline, const zc_settings
             ZC_ERR_INPUT,
             "the config asks for recomputation, which needs a model of 1 to %d layers; see zc_model_set_layers",
             ZC_MAX_LAYERS);
-    if (wish->run_length)
-        recompute_in_runs(pipeline, model, wish->run_length);
-    else if (wish->rule == ZC_RECOMPUTE_UNIFORM)
-        recompute_evenly(pipeline, model, wish);
-    else if (wish->rule == ZC_RECOMPUTE_SELECTIVE && wish->layers.count)
-        return recompute_listed(pipeline, model, &wish->layers);
+    if (wanted->run_length)
+        recompute_in_runs(pipeline, model, wanted->run_length);
+    else if (wanted->rule == ZC_RECOMPUTE_UNIFORM)
+        recompute_evenly(pipeline, model, wanted);
+    else if (wanted->rule == ZC_RECOMPUTE_SELECTIVE && wanted->layers.count)
+        return recompute_listed(pipeline, model, &wanted->layers);
     else
         return recompute_by_size(pipeline, settings, model, rooms);
     return ZC_OK;

@@ -181,7 +181,7 @@ zc_status zc_pipeline_split(const zc_settings *settings, const zc_model *model, 
         return ZC_NO_MEMORY();
     if (stages > 1 && !model->layered)
         return ZC_FAIL(ZC_ERR_INPUT,
-                       "pipeline.stages is %d, but the host has no layers for the engine to run; "
+                       "pipeline.stages is %d, but the caller has no layers for the engine to run; "
                        "use a PipelineModule, or zc_model_set_layers",
                        stages);
     if (model->layered)

@@ -57,7 +57,7 @@ void zc_commit_abandon(const zc_commit *commit) {
         zc_tidy(path.text);
 }
 
-void zc_commit_sweep(const zc_commit *commit) {
+void zc_commit_remove_leftovers(const zc_commit *commit) {
     DIR *listing = opendir(commit->folder);
     for (const struct dirent *entry; listing && (entry = readdir(listing));) {
         zc_path path = zc_path_join(commit->folder, entry->d_name);
@@ -141,6 +141,6 @@ zc_status zc_commit_finish(const zc_commit *commit, bool *committed) {
     ZC_TRY(commit->marks_latest ? mark_latest(commit) : ZC_OK);
     if (commit->keep)
         prune(commit);
-    zc_commit_sweep(commit);
+    zc_commit_remove_leftovers(commit);
     return ZC_OK;
 }

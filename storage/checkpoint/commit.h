@@ -17,7 +17,7 @@ typedef struct zc_commit {
 /* Before any rank makes its file. ZC_ERR_INPUT if the tag is another's. */
 zc_status zc_commit_begin(zc_commit *commit);
 /* Removes what unfinished saves have left in any of the folder's tags. */
-void zc_commit_sweep(const zc_commit *commit);
+void zc_commit_remove_leftovers(const zc_commit *commit);
 /* Once every rank's file is durable. `*committed` says whether the manifest is in place, even after a failure. */
 zc_status zc_commit_finish(const zc_commit *commit, bool *committed);
 /* Does nothing to a save that is committed, or has not begun. */

@@ -26,7 +26,7 @@ typedef struct zc_listed_tensor {
     zc_slice_run runs[ZC_MAX_SLICE_RUNS];
 } zc_listed_tensor;
 
-/* A group whose values the host has changed. */
+/* A group whose values the caller has changed. */
 typedef struct zc_listed_group {
     int group;
     double lr, weight_decay, betas[2];

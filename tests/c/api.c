@@ -51,7 +51,7 @@ static void describes(test_rank *me) {
     OK(zc_tensor_describe(engine, tensor, &spec));
     EXPECT(tensor == TOY_FROZEN && spec.frozen && spec.shape[0] == 700);
 
-    /* A host built against an older, shorter struct. */
+    /* A caller built against an older, shorter struct. */
     zc_engine_info older = {.size = offsetof(zc_engine_info, backend), .tensor_count = -1};
     OK(zc_engine_describe(engine, &older));
     EXPECT(older.zero_stage == 2 && older.tensor_count == -1);

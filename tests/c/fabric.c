@@ -22,7 +22,7 @@ typedef struct end {
 static zc_status open_end(end *self, int rank, int first_port, int last_port, double timeout_s) {
     *self = (end){0};
     assert_ok(zc_fault_open(&self->fault));
-    eventfd_write(self->fault.bell, 1); /* so that no failure waits for a supervisor's verdict */
+    eventfd_write(self->fault.event_fd, 1); /* so that no failure waits for a supervisor's verdict */
     ZC_TRY(zc_fabric_open(&(zc_fabric_options){rank, 2, 1, "127.0.0.1", first_port, last_port, timeout_s, &self->fault},
                           &self->addresses, &self->p2p));
     strcpy(self->addresses[rank].host, "127.0.0.1");

@@ -137,7 +137,7 @@ static void dawdles(test_rank *me) {
     while (lags && !zc_fault_raised(&me->world->fault))
         usleep(1000);
     FAILS(zc_barrier(me->world), ZC_ERR_TIMEOUT,
-          "rank 3 has not joined the reduction of head in step 1; its host last acquired head; rank ");
+          "rank 3 has not joined the reduction of head in step 1; its caller last acquired head; rank ");
     const char *rest = strrchr(zc_last_error(), ';');
     int named = (unsigned char)rest[strlen("; rank ")], before = atomic_exchange(&waiter, named);
     EXPECT((before == -1 || before == named) && strstr(rest, "waited 2 s (zerocast.op_timeout_s) in zc_barrier"));

@@ -38,7 +38,7 @@ static void forbid_fast_io(void) {
 static void train_on_the_fallback(test_rank *me) {
     forbid_fast_io();
     toy_train(me);
-    bool swaps = strstr(run.config, "device: 'nvme'") || run.parks;
+    bool swaps = strstr(run.config, "device: 'nvme'") || run.offloads_states;
     EXPECT(me->world->noted_threads == swaps && me->world->noted_buffering == swaps);
 }
 
@@ -92,7 +92,7 @@ TEST(so_does_offloading_and_reloading_each_set_of_kinds) {
         run = (toy_run){.steps = 16, .has_gaps = true};
         train((toy_layout){1, 0, 4, 6000, true, precision}, "", toy_adamw, toy_train);
         expected = run.weights;
-        run.parks = true;
+        run.offloads_states = true;
         train((toy_layout){2, stage < 4 ? stage : 3, 4, 6000, stage == 2, precision},
               stage < 4 ? "" : STATE_TO("nvme", ""), toy_adamw, stage == 1 ? train_on_the_fallback : toy_train);
         expect_the_same_bits();
@@ -100,7 +100,7 @@ TEST(so_does_offloading_and_reloading_each_set_of_kinds) {
 }
 
 TEST(gradients_that_only_their_rank_holds_survive_it_too) {
-    run = (toy_run){.steps = 11, .parks = true};
+    run = (toy_run){.steps = 11, .offloads_states = true};
     toy_configure(&run, (toy_layout){2, 1, 6, 6000, true}, toy_sgd);
     run_job(2, toy_train, &run);
     assert_true(compare_with_reference(&run, &(reference_recipe){6, 1, 1, toy_sgd->settings}).change <= TOY_MATCH);
@@ -217,7 +217,7 @@ TEST(each_transfer_may_fail_or_be_corrupt) {
 }
 
 typedef struct ring_user {
-    int turn, bell, file, refusal;
+    int turn, event_fd, file, refusal;
     int64_t bytes_read;
 } ring_user;
 
@@ -229,7 +229,7 @@ static void *read_through_a_new_ring(void *context) {
         sched_yield();
     zc_fault fault = {0};
     zc_disk *disk;
-    user->refusal = zc_disk_open_ring(&(zc_disk_options){.depth = 2, .fault = &fault}, user->bell, &disk);
+    user->refusal = zc_disk_open_ring(&(zc_disk_options){.depth = 2, .fault = &fault}, user->event_fd, &disk);
     if (!user->refusal) {
         char byte;
         zc_io io = {.fd = user->file, .memory = &byte, .bytes = 1};

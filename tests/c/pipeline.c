@@ -76,7 +76,7 @@ TEST(so_does_every_offload) {
     for (size_t i = 0; i < TOY_OFFLOADS; i++) {
         char more[512];
         snprintf(more, sizeof more, REPRODUCIBLE "%s", toy_offloads[i]);
-        run.parks = i % 2;
+        run.offloads_states = i % 2;
         expect_bits(2, i % 4,
                     (toy_layout){4, i < TOY_OFFLOADS_BELOW_STAGE_3 ? 1 + (int)i % 3 : 3, 4, 6000, i % 3 == 0, more},
                     toy_adamw);

@@ -1,4 +1,4 @@
-/* The supervisor and the rendezvous' roster, alone. */
+/* The supervisor and membership, alone. */
 #include "actors/supervisor/supervisor.h"
 
 #include <math.h>
@@ -81,50 +81,69 @@ TEST(an_exit_is_a_fault_unless_a_goodbye_came) {
     end_watch(&w);
 }
 
-TEST(the_roll_tells_another_version_from_a_stranger) {
-    zc_card first = {"1.0", .world_size = 4, .local_size = 2, .has_gpu = true}, card = first;
-    zc_message hello = {ZC_MSG_HELLO, .hello = {1}, (const char *)&card, sizeof card - 8};
-    zc_roll roll;
-    assert_ok(zc_roll_open(&roll, &first));
-    snprintf(card.version, sizeof card.version, "0.9");
-    assert_int_equal(zc_roll_admit(&roll, &hello, &(int){0}), ZC_ERR_INPUT);
-    assert_mentions(zc_last_error(), "rank 1 has Zerocast 0.9, and rank 0 has 1.0");
-    hello.size = sizeof card;
-    card = first;
-    card.rank = card.local_rank = 1;
-    card.secret = 1;
-    assert_int_equal(zc_roll_admit(&roll, &hello, &(int){0}), ZC_ERR_PEER);
-    card.secret = 0;
-    assert_ok(zc_roll_admit(&roll, &hello, &(int){0}));
-    assert_int_equal(roll.present, 2);
-    free(roll.cards);
+TEST(a_collective_that_never_ends_is_asked_about_though_the_caller_is_in_no_call) {
+    watch w;
+    start_watch(&w);
+    w.gauges.op_timeout_s = 600;
+    zc_gauges_note_collective(&w.gauges, ZC_GATHERS, "h.3");
+    int ticks = 0;
+    for (const zc_message *sent = NULL; !sent || sent->type != ZC_MSG_INQUIRY; ticks++) {
+        assert_true(ticks < 100);
+        w.actor->handle(w.actor, ZC_MESSAGE(HEARTBEAT, ZC_TO_SUPERVISOR, 3));
+        w.actor->handle(w.actor, ZC_MESSAGE(HEARTBEAT, ZC_TO_SUPERVISOR, 2));
+        w.actor->handle(w.actor, take(&post.later));
+        while ((sent = take(&post.links[0])) && sent->type != ZC_MSG_INQUIRY) {
+        }
+    }
+    assert_in_range(ticks, 39, 42);
+    end_watch(&w);
 }
 
-TEST(the_roll_finds_the_nodes_and_who_shares_their_cores) {
+TEST(membership_tells_another_version_from_a_stranger) {
+    zc_rank_info first = {"1.0", .world_size = 4, .local_size = 2, .has_gpu = true}, info = first;
+    zc_message hello = {ZC_MSG_HELLO, .hello = {1}, (const char *)&info, sizeof info - 8};
+    zc_membership membership;
+    assert_ok(zc_membership_open(&membership, &first));
+    snprintf(info.version, sizeof info.version, "0.9");
+    assert_int_equal(zc_membership_admit(&membership, &hello, &(int){0}), ZC_ERR_INPUT);
+    assert_mentions(zc_last_error(), "rank 1 has Zerocast 0.9, and rank 0 has 1.0");
+    hello.size = sizeof info;
+    info = first;
+    info.rank = info.local_rank = 1;
+    info.secret = 1;
+    assert_int_equal(zc_membership_admit(&membership, &hello, &(int){0}), ZC_ERR_PEER);
+    info.secret = 0;
+    assert_ok(zc_membership_admit(&membership, &hello, &(int){0}));
+    assert_int_equal(membership.present, 2);
+    free(membership.infos);
+}
+
+TEST(membership_finds_the_nodes_and_who_shares_their_cores) {
     /* On the first node each rank is pinned to cores of its own, and on the second each has a quota of its own. */
-    zc_card cards[] = {
+    zc_rank_info infos[] = {
         {.node = 9, .mask = 1}, {.node = 9, .mask = 2}, {.node = 3, .quota = 1}, {.node = 3, .quota = 2}};
-    zc_roll roll;
+    zc_membership membership;
     for (int rank = 0; rank < 4; rank++) {
-        cards[rank].rank = rank;
-        cards[rank].world_size = 4;
-        zc_message hello = {ZC_MSG_HELLO, .bytes = (const char *)&cards[rank], sizeof cards[rank]};
+        infos[rank].rank = rank;
+        infos[rank].world_size = 4;
+        zc_message hello = {ZC_MSG_HELLO, .bytes = (const char *)&infos[rank], sizeof infos[rank]};
         for (int repeat = 0; rank && repeat < 2; repeat++)
-            assert_ok(zc_roll_admit(&roll, &hello, &(int){0}));
-        assert_ok(rank ? ZC_OK : zc_roll_open(&roll, cards));
+            assert_ok(zc_membership_admit(&membership, &hello, &(int){0}));
+        assert_ok(rank ? ZC_OK : zc_membership_open(&membership, infos));
     }
-    assert_int_equal(roll.present, 4);
-    assert_ok(zc_roll_close(&roll));
+    assert_int_equal(membership.present, 4);
+    assert_ok(zc_membership_close(&membership));
     for (int rank = 0; rank < 4; rank++) {
         zc_welcome its;
-        zc_roll_welcome(&roll, rank, &its);
+        zc_membership_welcome(&membership, rank, &its);
         assert_true(its.node_size == 2 && its.local_size == 2 && its.local_rank == rank % 2);
         zc_cores cores = rank < 2 ? (zc_cores){8, INFINITY} : (zc_cores){64, 6.5};
-        assert_int_equal(zc_cores_share(&cores, its.mask_sharers, its.quota_sharers), rank < 2 ? 8 : 6);
+        assert_int_equal(zc_cores_share(&cores, its.ranks_on_mask, its.ranks_on_quota), rank < 2 ? 8 : 6);
     }
-    free(roll.cards);
+    free(membership.infos);
 }
 
-SUITE(T(the_roll_finds_the_nodes_and_who_shares_their_cores),
+SUITE(T(membership_finds_the_nodes_and_who_shares_their_cores),
       T(the_supervisor_names_a_silent_neighbour_and_spreads_the_verdict), T(an_exit_is_a_fault_unless_a_goodbye_came),
-      T(a_neighbour_that_gave_up_on_a_silent_one_is_not_blamed), T(the_roll_tells_another_version_from_a_stranger))
+      T(a_collective_that_never_ends_is_asked_about_though_the_caller_is_in_no_call),
+      T(a_neighbour_that_gave_up_on_a_silent_one_is_not_blamed), T(membership_tells_another_version_from_a_stranger))

@@ -125,7 +125,7 @@ TEST(second_copies_and_groups_lose_nothing) {
     train((toy_layout){1, 0, 12, 6000, true, "zerocast.reproducible: true"}, toy_adamw);
     first = run.weights;
     for (size_t i = 0; i < 2 * ZC_COUNT_OF(layouts); i += (size_t)sweep_stride()) {
-        run.shuffles = run.parks = i % 2;
+        run.shuffles = run.offloads_states = i % 2;
         train_and_match((toy_layout){6, 3, 12, 6000, i == 4, layouts[i / 2]}, i % 2 ? toy_sgd : &toy_optimizers[8]);
         snprintf(more, sizeof more, "%s zerocast.reproducible: true", layouts[i / 2]);
         train((toy_layout){6, 3, 12, 6000, i == 4, more}, toy_adamw);

@@ -122,7 +122,7 @@ TEST(so_it_does_when_offloaded) {
                                          {3, 3, .more = STATE_TO("cpu", "") WEIGHTS_TO("cpu", "")}};
     train_twins();
     train_mixed(layouts, ZC_COUNT_OF(layouts), (toy_run){0});
-    train_mixed((toy_layout[]){{2, 3}}, 1, (toy_run){.parks = true});
+    train_mixed((toy_layout[]){{2, 3}}, 1, (toy_run){.offloads_states = true});
 }
 
 TEST(so_it_does_through_a_checkpoint_to_another_layout) {

@@ -214,7 +214,7 @@ static void train_offloaded(test_rank *me, size_t setting, uint64_t seed) {
         run.shuffles = seed % 3 == 0;
         run.mix = (int)(seed % (TOY_MIXES + 1));
         run.promises = offloads ? seed >> 8 & 3 : 0;
-        run.parks = offloads && (setting == TOY_OFFLOADS || seed % 4 == 0);
+        run.offloads_states = offloads && (setting == TOY_OFFLOADS || seed % 4 == 0);
         toy_configure(&run, layout, optimizer);
         if (offloads && seed % 3 == 1)
             train_half_and_save(me);

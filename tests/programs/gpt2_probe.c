@@ -68,7 +68,7 @@ int main(int argc, char **argv) {
         if (round + 1 == info.accumulation_steps)
             dump(engine, info.tensor_count, ZC_GRADIENT, folder, ".grad");
         check(gpt2->step(gpt2, NULL));
-        check(gpt2->settle(gpt2));
+        check(gpt2->await_losses(gpt2));
         check(zc_all_reduce(world, &loss, 1, ZC_F64, ZC_SUM));
         if (folder)
             printf("%.9g\n", loss / place.world_size);

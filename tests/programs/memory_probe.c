@@ -1,4 +1,4 @@
-/* A host without activations: memory-probe CONFIG. It steps `wide`, and prints by how many bytes the system
+/* A caller without activations: memory-probe CONFIG. It steps `wide`, and prints by how many bytes the system
  * says that its ranks grew, on average. */
 #include <stdio.h>
 #include <stdlib.h>

@@ -10,7 +10,18 @@ import pytest
 from support import ROOT, run
 
 FOLDERS = {"plain": "build", "asan": "build-asan", "tsan": "build-tsan"}
-UNDER_TSAN = {"api", "checkpoint", "device", "fabric", "misuse", "offload", "pipeline", "supervisor", "transport"}
+UNDER_TSAN = {
+    "actors",
+    "api",
+    "checkpoint",
+    "device",
+    "fabric",
+    "misuse",
+    "offload",
+    "pipeline",
+    "supervisor",
+    "transport",
+}
 SANITIZERS = {
     "UBSAN_OPTIONS": "halt_on_error=1:print_stacktrace=1",
     "TSAN_OPTIONS": f"halt_on_error=1:suppressions={ROOT}/tests/support/tsan.supp",

@@ -122,7 +122,9 @@ def test_a_late_rank_is_named_and_python_has_the_same_figures(tmp_path, attach):
         assert next_of(socket, "end")["failure"] is None
         assert notice["text"] in job.stderr.read()
     assert job.returncode == 0
-    assert notice["text"].startswith("rank 1 has not joined zerocast.barrier in step 21; its host last called zc_step")
+    assert notice["text"].startswith(
+        "rank 1 has not joined zerocast.barrier in step 21; its caller last called zc_step"
+    )
     seen = snapshot["ranks"][0]
     assert seen.keys() - figures.keys() == {"rank", "state", "age_s", "pid", "waits_in", "recent"}
     assert {key: seen[key] for key in figures if key != "actors"} == {

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import surface
-from layers import exports, wrong_includes
+from layers import cycle_of_files, exports, wrong_includes
 from support import BUILD, COMMAND, ROOT, run
 
 CROSS_COMPILER = "aarch64-linux-gnu-gcc"
@@ -27,6 +27,14 @@ def test_the_check_of_the_folder_order_sees_faults(tmp_path):
         (tmp_path / folder).mkdir()
         (tmp_path / folder / "a.c").write_text(f'#include "{used}/b.h"\n')
     assert [fault.split("/")[0] for fault in wrong_includes(tmp_path)] == ["base", "cpu", "trainer"]
+
+
+def test_the_layer_check_sees_files_that_use_each_other(tmp_path):
+    (tmp_path / "engine").mkdir()
+    (tmp_path / "engine" / "a.c").write_text('#include "engine/a.h"\n#include "engine/b.h"\n')
+    assert not [*cycle_of_files(tmp_path)]
+    (tmp_path / "engine" / "b.c").write_text('#include "engine/a.h"\n')
+    assert "engine/a < engine/b" in next(cycle_of_files(tmp_path))
 
 
 @pytest.fixture(scope="module")

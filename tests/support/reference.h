@@ -23,7 +23,7 @@ typedef struct toy_optimizer {
     zc_optimizer_settings settings;
 } toy_optimizer;
 
-/* The last is the host's own. */
+/* The last is the caller's own. */
 enum { TOY_OPTIMIZERS = 11 };
 extern const toy_optimizer toy_optimizers[TOY_OPTIMIZERS];
 #define toy_adamw (&toy_optimizers[0])

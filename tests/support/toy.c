@@ -228,7 +228,7 @@ static void read_all(const test_rank *me, zc_engine *engine, zc_tensor_part part
 }
 
 /* Over 31 turns, every set of kinds. */
-static void park_and_return(const toy_run *run, zc_engine *engine, unsigned turn) {
+static void offload_and_reload(const toy_run *run, zc_engine *engine, unsigned turn) {
     uint64_t draw = zc_mix(run->seed, turn);
     zc_offload_options options = {sizeof options, 1 + turn * 7 % ZC_ALL_STATES, draw & 1, draw & 2, draw & 4};
     OK(zc_offload_states(engine, &options));
@@ -255,8 +255,8 @@ void toy_train(test_rank *me) {
     for (int step = (int)info.steps; step < run->steps; step++) {
         if (run->layered)
             toy_train_batch(run, engine, step, &report);
-        if (run->layered && run->parks)
-            park_and_return(run, engine, (unsigned)step);
+        if (run->layered && run->offloads_states)
+            offload_and_reload(run, engine, (unsigned)step);
         for (int round = 0; !run->layered && round < info.accumulation_steps; round++) {
             bool last = round + 1 == info.accumulation_steps;
             toy_backward(run, me, engine, step, round * me->ranks + me->rank);
@@ -264,8 +264,8 @@ void toy_train(test_rank *me) {
                 read_all(me, engine, ZC_GRADIENT, &run->first_grads);
             OK(zc_step(engine, &report, stream_for(run)));
             EXPECT(report.boundary == last);
-            if (run->parks)
-                park_and_return(run, engine, (unsigned)(step * info.accumulation_steps + round));
+            if (run->offloads_states)
+                offload_and_reload(run, engine, (unsigned)(step * info.accumulation_steps + round));
         }
     }
     if (me->rank == 0)

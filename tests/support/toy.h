@@ -51,7 +51,7 @@ typedef struct toy_run {
     int mix;                             /* 1 to TOY_MIXES give most tensors a type of their own */
     bool layered;                        /* the engine runs the units, and activations travel between them */
     const char *resumes_from, *saves_to; /* folders, or NULL */
-    bool parks;                          /* between micro-batches, some kinds of state are offloaded and reloaded */
+    bool offloads_states;                /* between micro-batches, some kinds of state are offloaded and reloaded */
     /* Results, from rank 0. The others check that theirs are the same. */
     toy_weights weights, first_grads;
     zc_step_report report;

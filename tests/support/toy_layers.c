@@ -1,5 +1,5 @@
 /* The toy as layers. Its activations change no gradient. They are chains of a known function, so that each pass can
- * note what it was given, and the host can tell afterwards whether that was right. */
+ * note what it was given, and the caller can tell afterwards whether that was right. */
 #include <math.h>
 #include <stdlib.h>
 

@@ -246,7 +246,7 @@ static zc_status step(zc_gpt2 *gpt2, zc_step_report *report) {
 }
 
 /* Work is done when its call returns. */
-static zc_status settle(zc_gpt2 *gpt2) {
+static zc_status await_losses(zc_gpt2 *gpt2) {
     (void)gpt2;
     return ZC_OK;
 }
@@ -258,7 +258,7 @@ zc_status zc_gpt2_new_on_cpu(const zc_shape *shape, zc_gpt2_way way, zc_engine *
     if (!net)
         return ZC_NO_MEMORY();
     *net = zc_cpu_net_outline(shape, way, (size_t)info.micro_batch_size);
-    net->interface = (zc_gpt2){learn, step, settle, predict, zc_cpu_net_destroy, run_pass, settle};
+    net->interface = (zc_gpt2){learn, step, await_losses, predict, zc_cpu_net_destroy, run_pass, await_losses};
     net->engine = engine;
     net->dtype = info.dtype;
     net->grad_dtype = info.grad_dtype;

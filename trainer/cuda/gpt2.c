@@ -1,4 +1,4 @@
-/* The host only queues: within a step it never waits for the GPU, unless it gets ZC_NET_SLOTS micro-batches ahead. */
+/* The caller only queues: within a step it never waits for the GPU, unless it gets ZC_NET_SLOTS micro-batches ahead. */
 #include <stdlib.h>
 
 #include "base/dtype.h"
@@ -174,7 +174,7 @@ static zc_status empty_slot(const zc_net *net, zc_slot *slot) {
     return ZC_OK;
 }
 
-static zc_status settle(zc_gpt2 *gpt2) {
+static zc_status await_losses(zc_gpt2 *gpt2) {
     zc_net *net = (zc_net *)gpt2;
     for (size_t i = 0; i < ZC_NET_SLOTS; i++)
         ZC_TRY(empty_slot(net, &net->slots[i]));
@@ -309,7 +309,7 @@ static zc_status predict(zc_gpt2 *gpt2, const zc_token *text, size_t first, size
     zc_net *net = (zc_net *)gpt2;
     zc_slot *slot = &net->slots[0];
     size_t vocabulary = (size_t)net->shape.vocabulary;
-    ZC_TRY(settle(gpt2));
+    ZC_TRY(await_losses(gpt2));
     for (size_t row = 0; row < (size_t)net->shape.sequence; row++)
         slot->rows[row] = (zc_row){.token = row < end ? text[row] : 0};
     ZC_TRY(forward(net, slot, grid_of(net, 1, net->width)));
@@ -334,7 +334,7 @@ zc_status zc_gpt2_new_on_cuda(const zc_shape *shape, zc_gpt2_way way, zc_engine 
     zc_net *net = malloc(sizeof *net);
     if (!net)
         return ZC_NO_MEMORY();
-    *net = (zc_net){{learn, step, settle, predict, zc_net_destroy, run_pass, drain},
+    *net = (zc_net){{learn, step, await_losses, predict, zc_net_destroy, run_pass, drain},
                     *shape,
                     engine,
                     info.dtype,

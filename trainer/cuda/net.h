@@ -3,7 +3,7 @@
 
 #include "trainer/cuda/products.h"
 
-/* Micro-batches that the host may be ahead of the GPU. */
+/* Micro-batches that the caller may be ahead of the GPU. */
 enum { ZC_NET_SLOTS = 4 };
 
 /* What backward needs of half a block. The head has no attention and no second matrix. */
@@ -22,7 +22,7 @@ typedef struct zc_slot {
     float *losses;
     cudaEvent_t done;
     bool is_busy;
-    double *loss; /* where the host wants the mean, if it does */
+    double *loss; /* where the caller wants the mean, if it does */
 } zc_slot;
 
 typedef struct zc_net {

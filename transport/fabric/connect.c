@@ -163,10 +163,10 @@ static zc_status take_event(zc_fabric *fabric, int *missing) {
     errno = 0; /* the provider would take an old EAGAIN for the reason of a short read */
     ssize_t size = fi_eq_read(fabric->events, &kind, room, sizeof room, 0);
     if (size == -FI_EAGAIN) {
-        struct pollfd bell = {.fd = -1, .events = POLLIN};
-        fi_control(&fabric->events->fid, FI_GETWAIT, &bell.fd);
+        struct pollfd event_fd = {.fd = -1, .events = POLLIN};
+        fi_control(&fabric->events->fid, FI_GETWAIT, &event_fd.fd);
         if (fi_trywait(fabric->fabric, &(struct fid *){&fabric->events->fid}, 1) == 0)
-            poll(&bell, 1, SLICE_MS);
+            poll(&event_fd, 1, SLICE_MS);
         return ZC_OK;
     }
     zc_status status = size == -FI_EAVAIL ? take_error(fabric) : zc_fabric_check(fabric, size, "read an event");

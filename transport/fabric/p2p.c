@@ -97,7 +97,7 @@ static void sleep_on_queues(const zc_fabric *fabric) {
             return;
         fabric->sleepers[i] = (struct pollfd){fabric->busy[i]->fd, POLLIN};
     }
-    fabric->sleepers[fabric->busy_count] = (struct pollfd){fabric->options.fault->bell, POLLIN};
+    fabric->sleepers[fabric->busy_count] = (struct pollfd){fabric->options.fault->event_fd, POLLIN};
     poll(fabric->sleepers, (nfds_t)fabric->busy_count + 1, LONGEST_SLEEP_MS);
 }
 

@@ -156,7 +156,7 @@ static zc_status start(void *library, session *self, int ranks) {
     if (!has_begun)
         on_exit(end_at_exit, library);
     if (level < MPI_THREAD_MULTIPLE)
-        return ZC_FAIL(ZC_ERR_INPUT, "the host has started MPI without MPI_THREAD_MULTIPLE, which Zerocast's threads "
+        return ZC_FAIL(ZC_ERR_INPUT, "the caller has started MPI without MPI_THREAD_MULTIPLE, which Zerocast's threads "
                                      "need; ask for it with MPI_Init_thread");
     mpi->Comm_size(mpi->world, &size);
     if (size != ranks)

@@ -30,13 +30,13 @@ bool zc_board_sleep(const zc_shm *shm, uint32_t rings, long most_ns) {
 }
 
 /* A rank spins only after a wait that was short, which shows that its peer is running and in step with it. */
-static bool await_meeting(zc_shm *shm, const zc_line *line, uint64_t meeting) {
-    if (line->meetings >= meeting)
+static bool await_meeting(zc_shm *shm, const zc_line *line, uint64_t collective) {
+    if (line->collectives >= collective)
         return true;
     double began = zc_now();
-    while (shm->may_spin && line->meetings < meeting && zc_now() - began < SPIN_S)
+    while (shm->may_spin && line->collectives < collective && zc_now() - began < SPIN_S)
         continue;
-    for (uint32_t rings = zc_board_rings(shm); line->meetings < meeting; rings = zc_board_rings(shm))
+    for (uint32_t rings = zc_board_rings(shm); line->collectives < collective; rings = zc_board_rings(shm))
         if (!zc_board_sleep(shm, rings, ZC_FAULT_POLL_NS))
             return false;
     shm->may_spin = shm->has_a_core && zc_now() - began < 4 * SPIN_S;
@@ -50,17 +50,17 @@ bool zc_board_meet(zc_shm *shm, zc_ranks group, const zc_notice *mine, zc_notice
     for (int i = 0; i < group.count; i++) {
         zc_line *line = zc_board_line(shm, me, group.members[i]);
         if (mine)
-            line->notices[(line->meetings + 1) % 2] = *mine;
-        line->meetings++;
+            line->notices[(line->collectives + 1) % 2] = *mine;
+        line->collectives++;
         zc_board_ring(shm, group.members[i]);
     }
     for (int i = 0; i < group.count; i++) {
-        uint64_t meeting = zc_board_line(shm, me, group.members[i])->meetings;
+        uint64_t collective = zc_board_line(shm, me, group.members[i])->collectives;
         const zc_line *line = zc_board_line(shm, group.members[i], me);
-        if (!await_meeting(shm, line, meeting))
+        if (!await_meeting(shm, line, collective))
             return false;
         if (all)
-            all[i] = line->notices[meeting % 2];
+            all[i] = line->notices[collective % 2];
     }
     return true;
 }

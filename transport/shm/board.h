@@ -21,8 +21,8 @@ typedef struct zc_notice {
 
 /* What one rank tells one other. */
 typedef struct zc_line {
-    _Alignas(64) _Atomic uint64_t meetings;
-    zc_notice notices[2]; /* a rank gets at most one meeting ahead of a peer */
+    _Alignas(64) _Atomic uint64_t collectives;
+    zc_notice notices[2]; /* a rank gets at most one collective ahead of a peer */
     _Atomic uint64_t pieces_offered, pieces_taken;
     zc_notice offer;
 } zc_line;

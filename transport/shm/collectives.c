@@ -7,7 +7,7 @@
 
 /* Results of up to so many bytes are left in the caches, for whoever reads them next. */
 enum { LARGEST_WARM_RESULT = 8 << 20 };
-/* From so many elements, an all-reduce is worth one more meeting, to share out the sums. */
+/* From so many elements, an all-reduce is worth one more round, to share out the sums. */
 enum { LEAST_SLICED = 1 << 14 };
 /* Elements of a slice: few enough that their result is copied out from the core's own cache. */
 enum { REDUCED_AT_ONCE = 1 << 15 };

@@ -66,7 +66,8 @@ static void run_reservation(void *payload) {
     zc_shm *shm = ((queued *)payload)->shm;
     zc_reservation *reservation = ((queued *)payload)->reservation;
     size_t ranks = (size_t)shm->interface.size, rank = (size_t)shm->interface.rank;
-    size_t sharers = zc_max(1, (size_t)reservation->sharers), own = (reservation->bytes + sharers - 1) / sharers;
+    size_t group_size = zc_max(1, (size_t)reservation->group_size),
+           own = (reservation->bytes + group_size - 1) / group_size;
     own = zc_round_up(own, own > (size_t)16 * HUGE_PAGE ? HUGE_PAGE : LARGEST_PAGE);
     /* Every rank gets the largest part, and pages only for its own. */
     size_t part = own;
@@ -88,9 +89,9 @@ static void run_reservation(void *payload) {
     void *base = NULL;
     if (ticket.fd >= 0 && !zc_fault_raised(shm->fault))
         error = zc_region_map(&ticket, part * ranks, &base);
-    size_t copy = part * (rank - rank % sharers);
+    size_t copy = part * (rank - rank % group_size);
     if (base && own)
-        error = zc_region_populate((char *)base + copy + own * (rank % sharers), own);
+        error = zc_region_populate((char *)base + copy + own * (rank % group_size), own);
     share_outcome(shm, reservation, error);
     if (rank == 0)
         zc_region_close_ticket(&ticket);

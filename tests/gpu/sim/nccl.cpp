@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstring>
 #include <memory>
+#include <set>
 #include <thread>
 
 #include "base/numbers.h"
@@ -24,7 +25,7 @@ struct ncclComm {
     ncclResult_t error = ncclSuccess;
     bool aborted = false, finalized = false;
     int splits = 0, in_flight = 0;
-    cudaStream_t stream = nullptr;
+    cudaStream_t stream = nullptr; /* of its last launch */
     std::chrono::steady_clock::time_point polled = std::chrono::steady_clock::now();
 };
 
@@ -46,6 +47,7 @@ constexpr std::chrono::microseconds BACKLOG_POLL{50};
 
 constexpr std::chrono::seconds SWAP_PATIENCE{30};
 std::shared_ptr<Operation> first_of_swap;
+std::set<std::pair<const ncclComm *, cudaStream_t>> streams_used;
 
 thread_local int group_depth = 0;
 thread_local std::shared_ptr<Operation> grouped;
@@ -122,7 +124,7 @@ ncclResult_t launch(const std::shared_ptr<Operation> &operation) {
         note_use(operation->stream, transfer.data, transfer.bytes, transfer.is_send ? Use::READ : Use::WRITE, "NCCL");
     }
     note_launch(operation->stream, comm->name, peers);
-    comm->stream = operation->stream;
+    streams_used.emplace(comm, comm->stream = operation->stream);
     comm->in_flight++;
     collectives_in_flight++;
     if (draw(2)) {
@@ -140,10 +142,11 @@ ncclResult_t launch(const std::shared_ptr<Operation> &operation) {
     return ncclInProgress;
 }
 
-/* A real GPU would have run it long ago. */
-void run_what_peers_await(const ncclComm *comm) {
-    if (comm->in_flight && comm->board->someone_waits_for(comm->members[comm->me]))
-        run_stream(comm->stream);
+/* A real GPU would have run it long ago, also if it is on a communicator that nobody polls. */
+void run_what_peers_await() {
+    for (const auto &[comm, stream] : streams_used)
+        if (comm->in_flight && !comm->aborted && comm->board->someone_waits_for(comm->members[comm->me]))
+            run_stream(stream);
 }
 
 /* Idle ranks poll seldom, and not together. Each stays until the others have come too, or a backlog would move by one
@@ -156,7 +159,7 @@ void work_off_backlog(const ncclComm *comm) {
     for (auto moved = Clock::now(); Clock::now() - moved < BACKLOG_PATIENCE;
          std::this_thread::sleep_for(BACKLOG_POLL)) {
         std::lock_guard<Lock> guard(lock);
-        run_what_peers_await(comm);
+        run_what_peers_await();
         if (!comm->in_flight || comm->error || sticky_error)
             return;
         if (moves != comm->board->moves) {
@@ -279,7 +282,7 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state) {
     comm->polled = std::chrono::steady_clock::now();
     if (comm->unfinished && comm->unfinished())
         comm->unfinished = nullptr;
-    run_what_peers_await(comm);
+    run_what_peers_await();
     *state = comm->error ? comm->error : comm->unfinished ? ncclInProgress : ncclSuccess;
     return ncclSuccess;
 }

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "actors/grad_bucketer/grad_bucketer.h"
+#include "actors/swapper/swapper.h"
 #include "base/numbers.h"
 #include "conf/config.h"
 #include "engine/arenas.h"

@@ -7,38 +7,38 @@
 enum { ZC_MAX_RANKS = 1 << ZC_MAX_LINKS, ZC_MAX_NODE_RANKS = 256, ZC_MESHES = 2 };
 
 /* What a rank says of itself. The version comes first in every release. */
-typedef struct zc_card {
+typedef struct zc_rank_info {
     char version[32];
     uint64_t secret, job, attempt; /* digests of the job key, and of what the launcher calls the job and the attempt */
     int64_t pid;
     int rank, world_size, local_rank, local_size; /* a local size of 0 is for rank 0 to find */
     bool has_gpu;
     char host[72], address[48];
-    uint16_t ports[ZC_MESHES];       /* of its two loops */
-    uint64_t nonce;                  /* tells this attempt to join from any other */
-    uint64_t node, mask, quota;      /* digests of its node, its affinity mask and its cgroup's quota of cores */
-    int mask_sharers, quota_sharers; /* among the ranks of that node; rank 0 counts them */
-} zc_card;
+    uint16_t ports[ZC_MESHES];         /* of its two loops */
+    uint64_t nonce;                    /* tells this attempt to join from any other */
+    uint64_t node, mask, quota;        /* digests of its node, its affinity mask and its cgroup's quota of cores */
+    int ranks_on_mask, ranks_on_quota; /* among the ranks of that node; rank 0 counts them */
+} zc_rank_info;
 
 typedef struct zc_welcome {
     zc_ticket ticket;
     uint64_t key;  /* of all later messages */
     int node_size; /* 1 unless each node has so many consecutive ranks */
-    int local_rank, local_size, mask_sharers, quota_sharers;
-    zc_card before[ZC_MAX_LINKS], after[ZC_MAX_LINKS]; /* the ranks that it hears from, and that it sends to */
+    int local_rank, local_size, ranks_on_mask, ranks_on_quota;
+    zc_rank_info before[ZC_MAX_LINKS], after[ZC_MAX_LINKS]; /* the ranks that it hears from, and that it sends to */
 } zc_welcome;
 
-typedef struct zc_roll {
-    zc_card *cards;
+typedef struct zc_membership {
+    zc_rank_info *infos;
     int present, node_size;
-} zc_roll;
+} zc_membership;
 
-/* The caller frees `cards`. */
-zc_status zc_roll_open(zc_roll *roll, const zc_card *first);
+/* The caller frees `infos`. */
+zc_status zc_membership_open(zc_membership *membership, const zc_rank_info *first);
 /* ZC_ERR_PEER for a stranger, without whom the job goes on. Any other failure is the job's. A rank may repeat its
  * hello. */
-zc_status zc_roll_admit(zc_roll *roll, const zc_message *hello, int *rank);
+zc_status zc_membership_admit(zc_membership *membership, const zc_message *hello, int *rank);
 /* Once all are present. */
-zc_status zc_roll_close(zc_roll *roll);
+zc_status zc_membership_close(zc_membership *membership);
 /* Fills in all but the ticket and the key. */
-void zc_roll_welcome(const zc_roll *roll, int rank, zc_welcome *welcome);
+void zc_membership_welcome(const zc_membership *membership, int rank, zc_welcome *welcome);

@@ -1,4 +1,4 @@
-#include "actors/monitor/desk.h"
+#include "actors/monitor/server.h"
 
 #include <errno.h>
 #include <math.h>
@@ -40,7 +40,7 @@ typedef struct curve {
     uint64_t stride;
 } curve;
 
-struct zc_desk {
+struct zc_monitor_server {
     zc_gauges *gauges;
     zc_channel *outlet;
     subscriber *subscribers;
@@ -55,29 +55,29 @@ struct zc_desk {
 
 static const char *const state_names[] = {"running", "silent", "late"};
 
-zc_status zc_desk_new(int ranks, zc_gauges *gauges, zc_channel *outlet, zc_desk **out) {
-    zc_desk *desk = *out = calloc(1, sizeof *desk + (size_t)ranks * sizeof(entry));
-    if (!desk)
+zc_status zc_monitor_server_new(int ranks, zc_gauges *gauges, zc_channel *outlet, zc_monitor_server **out) {
+    zc_monitor_server *server = *out = calloc(1, sizeof *server + (size_t)ranks * sizeof(entry));
+    if (!server)
         return ZC_NO_MEMORY();
-    desk->gauges = gauges;
-    desk->outlet = outlet;
-    desk->ranks = ranks;
-    desk->losses.stride = 1;
-    desk->sorted = calloc((size_t)ranks, sizeof *desk->sorted);
-    return desk->sorted ? ZC_OK : ZC_NO_MEMORY();
+    server->gauges = gauges;
+    server->outlet = outlet;
+    server->ranks = ranks;
+    server->losses.stride = 1;
+    server->sorted = calloc((size_t)ranks, sizeof *server->sorted);
+    return server->sorted ? ZC_OK : ZC_NO_MEMORY();
 }
 
-void zc_desk_destroy(zc_desk *desk) {
-    if (!desk)
+void zc_monitor_server_destroy(zc_monitor_server *server) {
+    if (!server)
         return;
-    for (subscriber *next; desk->subscribers; desk->subscribers = next) {
-        next = desk->subscribers->next;
-        free(desk->subscribers);
+    for (subscriber *next; server->subscribers; server->subscribers = next) {
+        next = server->subscribers->next;
+        free(server->subscribers);
     }
-    for (int rank = 0; rank < desk->ranks; rank++)
-        zc_text_free(&desk->entries[rank].report);
-    free(desk->sorted);
-    free(desk);
+    for (int rank = 0; rank < server->ranks; rank++)
+        zc_text_free(&server->entries[rank].report);
+    free(server->sorted);
+    free(server);
 }
 
 /* Without `lost`, which is the last key, and which `deliver` adds. */
@@ -90,20 +90,20 @@ static zc_text begin_message(const char *type, size_t keys) {
     return out;
 }
 
-static zc_delivery deliver(const zc_desk *desk, subscriber *to, zc_text *message) {
+static zc_delivery deliver(const zc_monitor_server *server, subscriber *to, zc_text *message) {
     size_t length = message->length;
     zc_pack_count(message, "lost", to->lost);
     zc_delivery outcome = message->failed
                               ? ZC_PEER_IS_FULL
-                              : zc_channel_send_frame(desk->outlet, &to->address, message->data, message->length);
+                              : zc_channel_send_frame(server->outlet, &to->address, message->data, message->length);
     message->length = length;
     to->lost += outcome == ZC_PEER_IS_FULL;
     return outcome;
 }
 
-static void publish(zc_desk *desk, zc_text *message) {
-    for (subscriber **link = &desk->subscribers, *its; (its = *link);) {
-        if (deliver(desk, its, message) != ZC_PEER_IS_GONE) {
+static void publish(zc_monitor_server *server, zc_text *message) {
+    for (subscriber **link = &server->subscribers, *its; (its = *link);) {
+        if (deliver(server, its, message) != ZC_PEER_IS_GONE) {
             link = &its->next;
         } else {
             *link = its->next;
@@ -117,41 +117,41 @@ static size_t entry_keys(const entry *its) {
     return 3 + (its->report.length ? zc_report_key_count() : 0);
 }
 
-static void pack_entry(const zc_desk *desk, int rank, zc_text *out) {
-    const entry *its = &desk->entries[rank];
+static void pack_entry(const zc_monitor_server *server, int rank, zc_text *out) {
+    const entry *its = &server->entries[rank];
     zc_pack_count(out, "rank", (uint64_t)rank);
     zc_pack_text(out, "state", state_names[its->state]);
-    zc_pack_number(out, "age_s", its->report.length ? desk->now - its->heard_at : NAN);
+    zc_pack_number(out, "age_s", its->report.length ? server->now - its->heard_at : NAN);
     if (its->report.length)
         zc_text_append(out, its->report.data, its->report.length);
 }
 
-static void change_state(zc_desk *desk, int rank, zc_notice_kind state) {
+static void change_state(zc_monitor_server *server, int rank, zc_notice_kind state) {
     zc_text event = begin_message("notice", 3);
-    desk->entries[rank].state = state;
+    server->entries[rank].state = state;
     zc_pack_count(&event, "rank", (uint64_t)rank);
     zc_pack_text(&event, "state", state_names[state]);
-    zc_pack_text(&event, "text", desk->notice);
-    publish(desk, &event);
+    zc_pack_text(&event, "text", server->notice);
+    publish(server, &event);
 }
 
-static void take_report(zc_desk *desk, int rank, const zc_message *message) {
-    entry *its = &desk->entries[rank];
+static void take_report(zc_monitor_server *server, int rank, const zc_message *message) {
+    entry *its = &server->entries[rank];
     double busy_s = message->report.busy_s;
     its->report.length = 0;
     zc_text_append(&its->report, message->bytes, message->size);
-    its->heard_at = desk->now;
+    its->heard_at = server->now;
     its->busy_s = !isfinite(busy_s) ? 0 : its->busy_s > 0 ? (its->busy_s + busy_s) / 2 : busy_s;
-    if (!desk->has_failed &&
+    if (!server->has_failed &&
         (its->state == ZC_IS_SILENT || (its->state == ZC_IS_LATE && message->report.progress != its->late_at))) {
-        snprintf(desk->notice, sizeof desk->notice, "rank %d goes on", rank);
-        change_state(desk, rank, ZC_IS_RUNNING);
+        snprintf(server->notice, sizeof server->notice, "rank %d goes on", rank);
+        change_state(server, rank, ZC_IS_RUNNING);
     }
-    if (!desk->subscribers)
+    if (!server->subscribers)
         return;
     zc_text event = begin_message("rank", entry_keys(its));
-    pack_entry(desk, rank, &event);
-    publish(desk, &event);
+    pack_entry(server, rank, &event);
+    publish(server, &event);
 }
 
 static void add_point(curve *c, uint64_t step, double loss) {
@@ -172,24 +172,24 @@ static void add_point(curve *c, uint64_t step, double loss) {
 }
 
 /* Steps that came faster than the ring is read count as lost. */
-static bool next_step(zc_desk *desk, zc_step_event *step) {
-    zc_gauges *gauges = desk->gauges;
+static bool next_step(zc_monitor_server *server, zc_step_event *step) {
+    zc_gauges *gauges = server->gauges;
     pthread_mutex_lock(&gauges->lock);
-    uint64_t unread = gauges->step_count - desk->steps_read, missed = unread - zc_min(unread, ZC_STEPS_KEPT);
-    *step = gauges->steps[(desk->steps_read + missed) % ZC_STEPS_KEPT];
+    uint64_t unread = gauges->step_count - server->steps_read, missed = unread - zc_min(unread, ZC_STEPS_KEPT);
+    *step = gauges->steps[(server->steps_read + missed) % ZC_STEPS_KEPT];
     pthread_mutex_unlock(&gauges->lock);
-    desk->steps_read += missed + (unread > 0);
-    for (subscriber *its = desk->subscribers; its; its = its->next)
+    server->steps_read += missed + (unread > 0);
+    for (subscriber *its = server->subscribers; its; its = its->next)
         its->lost += missed;
     return unread;
 }
 
-static void publish_steps(zc_desk *desk) {
+static void publish_steps(zc_monitor_server *server) {
     zc_step_event step;
-    for (int i = 0; i < ZC_STEPS_KEPT && next_step(desk, &step); i++) {
+    for (int i = 0; i < ZC_STEPS_KEPT && next_step(server, &step); i++) {
         if (isfinite(step.loss))
-            add_point(&desk->losses, step.step, step.loss);
-        if (!desk->subscribers)
+            add_point(&server->losses, step.step, step.loss);
+        if (!server->subscribers)
             continue;
         zc_text event = begin_message("step", 8);
         zc_pack_count(&event, "step", step.step);
@@ -200,39 +200,39 @@ static void publish_steps(zc_desk *desk) {
         zc_pack_number(&event, "lr", step.lr);
         zc_pack_number(&event, "loss_scale", step.loss_scale);
         zc_pack_number(&event, "step_s", step.step_s);
-        publish(desk, &event);
+        publish(server, &event);
     }
 }
 
-static void publish_end(zc_desk *desk) {
-    publish_steps(desk);
+static void publish_end(zc_monitor_server *server) {
+    publish_steps(server);
     zc_text event = begin_message("end", 1);
-    zc_pack_text(&event, "failure", desk->has_failed ? desk->notice : NULL);
-    publish(desk, &event);
+    zc_pack_text(&event, "failure", server->has_failed ? server->notice : NULL);
+    publish(server, &event);
 }
 
-void zc_desk_take(zc_desk *desk, const zc_message *message) {
+void zc_monitor_server_take(zc_monitor_server *server, const zc_message *message) {
     int rank = (int)message->notice.rank; /* a report begins alike */
     zc_notice_kind kind = (zc_notice_kind)message->notice.kind;
     if (message->type == ZC_MSG_REPORT) {
-        take_report(desk, rank, message);
+        take_report(server, rank, message);
         return;
     }
-    if (desk->has_failed || kind == desk->entries[rank].state)
+    if (server->has_failed || kind == server->entries[rank].state)
         return;
-    snprintf(desk->notice, sizeof desk->notice, "%.*s", (int)message->size, message->bytes);
-    desk->entries[rank].late_at = message->notice.progress;
-    desk->has_failed = kind == ZC_HAS_FAILED;
-    if (desk->has_failed)
-        publish_end(desk);
+    snprintf(server->notice, sizeof server->notice, "%.*s", (int)message->size, message->bytes);
+    server->entries[rank].late_at = message->notice.progress;
+    server->has_failed = kind == ZC_HAS_FAILED;
+    if (server->has_failed)
+        publish_end(server);
     else
-        change_state(desk, rank, kind);
+        change_state(server, rank, kind);
 }
 
-void zc_desk_tick(zc_desk *desk, double seconds) {
-    desk->now += seconds;
-    desk->requests_left = REQUESTS_PER_TICK;
-    publish_steps(desk);
+void zc_monitor_server_tick(zc_monitor_server *server, double seconds) {
+    server->now += seconds;
+    server->requests_left = REQUESTS_PER_TICK;
+    publish_steps(server);
 }
 
 static int by_size(const void *a, const void *b) {
@@ -240,38 +240,38 @@ static int by_size(const void *a, const void *b) {
 }
 
 /* -1 if there is none. */
-static int find_straggler(const zc_desk *desk) {
+static int find_straggler(const zc_monitor_server *server) {
     int slowest = 0;
-    for (int rank = 0; rank < desk->ranks; rank++) {
-        if (desk->entries[rank].state != ZC_IS_RUNNING)
+    for (int rank = 0; rank < server->ranks; rank++) {
+        if (server->entries[rank].state != ZC_IS_RUNNING)
             return rank;
-        desk->sorted[rank] = desk->entries[rank].busy_s;
-        slowest = desk->entries[rank].busy_s > desk->entries[slowest].busy_s ? rank : slowest;
+        server->sorted[rank] = server->entries[rank].busy_s;
+        slowest = server->entries[rank].busy_s > server->entries[slowest].busy_s ? rank : slowest;
     }
-    qsort(desk->sorted, (size_t)desk->ranks, sizeof *desk->sorted, by_size);
-    double median = desk->sorted[(desk->ranks - 1) / 2];
-    return median > 0 && desk->entries[slowest].busy_s > STRAGGLING_FACTOR * median + STRAGGLING_S ? slowest : -1;
+    qsort(server->sorted, (size_t)server->ranks, sizeof *server->sorted, by_size);
+    double median = server->sorted[(server->ranks - 1) / 2];
+    return median > 0 && server->entries[slowest].busy_s > STRAGGLING_FACTOR * median + STRAGGLING_S ? slowest : -1;
 }
 
-static zc_text make_snapshot(const zc_desk *desk) {
+static zc_text make_snapshot(const zc_monitor_server *server) {
     zc_text out = begin_message("snapshot", 5);
-    int straggler = find_straggler(desk);
+    int straggler = find_straggler(server);
     zc_pack_text(&out, "job", program_invocation_short_name);
-    zc_pack_text(&out, "notice", desk->notice[0] ? desk->notice : NULL);
+    zc_pack_text(&out, "notice", server->notice[0] ? server->notice : NULL);
     if (straggler < 0)
         zc_pack_text(&out, "straggler", NULL);
     else
         zc_pack_count(&out, "straggler", (uint64_t)straggler);
-    zc_pack_array(&out, "losses", desk->losses.count);
-    for (size_t i = 0; i < desk->losses.count; i++) {
+    zc_pack_array(&out, "losses", server->losses.count);
+    for (size_t i = 0; i < server->losses.count; i++) {
         zc_pack_array(&out, NULL, 2);
-        zc_pack_count(&out, NULL, desk->losses.points[i].step);
-        zc_pack_number(&out, NULL, desk->losses.points[i].total / (double)desk->losses.points[i].count);
+        zc_pack_count(&out, NULL, server->losses.points[i].step);
+        zc_pack_number(&out, NULL, server->losses.points[i].total / (double)server->losses.points[i].count);
     }
-    zc_pack_array(&out, "ranks", (size_t)desk->ranks);
-    for (int rank = 0; rank < desk->ranks; rank++) {
-        zc_pack_map(&out, NULL, entry_keys(&desk->entries[rank]));
-        pack_entry(desk, rank, &out);
+    zc_pack_array(&out, "ranks", (size_t)server->ranks);
+    for (int rank = 0; rank < server->ranks; rank++) {
+        zc_pack_map(&out, NULL, entry_keys(&server->entries[rank]));
+        pack_entry(server, rank, &out);
     }
     return out;
 }
@@ -283,39 +283,39 @@ static bool is_request(const char *bytes, size_t size, const char *word) {
            memcmp(bytes + sizeof head, word, strlen(word)) == 0;
 }
 
-static void answer(zc_desk *desk, subscriber stranger, const char *bytes, size_t size) {
-    subscriber *known = desk->subscribers;
+static void answer(zc_monitor_server *server, subscriber stranger, const char *bytes, size_t size) {
+    subscriber *known = server->subscribers;
     while (known && (known->address.size != stranger.address.size ||
                      memcmp(known->address.id, stranger.address.id, stranger.address.size) != 0))
         known = known->next;
     bool subscribes = is_request(bytes, size, "subscribe"),
          is_valid = subscribes || is_request(bytes, size, "snapshot");
     if (subscribes && !known && (known = malloc(sizeof *known))) {
-        *known = (subscriber){desk->subscribers, stranger.address};
-        desk->subscribers = known;
+        *known = (subscriber){server->subscribers, stranger.address};
+        server->subscribers = known;
     }
-    zc_text reply = is_valid ? make_snapshot(desk) : begin_message("error", 1);
+    zc_text reply = is_valid ? make_snapshot(server) : begin_message("error", 1);
     if (!is_valid)
         zc_pack_text(&reply, "text", "a request is the msgpack array [1, \"snapshot\"] or [1, \"subscribe\"]");
-    deliver(desk, known ? known : &stranger, &reply);
+    deliver(server, known ? known : &stranger, &reply);
     zc_text_free(&reply);
 }
 
-bool zc_desk_serve(zc_desk *desk) {
+bool zc_monitor_server_serve(zc_monitor_server *server) {
     subscriber from = {0};
     const char *bytes;
     size_t size;
-    for (; desk->requests_left && zc_channel_receive_frame(desk->outlet, &from.address, &bytes, &size);
-         desk->requests_left--)
-        answer(desk, from, bytes, size);
-    return desk->requests_left;
+    for (; server->requests_left && zc_channel_receive_frame(server->outlet, &from.address, &bytes, &size);
+         server->requests_left--)
+        answer(server, from, bytes, size);
+    return server->requests_left;
 }
 
-int zc_desk_bell(const zc_desk *desk) {
-    return zc_channel_bell(desk->outlet);
+int zc_monitor_server_fd(const zc_monitor_server *server) {
+    return zc_channel_fd(server->outlet);
 }
 
-void zc_desk_close(zc_desk *desk) {
-    if (!desk->has_failed)
-        publish_end(desk);
+void zc_monitor_server_close(zc_monitor_server *server) {
+    if (!server->has_failed)
+        publish_end(server);
 }

@@ -1,4 +1,5 @@
-/* MPI-host single | multiple | huge: a host that starts MPI itself, and uses it beside the runtime's MPI transport. */
+/* MPI-host single | multiple | huge: a caller that starts MPI itself, and uses it beside the runtime's MPI transport.
+ */
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
