@@ -4,7 +4,7 @@
  * caller's stream fills and empties it, and touches the shards that are on the device; the swapper sees to the rest. */
 #pragma once
 
-#include "actors/swapper/swapper.h"
+#include "actors/swapper/staging.h"
 #include "engine/engine.h"
 
 typedef struct zc_whole {
