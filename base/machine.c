@@ -145,11 +145,11 @@ bool zc_pages_populate(void *memory, size_t bytes) {
     if (errno != EINVAL)
         return false;
     for (size_t at = 0; at < bytes; at += SMALLEST_PAGE) /* before Linux 5.14 */
-        ((volatile char *)memory)[at] = 0;
+        __atomic_fetch_add((volatile char *)memory + at, 0, __ATOMIC_RELAXED);
     return true;
 }
 
-zc_status zc_pages_reserve(size_t bytes, void **memory) {
+static zc_status map_pages(size_t bytes, bool populates, void **memory) {
     *memory = NULL;
     if (!bytes)
         return ZC_OK;
@@ -158,13 +158,21 @@ zc_status zc_pages_reserve(size_t bytes, void **memory) {
         madvise(pages, bytes, MADV_HUGEPAGE);
         /* A caller that forks data loaders must not turn every later write into a copy. */
         madvise(pages, bytes, MADV_DONTFORK);
-        if (zc_pages_populate(pages, bytes)) {
+        if (!populates || zc_pages_populate(pages, bytes)) {
             *memory = pages;
             return ZC_OK;
         }
         zc_pages_release(pages, bytes);
     }
     return ZC_FAIL(ZC_ERR_MEMORY, "the system refused %s of memory", zc_bytes_label(bytes).text);
+}
+
+zc_status zc_pages_reserve(size_t bytes, void **memory) {
+    return map_pages(bytes, true, memory);
+}
+
+zc_status zc_pages_reserve_vacant(size_t bytes, void **memory) {
+    return map_pages(bytes, false, memory);
 }
 
 void zc_pages_release(void *memory, size_t bytes) {

@@ -39,8 +39,10 @@ bool zc_wait_at_most(pthread_cond_t *condition, pthread_mutex_t *lock, double se
 
 /* Anonymous memory: zeroed, on huge pages where the system has them, and resident. */
 zc_status zc_pages_reserve(size_t bytes, void **memory);
+/* The same, but not resident yet. */
+zc_status zc_pages_reserve_vacant(size_t bytes, void **memory);
 void zc_pages_release(void *memory, size_t bytes);
-/* Makes mapped pages resident. False if memory ran out. */
+/* Makes mapped pages resident, and keeps their contents. False if memory ran out. */
 bool zc_pages_populate(void *memory, size_t bytes);
 /* Gives the pages back, and keeps their addresses, at which zeros are read from then on. */
 void zc_pages_vacate(void *memory, size_t bytes);

@@ -72,10 +72,20 @@ static bool is_pinned(const zc_plan *plan, zc_arena_id id) {
     return plan->arenas[id].tier == ZC_TIER_HOST && (plan->arenas[id].pinned || id >= ZC_ARENA_HOST_STAGING);
 }
 
+/* A caller without an initializer has the weights in memory of its own until it has written them. With these arenas
+ * on top, that would be a CPU rank's peak. */
+static bool starts_vacant(const zc_core *core, zc_arena_id id) {
+    return !core->plan->on_gpu && !core->model->initializer && (id == ZC_ARENA_STATE || id == ZC_ARENA_SUMS);
+}
+
 static zc_status reserve_private(zc_core *core, zc_arena_id id) {
     const zc_arena *arena = &core->plan->arenas[id];
     const zc_settings *settings = &core->settings;
     zc_context *context = &core->context;
+    if (starts_vacant(core, id)) {
+        core->has_vacant_arenas = true;
+        return zc_pages_reserve_vacant(arena->bytes, &context->arenas[id]);
+    }
     if (arena->tier == ZC_TIER_DEVICE)
         return context->device->reserve(context->device, arena->bytes, &context->arenas[id]);
     if (arena->tier == ZC_TIER_DISK) {
@@ -101,6 +111,19 @@ zc_status zc_arenas_reserve(zc_core *core) {
     for (zc_arena_id i = 0; i < ZC_ARENA_COUNT; i++)
         if (arenas[i].bytes && arenas[i].sharing == ZC_PRIVATE)
             ZC_TRY(reserve_private(core, i));
+    return ZC_OK;
+}
+
+zc_status zc_arenas_populate(zc_core *core) {
+    if (!core->has_vacant_arenas || core->offloaded)
+        return ZC_OK;
+    for (zc_arena_id i = 0; i < ZC_ARENA_COUNT; i++) {
+        size_t bytes = core->plan->arenas[i].bytes;
+        if (bytes && starts_vacant(core, i) && !zc_pages_populate(core->context.arenas[i], bytes))
+            return ZC_FAIL(ZC_ERR_MEMORY, "the system refused rank %d %s for gradients or the optimizer's state",
+                           core->context.rank, zc_bytes_label(bytes).text);
+    }
+    core->has_vacant_arenas = false;
     return ZC_OK;
 }
 

@@ -6,6 +6,8 @@
 zc_status zc_arenas_check_fit(const zc_core *core, zc_site site, uint64_t host_room);
 /* Collective; only this rank's own shortage may differ between ranks. */
 zc_status zc_arenas_reserve(zc_core *core);
+/* Takes the pages that were left to the caller until it had written the weights: before any pass or measurement. */
+zc_status zc_arenas_populate(zc_core *core);
 void zc_arenas_release(zc_core *core);
 /* For one on the device that the caller may have for a while. The second does nothing if it is there. */
 void zc_arena_drop(zc_core *core, zc_arena_id id);

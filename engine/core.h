@@ -13,7 +13,7 @@ typedef struct zc_core {
     zc_context context;                /* as the actors see it */
     zc_volume volumes[ZC_ARENA_COUNT]; /* of the arenas on disk */
     unsigned offloaded;                /* the kinds of state that zc_offload_states has taken away */
-    bool has_disk;
+    bool has_disk, has_vacant_arenas;
     bool follows_list; /* the engine is running the layers of a batch */
 } zc_core;
 

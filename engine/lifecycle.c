@@ -123,6 +123,10 @@ static zc_status build(zc_engine *engine, const zc_config *config, const zc_mode
     zc_site site = {world->comm->size, world->comm->rank, world->comm->one_memory, world->device != world->cpu,
                     .node_size = world->node_size};
     uint64_t host_room = 0;
+    /* Their memory must not count as free. If one cannot have it, the room shows that. */
+    for (int i = 0; i < ZC_MAX_ENGINES; i++)
+        if (world->engines[i])
+            zc_arenas_populate(&world->engines[i]->core);
     ZC_TRY(zc_agree_on_room(world, world->device, &site.room));
     if (site.on_gpu)
         ZC_TRY(zc_agree_on_room(world, world->cpu, &host_room));

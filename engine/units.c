@@ -149,6 +149,7 @@ static zc_status fetch(zc_units *self, int unit, bool window_ends) {
 zc_status zc_units_acquire(zc_units *self, int callers_unit, bool window_ends) {
     const zc_core *core = self->core;
     ZC_TRY(zc_core_check_present(core, ZC_MODEL_WEIGHTS));
+    ZC_TRY(zc_arenas_populate(self->core));
     int unit = core->plan->unit_of[callers_unit];
     gathered_unit *state = &self->gathered[unit];
     if (core->plan->units[unit].gathered && state->holds == 0)

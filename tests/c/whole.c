@@ -1,4 +1,7 @@
 /* Many whole tensors at once. */
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include "engine/engine.h"
 #include "tests/support/offloads.h"
 #include "tests/support/reference.h"
@@ -148,6 +151,33 @@ TEST(each_size_of_shard_group_takes_one_launch) {
     assert_int_equal(its.written, 1);
 }
 
+static size_t resident_bytes_of_sums(const zc_engine *engine) {
+    unsigned char pages[ELEMENTS * sizeof(float) / ZC_SECTOR] = {0};
+    size_t count = 0;
+    EXPECT(mincore(engine->core.context.arenas[ZC_ARENA_SUMS], ELEMENTS * sizeof(float), pages) == 0);
+    for (size_t i = 0; i < sizeof pages; i++)
+        count += pages[i] & 1;
+    return count * (size_t)getpagesize();
+}
+
+static void write_before_the_first_pass(test_rank *me) {
+    static uint16_t values[ELEMENTS / UNITS];
+    zc_engine *first = engine_of(me, me->context);
+    OK(zc_tensors_write(first, ZC_STORED_WEIGHTS,
+                        &(zc_whole_tensor){sizeof(zc_whole_tensor), 0, ZC_BF16, values, ZC_COUNT_OF(values)}, 1, 0,
+                        NULL));
+    EXPECT(resident_bytes_of_sums(first) == 0);
+    zc_engine *second = engine_of(me, me->context);
+    EXPECT(resident_bytes_of_sums(first) == ELEMENTS * sizeof(float) && resident_bytes_of_sums(second) == 0);
+    OK(zc_acquire(second, 0, NULL));
+    OK(zc_release(second, 0, NULL));
+    EXPECT(resident_bytes_of_sums(second) == ELEMENTS * sizeof(float));
+}
+
+TEST(the_states_memory_is_the_callers_until_the_first_pass_or_the_next_engine) {
+    run_job(1, write_before_the_first_pass, &(counted){UNITS, ELEMENTS});
+}
+
 /* ---- Refusals ---- */
 
 #define SHARDED \
@@ -226,4 +256,5 @@ TEST(the_callers_own_values_travel_on_the_device_too) {
 
 SUITE(T(every_placement_gives_the_bits_of_the_plain_calls), T(so_does_every_offload), T(so_does_a_pipeline),
       T(a_call_is_one_vote_and_its_launches_follow_the_bytes), T(each_size_of_shard_group_takes_one_launch),
+      T(the_states_memory_is_the_callers_until_the_first_pass_or_the_next_engine),
       T(a_bad_call_is_refused_and_changes_nothing), T(the_callers_own_values_travel_on_the_device_too))
