@@ -1,7 +1,8 @@
 /* Rank 0's picture of the job, and the monitors that it answers. */
 #pragma once
 
-#include "actors/monitor/monitor.h"
+#include "actors/monitor/report.h"
+#include "transport/channel.h"
 
 typedef struct zc_monitor_server zc_monitor_server;
 

@@ -1,7 +1,7 @@
 /* Where a rank's loops listen for their neighbours: on TCP ports, or in a job of one node on local sockets. */
 #pragma once
 
-#include "actors/supervisor/rendezvous.h"
+#include "actors/supervisor/rendezvous_state.h"
 #include "transport/address.h"
 
 /* Before the ranks meet, since their ports go into the rank info. */

@@ -1,7 +1,7 @@
 /* Which ranks share a node, and which of them share its cores. */
 #pragma once
 
-#include "actors/supervisor/membership.h"
+#include "actors/supervisor/rank_info.h"
 
 /* Fills in how many ranks share each one's cores, and its local rank and size if any launcher has left those open. */
 zc_status zc_nodes_find(zc_rank_info *infos, int count);

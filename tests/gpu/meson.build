@@ -23,8 +23,13 @@ simulator = static_library('simulator', 'sim/cublas.cpp', 'sim/framework.cpp', '
                            cpp_args: ['-std=c++17', '-Wno-missing-field-initializers', toolkit_headers],
                            include_directories: includes, build_by_default: false)
 simulated = {'export_dynamic': true, 'build_by_default': false}
+noted_kernels = ['-Wl,--wrap=launch_toy_gradient']
+foreach name : ['convert', 'take_columns', 'sum', 'update', 'encode', 'decode', 'collect', 'judge']
+  noted_kernels += '-Wl,--wrap=zc_cuda_' + name
+endforeach
 simulated_programs = [
-  executable('gpu-checks-sim', simulated_kernels['toy'], link_whole: [simulator, gpu_checks],
+  executable('gpu-checks-sim', 'sim/kernel_uses.cpp', simulated_kernels['toy'], link_whole: [simulator, gpu_checks],
+             cpp_args: ['-std=c++17', toolkit_headers], link_args: noted_kernels,
              dependencies: [internal, cmocka], kwargs: simulated),
   executable('example-sim', simulated_kernels['example'], link_whole: simulator, dependencies: internal, kwargs: simulated),
 ]

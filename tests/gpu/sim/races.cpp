@@ -65,7 +65,7 @@ bool sim::follows(cudaStream_t stream, cudaStream_t other, uint64_t position) {
 }
 
 void sim::note_use(cudaStream_t given, const void *memory, size_t bytes, Use use, const char *what, bool has_run) {
-    if (!checks_races || !bytes || !is_device_memory(memory, bytes))
+    if (!checks_races || !bytes || (has_run && !is_device_memory(memory, bytes)))
         return;
     cudaStream_t stream = resolve(given);
     char *start = (char *)memory;
