@@ -3,7 +3,7 @@
 
 #include <stdint.h>
 
-enum { ZC_MAX_LOCAL_RANKS = 256 };
+#include "cli/ranks.h"
 
 typedef struct zc_launch_plan {
     int64_t ranks, max_restarts;

@@ -4,7 +4,7 @@
 #include <signal.h>
 #include <stdbool.h>
 
-#include "cli/launch.h"
+enum { ZC_MAX_LOCAL_RANKS = 256 };
 
 typedef struct zc_local_ranks {
     int count, first, running;

@@ -5,8 +5,12 @@
  * time. A rank that must wait sleeps on its doorbell, a futex. */
 #pragma once
 
+#include "base/fault.h"
+#include "transport/comm.h"
 #include "transport/p2p.h"
-#include "transport/shm/shm.h"
+#include "transport/shm/region.h"
+
+enum { ZC_SHM_MAX_RANKS = 256 };
 
 enum { ZC_STAGING_BYTES = 1 << 20, ZC_PAIR_STAGING_BYTES = 128 << 10, ZC_SHM_MAX_REGIONS = 2048 };
 enum { ZC_STAGED = -1, ZC_NO_DATA = -2 };

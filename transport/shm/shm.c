@@ -1,4 +1,6 @@
 /* Opens the board, queues operations on CPU streams, and reserves the regions that peers read in place. */
+#include "transport/shm/shm.h"
+
 #include <errno.h>
 #include <stdlib.h>
 

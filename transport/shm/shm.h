@@ -5,8 +5,6 @@
 #include "transport/comm.h"
 #include "transport/shm/region.h"
 
-enum { ZC_SHM_MAX_RANKS = 256 };
-
 /* Rank 0 makes a region of this size, and every rank opens the transport with its ticket. */
 size_t zc_shm_board_bytes(int ranks);
 zc_status zc_shm_open(const zc_region_ticket *board, int rank, int ranks, zc_device *cpu, zc_fault *fault,
