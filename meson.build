@@ -33,7 +33,8 @@ foreach name, flags : instruction_sets.get(host_machine.cpu_family(), {})
 endforeach
 
 library_sources = files(
-  'base/cgroup.c', 'base/fault.c', 'base/fence.c', 'base/library.c', 'base/machine.c', 'base/queue.c', 'base/status.c', 'base/text.c',
+  'base/cgroup.c', 'base/fault.c', 'base/fence.c', 'base/library.c', 'base/machine.c', 'base/printable.c',
+  'base/queue.c', 'base/status.c', 'base/text.c',
   'conf/batch.c', 'conf/config.c', 'conf/convert.c', 'conf/dialects.c', 'conf/draft.c', 'conf/encoding.c',
   'conf/hjson.c', 'conf/key_lookup.c', 'conf/keys.c', 'conf/read.c', 'conf/resolve.c', 'conf/rules.c', 'conf/write.c',
   'plan/reductions.c', 'plan/tiers.c',

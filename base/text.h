@@ -1,6 +1,7 @@
-/* Text for people: a growing buffer, sizes, and a filter that keeps users' bytes from steering a terminal. */
+/* Text for people: a growing buffer, sizes and numbers. */
 #pragma once
 
+#include "base/printable.h"
 #include "base/status.h"
 
 /* Start it at {0}. After a failed allocation it stops growing and `failed` is set. */
@@ -21,11 +22,6 @@ void zc_text_append_own_command(zc_text *text);
 /* Never NULL. */
 const char *zc_text_string(const zc_text *text);
 void zc_text_free(zc_text *text);
-
-/* Bytes in the UTF-8 sequence at `bytes`, or 0 if it is malformed. */
-size_t zc_utf8_length(const char *bytes, size_t available);
-/* Replaces control characters (but newline and tab) and malformed UTF-8 by '?'. */
-void zc_make_printable(char *bytes, size_t length);
 
 typedef struct zc_label {
     char text[32];

@@ -1,9 +1,9 @@
 /* How a rank of a job on several nodes reaches rank 0, and is reached itself. All are numbers, as ZeroMQ wants them. */
 #pragma once
 
-#include "base/status.h"
+#include "transport/listener.h"
 
-enum { ZC_MAX_ADDRESS = 48, ZC_MAX_ENDPOINT = 128 };
+enum { ZC_MAX_ADDRESS = 48 };
 
 typedef struct zc_route {
     char first[ZC_MAX_ADDRESS], own[ZC_MAX_ADDRESS], listens[ZC_MAX_ADDRESS];

@@ -4,7 +4,9 @@
 
 #include <sys/socket.h>
 
-#include "transport/address.h"
+#include "base/status.h"
+
+enum { ZC_MAX_ENDPOINT = 128 };
 
 typedef struct zc_listener {
     int fd;

@@ -72,7 +72,9 @@ def check_beside_pytorch(programs, cuda, folder):
 
     # PyTorch's runtime is in the process too, and neither must take the other's functions.
     assert all(name.startswith("zc_") for name in exports(packages / "zerocast/libzerocast-core.so"))
-    sources = [ROOT / name for name in ("transport/nccl/library.c", "base/library.c", "base/status.c", "base/text.c")]
+    sources = [
+        ROOT / name for name in ("transport/nccl/library.c", "base/library.c", "base/status.c", "base/printable.c")
+    ]
     probe = library(folder / "probe.so", '-DZC_VERSION=""', PROGRAMS / "nccl_probe.c", *sources)
     done = run(programs / "python", "-c", IN_PYTHON, probe, status=1, **options)
     assert f"ZerocastError: cuda cannot be used: {refusal}" in done.stderr

@@ -1,5 +1,6 @@
 /* Opens the network and the node's shared memory, and queues operations on CPU streams. */
 #include "transport/cluster/session.h"
+#include "transport/shm/shm.h"
 
 #include <stdio.h>
 #include <stdlib.h>
