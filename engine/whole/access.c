@@ -84,6 +84,9 @@ zc_status zc_access_begin(zc_access *self, zc_task task, size_t staging_bytes) {
     void *memory = NULL;
     int64_t lacking[2] = {0}; /* one more than a rank, and its bytes */
     ZC_TRY(zc_units_await_update(&self->engine->units));
+    /* A GPU's reservation waits for the collectives in flight, and only this wait for them has a deadline. */
+    if (staging_bytes && self->core->plan->on_gpu)
+        ZC_TRY(zc_access_run(self, NULL, 0));
     if (staging_bytes && world->device->reserve(world->device, staging_bytes, &memory) != ZC_OK)
         lacking[0] = world->place.rank + 1, lacking[1] = (int64_t)staging_bytes;
     self->staging = lacking[0] ? NULL : memory;
