@@ -268,7 +268,8 @@ WAITS = [
 def build_without(path, span, program, folder):
     """The program again, with one call in one file turned into nothing."""
     text = path.read_text()
-    (folder / "mutant.c").write_text(f"#define NOTHING(...) 0\n{text[: span[0]]}NOTHING({text[span[1] :]}")
+    nothing = "static int NOTHING(const void *first, ...) { return 0; }"
+    (folder / "mutant.c").write_text(f"{nothing}\n{text[: span[0]]}NOTHING({text[span[1] :]}")
     commands = json.loads((BUILD / "compile_commands.json").read_text())
     compile_words = shlex.split(
         next(entry["command"] for entry in commands if (BUILD / entry["file"]).resolve() == path)
