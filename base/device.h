@@ -64,6 +64,8 @@ struct zc_device {
     void (*stream_destroy)(zc_stream *stream);
     /* Makes `handle` the caller's stream, behind the last event of the one before. */
     zc_status (*adopt)(zc_device *device, void *handle);
+    /* Stands for the stream of one of the caller's own collectives, which the caller's stream does not follow. */
+    zc_status (*adopt_guest)(zc_device *device, void *handle, zc_stream **guest);
     /* See zc_record and zc_wait. */
     zc_event (*record)(zc_stream *stream);
     void (*wait)(zc_stream *stream, zc_event event);

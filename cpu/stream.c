@@ -26,6 +26,11 @@ static zc_status adopt(zc_device *device, void *handle) {
     return handle ? ZC_FAIL(ZC_ERR_INPUT, "this world runs on the CPU, so `stream` must be NULL") : ZC_OK;
 }
 
+static zc_status adopt_guest(zc_device *device, void *handle, zc_stream **guest) {
+    *guest = NULL;
+    return adopt(device, handle);
+}
+
 static zc_event record(zc_stream *stream) {
     return (zc_event){stream, zc_queue_position(stream->queue)};
 }
@@ -74,6 +79,7 @@ void zc_cpu_bind_streams(zc_device *device) {
     device->stream_new = stream_new;
     device->stream_destroy = stream_destroy;
     device->adopt = adopt;
+    device->adopt_guest = adopt_guest;
     device->record = record;
     device->wait = wait_for;
     device->finish = finish;

@@ -143,6 +143,7 @@ static bool reaches(zc_device *device, const void *memory) {
 
 static void destroy(zc_device *device) {
     zc_cuda_destroy_events(&((zc_cuda_device *)device)->caller);
+    zc_cuda_destroy_events(&((zc_cuda_device *)device)->guest);
     free(device);
 }
 
@@ -158,6 +159,7 @@ static zc_status open_gpu(zc_cuda_device *gpu) {
     ZC_CUDA(caller, cudaDeviceGetAttribute(&gpu->processors, cudaDevAttrMultiProcessorCount, index));
     ZC_CUDA(caller, zc_cuda_load_kernels());
     ZC_CUDA(caller, zc_cuda_make_events(caller));
+    ZC_CUDA(caller, zc_cuda_make_events(&gpu->guest));
     return zc_fault_check(gpu->interface.fault);
 }
 
@@ -171,7 +173,8 @@ zc_status zc_cuda_device_new(int index, int rank, zc_fault *fault, zc_device **d
     zc_cuda_bind_spans(&gpu->interface);
     zc_cuda_bind_kernels(&gpu->interface);
     gpu->rank = rank;
-    gpu->caller.base.device = &gpu->interface;
+    gpu->caller.base.device = gpu->guest.base.device = &gpu->interface;
+    gpu->guest.index = ZC_CUDA_STREAMS;
     gpu->streams[0] = &gpu->caller;
     zc_status status = open_gpu(gpu);
     if (status == ZC_OK)

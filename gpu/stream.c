@@ -160,8 +160,8 @@ static void finish(zc_stream *stream) {
     zc_cuda_submit(stream, finish_now, &(event_task){(zc_cuda_stream *)stream}, sizeof(event_task));
 }
 
-static zc_status adopt(zc_device *device, void *handle) {
-    zc_cuda_stream *caller = &((zc_cuda_device *)device)->caller;
+static zc_status stand_for(zc_cuda_stream *caller, void *handle) {
+    const zc_device *device = caller->base.device;
     /* The per-thread default stream is another stream on each thread. */
     bool changes = handle != caller->handle || handle == cudaStreamPerThread;
     caller->handle = handle;
@@ -169,6 +169,15 @@ static zc_status adopt(zc_device *device, void *handle) {
     if (changes && caller->last_event)
         wait_now(&(event_task){caller, caller->events[caller->last_event % ZC_CUDA_EVENTS]});
     return zc_fault_check(device->fault);
+}
+
+static zc_status adopt(zc_device *device, void *handle) {
+    return stand_for(&((zc_cuda_device *)device)->caller, handle);
+}
+
+static zc_status adopt_guest(zc_device *device, void *handle, zc_stream **guest) {
+    *guest = &((zc_cuda_device *)device)->guest.base;
+    return stand_for((zc_cuda_stream *)*guest, handle);
 }
 
 cudaError_t zc_cuda_make_events(zc_cuda_stream *stream) {
@@ -249,6 +258,7 @@ void zc_cuda_bind_streams(zc_device *device) {
     device->stream_new = stream_new;
     device->stream_destroy = stream_destroy;
     device->adopt = adopt;
+    device->adopt_guest = adopt_guest;
     device->record = record;
     device->wait = wait_for;
     device->finish = finish;

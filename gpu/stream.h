@@ -24,9 +24,9 @@ typedef struct zc_cuda_stream {
     cudaEvent_t events[ZC_CUDA_EVENTS];
     uint64_t recorded_at[ZC_CUDA_EVENTS]; /* the queue's position */
     uint64_t last_event;
-    uint64_t awaited[ZC_CUDA_STREAMS]; /* the latest event of each stream that this one follows */
+    uint64_t awaited[ZC_CUDA_STREAMS + 1]; /* the latest event that this one follows of each stream, and of the guest */
 
-    /* The caller's stream has none of the rest. */
+    /* The caller's streams have none of the rest. */
     cudaEvent_t event;
     void *pinned, *staging;       /* on the host, and on the device */
     void (*watch)(void *context); /* called while the queue waits or idles */
@@ -38,7 +38,7 @@ typedef struct zc_cuda_stream {
 typedef struct zc_cuda_device {
     zc_device interface;
     int rank, processors;
-    zc_cuda_stream caller;
+    zc_cuda_stream caller, guest;
     /* The caller's, and then in the order of making. Memory comes and goes in the order of the first that was made. */
     zc_cuda_stream *streams[ZC_CUDA_STREAMS];
 } zc_cuda_device;

@@ -117,7 +117,7 @@ ZC_API zc_status zc_all_reduce(zc_world *world, void *data, size_t count, zc_dty
 /* Around a collective that the caller queues itself, such as one of NCCL's, anywhere in a step. `ranks` lists those
  * that take part, which all make these calls; NULL is all ranks. The first returns once they have agreed on its place
  * among the library's collectives, and makes `stream` follow those so far. Later ones follow the work on the second's.
- */
+ * No other stream of the caller's is held up. Lists may overlap, as in a ring of sends, but no list matches NULL. */
 ZC_API zc_status zc_collective_begin(zc_world *world, const int *ranks, int count, void *stream);
 ZC_API zc_status zc_collective_end(zc_world *world, void *stream);
 

@@ -40,7 +40,7 @@ zc_status zc_all_reduce(zc_world *world, void *data, size_t count, zc_dtype dtyp
     ZC_RETURN_CALL(world, all_reduce(world, data, count, dtype, op));
 }
 
-/* The same for the same members in any order, and 0 for all ranks. */
+/* The same for the same members in any order. A list of all ranks is a group too, since it may overlap others. */
 static zc_status name_group(const zc_world *world, const int *ranks, int count, uint64_t *name) {
     int size = world->place.world_size, rank = 0;
     uint64_t digest = 0;
@@ -63,36 +63,39 @@ static zc_status name_group(const zc_world *world, const int *ranks, int count, 
     if (count < size && size > ZC_MAX_RANKS_WITH_GROUPS)
         return ZC_FAIL(ZC_ERR_INPUT, "%s: in a job of over %d ranks, all must take part", world->call,
                        ZC_MAX_RANKS_WITH_GROUPS);
-    *name = count < size ? zc_group_name(digest, count) : 0;
+    *name = size <= ZC_MAX_RANKS_WITH_GROUPS ? zc_group_name(digest, count) : 0;
     return ZC_OK;
 }
 
-static zc_status begin_own(zc_world *world, const int *ranks, int count) {
+static zc_status begin_own(zc_world *world, const int *ranks, int count, void *stream) {
     zc_event place = {0};
+    zc_stream *guest;
     uint64_t group = 0;
+    ZC_TRY(world->device->adopt_guest(world->device, stream, &guest));
     if (ranks)
         ZC_TRY(name_group(world, ranks, count, &group));
     ZC_TRY(
         zc_call_together(world, group ? ZC_TASK_GROUP : ZC_TASK_OWN, 0, (zc_request){.group = group, .place = &place}));
-    zc_caller_follows(world, place);
+    zc_wait(guest, place);
     world->is_in_own_collective = true;
     return ZC_OK;
 }
 
 zc_status zc_collective_begin(zc_world *world, const int *ranks, int count, void *stream) {
     ZC_NEED(world);
-    ZC_RETURN_STREAM_CALL(world, stream, begin_own(world, ranks, count));
+    ZC_RETURN_CALL(world, begin_own(world, ranks, count, stream));
 }
 
 zc_status zc_collective_end(zc_world *world, void *stream) {
     ZC_NEED(world);
     ZC_TRY(zc_call_claim(world, __func__));
+    zc_stream *guest = NULL;
     zc_status status = world->is_in_own_collective
-                           ? world->device->adopt(world->device, stream)
+                           ? world->device->adopt_guest(world->device, stream, &guest)
                            : ZC_FAIL(ZC_ERR_USAGE, "zc_collective_end needs a zc_collective_begin before it");
     if (status == ZC_OK) {
         world->is_in_own_collective = false;
-        status = zc_tell(world, ZC_MESSAGE(RESUME, ZC_TO_SEQUENCER, zc_record_caller(world)));
+        status = zc_tell(world, ZC_MESSAGE(RESUME, ZC_TO_SEQUENCER, zc_record(guest)));
     }
     return zc_call_end(world, status);
 }
