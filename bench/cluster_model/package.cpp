@@ -29,6 +29,7 @@ static zc_model *declare(const Llama &llama) {
     zc_model *declared;
     check(zc_model_new(&declared));
     check(zc_model_average_in_update(declared));
+    check(zc_model_promise(declared, ZC_PUTS_GRADIENTS));
     check(zc_model_add_group(declared, -1, -1, nullptr));
     for (const std::string &unit : llama.units)
         check(zc_model_add_unit(declared, unit.c_str(), nullptr));

@@ -12,6 +12,7 @@
 #include "plan/model.h"
 
 enum { WIDTH_PER_LAYER = 128, MOST_LAYERS = 4096, MOST_EXPERTS = 1024, LARGEST_EXTENT = 1 << 24 };
+enum { PACKAGE_PROMISES = ZC_PUTS_GRADIENTS, LARGE_MODULE = 1 << 20 };
 
 typedef struct transformer {
     int64_t layers, width, inner, queries, keys, vocabulary, positions, experts;
@@ -61,16 +62,25 @@ static zc_status add_transformer(zc_model *model, const transformer *t) {
     return t->tied ? zc_model_tie(model, "head", model->unit_count - 1, 0, NULL) : add(model, t->vocabulary, t->width);
 }
 
-/* All that is outside the layers is one unit, in which a tied head is no tensor of its own. */
+/* As python/zerocast/units.py cuts it: a tied head is no tensor of its own, and its norm joins the embedding. */
 static zc_status add_transformer_as_package(zc_model *model, const transformer *t) {
-    ZC_TRY(zc_model_add_unit(model, "root", NULL));
+    bool positions_are_apart = t->vocabulary * t->width >= LARGE_MODULE && t->positions * t->width >= LARGE_MODULE;
+    ZC_TRY(zc_model_promise(model, PACKAGE_PROMISES));
+    ZC_TRY(zc_model_add_unit(model, "embedding", NULL));
     ZC_TRY(add(model, t->vocabulary, t->width));
-    ZC_TRY(add(model, t->positions, t->width));
-    ZC_TRY(add_linear(model, 1, t->width, t->biased));
-    ZC_TRY(add(model, t->tied ? 0 : t->vocabulary, t->width));
+    ZC_TRY(add(model, positions_are_apart ? 0 : t->positions, t->width));
+    ZC_TRY(t->tied ? add_linear(model, 1, t->width, t->biased) : ZC_OK);
+    if (positions_are_apart) {
+        ZC_TRY(zc_model_add_unit(model, "positions", NULL));
+        ZC_TRY(add(model, t->positions, t->width));
+    }
     for (int64_t layer = 0; layer < t->layers; layer++)
         ZC_TRY(add_layer(model, t, layer));
-    return ZC_OK;
+    if (t->tied)
+        return ZC_OK;
+    ZC_TRY(zc_model_add_unit(model, "head", NULL));
+    ZC_TRY(add_linear(model, 1, t->width, t->biased));
+    return add(model, t->vocabulary, t->width);
 }
 
 /* Blocks of the usual proportions, and one more unit for what they leave over. */
@@ -156,6 +166,7 @@ zc_status zc_size_model(const char *name, zc_sized_model *sized) {
         sized->built_in = true;
         return zc_shape_declare(shape, sized->model);
     }
+    ZC_TRY(zc_model_promise(sized->model, PACKAGE_PROMISES)); /* any other model is the package's */
     struct stat file;
     if (stat(name, &file) != 0) {
         if (isdigit((unsigned char)name[0]))

@@ -9,6 +9,7 @@
     C(MAX_DIMS) C(MAX_STATES) C(FIND_NODES) C(ERR_INPUT) C(ERR_CHECKPOINT) \
     C(F32) C(BF16) C(F16) C(F64) C(I64) C(U8) C(SUM) C(MIN) C(MAX) \
     C(WEIGHTS) C(GRADIENT) C(FIRST_MOMENT) C(SECOND_MOMENT) \
+    C(PUTS_GRADIENTS) \
     C(FORWARD) C(BACKWARD_INPUTS) C(BACKWARD_WEIGHTS) C(BACKWARD) \
     C(OPTIMIZER_STATES) C(MASTER_WEIGHTS) C(MODEL_WEIGHTS) C(GRADIENTS) C(GRADIENT_BUFFERS)
 
@@ -63,6 +64,8 @@
     X(name_calls, zc_world *, const char *) \
     X(broadcast, zc_world *, void *, size_t, int) \
     X(all_reduce, zc_world *, void *, size_t, zc_dtype, zc_reduce_op) \
+    X(collective_begin, zc_world *, const int *, int, void *) \
+    X(collective_end, zc_world *, void *) \
     X(config_load, const char *, zc_config **) \
     X(config_parse, const char *, zc_config **) \
     X(config_set, zc_config *, const char *, const char *) \
@@ -74,6 +77,7 @@
     X(model_tie, zc_model *, const char *, int, int, int *) \
     X(model_add_group, zc_model *, double, double, int *) \
     X(model_average_in_update, zc_model *) \
+    X(model_promise, zc_model *, unsigned) \
     X(model_describe_layer, zc_model *, int, const zc_layer_spec *) \
     X(engine_new, zc_world *, const zc_config *, const zc_model *, zc_engine **) \
     X(engine_destroy, zc_engine **) \
