@@ -46,6 +46,7 @@ class Place(enum.Enum):
     DISTRIBUTED = "a collective of torch.distributed"
     INITIALIZE = "initialize"
     STEP = "a step that ends a window"
+    BATCH = "train_batch or eval_batch"
     OPTIMIZER_STEP = "optimizer.step"
     REPLAN = "the move to a new plan, after a change of the parameters or of what is trained"
     PASS = "a pass that needs a new plan"

@@ -18,7 +18,7 @@ from ..engine import Engine
 from ..planning import Planner
 from ..rendezvous import Place
 from ..utils import RepeatingLoader
-from ..world import all_gather, sync_tensor
+from ..world import all_gather
 
 
 class PipelineEngine(Engine):
@@ -91,7 +91,7 @@ class PipelineEngine(Engine):
         """All of a step's data comes first, so that its end changes nothing and the job can go on."""
         draws = self.is_first_stage() or self.is_last_stage()
         batches = list(itertools.islice(iterator, count)) if draws and iterator is not None else []
-        if sync_tensor(torch.tensor(int(draws and len(batches) < count)), "sum"):
+        if self._state.world.rendezvous.meet(Place.BATCH, lambda: draws and len(batches) < count):
             shortest = min(all_gather((len(batches) if draws else count, self.module.stage_id, self.global_rank)))
             raise StopIteration("the data ran out at micro-batch {} on pipeline stage {} (rank {})".format(*shortest))
         batches = [self.batch_fn(batch) for batch in batches] if self.batch_fn else batches
