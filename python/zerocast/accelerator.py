@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -33,6 +34,18 @@ class Cpu:
 
     def stream(self, device: torch.device) -> int | None:
         return None
+
+    def side_stream(self) -> int | None:
+        """One that no computation waits for."""
+        return None
+
+    @contextlib.contextmanager
+    def for_collective(self, tensors: list[Tensor], is_beside: bool) -> Iterator[int | None]:
+        """Gives the current stream. `is_beside` makes that the side stream, behind the work so far."""
+        yield None
+
+    def is_capturing(self) -> bool:
+        return False
 
     def record(self) -> Callable[[], bool]:
         """The result says whether the work so far on the current stream has ended."""
@@ -111,8 +124,30 @@ class Gpu(Cpu):
             self.last_stream, self.last_handle = current, handle
         return handle
 
+    @functools.cached_property
+    def side(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(priority=-1)  # PyTorch shares its few streams, and a script seldom asks for these
+
+    def side_stream(self) -> int | None:
+        return self.side.cuda_stream
+
+    @contextlib.contextmanager
+    def for_collective(self, tensors: list[Tensor], is_beside: bool) -> Iterator[int | None]:
+        if not is_beside:
+            yield torch.cuda.current_stream().cuda_stream
+            return
+        self.side.wait_stream(torch.cuda.current_stream())
+        for tensor in tensors:
+            for part in (tensor._indices(), tensor._values()) if tensor.is_sparse else (tensor,):
+                part.record_stream(self.side)
+        with torch.cuda.stream(self.side):
+            yield self.side_stream()
+
+    def is_capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
     def record(self) -> Callable[[], bool]:
-        if torch.cuda.is_current_stream_capturing():  # nothing runs, and a question would spoil the graph
+        if self.is_capturing():  # nothing runs, and a question would spoil the graph
             return super().record()
         return torch.cuda.current_stream().record_event().query
 

@@ -1,106 +1,140 @@
-"""Gives the script's own collectives a place in the job's one order.
+"""Passes the script's calls of torch.distributed through the job's one order of collectives, which order.py keeps.
 
-A rank that waits in torch.distributed could not lend its shards to one that gathers alone, so it first waits in the
-runtime, until all ranks have come. Collectives also write tensors without PyTorch counting that as an edit.
+Collectives also write tensors without PyTorch counting that as an edit.
 """
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import os
-import threading
-import time
-from collections.abc import Callable, Iterator
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
+from torch.distributed import distributed_c10d as c10d
 from torch.utils._pytree import tree_leaves
 
-from ._library import Double, call
 from .lazy import Lazy, call_on_whole, placement_at_rest
-from .rendezvous import Place
+from .order import Launch, Order
 from .storages import owner_of
 from .world import World
 
 # The first argument of each is what it writes. PyTorch's versions differ in which of the names they have.
-COLLECTIVES = """_allgather_base _reduce_scatter_base all_gather_single all_to_all_single allgather allgather_coalesced
-allreduce allreduce_coalesced alltoall alltoall_base barrier broadcast gather monitored_barrier reduce reduce_scatter
-reduce_scatter_single scatter""".split()  # noqa: SIM905
-BETWEEN_TWO = ["recv", "recv_anysource", "send"]
-POLL_S = 2e-5
-_originals: dict[str, Any] = {}
+COLLECTIVES = """_allgather_base _reduce_scatter_base all_gather_single all_gather_single_coalesced all_to_all_single
+allgather allgather_coalesced allgather_into_tensor_coalesced allreduce allreduce_coalesced alltoall alltoall_base
+barrier broadcast gather monitored_barrier reduce reduce_scatter reduce_scatter_single reduce_scatter_single_coalesced
+reduce_scatter_tensor_coalesced scatter""".split()  # noqa: SIM905
+# With the keyword for the peer.
+TRANSFERS = {"recv": "srcRank", "recv_anysource": None, "send": "dstRank"}
+
+_originals: dict[tuple[Any, str], Any] = {}
+_order: Order | None = None
+# NCCL launches a batch at its end, and only then are its ranks known. So its calls are held back until then.
+_batches: dict[Any, list[Launch]] = {}
 
 
-@contextlib.contextmanager
-def _with_timeout_of(group: Any, world: World) -> Iterator[None]:
-    """The script has chosen how long its own collectives may wait."""
-    options = getattr(group._get_backend(group._device_types[0]), "options", None)
-    seconds = Double(value=getattr(options, "_timeout", torch.distributed.default_pg_timeout).total_seconds())
-    call.exchange_op_timeout(world.handle, seconds)
-    try:
-        yield
-    finally:
-        call.exchange_op_timeout(world.handle, seconds)
+def _tensors_in(value: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
-def _is_the_scripts_thread() -> bool:
-    """The main one, or autograd's, for which that waits."""
-    return threading.current_thread() is threading.main_thread() or torch._C._current_graph_task_id() != -1
+def _run(order: Order, group: Any, launch: Launch) -> Any:
+    work = order.run(group, launch)
+    for owner in filter(None, map(owner_of, launch.written)):
+        owner.edited = True
+    if work and any(map(owner_of, launch.tensors)):  # the memory may be lent for this call alone
+        work.wait()
+    return work
 
 
-def _end_before_ours(world: World, has_ended: Callable[[], bool]) -> None:
-    """On a GPU a collective is only launched. NCCL can hang unless the runtime's next one comes after its end."""
-    while not has_ended():
-        call.world_check(world.handle)
-        time.sleep(POLL_S)
-
-
-def _wrap(name: str, world: World) -> Callable[..., Any]:
-    original, _originals[name] = getattr(ProcessGroup, name), vars(ProcessGroup)[name]
-
-    @functools.wraps(original)
+def _collective(name: str, original: Any, order: Order) -> Callable[..., Any]:
     def collective(group: Any, *args: Any, **kwargs: Any) -> Any:
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        tensors = _tensors_in((args, kwargs))
         if any(isinstance(tensor, Lazy) or placement_at_rest(tensor) for tensor in tensors):
             return call_on_whole(functools.partial(collective, group), args, kwargs)
-        blocks = not any(getattr(argument, "asyncOp", False) for argument in (*args, *kwargs.values()))
-        if world.pid != os.getpid():
-            return original(group, *args, **kwargs)
-        involves_all = name in COLLECTIVES and group.size() == world.size > 1
-        meets = involves_all and blocks and _is_the_scripts_thread() and not world.rendezvous.is_closed
-        if meets:
-            with _with_timeout_of(group, world):
-                world.rendezvous.meet(Place.DISTRIBUTED)
-        is_on_gpu = any(tensor.is_cuda for tensor in tensors)
-        with world.watchdog.watching():
-            work = original(group, *args, **kwargs)
-            written = tree_leaves(args[:1]) if name != "send" else []
-            for owner in (owner_of(tensor) for tensor in written if isinstance(tensor, Tensor)):
-                if owner:
-                    owner.edited = True
-            if work and any(map(owner_of, tensors)):  # the memory may be lent for this call alone
-                work.wait()
-        world.watchdog.watch(has_ended := work.is_completed if work else world.accelerator.record())
-        if meets and is_on_gpu:
-            _end_before_ours(world, has_ended)
-        return work
+        launch = Launch(functools.partial(original, group, *args, **kwargs), tensors)
+        launch.written = _tensors_in(args[:1]) if name != "send" else []
+        launch.is_transfer = name in TRANSFERS
+        launch.blocks = any(not getattr(argument, "asyncOp", True) for argument in (*args, *kwargs.values()))
+        if keyword := TRANSFERS.get(name):
+            launch.peers = {args[1] if len(args) > 1 else kwargs[keyword]}
+        if group not in _batches:
+            return _run(order, group, launch)
+        # A gathered weight would be gone by the batch's end.
+        if name == "send" and any(map(owner_of, tensors)):
+            launch.tensors = [tensor.detach().clone() for tensor in tensors]
+            launch.call = functools.partial(original, group, launch.tensors, *args[1:], **kwargs)
+        _batches[group].append(launch)
+        return None
 
     return collective
 
 
+def _start_of_batch(group: Any, _device: Any) -> None:
+    _batches[group] = []
+
+
+def _end_of_batch(start: Any, end: Any, order: Order) -> Callable[..., Any]:
+    def end_batch(group: Any, device: Any) -> Any:
+        held = _batches.pop(group)
+
+        def launch_all() -> Any:
+            start(group, device)
+            try:
+                for launch in held:
+                    launch.call()
+            finally:
+                work = end(group, device)
+            return work
+
+        batch = Launch(launch_all, [tensor for launch in held for tensor in launch.tensors])
+        batch.written = [tensor for launch in held for tensor in launch.written]
+        batch.is_transfer = all(launch.is_transfer for launch in held)
+        if all(launch.peers is not None for launch in held):
+            batch.peers = {peer for launch in held for peer in launch.peers or ()}
+        return _run(order, group, batch)
+
+    return end_batch
+
+
+def _new_group(original: Any, order: Order) -> Callable[..., Any]:
+    def new_group(*args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        ranks = given.get("ranks") if given.get("use_local_synchronization") else None
+        order.await_ranks(range(order.world.size) if ranks is None else ranks)
+        return original(*args, **kwargs)
+
+    return new_group
+
+
+def _replace(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+    _originals[owner, name] = vars(owner)[name]
+    setattr(owner, name, functools.wraps(getattr(owner, name))(replacement))
+
+
+def _restore(_: bool) -> None:
+    global _order
+    _order = None
+    _batches.clear()
+    while _originals:
+        (owner, name), original = _originals.popitem()
+        setattr(owner, name, original)
+
+
 def order_collectives(world: World) -> None:
     """Collective. It lasts until the world is left."""
-    if _originals or not torch.distributed.is_available():
+    global _order
+    if _order:
+        _order.take_this_thread()
+    if _order or not torch.distributed.is_available():
         return
-    for name in (*COLLECTIVES, *BETWEEN_TWO):
+    _order = order = Order(world)
+    for name in (*COLLECTIVES, *TRANSFERS):
         if name in vars(ProcessGroup):
-            setattr(ProcessGroup, name, _wrap(name, world))
-
-    def restore(_: bool) -> None:
-        while _originals:
-            setattr(ProcessGroup, *_originals.popitem())
-
-    world.farewells.append(restore)
+            _replace(ProcessGroup, name, _collective(name, getattr(ProcessGroup, name), order))
+    end_batch = _end_of_batch(ProcessGroup._start_coalescing, ProcessGroup._end_coalescing, order)
+    _replace(ProcessGroup, "_start_coalescing", _start_of_batch)
+    _replace(ProcessGroup, "_end_coalescing", end_batch)
+    _replace(c10d, "_new_group_with_tag", _new_group(c10d._new_group_with_tag, order))
+    world.farewells.append(_restore)

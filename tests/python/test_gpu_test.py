@@ -166,8 +166,7 @@ def test_the_pack_runs_to_its_end_on_the_simulated_gpu(bare_root):
     assert results["simulated"]
     assert lines[-1] == f"{results['passed']} passed, 0 failed, {results['skipped']} skipped"
     for name, result in results["checks"].items():
-        excuse = "an expected failure" if "all-reduces" in name else "compute-sanitizer needs a real GPU"
-        assert result["status"] == "passed" or result["why"].startswith(excuse), name
+        assert result["status"] == "passed" or result["why"].startswith("compute-sanitizer needs a real GPU"), name
     traces = {path.name: path.read_bytes() for path in out.glob("trace-*")}
     assert len(traces) == 5
     for name, data in traces.items():

@@ -8,6 +8,7 @@ import any_use
 import edited_weights
 import interface
 import lifetime
+import own_collectives
 import pytest
 import real_optimizer
 from random_programs import ACTIONS
@@ -47,6 +48,26 @@ def test_on_two_ranks(program, check):
     job = job_of(program, quick := check in checks_of(program, quick=True))
     assert check in job.stdout.split(), job.stderr
     assert job.returncode == 0 or check != checks_of(program, quick)[-1], job.stderr
+
+
+@functools.cache
+def own_collectives_on(ranks):
+    command = [COMMAND, "run", f"--ranks={ranks}", "--", sys.executable, RANKS / "own_collectives.py"]
+    return run(*command, *own_collectives.names_for(ranks), env=ENVIRONMENT, status=None)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "check"),
+    [
+        pytest.param(ranks, name, marks=[pytest.mark.slow] * (ranks == 4))
+        for ranks in (2, 3, 4)
+        for name in own_collectives.names_for(ranks)
+    ],
+)
+def test_a_scripts_own_collectives_may_come_anywhere(ranks, check):
+    job = own_collectives_on(ranks)
+    assert check in job.stdout.split(), job.stderr
+    assert job.returncode == 0 or check != own_collectives.names_for(ranks)[-1], job.stderr
 
 
 @pytest.mark.parametrize("count", [15, pytest.param(667, marks=pytest.mark.slow)])

@@ -7,6 +7,7 @@ import re
 import shutil
 import sys
 
+import own_collectives
 import pytest
 import test_trainer
 import torch
@@ -112,7 +113,6 @@ def test_on_two_ranks(check):
 # A call of the runtime waits for the stream that it is given, and makes that wait. None is the default stream.
 WAIT = re.compile(
     r"[\w.]+\.stream\(\)|[\w.]+\.wait_stream\(.*\)|work\.wait\(\)|stream\.synchronize\(\)|current\(\)\.accelerator\.synchronize\(\)"
-    r"|not has_ended\(\)(?=:)"
 )
 WAITS = [
     pytest.param(path, match.span(), id=f"{path.name}:{path.read_text().count(chr(10), 0, match.start()) + 1}")
@@ -134,13 +134,29 @@ def test_removing_any_one_wait_fails(tmp_path, path, span):
     )
 
 
-@pytest.mark.xfail(strict=True, raises=TimeoutError, reason="these do not have a place in the runtime's order yet")
-@pytest.mark.parametrize("kind", ["asynchronous_collectives", pytest.param("sends_and_receives", marks=SLOW)])
-def test_a_scripts_own_nccl_calls_in_mid_step_keep_one_launch_order(kind):
-    job = on(2, RANKS / "mishaps.py", kind, status=None)
-    if "no one launch order" in job.stderr:
-        raise TimeoutError("NCCL could hang")
-    assert job.returncode == 0, job.stderr
+@functools.cache
+def own_collectives_on(ranks):
+    names = own_collectives.names_for(ranks)
+    return on(ranks, RANKS / "own_collectives.py", *names, status=None, default_device=1)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "check"),
+    [
+        pytest.param(ranks, name, marks=[SLOW] * (ranks == 4))
+        for ranks in (2, 3, 4)
+        for name in own_collectives.names_for(ranks)
+    ],
+)
+def test_a_scripts_own_collectives_keep_one_launch_order(ranks, check):
+    job = own_collectives_on(ranks)
+    assert check in job.stdout.split(), job.stderr
+    assert job.returncode == 0 or check != own_collectives.names_for(ranks)[-1], job.stderr
+
+
+def test_an_asynchronous_collective_does_not_hold_up_the_scripts_stream():
+    report = on(2, RANKS / "mishaps.py", "reading_a_sum_that_is_not_awaited", status=None).stderr
+    assert "a race: aten::add reads memory that" in report
 
 
 def test_the_simulator_reports_ranks_that_launch_in_two_orders():

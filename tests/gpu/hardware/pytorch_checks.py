@@ -23,17 +23,6 @@ def trainer(machine, ranks, stage, cases, attempt):
     attempt.facts["summary"] = f"worst relative error {worst:.1e}"
 
 
-def own_all_reduces(machine, attempt):
-    """They have no place in the order of our collectives yet, so what that causes is recorded, and is no failure."""
-    try:
-        trainer(machine, 2, 3, ["sgd+all-reduces"], attempt)
-    except Failure as failure:
-        is_known = "launch order" in str(failure) if machine.is_simulated else "did not end" in str(failure)
-        if is_known and attempt.facts.get("all_reduces_began"):
-            raise Skip(f"an expected failure, since these are not ordered with ours: {failure}") from None
-        raise
-
-
 def killed_rank(machine, case, attempt):
     output = machine.launch_python(attempt, 2, TRAINER, "--stage=3", case, wrapper=TELLS_ITS_END)
     ends = re.findall(r"rank (\d) ended with (\d+) at ([\d.]+)", output)

@@ -61,7 +61,7 @@ def phases(machine):
     ]
     timings.append(check("speed of the update and of GPT-2", 30, c_checks.speed))
     hazards = [
-        check("PyTorch's all-reduces in mid-step", 75, pytorch_checks.own_all_reduces, ranks=2),
+        check("PyTorch's all-reduces in mid-step", 75, pytorch_checks.trainer, 2, 3, ["sgd+all-reduces"], ranks=2),
         check("a killed rank", 90, pytorch_checks.killed_rank, "sgd+killed", ranks=2),
         check("a killed rank, awaited in PyTorch", 90, pytorch_checks.killed_rank, "sgd+killed-outside", ranks=2),
         *(sanitized(tool, whose) for tool in ("racecheck", "synccheck") for whose in ("runtime", "trainer")),

@@ -15,6 +15,7 @@ OPERATIONS = """_allgather_base _reduce_scatter_base all_gather_single all_to_al
 allreduce_coalesced alltoall alltoall_base barrier broadcast gather recv reduce reduce_scatter reduce_scatter_single
 scatter send""".split()  # noqa: SIM905
 _streams = {}  # of each NCCL group, by its name
+_batches = {}  # likewise, the works since the start of a batch
 
 
 def _tensors(value):
@@ -44,6 +45,29 @@ class Work:
         return not self.moving or self.moving.is_completed()
 
 
+class Batch:
+    def __init__(self, works):
+        self.works = works
+
+    def wait(self, timeout=None):
+        return all(work.wait() for work in self.works)
+
+    def is_completed(self):
+        return all(work.is_completed() for work in self.works)
+
+
+class Nccl:
+    """A backend that launches a batch of sends and receives as one."""
+
+    supports_coalescing = True
+
+    def __init__(self, gloo):
+        self.gloo = gloo
+
+    def __getattr__(self, name):
+        return getattr(self.gloo, name)
+
+
 def _on_gpu(name, simulator):
     original = getattr(ProcessGroup, name)
 
@@ -71,6 +95,8 @@ def _on_gpu(name, simulator):
         outputs = [] if name == "send" else list(zip(_tensors(args[:1]), _tensors(on_host[:1]), strict=True))
         work = Work(stream, original(group, *on_host, **kwargs), outputs)
         work.kept = tensors
+        if group.group_name in _batches:
+            return _batches[group.group_name].append(work)
         if not blocks:
             return work
         work.finish()
@@ -97,6 +123,13 @@ def install(simulator):
     def device_of(group=None):
         return "cuda" if (group or c10d._get_default_group()).group_name in _streams else device_for_objects(group)
 
+    def backend_of(group, device, find=ProcessGroup._get_backend):
+        is_nccl = device.type == "cuda" and group.group_name in _streams
+        return Nccl(find(group, torch.device("cpu"))) if is_nccl else find(group, device)
+
+    ProcessGroup._get_backend = backend_of
+    ProcessGroup._start_coalescing = lambda group, _: _batches.update({group.group_name: []})
+    ProcessGroup._end_coalescing = lambda group, _: Batch(_batches.pop(group.group_name))
     c10d._new_process_group_helper, c10d._get_object_coll_device = make_any_group, device_of
     c10d._NCCL_AVAILABLE, c10d.ProcessGroupNCCL = True, type("ProcessGroupNCCL", (), {"Options": type(None)})
     c10d.default_pg_nccl_timeout = timedelta(minutes=10)

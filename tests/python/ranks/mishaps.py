@@ -7,6 +7,7 @@ import threading
 import time
 
 import models
+import pytest
 import torch
 import torch.distributed as dist
 import zerocast
@@ -37,9 +38,11 @@ def ctrl_c_in_backward():
 
 
 def failure_during_a_collective():
-    """Rank 1 gives up but lingers, so its sockets stay open."""
+    """Rank 1's call fails once it has its place. That rank gives up but lingers, so its sockets stay open."""
     values = torch.ones(2, device=start()[0].device)
     if zerocast.get_rank() == 1:
+        with pytest.raises(RuntimeError, match="root rank"):
+            dist.broadcast(values, group_src=2)
         time.sleep(0.5)
         zerocast.world.current().abort("no data")
         time.sleep(60)
@@ -62,24 +65,11 @@ def a_script_that_has_caught_the_failure_goes_on():
     os._exit(0)
 
 
-def in_mid_step(collective):
-    engine, batch = start()
-    for layer in engine.module.layers:
-        layer.register_forward_hook(lambda _, __, output: collective(output.detach().clone()) and None)
-    for _ in range(3):
-        engine.backward(engine(batch))
-        engine.step()
-
-
-def asynchronous_collectives():
-    works = []
-    in_mid_step(lambda values: works.append(dist.all_reduce(values, async_op=True)))
-    for work in works:
-        work.wait()
-
-
-def sends_and_receives():
-    in_mid_step(lambda values: dist.recv(values, 0) if dist.get_rank() else dist.send(values, 1))
+def reading_a_sum_that_is_not_awaited():
+    engine = start()[0]
+    dist.all_reduce(values := torch.ones(2, device=engine.device), async_op=True)
+    engine._state.prepare_for_writes()  # a call of the runtime with the script's stream
+    print(values + 1)
 
 
 def two_orders():

@@ -143,6 +143,15 @@ def check_the_scripts_blocking_collectives_in_mid_step(stage):
     twins.engine.destroy()
 
 
+def check_the_scripts_asynchronous_collectives_in_mid_step():
+    twins, works = Twins(3), []
+    with collectives_in_each_layer(twins.model, lambda values: works.append(dist.all_reduce(values, async_op=True))):
+        twins.train(3)
+        assert all(work.wait() for work in works)
+    twins.check()
+    twins.engine.destroy()
+
+
 def check_no_rank_lends_its_shards_before_its_own_collective_has_ended():
     twins, record = Twins(3, zero={"prefetch_bucket_size": 0}), torch.cuda.Stream.record_event
     with pytest.MonkeyPatch.context() as patch, collectives_in_each_layer(twins.model, dist.all_reduce):

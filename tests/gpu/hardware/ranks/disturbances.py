@@ -67,7 +67,6 @@ def all_reduces(trainer):
     numbers, pending = itertools.count(), []
 
     def all_reduce():
-        this_gpu.tell(all_reduces_began=True)
         number = next(numbers)
         values = torch.full([1024], float(number + this_gpu.RANK), device=this_gpu.DEVICE)
         pending.append((number, values, torch.distributed.all_reduce(values, async_op=number % 2 == 1)))
