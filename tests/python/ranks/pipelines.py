@@ -145,6 +145,14 @@ def every_schedule_and_stage_matches():
 
 
 @check
+def gradients_that_go_in_pieces_match():
+    for schedule, stage in itertools.product(("1f1b", "zero-bubble"), range(4)):
+        config = config_for(stage, 4, pipeline={"stages": 2, "schedule": schedule})
+        config["zero_optimization"]["reduce_bucket_size"] = 8
+        match(config)
+
+
+@check
 def recomputation_matches():
     for schedule, interval in zip(SCHEDULES, (1, 2, 3, 2), strict=True):
         match(config_for(3, 4, pipeline={"stages": 2, "schedule": schedule}), activation_checkpoint_interval=interval)
