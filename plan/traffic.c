@@ -114,14 +114,16 @@ zc_traffic zc_plan_traffic(const zc_plan *plan) {
     return traffic;
 }
 
-/* The units that one micro-batch acquires. `order` has room for each twice. */
+/* The units that one micro-batch acquires. `order` has room for each twice, and one more. */
 static int list_acquires(const zc_plan *plan, zc_caller caller, int *order) {
     int count = 0;
     for (int unit = 0; unit < plan->unit_count; unit++)
         if (plan->units[unit].gathered)
             order[count++] = unit;
+    if (caller == ZC_CALLER_PACKAGE_TIED && plan->units[0].gathered && count > 1)
+        order[count++] = 0;
     for (int last = count - 1, i = last; plan->trains && i >= 0; i--)
-        if (caller == ZC_CALLER_PLAIN || i < last)
+        if (caller == ZC_CALLER_PLAIN || (i < last && (order[i] || plan->units[0].joined)))
             order[count++] = order[i];
     return count;
 }
@@ -187,7 +189,7 @@ zc_status zc_plan_count_calls(const zc_plan *plan, zc_caller caller, zc_calls *c
     *calls = (zc_calls){0};
     if (plan->replicas == 1)
         return ZC_OK;
-    int *order = calloc(2 * (size_t)plan->unit_count, sizeof *order);
+    int *order = calloc(2 * (size_t)plan->unit_count + 1, sizeof *order);
     if (!order)
         return ZC_NO_MEMORY();
     uint64_t gathers = 0;
@@ -198,6 +200,6 @@ zc_status zc_plan_count_calls(const zc_plan *plan, zc_caller caller, zc_calls *c
     calls->launches +=
         (plan->placements[0].shard_group.size > 1 ? gathers : 0) + (plan->trains ? count_update(plan) : 0);
     calls->votes = plan->settings->reproducible ? reductions : (gathers + reductions) / (ZC_MOST_REPLAYED + 1);
-    calls->votes += plan->trains ? 1 + (caller == ZC_CALLER_PACKAGE) : 0;
+    calls->votes += plan->trains ? 1 + (caller != ZC_CALLER_PLAIN) : 0;
     return ZC_OK;
 }

@@ -13,9 +13,10 @@ zc_traffic zc_plan_traffic(const zc_plan *plan);
 
 /* The order in which a trainer asks for units. */
 typedef enum zc_caller {
-    ZC_CALLER_PLAIN,  /* each in forward, and each again in backward */
-    ZC_CALLER_PACKAGE /* the PyTorch package, which keeps the last unit for backward, and meets the others before a step
-                       */
+    ZC_CALLER_PLAIN, /* each in forward, and each again in backward */
+    /* The PyTorch package. It keeps the last unit for backward, which needs no embedding, and meets before a step. */
+    ZC_CALLER_PACKAGE,
+    ZC_CALLER_PACKAGE_TIED /* the same, where the head is the first unit again */
 } zc_caller;
 
 typedef struct zc_calls {

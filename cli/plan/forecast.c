@@ -31,8 +31,8 @@ zc_status zc_forecast_estimate(zc_forecast *forecast, const zc_settings *setting
         if (layering.is_timed || strchr(planned.pipeline.partition, ':'))
             snprintf(planned.pipeline.partition, sizeof planned.pipeline.partition, "parameters");
     }
-    forecast->caller = sized->in_package && settings->pipe_stages == 1 ? ZC_CALLER_PACKAGE : ZC_CALLER_PLAIN;
-    ZC_TRY(zc_plan_new(&planned, forecast->caller == ZC_CALLER_PACKAGE ? sized->in_package : sized->model,
+    forecast->caller = sized->in_package && settings->pipe_stages == 1 ? sized->package : ZC_CALLER_PLAIN;
+    ZC_TRY(zc_plan_new(&planned, forecast->caller != ZC_CALLER_PLAIN ? sized->in_package : sized->model,
                        (zc_site){ranks, -1, forecast->on_cpus && forecast->node_size != 1, !forecast->on_cpus,
                                  .node_size = forecast->node_size},
                        &plan));

@@ -153,6 +153,7 @@ static zc_status size_config(const char *path, const zc_value *config, zc_sized_
     if (!is_one_of(type, "gpt2|llama|mistral|mixtral|qwen2"))
         sized->caveat = "estimated, as a plain decoder of the sizes in its config.json";
     ZC_TRY(add_transformer(sized->model, &t));
+    sized->package = t.tied ? ZC_CALLER_PACKAGE_TIED : ZC_CALLER_PACKAGE;
     ZC_TRY(zc_model_new(&sized->in_package));
     return add_transformer_as_package(sized->in_package, &t);
 }
