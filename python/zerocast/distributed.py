@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed import distributed_c10d as c10d
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .lazy import Lazy, call_on_whole, placement_at_rest
-from .order import Launch, Order
+from .order import Launch, Order, Transfer
 from .storages import owner_of
 from .world import World
 
@@ -48,11 +48,36 @@ def _run(order: Order, group: Any, launch: Launch) -> Any:
     return work
 
 
+def _receive_later(receive: Callable[[Tensor], Any], weight: Tensor) -> Any:
+    """Through a copy, since a weight's memory may move before the wait, and waiting now could hang a ring."""
+    view, arrived = weight.detach(), torch.empty_like(weight, requires_grad=False)
+
+    def store() -> None:
+        with torch.no_grad():
+            view.copy_(arrived)
+
+    work = receive(arrived)
+    if isinstance(work, Transfer):
+        work.on_arrival = store
+    else:
+        work.wait()
+        store()
+    return work
+
+
 def _collective(name: str, original: Any, order: Order) -> Callable[..., Any]:
     def collective(group: Any, *args: Any, **kwargs: Any) -> Any:
         tensors = _tensors_in((args, kwargs))
         if any(isinstance(tensor, Lazy) or placement_at_rest(tensor) for tensor in tensors):
             return call_on_whole(functools.partial(collective, group), args, kwargs)
+        if name in TRANSFERS and args and len(tensors) == 1 and owner_of(weight := tensors[0]):
+            if name == "send":
+                return collective(group, [weight.detach().clone()], *args[1:], **kwargs)
+            if not weight.is_cuda and group not in _batches:
+                return _receive_later(lambda copy: collective(group, [copy], *args[1:], **kwargs), weight)
+        if group in _batches:  # a view keeps a gathered weight whole until the batch's end
+            args, kwargs = tree_map_only(Tensor, Tensor.detach, (args, kwargs))
+            tensors = _tensors_in((args, kwargs))
         launch = Launch(functools.partial(original, group, *args, **kwargs), tensors)
         launch.written = _tensors_in(args[:1]) if name != "send" else []
         launch.is_transfer = name in TRANSFERS
@@ -61,10 +86,6 @@ def _collective(name: str, original: Any, order: Order) -> Callable[..., Any]:
             launch.peers = {args[1] if len(args) > 1 else kwargs[keyword]}
         if group not in _batches:
             return _run(order, group, launch)
-        # A gathered weight would be gone by the batch's end.
-        if name == "send" and any(map(owner_of, tensors)):
-            launch.tensors = [tensor.detach().clone() for tensor in tensors]
-            launch.call = functools.partial(original, group, launch.tensors, *args[1:], **kwargs)
         _batches[group].append(launch)
         return None
 

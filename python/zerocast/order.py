@@ -46,6 +46,7 @@ class Transfer(Work):
         self.work, self.lend, self.has_ended = work, lend, threading.Event()
         self.waiter: threading.Thread | None = None
         self.outcome: Any = None
+        self.on_arrival: Callable[[], None] | None = None
 
     def __getattribute__(self, name: str) -> Any:
         is_gloos = name in vars(Work) and not name.startswith("__") and name not in vars(Transfer)
@@ -67,6 +68,9 @@ class Transfer(Work):
             self.lend()
         if isinstance(self.outcome, Exception):
             raise self.outcome
+        if on_arrival := self.on_arrival:
+            self.on_arrival = None
+            on_arrival()
         return self.outcome
 
 

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import zerocast
 from twins import Twins, checks_in, run
+from zerocast._library import call
 
 PREFETCH = {"prefetch_bucket_size": 5000}
 
@@ -26,23 +27,23 @@ def train_with(communicate, model=models.Tied, stage=3, in_layers=True):
     What it returns says later whether the result is right."""
     verdicts = []
 
-    def call(*_):
+    def once(*_):
         verdicts.append(communicate())
 
     def loss(its_model, batch):
         result = its_model(batch)
         if its_model is twins.model:
-            call()
+            once()
         return result
 
     twins = Twins(stage, model, loss=loss, accumulation=2, zero=PREFETCH)
     for layer in twins.model.layers[1:3] if in_layers else ():
-        layer.up.register_forward_hook(lambda _, __, output: output.register_hook(call) and call())
+        layer.up.register_forward_hook(lambda _, __, output: output.register_hook(once) and once())
     for _ in range(6):  # the later windows replay the schedule
         twins.backward()
-        call()
+        once()
         twins.step()
-        call()
+        once()
     assert [verdict() for verdict in verdicts] == [True] * 6 * (3 + 4 * in_layers)
     twins.check()
     twins.engine.destroy()
@@ -115,6 +116,18 @@ def check_batches_in_a_ring():
 
 def check_batches_in_a_chain():
     train_with(functools.partial(exchange, is_ring=False))
+
+
+def check_batches_of_weights():
+    twins, rank, ranks = Twins(3, zero=PREFETCH).train(), dist.get_rank(), dist.get_world_size()
+    weights, plain = ([layer.up.weight for layer in model.layers] for model in (twins.model, twins.plain))
+    sends = [dist.P2POp(dist.isend, its, (rank + 1) % ranks) for its in (weights[0], weights[1].data)]
+    receives = [dist.P2POp(dist.irecv, its, (rank - 1) % ranks) for its in (weights[2], weights[3].data)]
+    with torch.no_grad():
+        assert all(work.wait() for work in dist.batch_isend_irecv(receives + sends))
+        plain[2].copy_(plain[0])
+        plain[3].copy_(plain[1])
+    twins.finish()
 
 
 def in_groups(memberships, async_op=False, backend=None, **options):
@@ -196,6 +209,15 @@ def check_a_call_that_fails_gives_its_place_up():
     twins = Twins(3, zero=PREFETCH).train()
     with pytest.raises(RuntimeError, match="root rank"):
         dist.broadcast(mine(), group_src=dist.get_world_size())
+    twins.finish()
+
+
+def check_the_packages_own_meeting_travels_with_one_vote():
+    twins, all_reduce, asked = Twins(3, zero=PREFETCH, accumulation=2).train(4), call.all_reduce, []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(call, "all_reduce", lambda *args: asked.append(args[2:]) or all_reduce(*args))
+        twins.train(2)
+    assert [(count <= 64, dtype, operation) for count, dtype, operation in asked] == [(True, call.I64, call.MAX)]
     twins.finish()
 
 
