@@ -34,10 +34,18 @@ static void unregister(const zc_device *device, void *memory) {
     cudaHostUnregister(memory);
 }
 
-/* Allocation may wait for the whole device, so it happens only while none of our collectives is in flight. */
+/* Allocation may wait for the whole device, so it happens only while no collective is in flight, ours or the caller's.
+ * The caller's thread waits for this task, and so leaves its stream alone. */
+static void await_collectives(zc_cuda_stream *stream) {
+    const zc_cuda_stream *guest = &zc_cuda_of(stream)->guest;
+    if (guest->last_event)
+        ZC_CUDA(stream, cudaStreamWaitEvent(stream->handle, guest->events[guest->last_event % ZC_CUDA_EVENTS], 0));
+    zc_cuda_finish_now(stream);
+}
+
 static void reserve_now(void *payload) {
     memory_task *task = payload;
-    zc_cuda_finish_now(task->stream);
+    await_collectives(task->stream);
     *task->error = allocate(task->stream->base.device, task->memory, *task->bytes);
     if (*task->error != cudaSuccess) {
         cudaGetLastError(); /* a refusal need not be the end */
@@ -82,7 +90,7 @@ static void let_go(zc_device *device, void *memory, void (*call)(const zc_device
 
 static void pin_now(void *payload) {
     memory_task *task = payload;
-    zc_cuda_finish_now(task->stream);
+    await_collectives(task->stream);
     *task->error = cudaHostRegister(*task->memory, *task->bytes, cudaHostRegisterDefault);
     if (*task->error != cudaSuccess)
         cudaGetLastError();

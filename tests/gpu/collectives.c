@@ -4,7 +4,7 @@
 
 enum { PART = ZC_BLOCK, MOST_RANKS = 8, COUNT = MOST_RANKS * PART, LONG_COUNT = 600000 };
 
-static float *send, *receive;
+static float *sent, *receive;
 
 static void fetch(const zc_world *world, float *values) {
     world->device->convert(world->device, world->streams.collectives, values, ZC_F32, receive, ZC_F32, COUNT);
@@ -33,7 +33,7 @@ static void check_group(const test_rank *me) {
     world->comm->form_group(world->comm, world->streams.collectives, me->rank % 2 ? group : (zc_ranks){0});
     world->comm->run(world->comm, world->streams.collectives, &(zc_collective){ZC_BARRIER, group}, 1);
     world->comm->run(world->comm, world->streams.collectives,
-                     &(zc_collective){ZC_ALL_TO_ALL, group, send, receive, PART}, 1);
+                     &(zc_collective){ZC_ALL_TO_ALL, group, sent, receive, PART}, 1);
     fetch(world, found);
     for (size_t i = 0; i < (size_t)count * PART; i++)
         EXPECT(found[i] == value_of(members[i / PART], position * PART + i % PART));
@@ -41,7 +41,7 @@ static void check_group(const test_rank *me) {
 
 static void check_ring(const test_rank *me) {
     int next = (me->rank + 1) % me->ranks, previous = (me->rank + me->ranks - 1) % me->ranks;
-    zc_transfer transfers[] = {{true, next, send, COUNT}, {false, previous, receive, COUNT}};
+    zc_transfer transfers[] = {{true, next, sent, COUNT}, {false, previous, receive, COUNT}};
     float found[COUNT];
     me->world->comm->transfer(me->world->comm, me->world->streams.collectives, transfers, 2);
     fetch(me->world, found);
@@ -59,32 +59,32 @@ void check_collectives(test_rank *me) {
     float values[COUNT];
     for (size_t i = 0; i < COUNT; i++)
         values[i] = value_of(me->rank, i);
-    OK(gpu->reserve(gpu, 2 * sizeof values, (void **)&send));
-    receive = send + COUNT;
-    gpu->convert(gpu, me->world->streams.collectives, send, ZC_F32, values, ZC_F32, COUNT);
+    OK(gpu->reserve(gpu, 2 * sizeof values, (void **)&sent));
+    receive = sent + COUNT;
+    gpu->convert(gpu, me->world->streams.collectives, sent, ZC_F32, values, ZC_F32, COUNT);
     check_group(me);
     if (me->ranks > 1)
         check_ring(me);
-    gpu->release(gpu, send, 0);
+    gpu->release(gpu, sent, 0);
 }
 
 void make_mistake(test_rank *me) {
     zc_world *world = me->world;
     const char *mistake = me->context;
     cudaEvent_t event;
-    OK(world->device->reserve(world->device, COUNT * sizeof(float), (void **)&send));
+    OK(world->device->reserve(world->device, COUNT * sizeof(float), (void **)&sent));
     OK(zc_barrier(world));
     if (strcmp(mistake, "touch") == 0)
-        *(volatile float *)send = 1;
+        *(volatile float *)sent = 1;
     if (strcmp(mistake, "unrecorded") == 0 && cudaEventCreateWithFlags(&event, cudaEventDisableTiming) == cudaSuccess)
         cudaStreamWaitEvent(NULL, event, 0);
     if (strcmp(mistake, "pageable") == 0)
-        cudaMemcpyAsync(send, &event, 1, cudaMemcpyDefault, NULL);
+        cudaMemcpyAsync(sent, &event, 1, cudaMemcpyDefault, NULL);
     if (strcmp(mistake, "cycle") == 0)
-        world->comm->transfer(world->comm, world->streams.collectives, &(zc_transfer){true, 1 - me->rank, send, 1}, 1);
+        world->comm->transfer(world->comm, world->streams.collectives, &(zc_transfer){true, 1 - me->rank, sent, 1}, 1);
     if (strcmp(mistake, "mismatch") == 0 || strcmp(mistake, "allocation") == 0)
         world->comm->run(world->comm, world->streams.collectives,
-                         &(zc_collective){ZC_BROADCAST, {0}, send, send, mistake[0] == 'm' ? 1 + (size_t)me->rank : 1},
+                         &(zc_collective){ZC_BROADCAST, {0}, sent, sent, mistake[0] == 'm' ? 1 + (size_t)me->rank : 1},
                          1);
     zc_queue_await(world->streams.collectives->queue, zc_queue_position(world->streams.collectives->queue));
     if (strcmp(mistake, "allocation") == 0)

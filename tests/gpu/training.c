@@ -130,6 +130,29 @@ static void read_late(const test_rank *me, long way) {
     CUDA_OK(cudaFreeHost(found));
 }
 
+/* A resident weight may be read without an acquire: straight after the step, or once the update has been awaited. */
+static void read_early(const test_rank *me, unsigned promises) {
+    run = (toy_run){.gpu = &gpu, .promises = promises};
+    zc_engine *engine = toy_engine_for(me, &run, "zero_optimization.stage: 2");
+    static float values[TOY_LARGEST];
+    toy_pass pass = {.tensor = MATRIX, .count = TOY_LARGEST, .scale = 1};
+    float *seen = reserve(TOY_LARGEST);
+    const void *weights;
+    OK(zc_acquire(engine, toy_tensors[MATRIX].unit, streams[0]));
+    OK(zc_weights(engine, MATRIX, &weights));
+    OK(zc_release(engine, toy_tensors[MATRIX].unit, streams[0]));
+    toy_backward(&run, me, engine, 0, me->rank);
+    OK(zc_step(engine, NULL, streams[0]));
+    if (promises)
+        OK(zc_await_update(engine, streams[0]));
+    map(streams[0], &pass, weights, seen);
+    OK(zc_tensor_read(engine, MATRIX, ZC_WEIGHTS, values, TOY_LARGEST));
+    float expected = toy_scaled_gradient(&pass, values, TOY_LARGEST - 1);
+    OK(zc_engine_destroy(&engine));
+    fetch(values, seen, TOY_LARGEST);
+    EXPECT(values[TOY_LARGEST - 1] == expected);
+}
+
 void check_training(test_rank *me) {
     const long *seeds = me->context;
     prepare();
@@ -138,6 +161,7 @@ void check_training(test_rank *me) {
         for (int stage = 0; stage <= 3; stage++)
             train_at_random(me, stage, zc_mix((uint64_t)seed, (uint64_t)stage));
         read_late(me, seed % 3);
+        read_early(me, seed % 2 ? ZC_ACQUIRES_WEIGHTS : 0);
     }
 }
 

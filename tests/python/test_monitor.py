@@ -324,7 +324,7 @@ def test_the_trace_has_every_rank_actor_and_stream(tmp_path, steps):
     tracks = {event["tid"]: event["args"]["name"] for event in events if event["name"] == "thread_name"}
     spans = [event for event in events if event["ph"] == "X"]
     assert {span["tid"] for span in spans} == tracks.keys()
-    assert len(tracks) == 4 * 9
+    assert len(tracks) == 4 * 10
     assert sum(span["name"] == "step" for span in spans) == 4 * min(steps, 3)
     for track in tracks:
         ends = []

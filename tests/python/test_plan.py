@@ -55,11 +55,12 @@ def test_a_huge_job_is_planned_in_little_memory():
     ("ranks", "settings", "launches", "votes"),
     [
         (1, [], 0, 0),
-        # Each of the 3 units is one bucket. It is reduced in each micro-batch, and gathered after the update.
-        (4, ["zero_optimization.stage=2"], 2 * 3 + 3 + 2, 2 * 3 + 1),
-        (4, ["zero_optimization.stage=1"], 3 + 3 + 2, 3 + 1),
+        # Each of the 3 units is reduced in each micro-batch. One launch adds up the norm, and one gathers the weights.
+        (4, ["zero_optimization.stage=2"], 2 * 3 + 2, 1),
+        (4, ["zero_optimization.stage=1"], 3 + 2, 1),
         # With no reuse, each micro-batch gathers a unit twice, and reduces it once.
-        (4, ["zero_optimization.stage=3"], 2 * 3 * 3 + 2, 2 * 3 * 3 + 1),
+        (4, ["zero_optimization.stage=3"], 2 * 3 * 3 + 1, 1),
+        (4, ["zero_optimization.stage=3", "zerocast.reproducible=true"], 2 * 3 * 3 + 1, 2 * 3 + 1),
         (4, ["pipeline.stages=2"], None, None),
     ],
 )
