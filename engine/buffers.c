@@ -33,10 +33,20 @@ void zc_buffers_free(zc_buffers *self) {
     free(self->items);
 }
 
-const zc_buffer *zc_buffers_overdue(const zc_buffers *self) {
-    return !self->core->plan->own_buffers && self->items[self->next].state == ZC_BUFFER_FILLING
-               ? &self->items[self->next]
-               : NULL;
+static int unit_of(const zc_buffers *self, int reduction) {
+    return self->core->plan->buckets[self->core->plan->reductions[reduction].first_bucket].unit;
+}
+
+/* A layer's small tensors, such as its norms, get their gradients all through its backward pass. Their buffer may wait
+ * for them, if two others can take turns meanwhile. */
+const zc_buffer *zc_buffers_overdue(const zc_buffers *self, int reduction) {
+    const zc_buffer *next = &self->items[self->next];
+    if (self->core->plan->own_buffers || next->state != ZC_BUFFER_FILLING)
+        return NULL;
+    int others = 0;
+    for (int i = 0; i < self->planned; i++)
+        others += self->items[i].state != ZC_BUFFER_FILLING;
+    return others >= 2 && unit_of(self, next->reduction) == unit_of(self, reduction) ? NULL : next;
 }
 
 static zc_status reserve_extra(zc_buffers *self, int reduction, int *index) {

@@ -110,7 +110,7 @@ static zc_status send_in_order(zc_gradients *self, bool even_if_partial, bool wi
 static zc_status take_buffer(zc_gradients *self, int index, bool window_ends) {
     const zc_core *core = self->core;
     const zc_buffer *overdue =
-        core->settings.reproducible || core->follows_list ? NULL : zc_buffers_overdue(&self->buffers);
+        core->settings.reproducible || core->follows_list ? NULL : zc_buffers_overdue(&self->buffers, index);
     if (overdue && !self->reductions[overdue->reduction].open)
         ZC_TRY(send_buffer(self, overdue->reduction, window_ends));
     self->reductions[index].missing = core->plan->reductions[index].tensor_count;

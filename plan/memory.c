@@ -11,8 +11,8 @@ enum { LARGEST_USEFUL_REUSE = 1 << 20 };
 enum { LARGEST_USEFUL_BUFFERS = 8 << 20 };
 
 typedef struct totals {
-    size_t whole, partial, second_copy; /* elements */
-    size_t reductions, most_in_unit;
+    size_t whole, partial, second_copy;                  /* elements */
+    size_t reductions, most_in_unit, most_whole_in_unit; /* the last without pieces */
     size_t exchange_bytes, wire_bytes;
 } totals;
 
@@ -46,7 +46,7 @@ static size_t exchange_bytes(const zc_plan *plan, zc_axis group, size_t count, z
 
 static void count_reductions(zc_plan *plan, totals *all) {
     const zc_settings *settings = plan->settings;
-    size_t in_unit = 0;
+    size_t in_unit = 0, whole_in_unit = 0;
     plan->buffer_elements = 0;
     for (int i = 0, unit = -1; i < plan->reduction_count; i++) {
         zc_reduction *reduction = &plan->reductions[i];
@@ -61,6 +61,8 @@ static void count_reductions(zc_plan *plan, totals *all) {
         all->partial += first ? reduction->count / first : 0;
         all->reductions++;
         in_unit = bucket->unit == unit ? in_unit + 1 : 1;
+        whole_in_unit = (bucket->unit == unit ? whole_in_unit : 0) + !reduction->width;
+        all->most_whole_in_unit = zc_max(all->most_whole_in_unit, whole_in_unit);
         unit = bucket->unit;
         all->most_in_unit = zc_max(all->most_in_unit, in_unit);
         plan->buffer_elements = zc_max(plan->buffer_elements, reduction->count);
@@ -115,7 +117,9 @@ static void size_pool(zc_plan *plan) {
 }
 
 static void size_buffers(zc_plan *plan, const totals *all) {
-    size_t useful = zc_max(2, LARGEST_USEFUL_BUFFERS / zc_max(1, plan->buffer_elements));
+    /* In a layer of many reductions, one buffer may wait for the norms' gradients while two take turns. */
+    size_t useful =
+        zc_max(2 + (all->most_whole_in_unit > 2), LARGEST_USEFUL_BUFFERS / zc_max(1, plan->buffer_elements));
     size_t buffers = zc_max(1, zc_min(useful, zc_plan_afford(plan, (size_t)plan->settings->bucket_buffers)));
     /* A layer may hand in its gradients in any order, and its reductions leave in a fixed one. */
     buffers = zc_max(buffers, plan->model->layered ? all->most_in_unit : 0);

@@ -96,7 +96,8 @@ def test_a_step_on_one_gpu_adds_its_passes_over_memory():
     ("ranks", "cost", "settings", "seconds"),
     [
         (4, "node_link=1e9", [], lambda found: 2 * 3 / 4 * 2 * found["parameters"] / 1e9),
-        (16, "nic=1e9", [], lambda found: found["nic_bytes"] / 1e9),
+        # After a node's own sum, half of its ranks hold the other node's parts, and send all that they hold.
+        (16, "nic=1e9", [], lambda found: (15 / 16 + 1) * 2 * found["parameters"] / 8 / 1e9),
         # Down go the fp32 sums, the CPU makes AdamW's pass, and up go the bf16 weights.
         (2, "host_memory=1e9", [OFFLOAD], lambda found: (4 + 30 + 2) * found["parameters"] / 2 / 1e9),
     ],

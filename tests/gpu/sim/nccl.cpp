@@ -239,7 +239,8 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *out, int ranks, ncclUniqueId id,
         report("a blocking communicator, or too many ranks");
     if (zc_region_map(&ticket, sizeof(Board), &board))
         return ncclSystemError;
-    ncclComm *comm = *out = new ncclComm{(Board *)board, {}, rank, std::hash<std::string_view>()({id.internal, sizeof ticket})};
+    ncclComm *comm = *out =
+        new ncclComm{(Board *)board, {}, rank, std::hash<std::string_view>()({id.internal, sizeof ticket})};
     for (int i = 0; i < ranks; i++)
         comm->members.push_back(i);
     compare_launches_on(comm->board, rank);
