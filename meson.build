@@ -48,7 +48,7 @@ library_sources = files(
   'storage/checkpoint/claims.c', 'storage/checkpoint/commit.c',
   'storage/checkpoint/folder.c', 'storage/checkpoint/manifest.c', 'storage/checkpoint/reader.c', 'storage/disk_ring.c',
   'storage/disk_threads.c', 'storage/files.c', 'storage/mover.c', 'storage/safetensors.c', 'storage/series.c', 'storage/volume.c',
-  'actors/directory.c', 'actors/grad_bucketer/exchange.c', 'actors/grad_bucketer/grad_bucketer.c', 'actors/loop.c',
+  'actors/directory.c', 'actors/grad_bucketer/exchange.c', 'actors/grad_bucketer/grad_bucketer.c', 'actors/loop.c', 'actors/mailbox.c',
   'actors/monitor/server.c', 'actors/monitor/gauges.c', 'actors/monitor/monitor.c', 'actors/monitor/report.c',
   'actors/optimizer/optimizer.c', 'actors/optimizer/pass.c', 'actors/optimizer/progress.c', 'actors/optimizer/rules.c',
   'actors/param_owner/gather.c', 'actors/param_owner/param_owner.c', 'actors/param_owner/pool.c',

@@ -18,9 +18,7 @@
 enum {
     MAX_ALARMS = 2 * ZC_MAX_LINKS + 8 + ZC_MAX_ENGINES,
     MAX_LINES = 2 * ZC_MAX_ENGINES,
-    FIRST_MAILBOX = 64,
-    LARGEST_MAILBOX = 1 << 16,
-    FIXED_ITEMS = 3,
+    FIXED_ITEMS = 2,
     BURST = 64
 };
 
@@ -47,15 +45,14 @@ typedef struct line {
 struct zc_loop {
     zc_post post;
     zc_loop_options options;
-    zc_channel *caller_end, *loop_end;
     zc_inbox peers_in;
     zc_link *peers_out[ZC_MAX_LINKS];
     int watched_links;
-    /* A ring for what its actors send each other, which never leaves the thread. It owns their bytes. */
-    zc_message *mailbox;
-    size_t mailbox_room;
-    uint64_t mail_sent, mail_taken, completions;
-    int wake_up, track;
+    zc_mailbox own, from_caller, to_caller; /* the first is for what its actors send */
+    uint64_t completions;
+    /* Asking ZeroMQ whether a socket has messages takes several system calls. After a no, its descriptor tells. */
+    bool peers_were_quiet;
+    int wake_up, peers_fd, track;
     pthread_t thread;
     bool running, stopping;
     alarm_entry alarms[MAX_ALARMS];
@@ -69,32 +66,11 @@ static void fail(const zc_loop *loop, zc_status status, const char *cause) {
     zc_fault_raise(loop->options.fault, status, "rank %d: %s", loop->options.rank, cause);
 }
 
-static bool grow_mailbox(zc_loop *loop) {
-    size_t room = zc_max(FIRST_MAILBOX, 2 * loop->mailbox_room);
-    zc_message *grown = room <= LARGEST_MAILBOX ? malloc(room * sizeof *grown) : NULL;
-    if (!grown)
-        return false;
-    for (uint64_t i = loop->mail_taken; i < loop->mail_sent; i++)
-        grown[i % room] = loop->mailbox[i % loop->mailbox_room];
-    free(loop->mailbox);
-    loop->mailbox = grown;
-    loop->mailbox_room = room;
-    return true;
-}
-
 /* Those for the caller wait in line too, so that it hears of nothing before the actors that were told first. */
 static void send_message(zc_post *post, const zc_message *message) {
     zc_loop *loop = (zc_loop *)post;
-    char *bytes = message->size ? malloc(message->size) : NULL;
-    if ((message->size && !bytes) ||
-        (loop->mail_sent - loop->mail_taken == loop->mailbox_room && !grow_mailbox(loop))) {
-        free(bytes);
+    if (!zc_mailbox_put(&loop->own, message))
         fail(loop, ZC_ERR_SYSTEM, "a mailbox is full");
-        return;
-    }
-    zc_message *copy = &loop->mailbox[loop->mail_sent++ % loop->mailbox_room];
-    *copy = *message;
-    copy->bytes = bytes ? memcpy(bytes, message->bytes, message->size) : "";
 }
 
 /* A link fills up only if its peer is gone, which the supervisor reports. */
@@ -170,29 +146,41 @@ static void deliver(zc_loop *loop, const zc_message *message) {
         zc_gauges_trace(loop->options.gauges, loop->track, zc_message_name(message->type), start, zc_now() - start);
 }
 
-static void empty_mailbox(zc_loop *loop) {
-    while (loop->mail_taken < loop->mail_sent) {
-        zc_message message = loop->mailbox[loop->mail_taken++ % loop->mailbox_room];
+/* A stream's thread is woken once for all the work that a message leads to. */
+static void hold_streams(const zc_loop *loop, bool holds) {
+    for (int i = 0; loop->options.streams && i < ZC_STREAM_COUNT; i++)
+        zc_queue_hold(zc_stream_at(loop->options.streams, i)->queue, holds);
+}
+
+/* Delivers `first`, if given, and all that follows from it. */
+static void empty_mailbox(zc_loop *loop, const zc_message *first) {
+    hold_streams(loop, true);
+    if (first)
+        deliver(loop, first);
+    for (zc_message message; zc_mailbox_take(&loop->own, &message); zc_mailbox_discard(&message)) {
         if (message.to != ZC_TO_CALLER && !(message.to & ZC_FOR_CALLER))
             deliver(loop, &message);
-        else if (!zc_channel_send(loop->loop_end, NULL, &message))
+        else if (!zc_mailbox_put(&loop->to_caller, &message))
             fail(loop, ZC_ERR_SYSTEM, "the caller's mailbox is full");
-        if (message.size)
-            free((char *)message.bytes);
     }
+    hold_streams(loop, false);
 }
 
-static bool receive(zc_loop *loop, zc_channel *channel, zc_message *message) {
-    return channel == loop->peers_in.channel ? zc_inbox_receive(&loop->peers_in, loop->options.network, message)
-                                             : zc_channel_receive(channel, NULL, message);
-}
-
-static void read_channel(zc_loop *loop, zc_channel *channel) {
+static void read_peers(zc_loop *loop) {
     zc_message message;
-    for (int i = 0; i < BURST && !loop->stopping && receive(loop, channel, &message); i++) {
-        deliver(loop, &message);
-        empty_mailbox(loop);
+    for (int i = 0; i < BURST && !loop->stopping && zc_inbox_receive(&loop->peers_in, loop->options.network, &message); i++)
+        empty_mailbox(loop, &message);
+}
+
+static void read_caller(zc_loop *loop) {
+    zc_message message;
+    for (int i = 0; i < BURST; i++) {
+        if (loop->stopping || !zc_mailbox_take(&loop->from_caller, &message))
+            return;
+        empty_mailbox(loop, &message);
+        zc_mailbox_discard(&message);
     }
+    eventfd_write(loop->wake_up, 1); /* for the rest */
 }
 
 /* Of those that have passed, the line with the oldest request. One may pass while another is looked at, so the search
@@ -219,7 +207,7 @@ static void serve_lines(zc_loop *loop) {
         if (!zc_fault_raised(loop->options.fault))
             send_message(&loop->post, &item->message);
         free(item);
-        empty_mailbox(loop);
+        empty_mailbox(loop, NULL);
     }
 }
 
@@ -240,17 +228,17 @@ static void sound_alarms(zc_loop *loop) {
         send_message(&loop->post, &loop->alarms[i].message);
         loop->alarms[i] = loop->alarms[--loop->alarm_count];
     }
-    empty_mailbox(loop);
+    empty_mailbox(loop, NULL);
 }
 
 static void turn_once(zc_loop *loop) {
     zmq_pollitem_t items[FIXED_ITEMS + MAX_ALARMS + ZC_MAX_LINKS], *links = items + FIXED_ITEMS + loop->alarm_count;
     for (int link = 0; link < loop->watched_links; link++)
         links[link] = (zmq_pollitem_t){zc_channel_socket(zc_link_events(loop->peers_out[link])), -1, ZMQ_POLLIN};
-    items[0] = (zmq_pollitem_t){.socket = zc_channel_socket(loop->loop_end), .events = ZMQ_POLLIN};
-    items[1] = (zmq_pollitem_t){.fd = loop->wake_up, .events = ZMQ_POLLIN};
-    items[2] =
-        (zmq_pollitem_t){loop->peers_in.channel ? zc_channel_socket(loop->peers_in.channel) : NULL, -1, ZMQ_POLLIN};
+    items[0] = (zmq_pollitem_t){.fd = loop->wake_up, .events = ZMQ_POLLIN};
+    items[1] = (zmq_pollitem_t){NULL, loop->peers_fd, ZMQ_POLLIN};
+    if (loop->peers_in.channel && !loop->peers_were_quiet)
+        items[1].socket = zc_channel_socket(loop->peers_in.channel);
     double due = INFINITY;
     for (int i = 0; i < loop->alarm_count; i++) {
         items[FIXED_ITEMS + i] = (zmq_pollitem_t){.fd = loop->alarms[i].fd, .events = ZMQ_POLLIN};
@@ -265,12 +253,13 @@ static void turn_once(zc_loop *loop) {
     for (int link = 0; link < loop->watched_links; link++)
         if (links[link].revents && !zc_link_mend(loop->peers_out[link]) && loop->options.watches_links)
             send_message(&loop->post, ZC_MESSAGE(CLOSED, ZC_TO_SUPERVISOR, link));
-    if (items[2].revents)
-        read_channel(loop, loop->peers_in.channel);
+    loop->peers_were_quiet = !items[1].revents;
     if (items[1].revents)
+        read_peers(loop);
+    if (items[0].revents) {
         finish_completions(loop);
-    if (items[0].revents)
-        read_channel(loop, loop->loop_end);
+        read_caller(loop);
+    }
     if (!loop->stopping)
         sound_alarms(loop);
 }
@@ -287,6 +276,7 @@ static zc_status open_mesh(zc_loop *loop) {
     const zc_loop_options *options = &loop->options;
     loop->peers_in = *options->inbox;
     options->inbox->channel = NULL;
+    loop->peers_fd = loop->peers_in.channel ? zc_channel_fd(loop->peers_in.channel) : -1;
     for (int link = 0; link < zc_link_count(options->ranks); link++)
         ZC_TRY(zc_link_open(options->network, options->peers[link], link, &loop->peers_out[link]));
     loop->watched_links = loop->peers_in.is_numbered ? zc_link_count(options->ranks) : 0;
@@ -294,9 +284,8 @@ static zc_status open_mesh(zc_loop *loop) {
 }
 
 static zc_status open_and_run(zc_loop *loop) {
-    if (loop->wake_up < 0)
+    if (loop->wake_up < 0 || loop->to_caller.event_fd < 0)
         return ZC_FAIL(ZC_ERR_SYSTEM, "cannot make an eventfd: %s", strerror(errno));
-    ZC_TRY(zc_channel_pair(loop->options.network, &loop->caller_end, &loop->loop_end));
     ZC_TRY(open_mesh(loop));
     ZC_TRY(zc_thread_start(&loop->thread, loop->options.name, run, loop));
     loop->running = true;
@@ -312,6 +301,9 @@ zc_status zc_loop_start(const zc_loop_options *options, uint32_t address, zc_act
     loop->actors[address] = actor;
     actor->post = &loop->post;
     loop->wake_up = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    zc_mailbox_init(&loop->own, -1);
+    zc_mailbox_init(&loop->from_caller, loop->wake_up);
+    zc_mailbox_init(&loop->to_caller, eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
     zc_status status = open_and_run(loop);
     if (status != ZC_OK)
         zc_loop_destroy(&loop);
@@ -319,14 +311,24 @@ zc_status zc_loop_start(const zc_loop_options *options, uint32_t address, zc_act
     return status;
 }
 
-zc_channel *zc_loop_channel(const zc_loop *loop) {
-    return loop->caller_end;
+bool zc_loop_tell(zc_loop *loop, const zc_message *message) {
+    return zc_mailbox_put(&loop->from_caller, message);
+}
+
+bool zc_loop_hear(zc_loop *loop, zc_message *answer) {
+    return zc_mailbox_take(&loop->to_caller, answer);
+}
+
+void zc_loop_await(zc_loop *loop, double seconds) {
+    zmq_pollitem_t items[] = {{NULL, loop->to_caller.event_fd, ZMQ_POLLIN}, {NULL, loop->options.fault->event_fd, ZMQ_POLLIN}};
+    zmq_poll(items, ZC_COUNT_OF(items), (long)(seconds * 1000) + 1);
+    eventfd_read(loop->to_caller.event_fd, &(eventfd_t){0});
 }
 
 void zc_loop_stop(zc_loop *loop) {
     if (!loop || !loop->running)
         return;
-    while (!zc_channel_send(loop->caller_end, NULL, ZC_MESSAGE(STOP, ZC_TO_LOOP, 0)))
+    while (!zc_loop_tell(loop, ZC_MESSAGE(STOP, ZC_TO_LOOP, 0)))
         sched_yield();
     pthread_join(loop->thread, NULL);
     loop->running = false;
@@ -335,7 +337,6 @@ void zc_loop_stop(zc_loop *loop) {
 static void free_completions(completion *item) {
     while (item) {
         completion *next = item->next;
-
         free(item);
         item = next;
     }
@@ -346,17 +347,16 @@ void zc_loop_destroy(zc_loop **handle) {
     if (!loop)
         return;
     zc_loop_stop(loop);
-    zc_channel **channels[] = {&loop->caller_end, &loop->loop_end, &loop->peers_in.channel};
-    for (size_t i = 0; i < ZC_COUNT_OF(channels); i++)
-        zc_channel_close(channels[i]);
+    zc_channel_close(&loop->peers_in.channel);
     for (int link = 0; link < ZC_MAX_LINKS; link++)
         zc_link_close(&loop->peers_out[link]);
     for (int i = 0; i < loop->line_count; i++)
         free_completions(loop->lines[i].first);
-    for (; loop->mail_taken < loop->mail_sent; loop->mail_taken++)
-        if (loop->mailbox[loop->mail_taken % loop->mailbox_room].size)
-            free((char *)loop->mailbox[loop->mail_taken % loop->mailbox_room].bytes);
-    free(loop->mailbox);
+    if (loop->to_caller.event_fd >= 0)
+        close(loop->to_caller.event_fd);
+    zc_mailbox_destroy(&loop->own);
+    zc_mailbox_destroy(&loop->from_caller);
+    zc_mailbox_destroy(&loop->to_caller);
     if (loop->wake_up >= 0)
         close(loop->wake_up);
     free(loop);

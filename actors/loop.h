@@ -1,7 +1,9 @@
 /* An event loop: one thread that carries messages among its actors, the caller and other ranks. */
 #pragma once
 
+#include "actors/mailbox.h"
 #include "actors/monitor/gauges.h"
+#include "actors/streams.h"
 #include "base/fault.h"
 #include "transport/link.h"
 
@@ -14,15 +16,18 @@ typedef struct zc_loop_options {
     bool watches_links;             /* the supervisor gets CLOSED when a peer on TCP no longer listens */
     int rank, ranks;
     zc_network *network;
-
+    const zc_streams *streams; /* that its actors use, or NULL */
     zc_fault *fault;
     zc_gauges *gauges; /* NULL if its actors are not to be watched */
 } zc_loop_options;
 
 /* `actor` is in place before the first message from another rank arrives. It stays the caller's to destroy. */
 zc_status zc_loop_start(const zc_loop_options *options, uint32_t address, zc_actor *actor, zc_loop **loop);
-/* The caller's end: messages sent here reach the actors, and those for the caller come out. */
-zc_channel *zc_loop_channel(const zc_loop *loop);
+/* The caller's end. The first is false if the mailbox is full, and the second if there is no answer. */
+bool zc_loop_tell(zc_loop *loop, const zc_message *message);
+bool zc_loop_hear(zc_loop *loop, zc_message *answer);
+/* After the last has been false: sleeps until there may be an answer, a fault or a signal comes, or the time is up. */
+void zc_loop_await(zc_loop *loop, double seconds);
 /* Delivers what the caller has sent, tells each actor to stop, and joins the thread. May be repeated. */
 void zc_loop_stop(zc_loop *loop);
 /* Only once the streams that its actors used are drained. */

@@ -1,5 +1,6 @@
 #include "base/queue.h"
 
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
@@ -20,6 +21,7 @@ struct zc_queue {
     pthread_cond_t task_added, task_finished;
     queued *first, **last;
     _Atomic uint64_t added, finished;
+    _Atomic bool is_held, is_owed_a_signal;
     bool stopping;
     zc_fault *fault;
     zc_queue_task idle;
@@ -92,6 +94,11 @@ void zc_queue_destroy(zc_queue *queue) {
     free(queue);
 }
 
+static void wake(zc_queue *queue) {
+    if (atomic_exchange(&queue->is_owed_a_signal, false))
+        pthread_cond_signal(&queue->task_added);
+}
+
 void zc_queue_add(zc_queue *queue, zc_queue_task task, const void *head, size_t head_size, const void *tail,
                   size_t tail_size) {
     queued *item = malloc(sizeof *item + head_size + tail_size);
@@ -108,7 +115,15 @@ void zc_queue_add(zc_queue *queue, zc_queue_task task, const void *head, size_t 
     queue->last = &item->next;
     queue->added++;
     pthread_mutex_unlock(&queue->lock);
-    pthread_cond_signal(&queue->task_added);
+    queue->is_owed_a_signal = true;
+    if (!queue->is_held)
+        wake(queue);
+}
+
+void zc_queue_hold(zc_queue *queue, bool holds) {
+    queue->is_held = holds;
+    if (!holds)
+        wake(queue);
 }
 
 uint64_t zc_queue_position(const zc_queue *queue) {

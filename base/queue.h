@@ -15,6 +15,9 @@ void zc_queue_destroy(zc_queue *queue);
 void zc_queue_add(zc_queue *queue, zc_queue_task task, const void *head, size_t head_size, const void *tail,
                   size_t tail_size);
 
+/* While it is held, an idle queue is not woken for new tasks. The holder must not wait for them. */
+void zc_queue_hold(zc_queue *queue, bool holds);
+
 /* A position is the number of tasks that had been added. */
 uint64_t zc_queue_position(const zc_queue *queue);
 bool zc_queue_has_passed(const zc_queue *queue, uint64_t position);

@@ -114,8 +114,7 @@ static void adopt_timeouts(zc_world *world, const zc_settings *settings) {
     if (settings->timeout_s <= 0)
         return;
     world->place.timeout_s = settings->timeout_s;
-    zc_channel_send(zc_loop_channel(world->watch), NULL,
-                    ZC_MESSAGE(SET_TIMEOUT, ZC_TO_SUPERVISOR, settings->timeout_s));
+    zc_loop_tell(world->watch, ZC_MESSAGE(SET_TIMEOUT, ZC_TO_SUPERVISOR, settings->timeout_s));
 }
 
 static zc_status build(zc_engine *engine, const zc_config *config, const zc_model *model) {

@@ -163,13 +163,6 @@ zc_status zc_channel_connect_watched(zc_network *network, int type, const char *
     return close_unless_ok(close_unless_ok(status, channel), events);
 }
 
-zc_status zc_channel_pair(zc_network *network, zc_channel **first, zc_channel **second) {
-    char endpoint[ZC_MAX_ENDPOINT];
-    name_anew(endpoint);
-    ZC_TRY(zc_channel_bind(network, ZMQ_PAIR, endpoint, 1, first));
-    return zc_channel_connect(network, ZMQ_PAIR, endpoint, second);
-}
-
 void zc_channel_close(zc_channel **handle) {
     zc_channel *channel = *handle;
     if (!channel)

@@ -49,8 +49,6 @@ typedef enum zc_connection_event {
     ZC_CONNECTION_REFUSED
 } zc_connection_event;
 zc_connection_event zc_channel_next_event(zc_channel *events);
-/* Two ends within this process. */
-zc_status zc_channel_pair(zc_network *network, zc_channel **first, zc_channel **second);
 void zc_channel_close(zc_channel **channel);
 
 /* Who sent a message to a ROUTER. */

@@ -148,6 +148,13 @@ int __wrap_close(int fd) {
     return fd < FIRST_DESCRIPTOR ? __real_close(fd) : 0;
 }
 
+bool __real_zc_mailbox_put(void *mailbox, const void *message);
+
+bool __wrap_zc_mailbox_put(void *mailbox, const void *message) {
+    spend(costs.own_message);
+    return __real_zc_mailbox_put(mailbox, message);
+}
+
 int __wrap_eventfd(unsigned count, int) {
     return add_descriptor({this_rank(), nullptr, count});
 }
@@ -238,8 +245,6 @@ int zmq_send(void *handle, const void *bytes, size_t size, int flags) {
         memcpy(&socket->peer, bytes, sizeof socket->peer);
         return (int)size;
     }
-    if (!socket->is_between_ranks)
-        spend(costs.own_message);
     send(socket, {std::string((const char *)bytes, size), (flags & ZMQ_SNDMORE) != 0});
     return (int)size;
 }

@@ -7,7 +7,7 @@ foreach name : ['clock_gettime', 'nanosleep', 'usleep', 'sched_yield', 'gethostn
                 'pthread_cond_timedwait', 'pthread_cond_clockwait', 'pthread_cond_signal', 'pthread_cond_broadcast',
                 'eventfd', 'eventfd_read', 'eventfd_write', 'close',
                 'zc_available_memory', 'zc_pages_reserve', 'zc_pages_release', 'zc_process_watch', 'zc_kernels_best',
-                'zc_message_encode']
+                'zc_message_encode', 'zc_mailbox_put']
   wraps += '-Wl,--wrap=' + name
 endforeach
 programs += executable(

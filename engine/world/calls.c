@@ -44,13 +44,14 @@ zc_status zc_call_end(zc_world *world, zc_status status) {
 
 bool zc_read_answers(zc_world *world) {
     bool any = false;
-    for (zc_message answer; zc_channel_receive(zc_loop_channel(world->work), NULL, &answer); any = true) {
+    for (zc_message answer; zc_loop_hear(world->work, &answer); any = true) {
         uint32_t actor = answer.to & ~ZC_FOR_CALLER;
         const zc_client *client = answer.to & ZC_FOR_CALLER
                                       ? &world->clients[actor / ZC_ADDRESS_STRIDE - 1][actor % ZC_ADDRESS_STRIDE]
                                       : NULL;
         if (client && client->take)
             client->take(client->context, &answer);
+        zc_mailbox_discard(&answer);
         world->done |= answer.type == ZC_MSG_DONE;
         world->waited = 0;
         world->gauges.waits_in = NULL;
@@ -67,7 +68,7 @@ static void report_overdue(zc_world *world, bool is_final, double seconds) {
     zc_message *message = ZC_MESSAGE(OVERDUE, ZC_TO_SUPERVISOR, is_final);
     message->bytes = report.text;
     message->size = strlen(report.text);
-    world->overdue[is_final] = zc_channel_send(zc_loop_channel(world->watch), NULL, message);
+    world->overdue[is_final] = zc_loop_tell(world->watch, message);
 }
 
 static zc_status await_within(zc_world *world, double slice) {
@@ -80,7 +81,7 @@ static zc_status await_within(zc_world *world, double slice) {
         report_overdue(world, is_final, is_final ? world->place.op_timeout_s : world->place.timeout_s);
     double start = zc_now();
     world->gauges.waits_in = world->call;
-    zc_channel_await(zc_loop_channel(world->work), world->fault.event_fd, slice);
+    zc_loop_await(world->work, slice);
     double seconds = zc_now() - start;
     world->waited += fmin(seconds, 2 * SLICE_S);
     world->waited_in_all += seconds;
@@ -97,7 +98,7 @@ zc_status zc_await_answer(zc_world *world) {
 }
 
 zc_status zc_tell(zc_world *world, const zc_message *message) {
-    while (!zc_channel_send(zc_loop_channel(world->work), NULL, message))
+    while (!zc_loop_tell(world->work, message))
         ZC_TRY(await_within(world, FULL_MAILBOX_PAUSE_S));
     return ZC_OK;
 }

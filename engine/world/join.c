@@ -64,10 +64,10 @@ static zc_status start_supervisor(zc_world *world, zc_rendezvous *rendezvous, zc
     loop->peers = rendezvous->peers[0];
     loop->watches_links = place->local_size < place->world_size;
     ZC_TRY(zc_loop_start(loop, ZC_TO_SUPERVISOR, world->supervisor, &world->watch));
-    zc_channel_send(zc_loop_channel(world->watch), NULL, ZC_MESSAGE(START, ZC_TO_SUPERVISOR, 0));
+    zc_loop_tell(world->watch, ZC_MESSAGE(START, ZC_TO_SUPERVISOR, 0));
     ZC_TRY(open_outlet(world));
     ZC_TRY(zc_monitor_new(place->world_size, &world->gauges, world->outlet, &world->monitor));
-    zc_channel_send(zc_loop_channel(world->watch), NULL, ZC_MESSAGE(ATTACH, ZC_TO_LOOP, ZC_TO_MONITOR, world->monitor));
+    zc_loop_tell(world->watch, ZC_MESSAGE(ATTACH, ZC_TO_LOOP, ZC_TO_MONITOR, world->monitor));
     return ZC_OK;
 }
 
@@ -106,11 +106,12 @@ static zc_status start_cast(joining *j) {
     loop.peers = rendezvous->peers[1];
     loop.watches_links = false;
     loop.gauges = &world->gauges;
+    loop.streams = &world->streams;
     ZC_TRY(world->directory ? zc_backend_connect(world, rendezvous, &loop)
                             : zc_loop_start(&loop, ZC_TO_SEQUENCER, world->sequencer, &world->work));
     ZC_TRY(zc_call_begin(world, "zc_world_join"));
     ZC_TRY(zc_call_end(world, zc_call_together(world, ZC_TASK_JOIN, 0, (zc_request){.drains = true})));
-    zc_channel_send(zc_loop_channel(world->watch), NULL, ZC_MESSAGE(START, ZC_TO_MONITOR, 0));
+    zc_loop_tell(world->watch, ZC_MESSAGE(START, ZC_TO_MONITOR, 0));
     return ZC_OK;
 }
 
@@ -167,7 +168,7 @@ static void dismantle(zc_world *world) {
     zc_loop_stop(world->work);
     /* Ahead of the stop, so that a monitor learns of the failure rather than of an end. */
     if (world->watch && zc_fault_raised(&world->fault))
-        zc_channel_send(zc_loop_channel(world->watch), NULL, ZC_MESSAGE(FAULT, ZC_TO_SUPERVISOR, 0));
+        zc_loop_tell(world->watch, ZC_MESSAGE(FAULT, ZC_TO_SUPERVISOR, 0));
     if (world->comm) {
         zc_stream_drain(world->streams.collectives);
         world->comm->destroy(world->comm);
@@ -223,7 +224,7 @@ zc_status zc_world_end(zc_world *world) {
     zc_status status = zc_call_together(world, ZC_TASK_LEAVE, 0, (zc_request){.drains = true});
     if (status == ZC_OK) {
         /* The second vote keeps the links open for the goodbyes, which would otherwise linger undelivered. */
-        zc_channel_send(zc_loop_channel(world->watch), NULL, ZC_MESSAGE(LEAVE, ZC_TO_SUPERVISOR, 0));
+        zc_loop_tell(world->watch, ZC_MESSAGE(LEAVE, ZC_TO_SUPERVISOR, 0));
         status = zc_call_together(world, ZC_TASK_LEAVE, 0, (zc_request){0});
     }
     dismantle(world);
