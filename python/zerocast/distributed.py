@@ -48,7 +48,7 @@ def _run(order: Order, group: Any, launch: Launch) -> Any:
     return work
 
 
-def _receive_later(receive: Callable[[Tensor], Any], weight: Tensor) -> Any:
+def _receive_later(receive: Callable[[Tensor], Transfer], weight: Tensor) -> Transfer:
     """Through a copy, since a weight's memory may move before the wait, and waiting now could hang a ring."""
     view, arrived = weight.detach(), torch.empty_like(weight, requires_grad=False)
 
@@ -57,11 +57,7 @@ def _receive_later(receive: Callable[[Tensor], Any], weight: Tensor) -> Any:
             view.copy_(arrived)
 
     work = receive(arrived)
-    if isinstance(work, Transfer):
-        work.on_arrival = store
-    else:
-        work.wait()
-        store()
+    work.on_arrival = store
     return work
 
 

@@ -149,21 +149,22 @@ class Order:
         world = self.world
         if world.pid != os.getpid():
             return launch.call()
-        if len(ranks := self._ranks_of(group, launch.peers)) < 2 or not self._may_call_runtime():
-            return self._watched(launch)
-        involves_all = len(ranks) == world.size and not launch.is_transfer
+        ranks = self._ranks_of(group, launch.peers) if self._may_call_runtime() else ()
+        involves_all = len(ranks) == world.size > 1 and not launch.is_transfer
         if involves_all:
             with self._with_timeout_of(group):
                 world.rendezvous.meet(Place.DISTRIBUTED)
         is_on_device = world.device.type != "cpu" and all(tensor.is_cuda for tensor in launch.tensors)
         if is_on_device and not _is_on_gloo(group):
-            if world.accelerator.is_capturing():  # nothing runs now, and the runtime's events would spoil the graph
+            # Nothing runs during a capture, and the runtime's events would spoil the graph.
+            if len(ranks) < 2 or world.accelerator.is_capturing():
                 return self._watched(launch)
             return self._on_gpu(launch, None if involves_all else ranks, group)
 
         def lend() -> None:
-            with self._with_timeout_of(group):
-                self.await_ranks(ranks)
+            if len(ranks) > 1 and self._may_call_runtime():
+                with self._with_timeout_of(group):
+                    self.await_ranks(ranks)
 
         if not involves_all:
             lend()
