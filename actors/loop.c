@@ -168,7 +168,8 @@ static void empty_mailbox(zc_loop *loop, const zc_message *first) {
 
 static void read_peers(zc_loop *loop) {
     zc_message message;
-    for (int i = 0; i < BURST && !loop->stopping && zc_inbox_receive(&loop->peers_in, loop->options.network, &message); i++)
+    for (int i = 0; i < BURST && !loop->stopping && zc_inbox_receive(&loop->peers_in, loop->options.network, &message);
+         i++)
         empty_mailbox(loop, &message);
 }
 
@@ -320,7 +321,8 @@ bool zc_loop_hear(zc_loop *loop, zc_message *answer) {
 }
 
 void zc_loop_await(zc_loop *loop, double seconds) {
-    zmq_pollitem_t items[] = {{NULL, loop->to_caller.event_fd, ZMQ_POLLIN}, {NULL, loop->options.fault->event_fd, ZMQ_POLLIN}};
+    zmq_pollitem_t items[] = {{NULL, loop->to_caller.event_fd, ZMQ_POLLIN},
+                              {NULL, loop->options.fault->event_fd, ZMQ_POLLIN}};
     zmq_poll(items, ZC_COUNT_OF(items), (long)(seconds * 1000) + 1);
     eventfd_read(loop->to_caller.event_fd, &(eventfd_t){0});
 }

@@ -39,7 +39,8 @@ bool zc_mailbox_put(zc_mailbox *mailbox, const zc_message *message) {
         return false;
     copy.bytes = bytes ? memcpy(bytes, message->bytes, message->size) : "";
     pthread_mutex_lock(&mailbox->lock);
-    bool was_empty = mailbox->put == mailbox->taken, fits = mailbox->put - mailbox->taken < mailbox->room || grow(mailbox);
+    bool was_empty = mailbox->put == mailbox->taken,
+         fits = mailbox->put - mailbox->taken < mailbox->room || grow(mailbox);
     if (fits)
         mailbox->ring[mailbox->put++ % mailbox->room] = copy;
     pthread_mutex_unlock(&mailbox->lock);

@@ -107,8 +107,9 @@ static void size_pool(zc_plan *plan) {
         all += elements;
     }
     size_t next = zc_plan_prefetches(plan) ? zc_plan_afford(plan, largest_pair - largest) : 0;
-    size_t ahead =
-        zc_plan_prefetches(plan) ? zc_min((size_t)settings->prefetch_limit, zc_plan_afford(plan, zc_max(largest, LARGEST_USEFUL_REUSE))) : 0;
+    size_t ahead = zc_plan_prefetches(plan) ? zc_min((size_t)settings->prefetch_limit,
+                                                     zc_plan_afford(plan, zc_max(largest, LARGEST_USEFUL_REUSE)))
+                                            : 0;
     size_t wanted =
         zc_max(next, ahead) + zc_min((size_t)settings->reuse_limit, zc_plan_afford(plan, LARGEST_USEFUL_REUSE));
     wanted = zc_min(settings->reshard_after_forward ? wanted : all, (size_t)settings->live_limit);

@@ -198,7 +198,7 @@ TEST(one_layout_repeats_its_bits_whatever_the_timing) {
 TEST(ranks_that_leave_the_schedule_repeat_their_bits_whatever_the_timing) {
     static toy_weights first;
     for (uint64_t seed = 0; seed < 10; seed += (uint64_t)sweep_stride()) {
-        run = (toy_run){.steps = 5, .seed = seed, .strays = 30};
+        run = (toy_run){.steps = 5, .path_seed = seed, .strays = 30};
         for (int again = 0; again < 3; again++) {
             train_and_match((toy_layout){3, (int)(seed % 4), 3 + 3 * (int)(seed % 3), 6000}, toy_adamw);
             assert_true(!again || same_bits(&first, &run.weights));

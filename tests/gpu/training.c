@@ -174,23 +174,30 @@ static void open_own_communicator(const test_rank *me) {
     await_launch(nccl.CommInitRankConfig(&own_communicator, me->ranks, id, me->rank, &config));
 }
 
-static void train_astray(test_rank *me, uint64_t seed) {
+static void train_astray(test_rank *me, long number) {
+    uint64_t seed = (uint64_t)number;
     static const char *const extras[] = {"", "zerocast.bucket_buffers: 2", "zerocast.reproducible: true",
                                          "zero_optimization.zero_hpz_partition_size: 2", STATE_TO("cpu", "")};
     size_t extra = draw_below(&seed, ZC_COUNT_OF(extras));
     int rounds = 1 + (int)draw_below(&seed, 2);
     toy_layout layout = {me->ranks, draw_below(&seed, 4) || extra == 3 ? 3 : 1 + (int)(seed >> 8 & 1),
                          rounds * me->ranks, 6000, .more = extras[extra == 3 && me->ranks % 2 ? 0 : extra]};
-    run = (toy_run){
-        .steps = 5 - rounds, .gpu = &gpu, .seed = seed, .strays = 8 << draw_below(&seed, 3), .promises = seed >> 8 & 3};
+    run = (toy_run){.steps = 5 - rounds,
+                    .gpu = &gpu,
+                    .path_seed = seed,
+                    .strays = 8 << draw_below(&seed, 3),
+                    .promises = seed >> 8 & 3};
     toy_configure(&run, layout, toy_sgd);
     toy_train(&(test_rank){me->rank, me->ranks, me->world, &run});
     if (me->rank)
         return;
     reference_errors errors =
         compare_with_reference(&run, &(reference_recipe){layout.micro_batches, 1, 1, toy_sgd->settings});
+    char what[128];
+    snprintf(what, sizeof what, "with seed %ld, the result differs from the reference by %g, %g and %g", number,
+             errors.gradients, errors.change, errors.norm);
     if (!(errors.gradients + errors.change + errors.norm <= TOY_MATCH))
-        fail_rank(__FILE__, __LINE__, "the result differs from the reference", run.config);
+        fail_rank(__FILE__, __LINE__, what, run.config);
 }
 
 /* Each run has a new world, since one that has seen ranks stray does not replay for a while. */
@@ -200,7 +207,7 @@ void check_strays(test_rank *me) {
     open_own_communicator(me);
     for (long seed = seeds[0]; seed < seeds[0] + seeds[1]; seed++) {
         choices = zc_mix((uint64_t)seed, (uint64_t)me->rank);
-        train_astray(me, (uint64_t)seed);
+        train_astray(me, seed);
         OK(zc_world_leave(&me->world));
         OK(zc_world_join(&(zc_world_options){sizeof(zc_world_options), .op_timeout_s = 60, .device = "cuda"},
                          &me->world));

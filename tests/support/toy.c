@@ -190,8 +190,8 @@ void toy_backward(const toy_run *run, const test_rank *me, zc_engine *engine, in
         return;
     }
     int units[2 * TOY_UNITS];
-    uint64_t own = zc_mix(run->seed, toy_key(step, micro_batch, 0)),
-             common = zc_mix(run->seed, toy_key(step, micro_batch / me->ranks, 1));
+    uint64_t own = zc_mix(run->path_seed, toy_key(step, micro_batch, 0)),
+             common = zc_mix(run->path_seed, toy_key(step, micro_batch / me->ranks, 1));
     for (int at = 0; at < 2 * TOY_UNITS; at++)
         units[at] = at < TOY_UNITS ? at : 2 * TOY_UNITS - 1 - at;
     for (int at = 0; at < 2 * TOY_UNITS; at++) {

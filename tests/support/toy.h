@@ -38,8 +38,8 @@ typedef struct toy_run {
     const toy_gpu *gpu; /* NULL on the CPU */
     char config[1024];
     int steps;
-    uint64_t seed;
-    bool shuffles; /* each rank takes its own random path through the tensors */
+    uint64_t seed, path_seed; /* of the initial weights, and for `strays` */
+    bool shuffles;            /* each rank takes its own random path through the tensors */
     int strays; /* at one unit in so many, a rank leaves the usual path; at others, all make a collective of their own
                  */
     bool has_gaps; /* some micro-batches leave some tensors out */
