@@ -1,4 +1,4 @@
-"""For ./dev lint: includes follow the order of the folders and form no cycle, and the libraries export only zc_ names."""
+"""For ./dev lint: includes follow the folders' order and form no cycle, and the libraries export only zc_ names."""
 
 import graphlib
 import re

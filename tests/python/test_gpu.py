@@ -253,7 +253,9 @@ def test_swapping_two_collectives_on_one_rank_fails(nth, words):
     assert words in on(2, CHECKS, "cuda", "training", 0, 1, status=1, fault=f"swap:1:{nth}").stderr
 
 
-WAIT_CALLS = "cudaStreamWaitEvent|cudaEventSynchronize|zc_wait|zc_caller_follows|zc_streams_join|await_on_host"
+WAIT_CALLS = (
+    r"cudaStreamWaitEvent|cudaEventSynchronize|[\w>-]+->wait|zc_wait|zc_caller_follows|zc_streams_join|await_on_host"
+)
 WAIT = re.compile(rf"(?<!^void )(?<!^static void )\b({WAIT_CALLS})\(", re.M)
 ONLY_ON_CPUS = "only CPU ranks add up gradients on the stream of collectives"
 COVERED = "in the toy's order of work, a later wait covers it"
@@ -265,7 +267,6 @@ UNSEEN_WAITS = {
     ("take_stored", "zc_wait("): COVERED,
     ("fill_buffer", "zc_wait("): COVERED,
     ("zc_swap_copy", "zc_wait("): COVERED,
-    ("offload", "zc_wait("): COVERED,
     ("await_collectives", "cudaStreamWaitEvent("): "it takes about a hundred runs to allocate at that moment",
 }
 
@@ -315,8 +316,8 @@ def build_without(path, span, program, folder):
 
 
 # How the checks say that they met a race or wrong values. A crash or a refusal does not count.
-SIGNS = "a race|no one launch order|differs from the reference|saw different weights|changed the result|not what was written"
-ROUNDS = [(2, "strays", 6), (2, "training", 2), (1, "offload", 1), (2, "pipelines", 2)]
+SIGNS = "a race|no one launch order|from the reference|saw different weights|changed the result|not what was written"
+ROUNDS = [(2, "strays", 6), (2, "training", 2), (2, "offload", 1), (2, "pipelines", 2)]
 
 
 @pytest.mark.slow
@@ -326,6 +327,10 @@ def test_removing_any_one_wait_fails(tmp_path, path, span):
         config = {"gradient_accumulation_steps": 5}
         found = probe(tmp_path, "cuda", 1, 1, config, build_without(path, span, PROBE, tmp_path))
         assert worst_error(found, probe(tmp_path, "cpu", 1, 1, config)) > 0.01
+        return
+    if "cluster" in path.parts:  # the wait of CPU ranks for their network
+        mutant = build_without(path, span, BUILD / "tests" / "transport", tmp_path)
+        assert "[  FAILED  ]" in run(mutant, "every_collective_works_between_nodes", status=1).stdout
         return
     mutant = build_without(path, span, CHECKS, tmp_path)
     runs = (
