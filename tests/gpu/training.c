@@ -131,6 +131,29 @@ static void read_late(const test_rank *me, long way) {
     CUDA_OK(cudaFreeHost(found));
 }
 
+/* A resident weight may be read without an acquire: straight after the step, or once the update has been awaited. */
+static void read_early(const test_rank *me, unsigned promises) {
+    run = (toy_run){.gpu = &gpu, .promises = promises};
+    zc_engine *engine = toy_engine_for(me, &run, "zero_optimization.stage: 2");
+    static float values[TOY_LARGEST];
+    toy_pass pass = {.tensor = MATRIX, .count = TOY_LARGEST, .scale = 1};
+    float *seen = reserve(TOY_LARGEST);
+    const void *weights;
+    OK(zc_acquire(engine, toy_tensors[MATRIX].unit, streams[0]));
+    OK(zc_weights(engine, MATRIX, &weights));
+    OK(zc_release(engine, toy_tensors[MATRIX].unit, streams[0]));
+    toy_backward(&run, me, engine, 0, me->rank);
+    OK(zc_step(engine, NULL, streams[0]));
+    if (promises)
+        OK(zc_await_update(engine, streams[0]));
+    map(streams[0], &pass, weights, seen);
+    OK(zc_tensor_read(engine, MATRIX, ZC_WEIGHTS, values, TOY_LARGEST));
+    float expected = toy_scaled_gradient(&pass, values, TOY_LARGEST - 1);
+    OK(zc_engine_destroy(&engine));
+    fetch(values, seen, TOY_LARGEST);
+    EXPECT(values[TOY_LARGEST - 1] == expected);
+}
+
 void check_training(test_rank *me) {
     const long *seeds = me->context;
     prepare();
@@ -139,6 +162,7 @@ void check_training(test_rank *me) {
         for (int stage = 0; stage <= 3; stage++)
             train_at_random(me, stage, zc_mix((uint64_t)seed, (uint64_t)stage));
         read_late(me, seed % 3);
+        read_early(me, seed % 2 ? ZC_ACQUIRES_WEIGHTS : 0);
     }
 }
 
@@ -151,23 +175,30 @@ static void open_own_communicator(const test_rank *me) {
     await_launch(nccl.CommInitRankConfig(&own_communicator, me->ranks, id, me->rank, &config));
 }
 
-static void train_astray(test_rank *me, uint64_t seed) {
+static void train_astray(test_rank *me, long number) {
+    uint64_t seed = (uint64_t)number;
     static const char *const extras[] = {"", "zerocast.bucket_buffers: 2", "zerocast.reproducible: true",
                                          "zero_optimization.zero_hpz_partition_size: 2", STATE_TO("cpu", "")};
     size_t extra = draw_below(&seed, ZC_COUNT_OF(extras));
     int rounds = 1 + (int)draw_below(&seed, 2);
     toy_layout layout = {me->ranks, draw_below(&seed, 4) || extra == 3 ? 3 : 1 + (int)(seed >> 8 & 1),
                          rounds * me->ranks, 6000, .more = extras[extra == 3 && me->ranks % 2 ? 0 : extra]};
-    run = (toy_run){
-        .steps = 5 - rounds, .gpu = &gpu, .seed = seed, .strays = 8 << draw_below(&seed, 3), .promises = seed >> 8 & 3};
+    run = (toy_run){.steps = 5 - rounds,
+                    .gpu = &gpu,
+                    .path_seed = seed,
+                    .strays = 8 << draw_below(&seed, 3),
+                    .promises = seed >> 8 & 3};
     toy_configure(&run, layout, toy_sgd);
     toy_train(&(test_rank){me->rank, me->ranks, me->world, &run});
     if (me->rank)
         return;
     reference_errors errors =
         compare_with_reference(&run, &(reference_recipe){layout.micro_batches, 1, 1, toy_sgd->settings});
+    char what[128];
+    snprintf(what, sizeof what, "with seed %ld, the result differs from the reference by %g, %g and %g", number,
+             errors.gradients, errors.change, errors.norm);
     if (!(errors.gradients + errors.change + errors.norm <= TOY_MATCH))
-        fail_rank(__FILE__, __LINE__, "the result differs from the reference", run.config);
+        fail_rank(__FILE__, __LINE__, what, run.config);
 }
 
 /* Each run has a new world, since one that has seen ranks stray does not replay for a while. */
@@ -177,7 +208,7 @@ void check_strays(test_rank *me) {
     open_own_communicator(me);
     for (long seed = seeds[0]; seed < seeds[0] + seeds[1]; seed++) {
         choices = zc_mix((uint64_t)seed, (uint64_t)me->rank);
-        train_astray(me, (uint64_t)seed);
+        train_astray(me, seed);
         OK(zc_world_leave(&me->world));
         OK(zc_world_join(&(zc_world_options){sizeof(zc_world_options), .op_timeout_s = 60, .device = "cuda"},
                          &me->world));
