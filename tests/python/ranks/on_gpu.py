@@ -266,6 +266,16 @@ def check_a_step_waits_for_the_loss_and_not_for_backward():
     twins.engine.destroy()
 
 
+def check_whole_tensors_on_a_side_stream():
+    with side_stream():
+        before = work_on_the_default_stream()
+        twins = Twins(3).train(1)
+        twins.both(lambda model: model.layers[1].up.weight.mul_(0.5))
+        twins.engine._zero3_consolidated_16bit_state_dict()
+        twins.finish()
+        assert work_on_the_default_stream() == before, "the default stream was used"
+
+
 def check_training_on_a_side_stream_never_waits_for_the_default_one():
     """It comes last, so that a wrong stream which can change a result is caught by that."""
     with side_stream():
