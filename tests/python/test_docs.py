@@ -61,7 +61,7 @@ FRAMES = {
 def folder(tmp_path):
     for name in ("build", "examples"):
         (tmp_path / name).symlink_to(ROOT / name)
-    (tmp_path / "host.c").symlink_to(ROOT / "examples" / "regression.c")
+    (tmp_path / "train.c").symlink_to(ROOT / "examples" / "regression.c")
     (tmp_path / "train.py").write_text("import os; print(os.environ['RANK'], os.environ['MASTER_ADDR'])")
     (tmp_path / "job.key").write_text(KEY)
     for name in ("book.txt", "LICENSE"):
