@@ -121,7 +121,7 @@ static bool move(const script *job, int number, int kind) {
 static void run_callers(const script *job, uint64_t timing) {
     int choices = job->ranks * MOVES;
     for (uint64_t slow = 0, moved = 1, count = 0; moved; count++) {
-        slow = count % 300 ? slow : draw_below(&timing, UINT64_MAX) & draw_below(&timing, UINT64_MAX);
+        slow = count % 300 ? slow : timing & zc_mix(timing, 1);
         int first = (int)draw_below(&timing, (uint64_t)choices);
         moved = false;
         for (int i = 0; i < 2 * choices && !moved; i++) {
