@@ -101,6 +101,8 @@ static zc_status begin_own(zc_world *world, const int *ranks, int count, void *s
         ZC_TRY(name_group(world, ranks, count, &group));
     ZC_TRY(
         zc_call_together(world, group ? ZC_TASK_GROUP : ZC_TASK_OWN, 0, (zc_request){.group = group, .place = &place}));
+    /* While it waited, this thread may have queued the freeing of a buffer, which must not meet its collective. */
+    zc_queue_await(place.stream->queue, zc_queue_position(place.stream->queue));
     zc_wait(guest, place);
     world->is_in_own_collective = true;
     return ZC_OK;
