@@ -44,6 +44,7 @@ typedef struct zc_collective {
     zc_dtype receive_dtype;
     bool accumulate;
     zc_exact_sum *squares;
+    bool overlaps; /* with the caller's work, from which a CPU rank's wait must take no time */
     /* Unless the members can map each other's memory: room for all members' parts, for a NULL `receive`. */
     void *scratch;
     bool on_device; /* all members of a broadcast bring the device's memory, so it need not go in pieces */

@@ -70,7 +70,8 @@ static zc_event reduce_in_place(zc_exchanger *self, const zc_exchange *job, zc_d
                                                .interleave = job->interleave,
                                                .receive_dtype = dtype,
                                                .accumulate = job->accumulate,
-                                               .squares = job->squares};
+                                               .squares = job->squares,
+                                               .overlaps = true};
     context->comm->run(context->comm, context->streams.collectives, self->collectives, (size_t)job->count);
     return zc_record(context->streams.collectives);
 }

@@ -55,6 +55,7 @@ static zc_collective prepare(const zc_gatherer *self, int index, const void *sha
                                destination(self, index, memory),
                                bucket->count / (size_t)group.size,
                                bucket->dtype,
+                               .overlaps = true,
                                .scratch = place_of(context, bucket, context->arenas[ZC_ARENA_EXCHANGE])};
     zc_collective gather = zc_all_gather_in_place(context, group, *wire, zc_codec_bytes(codec, bucket->shard), ZC_U8);
     context->device->encode(context->device, context->streams.collectives,

@@ -30,7 +30,7 @@ bool zc_board_sleep(const zc_shm *shm, uint32_t rings, long most_ns) {
 }
 
 /* A rank spins only after a wait that was short, which shows that its peer is running and in step with it. */
-static bool await_meeting(zc_shm *shm, const zc_line *line, uint64_t collective) {
+static bool await_peer(zc_shm *shm, const zc_line *line, uint64_t collective) {
     if (line->collectives >= collective)
         return true;
     double began = zc_now();
@@ -39,7 +39,7 @@ static bool await_meeting(zc_shm *shm, const zc_line *line, uint64_t collective)
     for (uint32_t rings = zc_board_rings(shm); line->collectives < collective; rings = zc_board_rings(shm))
         if (!zc_board_sleep(shm, rings, ZC_FAULT_POLL_NS))
             return false;
-    shm->may_spin = shm->has_a_core && zc_now() - began < 4 * SPIN_S;
+    shm->may_spin = shm->has_a_core && !shm->overlaps && zc_now() - began < 4 * SPIN_S;
     return true;
 }
 
@@ -57,7 +57,7 @@ bool zc_board_meet(zc_shm *shm, zc_ranks group, const zc_notice *mine, zc_notice
     for (int i = 0; i < group.count; i++) {
         uint64_t collective = zc_board_line(shm, me, group.members[i])->collectives;
         const zc_line *line = zc_board_line(shm, group.members[i], me);
-        if (!await_meeting(shm, line, collective))
+        if (!await_peer(shm, line, collective))
             return false;
         if (all)
             all[i] = line->notices[collective % 2];

@@ -53,7 +53,7 @@ typedef struct zc_shm {
     zc_shm_region regions[ZC_SHM_MAX_REGIONS];
     int region_count;
     int everyone[ZC_SHM_MAX_RANKS];
-    bool has_a_core, may_spin;
+    bool has_a_core, may_spin, overlaps;
     char *scratch; /* ZC_STAGING_BYTES */
 } zc_shm;
 

@@ -179,6 +179,8 @@ void zc_shm_run_collective(zc_shm *shm, const zc_collective *op) {
                        shm->interface.rank, kind_names[op->kind]);
         return;
     }
+    shm->may_spin &= !op->overlaps;
+    shm->overlaps = op->overlaps;
     d.parts = op->kind == ZC_REDUCE_SCATTER || op->kind == ZC_ALL_TO_ALL ? (size_t)d.group.count : 1;
     d.item = zc_dtype_size(op->dtype);
     d.piece_limit = ZC_STAGING_BYTES / zc_max(d.item, sizeof(float)) / d.parts / ZC_BLOCK * ZC_BLOCK;
