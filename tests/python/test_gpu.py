@@ -240,17 +240,17 @@ def test_the_simulator_reports(mistake, words):
 
 
 @pytest.mark.parametrize(
-    ("nth", "words"),
+    ("seed", "nth", "words"),
     [
-        pytest.param(46, "mismatched collectives", id="unlike sizes"),
-        pytest.param(43, "differs from the reference", id="like reductions"),
-        pytest.param(152, "saw different weights", id="a replica's last update"),
-        pytest.param(432, "saw different weights", id="like gathers that only forward reads"),
+        pytest.param(0, 22, "mismatched collectives", id="unlike sizes"),
+        pytest.param(0, 21, "differs from the reference", id="like reductions"),
+        pytest.param(0, 112, "differs from the reference", id="like reductions of a later step"),
+        pytest.param(1, 455, "saw different weights", id="like gathers"),
     ],
 )
-def test_swapping_two_collectives_on_one_rank_fails(nth, words):
+def test_swapping_two_collectives_on_one_rank_fails(seed, nth, words):
     """A change to the order of collectives moves these places."""
-    assert words in on(2, CHECKS, "cuda", "training", 0, 1, status=1, fault=f"swap:1:{nth}").stderr
+    assert words in on(2, CHECKS, "cuda", "training", seed, 1, status=1, fault=f"swap:1:{nth}").stderr
 
 
 WAIT_CALLS = (
