@@ -183,7 +183,9 @@ void zc_pages_release(void *memory, size_t bytes) {
 
 int zc_process_watch(int64_t pid) {
     int watch = (int)syscall(SYS_pidfd_open, (pid_t)pid, 0);
-    return watch < 0 && errno == ESRCH ? eventfd(1, EFD_CLOEXEC) : watch;
+    /* The other two errors say that the number now belongs to a thread or a group, and to no process. */
+    bool has_ended = watch < 0 && (errno == ESRCH || (pid > 0 && (errno == EINVAL || errno == ENOENT)));
+    return has_ended ? eventfd(1, EFD_CLOEXEC) : watch;
 }
 
 zc_status zc_check_device_name(const char *name) {

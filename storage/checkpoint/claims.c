@@ -14,7 +14,8 @@
 #include "base/numbers.h"
 
 #define CLAIM ".saving-"
-#define FLAG ".untidy"
+#define REVOKED ".revoked-"
+#define FLAG ".untidy-"
 enum { IDLE_S = 3600, CLAIM_TRIES = 5, HALF = 32, HEX = 16 };
 
 uint64_t zc_owner_next_id(const zc_owner *owner) {
@@ -62,24 +63,41 @@ typedef struct claimant {
     uint64_t pid_space, pid;
 } claimant;
 
-zc_path zc_claim_path(const char *folder, zc_claim claim) {
+static claimant this_process(zc_claim claim) {
+    return (claimant){claim, pid_space(), (uint64_t)getpid()};
+}
+
+/* The prefix is CLAIM or REVOKED. */
+static zc_path path_of(const char *folder, const char *prefix, claimant who) {
     char name[NAME_MAX];
-    snprintf(name, sizeof name, CLAIM "%" PRIx64 "-%" PRIx64 "-%" PRIx64 "-%x", claim.run, claim.id, pid_space(),
-             (unsigned)getpid());
+    snprintf(name, sizeof name, "%s%" PRIx64 "-%" PRIx64 "-%" PRIx64 "-%" PRIx64, prefix, who.claim.run, who.claim.id,
+             who.pid_space, who.pid);
     return zc_path_join(folder, name);
 }
 
-static bool parse_claim(char *name, claimant *found) {
+zc_path zc_claim_path(const char *folder, zc_claim claim) {
+    return path_of(folder, CLAIM, this_process(claim));
+}
+
+static bool starts_with(const char *name, const char *prefix) {
+    return strncmp(name, prefix, strlen(prefix)) == 0;
+}
+
+static bool parse_claim(char *name, const char *prefix, claimant *found) {
     uint64_t *fields[] = {&found->claim.run, &found->claim.id, &found->pid_space, &found->pid};
-    if (strncmp(name, CLAIM, strlen(CLAIM)) != 0)
+    if (!starts_with(name, prefix))
         return false;
-    char *at = name + strlen(CLAIM) - 1;
+    char *at = name + strlen(prefix) - 1;
     for (size_t i = 0; i < ZC_COUNT_OF(fields); i++) {
         if (*at != '-')
             return false;
         *fields[i] = strtoull(at + 1, &at, HEX);
     }
     return !*at;
+}
+
+static bool parse_any_claim(char *name, claimant *found) {
+    return parse_claim(name, CLAIM, found) || parse_claim(name, REVOKED, found);
 }
 
 /* Another job's tidying may remove the folder while it is still empty. */
@@ -94,7 +112,7 @@ zc_status zc_claim_make(const char *folder, zc_claim claim) {
 static bool has_claim(const listing *names, const uint64_t *id) {
     claimant found;
     for (int i = 0; i < names->count; i++)
-        if (parse_claim(names->entries[i]->d_name, &found) && (!id || found.claim.id == *id))
+        if (parse_claim(names->entries[i]->d_name, CLAIM, &found) && (!id || found.claim.id == *id))
             return true;
     return names->count < 0;
 }
@@ -106,20 +124,31 @@ bool zc_claim_exists(const char *folder, const uint64_t *id) {
     return exist;
 }
 
-bool zc_discard(const char *folder, const char *path) {
-    return rename(path, zc_path_join(folder, FLAG).text) == 0;
+static zc_path flag_path(const char *folder, uint64_t id) {
+    char name[NAME_MAX];
+    snprintf(name, sizeof name, FLAG "%" PRIx64, id);
+    return zc_path_join(folder, name);
 }
 
-void zc_flag_for_tidying(const char *folder) {
-    zc_file_append(zc_path_join(folder, FLAG).text, "", 0);
+bool zc_discard(const char *folder, const char *path) {
+    return rename(path, flag_path(folder, zc_random()).text) == 0;
+}
+
+void zc_flag_for_tidying(const char *folder, zc_claim claim) {
+    zc_file_append(flag_path(folder, claim.id).text, "", 0);
+}
+
+void zc_claim_give_up(const char *folder, zc_claim own) {
+    if (!zc_discard(folder, zc_claim_path(folder, own).text))
+        zc_discard(folder, path_of(folder, REVOKED, this_process(own)).text);
 }
 
 void zc_claims_revoke_others(const char *folder, zc_claim own) {
     listing names = list(folder);
     claimant found;
     for (int i = 0; i < names.count; i++)
-        if (parse_claim(names.entries[i]->d_name, &found) && found.claim.id != own.id)
-            zc_discard(folder, zc_path_join(folder, names.entries[i]->d_name).text);
+        if (parse_claim(names.entries[i]->d_name, CLAIM, &found) && found.claim.id != own.id)
+            rename(path_of(folder, CLAIM, found).text, path_of(folder, REVOKED, found).text);
     free_listing(&names);
 }
 
@@ -138,7 +167,7 @@ static int64_t last_change_ms(const char *folder, const listing *names, uint64_t
         char *name = names->entries[i]->d_name;
         claimant found;
         struct stat facts;
-        if ((parse_claim(name, &found) || zc_shard_file_parse(name, &found.claim.run, &found.claim.id)) &&
+        if ((parse_any_claim(name, &found) || zc_shard_file_parse(name, &found.claim.run, &found.claim.id)) &&
             found.claim.id == wanted && stat(zc_path_join(folder, name).text, &facts) == 0) {
             int64_t changed = facts.st_mtim.tv_sec * 1000 + facts.st_mtim.tv_nsec / 1000000;
             last = changed > last ? changed : last;
@@ -151,7 +180,7 @@ void zc_claims_revoke_abandoned(const char *folder, const zc_owner *owner) {
     listing names = list(folder);
     claimant found;
     for (int i = 0; i < names.count; i++) {
-        if (!parse_claim(names.entries[i]->d_name, &found))
+        if (!parse_any_claim(names.entries[i]->d_name, &found))
             continue;
         int64_t changed_ms = last_change_ms(folder, &names, found.claim.id);
         if (has_ended(&found) || zc_owner_has(owner, found.claim, changed_ms) ||
@@ -171,11 +200,9 @@ static bool read_committed_id(const char *folder, uint64_t *id) {
     return is_known;
 }
 
-/* A save has its claim before its shards, and until its manifest. So they are looked for in that order. */
-void zc_tidy(const char *folder) {
-    zc_path flag = zc_path_join(folder, FLAG);
-    if (access(flag.text, F_OK) != 0)
-        return;
+/* A save has its claim before its shards, and until its manifest. So they are looked for in that order. Only the flags
+ * that stood before all that have been served. */
+static void serve_flags(const char *folder, const listing *flags) {
     listing shards = list(folder);
     listing claims = list(folder);
     uint64_t committed, run, id;
@@ -185,10 +212,28 @@ void zc_tidy(const char *folder) {
         if (zc_shard_file_parse(name, &run, &id) && id != committed && !has_claim(&claims, &id))
             is_tidy = unlink(zc_path_join(folder, name).text) == 0 || errno == ENOENT;
     }
+    for (int i = 0; is_tidy && i < flags->count; i++) {
+        const char *name = flags->entries[i]->d_name;
+        if (!starts_with(name, FLAG))
+            continue;
+        id = strtoull(name + strlen(FLAG), NULL, HEX);
+        if (!has_claim(&claims, &id) && unlink(zc_path_join(folder, name).text) == 0)
+            rmdir(folder);
+    }
     free_listing(&shards);
     free_listing(&claims);
-    if (is_tidy && unlink(flag.text) == 0)
-        rmdir(folder);
+}
+
+static int calls_for_tidying(const struct dirent *entry) {
+    return starts_with(entry->d_name, FLAG) || starts_with(entry->d_name, REVOKED);
+}
+
+void zc_tidy(const char *folder) {
+    listing flags = {0};
+    flags.count = scandir(folder, &flags.entries, calls_for_tidying, NULL);
+    if (flags.count > 0)
+        serve_flags(folder, &flags);
+    free_listing(&flags);
 }
 
 zc_shard_count zc_count_shards(const char *folder, zc_claim except) {

@@ -53,8 +53,8 @@ zc_status zc_commit_begin(zc_commit *commit) {
 
 void zc_commit_abandon(const zc_commit *commit) {
     zc_path path = tag_folder(commit);
-    if (zc_discard(path.text, zc_claim_path(path.text, claim_of(commit)).text))
-        zc_tidy(path.text);
+    zc_claim_give_up(path.text, claim_of(commit));
+    zc_tidy(path.text);
 }
 
 void zc_commit_remove_leftovers(const zc_commit *commit) {
@@ -115,7 +115,7 @@ static zc_status place_manifest(const zc_commit *commit, bool *committed) {
     if (access(claim.text, F_OK) == 0) {
         zc_claims_revoke_others(path.text, claim_of(commit));
         ZC_TRY(check_ownership(commit));
-        zc_flag_for_tidying(path.text);
+        zc_flag_for_tidying(path.text, claim_of(commit));
         status = zc_file_fill_and_rename(claim.text, path.text, ZC_MANIFEST, &commit->manifest, committed);
     }
     if (status != ZC_OK && !*committed && access(claim.text, F_OK) != 0)
@@ -136,8 +136,6 @@ zc_status zc_commit_finish(const zc_commit *commit, bool *committed) {
     ZC_TRY(zc_folder_sync(path.text));
     ZC_TRY(zc_folder_sync(commit->folder));
     ZC_TRY(place_manifest(commit, committed));
-    /* Another job's tidying may have taken the flag while the old manifest still stood. */
-    zc_flag_for_tidying(path.text);
     ZC_TRY(commit->marks_latest ? mark_latest(commit) : ZC_OK);
     if (commit->keep)
         prune(commit);

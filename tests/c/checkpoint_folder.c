@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "engine/engine.h"
+#include "storage/checkpoint/claims.h"
 #include "tests/support/suite.h"
 #include "tests/support/toy.h"
 
@@ -59,6 +60,41 @@ TEST(ranks_that_name_different_folders_are_refused) {
     run_job(2, name_two_folders, NULL);
 }
 
+static void make_shard(const char *folder, zc_claim claim) {
+    assert_ok(zc_file_append(zc_path_join(folder, zc_shard_file_name(claim.run, claim.id, 0).text).text, "", 0));
+}
+
+TEST(a_shard_that_is_made_after_its_claim_was_revoked_is_removed) {
+    zc_claim loser = {1, 3}, winner = {1, 5};
+    assert_ok(zc_claim_make("raced", loser));
+    zc_claims_revoke_others("raced", winner);
+    zc_tidy("raced");
+    assert_false(zc_claim_exists("raced", NULL));
+    make_shard("raced", loser);
+    zc_claims_revoke_abandoned("raced", &(zc_owner){.run = 1, .resumed_at_ms = INT64_MAX});
+    zc_tidy("raced");
+    assert_int_not_equal(access("raced", F_OK), 0);
+}
+
+TEST(tidying_leaves_the_flag_of_a_save_that_has_yet_to_commit) {
+    zc_claim saver = {1, 3}, replaced = {1, 5};
+    assert_ok(zc_claim_make("flagged", saver));
+    zc_flag_for_tidying("flagged", saver);
+    zc_tidy("flagged");
+    /* As a commit does, this ends the claim and leaves the shard of an earlier save without a manifest. */
+    make_shard("flagged", replaced);
+    assert_int_equal(unlink(zc_claim_path("flagged", saver).text), 0);
+    zc_tidy("flagged");
+    assert_int_not_equal(access("flagged", F_OK), 0);
+}
+
+TEST(shards_without_a_flag_stay) {
+    assert_ok(zc_folder_make("copying"));
+    make_shard("copying", (zc_claim){1, 3});
+    zc_tidy("copying");
+    assert_int_equal(zc_count_shards("copying", (zc_claim){0}).files, 1);
+}
+
 static zc_io *(*real_reap)(zc_disk *disk);
 
 static zc_io *reap_as_on_large_pages(zc_disk *disk) {
@@ -88,4 +124,6 @@ TEST(a_file_system_may_refuse_direct_writes_of_less_than_its_page) {
 }
 
 SUITE(T(only_a_true_resume_replaces_or_prunes_and_only_automatic_tags_go),
-      T(ranks_that_name_different_folders_are_refused), T(a_file_system_may_refuse_direct_writes_of_less_than_its_page))
+      T(ranks_that_name_different_folders_are_refused), T(a_shard_that_is_made_after_its_claim_was_revoked_is_removed),
+      T(tidying_leaves_the_flag_of_a_save_that_has_yet_to_commit), T(shards_without_a_flag_stay),
+      T(a_file_system_may_refuse_direct_writes_of_less_than_its_page))

@@ -138,5 +138,5 @@ def test_every_checkpoint_that_was_reported_saved_loads(tmp_path, seed):
         for job in (trial.reader, *trial.jobs):
             job.end()
     assert {"resume", "warm", "copy", "race", "refusal", "replacement", "pruning"} <= set(+trial.seen)
+    assert not [*tmp_path.rglob(".*")]
     assert "has not finished" not in run(COMMAND, "checkpoint", "verify", tmp_path).stdout
-    assert not [*tmp_path.rglob(".saving-*")]
