@@ -18,6 +18,9 @@
 #define FLAG ".untidy-"
 enum { IDLE_S = 3600, CLAIM_TRIES = 5, HALF = 32, HEX = 16 };
 
+/* A file's time comes from a clock that moves in ticks, so a claim can seem older than a resume that came before it. */
+enum { FILE_CLOCK_LAG_MS = 50 };
+
 uint64_t zc_owner_next_id(const zc_owner *owner) {
     return (owner->last_id ? owner->last_id : zc_random()) >> HALF << HALF | zc_random() >> HALF | 1;
 }
@@ -183,7 +186,7 @@ void zc_claims_revoke_abandoned(const char *folder, const zc_owner *owner) {
         if (!parse_any_claim(names.entries[i]->d_name, &found))
             continue;
         int64_t changed_ms = last_change_ms(folder, &names, found.claim.id);
-        if (has_ended(&found) || zc_owner_has(owner, found.claim, changed_ms) ||
+        if (has_ended(&found) || zc_owner_has(owner, found.claim, changed_ms + FILE_CLOCK_LAG_MS) ||
             zc_calendar_time() - (double)changed_ms / 1000 > IDLE_S)
             zc_discard(folder, zc_path_join(folder, names.entries[i]->d_name).text);
     }

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "base/machine.h"
 #include "engine/engine.h"
 #include "storage/checkpoint/claims.h"
 #include "tests/support/suite.h"
@@ -88,6 +89,13 @@ TEST(tidying_leaves_the_flag_of_a_save_that_has_yet_to_commit) {
     assert_int_not_equal(access("flagged", F_OK), 0);
 }
 
+TEST(a_resume_spares_a_claim_that_is_made_just_after_it) {
+    zc_owner resumed = {.run = 1, .resumed_at_ms = (int64_t)(1000 * zc_calendar_time())};
+    assert_ok(zc_claim_make("resumed", (zc_claim){1, 3}));
+    zc_claims_revoke_abandoned("resumed", &resumed);
+    assert_true(zc_claim_exists("resumed", NULL));
+}
+
 TEST(shards_without_a_flag_stay) {
     assert_ok(zc_folder_make("copying"));
     make_shard("copying", (zc_claim){1, 3});
@@ -125,5 +133,6 @@ TEST(a_file_system_may_refuse_direct_writes_of_less_than_its_page) {
 
 SUITE(T(only_a_true_resume_replaces_or_prunes_and_only_automatic_tags_go),
       T(ranks_that_name_different_folders_are_refused), T(a_shard_that_is_made_after_its_claim_was_revoked_is_removed),
-      T(tidying_leaves_the_flag_of_a_save_that_has_yet_to_commit), T(shards_without_a_flag_stay),
+      T(tidying_leaves_the_flag_of_a_save_that_has_yet_to_commit),
+      T(a_resume_spares_a_claim_that_is_made_just_after_it), T(shards_without_a_flag_stay),
       T(a_file_system_may_refuse_direct_writes_of_less_than_its_page))

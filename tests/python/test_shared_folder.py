@@ -37,7 +37,8 @@ class Job:
         print(*words, file=self.process.stdin)
 
     def answer(self):
-        verdict, steps, number, *_ = self.process.stdout.readline().split() or ["no", 0, 0]
+        self.said = self.process.stdout.readline()
+        verdict, steps, number, *_ = self.said.split() or ["no", 0, 0]
         self.steps = int(steps)
         return int(number) if verdict == "ok" else None
 
@@ -105,7 +106,7 @@ class Trial:
             job.own.add(new.number)
             assert job not in reported or now[tag] == new.number
             is_free = tag not in self.saved or job.owns(self.saved[tag])
-            assert job in reported or job is victim or tags[tag] > 1 or not is_free
+            assert job in reported or job is victim or tags[tag] > 1 or not is_free, job.said
             self.seen["race"] += tags[tag] > 1 and is_free
             self.seen["refusal"] += not is_free and job not in reported
         for tag, old in [*self.saved.items()]:
