@@ -95,7 +95,7 @@ subdir('gpu')
 if has_cuda
   libraries += [declare_dependency(compile_args: toolkit_headers), cudart, cc.find_library('rt')]
   library_sources += files('gpu/device.c', 'gpu/driver.c', 'gpu/spans.c', 'gpu/stream.c', 'gpu/work.c',
-                           'transport/nccl/collectives.c', 'transport/nccl/session.c')
+                           'transport/nccl/collectives.c', 'transport/nccl/session.c', 'transport/nccl/window.c')
   # A register that some other nvcc spills must not fail a user's installation.
   spills = '-Xptxas=-warn-spills' + (get_option('werror') ? ',-Werror' : '')
   library_sources += custom_target(input: 'gpu/kernels.cu', kwargs: nvcc_object,

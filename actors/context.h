@@ -25,6 +25,7 @@ typedef struct zc_context {
     zc_fault *fault;
     zc_gauges *gauges;
     void *arenas[ZC_ARENA_COUNT];
+    zc_window window; /* in place of its arena */
 } zc_context;
 
 static inline uint32_t zc_address_of(const zc_context *context, zc_role role) {

@@ -273,6 +273,8 @@ const zc_key zc_keys[] = {
     USED("zerocast.op_timeout_s", "Limit on any one wait; if absent the world's, 600", NUMBER(NONE, 0.01, 1e9), INTO(op_timeout_s)),
     USED("zerocast.memory_limit", "Bytes, or a size such as `\"2GiB\"`, that an engine may take on a rank's device; 0 is what it has free", SIZE(0), INTO(memory_limit)),
     USED("zerocast.shortcuts", "Lets the ranks of a C caller on one node share one copy of the weights, so that nothing is gathered", BOOL(1), INTO(shortcuts)),
+    USED("zerocast.copy_engine_gathers", "Which units the GPUs of a node gather [without their processors](gpu.md#copy-engines-and-switches); `auto` is those from 8 MiB, where NCCL can", CHOICE(0, "auto|never|always"), INTO(window_rule)),
+    USED("zerocast.in_switch_reduction", "Lets NCCL add up a node's gradients, in the NVLink switch where it can. The sums are rounded more, and vary between runs", BOOL(0), INTO(reduces_in_switch)),
     USED("zerocast.bucket_buffers", "Most buffers of gradients that are filling or on their way at once", INT(4, 1, 1024), INTO(bucket_buffers)),
     USED("zerocast.max_skipped_steps", "Skips in a row, that no smaller loss scale can cure, which end the run", COUNT(20), INTO(scaler.max_skipped)),
     USED("zerocast.prefetch_depth", "Most units gathered ahead of use", SIZE(8), INTO(prefetch_depth)),

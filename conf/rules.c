@@ -213,7 +213,7 @@ static void check_reproducible(zc_resolved *draft) {
     static const char *const lossy[] = {
         "data_types.grad_accum_dtype",   ZERO "zero_quantized_weights", ZERO "zero_quantized_nontrainable_weights",
         ZERO "zero_quantized_gradients", "zerocast.compress_gradients", "gradient_allreduce_op",
-        "zerocast.hold_gradients"};
+        "zerocast.hold_gradients",       "zerocast.in_switch_reduction"};
     for (size_t i = 0; is_on(draft, "zerocast.reproducible") && i < ZC_COUNT_OF(lossy); i++)
         if (is_on(draft, lossy[i]))
             zc_draft_error(draft, zc_draft_entry(draft, lossy[i]),

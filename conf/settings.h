@@ -152,6 +152,8 @@ typedef struct zc_checkpoint_settings {
 
 typedef enum zc_unit_rule { ZC_UNITS_HOST, ZC_UNITS_NONE, ZC_UNITS_SIZE, ZC_UNITS_BLOCK, ZC_UNITS_CUSTOM } zc_unit_rule;
 
+typedef enum zc_window_rule { ZC_WINDOW_AUTO, ZC_WINDOW_NEVER, ZC_WINDOW_ALWAYS } zc_window_rule;
+
 typedef enum zc_average { ZC_AVERAGE_MEAN, ZC_AVERAGE_SUM } zc_average;
 
 typedef struct zc_settings {
@@ -190,7 +192,8 @@ typedef struct zc_settings {
     char trace_file[ZC_MAX_TEXT + 1];
     int64_t trace_steps;
 
-    bool reproducible, shortcuts;
+    bool reproducible, shortcuts, reduces_in_switch;
+    zc_window_rule window_rule;
     int64_t bucket_buffers, memory_limit;
     double timeout_s, op_timeout_s; /* 0 leaves the world's own */
 } zc_settings;

@@ -103,13 +103,22 @@ static zc_status reserve_private(zc_core *core, zc_arena_id id) {
     return status;
 }
 
+/* All ranks come here, also those of a pipeline stage whose units are too small for one. */
+static zc_status open_window(zc_core *core) {
+    zc_context *context = &core->context;
+    context->window =
+        (zc_window){zc_group_on(context, core->plan->window_group), core->plan->arenas[ZC_ARENA_WINDOW].bytes};
+    return zc_call_together(core->world, ZC_TASK_NEW_ENGINE, 0, (zc_request){.new_window = &context->window});
+}
+
 zc_status zc_arenas_reserve(zc_core *core) {
     const zc_arena *arenas = core->plan->arenas;
+    ZC_TRY(core->plan->window_group.size ? open_window(core) : ZC_OK);
     for (zc_arena_id i = 0; i < ZC_ARENA_COUNT; i++)
         if (arenas[i].sharing != ZC_PRIVATE)
             ZC_TRY(reserve_shared(core, &arenas[i], &core->context.arenas[i]));
     for (zc_arena_id i = 0; i < ZC_ARENA_COUNT; i++)
-        if (arenas[i].bytes && arenas[i].sharing == ZC_PRIVATE)
+        if (arenas[i].bytes && arenas[i].sharing == ZC_PRIVATE && i != ZC_ARENA_WINDOW)
             ZC_TRY(reserve_private(core, i));
     return ZC_OK;
 }
@@ -129,6 +138,10 @@ zc_status zc_arenas_populate(zc_core *core) {
 
 void zc_arenas_release(zc_core *core) {
     zc_context *context = &core->context;
+    if (context->window.bytes) {
+        context->comm->close_window(context->comm, context->streams.collectives, &context->window);
+        zc_stream_drain(context->streams.collectives);
+    }
     for (zc_arena_id i = 0; i < ZC_ARENA_COUNT; i++) {
         zc_volume_close(&core->volumes[i]);
         if (!context->arenas[i])

@@ -15,7 +15,7 @@ static void add_axes_of(const zc_plan *plan, const zc_placement *placement, zc_r
     for (size_t i = 0; i < ZC_COUNT_OF(reducing); i++) {
         zc_axis node = zc_plan_node_group(plan, reducing[i]);
         add_axis(groups, reducing[i]);
-        if (zc_plan_reads_in_place(plan, node))
+        if (zc_plan_reads_in_place(plan, node) || zc_plan_reduces_in_switch(plan, node))
             add_axis(groups, node);
     }
 }

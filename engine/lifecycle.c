@@ -64,6 +64,22 @@ static zc_status resolve_config(zc_engine *engine, const zc_config *config) {
     return engine->config.failed ? ZC_NO_MEMORY() : status;
 }
 
+/* A config may serve several machines, so what only some of them offer is no error. */
+static void note_idle_options(const zc_plan *plan) {
+    const zc_placement *usual = &plan->placements[0];
+    /* Under MiCS the owners' parts are not in the order of their ranks, as NCCL wants them. */
+    bool is_in_order = usual->shard_group.size == 1 || usual->replica_group.size == 1;
+    zc_axis first = usual->first_group.size > 1 ? usual->first_group : usual->owners;
+    bool uses_switch = zc_plan_reduces_in_switch(plan, zc_plan_node_group(plan, first)) ||
+                       (zc_plan_reduces_in_switch(plan, first) && (is_in_order || usual->first_group.size > 1));
+    if (plan->settings->window_rule == ZC_WINDOW_ALWAYS && !plan->window_group.size)
+        zc_log("note: zerocast.copy_engine_gathers is without effect here: it takes stage 3, NCCL 2.31.2 or later, and "
+               "weights that the GPUs of one node share");
+    if (plan->settings->reduces_in_switch && !uses_switch)
+        zc_log("note: zerocast.in_switch_reduction is without effect here: it takes several GPUs on each node, and on "
+               "one node MiCS only with accumulation");
+}
+
 /* All that a rank can do alone. */
 static zc_status prepare(zc_engine *engine, const zc_config *config, const zc_model *model, zc_site site,
                          uint64_t host_room) {
@@ -82,6 +98,8 @@ static zc_status prepare(zc_engine *engine, const zc_config *config, const zc_mo
     site.one_memory &= !engine->forces_mpi;
     ZC_TRY(zc_plan_new(&engine->core.settings, engine->core.model, site, &engine->core.plan));
     zc_core *core = &engine->core;
+    if (world->place.rank == 0)
+        note_idle_options(core->plan);
     core->context =
         (zc_context){slot,        world->place.rank,      core->plan,    world->device, world->cpu, world->streams,
                      world->comm, .fault = &world->fault, &world->gauges};
@@ -127,8 +145,10 @@ static zc_status build(zc_engine *engine, const zc_config *config, const zc_mode
         if (world->engines[i])
             zc_arenas_populate(&world->engines[i]->core);
     ZC_TRY(zc_agree_on_room(world, world->device, &site.room));
-    if (site.on_gpu)
+    if (site.on_gpu) {
         ZC_TRY(zc_agree_on_room(world, world->cpu, &host_room));
+        ZC_TRY(zc_agree_on_windows(world, &site.has_windows));
+    }
     ZC_TRY(zc_agree_on_status(world, prepare(engine, config, model, site, host_room)));
     ZC_TRY(zc_agree_on_plan(&engine->core, &engine->config));
     if (engine->forces_mpi) {

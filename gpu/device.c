@@ -36,7 +36,7 @@ static void unregister(const zc_device *device, void *memory) {
 
 /* Allocation may wait for the whole device, so it happens only while no collective is in flight, ours or the caller's.
  * The caller's thread waits for this task, and so leaves its stream alone. */
-static void await_collectives(zc_cuda_stream *stream) {
+void zc_cuda_await_collectives_now(zc_cuda_stream *stream) {
     const zc_cuda_stream *guest = &zc_cuda_of(stream)->guest;
     if (guest->last_event)
         ZC_CUDA(stream, cudaStreamWaitEvent(stream->handle, guest->events[guest->last_event % ZC_CUDA_EVENTS], 0));
@@ -45,7 +45,7 @@ static void await_collectives(zc_cuda_stream *stream) {
 
 static void reserve_now(void *payload) {
     memory_task *task = payload;
-    await_collectives(task->stream);
+    zc_cuda_await_collectives_now(task->stream);
     *task->error = allocate(task->stream->base.device, task->memory, *task->bytes);
     if (*task->error != cudaSuccess) {
         cudaGetLastError(); /* a refusal need not be the end */
@@ -90,7 +90,7 @@ static void let_go(zc_device *device, void *memory, void (*call)(const zc_device
 
 static void pin_now(void *payload) {
     memory_task *task = payload;
-    await_collectives(task->stream);
+    zc_cuda_await_collectives_now(task->stream);
     *task->error = cudaHostRegister(*task->memory, *task->bytes, cudaHostRegisterDefault);
     if (*task->error != cudaSuccess)
         cudaGetLastError();

@@ -58,6 +58,8 @@ void zc_cuda_pause(unsigned polls);
 bool zc_cuda_reaches(const void *memory);
 
 void zc_cuda_finish_now(zc_cuda_stream *stream);
+/* Before an allocation: also for the caller's own collectives. The caller's thread must be waiting. */
+void zc_cuda_await_collectives_now(zc_cuda_stream *stream);
 /* Until another stream's thread has come so far. */
 void zc_cuda_await_queue_now(zc_cuda_stream *stream, zc_queue *other, uint64_t position);
 /* Between any two kinds of memory. Host memory has been read or written when it returns. */

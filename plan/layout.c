@@ -240,6 +240,14 @@ int zc_optimizer_states(const zc_optimizer_settings *optimizer) {
     }
 }
 
+/* Of the groups that gather units, the one that does so most often, if it is within a node. */
+static zc_axis window_group_of(const zc_plan *plan) {
+    const zc_placement *usual = &plan->placements[0];
+    zc_axis group = usual->hpz_group.size ? usual->hpz_group : usual->shard_group;
+    bool is_wanted = plan->settings->window_rule != ZC_WINDOW_NEVER && plan->settings->zero_stage == 3;
+    return is_wanted && group.size > 1 && zc_axis_fits_a_node(group, plan->node_size) ? group : (zc_axis){0};
+}
+
 static zc_status plan_with(const zc_settings *settings, const zc_model *model, zc_site site, int memory_level,
                            zc_plan **out) {
     zc_plan *plan = malloc(sizeof *plan);
@@ -264,6 +272,7 @@ static zc_status plan_with(const zc_settings *settings, const zc_model *model, z
                       .states = settings->optimizer.kind == ZC_OPT_CUSTOM ? model->optimizer_states
                                                                           : zc_optimizer_states(&settings->optimizer)};
     plan->placements[0] = placement_for(plan, shards);
+    plan->window_group = site.has_windows ? window_group_of(plan) : (zc_axis){0};
     plan->own_buffers = settings->zero_stage == 1 && replicas > 1 && !plan->placements[0].first_group.size;
     zc_status status = lay_out(plan);
     if (status != ZC_OK)

@@ -10,10 +10,13 @@ enum { LARGEST_USEFUL_REUSE = 1 << 20 };
 /* Elements. Buffers for gradients beyond the second are worth their memory only while they are this small together. */
 enum { LARGEST_USEFUL_BUFFERS = 8 << 20 };
 
+/* Bytes. A larger unit goes through the window in several launches. */
+enum { LARGEST_USEFUL_WINDOW = 512 << 20 };
+
 typedef struct totals {
     size_t whole, partial, second_copy;                  /* elements */
     size_t reductions, most_in_unit, most_whole_in_unit; /* the last without pieces */
-    size_t exchange_bytes, wire_bytes;
+    size_t exchange_bytes, wire_bytes, window_bytes;
 } totals;
 
 static void count_buckets(zc_plan *plan, totals *all) {
@@ -75,10 +78,11 @@ static void count_reductions(zc_plan *plan, totals *all) {
     }
 }
 
-/* A rank that only lends its shard to a gather must still take in the others', unless they read it where it lies. */
+/* A rank that only lends its shard to a gather must still take in the others', unless they read it where it lies,
+ * or it can leave them in the window. */
 static void count_gathers(const zc_plan *plan, totals *all) {
     for (const zc_unit *unit = plan->units; unit < plan->units + plan->unit_count; unit++) {
-        size_t wire = 0;
+        size_t wire = 0, landed = 0;
         bool takes_in = false;
         for (const zc_bucket *bucket = plan->buckets + unit->first_bucket;
              bucket < plan->buckets + unit->first_bucket + unit->bucket_count; bucket++) {
@@ -86,9 +90,14 @@ static void count_gathers(const zc_plan *plan, totals *all) {
             if (bucket->resident || bucket->pipe_stage != plan->pipe_stage)
                 continue;
             wire += codec.kind ? zc_codec_bytes(codec, bucket->count) : 0;
-            takes_in |=
-                bucket->placement->hpz_group.size || !zc_plan_reads_in_place(plan, bucket->placement->shard_group);
+            const zc_placement *placement = bucket->placement;
+            bool lands = zc_plan_gathers_through_window(plan, bucket, placement->shard_group);
+            if (lands ||
+                (placement->hpz_group.size && zc_plan_gathers_through_window(plan, bucket, placement->hpz_group)))
+                landed += bucket->count * zc_dtype_size(bucket->dtype);
+            takes_in |= placement->hpz_group.size || !(lands || zc_plan_reads_in_place(plan, placement->shard_group));
         }
+        all->window_bytes = zc_max(all->window_bytes, landed);
         all->wire_bytes = zc_max(all->wire_bytes, wire);
         all->exchange_bytes =
             zc_max(all->exchange_bytes, takes_in ? unit->gathered * zc_dtype_size(plan->settings->dtype) : 0);
@@ -144,6 +153,7 @@ static void describe_arenas(zc_plan *plan) {
         [ZC_ARENA_GATHERED] = {0, ZC_KIND_BUFFERS},
         [ZC_ARENA_SQUARES] = {0, ZC_KIND_BUFFERS},
         [ZC_ARENA_EXCHANGE] = {0, ZC_KIND_BUFFERS},
+        [ZC_ARENA_WINDOW] = {0, ZC_KIND_BUFFERS},
         [ZC_ARENA_SECOND_COPY] = {0, ZC_KIND_PARAMETERS, sent},
         [ZC_ARENA_WIRE] = {0, ZC_KIND_BUFFERS, sent},
         [ZC_ARENA_RESIDUALS] = {0, ZC_KIND_GRADIENTS},
@@ -200,6 +210,8 @@ void zc_plan_size_arenas(zc_plan *plan, int pipe_stage) {
         (plan->own_buffers ? all.whole : (size_t)plan->buffer_count * plan->buffer_elements);
     arenas[ZC_ARENA_GATHERED].bytes = plan->pool_elements * weight;
     arenas[ZC_ARENA_EXCHANGE].bytes = all.exchange_bytes;
+    size_t largest_window = zc_max(zc_plan_afford(plan, LARGEST_USEFUL_WINDOW), ZC_SMALLEST_WINDOW_GATHER);
+    arenas[ZC_ARENA_WINDOW].bytes = zc_round_up(zc_min(all.window_bytes, largest_window), ZC_SECTOR);
     arenas[ZC_ARENA_SECOND_COPY].bytes = all.second_copy * weight;
     arenas[ZC_ARENA_WIRE].bytes = all.wire_bytes;
     arenas[ZC_ARENA_RESIDUALS].bytes = settings->lossy.top_k ? all.whole * sizeof(float) : 0;

@@ -20,6 +20,9 @@ enum { ZC_SECTOR = 4096 };
 /* Elements of the model. In the update, smaller units share a launch, an event and a gather. */
 enum { ZC_SMALLEST_UPDATE_BATCH = 4 << 20 };
 
+/* Bytes. The copy engines synchronise the ranks twice for each gather, which a smaller unit does not repay. */
+enum { ZC_SMALLEST_WINDOW_GATHER = 8 << 20 };
+
 /* One vote allows so many collectives, which bounds how long a rank that has left the schedule waits for the others. */
 enum { ZC_MOST_REPLAYED = 512 };
 
@@ -38,6 +41,7 @@ typedef enum zc_arena_id {
     ZC_ARENA_GATHERED,
     ZC_ARENA_SQUARES,
     ZC_ARENA_EXCHANGE,
+    ZC_ARENA_WINDOW, /* where a gather on the copy engines lands */
     ZC_ARENA_SECOND_COPY,
     ZC_ARENA_WIRE, /* a unit in a lossy form */
     ZC_ARENA_RESIDUALS,
@@ -137,10 +141,11 @@ typedef struct zc_arena {
 /* Where a plan is to run. */
 typedef struct zc_site {
     int ranks, rank;
-    bool one_memory; /* the ranks of a node can map each other's memory */
-    bool on_gpu;     /* if not, the host's memory is the device's */
-    uint64_t room;   /* free on each rank's device; 0 if unknown */
-    int node_size;   /* 0 is all ranks */
+    bool one_memory;  /* the ranks of a node can map each other's memory */
+    bool on_gpu;      /* if not, the host's memory is the device's */
+    uint64_t room;    /* free on each rank's device; 0 if unknown */
+    int node_size;    /* 0 is all ranks */
+    bool has_windows; /* in the transport of every rank */
 } zc_site;
 
 typedef struct zc_plan {
@@ -152,6 +157,7 @@ typedef struct zc_plan {
     int node_size;
     zc_placement placements[ZC_MAX_PLACEMENTS]; /* the first is the config's */
     int placement_count;
+    zc_axis window_group; /* may gather on the copy engines; its size is 0 if none does */
     uint64_t activations; /* at their peak on this stage, as far as the caller has described them */
     int memory_level;     /* 0 takes the buffers that are fastest; each level more takes less, to fit the memory */
     bool trains, one_memory, on_gpu;
@@ -281,6 +287,14 @@ static inline zc_codec zc_plan_weight_codec(const zc_plan *plan, const zc_bucket
     return (zc_codec){lossy->weights || (lossy->frozen_weights && !bucket->trainable) ? ZC_EIGHT_BITS : ZC_LOSSLESS};
 }
 
+/* Whether this group gathers a bucket on the copy engines. */
+static inline bool zc_plan_gathers_through_window(const zc_plan *plan, const zc_bucket *bucket, zc_axis group) {
+    size_t bytes = plan->units[bucket->unit].gathered * zc_dtype_size(plan->settings->dtype);
+    return group.size == plan->window_group.size && group.stride == plan->window_group.stride &&
+           !zc_plan_weight_codec(plan, bucket).kind &&
+           (plan->settings->window_rule == ZC_WINDOW_ALWAYS || bytes >= ZC_SMALLEST_WINDOW_GATHER);
+}
+
 /* After the warm-up. */
 static inline zc_codec zc_plan_gradient_codec(const zc_plan *plan) {
     const zc_lossy_settings *lossy = &plan->settings->lossy;
@@ -314,6 +328,12 @@ static inline zc_slice zc_plan_saved_slice(const zc_plan *plan, int tensor, int 
 /* Whether a group's members read each other's gradients where they lie. */
 static inline bool zc_plan_reads_in_place(const zc_plan *plan, zc_axis group) {
     return group.size == 1 || (plan->one_memory && zc_axis_fits_a_node(group, plan->node_size));
+}
+
+/* Whether NCCL adds up this group's gradients. */
+static inline bool zc_plan_reduces_in_switch(const zc_plan *plan, zc_axis group) {
+    return plan->settings->reduces_in_switch && plan->on_gpu && group.size > 1 &&
+           zc_axis_fits_a_node(group, plan->node_size);
 }
 
 /* The members that add up their gradients before any go to another node. That rounds them once more. */

@@ -27,8 +27,16 @@ typedef enum zc_collective_kind {
     ZC_ALL_GATHER,     /* `count` from each member; a NULL `receive` only gives */
     ZC_REDUCE_SCATTER, /* `count` to each member; a NULL `send` only takes. Only within a node that has `one_memory` */
     ZC_ALL_REDUCE,
-    ZC_ALL_TO_ALL /* `count` from each member to each; not in place */
+    ZC_ALL_TO_ALL,              /* `count` from each member to each; not in place */
+    ZC_REDUCE_SCATTER_IN_SWITCH /* NCCL's own, with sums in `dtype` and in any order. Only between GPUs */
 } zc_collective_kind;
+
+/* Memory that a group of GPUs has registered together, so that their copy engines can gather into it. */
+typedef struct zc_window {
+    zc_ranks group;
+    size_t bytes; /* the same on all members; a multiple of 4,096, and 256 for each member at least. 0 makes none */
+    void *memory, *handle;
+} zc_window;
 
 typedef struct zc_collective {
     zc_collective_kind kind;
@@ -47,7 +55,8 @@ typedef struct zc_collective {
     bool overlaps; /* with the caller's work, from which a CPU rank's wait must take no time */
     /* Unless the members can map each other's memory: room for all members' parts, for a NULL `receive`. */
     void *scratch;
-    bool on_device; /* all members of a broadcast bring the device's memory, so it need not go in pieces */
+    bool on_device;          /* all members of a broadcast bring the device's memory, so it need not go in pieces */
+    const zc_window *window; /* of its group; an all-gather goes through it, and then needs no scratch */
 } zc_collective;
 
 /* The part of a reduce-scatter's `send` that a member gets. Members that are `interleave` apart get neighbouring parts;
@@ -98,4 +107,8 @@ struct zc_comm {
     void (*reserve)(zc_comm *comm, zc_stream *stream, zc_reservation *reservation);
     /* Only while no operation is queued. */
     void (*release)(zc_comm *comm, void *memory);
+    /* Collective over the window's group, and NULL in a transport without windows. The caller's thread must wait for
+     * each of these two, and the struct stay in place until the second is done. */
+    void (*open_window)(zc_comm *comm, zc_stream *stream, zc_window *window);
+    void (*close_window)(zc_comm *comm, zc_stream *stream, zc_window *window);
 };

@@ -76,6 +76,33 @@ static zc_event reduce_in_place(zc_exchanger *self, const zc_exchange *job, zc_d
     return zc_record(context->streams.collectives);
 }
 
+/* NCCL leaves each sum in this member's place in `room`. A member without gradients sends zeros from there. */
+static zc_event reduce_in_switch(zc_exchanger *self, const zc_exchange *job, zc_dtype dtype, char *room,
+                                 zc_stream *stream) {
+    const zc_context *context = self->context;
+    size_t me = (size_t)own_index(self, job->group), members = (size_t)job->group.size;
+    for (int i = 0; i < job->count; i++) {
+        const zc_scatter *item = &job->items[i];
+        size_t bytes = item->count * zc_dtype_size(job->dtype);
+        if (!item->send)
+            context->device->zero(context->device, context->streams.collectives, room, members * bytes);
+        self->collectives[i] = (zc_collective){ZC_REDUCE_SCATTER_IN_SWITCH,
+                                               zc_group_on(context, job->group),
+                                               item->send ? item->send : room,
+                                               room + me * bytes,
+                                               item->count,
+                                               job->dtype};
+        room += members * bytes;
+    }
+    context->comm->run(context->comm, context->streams.collectives, self->collectives, (size_t)job->count);
+    prepare_sums(self, job, stream);
+    for (int i = 0; i < job->count; i++) {
+        self->sources[0] = self->collectives[i].receive;
+        add_sources(self, job, &job->items[i], dtype, 1, stream);
+    }
+    return zc_record(stream);
+}
+
 /* Each member sends each other its part. `room` takes all members' parts of all items. */
 static zc_event reduce_directly(zc_exchanger *self, const zc_exchange *job, zc_dtype dtype, char *room,
                                 zc_stream *stream) {
@@ -84,6 +111,9 @@ static zc_event reduce_directly(zc_exchanger *self, const zc_exchange *job, zc_d
     size_t item_size = zc_dtype_size(job->dtype), posted = 0;
     if (members > 1 && zc_plan_reads_in_place(context->plan, job->group))
         return reduce_in_place(self, job, dtype);
+    /* NCCL gives each member the part of its own number. */
+    if (zc_plan_reduces_in_switch(context->plan, job->group) && (job->interleave <= 1 || job->interleave == members))
+        return reduce_in_switch(self, job, dtype, room, stream);
     char *parts = room;
     for (const zc_scatter *item = job->items; members > 1 && item < job->items + job->count; item++) {
         size_t bytes = item->count * item_size;

@@ -2,7 +2,8 @@
  *
  * NCCL's own round to the wire's type at each hop. So the members exchange their parts, which moves the same bytes, and
  * each adds up its own, taking the squares for the norm in the same pass. CPU ranks of one node read the parts where
- * they lie. A group on several nodes first adds within each node, so that only a node's sum crosses the network. */
+ * they lie. A group on several nodes first adds within each node, so that only a node's sum crosses the network.
+ * Only `in_switch_reduction` leaves the sum within a node to NCCL. */
 #pragma once
 
 #include "actors/context.h"

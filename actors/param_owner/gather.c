@@ -56,7 +56,9 @@ static zc_collective prepare(const zc_gatherer *self, int index, const void *sha
                                bucket->count / (size_t)group.size,
                                bucket->dtype,
                                .overlaps = true,
-                               .scratch = place_of(context, bucket, context->arenas[ZC_ARENA_EXCHANGE])};
+                               .scratch = place_of(context, bucket, context->arenas[ZC_ARENA_EXCHANGE]),
+                               .window = zc_plan_gathers_through_window(context->plan, bucket, group) ? &context->window
+                                                                                                      : NULL};
     zc_collective gather = zc_all_gather_in_place(context, group, *wire, zc_codec_bytes(codec, bucket->shard), ZC_U8);
     context->device->encode(context->device, context->streams.collectives,
                             &(zc_encode_job){codec, (void *)gather.send, shard, bucket->dtype, bucket->shard});

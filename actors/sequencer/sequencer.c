@@ -93,6 +93,8 @@ static void run_request(sequencer *self, const zc_request *request) {
         zc_streams_join(&self->options.streams, stream);
     if (request->new_group)
         comm->form_group(comm, stream, *request->new_group);
+    if (request->new_window)
+        comm->open_window(comm, stream, request->new_window);
     if (request->collective_count)
         comm->run(comm, stream, request->collectives, request->collective_count);
     if (request->reservation)
@@ -101,7 +103,8 @@ static void run_request(sequencer *self, const zc_request *request) {
         *request->place = zc_record(stream);
         self->turn_is_open = true;
         zc_send_when_passed(&self->actor, stream, done);
-    } else if (request->drains || request->new_group || request->collective_count || request->reservation) {
+    } else if (request->drains || request->new_group || request->new_window || request->collective_count ||
+               request->reservation) {
         zc_send_when_done(&self->actor, stream, done);
     } else {
         zc_send(&self->actor, done);

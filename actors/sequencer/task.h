@@ -62,11 +62,12 @@ typedef struct zc_request {
     /* DONE comes only when all work so far has ended, that on the caller's stream up to `after` included. */
     bool drains;
     zc_event after;
-    zc_comm *comm; /* for the next three; NULL is the world's */
+    zc_comm *comm; /* for the next four; NULL is the world's */
     const zc_collective *collectives;
     size_t collective_count;
     zc_reservation *reservation;
     const zc_ranks *new_group;
+    zc_window *new_window;
     /* For GROUP and OWN. No turn is given until RESUME. */
     uint64_t group;  /* from zc_group_name */
     zc_event *place; /* gets the end of the collectives so far */

@@ -12,6 +12,7 @@ namespace model {
     X(host_link, 25e9)              \
     X(node_link, 360e9)             \
     X(nic, 45e9)                    \
+    X(nccl_version, 22907)          \
     X(launch, 20e-6)                \
     X(cuda_call, 1e-6)              \
     X(nonblocking_launch, 80e-6)    \

@@ -75,7 +75,7 @@ struct Member {
     std::shared_ptr<Point> last_end;
 };
 
-constexpr int VERSION = 22800, NO_COLOUR = -1;
+constexpr int NO_COLOUR = -1;
 
 static size_t size_of(Type type) {
     constexpr size_t sizes[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2};
@@ -281,7 +281,7 @@ static Member *found(Founding &founding, size_t count, int colour, int key, bool
 extern "C" {
 
 Result ncclGetVersion(int *version) {
-    *version = VERSION;
+    *version = (int)costs.nccl_version;
     return SUCCESS;
 }
 
@@ -323,6 +323,25 @@ Result ncclCommDestroy(Member *) {
 }
 
 Result ncclCommAbort(Member *) {
+    return SUCCESS;
+}
+
+Result ncclMemAlloc(void **memory, size_t bytes) {
+    return cudaMalloc(memory, bytes) == cudaSuccess ? SUCCESS : CUDA_ERROR;
+}
+
+Result ncclMemFree(void *memory) {
+    cudaFree(memory);
+    return SUCCESS;
+}
+
+/* No collective takes processors here, so a window changes none. */
+Result ncclCommWindowRegister(Member *, void *memory, size_t, void **window, int) {
+    *window = memory;
+    return SUCCESS;
+}
+
+Result ncclCommWindowDeregister(Member *, void *) {
     return SUCCESS;
 }
 

@@ -9,7 +9,7 @@ namespace nccl {
 struct Member; /* of a communicator */
 
 /* With NCCL's numbers. */
-enum Result { SUCCESS };
+enum Result { SUCCESS, CUDA_ERROR };
 enum Type { I8, U8, I32, U32, I64, U64, F16, F32, F64, BF16 };
 enum Reduction { SUM, PRODUCT, MAX, MIN };
 

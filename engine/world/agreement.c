@@ -27,6 +27,13 @@ zc_status zc_agree_on_status(zc_world *world, zc_status mine) {
     return ZC_FAIL((zc_status)(first & 0xff), "on rank %d: %s", culprit, sentence);
 }
 
+zc_status zc_agree_on_windows(zc_world *world, bool *all_have_them) {
+    int64_t least = world->comm->open_window != NULL;
+    ZC_TRY(find_least(world, &least));
+    *all_have_them = least;
+    return ZC_OK;
+}
+
 zc_status zc_agree_on_room(zc_world *world, zc_device *device, uint64_t *room) {
     uint64_t ranks_on_device = device->caller_stream ? 1 : (uint64_t)world->place.local_size;
     int64_t least = (int64_t)zc_max(1, zc_min(device->available(device) / ranks_on_device, INT64_MAX));

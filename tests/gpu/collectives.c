@@ -1,4 +1,4 @@
-/* What training does not use of the NCCL transport: groups, all-to-all, sends and receives, and long host data. */
+/* What the toy's training leaves out of the NCCL transport: groups, all-to-all, long host data, and a full window. */
 #include "engine/world/world.h"
 #include "tests/gpu/checks.h"
 
@@ -48,6 +48,43 @@ static void check_ring(const test_rank *me) {
     EXPECT(found[COUNT - 1] == value_of(previous, COUNT - 1));
 }
 
+/* The first part is split between launches, the second shares one, and the odd ranks only lend the last. */
+static void check_window(const test_rank *me) {
+    enum { WINDOW_BYTES = 4096, TOTAL = 3000 };
+    static const size_t starts[] = {0, 2600, 2650, TOTAL};
+    static float values[MOST_RANKS * TOTAL];
+    zc_world *world = me->world;
+    zc_stream *stream = world->streams.collectives;
+    size_t ranks = (size_t)me->ranks;
+    float *own, *whole;
+    OK(world->device->reserve(world->device, (1 + ranks) * TOTAL * sizeof *own, (void **)&own));
+    whole = own + TOTAL;
+    for (size_t i = 0; i < TOTAL; i++)
+        values[i] = (float)(me->rank * TOTAL) + (float)i;
+    world->device->convert(world->device, stream, own, ZC_F32, values, ZC_F32, TOTAL);
+    zc_window window = {.bytes = WINDOW_BYTES};
+    zc_collective gathers[ZC_COUNT_OF(starts) - 1];
+    for (size_t k = 0; k < ZC_COUNT_OF(gathers); k++)
+        gathers[k] = (zc_collective){ZC_ALL_GATHER,
+                                     {0},
+                                     own + starts[k],
+                                     k == 2 && me->rank % 2 ? NULL : whole + ranks * starts[k],
+                                     starts[k + 1] - starts[k],
+                                     .window = &window};
+    world->comm->open_window(world->comm, stream, &window);
+    world->comm->run(world->comm, stream, gathers, ZC_COUNT_OF(gathers));
+    world->comm->close_window(world->comm, stream, &window);
+    world->device->convert(world->device, stream, values, ZC_F32, whole, ZC_F32, ranks * TOTAL);
+    zc_stream_drain(stream);
+    OK(zc_fault_check(&world->fault));
+    for (size_t k = 0; k < ZC_COUNT_OF(gathers); k++)
+        for (size_t i = 0, count = gathers[k].count; i < ranks * count; i++) {
+            size_t expected = gathers[k].receive ? i / count * TOTAL + starts[k] + i % count : 0;
+            EXPECT(values[ranks * starts[k] + i] == (float)expected);
+        }
+    world->device->release(world->device, own, 0);
+}
+
 void check_collectives(test_rank *me) {
     static double metrics[LONG_COUNT];
     for (size_t i = 0; i < LONG_COUNT; i++)
@@ -65,6 +102,8 @@ void check_collectives(test_rank *me) {
     check_group(me);
     if (me->ranks > 1)
         check_ring(me);
+    if (me->world->comm->open_window)
+        check_window(me);
     gpu->release(gpu, sent, 0);
 }
 

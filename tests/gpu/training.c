@@ -11,6 +11,9 @@
 
 enum { MATRIX = 2 };
 
+#define THROUGH_WINDOW "zerocast.copy_engine_gathers: 'always', "
+#define IN_SWITCH "zerocast.in_switch_reduction: true, "
+
 static cudaStream_t streams[2];
 static float *scratch; /* a gradient for each stream */
 static uint64_t choices;
@@ -74,7 +77,18 @@ static void prepare(void) {
     CUDA_OK(cudaMalloc((void **)&scratch, sizeof(float[2][TOY_LARGEST])));
 }
 
-static void train_at_random(test_rank *me, int stage, uint64_t seed) {
+/* A rank without an option of NCCL's would say so, where the checks expect silence. */
+static const char *with_nccl_options(const toy_layout *layout, bool through_window, bool in_switch) {
+    static char more[1024];
+    bool has_peers = layout->ranks > 1;
+    through_window &= has_peers && layout->stage == 3 && zc_nccl_load(&nccl) == ZC_OK && nccl.has_windows;
+    in_switch &= has_peers && !strstr(layout->more, "reproducible");
+    snprintf(more, sizeof more, "%s%s%s", through_window ? THROUGH_WINDOW : "", in_switch ? IN_SWITCH : "",
+             layout->more);
+    return more;
+}
+
+static void train_at_random(test_rank *me, int stage, uint64_t seed, bool has_nccl_options) {
     static const char *const extras[] = {"zerocast.bucket_buffers: 1", "zerocast.bucket_buffers: 2",
                                          "zerocast.reproducible: true", "bf16.enabled: true"};
     size_t extra = draw_below(&seed, ZC_COUNT_OF(extras));
@@ -88,6 +102,7 @@ static void train_at_random(test_rank *me, int stage, uint64_t seed) {
     run.cuts_rows = draw_below(&seed, 4) == 0;
     run.promises = (unsigned)draw_below(&seed, 4);
     run.shard_group_size = draw_below(&seed, 4) ? 0 : 1 + (me->ranks % 2 == 0);
+    layout.more = with_nccl_options(&layout, has_nccl_options, has_nccl_options);
     toy_configure(&run, layout, optimizer);
     toy_train(&(test_rank){me->rank, me->ranks, me->world, &run});
     if (me->rank)
@@ -160,7 +175,7 @@ void check_training(test_rank *me) {
     for (long seed = seeds[0]; seed < seeds[0] + seeds[1]; seed++) {
         choices = zc_mix((uint64_t)seed, (uint64_t)me->rank);
         for (int stage = 0; stage <= 3; stage++)
-            train_at_random(me, stage, zc_mix((uint64_t)seed, (uint64_t)stage));
+            train_at_random(me, stage, zc_mix((uint64_t)seed, (uint64_t)stage), seed % 3 == 2);
         read_late(me, seed % 3);
         read_early(me, seed % 2 ? ZC_ACQUIRES_WEIGHTS : 0);
     }
@@ -168,7 +183,7 @@ void check_training(test_rank *me) {
 
 static void open_own_communicator(const test_rank *me) {
     zc_nccl_id id;
-    zc_nccl_config config = {sizeof config, ZC_NCCL_CONFIG_MAGIC, ZC_NCCL_CONFIG_VERSION, .blocking = 0};
+    zc_nccl_config config = zc_nccl_nonblocking_config();
     OK(zc_nccl_load(&nccl));
     EXPECT(me->rank || nccl.GetUniqueId(&id) == ZC_NCCL_SUCCESS);
     OK(zc_broadcast(me->world, &id, sizeof id, 0));
@@ -188,6 +203,7 @@ static void train_astray(test_rank *me, long number) {
                     .path_seed = seed,
                     .strays = 8 << draw_below(&seed, 3),
                     .promises = seed >> 8 & 3};
+    layout.more = with_nccl_options(&layout, number % 2, number % 5 == 1);
     toy_configure(&run, layout, toy_sgd);
     toy_train(&(test_rank){me->rank, me->ranks, me->world, &run});
     if (me->rank)
@@ -247,6 +263,7 @@ static void train_offloaded(test_rank *me, size_t setting, uint64_t seed) {
         run.mix = (int)(seed % (TOY_MIXES + 1));
         run.promises = offloads ? seed >> 8 & 3 : 0;
         run.offloads_states = offloads && (setting == TOY_OFFLOADS || seed % 4 == 0);
+        layout.more = with_nccl_options(&layout, offloads && seed >> 10 & 1, false);
         toy_configure(&run, layout, optimizer);
         if (offloads && seed % 3 == 1)
             train_half_and_save(me);
@@ -307,7 +324,9 @@ static void train_in_stages(test_rank *me, int stage, const char *schedule, uint
         expected = run.weights;
         run = (toy_run){.steps = 2, .gpu = &gpu, .has_gaps = true, .layered = layered};
         run.mix = (int)(seed % (TOY_MIXES + 1));
-        toy_configure(&run, (toy_layout){me->ranks, stage, micro_batches, 6000, .more = more}, toy_adamw);
+        toy_layout layout = {me->ranks, stage, micro_batches, 6000, .more = more};
+        layout.more = with_nccl_options(&layout, layered && me->ranks > 2, false);
+        toy_configure(&run, layout, toy_adamw);
         toy_train(&(test_rank){me->rank, me->ranks, me->world, &run});
     }
     if (memcmp((const char *)&expected, (const char *)&run.weights, sizeof expected) != 0)

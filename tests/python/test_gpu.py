@@ -165,6 +165,31 @@ def test_the_trainers_pipeline_gives_the_bits_of_one_gpu(tmp_path, ranks, settin
     assert len({re.search(r"weights_hash \w+", output)[0] for output in outputs}) == 1
 
 
+THROUGH_WINDOW = ["--config=zero3", "--ranks=2", "--steps=2", *sets("zerocast.copy_engine_gathers=always")]
+THROUGH_WINDOW += sets("zero_optimization.param_persistence_threshold=0")
+
+
+def test_the_copy_engines_change_no_bit_where_they_are_or_are_not(tmp_path):
+    model, _ = small_gpt2(tmp_path, vocabulary=256)
+    flags = [*TRAIN, *THROUGH_WINDOW, "--model", model]
+    runs = [run(*flags, env=machine(**settings)) for settings in ({}, {"peer_access": 0}, {"nccl": 23007})]
+    assert len({re.search(r"weights_hash \w+", done.stdout)[0] for done in runs}) == 1
+    assert ["copy_engine_gathers is without effect" in done.stderr for done in runs] == [False, False, True]
+
+
+def test_a_window_that_nccl_refuses_names_the_cure():
+    done = run(*TRAIN, *THROUGH_WINDOW, status=1, env=machine(fault="window:1:1"))
+    assert "set zerocast.copy_engine_gathers to never" in done.stderr
+    assert "simulated GPU of" not in done.stderr
+
+
+def test_only_the_switch_rounds_a_nodes_sum(tmp_path):
+    config = STAGE_3 | {"bf16": {"enabled": True}}
+    exact = probe(tmp_path, "cuda", 2, 1, config)
+    in_switch = probe(tmp_path, "cuda", 2, 1, config | {"zerocast": {"in_switch_reduction": True}})
+    assert 0 < worst_error(in_switch[1:-1], exact[1:-1]) < 2**-8
+
+
 def test_the_example_learns():
     assert on(2, PROGRAMS / "example-sim").stdout.count("are -1.00, 0.00, 1.00") == 2
 
@@ -267,7 +292,10 @@ UNSEEN_WAITS = {
     ("take_stored", "zc_wait("): COVERED,
     ("fill_buffer", "zc_wait("): COVERED,
     ("zc_swap_copy", "zc_wait("): COVERED,
-    ("await_collectives", "cudaStreamWaitEvent("): "it takes about a hundred runs to allocate at that moment",
+    (
+        "zc_cuda_await_collectives_now",
+        "cudaStreamWaitEvent(",
+    ): "it takes about a hundred runs to allocate at that moment",
 }
 
 

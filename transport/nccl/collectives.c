@@ -5,23 +5,6 @@
 static const unsigned types[] = {ZC_NCCL_F32, ZC_NCCL_BF16, ZC_NCCL_F16, ZC_NCCL_F64, ZC_NCCL_I64, ZC_NCCL_U8};
 static const unsigned operations[] = {ZC_NCCL_SUM, ZC_NCCL_MIN, ZC_NCCL_MAX};
 
-static const zc_nccl_group *find_group(const zc_nccl *nccl, zc_ranks ranks) {
-    static const zc_nccl_group alone = {.count = 1};
-    if (ranks.count <= 1)
-        return ranks.count ? &alone : &nccl->groups[0];
-    for (const zc_nccl_group *group = nccl->groups + 1; group < nccl->groups + nccl->group_count; group++)
-        if (group->count == ranks.count &&
-            memcmp(group->members, ranks.members, (size_t)ranks.count * sizeof(int)) == 0)
-            return group;
-    zc_fault_raise(nccl->fault, ZC_ERR_USAGE, "rank %d began a collective in a group that was never formed",
-                   nccl->interface.rank);
-    return NULL;
-}
-
-static zc_nccl_result first_error(zc_nccl_result earlier, zc_nccl_result later) {
-    return earlier == ZC_NCCL_SUCCESS || earlier == ZC_NCCL_IN_PROGRESS ? later : earlier;
-}
-
 static bool exchange(zc_nccl *nccl, const zc_nccl_group *group, const zc_collective *op) {
     if (group->count == 1)
         return true;
@@ -32,18 +15,27 @@ static bool exchange(zc_nccl *nccl, const zc_nccl_group *group, const zc_collect
             continue;
         void *from = zc_element(op->send, op->dtype, (size_t)peer * op->count);
         void *to = zc_element(op->receive, op->dtype, (size_t)peer * op->count);
-        result = first_error(result, nccl->call.Send(from, op->count, types[op->dtype], peer, group->handle, stream));
-        result = first_error(result, nccl->call.Recv(to, op->count, types[op->dtype], peer, group->handle, stream));
+        result = zc_nccl_first_error(result,
+                                     nccl->call.Send(from, op->count, types[op->dtype], peer, group->handle, stream));
+        result =
+            zc_nccl_first_error(result, nccl->call.Recv(to, op->count, types[op->dtype], peer, group->handle, stream));
     }
-    return zc_nccl_await_launch(nccl, group, first_error(result, nccl->call.GroupEnd()));
+    return zc_nccl_await_launch(nccl, group, zc_nccl_first_error(result, nccl->call.GroupEnd()));
 }
 
-static void all_gather(zc_nccl *nccl, const zc_nccl_group *group, const zc_collective *ops, size_t count) {
+static zc_nccl_result add_to_launch(const zc_nccl *nccl, const zc_nccl_group *group, const zc_collective *op) {
+    if (op->kind == ZC_REDUCE_SCATTER_IN_SWITCH)
+        return nccl->call.ReduceScatter(op->send, op->receive, op->count, types[op->dtype], ZC_NCCL_SUM, group->handle,
+                                        nccl->stream->handle);
+    return nccl->call.AllGather(op->send, op->receive ? op->receive : op->scratch, op->count, types[op->dtype],
+                                group->handle, nccl->stream->handle);
+}
+
+static void launch_together(zc_nccl *nccl, const zc_nccl_group *group, const zc_collective *ops, size_t count) {
     zc_nccl_result result = nccl->call.GroupStart();
     for (const zc_collective *op = ops; op < ops + count; op++)
-        result = first_error(result, nccl->call.AllGather(op->send, op->receive ? op->receive : op->scratch, op->count,
-                                                          types[op->dtype], group->handle, nccl->stream->handle));
-    zc_nccl_await_launch(nccl, group, first_error(result, nccl->call.GroupEnd()));
+        result = zc_nccl_first_error(result, add_to_launch(nccl, group, op));
+    zc_nccl_await_launch(nccl, group, zc_nccl_first_error(result, nccl->call.GroupEnd()));
 }
 
 /* In pieces of one size, since some members may bring host memory and others not. */
@@ -87,17 +79,18 @@ static void run_one(zc_nccl *nccl, const zc_nccl_group *group, const zc_collecti
 
 void zc_nccl_run_collectives(zc_nccl *nccl, const zc_collective *ops, size_t count) {
     for (size_t at = 0, end; at < count; at = end) {
-        const zc_nccl_group *group = find_group(nccl, ops[at].group);
+        const zc_nccl_group *group = zc_nccl_find_group(nccl, ops[at].group);
         if (!group || zc_fault_raised(nccl->fault))
             return;
         end = at + 1;
-        if (ops[at].kind != ZC_ALL_GATHER || group->count == 1) {
+        if ((ops[at].kind != ZC_ALL_GATHER && ops[at].kind != ZC_REDUCE_SCATTER_IN_SWITCH) || group->count == 1) {
             run_one(nccl, group, &ops[at]);
             continue;
         }
-        while (end < count && ops[end].kind == ZC_ALL_GATHER && ops[end].group.members == ops[at].group.members)
+        while (end < count && ops[end].kind == ops[at].kind && ops[end].group.members == ops[at].group.members &&
+               ops[end].window == ops[at].window)
             end++;
-        all_gather(nccl, group, ops + at, end - at);
+        (ops[at].window ? zc_nccl_gather_through_window : launch_together)(nccl, group, ops + at, end - at);
     }
 }
 
@@ -110,8 +103,8 @@ void zc_nccl_run_transfers(zc_nccl *nccl, const zc_transfer *transfers, size_t c
     cudaStream_t stream = nccl->stream->handle;
     zc_nccl_result result = nccl->call.GroupStart();
     for (const zc_transfer *t = transfers; t < transfers + count; t++)
-        result = first_error(
+        result = zc_nccl_first_error(
             result, t->is_send ? nccl->call.Send(t->data, t->count, types[t->dtype], t->peer, world->handle, stream)
                                : nccl->call.Recv(t->data, t->count, types[t->dtype], t->peer, world->handle, stream));
-    zc_nccl_await_launch(nccl, world, first_error(result, nccl->call.GroupEnd()));
+    zc_nccl_await_launch(nccl, world, zc_nccl_first_error(result, nccl->call.GroupEnd()));
 }

@@ -13,7 +13,9 @@
 static const zc_symbol symbols[] = {
     CALL(GetVersion), CALL(GetErrorString), CALL(GetUniqueId), CALL(CommInitRankConfig), CALL(CommSplit),
     CALL(CommGetAsyncError), CALL(CommFinalize), CALL(CommDestroy), CALL(CommAbort), CALL(GroupStart), CALL(GroupEnd),
-    CALL(Send), CALL(Recv), CALL(Broadcast), CALL(AllGather), CALL(AllReduce)};
+    CALL(Send), CALL(Recv), CALL(Broadcast), CALL(AllGather), CALL(AllReduce), CALL(ReduceScatter)};
+static const zc_symbol window_symbols[] = {
+    CALL(MemAlloc), CALL(MemFree), CALL(CommWindowRegister), CALL(CommWindowDeregister)};
 /* clang-format on */
 
 zc_status zc_nccl_load(zc_nccl_functions *functions) {
@@ -32,5 +34,8 @@ zc_status zc_nccl_load(zc_nccl_functions *functions) {
              version % per_major / 100, version % 100, zc_library_path(library, symbols[0].name));
     if (version < ZC_NCCL_OLDEST)
         return ZC_FAIL(ZC_ERR_INPUT, "NCCL %s is too old; " CURE, functions->description, OLDEST);
+    functions->has_windows = version >= ZC_NCCL_OLDEST_WITH_WINDOWS;
+    if (!missing && functions->has_windows)
+        missing = zc_library_bind(library, window_symbols, ZC_COUNT_OF(window_symbols), functions);
     return missing ? ZC_FAIL(ZC_ERR_INPUT, "NCCL %s lacks %s; " CURE, functions->description, missing, OLDEST) : ZC_OK;
 }

@@ -12,6 +12,7 @@ typedef struct queued {
     zc_nccl *nccl;
     union {
         zc_nccl_id id;
+        zc_window *window;
         size_t count; /* of the collectives, transfers or members that follow */
     };
 } queued;
@@ -29,8 +30,8 @@ zc_status zc_nccl_make_ticket(zc_ticket *ticket) {
 
 static void note(const zc_nccl *nccl, zc_nccl_result result) {
     if (result != ZC_NCCL_SUCCESS && result != ZC_NCCL_IN_PROGRESS)
-        zc_fault_raise(nccl->fault, ZC_ERR_SYSTEM, "NCCL failed on rank %d: %s; NCCL_DEBUG=WARN shows more",
-                       nccl->interface.rank, nccl->call.GetErrorString(result));
+        zc_fault_raise(nccl->fault, ZC_ERR_SYSTEM, "NCCL failed on rank %d: %s; %s", nccl->interface.rank,
+                       nccl->call.GetErrorString(result), nccl->advice ? nccl->advice : "NCCL_DEBUG=WARN shows more");
 }
 
 static zc_nccl_result state_of(const zc_nccl *nccl, zc_nccl_handle handle) {
@@ -88,7 +89,10 @@ static void warm_up(zc_nccl *nccl, const zc_nccl_group *group) {
 static void start_now(void *payload) {
     zc_nccl *nccl = ((queued *)payload)->nccl;
     zc_nccl_group *world = &nccl->groups[0];
-    zc_nccl_config config = {sizeof config, ZC_NCCL_CONFIG_MAGIC, ZC_NCCL_CONFIG_VERSION, .blocking = 0};
+    zc_nccl_config config = zc_nccl_nonblocking_config();
+    /* It governs only what goes into a window, and the groups inherit it. */
+    if (nccl->call.has_windows)
+        config.CTAPolicy = ZC_NCCL_NO_PROCESSORS;
     nccl->stream->watch = watch;
     nccl->stream->watch_context = nccl;
     zc_nccl_result result =
@@ -149,6 +153,22 @@ static void transfer(zc_comm *comm, zc_stream *stream, const zc_transfer *transf
                  count * sizeof *transfers);
 }
 
+static void open_window_now(void *payload) {
+    zc_nccl_open_window(((queued *)payload)->nccl, ((queued *)payload)->window);
+}
+
+static void open_window(zc_comm *comm, zc_stream *stream, zc_window *window) {
+    zc_cuda_submit(stream, open_window_now, &(queued){(zc_nccl *)comm, .window = window}, sizeof(queued));
+}
+
+static void close_window_now(void *payload) {
+    zc_nccl_close_window(((queued *)payload)->nccl, ((queued *)payload)->window);
+}
+
+static void close_window(zc_comm *comm, zc_stream *stream, zc_window *window) {
+    zc_cuda_submit(stream, close_window_now, &(queued){(zc_nccl *)comm, .window = window}, sizeof(queued));
+}
+
 static void end_now(void *payload) {
     zc_nccl *nccl = ((queued *)payload)->nccl;
     zc_cuda_finish_now(nccl->stream);
@@ -176,7 +196,8 @@ zc_status zc_nccl_open(const zc_ticket *ticket, int rank, int ranks, zc_stream *
     zc_nccl *nccl = malloc(sizeof *nccl);
     if (!nccl)
         return ZC_NO_MEMORY();
-    *nccl = (zc_nccl){.interface = {"nccl", rank, ranks, false, destroy, run, transfer, form_group},
+    *nccl = (zc_nccl){.interface = {"nccl", rank, ranks, false, destroy, run, transfer, form_group,
+                                    .open_window = functions.has_windows ? open_window : NULL, close_window},
                       .call = functions,
                       .stream = (zc_cuda_stream *)stream,
                       .fault = stream->device->fault,

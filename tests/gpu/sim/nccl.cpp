@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cstring>
+#include <map>
 #include <memory>
 #include <set>
 #include <string_view>
@@ -27,6 +28,8 @@ struct ncclComm {
     bool aborted = false, finalized = false;
     int splits = 0, in_flight = 0;
     cudaStream_t stream = nullptr; /* of its last launch */
+    bool spares_processors = false;
+    std::map<const char *, size_t> windows;
     std::chrono::steady_clock::time_point polled = std::chrono::steady_clock::now();
 };
 
@@ -49,6 +52,8 @@ constexpr std::chrono::microseconds BACKLOG_POLL{50};
 constexpr std::chrono::seconds SWAP_PATIENCE{30};
 std::shared_ptr<Operation> first_of_swap;
 std::set<std::pair<const ncclComm *, cudaStream_t>> streams_used;
+
+std::set<const void *> registrable; /* from ncclMemAlloc */
 
 thread_local int group_depth = 0;
 thread_local std::shared_ptr<Operation> grouped;
@@ -199,8 +204,21 @@ ncclResult_t point_to_point(bool is_send, const void *data, size_t count, ncclDa
     return add_to_group(std::make_shared<Operation>(Operation{comm, stream, {transfer}, {}, {}}));
 }
 
-template <typename T> void reduce(const Operation &operation, void *receive, ncclRedOp_t op) {
-    for (size_t i = 0; i < operation.inputs[0].size() / sizeof(T); i++) {
+/* What all members must have in common: 0 outside the windows, and otherwise the window's size and the offset. */
+uint64_t place_in_window(const ncclComm *comm, const void *memory, size_t bytes) {
+    for (auto [start, size] : comm->windows) {
+        size_t offset = (uintptr_t)memory - (uintptr_t)start;
+        if (offset < size && (offset + bytes > size || !comm->spares_processors))
+            report("a gather past the end of its window, or into one without the policy for the copy engines");
+        if (offset < size)
+            return zc_mix(size, offset);
+    }
+    return 0;
+}
+
+template <typename T>
+void reduce(const Operation &operation, void *receive, size_t first, size_t count, ncclRedOp_t op) {
+    for (size_t i = first; i < first + count; i++) {
         T total = ((const T *)operation.inputs.back().data())[i];
         for (size_t member = 0; member + 1 < operation.inputs.size(); member++) {
             T value = ((const T *)operation.inputs[member].data())[i];
@@ -208,8 +226,17 @@ template <typename T> void reduce(const Operation &operation, void *receive, ncc
                     : op == ncclMin ? std::min(total, value)
                                     : std::max(total, value);
         }
-        ((T *)receive)[i] = total;
+        ((T *)receive)[i - first] = total;
     }
+}
+
+auto reduction_of(ncclDataType_t type) {
+    return type == ncclUint8      ? reduce<uint8_t>
+           : type == ncclInt64    ? reduce<int64_t>
+           : type == ncclFloat64  ? reduce<double>
+           : type == ncclFloat32  ? reduce<float>
+           : type == ncclBfloat16 ? reduce<__nv_bfloat16>
+                                  : reduce<__half>;
 }
 
 } // namespace
@@ -219,7 +246,7 @@ const char *ncclGetErrorString(ncclResult_t) {
 }
 
 ncclResult_t ncclGetVersion(int *version) {
-    *version = (int)setting("ZC_SIM_NCCL", 22800);
+    *version = (int)setting("ZC_SIM_NCCL", 23102);
     return ncclSuccess;
 }
 
@@ -243,6 +270,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *out, int ranks, ncclUniqueId id,
         new ncclComm{(Board *)board, {}, rank, std::hash<std::string_view>()({id.internal, sizeof ticket})};
     for (int i = 0; i < ranks; i++)
         comm->members.push_back(i);
+    comm->spares_processors = config->CTAPolicy == NCCL_CTA_POLICY_ZERO;
     compare_launches_on(comm->board, rank);
     comm->board->arrivals++;
     comm->unfinished = [comm, ranks] { return comm->board->arrivals >= ranks && draw(2); };
@@ -272,6 +300,8 @@ ncclResult_t ncclCommSplit(ncclComm_t parent, int colour, int key, ncclComm_t *o
         int me = (int)(std::find(members.begin(), members.end(), parent->me) - members.begin());
         if (colour != NCCL_SPLIT_NOCOLOR)
             *out = new ncclComm{board, members, me, zc_mix((uint64_t)parent->splits, (uint64_t)colour)};
+        if (*out)
+            (*out)->spares_processors = parent->spares_processors;
         return true;
     };
     return ncclSuccess;
@@ -313,7 +343,56 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
     if (!comm->finalized || comm->unfinished)
         report("ncclCommDestroy before ncclCommFinalize has ended");
+    if (!comm->windows.empty())
+        report("ncclCommDestroy with a window that is still registered");
     return ncclCommAbort(comm);
+}
+
+ncclResult_t ncclMemAlloc(void **memory, size_t bytes) {
+    Call call(__func__);
+    if (cudaMalloc(memory, bytes) != cudaSuccess)
+        return ncclUnhandledCudaError;
+    registrable.insert(*memory);
+    return ncclSuccess;
+}
+
+ncclResult_t ncclMemFree(void *memory) {
+    Call call(__func__);
+    for (const auto &[comm, stream] : streams_used)
+        if (!comm->aborted && comm->windows.count((char *)memory) && !comm->error && !sticky_error)
+            report("ncclMemFree of a window that is still registered");
+    if (!registrable.erase(memory))
+        report("ncclMemFree of memory that ncclMemAlloc did not give");
+    return cudaFree(memory) == cudaSuccess ? ncclSuccess : ncclUnhandledCudaError;
+}
+
+/* As on a non-blocking communicator, the handle comes later. */
+ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *memory, size_t bytes, ncclWindow_t *window, int flags) {
+    Call call(__func__);
+    expect_ready(comm);
+    *window = nullptr;
+    if (!registrable.count(memory) || !is_device_memory(memory, bytes) || flags != NCCL_WIN_COLL_SYMMETRIC)
+        report("a window that is not symmetric, or whose memory ncclMemAlloc did not give");
+    if (fault_strikes("window"))
+        return ncclSystemError;
+    if (!setting("ZC_SIM_PEER_ACCESS", 1))
+        return ncclSuccess;
+    comm->unfinished = [=] {
+        if (draw(2))
+            return false;
+        comm->windows[(char *)memory] = bytes;
+        *window = (ncclWindow_t)memory;
+        return true;
+    };
+    return ncclInProgress;
+}
+
+ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window) {
+    Call call(__func__);
+    expect_ready(comm);
+    if (comm->in_flight || !comm->windows.erase((char *)window))
+        report("ncclCommWindowDeregister of a window that may be in use, or is not registered");
+    return ncclSuccess;
 }
 
 ncclResult_t ncclGroupStart() {
@@ -353,7 +432,8 @@ ncclResult_t ncclAllGather(const void *send, void *receive, size_t count, ncclDa
     const char *from = (const char *)send, *to = (char *)receive;
     if (from + bytes > to && from < to + whole && from != to + bytes * comm->me)
         report("an all-gather whose input overlaps its output, but not in place");
-    return collective(comm, stream, send, bytes, zc_mix(2, type), [=](Operation &done) {
+    uint64_t signature = zc_mix(zc_mix(2, type), place_in_window(comm, receive, whole));
+    return collective(comm, stream, send, bytes, signature, [=](Operation &done) {
         for (size_t i = 0; i < done.inputs.size(); i++)
             memcpy((char *)receive + i * bytes, done.inputs[i].data(), bytes);
     });
@@ -363,12 +443,19 @@ ncclResult_t ncclAllReduce(const void *send, void *receive, size_t count, ncclDa
                            ncclComm_t comm, cudaStream_t stream) {
     Call call(__func__);
     expect_output(stream, receive, count * size_of(type), __func__);
-    auto *combine = type == ncclUint8      ? reduce<uint8_t>
-                    : type == ncclInt64    ? reduce<int64_t>
-                    : type == ncclFloat64  ? reduce<double>
-                    : type == ncclFloat32  ? reduce<float>
-                    : type == ncclBfloat16 ? reduce<__nv_bfloat16>
-                                           : reduce<__half>;
     return collective(comm, stream, send, count * size_of(type), zc_mix(zc_mix(3, type), op),
-                      [=](Operation &done) { combine(done, receive, op); });
+                      [=](Operation &done) { reduction_of(type)(done, receive, 0, count, op); });
+}
+
+ncclResult_t ncclReduceScatter(const void *send, void *receive, size_t count, ncclDataType_t type, ncclRedOp_t op,
+                               ncclComm_t comm, cudaStream_t stream) {
+    Call call(__func__);
+    expect_ready(comm);
+    size_t bytes = count * size_of(type), whole = bytes * comm->members.size(), me = (size_t)comm->me;
+    expect_output(stream, receive, bytes, __func__);
+    const char *from = (const char *)send, *to = (char *)receive;
+    if (to + bytes > from && to < from + whole && to != from + bytes * me)
+        report("a reduce-scatter whose output overlaps its input, but not in place");
+    return collective(comm, stream, send, whole, zc_mix(zc_mix(4, type), op),
+                      [=](Operation &done) { reduction_of(type)(done, receive, me * count, count, op); });
 }
