@@ -70,6 +70,12 @@ static void read_flat_section(zc_resolved *draft, const char *path, zc_entry ent
             zc_draft_reset(draft, &zc_keys[i]);
 }
 
+/* DeepSpeed does not read "a.b" at the top of a file as b in the section a, and TRL's configs have such keys. */
+static bool is_dotted_in_vain(const zc_resolved *draft, const char *section, const char *key, zc_origin origin) {
+    return origin == ZC_FROM_FILE && draft->dialect == ZC_DEEPSPEED && !*section && strchr(key, '.') &&
+           strncmp(key, "zerocast.", strlen("zerocast.")) != 0;
+}
+
 /* NOLINTNEXTLINE(misc-no-recursion): no deeper than the table */
 static void read_members(zc_resolved *draft, const char *section, const zc_value *members, zc_origin origin) {
     for (const zc_value *value = members; value; value = value->next) {
@@ -80,7 +86,10 @@ static void read_members(zc_resolved *draft, const char *section, const zc_value
         const zc_value *newer =
             path != typed && origin == ZC_FROM_FILE ? zc_value_find(draft->config->root, path) : NULL;
         zc_entry entry = {.origin = origin, .written = value};
-        if (newer && newer->kind != ZC_VALUE_NULL)
+        if (is_dotted_in_vain(draft, section, value->key, origin))
+            zc_draft_warn(draft, &entry, "%s is ignored, as in DeepSpeed; a key counts only within its section's { }",
+                          typed);
+        else if (newer && newer->kind != ZC_VALUE_NULL)
             zc_draft_warn(draft, &entry, "%s is ignored, because there is also its new name, %s", typed, path);
         else if (key && speaks(draft, key))
             take(draft, key, entry);

@@ -7,6 +7,7 @@ import os
 import sys
 import types
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -34,11 +35,12 @@ from ._library import (
 from .absent import complaint
 from .checkpointing import Recomputed
 from .gathering import UnitHooks, is_in_forward
+from .handover import Progress
 from .offload import MODEL_WEIGHTS, OffloadDeviceEnum, kinds_of
 from .optimizer_state import DESTROYED
 from .optimizers import ConfiguredScheduler
 from .planning import Planner, unheld_parameters
-from .preemption import Preemption
+from .preemption import Preemption, folder_in
 from .rendezvous import Place
 from .storage_types import StorageTypes
 from .storages import uncompiled
@@ -70,15 +72,30 @@ class Engine(nn.Module):
         self._optimizer_hooks: list[Any] = []
         self._replaced: dict[str, Any] = {}  # the optimizer's own attributes
         planner.before_move, planner.after_move = self._unwatch_module, self._adopt_plan
+        self._progress: Progress | None = None  # while another engine has the model
+        self._preemption = Preemption.of(state.world)
+        weakref.finalize(self, config.free, planner.config).atexit = False
+        self._begin()
+
+    def _begin(self) -> None:
+        state = self._state
         self._watch_module()
         self._place_other_tensors()
-        self._preemption = Preemption.of(state.world)
         state.engine = self
         state.world.farewells.append(self._let_go)
-        if optimizer:
+        if self.optimizer:
             self._read_rates()
-            self._take_over(optimizer)
+            self._take_over(self.optimizer)
             state.optimizer_state.take_in_changes()
+        if folder := folder_in(self.config):
+            self._preemption.watch(state.number, folder, self.config["zerocast"]["checkpoint"]["signal"])
+
+    def _set_aside(self) -> None:
+        """Collective. Leaves the model to another engine."""
+        self.reload_states()
+        progress, awaits_step = self._planner.set_aside(), self._window.awaits_step
+        self._end()
+        self._progress, self._window.awaits_step = progress, awaits_step
 
     def _watch_module(self) -> None:
         paths = self._planner.paths
@@ -100,7 +117,7 @@ class Engine(nn.Module):
 
     def _adopt_plan(self) -> None:
         self.config = self._planner.resolved
-        call.set_boundary(self._state.handle, 0 if self._in_no_sync else self._boundary)
+        self._send_boundary()
         self._watch_module()
         if self.optimizer:
             self._read_rates()
@@ -150,19 +167,28 @@ class Engine(nn.Module):
         return self.module(*args, **kwargs)
 
     def _check_alive(self) -> None:
+        """Collective if another engine has the model, which then comes back."""
+        if progress := self._progress:
+            self._planner.resume(progress)
+            self._progress, self.config = None, self._planner.resolved
+            self._begin()
+            self._send_boundary()
         if not self._state.handle:
-            raise RuntimeError(
-                "this engine has been destroyed. Transformers' Trainer does that to the engine of an earlier evaluate "
-                "or train, and yet keeps it; set trainer.model_wrapped = trainer.model before train"
-            )
+            raise RuntimeError("this engine has been destroyed; call initialize for a new one")
+
+    def _send_boundary(self) -> None:
+        if not self._progress:
+            call.set_boundary(self._state.handle, 0 if self._in_no_sync else self._boundary)
 
     @uncompiled
     def _before_forward(self, inputs: Any) -> Any:
-        self._check_alive()
+        trains = self.module.training and torch.is_grad_enabled()
+        if not self._progress or (self.optimizer and torch.is_grad_enabled()):
+            self._check_alive()
         if self._state.weights_are_away:
             raise RuntimeError("offload_states has taken the model's weights away; call reload_states first")
         self._watch_handlers()
-        if self.module.training and torch.is_grad_enabled():
+        if trains and not self._progress:
             self._preemption.stop_if_agreed()
             if not torch._C._are_functorch_transforms_active():
                 self._planner.update_for_pass(is_in_graph=False)
@@ -174,6 +200,11 @@ class Engine(nn.Module):
 
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
         """Adds the gradient of `loss`, divided by the accumulation steps, and returns the loss so divided."""
+        if self._progress and self.optimizer:
+            raise RuntimeError(
+                "another engine had the model during this forward pass or has taken it since; run forward through "
+                "this engine, which takes the model back, and finish backward before the other trains or saves"
+            )
         self._check_alive()
         if not (info := self._state.describe()).trains:
             raise RuntimeError("this engine has no optimizer, so it is for evaluation only")
@@ -301,12 +332,12 @@ class Engine(nn.Module):
         if self._in_no_sync:
             raise RuntimeError("no_sync cannot be nested")
         self._in_no_sync = True
-        call.set_boundary(self._state.handle, 0)
+        self._send_boundary()
         try:
             yield
         finally:
             self._in_no_sync = False
-            call.set_boundary(self._state.handle, self._boundary)
+            self._send_boundary()
 
     def is_gradient_accumulation_boundary(self) -> bool:
         info = self._state.describe()
@@ -317,7 +348,7 @@ class Engine(nn.Module):
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
         self._boundary = COUNTING if is_boundary is None else int(is_boundary)
-        call.set_boundary(self._state.handle, self._boundary)
+        self._send_boundary()
 
     def train_batch_size(self) -> int:
         return self._state.describe().batch_size
@@ -339,6 +370,7 @@ class Engine(nn.Module):
         self._set_batch(micro_batch_size, self.gradient_accumulation_steps())
 
     def _set_batch(self, micro_batch_size: int, steps: int) -> None:
+        self._check_alive()
         self._window.catch_up()
         call.set_batch(self._state.handle, micro_batch_size, steps)
 
@@ -393,7 +425,8 @@ class Engine(nn.Module):
 
     def wait_for_checkpoint(self) -> None:
         """Collective. Returns once a save in the background is durable."""
-        call.await_checkpoint(self._state.handle)
+        if not self._progress:
+            call.await_checkpoint(self._state.handle)
 
     def load_checkpoint(
         self,
@@ -434,7 +467,8 @@ class Engine(nn.Module):
         if not options.without_counters:
             self.micro_steps = host_state.get("micro_steps", 0)
         if not options.without_optimizer:
-            stored_optimizer.restore(self._planner, host_state, with_rates=not options.without_schedule)
+            with_rates = not options.without_schedule or self.lr_scheduler is None
+            stored_optimizer.restore(self._planner, host_state, with_rates)
         if self.optimizer and not options.without_schedule:
             if self._has_own_scheduler() and (saved := host_state.get("lr_scheduler")):
                 # A warm start takes its place in the schedule from the checkpoint, and its rates from the new run.
@@ -451,6 +485,8 @@ class Engine(nn.Module):
         """Collective. Only rank 0 gets it. Transformers and Accelerate call it by this name."""
         self._synchronize(Place.SAVE)
         return checkpoints.whole_state_dict(self._state, self._entries(), exclude_frozen_parameters)
+
+    _consolidated_16bit_state_dict = _zero3_consolidated_16bit_state_dict  # OpenRLHF's name for it
 
     def save_16bit_model(self, save_dir: str | Path, save_filename: str = "pytorch_model.bin") -> bool:
         """Collective. Rank 0 writes the whole state dict; to a .safetensors file without holding it all."""
@@ -488,6 +524,7 @@ class Engine(nn.Module):
 
     def reload_states(self, non_blocking: bool = False) -> None:
         """Collective."""
+        self._check_alive()
         self._state.world.rendezvous.meet(Place.OFFLOAD)
         self._return_cached_memory()
         call.reload_states(self._state.handle, non_blocking)
@@ -495,8 +532,9 @@ class Engine(nn.Module):
             self._state.show_weights()
 
     def empty_partition_cache(self) -> None:
-        self._state.release()
-        call.empty_partition_cache(self._state.handle)
+        if not self._progress:
+            self._state.release()
+            call.empty_partition_cache(self._state.handle)
         self._return_cached_memory()
 
     def _return_cached_memory(self) -> None:
@@ -531,7 +569,6 @@ class Engine(nn.Module):
         state.world.farewells.remove(self._let_go)
         state.world.rendezvous.leave(state.number)
         self._preemption.forget(state.number)
-        config.free(self._planner.config)
         state.handle = Handle()  # the caller frees the runtime's engine
 
     def _keep_sharded_state(self) -> None:
@@ -540,6 +577,7 @@ class Engine(nn.Module):
 
     def destroy(self) -> None:
         """Collective. Frees the runtime's memory. The module keeps its weights, sharded ones as after zero.Init."""
+        self._progress = None
         if self._state.handle:
             with contextlib.suppress(ZerocastError):  # a failed job has lost some shards, and has said so
                 self._state.world.rendezvous.meet(Place.DESTROY)

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from . import edits, gathering
-from ._library import GRADIENT, Handle, RunCounts, call
+from ._library import Handle, call
 from .config import override, resolve
 from .costs import Cost, measure_units
+from .handover import Progress, take_from_engines
 from .initial_shards import InitialShard, spill_file_for
 from .on_shards import OnShards
 from .optimizer_state import OptimizerState
@@ -88,7 +89,7 @@ class Planner:
         for name, parameter in [*((name, parameter) for parameter, name in names.items()), *outside.items()]:
             home = getattr(placement := placement_of(parameter), "home", None)
             if isinstance(home, Slot) and home.state is not self.state:
-                raise ValueError(f"{name} already belongs to an engine; destroy that one first")
+                raise ValueError(f"{name} has joined this model while it belongs to another engine; destroy that first")
             dtype = (
                 types.of(name, parameter) if not self.is_in_graph and not isinstance(home, Slot) else parameter.dtype
             )
@@ -135,6 +136,7 @@ class Planner:
 
     def start(self, example: Any) -> None:
         """Collective. Makes the first plan."""
+        self._take_parameters()
         self.on_shards = self._choose_optimizer()
         resolve(self.config, self.state.world.size)
         if self.passes:
@@ -146,6 +148,38 @@ class Planner:
         self._build(outline, groups, {})
         self.state.number = self.state.world.rendezvous.join(self.state)
 
+    def _take_parameters(self) -> None:
+        take_from_engines([*self.module.parameters(), *(p for group in self.groups for p in group["params"])])
+
+    def set_aside(self) -> Progress:
+        """Collective. Before the runtime's engine ends, keeps all that `resume` needs."""
+        state, zero = self.state, self.resolved["zero_optimization"]
+        self.synchronize(Place.INITIALIZE)
+        progress = Progress.take(state, file := spill_file_for(zero["offload_optimizer"], state.world))
+        state.optimizer_state.shard(file)
+        self.keep_sharded_state()
+        state.last_info = state.describe()
+        return progress
+
+    def resume(self, progress: Progress) -> None:
+        """Collective. Plans anew, with the weights as they are now."""
+        state, rendezvous = self.state, self.state.world.rendezvous
+        rendezvous.meet(Place.INITIALIZE)
+        self._take_parameters()
+        self._follow_module()
+        self.on_shards = self._choose_optimizer()
+        self._build(self._outline(progress.masters), self.groups, progress.masters)
+        state.number, state.last_info = rendezvous.join(state), None
+        progress.put_into(state)
+
+    def _follow_module(self) -> None:
+        if self.follows_module:
+            members = list(self.module.parameters())
+            old, now, first = {*map(id, self.members.values())}, {*map(id, members)}, self.groups[0]["params"]
+            held = {id(parameter) for group in self.groups for parameter in group["params"]}
+            kept = [p for p in first if id(p) not in old or id(p) in now]
+            first[:] = kept + [p for p in members if id(p) not in old and id(p) not in held]
+
     def _wishes(self) -> object:
         return [[*map(id, group["params"])] for group in self.groups], self.optimizer and fixed_settings(self.optimizer)
 
@@ -155,11 +189,7 @@ class Planner:
             named = dict(self.module.named_parameters())
             members = list(named.values())
             if [*named] != [*self.members] or [*map(id, members)] != [*map(id, self.members.values())]:
-                if self.follows_module:
-                    old, first = {*map(id, self.members.values())}, self.groups[0]["params"]
-                    held = {id(parameter) for group in self.groups for parameter in group["params"]}
-                    kept = [p for p in first if id(p) not in old or any(p is member for member in members)]
-                    first[:] = kept + [p for p in members if id(p) not in old and id(p) not in held]
+                self._follow_module()
                 return "the module has other parameters"
             self.registrations = Registrations.count
         if self._wishes() != self.planned:
@@ -207,9 +237,8 @@ class Planner:
 
     def _move(self, also_trained: Collection[int]) -> None:
         state, world = self.state, self.state.world
-        masters: dict[int, InitialShard | None] = dict.fromkeys(also_trained)
-        masters |= {id(slot.parameter): None for slot in state.slots if slot.trainable}
-        outline, on_shards = self._outline(masters), self._choose_optimizer()
+        trained = {*also_trained, *(id(slot.parameter) for slot in state.slots if slot.trainable)}
+        outline, on_shards = self._outline(trained), self._choose_optimizer()
         resolve(self.config, world.size)
         edits.store_edits(state)
         for slot in state.slots:
@@ -220,22 +249,12 @@ class Planner:
                 edits.agree(world, name, parameter, parameter.shape, parameter.dtype, NEW_PARAMETER)
         zero = self.resolved["zero_optimization"]
         file = spill_file_for(zero["offload_optimizer"], world)
-        handed = world.largest([slot.placement in state.window.handed for slot in state.slots])
-        gradients = {}
-        for slot, has_gradient in zip(state.slots, handed, strict=True):
-            if has_gradient:
-                gradients[slot.placement] = InitialShard(world, file).write(slot.read(GRADIENT))
-            if slot.trainable and slot.dtype != torch.float32:
-                masters[id(slot.parameter)] = InitialShard(world, file).write(slot.read())
+        progress = Progress.take(state, file)
         state.optimizer_state.shard(file)
         for slot in state.slots if self.optimizer else ():
             if slot.placement.shape != slot.shape:
                 self.optimizer.state.pop(slot.parameter, None)
-        call.await_checkpoint(state.handle)
-        call.get_run_counts(state.handle, counts := RunCounts())
-        info, former = state.describe(), state.slots
-        batch = info.micro_batch_size, info.accumulation_steps
-        unplanned = state.window.take_unplanned()
+        former, unplanned = state.slots, state.window.take_unplanned()
         self.before_move()
         state.shard_weights(former, spill_file_for(zero["offload_param"], world))
         state.let_go(keep_weights=True)
@@ -245,14 +264,9 @@ class Planner:
             for placement in (slot.placement for slot in former if id(slot.parameter) not in staying):
                 placement.leave(placement.home.read() if placement.home else placement.values)
         self.on_shards = on_shards
-        self._build(outline, self.groups, masters)
-        call.set_batch(state.handle, *batch)
-        call.set_run_counts(state.handle, counts)
-        state.window.handed.clear()
-        for slot in state.slots:
-            if (gradient := gradients.pop(slot.placement, None)) and slot.trainable and gradient.shape == slot.shape:
-                slot.write(gradient.read(), GRADIENT)
-                state.window.handed.add(slot.placement)
+        progress.masters = dict.fromkeys(also_trained) | progress.masters
+        self._build(outline, self.groups, progress.masters)
+        progress.put_into(state)
         state.optimizer_state.take_in_changes()
         self.after_move()
         state.window.hand_in_unplanned(unplanned)

@@ -128,7 +128,7 @@ def initialize(
     if isinstance(model, PipelineModule) and (unit_classes or example is not None):
         raise ValueError("a PipelineModule's units are its layers, and it takes the example itself")
 
-    if args is not None and getattr(args, "local_rank", None) != place.local_rank:
+    if hasattr(args, "__dict__") and getattr(args, "local_rank", None) != place.local_rank:
         args.local_rank = place.local_rank
     order_collectives(place)
     place.rendezvous.meet(Place.INITIALIZE)
@@ -147,8 +147,6 @@ def initialize(
     if callable(lr_scheduler) and not hasattr(lr_scheduler, "step"):
         lr_scheduler = lr_scheduler(planner.optimizer)
     engine = (PipelineEngine if planner.passes else Engine)(planner, lr_scheduler)
-    if folder := preemption.folder_in(planner.resolved):
-        engine._preemption.watch(planner.state.number, folder, planner.resolved["zerocast"]["checkpoint"]["signal"])
     if training_data is not None:
         info = planner.state.describe()
         engine.training_dataloader = DataLoader(

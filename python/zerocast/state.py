@@ -182,6 +182,7 @@ class State:
     window: Window
     optimizer_state: OptimizerState
     engine: Any = None  # until initialize has succeeded
+    last_info: Any = None  # while another engine has the model
 
     def __init__(self, world: World, dtype: torch.dtype) -> None:
         self.world, self.dtype, self.handle = world, dtype, Handle()
@@ -192,6 +193,8 @@ class State:
         self.number, self.pipe_stages = -1, 1
 
     def describe(self) -> EngineInfo:
+        if self.last_info and not self.handle:
+            return self.last_info
         info = EngineInfo()
         call.engine_describe(self.handle, info)
         return info

@@ -50,6 +50,15 @@ def test_ways_of_saving_and_typing_give_one_config(config, content):
     assert resolved(*config(content)) == resolved(*config(PLAIN))
 
 
+def test_dotted_keys_at_the_top_are_ignored_unless_they_are_ours(config):
+    plain = resolved(*config(PLAIN))
+    dotted = {Z + "reduce_bucket_size": 4096, Z + "stage3_prefetch_bucket_size": 3686.4, "fp16.enabled": True}
+    assert resolved(*config(json.loads(PLAIN) | dotted)) == plain
+    printed = run(COMMAND, "plan", *config(json.loads(PLAIN) | dotted))
+    assert all(f"{key} is ignored, as in DeepSpeed" in printed.stdout + printed.stderr for key in dotted)
+    assert resolved(*config(json.loads(PLAIN) | {"zerocast.prefetch_depth": 3}))["zerocast.prefetch_depth"] == 3
+
+
 @pytest.mark.parametrize(
     ("content", "words"),
     [

@@ -11,11 +11,15 @@ import lifetime
 import own_collectives
 import pytest
 import real_optimizer
+import second_engine
 from random_programs import ACTIONS
 from support import COMMAND, run
 from test_package import ENVIRONMENT, RANKS, TWO
 
-PROGRAMS = {program.__name__: program for program in (any_use, edited_weights, interface, lifetime, real_optimizer)}
+PROGRAMS = {
+    program.__name__: program
+    for program in (any_use, edited_weights, interface, lifetime, real_optimizer, second_engine)
+}
 
 
 def checks_of(program, quick):

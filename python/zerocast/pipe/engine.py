@@ -42,6 +42,9 @@ class PipelineEngine(Engine):
     def _keep_sharded_state(self) -> None:
         """A PipelineModule serves one engine."""
 
+    def _set_aside(self) -> None:
+        raise ValueError("these layers belong to a pipeline's engine, which cannot hand them on; build them anew")
+
     def _of_each_stage(self, value: Any) -> list[Any]:
         info = self._state.describe()
         mine = None if info.replica else tree_map_only(Tensor, lambda x: x.detach().cpu().clone(), value)

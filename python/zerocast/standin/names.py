@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
 import sys
@@ -19,12 +20,30 @@ from ..ops import adagrad, adam
 from .accelerator import get_accelerator
 
 
+def _let_trainer_start_again() -> None:
+    """At `train`, Transformers' Trainer destroys the engine of an earlier `evaluate` or `train`, and then would use it.
+    It makes a new engine only if its `_wrap_model` gives it the bare model."""
+    trainer = getattr(sys.modules.get("transformers.trainer"), "Trainer", None)
+    wrap_model = getattr(trainer, "_wrap_model", None)
+    if not trainer or not wrap_model or hasattr(wrap_model, "drops_ended_engines"):
+        return
+
+    @functools.wraps(wrap_model)
+    def without_ended_engine(self: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        has_ended = isinstance(model, Engine) and not model._state.handle
+        return wrap_model(self, self.model if has_ended else model, *args, **kwargs)
+
+    without_ended_engine.drops_ended_engines = True  # type: ignore[attr-defined]
+    trainer._wrap_model = without_ended_engine
+
+
 def initialize(*args: Any, **kwargs: Any) -> Any:
     """Trainers expect a second run in one folder to replace the first one's checkpoints."""
     for key in ("config", "config_params"):
         if isinstance(config := kwargs.get(key), dict):
             ours = config.get("zerocast") or {}
             kwargs[key] = config | {"zerocast": ours | {"checkpoint": {"overwrite": True} | ours.get("checkpoint", {})}}
+    _let_trainer_start_again()
     return startup.initialize(*args, **kwargs)
 
 

@@ -1,0 +1,68 @@
+"""A model that goes to a second engine, and comes back.
+
+A parameter has one engine at a time. The former one is set aside: what it has besides the weights moves into initial
+shards, and the runtime's engine ends. When it next trains or saves, it sets the other aside in turn.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from ._library import GRADIENT, RunCounts, call
+from .initial_shards import InitialShard, SpillFile
+from .placement import placement_of
+
+if TYPE_CHECKING:
+    from .state import State
+
+
+@dataclass
+class Progress:
+    """What one plan leaves to the next, besides the weights and the optimizer's state. The keys are ids."""
+
+    parameters: list[Tensor]  # held, so that their ids stay theirs
+    masters: dict[int, InitialShard | None]
+    gradients: dict[int, InitialShard]
+    counts: RunCounts
+    batch: tuple[int, int]
+
+    @staticmethod
+    def take(state: State, file: SpillFile | None) -> Progress:
+        """Collective."""
+        world = state.world
+        masters: dict[int, InitialShard | None] = {}
+        gradients = {}
+        handed = world.largest([slot.placement in state.window.handed for slot in state.slots])
+        for slot, has_gradient in zip(state.slots, handed, strict=True):
+            if has_gradient:
+                gradients[id(slot.parameter)] = InitialShard(world, file).write(slot.read(GRADIENT))
+            if slot.trainable:
+                is_own_master = slot.dtype == torch.float32
+                masters[id(slot.parameter)] = None if is_own_master else InitialShard(world, file).write(slot.read())
+        call.await_checkpoint(state.handle)
+        call.get_run_counts(state.handle, counts := RunCounts())
+        info, parameters = state.describe(), [slot.parameter for slot in state.slots]
+        return Progress(parameters, masters, gradients, counts, (info.micro_batch_size, info.accumulation_steps))
+
+    def put_into(self, state: State) -> None:
+        """Collective. The new plan has taken the masters already."""
+        call.set_batch(state.handle, *self.batch)
+        call.set_run_counts(state.handle, self.counts)
+        state.window.handed.clear()
+        for slot in state.slots:
+            gradient = self.gradients.pop(id(slot.parameter), None)
+            if gradient and slot.trainable and gradient.shape == slot.shape:
+                slot.write(gradient.read(), GRADIENT)
+                state.window.handed.add(slot.placement)
+
+
+def take_from_engines(parameters: Iterable[Tensor]) -> None:
+    """Collective. Sets aside every engine that has one of them."""
+    homes = [getattr(placement_of(parameter), "home", None) for parameter in parameters]
+    for state in dict.fromkeys(home.state for home in homes if hasattr(home, "state")):
+        state.engine._set_aside()
