@@ -163,6 +163,10 @@ def is_in_forward() -> bool:
     return bool(_calls.stack)
 
 
+def modules_using(placement: Placement) -> set[int]:
+    return {id(module) for module, entered in _calls.stack if any(placement in use.placements for use, _ in entered)}
+
+
 @uncompiled
 def _before_forward(module: nn.Module, _: Any) -> None:
     if uses := _uses.get(id(module)):

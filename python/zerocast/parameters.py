@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import enum
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -22,6 +23,13 @@ class ZeroParamStatus(enum.Enum):
     AVAILABLE = 1
     NOT_AVAILABLE = 2
     INFLIGHT = 3
+
+
+def _shard_count(home: Any) -> int:
+    if state := getattr(home, "state", None):
+        group = state.planner.resolved["zero_optimization"]["mics_shard_size"]
+        return group if group > 0 else state.world.size // state.pipe_stages
+    return home.world.size if hasattr(home, "world") else 1
 
 
 class Whole:
@@ -63,11 +71,41 @@ class Whole:
     def grad(self) -> None:
         self.grad = None
 
+    # DeepSpeed's attributes of a stage-3 parameter. Those that never change are in LABELS.
+
+    def _labelled(self, attribute: str) -> Any:
+        if "ds_id" not in vars(self):
+            raise AttributeError(f"only a parameter of stage 3 has {attribute}")
+        return self._zerocast_placement
+
     @property
     def ds_status(self) -> ZeroParamStatus:
-        if not hasattr(self, "ds_id"):
-            raise AttributeError("only a parameter of stage 3 has a ds_status")
+        self._labelled("ds_status")
         return ZeroParamStatus.NOT_AVAILABLE if self.is_at_rest else ZeroParamStatus.AVAILABLE
+
+    @property
+    def ds_persist(self) -> bool:
+        return self._labelled("ds_persist").is_resident
+
+    @property
+    def ds_active_sub_modules(self) -> set[int]:
+        """The `id` of each module whose forward has it whole right now. Changing the set changes nothing."""
+        from .gathering import modules_using  # which imports this file
+
+        return modules_using(self._labelled("ds_active_sub_modules"))
+
+    @property
+    def partition_numel(self) -> Callable[[], int]:
+        """A rank's share of the elements. It is an average, since ranks cut a unit, and not each tensor."""
+        placement = self._labelled("partition_numel")
+        return lambda: -(-placement.shape.numel() // _shard_count(placement.home))
+
+    @property
+    def ds_tensor(self) -> NoReturn:
+        raise AttributeError(
+            "a parameter has no ds_tensor, since Zerocast shards whole units; use the parameter itself, which gathers "
+            "when it is read, or partition_numel() for a rank's share of it"
+        )
 
     def register_post_accumulate_grad_hook(self: Any, hook: Any) -> Any:
         """The engine's own hook takes the gradient away, so it stays the last."""
