@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .allocator import return_freed_memory
+from .free_memory import free_host_memory
 
 # NCCL takes several ranks on one GPU only with one of these.
 WAYS_TO_SHARE = ("NCCL_HOSTID", "NCCL_MULTI_RANK_GPU_ENABLE")
@@ -60,6 +61,10 @@ class Cpu:
 
     def empty_cache(self) -> None:
         return_freed_memory()
+
+    def free_memory(self, ranks_on_node: int) -> int:
+        """The bytes that this rank can still take on its device."""
+        return free_host_memory() // ranks_on_node
 
     def random_state(self) -> list[Tensor]:
         return [torch.get_rng_state()]
@@ -169,6 +174,11 @@ class Gpu(Cpu):
 
     def empty_cache(self) -> None:
         torch.cuda.empty_cache()
+
+    def free_memory(self, ranks_on_node: int) -> int:
+        free, total = torch.cuda.mem_get_info()
+        allowed = int(total * torch.cuda.get_per_process_memory_fraction())
+        return max(0, min(free + torch.cuda.memory_reserved(), allowed) - torch.cuda.memory_allocated())
 
     def random_state(self) -> list[Tensor]:
         return [*super().random_state(), torch.cuda.get_rng_state()]

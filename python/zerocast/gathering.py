@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -140,6 +140,18 @@ class Use:
         finally:
             self.leave(pushed)
 
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """For a use that outlasts the unit's turn in the pool."""
+        with unobserved():
+            self._begin_uses()
+        try:
+            for placement in self.placements:
+                placement.leave_pool()
+            yield
+        finally:
+            self._end_uses()
+
 
 class Calls(threading.local):
     def __init__(self) -> None:
@@ -188,6 +200,17 @@ def _after_forward(module: nn.Module, *_: Any) -> None:
             use.leave(pushed)
 
 
+def call_with_weights(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Also where the module's hooks have not run, as when backward runs its forward again."""
+    if ((stack := _calls.stack) and stack[-1][0] is module) or id(module) not in _uses:
+        return forward(*args, **kwargs)
+    try:
+        _before_forward(module, args)
+        return forward(*args, **kwargs)
+    finally:
+        _after_forward(module)
+
+
 def _find_uses(root: nn.Module, state: State, paths: list[str], layers: Collection[int]) -> dict[nn.Module, list[Use]]:
     """Which weights each module has whole during its forward. One without any still shows that a forward is running."""
     sharded = {slot.parameter: slot for slot in state.slots if not slot.resident}
@@ -216,8 +239,17 @@ def _find_uses(root: nn.Module, state: State, paths: list[str], layers: Collecti
 
 
 class UnitHooks:
-    def __init__(self, root: nn.Module, state: State, paths: list[str], layers: Collection[int]) -> None:
-        self.uses = _find_uses(root, state, paths, layers)
+    def __init__(
+        self,
+        root: nn.Module,
+        state: State,
+        paths: list[str],
+        layers: Collection[int],
+        compiled: Collection[nn.Module] = (),
+    ) -> None:
+        """A hook within a compiled module would break its graph, and that module has the weights whole already."""
+        inner = {its for module in compiled for its in module.modules()}.difference(compiled)
+        self.uses = {its: uses for its, uses in _find_uses(root, state, paths, layers).items() if its not in inner}
         self.handles: list[RemovableHandle] = []
         for module, uses in self.uses.items():
             _uses[id(module)] = [*_uses.get(id(module), ()), *uses]

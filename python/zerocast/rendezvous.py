@@ -55,6 +55,7 @@ class Place(enum.Enum):
     GATHERED = "the end of GatheredParameters with a modifier_rank"
     SAFE = "one of the safe_get_ and safe_set_ calls"
     SAVE = "a save"
+    WEIGHTS = "iter_weights"
     LOAD = "load_checkpoint"
     OFFLOAD = "offload_states or reload_states"
     DESTROY = "engine.destroy"

@@ -23,20 +23,20 @@ def external_parameters(module: nn.Module) -> list[nn.Parameter]:
     return vars(module).get("_zerocast_external", [])
 
 
-def _has_forward(module: nn.Module) -> bool:
+def has_forward(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward
 
 
 def read_by(module: nn.Module) -> list[nn.Parameter]:
     """The parameters that its own forward uses, as far as its structure tells. Those of a ParameterList count."""
-    lists = [parameter for child in module.children() if not _has_forward(child) for parameter in read_by(child)]
+    lists = [parameter for child in module.children() if not has_forward(child) for parameter in read_by(child)]
     return [*module.parameters(recurse=False), *external_parameters(module), *lists]
 
 
 def _unit_modules(module: nn.Module, path: str, classes: Collection[str]) -> Iterator[tuple[str, nn.Module]]:
     """The modules of the named classes; without names, the members of the outermost lists of layers."""
     for name, child in () if is_leaf(module) else module.named_children():
-        is_layer = isinstance(module, CONTAINERS) and _has_forward(child)
+        is_layer = isinstance(module, CONTAINERS) and has_forward(child)
         is_unit = is_leaf(child) or (type(child).__name__ in classes if classes else is_layer)
         if is_unit:
             yield path + name, child
@@ -87,7 +87,7 @@ def _group_owners(root: nn.Module, layers: Units) -> list[dict[str, list[nn.Para
     reads: dict[str, list[nn.Parameter]] = {}
     for path, module in root.named_modules(remove_duplicate=False):
         is_with_layers = path in around_layers or any(its and its in layers for its in (path, *_ancestors(path)))
-        if not path or _has_forward(module) or path in layers:
+        if not path or has_forward(module) or path in layers:
             reads[path] = read_by(module)
             rest.difference_update(reads[path] if is_with_layers else ())
     groups: list[dict[str, list[nn.Parameter]]] = [{}]
