@@ -17,7 +17,17 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from . import batches, checkpoints, config, handlers, interrupts, stored_optimizer
+from . import (
+    batches,
+    checkpoints,
+    compilation,
+    config,
+    generation,
+    handlers,
+    interrupts,
+    stored_optimizer,
+    weight_stream,
+)
 from ._library import (
     ERR_CHECKPOINT,
     Double,
@@ -63,12 +73,14 @@ class Engine(nn.Module):
         self.lr_scheduler: Any = (
             ConfiguredScheduler(optimizer) if optimizer and "scheduler" in self.config else scheduler
         )
+        self._had_scheduler = self.lr_scheduler is not None  # Lightning takes it away, and steps it itself
         self.device, self.world_size = state.world.device, state.world.size
         self.global_rank, self.local_rank = state.world.rank, state.world.local_rank
         self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
         self._state, self._planner, self._window, self._report = state, planner, state.window, StepReport()
         self._boundary, self._in_no_sync = COUNTING, False
         self._hooks: list[Any] = []
+        self._compile_options: compilation.Options | None = None
         self._optimizer_hooks: list[Any] = []
         self._replaced: dict[str, Any] = {}  # the optimizer's own attributes
         planner.before_move, planner.after_move = self._unwatch_module, self._adopt_plan
@@ -99,10 +111,13 @@ class Engine(nn.Module):
 
     def _watch_module(self) -> None:
         paths = self._planner.paths
+        regions = compilation.find_regions(self._planner) if self.is_compiled else []
         self._window.attach()
         self._hooks += [
-            UnitHooks(self.module, self._state, paths, self._planner.layers),
+            UnitHooks(self.module, self._state, paths, self._planner.layers, regions),
             ZeroGrad(self.module, self._window),
+            *generation.watch_generate(self.module),
+            *compilation.compile_regions(regions, self._compile_options),
         ]
         self._hooks += [
             Recomputed(self.module.get_submodule(path), self.config["zerocast"]["recompute"]["offload"])
@@ -147,8 +162,37 @@ class Engine(nn.Module):
                 return getattr(module, name)
         raise AttributeError(f"{complaint(f'engine.{name}')}. Nor has {type(module).__name__} such an attribute")
 
-    def compile(self, *_: Any, **__: Any) -> None:
-        raise NotImplementedError(complaint("engine.compile"))
+    @property
+    def is_compiled(self) -> bool:
+        return self._compile_options is not None
+
+    def compile(
+        self,
+        backend: Any = "inductor",
+        compile_kwargs: dict[str, Any] | None = None,
+        schedule: Any = None,
+        compiled_autograd_enabled: bool = False,
+    ) -> None:
+        """Compiles each unit with torch.compile; see docs/compile.md."""
+        self._check_alive()
+        options = compilation.options_of(backend, compile_kwargs, schedule, compiled_autograd_enabled)
+        self._unwatch_module()
+        self._compile_options = options
+        self._watch_module()
+
+    def iter_weights(
+        self,
+        bucket_bytes: int = weight_stream.BUCKET_BYTES,
+        *,
+        merge_lora: bool = False,
+        as_published: bool = False,
+        module: nn.Module | None = None,
+        to_rank: int | None = None,
+    ) -> Iterator[weight_stream.Bucket]:
+        """Collective, as is each step of the result. Lists of names and whole weights; see docs/rl.md."""
+        self._synchronize(Place.WEIGHTS)
+        part = self.module if module is None else module
+        return weight_stream.iter_weights(self._state, part, bucket_bytes, merge_lora, as_published, to_rank)
 
     def _place_other_tensors(self) -> None:
         StorageTypes(self.module, self._state.dtype).place_buffers(self.device, self.config)
@@ -467,7 +511,7 @@ class Engine(nn.Module):
         if not options.without_counters:
             self.micro_steps = host_state.get("micro_steps", 0)
         if not options.without_optimizer:
-            with_rates = not options.without_schedule or self.lr_scheduler is None
+            with_rates = not options.without_schedule or (self._had_scheduler and self.lr_scheduler is None)
             stored_optimizer.restore(self._planner, host_state, with_rates)
         if self.optimizer and not options.without_schedule:
             if self._has_own_scheduler() and (saved := host_state.get("lr_scheduler")):

@@ -14,6 +14,7 @@ from ._library import ZerocastError
 from .absent import refuser
 from .config import loaded, resolve
 from .distributed import order_collectives
+from .generation import gathered_for_generation as unwrap_model_for_generation
 from .initial_shards import InitialShard, SpillFile, spill_file_for
 from .parameters import ZeroParamStatus
 from .placement import Placement, placement_of
@@ -22,7 +23,13 @@ from .state import Slot, State, by_unit
 from .storages import unobserved
 from .units import external_parameters
 
-__all__ = ["GatheredParameters", "Init", "ZeroParamStatus", "register_external_parameter"]
+__all__ = [
+    "GatheredParameters",
+    "Init",
+    "ZeroParamStatus",
+    "register_external_parameter",
+    "unwrap_model_for_generation",
+]
 __getattr__ = refuser(__name__)
 
 

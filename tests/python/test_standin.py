@@ -32,7 +32,6 @@ for statement, name in {
     "deepspeed.zero.TiledLinear": "deepspeed.zero.TiledLinear",
     "deepspeed.get_accelerator().Stream": "Stream",
     "engine.flops_profiler": "engine.flops_profiler",
-    "engine.compile()": "engine.compile",
 }.items():
     with pytest.raises(Exception, match=f"{name}; see the migration page"):
         exec(statement)

@@ -94,7 +94,7 @@ MODULES: dict[str, dict[str, Any]] = {
     "deepspeed.checkpointing": _public(checkpointing),
     "deepspeed.comm": _public(comm) | {"is_initialized": is_initialized},
     "deepspeed.launcher": {},
-    # Accelerate copies the whole environment there, secrets too, for a launcher that the stand-in does not have.
+    # Accelerate copies the whole environment there, secrets too. Our `deepspeed` command sends it over ssh instead.
     "deepspeed.launcher.runner": {"DEEPSPEED_ENVIRONMENT_NAME": os.devnull},
     "deepspeed.ops": {},
     "deepspeed.ops.adagrad": _public(adagrad),
