@@ -98,6 +98,13 @@ static bool are_folders(const zc_value *value) {
     return count > 0 && count <= ZC_MAX_FOLDERS && bytes <= ZC_FOLDERS_BYTES;
 }
 
+static bool are_names(const zc_value *value) {
+    for (const zc_value *item = value->first; item; item = item->next)
+        if (item->kind != ZC_VALUE_TEXT || !is_sound_text(item->text))
+            return false;
+    return value->kind == ZC_VALUE_LIST || (value->kind == ZC_VALUE_TEXT && is_sound_text(value->text));
+}
+
 /* NOLINTNEXTLINE(misc-no-recursion): ZC_MAX_CONFIG_DEPTH bounds it */
 static bool is_switched_on(const zc_key *key, const zc_value *value) {
     double number;
@@ -130,6 +137,9 @@ static bool convert(const zc_key *key, const zc_value *value, zc_entry *entry) {
     case ZC_KEY_FOLDERS:
         entry->folders = value;
         return are_folders(value);
+    case ZC_KEY_NAMES:
+        entry->folders = value;
+        return are_names(value);
     case ZC_KEY_ANY:
         entry->number = is_switched_on(key, value);
         return true;
@@ -139,7 +149,7 @@ static bool convert(const zc_key *key, const zc_value *value, zc_entry *entry) {
 }
 
 static bool takes_text(const zc_key *key) {
-    return key->type == ZC_KEY_TEXT || key->type == ZC_KEY_FOLDERS;
+    return key->type == ZC_KEY_TEXT || key->type == ZC_KEY_FOLDERS || key->type == ZC_KEY_NAMES;
 }
 
 static bool is_placeholder(const zc_key *key, const zc_value *value) {

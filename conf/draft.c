@@ -77,3 +77,8 @@ zc_dtype zc_draft_dtype(const zc_resolved *draft) {
         return ZC_BF16;
     return zc_draft_number(draft, "fp16.enabled") != 0 ? ZC_F16 : ZC_F32;
 }
+
+bool zc_draft_computes_in_fp16(const zc_resolved *draft) {
+    bool autocasts = zc_draft_number(draft, "torch_autocast.enabled") != 0;
+    return zc_draft_dtype(draft) == ZC_F16 || (autocasts && zc_draft_number(draft, "torch_autocast.dtype") == ZC_F16);
+}

@@ -39,3 +39,5 @@ void zc_draft_solve_batch(zc_resolved *draft, int64_t replicas);
 bool zc_draft_applies(const zc_resolved *draft, const zc_key *key);
 /* The model's type, as the fp16 and bf16 sections stand. */
 zc_dtype zc_draft_dtype(const zc_resolved *draft);
+/* With such weights, or under autocast. Then the loss is scaled. */
+bool zc_draft_computes_in_fp16(const zc_resolved *draft);

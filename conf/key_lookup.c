@@ -108,6 +108,7 @@ void zc_key_append_domain(const zc_key *key, zc_text *out) {
                                         "one of",
                                         "text",
                                         "a folder, or a list of up to 16",
+                                        "a name, or a list of names",
                                         "anything"};
     zc_text_printf(out, "%s", names[key->type]);
     if (key->type == ZC_KEY_INT || key->type == ZC_KEY_NUMBER || key->type == ZC_KEY_NUMBERS)

@@ -16,6 +16,7 @@
 #define TEXT(value) .type = ZC_KEY_TEXT, .fallback = NAN, .words = (value)
 #define ANY .type = ZC_KEY_ANY, .fallback = NAN
 #define FOLDERS .type = ZC_KEY_FOLDERS, .fallback = NAN
+#define NAMES .type = ZC_KEY_NAMES, .fallback = NAN
 #define SWITCHED ANY, .words = "enabled"
 #define NONE NAN
 
@@ -153,6 +154,9 @@ const zc_key zc_keys[] = {
     IDLE("bf16.immediate_grad_update", one_reduce, BOOL(0)),
     REFUSED("bf16.bf16_master_weights_and_grads", masters_16, BOOL(0)),
     REFUSED("bf16.bf16_optimizer_states", masters_16, BOOL(0)),
+    USED("torch_autocast.enabled", "PyTorch: the engine's forward runs under `torch.autocast`", BOOL(0)),
+    USED("torch_autocast.dtype", "PyTorch's own for the device if absent. With fp16 the loss is scaled, by the keys of `fp16`", CHOICE(NONE, DTYPES)),
+    IDLE("torch_autocast.lower_precision_safe_modules", "weights travel in their own type, and gradients in communication_data_type", ANY),
     USED("data_types.grad_accum_dtype", "In which gradients are summed; DeepSpeed's default is the model's type", CHOICE(ZC_F32, DTYPES), INTO(sum_dtype)),
     USED("data_types.param_dtype", "Must agree with the fp16 and bf16 sections", CHOICE(NONE, DTYPES), SOURCE),
     USED("data_types.buffer_dtype", "PyTorch: the type of floating-point buffers; if absent, only a batch norm's are cast", CHOICE(NONE, DTYPES)),
@@ -176,7 +180,9 @@ const zc_key zc_keys[] = {
     IDLE(ZERO "stage3_use_all_reduce_for_fetch_params", one_gather, BOOL(0)),
     IDLE(ZERO "stage3_allgather_sequential", one_gather, BOOL(0)),
     IDLE(ZERO "stage3_module_granularity_threshold", "zerocast.unit_policy chooses what is gathered together", SIZE(0)),
-    IDLE(ZERO "leaf_module", "ranks may take different paths through a model anyway", ANY),
+    USED(ZERO "leaf_module.classes", "PyTorch: each module of these classes is gathered as a whole", NAMES),
+    USED(ZERO "leaf_module.names", "PyTorch: likewise, by the names of `named_modules`", NAMES),
+    USED(ZERO "leaf_module.name_suffixes", "PyTorch: likewise, by the ends of those names", NAMES),
     IDLE(ZERO "ignore_unused_parameters", "a tensor may always go without a gradient", BOOL(1)),
     IDLE(ZERO "load_from_fp32_weights", "weights always derive from their fp32 masters", BOOL(1)),
     IDLE(ZERO "elastic_checkpoint", "it picks one of DeepSpeed's file formats", BOOL(0)),
@@ -305,7 +311,6 @@ const zc_key zc_keys[] = {
     USED("zerocast.compress_warmup_steps", "Steps before that begins", SIZE(100), INTO(lossy.warmup_steps)),
 
     REFUSED("amp", "Apex is not used; fp16.enabled gives mixed precision", SWITCHED),
-    REFUSED("torch_autocast", "the engine sets no autocast; bf16.enabled gives mixed precision", SWITCHED),
     REFUSED("msamp", "there is no fp8", SWITCHED),
     REFUSED("compression_training", "there is no pruning or quantisation of the model", SWITCHED),
     REFUSED("quantize_training", "there is no quantisation of the model", SWITCHED),

@@ -12,6 +12,7 @@ typedef enum zc_key_type {
     ZC_KEY_CHOICE,
     ZC_KEY_TEXT,
     ZC_KEY_FOLDERS, /* a list, or one text */
+    ZC_KEY_NAMES,   /* likewise, of any length */
     ZC_KEY_ANY      /* a section or value that is not looked into, except for its switch */
 } zc_key_type;
 

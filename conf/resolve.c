@@ -67,6 +67,7 @@ zc_status zc_config_resolve(const zc_config *config, zc_job job, zc_resolved **o
         if (zc_keys[i].field && zc_draft_applies(draft, &zc_keys[i]))
             store(&zc_keys[i], &draft->entries[i], &draft->settings);
     draft->settings.dtype = zc_draft_dtype(draft);
+    draft->settings.fp16 = zc_draft_computes_in_fp16(draft);
     if (draft->warning_count > ZC_MAX_REMARKS)
         zc_text_printf(&draft->warnings, "and %d more warnings\n", draft->warning_count - ZC_MAX_REMARKS);
     zc_status status = report_errors(draft);

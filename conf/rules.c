@@ -28,6 +28,9 @@ static void resolve_precision(zc_resolved *draft) {
         else
             zc_draft_error(draft, bf16, "fp16.enabled and bf16.enabled are both true; set one of them to false");
     }
+    const zc_entry *autocast = zc_draft_entry(draft, "torch_autocast.dtype");
+    if (is_on(draft, "torch_autocast.enabled") && autocast->origin != ZC_FROM_NOWHERE && autocast->number == ZC_F32)
+        zc_draft_error(draft, autocast, "torch_autocast.dtype is fp32; it must be bf16 or fp16");
     zc_dtype dtype = zc_draft_dtype(draft);
     zc_draft_solve(draft, "communication_data_type", dtype, "the model's type");
     const zc_entry *asked = zc_draft_entry(draft, "data_types.param_dtype");
@@ -43,7 +46,7 @@ static void check_scaler(zc_resolved *draft) {
     static const char *const fairscales[] = {"zerocast.loss_scaler.init_scale", "zerocast.loss_scaler.growth_factor",
                                              "zerocast.loss_scaler.backoff_factor",
                                              "zerocast.loss_scaler.growth_interval", NULL};
-    if (zc_draft_dtype(draft) != ZC_F16 || is_on(draft, "fp16.loss_scale"))
+    if (!zc_draft_computes_in_fp16(draft) || is_on(draft, "fp16.loss_scale"))
         return;
     bool is_fairscale = zc_draft_number(draft, "zerocast.loss_scaler.type") == ZC_SCALER_FAIRSCALE;
     for (const char *const *path = is_fairscale ? deepspeeds : fairscales; *path; path++)

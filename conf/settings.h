@@ -158,7 +158,7 @@ typedef struct zc_settings {
     int64_t batch, micro_batch, accumulation;
     bool managed_accumulation; /* if not, every step call ends a window */
     int64_t zero_stage;
-    bool fp16, bf16;
+    bool fp16, bf16;     /* fp16 also holds under its autocast: the loss is scaled, whatever `dtype` is */
     zc_dtype dtype;      /* of the weights that the caller computes with */
     zc_dtype wire_dtype; /* in which gradients travel */
     zc_dtype sum_dtype;  /* in which their owner keeps the sum */

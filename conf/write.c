@@ -13,9 +13,11 @@ bool zc_resolved_has(const zc_resolved *resolved, const zc_key *key) {
            key->fate != ZC_REFUSED && !(key->flags & ZC_TRANSLATED) && zc_draft_applies(resolved, key);
 }
 
-static void append_folders(const zc_value *value, zc_text *out) {
+static void append_texts(const zc_value *value, zc_text *out) {
     if (value->kind != ZC_VALUE_LIST)
         zc_text_append_json(out, value->text);
+    else if (!value->first)
+        zc_text_printf(out, "[]");
     for (const zc_value *item = value->first; item; item = item->next) {
         zc_text_printf(out, item == value->first ? "[" : ", ");
         zc_text_append_json(out, item->text);
@@ -33,8 +35,8 @@ void zc_resolved_append_value(const zc_resolved *resolved, const zc_key *key, zc
         zc_text_append_json(out, zc_key_choice_name(key, (int)entry->number).text);
     } else if (key->type == ZC_KEY_TEXT) {
         zc_text_append_json(out, entry->text);
-    } else if (key->type == ZC_KEY_FOLDERS) {
-        append_folders(entry->folders, out);
+    } else if (key->type == ZC_KEY_FOLDERS || key->type == ZC_KEY_NAMES) {
+        append_texts(entry->folders, out);
     } else if (key->type == ZC_KEY_NUMBERS && entry->list.count > 1) {
         for (int i = 0; i < entry->list.count; i++)
             zc_text_printf(out, "%s%s", i ? ", " : "[", zc_number_label(entry->list.values[i]).text);

@@ -1,9 +1,10 @@
 """ZeRO 0-3 for PyTorch. In a DeepSpeed script, `import zerocast as deepspeed`; see docs/pytorch.md."""
 
-from . import checkpointing, comm, ops, pipe, utils, zero
+from . import checkpointing, comm, lr_schedules, ops, pipe, utils, zero
 from ._library import ZerocastError, version
 from .absent import refuser as _refuser
 from .engine import Engine
+from .errors import DeepSpeedConfigError
 from .launch import spawn
 from .offload import OffloadDeviceEnum, OffloadStateTypeEnum
 from .optimizers import decay_groups
@@ -17,6 +18,7 @@ __getattr__ = _refuser(__name__)
 DeepSpeedEngine = Engine
 
 __all__ = [
+    "DeepSpeedConfigError",
     "DeepSpeedEngine",
     "Engine",
     "OffloadDeviceEnum",
@@ -34,6 +36,7 @@ __all__ = [
     "get_world_size",
     "init_distributed",
     "initialize",
+    "lr_schedules",
     "ops",
     "pipe",
     "replace_deepspeed",

@@ -13,6 +13,8 @@ from typing import Any, NoReturn
 
 import torch
 
+from .call_names import in_users_terms
+
 
 class ZerocastError(RuntimeError):
     """A failed call into the runtime. `status` is its zc_status."""
@@ -27,7 +29,7 @@ held_exceptions: list[BaseException] = []
 def _raise_failure(status: int, sentence: bytes) -> NoReturn:
     if held_exceptions:
         raise held_exceptions.pop()
-    error = ZerocastError(sentence.decode(errors="replace"))
+    error = ZerocastError(in_users_terms(sentence))
     error.status = status
     raise error
 

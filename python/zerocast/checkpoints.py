@@ -124,6 +124,19 @@ def _restore_buffers(buffers: dict[str, Tensor], stored: dict[str, Tensor], stri
     return sorted((buffers.keys() | stored.keys()) - fitting) if strict else []
 
 
+def _decode(files: dict[str, Tensor]) -> dict[str, Any]:
+    text = files.get(HOST_STATE)
+    parts = {} if text is None else json.loads(ctypes.string_at(address_of(text), text.nbytes))
+    return {key: plain_values.decode(part, lambda n: files[f"tensor{n}"]) for key, part in parts.items()}
+
+
+def read_host_state(folder: Path, rank: int) -> dict[str, Any]:
+    """Without an engine, which would refuse a checkpoint of other shapes."""
+    manifest = json.loads((folder / "manifest.json").read_bytes())
+    own = f"{manifest['run']}-{manifest['id']}-{rank if rank < manifest['files'] else 0:05}.safetensors"
+    return _decode(map_safetensors(folder / Path(own).name, copies_of="host/"))
+
+
 def load(state: State, module: nn.Module, entries: Entries, options: LoadOptions) -> Loaded | None:
     try:
         call.load_checkpoint(state.handle, options, path := Text())
@@ -138,14 +151,29 @@ def load(state: State, module: nn.Module, entries: Entries, options: LoadOptions
     other_buffers = _restore_buffers(
         entries[1], {name: tensor for (name, buffer), tensor in tensors.items() if buffer}, not options.lenient
     )
-    text = tensors.get((HOST_STATE, False))
-    parts = {} if text is None else json.loads(ctypes.string_at(address_of(text), text.nbytes))
-    host_state = {key: plain_values.decode(part, lambda n: tensors[f"tensor{n}", False]) for key, part in parts.items()}
+    host_state = _decode({name: tensor for (name, buffer), tensor in tensors.items() if not buffer})
     here = entries_of(module)[2]
     for name, extra in host_state.pop("extras", {}).items():
         if name in here:
             module.get_submodule(name.rpartition(".")[0]).set_extra_state(extra)
     return Loaded(os.fsdecode(path.value), host_state, other_buffers)
+
+
+def map_safetensors(path: Path, copies_of: str = "") -> dict[str, Tensor]:
+    """With `copies_of`, only the tensors whose names have that prefix, without it, and in memory of their own."""
+    data = torch.from_file(str(path), shared=False, size=path.stat().st_size, dtype=torch.uint8, device="cpu")
+    with path.open("rb") as file:
+        header = json.loads(file.read(struct.unpack("<Q", file.read(8))[0]))
+        data = data[file.tell() :]
+    header.pop("__metadata__")
+    types = {name: dtype for dtype, name in STORED_TYPES.items()}
+    tensors = {}
+    for name, entry in header.items():
+        if name.startswith(copies_of):
+            raw = data[slice(*entry["data_offsets"])]
+            typed = (raw.clone() if copies_of else raw).view(types[entry["dtype"]])
+            tensors[name.removeprefix(copies_of)] = typed.view(entry["shape"])
+    return tensors
 
 
 def safetensors_header(layout: dict[str, tuple[torch.dtype, torch.Size]], **metadata: str) -> bytes:

@@ -8,11 +8,23 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from ._library import Handle, call
+from ._library import Handle, ZerocastError, call
+from .errors import DeepSpeedConfigError
 
-RESOLVED_BYTES = 1 << 16
+RESOLVED_BYTES = 2 << 20  # a file has at most 1 MiB
 
 
+@contextlib.contextmanager
+def _as_config_error() -> Iterator[None]:
+    try:
+        yield
+    except ZerocastError as failure:
+        error = DeepSpeedConfigError(*failure.args)
+        error.status = failure.status
+        raise error from None
+
+
+@_as_config_error()
 def load(source: Any) -> Handle:
     """From a dict, a file or a preset's name."""
     config = Handle()
@@ -41,7 +53,8 @@ def override(config: Handle, section: str, value: dict[str, Any]) -> None:
         call.config_set(config, section.encode(), text.encode())
 
 
+@_as_config_error()
 def resolve(config: Handle, ranks: int) -> dict[str, Any]:
     text = bytearray(RESOLVED_BYTES)
     call.config_describe(config, ranks, text, RESOLVED_BYTES)
-    return json.loads(text.partition(b"\0")[0])
+    return json.loads(text[: text.index(0)])

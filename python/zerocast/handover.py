@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -45,8 +45,7 @@ class Progress:
                 is_own_master = slot.dtype == torch.float32
                 masters[id(slot.parameter)] = None if is_own_master else InitialShard(world, file).write(slot.read())
         call.await_checkpoint(state.handle)
-        call.get_run_counts(state.handle, counts := RunCounts())
-        info, parameters = state.describe(), [slot.parameter for slot in state.slots]
+        info, counts, parameters = state.describe(), state.counts(), [slot.parameter for slot in state.slots]
         return Progress(parameters, masters, gradients, counts, (info.micro_batch_size, info.accumulation_steps))
 
     def put_into(self, state: State) -> None:
@@ -63,6 +62,6 @@ class Progress:
 
 def take_from_engines(parameters: Iterable[Tensor]) -> None:
     """Collective. Sets aside every engine that has one of them."""
-    homes = [getattr(placement_of(parameter), "home", None) for parameter in parameters]
+    homes: list[Any] = [getattr(placement_of(parameter), "home", None) for parameter in parameters]
     for state in dict.fromkeys(home.state for home in homes if hasattr(home, "state")):
         state.engine._set_aside()

@@ -12,6 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .ops.adagrad import DeepSpeedCPUAdagrad
 from .ops.adam import DeepSpeedCPUAdam, FusedAdam
+from .ops.lamb import FusedLamb
 from .parameters import real_grad
 from .placement import placement_of
 
@@ -23,6 +24,7 @@ FUSED: dict[type, tuple[str, ...]] = {
     torch.optim.AdamW: ("eps",),
     torch.optim.SGD: ("dampening", "nesterov"),
     torch.optim.Adagrad: ("eps", "lr_decay", "initial_accumulator_value"),
+    FusedLamb: ("eps", "eps_inside_sqrt", "bias_correction", "max_coeff", "min_coeff"),
 }
 ALIASES: dict[type, type] = {
     FusedAdam: torch.optim.Adam,
@@ -57,7 +59,7 @@ def fused_section(optimizer: Optimizer) -> dict[str, Any] | None:
         params["momentum"] = max(group["momentum"] for group in groups)
         if params["momentum"] and not all(group["momentum"] for group in groups):
             return None
-    return {"type": kind.__name__, "params": params}
+    return {"type": kind.__name__.removeprefix("Fused"), "params": params}
 
 
 def fixed_settings(optimizer: Optimizer) -> object:
@@ -112,15 +114,3 @@ class ConfiguredOptimizer(Optimizer):
     def step(self, closure: Any = None) -> Any:
         """An engine replaces this for as long as it lives."""
         raise RuntimeError("this optimizer's engine has been destroyed")
-
-
-class ConfiguredScheduler:
-    """Stands for the config's scheduler, which the runtime advances."""
-
-    def __init__(self, optimizer: Optimizer) -> None:
-        self.optimizer = optimizer
-
-    def get_last_lr(self) -> list[float]:
-        return [group["lr"] for group in self.optimizer.param_groups]
-
-    get_lr = get_last_lr

@@ -19,6 +19,7 @@ from .config import override, resolve
 from .costs import Cost, measure_units
 from .handover import Progress, take_from_engines
 from .initial_shards import InitialShard, spill_file_for
+from .leaf_modules import mark_as_configured
 from .on_shards import OnShards
 from .optimizer_state import OptimizerState
 from .optimizers import ConfiguredOptimizer, fixed_settings, fused_section, fused_state
@@ -58,7 +59,7 @@ class Planner:
         self.state, self.module, self.optimizer, self.config, self.classes = state, module, optimizer, config, classes
         self.passes: Passes | None = None
         self.on_shards: OnShards | None = None
-        self.is_in_graph = False
+        self.is_in_graph = self.has_other_leaves = False
         self.follows_module = False  # its one group is all of the module's parameters
         self.costs: dict[str, Cost] = {}
         self.base_rates: list[float] = []
@@ -70,6 +71,12 @@ class Planner:
     @property
     def groups(self) -> list[dict[str, Any]]:
         return self.optimizer.param_groups if self.optimizer else []
+
+    def parameters(self) -> list[Tensor]:
+        return [*self.module.parameters(), *(parameter for group in self.groups for parameter in group["params"])]
+
+    def trains_by_backward(self) -> bool:
+        return self.optimizer is not None and self.passes is None and self.state.engine is not None
 
     def _choose_optimizer(self) -> OnShards | None:
         if self.optimizer is None or isinstance(self.optimizer, ConfiguredOptimizer):
@@ -132,13 +139,14 @@ class Planner:
         self.frozen = [p for group in self.groups for p in group["params"] if id(p) not in trained]
         self.planned, self.members = self._wishes(), dict(self.module.named_parameters())
         self.registrations, self.descriptions = Registrations.count, -1
+        self.has_other_leaves = False
         self.edited_bytes.clear()
 
     def start(self, example: Any) -> None:
         """Collective. Makes the first plan."""
-        self._take_parameters()
+        take_from_engines(self.parameters())
         self.on_shards = self._choose_optimizer()
-        resolve(self.config, self.state.world.size)
+        mark_as_configured(self.module, resolve(self.config, self.state.world.size))
         if self.passes:
             outline, groups = self.passes.outline(self.groups)
         else:
@@ -147,9 +155,6 @@ class Planner:
             outline, groups = self._outline(trained=()), self.groups
         self._build(outline, groups, {})
         self.state.number = self.state.world.rendezvous.join(self.state)
-
-    def _take_parameters(self) -> None:
-        take_from_engines([*self.module.parameters(), *(p for group in self.groups for p in group["params"])])
 
     def set_aside(self) -> Progress:
         """Collective. Before the runtime's engine ends, keeps all that `resume` needs."""
@@ -165,7 +170,7 @@ class Planner:
         """Collective. Plans anew, with the weights as they are now."""
         state, rendezvous = self.state, self.state.world.rendezvous
         rendezvous.meet(Place.INITIALIZE)
-        self._take_parameters()
+        take_from_engines(self.parameters())
         self._follow_module()
         self.on_shards = self._choose_optimizer()
         self._build(self._outline(progress.masters), self.groups, progress.masters)
@@ -192,6 +197,8 @@ class Planner:
                 self._follow_module()
                 return "the module has other parameters"
             self.registrations = Registrations.count
+        if self.has_other_leaves:
+            return "the leaf modules have changed"
         if self._wishes() != self.planned:
             return "the optimizer has other parameters or settings"
         with torch._C.DisableTorchFunction():
@@ -301,7 +308,7 @@ class Planner:
         self.update(looks_closely=place in (Place.SAVE, Place.LOAD))
         state.window.catch_up()
         has_changes = edits.has_edits(state) or state.optimizer_state.has_changes()
-        any_has_changes = state.world.rendezvous.meet(place, lambda: has_changes, is_needed)
+        any_has_changes = state.world.rendezvous.meet(place, lambda: has_changes, is_needed, state.window.micro_batches)
         if any_has_changes:
             edits.store_edits(state)
             state.optimizer_state.take_in_changes()

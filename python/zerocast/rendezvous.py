@@ -91,6 +91,7 @@ class Round(NamedTuple):
     has_drops: int = 0
     awaits_step: int = 0
     flag: int = 0
+    micro_batches: int = 0
     is_signalled: int = 0
     in_handler: int = 0  # at a collective call, in a signal handler of the script's
     outside_handler: int = 0
@@ -104,6 +105,7 @@ class Rendezvous:
         self.numbers = itertools.count()
         self.zero_grads = self.reconciled = 0  # calls since the ranks were last known to be level
         self.drops: list[tuple[int, int, bool]] = []  # which call, of which member, and whether it restarts the window
+        self.micro_batches = 0  # the most that any rank ran in the last window that ended
         self.is_closed = False  # within a pipeline's batch, where no rank may wait for all
         self.is_signalled = self.must_stop = False  # this rank has had a pre-emption's signal; all know of one
 
@@ -167,7 +169,11 @@ class Rendezvous:
                 return whole
 
     def meet(
-        self, place: Place, flag: Callable[[], object] = bool, is_needed: Callable[[], bool] = lambda: True
+        self,
+        place: Place,
+        flag: Callable[[], object] = bool,
+        is_needed: Callable[[], bool] = lambda: True,
+        micro_batches: Callable[[], int] = int,
     ) -> bool | None:
         """Waits until all ranks are here, and says whether any one's flag is true. None means that the need to
         meet has ended with a dropped window, or that some rank has skipped the pass."""
@@ -177,6 +183,7 @@ class Rendezvous:
             mine = Round(NOTHING, number + self.rank, -number - self.rank, awaits_step=awaits_step, flag=bool(flag()))
             mine = mine._replace(
                 earliest_pass=-self.zero_grads if place is Place.PASS else NOTHING,
+                micro_batches=micro_batches(),
                 is_signalled=self.is_signalled,
                 in_handler=handlers.is_running(),
                 outside_handler=not handlers.is_running(),
@@ -204,5 +211,7 @@ class Rendezvous:
                 f"rank {its_rank} waits in {PLACES[last].value}, while rank {other} waits in {PLACES[first].value}; "
                 "all ranks must make these calls, and in one order"
             )
+        if place is Place.STEP:
+            self.micro_batches = said.micro_batches
         self.must_stop |= place is Place.STEP and bool(said.is_signalled)
         return bool(said.flag)

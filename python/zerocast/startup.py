@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import argparse
 import warnings
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader, DistributedSampler
 
-from . import checkpointing, forks, outside_uses, preemption, world
+from . import checkpointing, forks, outside_uses, plain_backward, preemption, world
 from ._library import Handle, call
 from .config import free, load, override, resolve
 from .distributed import order_collectives
@@ -26,6 +25,7 @@ from .rendezvous import Place
 from .state import State
 
 outside_uses.guard()
+plain_backward.guard()
 forks.guard()
 
 
@@ -51,15 +51,6 @@ def _dtype_of(resolved: dict[str, Any]) -> torch.dtype:
     return torch.float16 if resolved["fp16"]["enabled"] else torch.float32
 
 
-class ReshufflingSampler(DistributedSampler[Any]):
-    """Goes on to the next epoch by itself, unless `set_epoch` says which it is."""
-
-    def __iter__(self) -> Iterator[Any]:
-        order = super().__iter__()
-        self.epoch += 1
-        return order
-
-
 def _keep_weights_apart(config: Handle, ranks: int) -> None:
     """PyTorch lets a script write its weights, so ranks cannot share one copy of them."""
     call.config_suggest(config, b"zerocast.shortcuts", b"false")
@@ -80,6 +71,11 @@ def _plan(
     groups = _as_groups(model.parameters() if parameters is None else parameters)
     resolved, is_callers = resolve(config, place.size), isinstance(optimizer, Optimizer)
     preemption.folder_in(resolved)
+    if resolved["torch_autocast"]["enabled"]:
+        if isinstance(model, PipelineModule):
+            raise ValueError("a pipeline does not take torch_autocast; enable bf16 or fp16 instead")
+        is_fp16 = torch.get_autocast_dtype(place.device.type) == torch.float16
+        call.config_suggest(config, b"torch_autocast.dtype", b"fp16" if is_fp16 else b"bf16")
     if optimizer is None and "optimizer" in resolved:
         optimizer = ConfiguredOptimizer(groups, resolved["optimizer"]["params"])
         optimizer.check_groups()
@@ -147,15 +143,9 @@ def initialize(
     if callable(lr_scheduler) and not hasattr(lr_scheduler, "step"):
         lr_scheduler = lr_scheduler(planner.optimizer)
     engine = (PipelineEngine if planner.passes else Engine)(planner, lr_scheduler)
+    engine.collate_fn = collate_fn
     if training_data is not None:
-        info = planner.state.describe()
-        engine.training_dataloader = DataLoader(
-            training_data,
-            info.micro_batch_size,
-            sampler=ReshufflingSampler(training_data, info.replicas, info.replica, shuffle=not planner.passes),
-            collate_fn=collate_fn,
-            drop_last=planner.resolved["dataloader_drop_last"],
-        )
+        engine.training_dataloader = engine.deepspeed_io(training_data, pin_memory=False)
         if planner.passes:
             engine.set_dataloader(engine.training_dataloader)
     return engine, engine.optimizer, engine.training_dataloader, engine.lr_scheduler

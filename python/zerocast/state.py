@@ -21,6 +21,7 @@ from ._library import (
     EngineInfo,
     Handle,
     LayerFacts,
+    RunCounts,
     TensorCounts,
     TensorSpec,
     WholeTensor,
@@ -198,6 +199,16 @@ class State:
         info = EngineInfo()
         call.engine_describe(self.handle, info)
         return info
+
+    def counts(self) -> RunCounts:
+        call.get_run_counts(self.handle, counts := RunCounts())
+        return counts
+
+    def set_counts(self, **values: int) -> None:
+        counts = self.counts()
+        for name, value in values.items():
+            setattr(counts, name, value)
+        call.set_run_counts(self.handle, counts)
 
     def layer(self, unit: int) -> LayerFacts:
         facts = LayerFacts()

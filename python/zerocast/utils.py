@@ -2,26 +2,57 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import logging
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ._library import GRADIENT
 from .absent import refuser
 from .edits import agree
+from .leaf_modules import (
+    get_z3_leaf_modules,
+    set_z3_leaf_module,
+    set_z3_leaf_modules,
+    set_z3_leaf_modules_by_name,
+    set_z3_leaf_modules_by_suffix,
+    unset_z3_leaf_modules,
+    z3_leaf_module,
+)
+from .memory_reports import see_memory_usage
 from .placement import placement_of
 from .rendezvous import Place
 from .state import Slot
-from .world import all_gather, current
+from .world import all_gather, current, get_rank, has_joined
 
 __all__ = [
-    "RepeatingLoader", "safe_get_full_fp32_param", "safe_get_full_grad", "safe_get_full_optimizer_state",
-    "safe_get_local_fp32_param", "safe_get_local_grad", "safe_get_local_optimizer_state", "safe_set_full_fp32_param",
-    "safe_set_full_grad", "safe_set_full_optimizer_state", "safe_set_local_fp32_param", "safe_set_local_grad",
-    "safe_set_local_optimizer_state", "set_z3_leaf_modules",
+    "RepeatingLoader",
+    "get_z3_leaf_modules",
+    "log_dist",
+    "safe_get_full_fp32_param",
+    "safe_get_full_grad",
+    "safe_get_full_optimizer_state",
+    "safe_get_local_fp32_param",
+    "safe_get_local_grad",
+    "safe_get_local_optimizer_state",
+    "safe_set_full_fp32_param",
+    "safe_set_full_grad",
+    "safe_set_full_optimizer_state",
+    "safe_set_local_fp32_param",
+    "safe_set_local_grad",
+    "safe_set_local_optimizer_state",
+    "safe_update_full_grad_vectorized",
+    "see_memory_usage",
+    "set_z3_leaf_module",
+    "set_z3_leaf_modules",
+    "set_z3_leaf_modules_by_name",
+    "set_z3_leaf_modules_by_suffix",
+    "unset_z3_leaf_modules",
+    "z3_leaf_module",
 ]  # fmt: skip
+logger = logging.getLogger("DeepSpeed")
 __getattr__ = refuser(__name__)
 
 
@@ -104,25 +135,20 @@ def safe_set_local_optimizer_state(param: Tensor, value: Tensor, optim_state_key
     safe_set_full_optimizer_state(param, _joined(param, value), optim_state_key)
 
 
-def set_z3_leaf_modules(model: nn.Module, leaf_module_classes: Iterable[type | str]) -> list[nn.Module]:
-    """Before `initialize`: each module of these classes is gathered as a whole. Returns those modules."""
-    if any(isinstance(getattr(placement_of(parameter), "home", None), Slot) for parameter in model.parameters()):
-        raise RuntimeError("call set_z3_leaf_modules before initialize, which chooses the units")
-    kinds = list(leaf_module_classes)
+def safe_update_full_grad_vectorized(
+    param_list: Iterable[Tensor], update_func: Callable[[Tensor, Tensor], Tensor]
+) -> None:
+    """Replaces each gradient by `update_func(gradient, param)`. One that has none is left out."""
+    for param in param_list:
+        if param.requires_grad and (grad := safe_get_full_grad(param)) is not None:
+            safe_set_full_grad(param, update_func(grad, param))
 
-    def is_of(kind: type | str, module: nn.Module) -> bool:
-        own = type(module)
-        return (
-            kind in (own.__name__, f"{own.__module__}.{own.__name__}")
-            if isinstance(kind, str)
-            else isinstance(module, kind)
-        )
 
-    if not (leaves := [module for module in model.modules() if any(is_of(kind, module) for kind in kinds)]):
-        raise ValueError(f"the model has no module of {kinds}")
-    for leaf in leaves:
-        vars(leaf)["_z3_leaf"] = True
-    return leaves
+def log_dist(message: str, ranks: Iterable[int] | None = None, level: int = logging.INFO) -> None:
+    """On these ranks, where -1 stands for all."""
+    rank = get_rank() if has_joined() else -1
+    if rank < 0 or {rank, -1} & set(ranks or ()):
+        logger.log(level, "[Rank %d] %s", rank, message)
 
 
 class RepeatingLoader:

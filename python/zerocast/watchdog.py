@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from ._library import Handle, call
+from .call_names import in_users_terms
 
 POLL_S = 0.25
 GRACE_S = 3  # for the collective to end or fail by itself
@@ -46,7 +47,7 @@ class Watchdog(threading.Thread):
         with self.lock:
             self.unfinished = [has_ended for has_ended in self.unfinished if not has_ended()]
             if not self.verdict and not self.has_left.is_set() and (failure := call.world_failure(self.world)):
-                self.verdict = failure.decode(errors="replace")
+                self.verdict = in_users_terms(failure)
 
     def leave(self) -> None:
         """Before the world is freed. After a failure it stays, since freeing waits for the GPU too."""

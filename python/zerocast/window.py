@@ -25,6 +25,10 @@ _seeds: list[float] = []  # what the backward passes in progress have multiplied
 _requires_grad = operator.attrgetter("requires_grad")
 
 
+def is_in_backward() -> bool:
+    return bool(_seeds)
+
+
 class Gradient(Fetched):
     """Averaged over the ranks, and without the loss scale."""
 
@@ -55,7 +59,10 @@ def _take_gradient(reference: weakref.ref[Any], parameter: Tensor) -> None:
     if (grad := take_real_grad(parameter)) is None or not slot.trainable:
         return
     if not _seeds:
-        raise RuntimeError("call engine.backward(loss), not loss.backward(): the engine scales and averages the loss")
+        raise RuntimeError(
+            f"{placement.name} got a gradient in a pass that its engine did not see begin; start the pass with "
+            "engine.backward(loss), tensor.backward() or torch.autograd.backward, looked up after importing zerocast"
+        )
     # The pass may be another engine's, with another loss scale.
     window._hand_in(placement, grad, (window.seed or window._own_seed()) / _seeds[-1])
 
@@ -69,9 +76,11 @@ class Window:
         self.learners: set[Placement] = set()  # some rank may have handed in a gradient for them
         self.unplanned: list[Tensor] = []  # parameters that keep their own gradient until a new plan has room for it
         self.unplanned_seed, self.lacks_plan = 0.0, False
-        self.losses: list[tuple[Callable[[], float], int]] = []  # each with its factor
+        self.losses: list[tuple[Callable[[], float], float]] = []  # each with its factor
         self.awaits_step = self.has_own_backward = False  # since the last step, whether or not that updated
         self.generation, self.seed = 0, 0.0
+        self.passes = 0  # of its own, since the last step
+        self.carried_scale = 0.0  # of gradients that a scaled pass has left outside the model, since the last step
         self.hooks: list[Any] = []
         self.parameters: dict[Placement, Tensor] = {}
 
@@ -111,8 +120,9 @@ class Window:
             call.end_backward(self.state.handle, self.state.world.stream())
 
     @contextlib.contextmanager
-    def backward(self) -> Iterator[float]:
-        """Gives what to multiply the loss by. The pass may reach the models of other engines too."""
+    def backward(self, scale: float = 0) -> Iterator[float]:
+        """Gives what to multiply the loss by. The pass may reach the models of other engines too. One that comes with
+        its `scale` is the script's own, and belongs to every engine that it reaches."""
         states: list[Any] = list(self.rendezvous.members.values())
         for state in states:
             state.window.lacks_plan = not state.planner.update_for_pass(is_in_graph=True)
@@ -122,15 +132,27 @@ class Window:
                 for parameter in state.window._optimized():
                     set_real_grad(parameter, None)  # it is from before the optimizer had the parameter
             state.window._note_learners()
-        self.awaits_step = self.has_own_backward = True
-        _seeds.append(self._own_seed())
+        if not scale:
+            self._count_pass()
+        _seeds.append(scale or self._own_seed())
         try:
             yield _seeds[-1]
         finally:
             seed = _seeds.pop()
             for state in states:
                 state.window._keep_unplanned(seed)
+                if scale and (state.window.seed or state.window.unplanned):
+                    state.window._count_pass()
                 state.window._end_pass()
+
+    def _count_pass(self) -> None:
+        self.awaits_step = self.has_own_backward = True
+        self.passes += 1
+
+    def micro_batches(self) -> int:
+        """That this rank has run in the window. Where no step has come between them, each pass is one."""
+        stepped = self.state.counts().micro_batches
+        return stepped + min(self.passes, 1) if stepped else self.passes
 
     def _note_learners(self) -> None:
         with unobserved():
@@ -248,6 +270,7 @@ class Window:
     def end_micro_batch(self) -> None:
         self.awaits_step = self.has_own_backward = False
         self.generation += 1
+        self.passes, self.carried_scale = 0, 0
 
     def close(self) -> None:
         self.end_micro_batch()

@@ -130,6 +130,14 @@ def current(timeout_s: float = 0) -> World:
     return _world
 
 
+def has_joined() -> bool:
+    return _world is not None
+
+
+def engine_states() -> list[Any]:
+    return list(_world.rendezvous.members.values()) if _world and not _world.is_forked else []
+
+
 def _tell_launcher_of_waiting() -> None:
     """Only `zerocast run` can know that a rank which the store waits for has exited. See base/launcher.h."""
     with contextlib.suppress(KeyError, OSError), open(os.environ["ZEROCAST_PROGRESS_FILE"], "r+b") as progress:

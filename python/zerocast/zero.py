@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -21,13 +22,16 @@ from .placement import Placement, placement_of
 from .rendezvous import Place
 from .state import Slot, State, by_unit
 from .storages import unobserved
+from .tiling import TiledLinear
 from .units import external_parameters
 
 __all__ = [
     "GatheredParameters",
     "Init",
+    "TiledLinear",
     "ZeroParamStatus",
     "register_external_parameter",
+    "unregister_external_parameter",
     "unwrap_model_for_generation",
 ]
 __getattr__ = refuser(__name__)
@@ -46,7 +50,6 @@ def _building_on(device: torch.device) -> contextlib.AbstractContextManager[Any]
     return device if torch.get_default_device().type == "cpu" != device.type else contextlib.nullcontext()
 
 
-@contextlib.contextmanager
 def Init(
     module: nn.Module | None = None,
     data_parallel_group: Any = None,
@@ -58,29 +61,44 @@ def Init(
     enabled: bool = True,
     dtype: torch.dtype | None = None,
     mpu: Any = None,
-) -> Iterator[None]:
+) -> contextlib.AbstractContextManager[None]:
     """Collective. Builds on the rank's device, and shards each parameter as it goes. Until `initialize`, which
     applies the config and its type, the shards are in host memory, or on the disk to which the config offloads
-    parameters."""
+    parameters. A `module` is sharded at once, without `with`."""
     if not enabled:
-        yield
-        return
+        return _sharding(None)
     if data_parallel_group is not None or mpu is not None:
         raise ValueError("zero.Init shards over all ranks; remove data_parallel_group and mpu")
-    world.init_distributed()
-    place = world.current()
-    order_collectives(place)
-    file = _choose_spill_file(config if config_dict_or_path is None else config_dict_or_path, remote_device)
 
-    def shard(_module: Any, name: str, parameter: Any) -> None:
-        if type(parameter) is nn.Parameter and parameter.is_floating_point() and not parameter.is_meta:
-            placement = Placement(parameter, name)
-            with unobserved():
-                placement.label()
-                initial_shards.shard(placement, InitialShard(place, file))
+    def begin() -> Callable[[Any, str, Any], None]:
+        world.init_distributed()
+        order_collectives(place := world.current())
+        file = _choose_spill_file(config if config_dict_or_path is None else config_dict_or_path, remote_device)
+        return functools.partial(_shard, place, file)
 
-    for name, parameter in module.named_parameters() if module else ():
-        shard(module, name, parameter)
+    if module is not None:
+        shard = begin()
+        for name, parameter in module.named_parameters():
+            shard(module, name, parameter)
+        with unobserved():
+            initial_shards.shard_oldest(world.current(), kept=0)
+    return _sharding(begin)
+
+
+def _shard(place: world.World, file: SpillFile | None, _module: Any, name: str, parameter: Any) -> None:
+    if type(parameter) is nn.Parameter and parameter.is_floating_point() and not parameter.is_meta:
+        placement = Placement(parameter, name)
+        with unobserved():
+            placement.label()
+            initial_shards.shard(placement, InitialShard(place, file))
+
+
+@contextlib.contextmanager
+def _sharding(begin: Callable[[], Callable[[Any, str, Any], None]] | None) -> Iterator[None]:
+    if not begin:
+        yield
+        return
+    shard, place = begin(), world.current()
     with nn.modules.module.register_module_parameter_registration_hook(shard), _building_on(place.device):
         yield
     with unobserved():
@@ -145,3 +163,15 @@ def register_external_parameter(module: nn.Module, parameter: nn.Parameter) -> N
     """Any module may use any parameter. Before `initialize`, this makes it whole for all of the module's forward."""
     if not any(parameter is known for known in (*external_parameters(module), *module.parameters())):
         vars(module)["_zerocast_external"] = [*external_parameters(module), parameter]
+
+
+def unregister_external_parameter(module: nn.Module, parameter: nn.Parameter) -> None:
+    """An engine that has the module already goes on gathering the parameter for it, until its next plan."""
+    if not any(parameter is known for known in (*external_parameters(module), *module.parameters())):
+        raise RuntimeError(f"this parameter is not registered with the {type(module).__name__}")
+    vars(module)["_zerocast_external"] = [known for known in external_parameters(module) if known is not parameter]
+
+
+def is_zero_param(parameter: Any) -> bool:
+    """Whether stage 3 or zero.Init has it."""
+    return isinstance(parameter, Tensor) and hasattr(parameter, "ds_id")

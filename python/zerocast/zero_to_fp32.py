@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import math
 import re
-import struct
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -16,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ._library import ZerocastError, bytes_of
-from .checkpoints import STORED_TYPES, safetensors_header
+from .checkpoints import map_safetensors, safetensors_header
 from .command import PROGRAM
 from .import_deepspeed.source import Source, find_checkpoint
 
@@ -32,19 +31,6 @@ OUTPUT_TYPES = {
 }  # fmt: skip
 
 
-def _map_safetensors(path: Path) -> dict[str, Tensor]:
-    data = torch.from_file(str(path), shared=False, size=path.stat().st_size, dtype=torch.uint8)
-    with path.open("rb") as file:
-        header = json.loads(file.read(struct.unpack("<Q", file.read(8))[0]))
-        data = data[file.tell() :]
-    header.pop("__metadata__")
-    types = {name: dtype for dtype, name in STORED_TYPES.items()}
-    return {
-        name: data[slice(*entry["data_offsets"])].view(types[entry["dtype"]]).view(entry["shape"])
-        for name, entry in header.items()
-    }
-
-
 def _read_ours(folder: Path, without_frozen: bool) -> dict[str, Tensor]:
     with tempfile.TemporaryDirectory() as scratch:
         path, flags = Path(scratch) / "weights.safetensors", ["--exclude-frozen-parameters"] * without_frozen
@@ -53,7 +39,7 @@ def _read_ours(folder: Path, without_frozen: bool) -> dict[str, Tensor]:
         )
         if done.returncode:
             raise ZerocastError(done.stderr.strip())
-        return _map_safetensors(path)
+        return map_safetensors(path)
 
 
 class Pieces:
@@ -162,7 +148,7 @@ def convert_zero_checkpoint_to_state_dict(
     files = _cut_into_files(sizes, most)
     stem, ending = ("model", "safetensors") if safe_serialization else ("pytorch_model", "bin")
     folder.mkdir(parents=True, exist_ok=True)
-    places = {}
+    places: dict[str, str] = {}
     for number, names in enumerate(files, 1):
         file = f"{stem}-{number:05}-of-{len(files):05}.{ending}" if len(files) > 1 else f"{stem}.{ending}"
         _write(folder / file, {name: values[name] for name in names}, wanted)

@@ -55,6 +55,11 @@ def _signature(name, function):
             yield f"python {name}, {place}: {one.name}={one.default!r}"
 
 
+def _is_inner_base(kind, base):
+    """Engine is written as several classes, which users see as one."""
+    return kind is zerocast.Engine and base.__module__.startswith("zerocast")
+
+
 def _public(name, value):
     if inspect.ismodule(value):
         for member in value.__all__:
@@ -70,7 +75,8 @@ def _public(name, value):
     else:
         yield f"python {name}"
         made_by_users = not issubclass(value, zerocast.Engine | Exception)
-        for member, method in vars(value).items():
+        owners = [its for its in value.__mro__ if its is value or _is_inner_base(value, its)]
+        for member, method in {key: its for owner in reversed(owners) for key, its in vars(owner).items()}.items():
             if inspect.isfunction(method) and (member[0] != "_" or (member == "__init__" and made_by_users)):
                 yield from _signature(f"{name}.{member}", method)
 

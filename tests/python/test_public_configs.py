@@ -11,7 +11,7 @@ REFUSED = {
     "gpt-neox__deepspeed_zero2": ["still lacks its }"],
     "gpt_TEMPLATE": ["an unfilled template"],
     "ds_config_cl": ["curriculum_learning is not supported"],
-    "bf16_full": ["bf16_master_weights_and_grads is not supported", "torch_autocast is not supported"],
+    "bf16_full": ["bf16_master_weights_and_grads is not supported"],
     "lamb_config": ["sparse_attention is not supported"],
     "autoep_muon": ["Muon", "expert_parallel is not supported"],
     "zf_config": ["zenflow is not supported"],

@@ -29,12 +29,15 @@ for statement, name in {
     "zerocast.init_inference": "zerocast.init_inference",
     "import deepspeed.moe.layer": "deepspeed.moe",
     "from deepspeed.ops.adam import ZenFlowCPUAdam": "deepspeed.ops.adam.ZenFlowCPUAdam",
-    "deepspeed.zero.TiledLinear": "deepspeed.zero.TiledLinear",
-    "deepspeed.get_accelerator().Stream": "Stream",
+    "deepspeed.zero.MiCS_Init": "deepspeed.zero.MiCS_Init",
+    "deepspeed.get_accelerator().create_op_builder": "create_op_builder",
     "engine.flops_profiler": "engine.flops_profiler",
 }.items():
-    with pytest.raises(Exception, match=f"{name}; see the migration page"):
+    with pytest.raises(Exception, match=f"does not provide .*{name}[.] [A-Z]") as refusal:
         exec(statement)
+    assert "docs/" not in str(refusal.value)
+with pytest.raises(ImportError, match="no expert parallelism; train the model's own experts at stage 3"):
+    import deepspeed.moe
 """
 
 

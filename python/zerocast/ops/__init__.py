@@ -1,5 +1,5 @@
-"""DeepSpeed's optimizer classes. An engine runs them as its own fused kernels; alone, they are PyTorch's."""
+"""DeepSpeed's optimizer classes. An engine runs them as its own fused kernels; alone, they are plain PyTorch."""
 
-from . import adagrad, adam
+from . import adagrad, adam, lamb
 
-__all__ = ["adagrad", "adam"]
+__all__ = ["adagrad", "adam", "lamb"]

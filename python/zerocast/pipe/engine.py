@@ -15,6 +15,7 @@ from .. import checkpoints
 from .._library import Double, call
 from ..allocator import keep_freed_memory
 from ..engine import Engine
+from ..errors import PipelineError
 from ..planning import Planner
 from ..rendezvous import Place
 from ..utils import RepeatingLoader
@@ -90,6 +91,9 @@ class PipelineEngine(Engine):
         """It turns what the iterator yields into (inputs, labels)."""
         self.batch_fn = fn
 
+    def reset_activation_shape(self) -> None:
+        """Never needed, since each activation's shape travels ahead of it."""
+
     def _draw(self, iterator: Iterator[Any] | None, count: int) -> tuple[list[Any], list[Any]]:
         """All of a step's data comes first, so that its end changes nothing and the job can go on."""
         draws = self.is_first_stage() or self.is_last_stage()
@@ -148,6 +152,6 @@ class PipelineEngine(Engine):
         return outputs and tree_map(mean, *means)
 
     def forward(self, *_: Any, **__: Any) -> Any:
-        raise RuntimeError("a pipeline runs in train_batch and eval_batch, and has no forward, backward or step")
+        raise PipelineError("a pipeline runs in train_batch and eval_batch, and has no forward, backward or step")
 
-    backward = step = forward
+    backward = scale = step = forward

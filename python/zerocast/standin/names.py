@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-import logging
 import os
+import re
 import sys
 from importlib import metadata
 from types import ModuleType
@@ -13,10 +13,24 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from .. import checkpointing, comm, offload, pipe, startup, utils, zero, zero_to_fp32
+from .. import (
+    checkpointing,
+    comm,
+    errors,
+    loading,
+    lr_schedules,
+    memory_reports,
+    offload,
+    pipe,
+    startup,
+    utils,
+    zero,
+    zero_to_fp32,
+)
 from ..accelerator import find as find_accelerator
 from ..engine import Engine
-from ..ops import adagrad, adam
+from ..engine_offload import get_state_devices
+from ..ops import adagrad, adam, lamb
 from .accelerator import get_accelerator
 
 
@@ -73,6 +87,11 @@ def _public(module: ModuleType) -> dict[str, Any]:
     return {name: getattr(module, name) for name in module.__all__}
 
 
+def _named(module: ModuleType, pattern: str) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if re.search(pattern, name)}
+
+
+_logging = {"log_dist": utils.log_dist, "logger": utils.logger}
 _offload = {"OffloadDeviceEnum": offload.OffloadDeviceEnum, "OffloadStateTypeEnum": offload.OffloadStateTypeEnum}
 
 # A package stands before its members.
@@ -80,6 +99,8 @@ MODULES: dict[str, dict[str, Any]] = {
     "deepspeed": {
         "__zerocast__": True,
         "__version__": metadata.version("deepspeed"),
+        **_logging,
+        "DeepSpeedConfigError": errors.DeepSpeedConfigError,
         "DeepSpeedEngine": Engine,
         "PipelineEngine": pipe.PipelineEngine,
         "PipelineModule": pipe.PipelineModule,
@@ -99,16 +120,33 @@ MODULES: dict[str, dict[str, Any]] = {
     "deepspeed.ops": {},
     "deepspeed.ops.adagrad": _public(adagrad),
     "deepspeed.ops.adam": _public(adam),
+    "deepspeed.ops.lamb": _public(lamb),
     "deepspeed.pipe": _public(pipe),
     "deepspeed.runtime": {},
+    "deepspeed.runtime.activation_checkpointing": {},
+    "deepspeed.runtime.activation_checkpointing.checkpointing": _public(checkpointing),
+    "deepspeed.runtime.config": {"DeepSpeedConfigError": errors.DeepSpeedConfigError},
+    "deepspeed.runtime.dataloader": {"DeepSpeedDataLoader": loading.Loader, "RepeatingLoader": utils.RepeatingLoader},
     "deepspeed.runtime.engine": {"DeepSpeedEngine": Engine},
-    # The classes of DeepSpeed's schedulers, of which there are none: a config names them instead.
-    "deepspeed.runtime.lr_schedules": {"VALID_LR_SCHEDULES": []},
+    "deepspeed.runtime.lr_schedules": _public(lr_schedules),
+    "deepspeed.runtime.pipe": _public(pipe),
+    "deepspeed.runtime.pipe.engine": {"PipelineEngine": pipe.PipelineEngine},
+    "deepspeed.runtime.pipe.module": _public(pipe) | {"PipelineError": errors.PipelineError},
+    "deepspeed.runtime.utils": {"see_memory_usage": utils.see_memory_usage},
     "deepspeed.runtime.zero": _public(zero),
     "deepspeed.runtime.zero.offload_config": _offload,
     # Transformers swaps the wrapper so that zero.Init will not cast `arange`. Ours casts no new tensor.
     "deepspeed.runtime.zero.partition_parameters": _public(zero) | {"zero_wrapper_for_fp_tensor_constructor": None},
-    "deepspeed.utils": _public(utils) | {"logger": logging.getLogger("DeepSpeed")},
+    "deepspeed.runtime.zero.offload_states": {"get_state_devices": get_state_devices},
+    "deepspeed.runtime.zero.stage3": _named(memory_reports, "^estimate_zero3") | _named(zero, "^unwrap_model"),
+    "deepspeed.runtime.zero.stage_1_and_2": _named(memory_reports, "^estimate_zero2"),
+    "deepspeed.runtime.zero.tiling": {"TiledLinear": zero.TiledLinear},
+    "deepspeed.runtime.zero.utils": {
+        "ZeRORuntimeException": errors.ZeRORuntimeException,
+        "is_zero_param": zero.is_zero_param,
+    },
+    "deepspeed.utils": _public(utils) | _logging,
+    "deepspeed.utils.logging": _logging,
     "deepspeed.utils.zero_to_fp32": _public(zero_to_fp32),
     "deepspeed.zero": _public(zero),
 }

@@ -238,8 +238,6 @@ def check_refusals_lose_nothing():
         make({}, model, unit_classes=["Lair"])
     flags = zerocast.add_config_arguments(argparse.ArgumentParser()).parse_args(["--deepspeed_config", "zero2"])
     engine, *_ = zerocast.initialize(flags, model, torch.optim.SGD)
-    with pytest.raises(RuntimeError, match=r"call engine\.backward"):
-        engine(models.batch_for(0, 0)).backward()
     weights = model.state_dict()
     expected = weights["head.weight"].clone()
     engine.destroy()

@@ -1,0 +1,54 @@
+"""The runtime's sentences name functions of zerocast.h. A script's author knows the calls that lead to them."""
+
+from __future__ import annotations
+
+import re
+
+WHOLE_TENSORS = "a read or write of whole tensors"
+COLLECTIVE = "a call that all ranks make"
+LOOP = "the forward or backward pass"
+# The first pattern that matches all of a name after `zc_` counts.
+USERS_NAMES = {
+    "step|await_update|report_loss": "engine.step",
+    "zero_grads": "zero_grad",
+    "grad_.*|end_backward|backward_seed": "the backward pass",
+    "acquire|release|weights|pass_.*": LOOP,
+    "(train|eval)_batch|(save|load)_checkpoint|(offload|reload)_states|empty_partition_cache": "engine.{}",
+    "await_checkpoint": "engine.wait_for_checkpoint",
+    "loaded_attachment": "engine.load_checkpoint",
+    "set_boundary": "engine.set_gradient_accumulation_boundary",
+    "set_batch": "engine.set_train_batch_size",
+    "[gs]et_lr|set_decays": "the optimizer's param_groups",
+    "tensors?_(read|write)|[gs]et_tensor_counts": WHOLE_TENSORS,
+    "engine_destroy": "engine.destroy",
+    "engine_memory": "engine.memory",
+    "engine_figures": "engine.figures",
+    "world_join": "init_distributed",
+    "world_leave": "shutdown",
+    "collective_.*": "a collective of torch.distributed",
+    "barrier|broadcast|all_reduce|device_.*": COLLECTIVE,
+    "model_set_layers": "PipelineModule",
+    "model_tie": "TiedLayerSpec",
+    "engine_new|config_.*|model_.*": "initialize",
+}
+# Advice that only a C program can follow.
+ADVICE = {
+    ", or call zc_model_describe_layer": "",
+    ", or zc_model_set_layers": "",
+    "call zc_model_set_unit_policy, or ": "",
+    "see zc_model_set_layers": "name them with initialize's unit_classes",
+}
+# Not within a path or a dotted name, which is the user's own text.
+NAME = re.compile(r"(?<![\w/.-])zc_(\w+)(?: or _\w+| and _end)?(?![\w/-]|\.\w)")
+
+
+def _users_name(found: re.Match[str]) -> str:
+    names = (name.format(found[1]) for pattern, name in USERS_NAMES.items() if re.fullmatch(pattern, found[1]))
+    return next(names, found[0])
+
+
+def in_users_terms(sentence: bytes) -> str:
+    text = sentence.decode(errors="replace")
+    for advice, instead in ADVICE.items():
+        text = text.replace(advice, instead)
+    return NAME.sub(_users_name, text)

@@ -1,0 +1,26 @@
+"""The data loader that an engine makes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader, DistributedSampler
+
+ROUTES = ("train", "eval", "predict")
+
+
+class ReshufflingSampler(DistributedSampler[Any]):
+    """Goes on to the next epoch by itself, unless `set_epoch` says which it is."""
+
+    def __iter__(self) -> Iterator[Any]:
+        order = super().__iter__()
+        self.epoch += 1
+        return order
+
+
+class Loader(DataLoader[Any]):
+    @property
+    def data_sampler(self) -> Any:
+        """DeepSpeed's name for it."""
+        return self.sampler
