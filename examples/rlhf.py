@@ -1,5 +1,6 @@
-"""The shape of RLHF: a policy and a frozen reference in one process, with memory lent to generation.
+"""The shape of RLHF: a policy, a frozen reference, and a sampler that gets the policy's weights after each step.
 
+The sampler stands for an inference server such as vLLM, and borrows the memory that only training needs.
 The reward is a toy: the share of letters that are capitals.
 
 zerocast run --ranks 2 -- python examples/rlhf.py
@@ -29,24 +30,27 @@ def log_likelihoods(engine: zerocast.Engine, sequences: torch.Tensor) -> torch.T
 
 
 tokenizer = AutoTokenizer.from_pretrained(flags.model)
-model = AutoModelForCausalLM.from_pretrained(flags.model)
+model = AutoModelForCausalLM.from_pretrained(flags.model).train()
 policy, *_ = zerocast.initialize(model=model, optimizer=torch.optim.Adam(model.parameters(), flags.lr), config=POLICY)
 reference, *_ = zerocast.initialize(model=AutoModelForCausalLM.from_pretrained(flags.model), config=REFERENCE)
+sampler = AutoModelForCausalLM.from_pretrained(flags.model).to(policy.device)
 prompts = tokenizer([PROMPT] * policy.train_micro_batch_size_per_gpu(), add_special_tokens=False, return_tensors="pt")
 sampling = {"do_sample": True, "min_new_tokens": ANSWER_TOKENS, "max_new_tokens": ANSWER_TOKENS}
 torch.manual_seed(policy.global_rank)
 
 for step in range(1, flags.steps + 1):
     policy.offload_states(include=ONLY_FOR_TRAINING)
+    for bucket in policy.iter_weights():
+        sampler.load_state_dict(dict(bucket), strict=False)  # vLLM's model.load_weights(bucket)
     with torch.no_grad():
-        sequences = policy.eval().generate(**prompts.to(policy.device), **sampling)
+        sequences = sampler.generate(**prompts.to(policy.device), **sampling)
         before = log_likelihoods(reference, sequences)
     answers = tokenizer.batch_decode(sequences[:, -ANSWER_TOKENS:])
     rewards = before.new_tensor([sum(map(str.isupper, answer)) / max(1, len(answer)) for answer in answers])
 
     reference.offload_states()
     policy.reload_states()
-    now = log_likelihoods(policy.train(), sequences)
+    now = log_likelihoods(policy, sequences)
     drift = now.detach() - before
     returns = rewards - KL_WEIGHT * drift
     policy.backward(-((returns - zerocast.sync_tensor(returns.mean())) * now).mean())

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
-from . import gathering, generation
+from . import gathering, generation, saved_weights
 from .planning import Planner
 from .units import has_forward
 
 Options = dict[str, Any]
+GRAPHS_OF_A_UNIT = 3  # for the first shapes, for any shapes, and for evaluation
+CACHE_WARNING = (
+    "engine.compile: layers that fill a cache of keys and values are compiled one by one, which takes long; pass "
+    "use_cache=False to the model, and they share one compilation"
+)
 
 
 def options_of(backend: Any, compile_kwargs: Options | None, schedule: Any, compiled_autograd_enabled: bool) -> Options:
@@ -52,24 +57,36 @@ def find_regions(planner: Planner) -> list[nn.Module]:
     return list(dict.fromkeys(within(root)))
 
 
-def compiled_forward(forward: Callable[..., Any], options: Options, likes: int) -> Callable[..., Any]:
-    """PyTorch counts compilations by the code, and gives up after a few. Each of `likes` may need its own."""
+def _keep_out_of_graphs(*functions: Any) -> None:
+    """Autograd calls these between the graphs of a layer that has several. A decorator would slow eager layers."""
+    from torch._dynamo.types import FrameAction, FrameExecStrategy
+
+    for function in functions:
+        strategy = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+        torch._C._dynamo.eval_frame.set_code_exec_strategy(function.__code__, strategy)
+
+
+def compiled_forward(forward: Callable[..., Any], options: Options, units: int) -> Callable[..., Any]:
+    """PyTorch counts compilations by the code, and gives up after a few. Each of `units` may need some of its own."""
+    _keep_out_of_graphs(saved_weights._pack, saved_weights.Nested.pack)
     has_limit = "recompile_limit" in inspect.signature(torch.compile).parameters
-    limit = {"recompile_limit": likes * torch._dynamo.config.recompile_limit} if has_limit else {}
+    limit = {"recompile_limit": torch._dynamo.config.recompile_limit + GRAPHS_OF_A_UNIT * units} if has_limit else {}
     return torch.compile(forward, **limit | options)
 
 
 class Compiled:
     """Takes the place of a module's forward, so its hooks run outside the graph and its names stay."""
 
-    def __init__(self, module: nn.Module, options: Options, likes: int) -> None:
+    def __init__(self, module: nn.Module, options: Options, units: int) -> None:
         self.module, self.own, self.__wrapped__ = module, vars(module).get("forward"), module.forward
-        self.compiled = compiled_forward(module.forward, options, likes)
+        self.compiled = compiled_forward(module.forward, options, units)
         vars(module)["forward"] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if generation.running.count:  # each token has other shapes, and each layer its own part of the cache
             return self.__wrapped__(*args, **kwargs)
+        if kwargs.get("past_key_values") is not None:
+            warnings.warn(CACHE_WARNING, stacklevel=1)
         return gathering.call_with_weights(self.module, self.compiled, args, kwargs)
 
     def __reduce__(self) -> Any:
@@ -77,11 +94,22 @@ class Compiled:
         return functools.partial, (self.own,) if self.own else (type(self.module).forward, self.module)
 
     def remove(self) -> None:
+        self.compiled = self.__wrapped__  # for a wrapper that was put around this one since
         if vars(self.module).get("forward") is self:
             del vars(self.module)["forward"]
             vars(self.module).update({"forward": self.own} if self.own else {})
 
 
 def compile_regions(regions: list[nn.Module], options: Options | None) -> list[Compiled]:
-    likes = collections.Counter(map(type, regions))
-    return [Compiled(module, options or {}, likes[type(module)]) for module in regions]
+    return [Compiled(module, options or {}, len(regions)) for module in regions]
+
+
+class CompiledLayers:
+    """Of a pipeline, which calls its layers through a table while it has their weights whole."""
+
+    def __init__(self, forwards: dict[int, Callable[..., Any]], options: Options) -> None:
+        self.forwards, self.plain = forwards, dict(forwards)
+        forwards.update({layer: compiled_forward(its, options, len(forwards)) for layer, its in self.plain.items()})
+
+    def remove(self) -> None:
+        self.forwards.update(self.plain)

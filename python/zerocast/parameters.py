@@ -13,8 +13,11 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch._guards import CompileContext
+from torch.compiler import is_dynamo_compiling as is_traced
 
 from .lazy import Lazy, call_on_whole
+from .storages import uncompiled
 
 LABELS = ("_zerocast_placement", "ds_id", "ds_shape", "ds_numel")
 
@@ -23,6 +26,13 @@ class ZeroParamStatus(enum.Enum):
     AVAILABLE = 1
     NOT_AVAILABLE = 2
     INFLIGHT = 3
+
+
+def _assign(parameter: Any, values: Tensor) -> None:
+    parameter._zerocast_placement.assign(values)
+
+
+_assign_outside_graph = uncompiled(_assign)
 
 
 def _shard_count(home: Any) -> int:
@@ -43,15 +53,17 @@ class Whole:
         return cls.plain_class(*args, **kwargs)
 
     @property
-    def data(self) -> Any:
+    def data(self: Any) -> Any:
+        if is_traced() and not self.is_at_rest:
+            return Tensor.detach(self)  # as torch.compile treats any parameter's
         return self._zerocast_placement.alias()
 
     @data.setter
     def data(self, values: Tensor) -> None:
-        self._zerocast_placement.assign(values)
+        (_assign_outside_graph if is_traced() else _assign)(self, values)
 
     def detach(self: Any) -> Any:
-        if self._zerocast_placement.is_resident:
+        if (is_traced() and not self.is_at_rest) or self._zerocast_placement.is_resident:
             return Tensor.detach(self)
         return self._zerocast_placement.alias()
 
@@ -59,6 +71,8 @@ class Whole:
     def grad(self) -> Any:
         if (real := real_grad(self)) is not None or not (window := self._zerocast_placement.window):
             return real
+        if CompileContext.try_get():  # torch.compile looks at the gradient of each input, and would gather it
+            return None
         return window.gradient_of(self._zerocast_placement)
 
     @grad.setter

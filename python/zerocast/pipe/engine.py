@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 from .. import checkpoints
 from .._library import Double, call
 from ..allocator import keep_freed_memory
+from ..compilation import CompiledLayers
 from ..engine import Engine
 from ..planning import Planner
 from ..rendezvous import Place
@@ -38,6 +39,13 @@ class PipelineEngine(Engine):
 
     def _watch_module(self) -> None:
         """The runtime calls the layers, so they need no hooks."""
+        if self._compile_options is not None:
+            self._hooks.append(CompiledLayers(self.module.forwards, self._compile_options))
+
+    def iter_weights(self, *_: Any, **__: Any) -> Any:
+        raise NotImplementedError(
+            "a pipeline's layers have no Transformers names for iter_weights; use save_16bit_model"
+        )
 
     def _keep_sharded_state(self) -> None:
         """A PipelineModule serves one engine."""
