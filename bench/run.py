@@ -14,6 +14,7 @@ import cluster_model_runs
 import disk
 import endurance
 import measure
+import post_training
 import primitives
 import record
 import schedules
@@ -37,6 +38,8 @@ USUAL: dict[str, Part] = {
 }
 PARTS: dict[str, Part] = USUAL | {
     "trainer": steps.trainer,
+    "grpo": post_training.grpo,
+    "compiled": steps.compiled,
     "large": disk.large,
     "offload": disk.offload,
     "idle": schedules.idle,

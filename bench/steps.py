@@ -126,6 +126,25 @@ def deep(flags: argparse.Namespace) -> list[str]:
     return [f"deep, stage 3: {share:.3f} of the overhead of FSDP2; {verdict(share <= DEEP_TARGET, str(DEEP_TARGET))}"]
 
 
+def compiled(flags: argparse.Namespace) -> list[str]:
+    """One job runs all variants in turn, since each job would compile again. `deep` shows any cost for a layer."""
+    script = [sys.executable, str(ROOT / "bench" / "compiled_rank.py"), *["--bf16"] * HAS_BF16]
+    events = events_of([COMMAND, "run", "--ranks=2", "--", *script], WARM_UP_STEPS + 4 * flags.rounds * flags.steps)
+    steps, results = events[WARM_UP_STEPS:], []
+    for name in steps[0]:
+        note("A step of deep, eager and compiled", name, "ms", [step[name] for step in steps])
+    for stage in (2, 3):
+        eager, in_graphs = (
+            statistics.median(step[f"Stage {stage}, {way}"] - step[f"Alone, {way}"] for step in steps)
+            for way in ("eager", "compiled")
+        )
+        results.append(
+            f"deep, stage {stage}: an overhead of {in_graphs:.1f} ms compiled, and {eager:.1f} ms eager; "
+            + verdict(in_graphs <= 1.03 * eager, "no more, within 3% for noise")
+        )
+    return results
+
+
 def prefetch(flags: argparse.Namespace) -> list[str]:
     """With layers that sleep for longer than a gather takes, no pass should wait for weights."""
     command = [COMMAND, "run", "--ranks=2", "--", sys.executable, str(ROOT / "bench" / "sleeping_rank.py")]

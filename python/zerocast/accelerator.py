@@ -177,7 +177,8 @@ class Gpu(Cpu):
 
     def free_memory(self, ranks_on_node: int) -> int:
         free, total = torch.cuda.mem_get_info()
-        allowed = int(total * torch.cuda.get_per_process_memory_fraction())
+        has_limit = hasattr(torch._C, "_cuda_getMemoryFraction")
+        allowed = int(total * torch.cuda.get_per_process_memory_fraction()) if has_limit else total
         return max(0, min(free + torch.cuda.memory_reserved(), allowed) - torch.cuda.memory_allocated())
 
     def random_state(self) -> list[Tensor]:

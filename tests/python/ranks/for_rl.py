@@ -15,6 +15,7 @@ from whole_tensors import counted
 from zerocast.zero import GatheredParameters, ZeroParamStatus, unwrap_model_for_generation
 
 UNITS = 5  # of `llama`: the embedding, three layers, and the norm with the head
+NO_PREFETCH = {"prefetch_bucket_size": 0}  # or the counts would include gathers for the pass that comes next
 LAYER_BYTES = 4 * (4 * 32 * 32 + 3 * 32 * 48 + 2 * 32)
 
 
@@ -27,8 +28,8 @@ def generate(model, count):
     return model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=count, min_new_tokens=count)
 
 
-def trained_llama(**more):
-    return Twins(3, model=llama, loss=llama_loss, **more).train(1)
+def trained_llama(zero=NO_PREFETCH):
+    return Twins(3, model=llama, loss=llama_loss, zero=zero).train(1)
 
 
 def gathers_to_generate(twins, count):
@@ -46,15 +47,14 @@ def whole(model):
 def check_generation_gathers_each_unit_once():
     twins = trained_llama()
     for _ in range(2):
-        # After a step the runtime expects a backward pass, and prefetches for that too.
-        assert gathers_to_generate(twins, 12) < 2 * UNITS
+        assert gathers_to_generate(twins, 2) == UNITS
         assert gathers_to_generate(twins, 9 + 4 * zerocast.get_rank()) == UNITS
         assert not whole(twins.model)
         twins.train(1)
     before = twins.gathers()
     with GatheredParameters(twins.model.parameters()):
         assert gathers_to_generate(twins, 9) == 0
-    assert twins.gathers() - before < 2 * UNITS
+    assert twins.gathers() - before == UNITS
     twins.finish()
     assert "generate" not in vars(twins.model)
 
@@ -78,7 +78,7 @@ def check_generation_with_too_little_memory():
 
 
 def check_generation_leaves_all_as_it_was():
-    twins = trained_llama()
+    twins = trained_llama(zero={})
     with pytest.raises(ValueError, match="nonsense"):
         twins.model.generate(tokens(), nonsense=1)
     assert not whole(twins.model)
@@ -167,7 +167,7 @@ def check_lora_is_merged_if_asked():
     for options in ({}, {"use_dora": True}, {"use_rslora": True, "target_modules": ["embed_tokens", "up_proj"]}):
         model = with_lora(modules_to_save=["lm_head"], **options)
         model.lm_head.modules_to_save["default"].weight.data += 1
-        plain, engine = copy.deepcopy(model), start(model)
+        plain, engine = copy.deepcopy(model), start(model, zero=NO_PREFETCH)
         apart = streamed(engine)
         with counted() as calls:
             merged = streamed(engine, LAYER_BYTES, merge_lora=True)
@@ -180,7 +180,7 @@ def check_lora_is_merged_if_asked():
         assert options or "model.layers.0.self_attn.q_proj.lora_A.weight" in adapter
         before = engine.figures()["gathers"]["count"]
         model.generate(inputs=tokens(engine.device), max_new_tokens=6, min_new_tokens=6)
-        assert engine.figures()["gathers"]["count"] - before <= UNITS + 1
+        assert engine.figures()["gathers"]["count"] - before == UNITS
         engine.destroy()
 
 
