@@ -14,7 +14,7 @@ from typing import Any
 
 from .._library import version
 from ..absent import complaint, refuser
-from .names import MODULES
+from .frameworks import MODULES
 
 TESTED = {"transformers": "5.27", "accelerate": "1.16"}
 RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID")

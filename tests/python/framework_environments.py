@@ -1,0 +1,39 @@
+"""An environment for each framework that pins its own Transformers. All take PyTorch and DeepSpeed from this one."""
+
+import hashlib
+import sys
+import sysconfig
+from importlib import metadata
+
+from installations import cached
+from support import run
+
+# Each framework, and what training on text needs of its requirements. The rest is for GPUs, media and web pages.
+REQUIREMENTS = {
+    "llamafactory==0.9.5": "transformers==5.6.0 accelerate==1.11.0 peft==0.18.1 trl==0.24.0 datasets==4.0.0 "
+    "torchdata==0.11.0 tyro<0.9 av<=16 fire matplotlib omegaconf scipy sentencepiece tiktoken",
+    "ms-swift==4.6.0": "transformers<5.20 peft<0.21 trl<1 datasets<4.8.5 addict attrdict binpacking dacite fastapi "
+    "importlib-metadata json-repair matplotlib modelscope nltk openai rouge scipy sentencepiece simplejson "
+    "sortedcontainers tiktoken uvicorn zstandard",
+    "axolotl==0.21.0": "transformers==5.20.1 accelerate==1.15.0 peft==0.21.2 trl==1.14.1 datasets==5.0.1 "
+    "kernels<0.18 addict art colorama fastcore fire mistral-common==1.12.0 numba posthog==6.7.11 python-dotenv scipy "
+    "sentencepiece wandb bitsandbytes==0.50.2 torchao==0.18.0 axolotl-contribs-mit==0.0.6",
+    "openrlhf==0.11.2": "transformers==5.15.0 jsonlines pylatexenc torchdata",
+}
+
+
+def python_with(name):
+    (framework,) = (pinned for pinned in REQUIREMENTS if pinned.startswith(f"{name}=="))
+    others = [*REQUIREMENTS[framework].split(), f"torch=={metadata.version('torch')}"]
+    packages = sysconfig.get_path("purelib")
+
+    def make(folder):
+        run(sys.executable, "-m", "venv", "--without-pip", folder)
+        (own,) = folder.glob("lib/python*/site-packages")
+        (own / "outer.pth").write_text(f"{packages}\n")
+        install = [folder / "bin/python", "-m", "pip", "install", "--no-compile"]
+        run(*install, *others, timeout=3600)
+        run(*install, "--no-deps", framework, timeout=3600)
+
+    key = hashlib.sha256(" ".join([framework, *others, packages]).encode()).hexdigest()[:8]
+    return cached(f"{name}-{key}", make) / "bin/python"

@@ -1,0 +1,41 @@
+"""Axolotl, through the function that its command calls on each rank."""
+
+import json
+import os
+from pathlib import Path
+
+import torch
+from axolotl.cli.train import do_cli
+from framework_inputs import EPS, RATE, STEPS, logged, saved_weights
+
+# It leaves the job after a run, and more runs follow here.
+torch.distributed.destroy_process_group = lambda *_: None
+
+
+def sft(inputs, stage):
+    fields = {"field_instruction": "prompt", "field_output": "chosen", "no_input_format": "{instruction}"}
+    settings = {
+        "base_model": str(inputs / "model"),
+        "datasets": [{"path": str(inputs / "pairs.jsonl"), "ds_type": "json", "type": fields}],
+        "dataset_num_proc": 1,
+        "dataloader_num_workers": 0,
+        "deepspeed": str(inputs / f"zero{stage}.json"),
+        "output_dir": "out",
+        "sequence_len": 32,
+        "max_steps": STEPS,
+        "save_steps": STEPS,
+        "warmup_steps": 0,
+        "micro_batch_size": 2,
+        "gradient_accumulation_steps": 2,
+        "learning_rate": RATE,
+        "adam_epsilon": EPS,
+        "optimizer": "adamw_torch",
+        "bf16": False,
+        "fp16": False,
+        "logging_steps": 1,
+    }
+    (path := Path(f"config-{os.environ['RANK']}.yml")).write_text(json.dumps(settings))
+    do_cli(path)
+    torch.distributed.barrier()
+    state = json.loads(Path(f"out/checkpoint-{STEPS}/trainer_state.json").read_text())
+    return logged(state["log_history"]) | saved_weights("out")
