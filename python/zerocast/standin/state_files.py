@@ -5,14 +5,14 @@ from __future__ import annotations
 
 import io
 import json
+import struct
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from .. import plain_values
-from ..checkpoints import HOST_STATE
-from ..zero_to_fp32 import _map_safetensors
+from ..checkpoints import HOST_STATE, STORED_TYPES
 
 
 def _manifest_in(folder: Path) -> dict[str, Any] | None:
@@ -24,6 +24,18 @@ def _as_file(contents: dict[str, Any]) -> io.BytesIO:
     torch.save(contents, file := io.BytesIO())
     file.seek(0)
     return file
+
+
+def _attachments_in(path: Path) -> dict[str, torch.Tensor]:
+    types, tensors = {name: dtype for dtype, name in STORED_TYPES.items()}, {}
+    with path.open("rb") as file:
+        header = json.loads(file.read(struct.unpack("<Q", file.read(8))[0]))
+        data = torch.from_file(str(path), shared=False, size=path.stat().st_size, dtype=torch.uint8)[file.tell() :]
+    for name, entry in header.items():
+        if name.startswith("host/"):
+            aligned = data[slice(*entry["data_offsets"])].clone()
+            tensors[name.removeprefix("host/")] = aligned.view(types[entry["dtype"]]).view(entry["shape"])
+    return tensors
 
 
 def _deepspeeds_files(folder: Path, pattern: str) -> list[str]:
@@ -44,7 +56,7 @@ def get_model_state_file(checkpoint_dir: str | Path, zero_stage: int) -> Any:
     folder = Path(checkpoint_dir)
     if not (manifest := _manifest_in(folder)):
         return _deepspeeds_files(folder, "zero_pp_rank_0_" * (zero_stage == 3) + "mp_rank_00_model_states.pt")[0]
-    tensors = _map_safetensors(folder / Path(f"{manifest['run']}-{manifest['id']}-00000.safetensors").name)
-    text = tensors.get(f"host/{HOST_STATE}")
+    tensors = _attachments_in(folder / Path(f"{manifest['run']}-{manifest['id']}-00000.safetensors").name)
+    text = tensors.get(HOST_STATE)
     stored = None if text is None else json.loads(bytes(text.tolist())).get("client_state")
-    return _as_file(plain_values.decode(stored, lambda number: tensors[f"host/tensor{number}"].clone()) or {})
+    return _as_file(plain_values.decode(stored, lambda number: tensors[f"tensor{number}"]) or {})

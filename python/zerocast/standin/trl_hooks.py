@@ -67,6 +67,5 @@ def expose_hooks(engine: Engine) -> None:
         return
     if engine.optimizer:
         engine.optimizer.parameter_offload = ParameterOffload(engine)
-        engine._replaced["parameter_offload"] = None  # so it goes with the engine
     else:
         engine.optimizer = ParameterOffload(engine)

@@ -3,6 +3,7 @@
 import argparse
 import types
 
+import deepspeed
 import lightning
 import torch
 from lightning.fabric.strategies import deepspeed as fabric_strategies
@@ -27,8 +28,6 @@ if ACCELERATOR == "cpu":
 
 def layers(width):
     """With the same values wherever they are built."""
-    import deepspeed
-
     net = nn.Sequential(nn.Linear(16, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 4))
     draws = torch.Generator().manual_seed(0)
     with deepspeed.zero.GatheredParameters(list(net.parameters()), modifier_rank=0), torch.no_grad():
@@ -77,13 +76,15 @@ def trainer(stage, **settings):
     )
 
 
-def fit(_, stage, **settings):
+def fit(_, stage):
     """Also validates, resumes, and makes one file of a checkpoint."""
-    data, first, model, resumed = DataLoader(SAMPLES, 4), trainer(stage, **settings), Net(), Net()
+    data, first, model, resumed = DataLoader(SAMPLES, 4), trainer(stage), Net(), Net()
     first.fit(model, data, data)
     validations = first.validate(model, data)
-    validations += trainer(stage, **settings).validate(Net(), data, ckpt_path="saved/epoch=0.ckpt")
-    trainer(stage, **settings).fit(resumed, data, data, ckpt_path="saved/epoch=0.ckpt")
+    if hasattr(deepspeed, "__zerocast__") or stage < 3:  # DeepSpeed's stage 3 cannot load without an optimizer
+        (loaded,) = trainer(stage).validate(Net(), data, ckpt_path="saved/epoch=1.ckpt")
+        assert loaded == validations[0], (loaded, validations)
+    trainer(stage).fit(resumed, data, data, ckpt_path="saved/epoch=0.ckpt")
     convert_zero_checkpoint_to_fp32_state_dict("saved/epoch=1.ckpt", file := f"whole-{first.global_rank}.pt")
     whole = torch.load(file, weights_only=False)
     return {
