@@ -11,8 +11,8 @@ from support import run
 # Each framework, and what training on text needs of its requirements. The rest is for GPUs, media and web pages.
 REQUIREMENTS = {
     "llamafactory==0.9.5": "transformers==5.6.0 accelerate==1.11.0 peft==0.18.1 trl==0.24.0 datasets==4.0.0 "
-    "torchdata==0.11.0 tyro<0.9 av<=16 fire matplotlib omegaconf scipy sentencepiece tiktoken",
-    "ms-swift==4.6.0": "transformers<5.20 peft<0.21 trl<1 datasets<4.8.5 addict attrdict binpacking dacite fastapi "
+    "kernels<0.12 torchdata==0.11.0 tyro<0.9 av<=16 fire matplotlib omegaconf scipy sentencepiece tiktoken",
+    "ms-swift==4.6.0": "transformers==5.19.0 peft<0.21 trl<1 datasets<4.8.5 addict attrdict binpacking dacite fastapi "
     "importlib-metadata json-repair matplotlib modelscope nltk openai rouge scipy sentencepiece simplejson "
     "sortedcontainers tiktoken uvicorn zstandard",
     "axolotl==0.21.0": "transformers==5.20.1 accelerate==1.15.0 peft==0.21.2 trl==1.14.1 datasets==5.0.1 "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import sys
 from pathlib import Path
@@ -16,6 +17,11 @@ def replace_deepspeed() -> None:
     """Call it before importing Transformers or Accelerate."""
     if hasattr(sys.modules.get("deepspeed"), "__zerocast__"):
         return
+    if "zerocast_deepspeed" in sys.modules and "deepspeed" not in sys.modules:
+        # That package is installed, so even the early birds have found the stand-in. It refuses beside the real one.
+        with contextlib.suppress(ImportError):
+            importlib.import_module("deepspeed")
+            return
     if early := next((name for name in ("deepspeed", *EARLY_BIRDS) if name in sys.modules), None):
         raise RuntimeError(
             f"{early} has been imported already; call replace_deepspeed first, or use zerocast run --replace-deepspeed"

@@ -14,9 +14,11 @@ from typing import Any
 
 from .._library import version
 from ..absent import complaint, refuser
+from . import saved_status
 from .frameworks import MODULES
 
-TESTED = {"transformers": "5.27", "accelerate": "1.16"}
+# The newest first. Frameworks pin the others.
+TESTED = {"transformers": ("5.27", "5.20", "5.19", "5.15", "5.6"), "accelerate": ("1.16", "1.15", "1.11")}
 RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID")
 
 
@@ -39,12 +41,13 @@ def _announce() -> None:
     print(f"zerocast: `import deepspeed` gives Zerocast {version()}{other}", file=sys.stderr, flush=True)
     for library, tested in TESTED.items():
         found = next(iter(metadata.distributions(name=library)), None)
-        if found and not found.version.startswith(f"{tested}."):
-            warnings.warn(f"Zerocast is tested with {library} {tested}, and this is {found.version}", stacklevel=1)
+        if found and ".".join(found.version.split(".")[:2]) not in tested:
+            warnings.warn(f"Zerocast is tested with {library} {tested[0]}, and this is {found.version}", stacklevel=1)
 
 
 def install() -> None:
     sys.meta_path.insert(0, Finder())
+    saved_status.install()
     del sys.modules["deepspeed"]
     for name in MODULES:
         importlib.import_module(name)

@@ -1,8 +1,12 @@
 """Tiny models, a tokenizer, data sets and configs for every framework, and what is compared after a run."""
 
+import contextlib
 import json
 import random
+import sys
+from importlib.machinery import ModuleSpec
 from pathlib import Path
+from unittest import mock
 
 import torch
 from safetensors.torch import load_file
@@ -43,6 +47,15 @@ def write(folder):
     for stage in (2, 3):
         (folder / f"zero{stage}.json").write_text(json.dumps(config(stage)))
     return folder
+
+
+@contextlib.contextmanager
+def pretending_installed(*names):
+    """For an import of something that is built only for CUDA, and that the run never calls."""
+    sys.modules.update({name: mock.NonCallableMock(__spec__=ModuleSpec(name, None)) for name in names})
+    yield
+    for name in names:
+        del sys.modules[name]
 
 
 def logged(history, *keys):

@@ -35,7 +35,7 @@ def sft(inputs, stage):
         "logging_steps": 1,
     }
     (path := Path(f"config-{os.environ['RANK']}.yml")).write_text(json.dumps(settings))
-    do_cli(path)
+    do_cli(str(path))
     torch.distributed.barrier()
     state = json.loads(Path(f"out/checkpoint-{STEPS}/trainer_state.json").read_text())
     return logged(state["log_history"]) | saved_weights("out")

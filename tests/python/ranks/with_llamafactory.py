@@ -5,8 +5,11 @@ import os
 from pathlib import Path
 
 import torch
-from framework_inputs import EPS, RATE, STEPS, logged, saved_weights
-from llamafactory.train.tuner import run_exp
+import transformers.modeling_utils  # noqa: F401  (it must not find the torchaudio below)
+from framework_inputs import EPS, RATE, STEPS, logged, pretending_installed, saved_weights
+
+with pretending_installed("torchaudio"):
+    from llamafactory.train.tuner import run_exp
 
 # It leaves the job after a run, and more runs follow here.
 torch.distributed.destroy_process_group = lambda *_: None

@@ -1,23 +1,17 @@
 """OpenRLHF's commands, and the calls of its PPO actors, which themselves need vLLM. It trains only in 16 bits."""
 
-import importlib.machinery
 import runpy
 import sys
 from unittest import mock
 
 import torch
 import transformers.modeling_utils  # noqa: F401  (it must not find the flash_attn below)
-from framework_inputs import EPS, STEPS, saved_weights
+from framework_inputs import EPS, STEPS, pretending_installed, saved_weights
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.distributed import device_mesh
 
-# It imports these for packed samples, which are not used here. They exist only for CUDA.
-for name in ("flash_attn", "flash_attn.bert_padding", "flash_attn.utils", "flash_attn.utils.distributed"):
-    sys.modules[name] = mock.NonCallableMock(__spec__=importlib.machinery.ModuleSpec(name, None))
-import openrlhf.models  # noqa: E402, F401
-
-for name in [name for name in sys.modules if name.startswith("flash_attn")]:
-    del sys.modules[name]
+with pretending_installed("flash_attn", "flash_attn.bert_padding", "flash_attn.utils.distributed"):
+    import openrlhf.models  # noqa: F401
 
 if not torch.cuda.is_available():  # it names CUDA wherever it means the rank's device
     torch.cuda.set_device = torch.cuda.synchronize = lambda *_: None
