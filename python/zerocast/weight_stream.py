@@ -189,4 +189,6 @@ def iter_weights(
         bucket = _read(state, batch, to_rank in (None, state.world.rank))
         return _as_published(model, bucket) if as_published else bucket
 
-    return map(read, in_batches(pieces, bucket_bytes, Piece.size))  # unlike a generator, it keeps no bucket
+    # The caller's last bucket, the next one and the buffer that it passes through then take two `bucket_bytes` in all.
+    limit = bucket_bytes * 2 // 3
+    return map(read, in_batches(pieces, limit, Piece.size))  # unlike a generator, it keeps no bucket
