@@ -67,7 +67,6 @@ def with_trainer(job):
     out = Path(job["out"])
     trainer, loaded = make_trainer(job, out)
     facts = {"loaded": loaded, "first_eval": trainer.evaluate()["eval_loss"] if job.get("evaluates_first") else 0}
-    trainer.model_wrapped = trainer.model  # or it would train on the engine that it made for evaluation
     trainer.train()
     facts["steps"] = [(event["loss"], event["grad_norm"]) for event in trainer.state.log_history if "loss" in event]
     facts["eval"] = trainer.evaluate()["eval_loss"]

@@ -6,10 +6,14 @@ from pathlib import Path
 
 import torch
 from axolotl.cli.train import do_cli
+from axolotl.loaders.model import ModelLoader
 from framework_inputs import EPS, RATE, STEPS, logged, saved_weights
 
 # It leaves the job after a run, and more runs follow here.
 torch.distributed.destroy_process_group = lambda *_: None
+
+if not torch.cuda.is_available():  # it takes each rank's number for that of a GPU
+    ModelLoader._set_device_map_config = lambda _: None
 
 
 def sft(inputs, stage):

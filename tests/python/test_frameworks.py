@@ -1,0 +1,67 @@
+"""Training frameworks, unchanged, on the stand-in and on the real DeepSpeed."""
+
+import json
+import math
+import sys
+
+import framework_inputs
+import pytest
+from framework_environments import python_with
+from support import COMMAND, run
+from test_package import ENVIRONMENT, RANKS
+
+QUICK = ["trl:grpo:3", "lightning:fit:3"]
+METHODS = {
+    "trl": ["sft", "dpo", "dpo_precomputed", "dpo_synced", "reward", "grpo", "grpo_lora"],
+    "lightning": ["fit", "fit_configured", "fabric"],
+    "llamafactory": ["sft", "dpo"],
+    "swift": ["sft", "lora"],
+    "axolotl": ["sft"],
+    "openrlhf": ["sft", "dpo", "reward", "phases"],
+}
+CASES = {name: [f"{name}:{method}:{stage}" for method in its for stage in (2, 3)] for name, its in METHODS.items()}
+CASES["trl"].append("trl:grpo_evaluation:3")
+OWN_ENVIRONMENT = {"llamafactory": "llamafactory", "swift": "ms-swift", "axolotl": "axolotl", "openrlhf": "openrlhf"}
+OFFLINE = {"HF_HUB_OFFLINE": "1", "AXOLOTL_DO_NOT_TRACK": "1", "WANDB_MODE": "disabled"}
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    return framework_inputs.write(tmp_path_factory.mktemp("inputs"))
+
+
+def figures_of(cases, inputs, out, is_real, environment=ENVIRONMENT):
+    """From one job, since starting takes longer than training."""
+    package = OWN_ENVIRONMENT.get(cases[0].partition(":")[0])
+    launcher = [COMMAND, "run", "--ranks=2", *["--replace-deepspeed"] * (not is_real), "--"]
+    program = [python_with(package) if package else sys.executable, RANKS / "under_frameworks.py"]
+    caches = {"HF_HOME": str(out / "cache"), "MODELSCOPE_CACHE": str(out / "cache")}
+    run(*launcher, *program, inputs, out, *cases, env=environment | OFFLINE | caches, timeout=1800)
+    results = {case: json.loads((out / case.replace(":", "-") / "figures.json").read_text()) for case in cases}
+    assert {result["is_real"] for result in results.values()} == {is_real}
+    return {f"{case} {key}": values for case in cases for key, values in results[case]["figures"].items()}
+
+
+def check(ours, theirs):
+    assert ours.keys() == theirs.keys()
+    assert all(theirs.values()), "a run has logged nothing"
+    errors = {key: math.dist(ours[key], values) / (math.hypot(*values) or 1) for key, values in theirs.items()}
+    # OpenRLHF trains only in 16 bits.
+    assert not {key: error for key, error in errors.items() if not error < (1e-2 if "openrlhf" in key else 1e-4)}
+    for key in (key for key in ours if key.endswith("resumed")):
+        assert ours[key] == pytest.approx(ours[key.replace("resumed", "loss")][-len(ours[key]) :], rel=1e-6)
+
+
+def compare(cases, inputs, folder):
+    check(figures_of(cases, inputs, folder / "ours", False), figures_of(cases, inputs, folder / "real", True))
+
+
+def test_trls_grpo_and_lightning_give_deepspeeds_figures_at_stage_3(inputs, tmp_path):
+    compare(QUICK, inputs, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("framework", CASES)
+def test_a_framework_gives_deepspeeds_figures(framework, inputs, tmp_path):
+    compare(CASES[framework], inputs, tmp_path)
