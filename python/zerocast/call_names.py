@@ -31,8 +31,9 @@ USERS_NAMES = {
     "model_tie": "TiedLayerSpec",
     "engine_new|config_.*|model_.*": "initialize",
 }
-# Advice that only a C program can follow.
+# What makes sense only to a C program.
 ADVICE = {
+    "`engine` is NULL": "this engine has been destroyed, or another engine has its model",
     ", or call zc_model_describe_layer": "",
     ", or zc_model_set_layers": "",
     "call zc_model_set_unit_policy, or ": "",

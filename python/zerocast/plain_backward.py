@@ -11,12 +11,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from . import world
 from .placement import placement_of
 from .state import State
+from .storages import uncompiled
 from .window import Window, is_in_backward
 
 UNSCALED = "with fp16 the loss must be scaled; call engine.scale(loss).backward() or engine.backward(loss)"
@@ -53,6 +54,18 @@ def _nodes_behind(roots: Sequence[Any]) -> Iterator[Any]:
                 waiting.append(further)
 
 
+def _leaves_at(node: Any) -> list[Tensor]:
+    """A reentrant checkpoint hides its parameters from the graph. If its function is not a module's, they are found
+    in the inner pass that it starts."""
+    if hasattr(node, "variable"):
+        return [node.variable]
+    function = getattr(node, "run_function", None)
+    while isinstance(function, functools.partial):
+        function = function.func
+    module = getattr(function, "__self__", function)
+    return [its for its in module.parameters() if its.requires_grad] if isinstance(module, nn.Module) else []
+
+
 def _survey(states: list[State], roots: Sequence[Any], inputs: Any) -> tuple[list[State], list[float]]:
     """The engines that the pass reaches, and the scales of its marks. Without any loss scale one engine is enough."""
     looks_at_all = any(state.engine._scales_loss() for state in states)
@@ -62,14 +75,13 @@ def _survey(states: list[State], roots: Sequence[Any], inputs: Any) -> tuple[lis
     for node in _nodes_behind(roots):
         if getattr(node, "_forward_cls", None) is Scaled:
             scales.append(node.loss_scale)
-        elif (leaf := getattr(node, "variable", None)) is not None and (wanted is None or id(leaf) in wanted):
-            window = getattr(placement_of(leaf), "window", None)
-            if not window or window.state not in states:
+        for leaf in (its for its in _leaves_at(node) if wanted is None or id(its) in wanted):
+            if (window := getattr(placement_of(leaf), "window", None)) and window.state in states:
+                reached[window.state] = None
+            else:
                 strangers.add(id(leaf))
-                continue
-            reached[window.state] = None
-            if not looks_at_all:
-                break
+        if reached and not looks_at_all:
+            break
     if strangers and not reached:  # they may be new to an engine, which then needs a new plan
         reached = {state: None for state in states if not strangers.isdisjoint(map(id, state.planner.parameters()))}
     return list(reached), scales
@@ -89,6 +101,7 @@ def _carried_scale(reached: list[State]) -> float:
 
 
 @functools.wraps(_plain_backward)
+@uncompiled
 def _backward(
     tensors: Any,
     grad_tensors: Any = None,

@@ -1,11 +1,13 @@
 """DeepSpeed's API reference: its calls on two ranks, and its schedulers beside the real ones."""
 
+import itertools
 import json
+import re
 import sys
 
 import pytest
 import torch
-from support import run
+from support import COMMAND, run
 from test_package import ENVIRONMENT, RANKS, TWO
 from zerocast import lr_schedules
 
@@ -62,3 +64,11 @@ def test_a_scheduler_names_a_bad_argument(params, words):
 def test_the_calls_on_two_ranks():
     """The script stands in for DeepSpeed, so it cannot be imported here for a list of its checks."""
     assert "errors_have_deepspeeds_types" in run(*TWO, RANKS / "documented.py", env=ENVIRONMENT).stdout
+
+
+@pytest.mark.slow
+def test_trainers_take_turns_with_one_model(tmp_path):
+    command = [COMMAND, "run", "--ranks=2", "--replace-deepspeed", "--", sys.executable, RANKS / "second_trainer.py"]
+    losses = json.loads(re.search(r"losses (\{.*?\})", run(*command, tmp_path, env=ENVIRONMENT).stdout)[1])
+    assert losses["3"] == pytest.approx(losses["2"], rel=1e-4)
+    assert all(later < earlier - 0.05 for earlier, later in itertools.pairwise(losses["3"]))

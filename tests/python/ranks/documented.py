@@ -80,6 +80,26 @@ def check_a_plain_backward_pass_takes_tensors_and_leaves_inputs_their_gradients(
     twins.engine.destroy()
 
 
+def check_a_plain_backward_pass_finds_weights_that_checkpoints_hide():
+    def make_model():
+        model = models.Checkpointed(reentrant=True).requires_grad_(False)
+        model.table.register_forward_hook(lambda _module, _inputs, output: output.requires_grad_())
+        return model
+
+    for hidden in (0, 1):  # behind a module, and behind a closure
+        engines = []
+        for _ in range(2):
+            torch.manual_seed(0)
+            (model := make_model()).layers[hidden].requires_grad_(True)
+            engines.append(make(3, model, **FP16))
+        engines[0].backward(engines[0](batch()))
+        engines[1].scale(engines[1](batch())).backward()
+        found = [utils.safe_get_full_grad(engine.module.layers[hidden].up.weight) for engine in engines]
+        assert_near(*found, within=5e-3)
+        for engine in engines:
+            engine.destroy()
+
+
 def check_a_scaled_loss_gives_the_gradients_of_engine_backward(stage):
     engine, other = make(stage, **FP16), make(stage, fp16={"enabled": True, "initial_scale_power": 6})
     engine.backward(engine(batch()))

@@ -25,6 +25,8 @@ def check_an_engine_goes_on_after_another_has_evaluated_in_mid_window(stage):
         assert (twins.engine.global_steps, twins.engine.gradient_accumulation_steps()) == (twins.batches // 2, 2)
         with pytest.raises(RuntimeError, match="another engine had the model"):
             twins.engine.backward(twins.model(models.batch_for(0, 0)))
+        with pytest.raises(RuntimeError, match=r"engine\.memory: .*another engine has its model"):
+            twins.engine.memory()
         twins.engine(models.batch_for(0, 0))
         twins.train(2)
         assert_near(other(batch := models.batch_for(0, 0)), twins.plain(batch))

@@ -64,7 +64,9 @@ def early_letters(completions, **_):
 
 
 def grpo_trainer(inputs, stage, peft_config=None, **settings):
-    config = trl.GRPOConfig(**arguments(inputs, stage), num_generations=2, max_completion_length=4, beta=0.1, **settings)
+    config = trl.GRPOConfig(
+        **arguments(inputs, stage), num_generations=2, max_completion_length=4, beta=0.1, **settings
+    )
     prompts = pairs(inputs).select_columns("prompt")
     return trl.GRPOTrainer(
         str(inputs / "model"), early_letters, config, prompts, prompts.select(range(8)), peft_config=peft_config
