@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .batches import bytes_in, in_batches
+from .batches import in_batches
+from .bucket_memory import BucketMemory, room_for
 from .exports import COMPILED, HIDDEN, _is_a, _is_peft, _is_pretrained
 from .placement import placement_of
 from .state import Slot, State
@@ -31,7 +32,7 @@ class Piece:
         return [*self.layer.parameters()] if self.layer else [*self.named.values()]
 
     def size(self) -> int:
-        return sum(map(bytes_in, self.sources()))
+        return sum(map(room_for, self.sources()))
 
 
 def _is_adapted(module: nn.Module) -> bool:
@@ -129,15 +130,18 @@ def _merged(piece: Piece, wholes: list[Tensor]) -> Bucket:
     return list(zip(piece.named, layer.get_base_layer().state_dict().values(), strict=True))
 
 
-def _read(state: State, pieces: list[Piece], wants_copy: bool) -> Bucket:
-    """Collective. One call of the runtime's reads all that it holds of them."""
+def _read(state: State, pieces: list[Piece], memory: BucketMemory | None) -> Bucket:
+    """Collective. One call of the runtime's reads all that it holds of them. A rank without memory gets none."""
     sources = [source for piece in pieces for source in piece.sources()]
     homes = [getattr(placement_of(source), "home", None) for source in sources]
     slots = [home if isinstance(home, Slot) and home.state is state else None for home in homes]
+    held = [slot for slot in slots if slot]
     with unobserved():
-        stored = iter(state.read_weights([slot for slot in slots if slot], wants_copy))
-    if not wants_copy:
+        copies = memory.take(held) if memory else []
+        state.read_weights_into(held, copies if memory else [None] * len(held))
+    if not memory:
         return []
+    stored = iter(copies)
     bucket: Bucket = []
     with torch.no_grad():
         wholes = (
@@ -182,13 +186,14 @@ def iter_weights(
         _as_published(model, [])
     pieces = _distinct(_pieces(module, "", merge_lora, model))
     slots, steps = state.slots, state.describe().steps
+    # The caller's last bucket, the next one and the buffer that it passes through then take two `bucket_bytes` in all.
+    limit = bucket_bytes * 2 // 3
+    memory = BucketMemory(state.world.device, min(limit, sum(map(Piece.size, pieces))))
 
     def read(batch: list[Piece]) -> Bucket:
         if state.slots is not slots or state.describe().steps != steps:
             raise RuntimeError("the engine has stepped or ended since iter_weights was called; call it again")
-        bucket = _read(state, batch, to_rank in (None, state.world.rank))
+        bucket = _read(state, batch, memory if to_rank in (None, state.world.rank) else None)
         return _as_published(model, bucket) if as_published else bucket
 
-    # The caller's last bucket, the next one and the buffer that it passes through then take two `bucket_bytes` in all.
-    limit = bucket_bytes * 2 // 3
     return map(read, in_batches(pieces, limit, Piece.size))  # unlike a generator, it keeps no bucket

@@ -8,6 +8,7 @@ import pytest
 import test_pytorch_gpu
 from support import run
 from test_package import ENVIRONMENT, RANKS, TWO
+from test_trainer import REPLACED
 
 SLOW = pytest.mark.slow
 CHECKS = {name: script for script in (for_rl, compiled) for name in script.CHECKS}
@@ -31,3 +32,8 @@ def test_on_cpu_ranks(check):
 def test_on_the_simulated_gpu(ranks):
     job = test_pytorch_gpu.on(ranks, RANKS / "for_rl.py", *ON_GPU, default_device=1)
     assert job.stdout.split() == [name for name in for_rl.CHECKS if name.startswith(ON_GPU)]
+
+
+@SLOW
+def test_trainer_with_torch_compile_matches_the_eager_one():
+    run(*REPLACED, RANKS / "compiled_trainer.py", env=ENVIRONMENT)

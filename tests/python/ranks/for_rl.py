@@ -124,6 +124,9 @@ def check_weights_come_in_buckets(stage):
             assert_same(dict(bucket), {name: expected.pop(name) for name, _ in bucket})
     assert not expected and max(sizes) <= limit and calls == {"tensors_read": len(sizes)} and len(sizes) == 4
     assert stage < 3 or not whole(model)
+    # Buckets may take turns in the same memory, but not while any view of one is left.
+    views = [(name, its[:1]) for bucket in engine.iter_weights(limit) for name, its in bucket[-1:]]
+    assert_same(dict(views), {name: model.get_parameter(name).detach()[:1].clone() for name, _ in views})
     assert len(list(engine.iter_weights(1))) == len(model.state_dict())
     assert len(streamed(engine, to_rank=1)) == len(model.state_dict()) * (zerocast.get_rank() == 1)
     engine.destroy()
