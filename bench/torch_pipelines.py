@@ -38,8 +38,8 @@ def adamw(parameters: Any) -> torch.optim.AdamW:
 def in_zerocast(model: Gpt2, flags: argparse.Namespace) -> Callable[[Tensor], Tensor]:
     import zerocast
 
-    batch = {"gradient_accumulation_steps": SHAPES[flags.model].micro_batch, "train_micro_batch_size_per_gpu": 1}
-    config = batch | {"bf16": {"enabled": flags.bf16}, "pipeline": {"schedule": flags.schedule}}
+    config = {"gradient_accumulation_steps": SHAPES[flags.model].micro_batch, "train_micro_batch_size_per_gpu": 1}
+    config |= {"bf16.enabled": flags.bf16, "pipeline.schedule": flags.schedule}
     module = zerocast.PipelineModule(layers_of(model), 2, loss_fn=loss_fn, partition_method="uniform")
     engine = zerocast.initialize(model=module, optimizer=adamw, config=config)[0]
     return lambda text: engine.train_batch((sample[:, :-1], sample[:, 1:]) for sample in text.split(1))

@@ -70,10 +70,15 @@ static void read_flat_section(zc_resolved *draft, const char *path, zc_entry ent
             zc_draft_reset(draft, &zc_keys[i]);
 }
 
-/* DeepSpeed does not read "a.b" at the top of a file as b in the section a, and TRL's configs have such keys. */
-static bool is_dotted_in_vain(const zc_resolved *draft, const char *section, const char *key, zc_origin origin) {
-    return origin == ZC_FROM_FILE && draft->dialect == ZC_DEEPSPEED && !*section && strchr(key, '.') &&
-           strncmp(key, "zerocast.", strlen("zerocast.")) != 0;
+/* TRL puts these beside the section. DeepSpeed does not read them there, and one is a fraction. */
+static bool is_stray_size(const zc_resolved *draft, const char *key) {
+    static const char *const sizes[] = {"zero_optimization.reduce_bucket_size",
+                                        "zero_optimization.stage3_param_persistence_threshold",
+                                        "zero_optimization.stage3_prefetch_bucket_size", NULL};
+    for (const char *const *size = sizes; *size; size++)
+        if (strcmp(key, *size) == 0)
+            return zc_value_find(draft->config->root, "zero_optimization") != NULL;
+    return false;
 }
 
 /* NOLINTNEXTLINE(misc-no-recursion): no deeper than the table */
@@ -86,10 +91,9 @@ static void read_members(zc_resolved *draft, const char *section, const zc_value
         const zc_value *newer =
             path != typed && origin == ZC_FROM_FILE ? zc_value_find(draft->config->root, path) : NULL;
         zc_entry entry = {.origin = origin, .written = value};
-        if (is_dotted_in_vain(draft, section, value->key, origin))
-            zc_draft_warn(draft, &entry, "%s is ignored, as in DeepSpeed; a key counts only within its section's { }",
-                          typed);
-        else if (newer && newer->kind != ZC_VALUE_NULL)
+        if (origin == ZC_FROM_FILE && !*section && is_stray_size(draft, value->key))
+            continue;
+        if (newer && newer->kind != ZC_VALUE_NULL)
             zc_draft_warn(draft, &entry, "%s is ignored, because there is also its new name, %s", typed, path);
         else if (key && speaks(draft, key))
             take(draft, key, entry);

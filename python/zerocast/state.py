@@ -243,9 +243,12 @@ class State:
         """Collective. New tensors on the rank's device, in the model's types; or a None for each."""
         device = self.world.device
         wholes = [torch.empty(its.shape, dtype=its.dtype, device=device) if wants_copy else None for its in slots]
+        self.read_weights_into(slots, wholes)
+        return wholes
+
+    def read_weights_into(self, slots: Sequence[Slot], wholes: Sequence[Tensor | None]) -> None:
         if listed := b"".join(map(Slot.as_whole, slots, wholes)):
             call.tensors_read(self.handle, STORED_WEIGHTS, listed, len(slots), self.world.stream())
-        return wholes
 
     def write_weights(
         self, slots: Sequence[Slot], wholes: Sequence[Any], part: int = STORED_WEIGHTS, root: int = EVERY_RANK

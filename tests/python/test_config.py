@@ -50,13 +50,13 @@ def test_ways_of_saving_and_typing_give_one_config(config, content):
     assert resolved(*config(content)) == resolved(*config(PLAIN))
 
 
-def test_dotted_keys_at_the_top_are_ignored_unless_they_are_ours(config):
-    plain = resolved(*config(PLAIN))
-    dotted = {Z + "reduce_bucket_size": 4096, Z + "stage3_prefetch_bucket_size": 3686.4, "fp16.enabled": True}
-    assert resolved(*config(json.loads(PLAIN) | dotted)) == plain
-    printed = run(COMMAND, "plan", *config(json.loads(PLAIN) | dotted))
-    assert all(f"{key} is ignored, as in DeepSpeed" in printed.stdout + printed.stderr for key in dotted)
-    assert resolved(*config(json.loads(PLAIN) | {"zerocast.prefetch_depth": 3}))["zerocast.prefetch_depth"] == 3
+def test_dotted_keys_count_but_for_trls_sizes_beside_their_section(config):
+    sizes = {Z + "reduce_bucket_size": 4096, Z + "stage3_param_persistence_threshold": 640}
+    trls = sizes | {Z + "stage3_prefetch_bucket_size": 3686.4}
+    assert resolved(*config(json.loads(PLAIN) | trls)) == resolved(*config(PLAIN))
+    assert sizes.items() <= resolved(*config(sizes)).items()
+    assert resolved(*config(PLAIN), *sets(Z + "reduce_bucket_size=7"))[Z + "reduce_bucket_size"] == 7
+    assert resolved(*config(json.loads(PLAIN) | {Z + "sub_group_size": 9}))[Z + "sub_group_size"] == 9
 
 
 @pytest.mark.parametrize(
