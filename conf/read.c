@@ -70,6 +70,17 @@ static void read_flat_section(zc_resolved *draft, const char *path, zc_entry ent
             zc_draft_reset(draft, &zc_keys[i]);
 }
 
+/* TRL puts these beside the section. DeepSpeed does not read them there, and one is a fraction. */
+static bool is_stray_size(const zc_resolved *draft, const char *key) {
+    static const char *const sizes[] = {"zero_optimization.reduce_bucket_size",
+                                        "zero_optimization.stage3_param_persistence_threshold",
+                                        "zero_optimization.stage3_prefetch_bucket_size", NULL};
+    for (const char *const *size = sizes; *size; size++)
+        if (strcmp(key, *size) == 0)
+            return zc_value_find(draft->config->root, "zero_optimization") != NULL;
+    return false;
+}
+
 /* NOLINTNEXTLINE(misc-no-recursion): no deeper than the table */
 static void read_members(zc_resolved *draft, const char *section, const zc_value *members, zc_origin origin) {
     for (const zc_value *value = members; value; value = value->next) {
@@ -80,6 +91,8 @@ static void read_members(zc_resolved *draft, const char *section, const zc_value
         const zc_value *newer =
             path != typed && origin == ZC_FROM_FILE ? zc_value_find(draft->config->root, path) : NULL;
         zc_entry entry = {.origin = origin, .written = value};
+        if (origin == ZC_FROM_FILE && !*section && is_stray_size(draft, value->key))
+            continue;
         if (newer && newer->kind != ZC_VALUE_NULL)
             zc_draft_warn(draft, &entry, "%s is ignored, because there is also its new name, %s", typed, path);
         else if (key && speaks(draft, key))

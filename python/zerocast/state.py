@@ -21,6 +21,7 @@ from ._library import (
     EngineInfo,
     Handle,
     LayerFacts,
+    RunCounts,
     TensorCounts,
     TensorSpec,
     WholeTensor,
@@ -182,6 +183,7 @@ class State:
     window: Window
     optimizer_state: OptimizerState
     engine: Any = None  # until initialize has succeeded
+    last_info: Any = None  # while another engine has the model
 
     def __init__(self, world: World, dtype: torch.dtype) -> None:
         self.world, self.dtype, self.handle = world, dtype, Handle()
@@ -192,9 +194,21 @@ class State:
         self.number, self.pipe_stages = -1, 1
 
     def describe(self) -> EngineInfo:
+        if self.last_info and not self.handle:
+            return self.last_info
         info = EngineInfo()
         call.engine_describe(self.handle, info)
         return info
+
+    def counts(self) -> RunCounts:
+        call.get_run_counts(self.handle, counts := RunCounts())
+        return counts
+
+    def set_counts(self, **values: int) -> None:
+        counts = self.counts()
+        for name, value in values.items():
+            setattr(counts, name, value)
+        call.set_run_counts(self.handle, counts)
 
     def layer(self, unit: int) -> LayerFacts:
         facts = LayerFacts()
@@ -229,9 +243,12 @@ class State:
         """Collective. New tensors on the rank's device, in the model's types; or a None for each."""
         device = self.world.device
         wholes = [torch.empty(its.shape, dtype=its.dtype, device=device) if wants_copy else None for its in slots]
+        self.read_weights_into(slots, wholes)
+        return wholes
+
+    def read_weights_into(self, slots: Sequence[Slot], wholes: Sequence[Tensor | None]) -> None:
         if listed := b"".join(map(Slot.as_whole, slots, wholes)):
             call.tensors_read(self.handle, STORED_WEIGHTS, listed, len(slots), self.world.stream())
-        return wholes
 
     def write_weights(
         self, slots: Sequence[Slot], wholes: Sequence[Any], part: int = STORED_WEIGHTS, root: int = EVERY_RANK

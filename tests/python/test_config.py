@@ -50,6 +50,15 @@ def test_ways_of_saving_and_typing_give_one_config(config, content):
     assert resolved(*config(content)) == resolved(*config(PLAIN))
 
 
+def test_dotted_keys_count_but_for_trls_sizes_beside_their_section(config):
+    sizes = {Z + "reduce_bucket_size": 4096, Z + "stage3_param_persistence_threshold": 640}
+    trls = sizes | {Z + "stage3_prefetch_bucket_size": 3686.4}
+    assert resolved(*config(json.loads(PLAIN) | trls)) == resolved(*config(PLAIN))
+    assert sizes.items() <= resolved(*config(sizes)).items()
+    assert resolved(*config(PLAIN), *sets(Z + "reduce_bucket_size=7"))[Z + "reduce_bucket_size"] == 7
+    assert resolved(*config(json.loads(PLAIN) | {Z + "sub_group_size": 9}))[Z + "sub_group_size"] == 9
+
+
 @pytest.mark.parametrize(
     ("content", "words"),
     [

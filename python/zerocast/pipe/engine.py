@@ -14,7 +14,9 @@ from torch.utils._pytree import tree_map, tree_map_only
 from .. import checkpoints
 from .._library import Double, call
 from ..allocator import keep_freed_memory
+from ..compilation import CompiledLayers
 from ..engine import Engine
+from ..errors import PipelineError
 from ..planning import Planner
 from ..rendezvous import Place
 from ..utils import RepeatingLoader
@@ -38,9 +40,19 @@ class PipelineEngine(Engine):
 
     def _watch_module(self) -> None:
         """The runtime calls the layers, so they need no hooks."""
+        if self._compile_options is not None:
+            self._hooks.append(CompiledLayers(self.module.forwards, self._compile_options))
+
+    def iter_weights(self, *_: Any, **__: Any) -> Any:
+        raise NotImplementedError(
+            "a pipeline's layers have no Transformers names for iter_weights; use save_16bit_model"
+        )
 
     def _keep_sharded_state(self) -> None:
         """A PipelineModule serves one engine."""
+
+    def _set_aside(self) -> None:
+        raise ValueError("these layers belong to a pipeline's engine, which cannot hand them on; build them anew")
 
     def _of_each_stage(self, value: Any) -> list[Any]:
         info = self._state.describe()
@@ -86,6 +98,9 @@ class PipelineEngine(Engine):
     def set_batch_fn(self, fn: Callable[[Any], Any]) -> None:
         """It turns what the iterator yields into (inputs, labels)."""
         self.batch_fn = fn
+
+    def reset_activation_shape(self) -> None:
+        """Never needed, since each activation's shape travels ahead of it."""
 
     def _draw(self, iterator: Iterator[Any] | None, count: int) -> tuple[list[Any], list[Any]]:
         """All of a step's data comes first, so that its end changes nothing and the job can go on."""
@@ -145,6 +160,6 @@ class PipelineEngine(Engine):
         return outputs and tree_map(mean, *means)
 
     def forward(self, *_: Any, **__: Any) -> Any:
-        raise RuntimeError("a pipeline runs in train_batch and eval_batch, and has no forward, backward or step")
+        raise PipelineError("a pipeline runs in train_batch and eval_batch, and has no forward, backward or step")
 
-    backward = step = forward
+    backward = scale = step = forward

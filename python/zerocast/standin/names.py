@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import logging
+import functools
 import os
+import re
 import sys
 from importlib import metadata
 from types import ModuleType
@@ -12,11 +13,42 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from .. import checkpointing, comm, offload, pipe, startup, utils, zero, zero_to_fp32
+from .. import (
+    checkpointing,
+    comm,
+    errors,
+    loading,
+    lr_schedules,
+    memory_reports,
+    offload,
+    pipe,
+    startup,
+    utils,
+    zero,
+    zero_to_fp32,
+)
 from ..accelerator import find as find_accelerator
 from ..engine import Engine
-from ..ops import adagrad, adam
+from ..engine_offload import get_state_devices
+from ..ops import adagrad, adam, lamb
 from .accelerator import get_accelerator
+
+
+def _let_trainer_start_again() -> None:
+    """At `train`, Transformers' Trainer destroys the engine of an earlier `evaluate` or `train`, and then would use it.
+    It makes a new engine only if its `_wrap_model` gives it the bare model."""
+    trainer = getattr(sys.modules.get("transformers.trainer"), "Trainer", None)
+    wrap_model = getattr(trainer, "_wrap_model", None)
+    if not trainer or not wrap_model or hasattr(wrap_model, "drops_ended_engines"):
+        return
+
+    @functools.wraps(wrap_model)
+    def without_ended_engine(self: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        has_ended = isinstance(model, Engine) and not model._state.handle
+        return wrap_model(self, self.model if has_ended else model, *args, **kwargs)
+
+    without_ended_engine.drops_ended_engines = True  # type: ignore[attr-defined]
+    trainer._wrap_model = without_ended_engine
 
 
 def initialize(*args: Any, **kwargs: Any) -> Any:
@@ -25,6 +57,7 @@ def initialize(*args: Any, **kwargs: Any) -> Any:
         if isinstance(config := kwargs.get(key), dict):
             ours = config.get("zerocast") or {}
             kwargs[key] = config | {"zerocast": ours | {"checkpoint": {"overwrite": True} | ours.get("checkpoint", {})}}
+    _let_trainer_start_again()
     return startup.initialize(*args, **kwargs)
 
 
@@ -54,6 +87,11 @@ def _public(module: ModuleType) -> dict[str, Any]:
     return {name: getattr(module, name) for name in module.__all__}
 
 
+def _named(module: ModuleType, pattern: str) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if re.search(pattern, name)}
+
+
+_logging = {"log_dist": utils.log_dist, "logger": utils.logger}
 _offload = {"OffloadDeviceEnum": offload.OffloadDeviceEnum, "OffloadStateTypeEnum": offload.OffloadStateTypeEnum}
 
 # A package stands before its members.
@@ -61,6 +99,8 @@ MODULES: dict[str, dict[str, Any]] = {
     "deepspeed": {
         "__zerocast__": True,
         "__version__": metadata.version("deepspeed"),
+        **_logging,
+        "DeepSpeedConfigError": errors.DeepSpeedConfigError,
         "DeepSpeedEngine": Engine,
         "PipelineEngine": pipe.PipelineEngine,
         "PipelineModule": pipe.PipelineModule,
@@ -75,21 +115,38 @@ MODULES: dict[str, dict[str, Any]] = {
     "deepspeed.checkpointing": _public(checkpointing),
     "deepspeed.comm": _public(comm) | {"is_initialized": is_initialized},
     "deepspeed.launcher": {},
-    # Accelerate copies the whole environment there, secrets too, for a launcher that the stand-in does not have.
+    # Accelerate copies the whole environment there, secrets too. Our `deepspeed` command sends it over ssh instead.
     "deepspeed.launcher.runner": {"DEEPSPEED_ENVIRONMENT_NAME": os.devnull},
     "deepspeed.ops": {},
     "deepspeed.ops.adagrad": _public(adagrad),
     "deepspeed.ops.adam": _public(adam),
+    "deepspeed.ops.lamb": _public(lamb),
     "deepspeed.pipe": _public(pipe),
     "deepspeed.runtime": {},
+    "deepspeed.runtime.activation_checkpointing": {},
+    "deepspeed.runtime.activation_checkpointing.checkpointing": _public(checkpointing),
+    "deepspeed.runtime.config": {"DeepSpeedConfigError": errors.DeepSpeedConfigError},
+    "deepspeed.runtime.dataloader": {"DeepSpeedDataLoader": loading.Loader, "RepeatingLoader": utils.RepeatingLoader},
     "deepspeed.runtime.engine": {"DeepSpeedEngine": Engine},
-    # The classes of DeepSpeed's schedulers, of which there are none: a config names them instead.
-    "deepspeed.runtime.lr_schedules": {"VALID_LR_SCHEDULES": []},
+    "deepspeed.runtime.lr_schedules": _public(lr_schedules),
+    "deepspeed.runtime.pipe": _public(pipe),
+    "deepspeed.runtime.pipe.engine": {"PipelineEngine": pipe.PipelineEngine},
+    "deepspeed.runtime.pipe.module": _public(pipe) | {"PipelineError": errors.PipelineError},
+    "deepspeed.runtime.utils": {"see_memory_usage": utils.see_memory_usage},
     "deepspeed.runtime.zero": _public(zero),
     "deepspeed.runtime.zero.offload_config": _offload,
     # Transformers swaps the wrapper so that zero.Init will not cast `arange`. Ours casts no new tensor.
     "deepspeed.runtime.zero.partition_parameters": _public(zero) | {"zero_wrapper_for_fp_tensor_constructor": None},
-    "deepspeed.utils": _public(utils) | {"logger": logging.getLogger("DeepSpeed")},
+    "deepspeed.runtime.zero.offload_states": {"get_state_devices": get_state_devices},
+    "deepspeed.runtime.zero.stage3": _named(memory_reports, "^estimate_zero3") | _named(zero, "^unwrap_model"),
+    "deepspeed.runtime.zero.stage_1_and_2": _named(memory_reports, "^estimate_zero2"),
+    "deepspeed.runtime.zero.tiling": {"TiledLinear": zero.TiledLinear},
+    "deepspeed.runtime.zero.utils": {
+        "ZeRORuntimeException": errors.ZeRORuntimeException,
+        "is_zero_param": zero.is_zero_param,
+    },
+    "deepspeed.utils": _public(utils) | _logging,
+    "deepspeed.utils.logging": _logging,
     "deepspeed.utils.zero_to_fp32": _public(zero_to_fp32),
     "deepspeed.zero": _public(zero),
 }
