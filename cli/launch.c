@@ -45,6 +45,12 @@ static void describe_job(const zc_launch_plan *plan) {
     set_number("WORLD_SIZE", ranks * nodes);
     set_number("LOCAL_WORLD_SIZE", ranks);
     set_number("LOCAL_SIZE", ranks);
+    /* A local size promises that every node has it. Without one, the ranks find their nodes. */
+    if (plan->uneven_size) {
+        set_number("WORLD_SIZE", plan->uneven_size);
+        unsetenv("LOCAL_WORLD_SIZE");
+        unsetenv("LOCAL_SIZE");
+    }
     set_number("CROSS_RANK", plan->node);
     set_number("CROSS_SIZE", nodes);
     if (nodes == 1) {
@@ -83,7 +89,7 @@ static zc_local_ranks attempt(const launch *l, const zc_launch_plan *plan) {
     bool is_alone = plan->nodes < 2, picks_both = is_alone && l->picks_master_port;
     int ports[] = {is_alone ? hold_port("ZEROCAST_PORT") : -1, picks_both ? hold_port("MASTER_PORT") : -1};
     zc_local_ranks ranks = {.count = (int)plan->ranks,
-                            .first = (int)(plan->node * plan->ranks),
+                            .first = (int)(plan->uneven_size ? plan->uneven_first : plan->node * plan->ranks),
                             .progress = l->progress,
                             .status = (is_alone && ports[0] < 0) || (picks_both && ports[1] < 0) ? ZC_EXIT_FAILED : 0};
     fflush(NULL);

@@ -8,6 +8,8 @@
 typedef struct zc_launch_plan {
     int64_t ranks, max_restarts;
     int64_t nodes, node; /* with fewer than 2, the job has this node alone */
+    /* Only where the nodes differ in size: the ranks of all, and of those before this one. */
+    int64_t uneven_size, uneven_first;
 } zc_launch_plan;
 
 /* Each rank is a forked process that finds its place in the environment, and exits with what `rank_main`

@@ -21,6 +21,32 @@ static int become_program(void *context) {
     return ZC_EXIT_BAD_INPUT;
 }
 
+static zc_status read_node_sizes(zc_launch_plan *plan, const char *sizes) {
+    if (plan->ranks || plan->nodes)
+        return ZC_FAIL(ZC_ERR_INPUT, "--node-sizes takes the place of --ranks and --nnodes; leave those out");
+    bool differ = false;
+    int64_t total = 0;
+    for (const char *next = sizes; next; plan->nodes++) {
+        char *end;
+        long size = strtol(next, &end, 10);
+        if (size < 1 || size > ZC_MAX_LOCAL_RANKS || (*end && *end != ','))
+            return ZC_FAIL(ZC_ERR_INPUT, "--node-sizes is \"%.80s\"; it must be numbers from 1 to %d, as in 8,4", sizes,
+                           ZC_MAX_LOCAL_RANKS);
+        if (plan->nodes == plan->node) {
+            plan->ranks = size;
+            plan->uneven_first = total;
+        }
+        differ |= total != size * plan->nodes;
+        total += size;
+        next = *end ? end + 1 : NULL;
+    }
+    if (plan->node >= plan->nodes)
+        return ZC_FAIL(ZC_ERR_INPUT, "--node-rank is %lld, but --node-sizes ends with node %lld", (long long)plan->node,
+                       (long long)plan->nodes - 1);
+    plan->uneven_size = differ ? total : 0;
+    return ZC_OK;
+}
+
 static zc_status prepare_nodes(const zc_launch_plan *plan, const char *address) {
     const char *key = getenv("ZEROCAST_JOB_KEY");
     if (plan->node >= plan->nodes)
@@ -57,14 +83,15 @@ static zc_status put_stand_in_on_path(void) {
 }
 
 int zc_command_run(int argc, char **argv) {
-    zc_launch_plan plan = {.ranks = 1, .nodes = 1};
-    const char *address = getenv("MASTER_ADDR");
+    zc_launch_plan plan = {0};
+    const char *address = getenv("MASTER_ADDR"), *sizes = NULL;
     bool replaces = false;
     zc_flag flags[] = {
         {"--ranks", "N", "processes to start on this node (1)", .number = &plan.ranks, 1, ZC_MAX_LOCAL_RANKS},
         ZC_RESTARTS_FLAG(plan),
         {"--nnodes", "N", "nodes, on each of which this command is run (1)", .number = &plan.nodes, 1, ZC_MAX_RANKS},
         {"--node-rank", "I", "this node's number (0)", .number = &plan.node, 0, ZC_MAX_RANKS},
+        {"--node-sizes", "N,N...", "each node's ranks, instead of --ranks and --nnodes", .text = &sizes},
         {"--master-addr", "HOST", "node 0, whose ports MASTER_PORT (29500) and the next are used", .text = &address},
         {"--replace-deepspeed", "", "makes Python's `import deepspeed` give Zerocast", .present = &replaces},
         {NULL}};
@@ -73,6 +100,10 @@ int zc_command_run(int argc, char **argv) {
     int program = zc_flags_parse(argc, argv, usage, flags, true);
     if (program < 0)
         return zc_flags_exit_status(program);
+    if (sizes && read_node_sizes(&plan, sizes) != ZC_OK)
+        return zc_exit_for_bad_input();
+    plan.ranks = plan.ranks ? plan.ranks : 1;
+    plan.nodes = plan.nodes ? plan.nodes : 1;
     if (prepare_nodes(&plan, address) != ZC_OK || (replaces && put_stand_in_on_path() != ZC_OK))
         return zc_exit_for_bad_input();
     if (program < argc)
