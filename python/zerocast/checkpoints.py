@@ -21,6 +21,7 @@ from ._library import MAX_DIMS, Attachment, LoadOptions, SaveOptions, Text, Zero
 from .exports import export_files
 from .placement import placement_of
 from .state import Slot, State
+from .to_fp32 import leave_script
 from .world import barrier, sync_tensor
 
 HOST_STATE = "state.json"
@@ -97,6 +98,8 @@ def save(state: State, module: nn.Module, entries: Entries, host_state: dict[str
     ]
     options.attachments, options.attachment_count = b"".join(map(bytes, attachments)), len(attachments)
     call.save_checkpoint(state.handle, options)
+    if state.world.rank == 0:
+        leave_script(Path(os.fsdecode(options.folder)))
 
 
 def _attachments(state: State) -> Iterator[tuple[tuple[str, bool], Tensor]]:

@@ -88,7 +88,10 @@ def test_ctrl_c_ends_a_wait():
 
 @pytest.fixture(scope="module")
 def wheel():
-    return ROOT / run(ROOT / "dev", "wheel", timeout=1800).stdout.strip()
+    names = run(ROOT / "dev", "wheel", timeout=1800).stdout.split()
+    (companion,) = (name for name in names if "zerocast_deepspeed-" in name)
+    (main,) = {*names} - {companion}
+    return ROOT / main
 
 
 @pytest.mark.slow

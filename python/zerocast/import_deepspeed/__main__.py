@@ -12,6 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from ..to_fp32 import SCRIPT
 from .pickles import Refused
 from .source import Source, find_checkpoint, refusing_nonsense
 from .writer import write_checkpoint, write_durably
@@ -39,6 +40,7 @@ def convert(folder: Path, tag: str | None, destination: Path) -> Source:
         with refusing_nonsense(source.folder):
             write_checkpoint(source, draft / tag)
         write_durably(draft / "latest", [os.fsencode(tag)])
+        write_durably(draft / "zero_to_fp32.py", [SCRIPT])
         # A trainer keeps its own state beside the tag.
         for path in folder.iterdir() if source.folder != folder else ():
             if path.is_file() and path.name not in NOT_COPIED:
