@@ -150,7 +150,7 @@ def installed(tmp_path_factory, wheels):
 
 
 ONE_NODE = ["--num_machines=1", "--rdzv_backend=static", "--main_process_ip=127.0.0.1"]
-TWO_NODES = ["--num_machines=2", "--deepspeed_hostfile=hosts", "--deepspeed_multinode_launcher=pdsh"]
+TWO_NODES = ["--num_machines=2", "--machine_rank=0", "--deepspeed_hostfile=hosts"]
 
 
 @pytest.mark.slow

@@ -306,7 +306,7 @@ def free_port():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("hosts", ["a slots=1\nb slots=1", "a slots=2\nb slots=1"])
+@pytest.mark.parametrize("hosts", ["a slots=1\nb slots=1", "a slots=2\nb slots=1"], ids=["even", "uneven"])
 def test_nodes_train_as_one_does(deepspeed, tmp_path, hosts):
     (tmp_path / "hosts").write_text(hosts)
     job, cpu = ["--no_local_rank", RANKS / "small_job.py", "zerocast", 3], {"DS_ACCELERATOR": "cpu"}

@@ -20,6 +20,9 @@ ELSEWHERE = {
     r"^\./dev [^&]*$": "test_the_commands_of_dev_exist",
     r"^srun |\$\(scontrol ": "test_launchers.py, in the slow suite",
     "^pip ": "test_package.py, in the slow suite",
+    "^(zerocast-deepspeed|accelerate) ": "test_companion.py",
+    "^(deepspeed|ds_report) ": "test_deepspeed_command.py",
+    "zero_to_fp32.py": "test_to_fp32.py",
     "finetune_with_trainer": "test_trainer.py",
 }
 INSTALLED = "export PKG_CONFIG_SYSROOT_DIR=root LD_LIBRARY_PATH=$(dirname $(find root -name libzerocast.so))"
