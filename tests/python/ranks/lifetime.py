@@ -28,7 +28,7 @@ def check_a_signal_to_one_rank_saves_at_the_end_of_the_window(stage):
             twins.engine.step()
         twins.plain_optimizer.step()
         twins.drop_plain_window()
-        assert [*map(sorted, heard)] == [["global_step2", "latest"]] * zerocast.get_rank()
+        assert [*map(sorted, heard)] == [["global_step2", "latest", "zero_to_fp32.py"]] * zerocast.get_rank()
         twins.engine.module.table.weight.data.zero_()
         twins.engine.load_checkpoint(folder)
         twins.finish()
