@@ -17,6 +17,7 @@ from .units import has_forward
 
 Options = dict[str, Any]
 GRAPHS_OF_A_UNIT = 3  # for the first shapes, for any shapes, and for evaluation
+CHECKPOINT = "_gradient_checkpointing_func"  # of a layer of Transformers
 CACHE_WARNING = (
     "engine.compile: layers that fill a cache of keys and values are compiled one by one, which takes long; pass "
     "use_cache=False to the model, and they share one compilation"
@@ -74,18 +75,47 @@ def compiled_forward(forward: Callable[..., Any], options: Options, units: int) 
     return torch.compile(forward, **limit | options)
 
 
+def _is_checkpointed(module: nn.Module) -> bool:
+    return getattr(module, "gradient_checkpointing", False) and module.training and torch.is_grad_enabled()
+
+
+def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
 class Compiled:
     """Takes the place of a module's forward, so its hooks run outside the graph and its names stay."""
 
     def __init__(self, module: nn.Module, options: Options, units: int) -> None:
         self.module, self.own, self.__wrapped__ = module, vars(module).get("forward"), module.forward
         self.compiled = compiled_forward(module.forward, options, units)
+        self.checkpoints = CHECKPOINT in getattr(getattr(module.forward, "__code__", None), "co_names", ())
+        self.compiled_call = compiled_forward(_call, options, units)
         vars(module)["forward"] = self
+
+    def _within_own_checkpoint(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        """PyTorch compiles nothing of a checkpoint that has a side effect or a graph break. So the checkpoint that
+        a layer of Transformers makes in its forward stays outside, and what it runs is compiled."""
+        module, checkpoint = self.module, getattr(self.module, CHECKPOINT)
+
+        def around_graph(function: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+            def run(*values: Any, **named: Any) -> Any:
+                return gathering.call_with_weights(module, self.compiled_call, (function, *values), named)
+
+            return checkpoint(run, *inputs, **options)
+
+        vars(module)[CHECKPOINT] = around_graph
+        try:
+            return self.__wrapped__(*args, **kwargs)
+        finally:
+            vars(module)[CHECKPOINT] = checkpoint
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if generation.running.count:  # each token has other shapes, and each layer its own part of the cache
             return self.__wrapped__(*args, **kwargs)
-        if kwargs.get("past_key_values") is not None:
+        if self.checkpoints and _is_checkpointed(self.module):
+            return self._within_own_checkpoint(args, kwargs)
+        if kwargs.get("past_key_values") is not None or kwargs.get("cache") is not None:
             warnings.warn(CACHE_WARNING, stacklevel=1)
         return gathering.call_with_weights(self.module, self.compiled, args, kwargs)
 
@@ -94,7 +124,7 @@ class Compiled:
         return functools.partial, (self.own,) if self.own else (type(self.module).forward, self.module)
 
     def remove(self) -> None:
-        self.compiled = self.__wrapped__  # for a wrapper that was put around this one since
+        self.compiled, self.checkpoints = self.__wrapped__, False  # for a wrapper that was put around this one since
         if vars(self.module).get("forward") is self:
             del vars(self.module)["forward"]
             vars(self.module).update({"forward": self.own} if self.own else {})

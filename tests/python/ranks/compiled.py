@@ -1,6 +1,7 @@
 """`engine.compile`, beside plain PyTorch. Rank 0 prints the name of each check that passes."""
 
 import copy
+import functools
 import itertools
 import pickle
 import tempfile
@@ -183,6 +184,15 @@ def check_llama():
     ours, plain = twins.both(lambda model: model.generate(models.batch_for(0, 0), max_new_tokens=4))
     assert torch.equal(ours, plain) and twins.compiler.frame_count == 0
     twins.finish()
+
+
+def check_llama_with_its_own_checkpoints():
+    def checkpointed(reentrant):
+        (model := llama()).activation_checkpointing_enable({"use_reentrant": reentrant})
+        return model
+
+    for reentrant in (False, True):  # the first pass of the latter has no gradients
+        assert_like_eager(3, graphs=4 + reentrant, model=functools.partial(checkpointed, reentrant), loss=llama_loss)
 
 
 def check_slow_layers_that_fill_a_cache_are_all_compiled():
