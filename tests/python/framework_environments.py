@@ -18,7 +18,7 @@ REQUIREMENTS = {
     "axolotl==0.21.0": "transformers==5.20.1 accelerate==1.15.0 peft==0.21.2 trl==1.14.1 datasets==5.0.1 "
     "kernels<0.18 addict art colorama fastcore fire mistral-common==1.12.0 numba posthog==6.7.11 python-dotenv scipy "
     "sentencepiece wandb bitsandbytes==0.50.2 torchao==0.18.0 axolotl-contribs-mit==0.0.6 "
-    "axolotl-contribs-lgpl==0.0.7",
+    "axolotl-contribs-lgpl==0.0.7 evaluate zstandard",
     "openrlhf==0.11.2": "transformers==5.15.0 jsonlines pylatexenc torchdata",
 }
 

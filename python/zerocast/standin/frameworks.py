@@ -24,7 +24,6 @@ _FURTHER: dict[str, dict[str, Any]] = {
     "deepspeed.git_version_info": {"version": _version},
     # Lightning Fabric asks whether something is what `initialize` returned, which here is a plain optimizer.
     "deepspeed.runtime.base_optimizer": {"DeepSpeedOptimizer": Optimizer},
-    "deepspeed.utils.logging": {"logger": names.MODULES["deepspeed.utils"]["logger"]},
     "deepspeed.utils.zero_to_fp32": {
         "get_model_state_file": state_files.get_model_state_file,
         "get_optim_files": state_files.get_optim_files,

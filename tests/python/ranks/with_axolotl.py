@@ -13,7 +13,8 @@ from framework_inputs import EPS, RATE, STEPS, logged, saved_weights
 torch.distributed.destroy_process_group = lambda *_: None
 
 if not torch.cuda.is_available():  # it takes each rank's number for that of a GPU
-    ModelLoader._set_device_map_config = lambda _: None
+    set_device_map = ModelLoader._set_device_map_config
+    ModelLoader._set_device_map_config = lambda self: (set_device_map(self), self.model_kwargs.pop("device_map", None))
 
 
 def sft(inputs, stage):

@@ -54,7 +54,7 @@ class Net(lightning.LightningModule):
         return loss
 
     def validation_step(self, batch):
-        self.log("validation", loss_of(self.net, batch), sync_dist=True)
+        self.log("validation", loss_of(self.net, batch))
 
     def configure_optimizers(self):
         optimizer = torch.optim.AdamW(self.parameters(), 3e-3, eps=1e-4)

@@ -58,7 +58,7 @@ def dpo(inputs, stage):
 
 
 def reward(inputs, stage):
-    return run("train_rm", inputs, stage, "loss_mean", "--data.prompt_key=prompt", "--data.input_template={} ")
+    return run("train_rm", inputs, stage, "loss_mean", "--data.prompt_key=prompt", f"--eval.dataset={inputs / 'pairs.jsonl'}")
 
 
 def phases(inputs, stage):
