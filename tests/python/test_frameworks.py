@@ -6,17 +6,18 @@ import sys
 
 import framework_inputs
 import pytest
+import test_pytorch_gpu as gpu
 from framework_environments import python_with
 from support import COMMAND, run
 from test_package import ENVIRONMENT, RANKS
 
-QUICK = ["trl:grpo:3", "lightning:fit:3"]
+QUICK = ["trl:grpo:3", "trl:hooks:3", "lightning:fit:3"]
 METHODS = {
     "trl": ["sft", "dpo", "dpo_precomputed", "dpo_synced", "reward", "grpo", "grpo_lora"],
     "lightning": ["fit", "fit_configured", "fabric"],
     "llamafactory": ["sft", "dpo"],
     "swift": ["sft", "lora"],
-    "axolotl": ["sft"],
+    "axolotl": ["sft", "tiled"],
     "openrlhf": ["sft", "dpo", "reward", "phases"],
 }
 CASES = {name: [f"{name}:{method}:{stage}" for method in its for stage in (2, 3)] for name, its in METHODS.items()}
@@ -36,6 +37,8 @@ def figures_of(cases, inputs, out, is_real, environment=ENVIRONMENT):
     launcher = [COMMAND, "run", "--ranks=2", *["--replace-deepspeed"] * (not is_real), "--"]
     program = [python_with(package) if package else sys.executable, RANKS / "under_frameworks.py"]
     caches = {"HF_HOME": str(out / "cache"), "MODELSCOPE_CACHE": str(out / "cache")}
+    if is_real:  # it would compile some helpers of its own, for minutes
+        environment = environment | {"TORCHDYNAMO_DISABLE": "1"}
     run(*launcher, *program, inputs, out, *cases, env=environment | OFFLINE | caches, timeout=1800)
     results = {case: json.loads((out / case.replace(":", "-") / "figures.json").read_text()) for case in cases}
     assert {result["is_real"] for result in results.values()} == {is_real}
@@ -65,3 +68,12 @@ def test_trls_grpo_and_lightning_give_deepspeeds_figures_at_stage_3(inputs, tmp_
 @pytest.mark.parametrize("framework", CASES)
 def test_a_framework_gives_deepspeeds_figures(framework, inputs, tmp_path):
     compare(CASES[framework], inputs, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("framework", [pytest.param(name, marks=gpu.pytestmark) for name in ("lightning", "openrlhf")])
+def test_a_framework_for_cuda_runs_unpatched_on_the_simulated_gpu(framework, inputs, tmp_path):
+    cases = CASES[framework]
+    on_gpu = figures_of(cases, inputs, tmp_path / "gpu", False, gpu.machine())
+    check(on_gpu, figures_of(cases, inputs, tmp_path / "cpu", False))

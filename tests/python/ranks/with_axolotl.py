@@ -7,7 +7,9 @@ from pathlib import Path
 import torch
 from axolotl.cli.train import do_cli
 from axolotl.loaders.model import ModelLoader
+from axolotl.utils import distributed
 from framework_inputs import EPS, RATE, STEPS, logged, saved_weights
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 # It leaves the job after a run, and more runs follow here.
 torch.distributed.destroy_process_group = lambda *_: None
@@ -17,7 +19,8 @@ if not torch.cuda.is_available():  # it takes each rank's number for that of a G
     ModelLoader._set_device_map_config = lambda self: (set_device_map(self), self.model_kwargs.pop("device_map", None))
 
 
-def sft(inputs, stage):
+def sft(inputs, stage, **more):
+    distributed.distributed_state = None  # that of the run before
     fields = {"field_instruction": "prompt", "field_output": "chosen", "no_input_format": "{instruction}"}
     settings = {
         "base_model": str(inputs / "model"),
@@ -39,8 +42,18 @@ def sft(inputs, stage):
         "fp16": False,
         "logging_steps": 1,
     }
-    (path := Path(f"config-{os.environ['RANK']}.yml")).write_text(json.dumps(settings))
+    (path := Path(f"config-{os.environ['RANK']}.yml")).write_text(json.dumps(settings | more))
     do_cli(str(path))
     torch.distributed.barrier()
     state = json.loads(Path(f"out/checkpoint-{STEPS}/trainer_state.json").read_text())
     return logged(state["log_history"]) | saved_weights("out")
+
+
+def tiled(inputs, stage):
+    forward = LlamaMLP.forward
+    try:
+        figures = sft(inputs, stage, tiled_mlp=True, tiled_mlp_num_shards=2)
+        assert LlamaMLP.forward is not forward
+        return figures
+    finally:
+        LlamaMLP.forward = forward

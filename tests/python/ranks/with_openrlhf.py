@@ -14,7 +14,8 @@ with pretending_installed("flash_attn", "flash_attn.bert_padding", "flash_attn.u
     import openrlhf.models  # noqa: F401
 
 if not torch.cuda.is_available():  # it names CUDA wherever it means the rank's device
-    torch.cuda.set_device = torch.cuda.synchronize = lambda *_: None
+    torch.cuda.set_device = lambda _: None
+    torch.cuda.synchronize = lambda: None
     torch.cuda.current_device = lambda: "cpu"
     make_mesh = device_mesh.init_device_mesh
     device_mesh.init_device_mesh = lambda _, *args, **kwargs: make_mesh("cpu", *args, **kwargs)
@@ -58,7 +59,9 @@ def dpo(inputs, stage):
 
 
 def reward(inputs, stage):
-    return run("train_rm", inputs, stage, "loss_mean", "--data.prompt_key=prompt", f"--eval.dataset={inputs / 'pairs.jsonl'}")
+    return run(
+        "train_rm", inputs, stage, "loss_mean", "--data.prompt_key=prompt", f"--eval.dataset={inputs / 'pairs.jsonl'}"
+    )
 
 
 def phases(inputs, stage):

@@ -1,9 +1,12 @@
 """TRL's trainers, as its manual shows them."""
 
 import datasets
+import deepspeed
+import torch
 import trl
 from framework_inputs import EPS, RATE, STEPS, logged, saved_weights
 from peft import LoraConfig
+from trl.models.utils import add_hooks, remove_hooks
 
 
 def arguments(inputs, stage):
@@ -64,7 +67,9 @@ def early_letters(completions, **_):
 
 
 def grpo_trainer(inputs, stage, peft_config=None, **settings):
-    config = trl.GRPOConfig(**arguments(inputs, stage), num_generations=2, max_completion_length=4, beta=0.1, **settings)
+    config = trl.GRPOConfig(
+        **arguments(inputs, stage), num_generations=2, max_completion_length=4, beta=0.1, **settings
+    )
     prompts = pairs(inputs).select_columns("prompt")
     return trl.GRPOTrainer(
         str(inputs / "model"), early_letters, config, prompts, prompts.select(range(8)), peft_config=peft_config
@@ -83,3 +88,21 @@ def grpo_evaluation(inputs, stage):
     """It generates on an engine that has no optimizer."""
     metrics = grpo_trainer(inputs, stage).evaluate()
     return {key: [metrics[key]] for key in ("eval_loss", "eval_reward", "eval_entropy")}
+
+
+def hooks(_, stage):
+    """Whether a module's hooks hold its weight during forward: at first, without them, and with them again."""
+    model, held = torch.nn.Sequential(torch.nn.Linear(4, 4)), []
+    weight, forward = model[0].weight, model[0].forward
+    model[0].forward = lambda x: (held.append(len(weight.ds_active_sub_modules) > 0), forward(x))[1]
+    zero = {"stage": stage, "stage3_param_persistence_threshold": 0, "reduce_bucket_size": 100}
+    engine, *_ = deepspeed.initialize(model=model, config={"train_batch_size": 2, "zero_optimization": zero})
+    with torch.no_grad():
+        engine(torch.ones(4))
+        with deepspeed.zero.GatheredParameters(list(model.parameters())):
+            remove_hooks(engine)
+            model(torch.ones(4))
+            add_hooks(engine)
+        engine(torch.ones(4))
+    assert held == [True, False, True]
+    return {"held": held}
