@@ -20,7 +20,7 @@ METHODS = {
     "axolotl": ["sft", "tiled"],
     "openrlhf": ["sft", "dpo", "reward", "phases"],
 }
-CASES = {name: [f"{name}:{method}:{stage}" for method in its for stage in (2, 3)] for name, its in METHODS.items()}
+CASES = {name: [f"{name}:{method}:{stage}" for stage in (2, 3) for method in its] for name, its in METHODS.items()}
 CASES["trl"].append("trl:grpo_evaluation:3")
 OWN_ENVIRONMENT = {"llamafactory": "llamafactory", "swift": "ms-swift", "axolotl": "axolotl", "openrlhf": "openrlhf"}
 OFFLINE = {"HF_HUB_OFFLINE": "1", "AXOLOTL_DO_NOT_TRACK": "1", "WANDB_MODE": "disabled"}
@@ -50,7 +50,7 @@ def check(ours, theirs):
     assert all(theirs.values()), "a run has logged nothing"
     errors = {key: math.dist(ours[key], values) / (math.hypot(*values) or 1) for key, values in theirs.items()}
     # OpenRLHF trains only in 16 bits.
-    assert not {key: error for key, error in errors.items() if not error < (1e-2 if "openrlhf" in key else 1e-4)}
+    assert not {key: error for key, error in errors.items() if not error < (3e-3 if "openrlhf" in key else 1e-4)}
     for key in (key for key in ours if key.endswith("resumed")):
         assert ours[key] == pytest.approx(ours[key.replace("resumed", "loss")][-len(ours[key]) :], rel=1e-6)
 

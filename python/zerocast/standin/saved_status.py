@@ -21,10 +21,16 @@ class SavedStatus:
     def __get__(self, tensor: Tensor | None, kind: Any = None) -> Any:
         if tensor is None:
             return self
+        if "ds_status" in vars(tensor):
+            return vars(tensor)["ds_status"]
         is_in_backward = torch._C._current_graph_task_id() != -1
         if is_in_backward and hasattr(getattr(owner_of(tensor), "parameter", None), "ds_id"):
             return ZeroParamStatus.AVAILABLE
         raise AttributeError(f"'{type(tensor).__name__}' object has no attribute 'ds_status'")
+
+    def __set__(self, tensor: Tensor, status: Any) -> None:
+        """torch.compile lists the attributes of Tensor, and fails on one that cannot be set."""
+        vars(tensor)["ds_status"] = status
 
 
 def install() -> None:

@@ -33,6 +33,7 @@ def sft(inputs, stage, **more):
         "max_steps": STEPS,
         "save_steps": STEPS,
         "warmup_steps": 0,
+        "seed": 1,
         "micro_batch_size": 2,
         "gradient_accumulation_steps": 2,
         "learning_rate": RATE,
