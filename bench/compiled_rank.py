@@ -20,7 +20,7 @@ def without_engine(compiles: bool, flags: argparse.Namespace) -> Step:
     """It compiles the modules that an engine would."""
     model = Gpt2(SHAPE)
     for module in (model.wte, model.wpe, *model.h, model.ln_f, model.lm_head) if compiles else ():
-        vars(module)["forward"] = torch.compile(module.forward, recompile_limit=64)
+        vars(module)["forward"] = torch.compile(module.forward, recompile_limit=64)  # type: ignore[call-overload]
     return alone(model, flags)
 
 

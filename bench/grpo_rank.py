@@ -12,19 +12,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import datasets
+import datasets  # type: ignore[import-untyped]
 import torch
-import trl
 from accelerate import DistributedType, PartialState
 from trainer_rank import MODEL, Clock
 from transformers import AutoModelForCausalLM, AutoTokenizer, training_args
+from trl import GRPOConfig, GRPOTrainer  # type: ignore[attr-defined]
 
 PROMPT_TOKENS, ANSWER_TOKENS, ANSWERS, SYNCS = 16, 16, 2, 3
 BUCKET_BYTES = 128 << 20  # the embedding just fits in fp32
 
 
 class NoUpdate(torch.optim.SGD):
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         """The run without an engine has only the model's own arithmetic."""
 
 
@@ -67,7 +67,7 @@ def trainer_for(flags: argparse.Namespace, out: str, clock: Clock) -> Any:
         "bf16": {"enabled": flags.bf16},
         "zero_optimization": {"stage": 3, "reduce_bucket_size": 5_000_000},
     }
-    arguments = trl.GRPOConfig(
+    arguments = GRPOConfig(
         out,
         deepspeed=None if flags.alone else config,
         max_steps=flags.steps,
@@ -86,7 +86,7 @@ def trainer_for(flags: argparse.Namespace, out: str, clock: Clock) -> Any:
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     tokens = tokenizer(" ".join(flags.data.read_text().split()), return_tensors="pt")["input_ids"][0]
     prompts = tokenizer.batch_decode(tokens.unfold(0, PROMPT_TOKENS, PROMPT_TOKENS))
-    trainer = trl.GRPOTrainer(
+    trainer = GRPOTrainer(
         model,
         lambda completions, **_: [float(len(its)) for its in completions],
         args=arguments,

@@ -60,18 +60,19 @@ def find_regions(planner: Planner) -> list[nn.Module]:
 
 def _keep_out_of_graphs(*functions: Any) -> None:
     """Autograd calls these between the graphs of a layer that has several. A decorator would slow eager layers."""
-    from torch._dynamo.types import FrameAction, FrameExecStrategy
-
+    frames: Any = torch._C._dynamo.eval_frame
+    with_all_that_it_calls = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
     for function in functions:
-        strategy = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
-        torch._C._dynamo.eval_frame.set_code_exec_strategy(function.__code__, strategy)
+        frames.set_code_exec_strategy(function.__code__, with_all_that_it_calls)
 
 
 def compiled_forward(forward: Callable[..., Any], options: Options, units: int) -> Callable[..., Any]:
     """PyTorch counts compilations by the code, and gives up after a few. Each of `units` may need some of its own."""
     _keep_out_of_graphs(saved_weights._pack, saved_weights.Nested.pack)
     has_limit = "recompile_limit" in inspect.signature(torch.compile).parameters
-    limit = {"recompile_limit": torch._dynamo.config.recompile_limit + GRAPHS_OF_A_UNIT * units} if has_limit else {}
+    limit: Options = (
+        {"recompile_limit": torch._dynamo.config.recompile_limit + GRAPHS_OF_A_UNIT * units} if has_limit else {}
+    )
     return torch.compile(forward, **limit | options)
 
 

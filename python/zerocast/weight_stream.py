@@ -137,8 +137,8 @@ def _read(state: State, pieces: list[Piece], memory: BucketMemory | None) -> Buc
     slots = [home if isinstance(home, Slot) and home.state is state else None for home in homes]
     held = [slot for slot in slots if slot]
     with unobserved():
-        copies = memory.take(held) if memory else []
-        state.read_weights_into(held, copies if memory else [None] * len(held))
+        copies: list[Any] = memory.take(held) if memory else [None] * len(held)
+        state.read_weights_into(held, copies)
     if not memory:
         return []
     stored = iter(copies)

@@ -54,6 +54,16 @@ optimizer, config = torch.optim.AdamW(model.parameters()), "ds_config.json"
 """
 # For each page with Python in it: what comes before, and what must hold afterwards.
 FRAMES = {
+    "compile.md": (
+        "engine, *_ = zerocast.initialize(model=model, config=config)",
+        "engine.is_compiled",
+    ),
+    "rl.md": (
+        "import types; prompts, sent = {}, []; model.generate = lambda: model.weight.sum()\n"
+        "engine, *_ = zerocast.initialize(model=model, config=config)\n"
+        "server_model = types.SimpleNamespace(load_weights=sent.extend)",
+        "sequences == dict(sent)['weight'].sum()",
+    ),
     "pytorch.md": ("", "engine.global_steps == 3"),
     "offload.md": ("engine, *_ = zerocast.initialize(model=model, config=config)", "engine.memory()['optimizer']"),
     "pipelines.md": ("batches = itertools.repeat(tuple(batches[:2]))", "loss > 0"),
