@@ -137,10 +137,10 @@ def _read(state: State, pieces: list[Piece], memory: BucketMemory | None) -> Buc
     slots = [home if isinstance(home, Slot) and home.state is state else None for home in homes]
     held = [slot for slot in slots if slot]
     with unobserved():
-        copies: list[Any] = memory.take(held) if memory else [None] * len(held)
-        state.read_weights_into(held, copies)
-    if not memory:
-        return []
+        if not memory:
+            state.read_weights(held, wants_copy=False)
+            return []
+        state.read_weights_into(held, copies := memory.take(held))
     stored = iter(copies)
     bucket: Bucket = []
     with torch.no_grad():
