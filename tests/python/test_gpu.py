@@ -52,7 +52,9 @@ def test_every_stage_matches_the_reference(ranks, seeds):
     ],
 )
 def test_ranks_may_leave_the_schedule_and_make_collectives_of_their_own(ranks, first, seeds):
-    assert not on(ranks, CHECKS, "cuda", "strays", first, seeds, seed=first).stderr
+    # The check for races remembers every stream of a process, and each run makes new ones.
+    for start in range(first, first + seeds, 10):
+        assert not on(ranks, CHECKS, "cuda", "strays", start, min(seeds, 10), seed=start).stderr
 
 
 def test_a_backlog_of_collectives_ends_while_the_other_hosts_wait_for_a_vote():
