@@ -20,6 +20,9 @@ ELSEWHERE = {
     r"^\./dev [^&]*$": "test_the_commands_of_dev_exist",
     r"^srun |\$\(scontrol ": "test_launchers.py, in the slow suite",
     "^pip ": "test_package.py, in the slow suite",
+    "^(zerocast-deepspeed|accelerate) ": "test_companion.py",
+    "^(deepspeed|ds_report) ": "test_deepspeed_command.py",
+    "zero_to_fp32.py": "test_to_fp32.py",
     "finetune_with_trainer": "test_trainer.py",
 }
 INSTALLED = "export PKG_CONFIG_SYSROOT_DIR=root LD_LIBRARY_PATH=$(dirname $(find root -name libzerocast.so))"
@@ -51,6 +54,16 @@ optimizer, config = torch.optim.AdamW(model.parameters()), "ds_config.json"
 """
 # For each page with Python in it: what comes before, and what must hold afterwards.
 FRAMES = {
+    "compile.md": (
+        "engine, *_ = zerocast.initialize(model=model, config=config)",
+        "engine.is_compiled",
+    ),
+    "rl.md": (
+        "import types; prompts, sent = {}, []; model.generate = lambda: model.weight.sum()\n"
+        "engine, *_ = zerocast.initialize(model=model, config=config)\n"
+        "server_model = types.SimpleNamespace(load_weights=sent.extend)",
+        "sequences == dict(sent)['weight'].sum()",
+    ),
     "pytorch.md": ("", "engine.global_steps == 3"),
     "offload.md": ("engine, *_ = zerocast.initialize(model=model, config=config)", "engine.memory()['optimizer']"),
     "pipelines.md": ("batches = itertools.repeat(tuple(batches[:2]))", "loss > 0"),
