@@ -21,7 +21,6 @@ ADVICE = {
     r"onebit|zoadam|zeroone": "Use Adam; the config's zerocast.compress_gradients cuts the traffic",
     r"op_?builder|build_extension": "It compiles no operators, so remove the step that builds or checks them",
     r"\.ops\.": "Use an optimizer of torch.optim, or name one in the config",
-    r"CheckpointFunction": "Call deepspeed.checkpointing.checkpoint(function, *args)",
     r"elastic|universal": "A checkpoint loads on any number of ranks as it is, so remove that step",
     r"autotun": "`zerocast plan --help` shows how to find a config that fits",
     r"monitor": "Enable tensorboard or csv_monitor in the config, or log engine.figures()",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import warnings
 from collections.abc import Callable
 from types import ModuleType
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 from .config import loaded, resolve
 from .world import get_world_size
 
-__all__ = ["checkpoint", "configure", "is_configured", "reset"]
+__all__ = ["CheckpointFunction", "checkpoint", "configure", "is_configured", "non_reentrant_checkpoint", "reset"]
 
 _offloads: bool | None = None
 
@@ -59,9 +60,24 @@ def _checkpoint(offloads: bool, function: Callable[..., Any], args: Any, **optio
         return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False, **options)
 
 
-def checkpoint(function: Callable[..., Any], *args: Any) -> Any:
-    """Keeps only `args`, and calls `function` again in backward, with the same random numbers."""
-    return _checkpoint(bool(_offloads), function, args)
+def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Keeps only the arguments, and calls `function` again in backward, with the same random numbers."""
+    return _checkpoint(bool(_offloads), functools.partial(function, **kwargs) if kwargs else function, args)
+
+
+non_reentrant_checkpoint = checkpoint
+
+
+class CheckpointFunction:
+    @staticmethod
+    def apply(function: Callable[..., Any], all_outputs: list[Any], *args: Any) -> Any:
+        """Adds all results of `checkpoint` to the list, and returns those that are tensors."""
+        outputs = checkpoint(function, *args)
+        if isinstance(outputs, Tensor):
+            all_outputs.append(outputs)
+            return outputs
+        all_outputs += outputs
+        return tuple(output for output in outputs if isinstance(output, Tensor))
 
 
 class KeptBuffers:

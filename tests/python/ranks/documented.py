@@ -100,6 +100,21 @@ def check_a_plain_backward_pass_finds_weights_that_checkpoints_hide():
             engine.destroy()
 
 
+def check_every_way_to_checkpoint_computes_again_and_gives_the_plain_gradient():
+    calls, ways = [], zerocast.checkpointing
+
+    def function(x, power=2):
+        calls.append(power)
+        return x.sin() ** power, "no tensor"
+
+    x, outputs = torch.arange(3.0, requires_grad=True), []
+    (squared,) = ways.CheckpointFunction.apply(function, outputs, x)
+    (squared + ways.checkpoint(function, x, power=3)[0] + ways.non_reentrant_checkpoint(function, x, 4)[0]).sum().backward()
+    assert outputs[0] is squared and outputs[1] == "no tensor"
+    assert sorted(calls) == [2, 2, 3, 3, 4, 4]
+    torch.testing.assert_close(x.grad, sum(n * x.sin() ** (n - 1) for n in (2, 3, 4)) * x.cos())
+
+
 def check_a_scaled_loss_gives_the_gradients_of_engine_backward(stage):
     engine, other = make(stage, **FP16), make(stage, fp16={"enabled": True, "initial_scale_power": 6})
     engine.backward(engine(batch()))
