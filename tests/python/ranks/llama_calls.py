@@ -12,7 +12,7 @@ from zerocast._library import call
 from zerocast.gathering import NO_UNIT
 
 # They only read or set a field.
-TRIVIAL = {"engine_describe", "name_calls", "backward_seed"}
+TRIVIAL = {"engine_describe", "get_run_counts", "name_calls", "backward_seed"}
 SUBJECTS = {"switch_unit": 2, "grad_put": 1}  # which argument it is
 
 shape, config = map(json.loads, sys.argv[1:])
