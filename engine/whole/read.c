@@ -89,13 +89,19 @@ static zc_status run_round(reading *self) {
     if (!self->window_count)
         return ZC_OK;
     for (const window *its = self->windows; its < end && zc_access_is_here(access, its->wholes->bucket); its++) {
-        zc_axis group = its->wholes->bucket->placement->shard_group;
+        const zc_bucket *bucket = its->wholes->bucket;
+        zc_axis group = bucket->placement->shard_group;
         zc_collective gather =
             zc_all_gather_in_place(&access->core->context, group, its->memory, its->width, its->dtype);
-        ZC_TRY(zc_access_copy(access,
-                              (zc_copy){plan->places[its->wholes->tensor].bucket, its->part, its->first, its->width,
-                                        (void *)gather.send, its->dtype},
-                              false));
+        bool is_ready = zc_plan_tier(plan, bucket, its->part) == ZC_TIER_DEVICE &&
+                        zc_plan_dtype(plan, bucket, its->part) == its->dtype;
+        if (is_ready && group.size > 1)
+            gather.send = zc_shard_address(&access->core->context, bucket, its->part, its->first);
+        else
+            ZC_TRY(zc_access_copy(access,
+                                  (zc_copy){plan->places[its->wholes->tensor].bucket, its->part, its->first, its->width,
+                                            (void *)gather.send, its->dtype},
+                                  false));
         if (group.size > 1)
             self->collectives[count++] = gather;
     }
