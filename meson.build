@@ -169,8 +169,9 @@ endif
 cmocka = dependency('cmocka', required: get_option('tests'))
 if cmocka.found()
   # The simulated GPU is written against NVIDIA's own headers, so that it checks our declarations of their libraries.
-  if has_cuda and not (cc.has_header('nccl.h', args: toolkit_headers) and cc.has_header('cublasLt.h', args: toolkit_headers))
-    message('The tests of the GPU code are left out, because they need nccl.h and cublasLt.h')
+  if has_cuda and not (cc.has_header_symbol('nccl.h', 'NCCL_CTA_POLICY_ZERO', args: toolkit_headers)
+                       and cc.has_header('cublasLt.h', args: toolkit_headers))
+    message('The tests of the GPU code are left out, because they need cublasLt.h, and the nccl.h of 2.28 or later')
     has_cuda = false
   endif
   subdir('tests')
