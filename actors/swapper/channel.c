@@ -57,6 +57,7 @@ static size_t capacity(const zc_swapping *self, const channel *way) {
 }
 
 static char *place_in(const zc_swapping *self, const channel *way, const zc_staging_buffer *buffer, item its) {
+    /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): shards with an item in host memory have a buffer */
     return (char *)context_of(self)->arenas[ZC_ARENA_HOST_STAGING + way->id] + buffer->at % capacity(self, way) +
            offset_of(self, &buffer->shards, its, ZC_TIER_HOST);
 }

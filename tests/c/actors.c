@@ -209,7 +209,7 @@ TEST(the_optimizer_skips_an_overflow_and_keeps_the_loss_scale) {
 
 TEST(the_swapper_stages_offloaded_state_and_stores_what_was_written) {
     start(zc_swapper_new(open_context("zero_optimization.offload_optimizer.device: 'cpu'", true), NULL, &its.actor));
-    zc_addresses addresses;
+    static zc_addresses addresses;
     zc_staging staging = {ZC_SWAP_SUMS, zc_sums_of_reduction(its.plan, 1), &addresses};
     staging.shards.reads = staging.shards.writes;
     fill(shard_of(1, ZC_PART_SUMS), SHARD, 3);
