@@ -109,7 +109,8 @@ def check_every_way_to_checkpoint_computes_again_and_gives_the_plain_gradient():
 
     x, outputs = torch.arange(3.0, requires_grad=True), []
     (squared,) = ways.CheckpointFunction.apply(function, outputs, x)
-    (squared + ways.checkpoint(function, x, power=3)[0] + ways.non_reentrant_checkpoint(function, x, 4)[0]).sum().backward()
+    cubed, fourth = ways.checkpoint(function, x, power=3)[0], ways.non_reentrant_checkpoint(function, x, 4)[0]
+    (squared + cubed + fourth).sum().backward()
     assert outputs[0] is squared and outputs[1] == "no tensor"
     assert sorted(calls) == [2, 2, 3, 3, 4, 4]
     torch.testing.assert_close(x.grad, sum(n * x.sin() ** (n - 1) for n in (2, 3, 4)) * x.cos())
