@@ -4,16 +4,27 @@
 
 #include "engine/world/agreement.h"
 
+/* Only rank 0 writes to these, and scripts often put the time or the rank in their names. */
+static bool names_an_output(const char *line) {
+    static const char *const keys[] = {"\"output_file\":", "\"output_path\":", "\"job_name\":"};
+    for (size_t i = 0; i < sizeof keys / sizeof *keys; i++)
+        if (strncmp(line, keys[i], strlen(keys[i])) == 0)
+            return true;
+    return false;
+}
+
+/* They are JSON, with one key on each line. */
 static zc_status compare_configs(int rank, const char *mine, const char *first) {
-    size_t line = 0, at = 0;
-    for (; mine[at] && mine[at] == first[at]; at++)
-        line = mine[at] == '\n' ? at + 1 : line;
-    if (mine[at] == first[at])
-        return ZC_OK;
-    mine += line + strspn(mine + line, " ");
-    first += line + strspn(first + line, " ");
-    return ZC_FAIL(ZC_ERR_INPUT, "the configs differ: rank %d has %.*s where rank 0 has %.*s", rank,
-                   (int)strcspn(mine, "\n"), mine, (int)strcspn(first, "\n"), first);
+    while (*mine || *first) {
+        size_t length = strcspn(mine, "\n"), firsts = strcspn(first, "\n");
+        if ((length != firsts || memcmp(mine, first, length) != 0) &&
+            !(names_an_output(mine) && names_an_output(first)))
+            return ZC_FAIL(ZC_ERR_INPUT, "the configs differ: rank %d has %.*s where rank 0 has %.*s", rank,
+                           (int)length, mine, (int)firsts, first);
+        mine += length + strspn(mine + length, "\n ");
+        first += firsts + strspn(first + firsts, "\n ");
+    }
+    return ZC_OK;
 }
 
 static zc_status compare_tensors(const zc_core *core, const uint64_t *hashes, size_t count) {

@@ -1,6 +1,6 @@
 """ZeRO 0-3 for PyTorch. In a DeepSpeed script, `import zerocast as deepspeed`; see docs/pytorch.md."""
 
-from . import checkpointing, comm, lr_schedules, ops, pipe, utils, zero
+from . import checkpointing, comm, lr_schedules, ops, pipe, profiling, utils, zero
 from ._library import ZerocastError, version
 from .absent import refuser as _refuser
 from .engine import Engine
@@ -39,6 +39,7 @@ __all__ = [
     "lr_schedules",
     "ops",
     "pipe",
+    "profiling",
     "replace_deepspeed",
     "shutdown",
     "spawn",

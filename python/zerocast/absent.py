@@ -14,10 +14,10 @@ ADVICE = {
     ),
     r"moe|expert|auto_?ep": "It has no expert parallelism; train the model's own experts at stage 3",
     r"sequence|ulysses": "It has no sequence parallelism; turn that off, and save memory by gradient checkpointing",
-    r"tp_model|auto_?tp|module_inject|_parallel|rng_?(states)?_?tracker|topology|\.groups": (
+    r"tp_model|auto_?tp|module_inject|_parallel|topology|\.groups": (
         "It has no tensor parallelism; turn that off, and shard the model with stage 3 or a PipelineModule"
     ),
-    r"profil|timer": "Use torch.profiler, torch.utils.flop_counter, or engine.figures()",
+    r"profil|timer": "Use FlopsProfiler, torch.profiler, or engine.figures()",
     r"onebit|zoadam|zeroone": "Use Adam; the config's zerocast.compress_gradients cuts the traffic",
     r"op_?builder|build_extension": "It compiles no operators, so remove the step that builds or checks them",
     r"\.ops\.": "Use an optimizer of torch.optim, or name one in the config",

@@ -66,6 +66,9 @@ class Cpu:
         """The bytes that this rank can still take on its device."""
         return free_host_memory() // ranks_on_node
 
+    def generator(self, index: int | None = None) -> torch.Generator:
+        return torch.default_generator
+
     def random_state(self) -> list[Tensor]:
         return [torch.get_rng_state()]
 
@@ -180,6 +183,10 @@ class Gpu(Cpu):
         has_limit = hasattr(torch._C, "_cuda_getMemoryFraction")
         allowed = int(total * torch.cuda.get_per_process_memory_fraction()) if has_limit else total
         return max(0, min(free + torch.cuda.memory_reserved(), allowed) - torch.cuda.memory_allocated())
+
+    def generator(self, index: int | None = None) -> torch.Generator:
+        torch.cuda.init()
+        return torch.cuda.default_generators[torch.cuda.current_device() if index is None else index]
 
     def random_state(self) -> list[Tensor]:
         return [*super().random_state(), torch.cuda.get_rng_state()]

@@ -15,9 +15,20 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 
 from .config import loaded, resolve
+from .rng_tracker import CudaRNGStatesTracker, SameStreams, get_cuda_rng_tracker, model_parallel_cuda_manual_seed
 from .world import get_world_size
 
-__all__ = ["CheckpointFunction", "checkpoint", "configure", "is_configured", "non_reentrant_checkpoint", "reset"]
+__all__ = [
+    "CheckpointFunction",
+    "CudaRNGStatesTracker",
+    "checkpoint",
+    "configure",
+    "get_cuda_rng_tracker",
+    "is_configured",
+    "model_parallel_cuda_manual_seed",
+    "non_reentrant_checkpoint",
+    "reset",
+]
 
 _offloads: bool | None = None
 
@@ -54,7 +65,26 @@ def reset() -> None:
     _offloads = None
 
 
-def _checkpoint(offloads: bool, function: Callable[..., Any], args: Any, **options: Any) -> Any:
+class _Again:
+    """The context of each recomputation of one forward pass."""
+
+    def __init__(self, module: nn.Module | None) -> None:
+        self.streams, self.buffers = SameStreams(), KeptBuffers(module)
+
+    def __enter__(self) -> None:
+        self.streams.__enter__()
+        self.buffers.__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        self.buffers.__exit__()
+        self.streams.__exit__()
+
+
+def _checkpoint(offloads: bool, function: Callable[..., Any], args: Any, module: nn.Module | None = None) -> Any:
+    """The buffers of `module` stay as the first pass left them."""
+    options: dict[str, Any] = {}
+    if module is not None or get_cuda_rng_tracker().states_:  # torch.compile takes no such context
+        options["context_fn"] = lambda: (contextlib.nullcontext(), _Again(module))
     on_host = offloads and any(isinstance(value, Tensor) and value.is_cuda for value in args)
     with torch.autograd.graph.save_on_cpu(pin_memory=True) if on_host else contextlib.nullcontext():
         return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False, **options)
@@ -138,9 +168,7 @@ class Recomputed:
         if not torch.is_grad_enabled():
             return self.__wrapped__(*args, **kwargs)
         call = Replayable(self.__wrapped__, args, kwargs)
-        return _checkpoint(
-            self.offloads, call, args, context_fn=lambda: (contextlib.nullcontext(), KeptBuffers(self.module))
-        )
+        return _checkpoint(self.offloads, call, args, self.module)
 
     def remove(self) -> None:
         self.module.forward = self.__wrapped__

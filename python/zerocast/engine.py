@@ -66,12 +66,21 @@ class Engine(EngineSaving, EngineOffload):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = self._before_forward((args, kwargs))
-        if not self.torch_autocast_enabled():
+        if not self.torch_autocast_enabled() and not self.flops_profiler:
             return self.module(*args, **kwargs)
-        # The cache would keep a whole copy of every sharded weight until the end of the pass.
-        caches = self.zero_optimization_stage() < 3
-        with torch.autocast(self.device.type, self.torch_autocast_dtype(), cache_enabled=caches):
+        with self._around_forward(torch.is_grad_enabled()):
             return self.module(*args, **kwargs)
+
+    def _around_forward(self, trains: bool) -> contextlib.ExitStack:
+        """It returns contexts that are entered already."""
+        with contextlib.ExitStack() as contexts:
+            if self.torch_autocast_enabled():
+                # The cache would keep a whole copy of every sharded weight until the end of the pass.
+                caches = self.zero_optimization_stage() < 3
+                contexts.enter_context(torch.autocast(self.device.type, self.torch_autocast_dtype(), True, caches))
+            if trains and self.flops_profiler and self.flops_profiler.is_due():
+                contexts.enter_context(self.flops_profiler.forward())
+            return contexts.pop_all()
 
     @uncompiled
     def _before_forward(self, inputs: Any) -> Any:
@@ -216,6 +225,8 @@ class Engine(EngineSaving, EngineOffload):
             return
         self.global_steps, self.skipped_steps = self._report.steps, self._report.skipped_steps
         self._count_samples()
+        if self.flops_profiler:
+            self.flops_profiler.end_step()
         if not self._report.skipped:
             self._show_update()
         self._window.close()

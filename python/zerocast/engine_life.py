@@ -35,6 +35,7 @@ from .offload import OffloadDeviceEnum
 from .optimizer_state import DESTROYED
 from .planning import Planner, unheld_parameters
 from .preemption import Preemption, folder_in
+from .profiling.step import StepProfiler
 from .rendezvous import Place
 from .storage_types import StorageTypes
 from .window import ZeroGrad
@@ -68,6 +69,7 @@ class EngineLife(EngineSettings, nn.Module):
         planner.before_move, planner.after_move = self._unwatch_module, self._adopt_plan
         self._progress: Progress | None = None  # while another engine has the model
         self._preemption = Preemption.of(state.world)
+        self.flops_profiler = StepProfiler(self) if self.config["flops_profiler"]["enabled"] else None
         self._begin()
 
     def __getattr__(self, name: str) -> Any:
@@ -205,6 +207,8 @@ class EngineLife(EngineSettings, nn.Module):
     def _let_go(self, keep_weights: bool) -> None:
         state = self._state
         self._unwatch_module()
+        if self.flops_profiler:
+            self.flops_profiler.end_profile()
         if keep_weights and state.weights_are_away:
             self.reload_states()
         for hook in self._optimizer_hooks:

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from . import checkpointing, forks, outside_uses, plain_backward, preemption, world
 from ._library import Handle, call
+from .allocator import keep_freed_memory
 from .config import free, load, override, resolve
 from .distributed import order_collectives
 from .dropped import end_dropped_engines
@@ -72,8 +73,6 @@ def _plan(
     resolved, is_callers = resolve(config, place.size), isinstance(optimizer, Optimizer)
     preemption.folder_in(resolved)
     if resolved["torch_autocast"]["enabled"]:
-        if isinstance(model, PipelineModule):
-            raise ValueError("a pipeline does not take torch_autocast; enable bf16 or fp16 instead")
         is_fp16 = torch.get_autocast_dtype(place.device.type) == torch.float16
         call.config_suggest(config, b"torch_autocast.dtype", b"fp16" if is_fp16 else b"bf16")
     if optimizer is None and "optimizer" in resolved:
@@ -143,6 +142,8 @@ def initialize(
     if callable(lr_scheduler) and not hasattr(lr_scheduler, "step"):
         lr_scheduler = lr_scheduler(planner.optimizer)
     engine = (PipelineEngine if planner.passes else Engine)(planner, lr_scheduler)
+    if place.device.type == "cpu":
+        keep_freed_memory()
     engine.collate_fn = collate_fn
     if training_data is not None:
         engine.training_dataloader = engine.deepspeed_io(training_data, pin_memory=False)

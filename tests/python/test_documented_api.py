@@ -1,4 +1,4 @@
-"""DeepSpeed's API reference: its calls on two ranks, and its schedulers beside the real ones."""
+"""DeepSpeed's API reference: its calls on two ranks, and its schedulers and its profiler beside the real ones."""
 
 import itertools
 import json
@@ -10,6 +10,7 @@ import torch
 from support import COMMAND, run
 from test_package import ENVIRONMENT, RANKS, TWO
 from zerocast import lr_schedules
+from zerocast.profiling.flops_profiler import FlopsProfiler, get_model_profile
 
 WARMUP = {"warmup_num_steps": 5, "total_num_steps": 12}
 CYCLE = {"cycle_min_lr": [0.1, 0.2], "cycle_max_lr": 0.5, "cycle_first_step_size": 4}
@@ -42,10 +43,67 @@ print(json.dumps([[curve(library, *case) for library in (ours, theirs)] for case
 """
 
 
-def test_the_schedulers_give_deepspeeds_rates():
-    printed = run(sys.executable, "-c", CURVES, json.dumps(SCHEDULES), env=ENVIRONMENT).stdout
-    for case, (ours, theirs) in zip(SCHEDULES, json.loads(printed.splitlines()[-1]), strict=True):
+PROFILES = """
+import deepspeed.profiling.flops_profiler as theirs, zerocast.profiling.flops_profiler as ours
+from torch import nn
+
+class Attending(nn.Module):
+    def forward(self, x):
+        return nn.functional.scaled_dot_product_attention(x, x, x)
+
+def profile(library, **options):
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Linear(6, 32), Attending(), nn.Linear(32, 500))
+    return library.get_model_profile(model, (2, 3, 8, 8), print_profile=False, **options)[1:]
+
+def profiles(library):
+    with torch.inference_mode():
+        return [profile(library), profile(library, as_string=False)]
+
+print(json.dumps([profiles(ours), profiles(theirs)]))
+"""
+
+
+@pytest.fixture(scope="module")
+def beside_deepspeed():
+    """One process does both, since importing DeepSpeed takes longest."""
+    printed = run(sys.executable, "-c", CURVES + PROFILES, json.dumps(SCHEDULES), env=ENVIRONMENT).stdout
+    return [json.loads(line) for line in printed.splitlines() if line.startswith("[[")]
+
+
+def test_the_schedulers_give_deepspeeds_rates(beside_deepspeed):
+    for case, (ours, theirs) in zip(SCHEDULES, beside_deepspeed[0], strict=True):
         assert ours == pytest.approx(theirs, rel=1e-12), case
+
+
+def test_the_profiler_gives_deepspeeds_macs_and_parameters(beside_deepspeed):
+    ours, theirs = beside_deepspeed[1]
+    assert ours == theirs
+
+
+def test_the_profiler_leaves_out_the_modules_that_it_is_told_to():
+    model = torch.nn.Sequential(torch.nn.Conv1d(2, 2, 1), torch.nn.Linear(3, 5))
+    options = {"print_profile": False, "as_string": False, "ignore_modules": [torch.nn.Conv1d]}
+    assert get_model_profile(model, (2, 3), **options) == (60, 30, 26)
+
+
+def test_the_profiler_counts_attention_with_fewer_key_heads_and_says_when_it_has_no_profile(capsys):
+    class Attending(torch.nn.Module):
+        def forward(self, x):
+            return torch.nn.functional.scaled_dot_product_attention(x, x[:, :2], x[:, :2], enable_gqa=True)
+
+    profiler = FlopsProfiler(model := Attending())
+    profiler.start_profile()
+    model(torch.ones(1, 4, 5, 8))
+    with pytest.raises(IndexError):
+        model(torch.ones(1))
+    profiler.stop_profile()
+    model(torch.ones(1, 4, 5, 8))
+    assert profiler.get_total_macs() == 4 * 2 * 5 * 5 * 8 and not torch._C._len_torch_dispatch_stack()
+    profiler.print_model_aggregated_profile()
+    assert "Attending 1.6 KMACs" in capsys.readouterr().out
+    profiler.end_profile()
+    with pytest.raises(RuntimeError, match="there is no profile"):
+        profiler.print_model_profile()
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ for statement, name in {
     "from deepspeed.ops.adam import ZenFlowCPUAdam": "deepspeed.ops.adam.ZenFlowCPUAdam",
     "deepspeed.zero.MiCS_Init": "deepspeed.zero.MiCS_Init",
     "deepspeed.get_accelerator().create_op_builder": "create_op_builder",
-    "engine.flops_profiler": "engine.flops_profiler",
+    "engine.timers": "engine.timers",
 }.items():
     with pytest.raises(Exception, match=f"does not provide .*{name}[.] [A-Z]") as refusal:
         exec(statement)

@@ -13,7 +13,6 @@ from torch.utils._pytree import tree_map, tree_map_only
 
 from .. import checkpoints
 from .._library import Double, call
-from ..allocator import keep_freed_memory
 from ..compilation import CompiledLayers
 from ..engine import Engine
 from ..errors import PipelineError
@@ -34,9 +33,7 @@ class PipelineEngine(Engine):
         self._passes = planner.passes
         self.data_iterator: Iterator[Any] | None = None
         self.batch_fn: Callable[[Any], Any] | None = None
-        self._passes.attach()
-        if self.device.type == "cpu":
-            keep_freed_memory()
+        self._passes.attach(self._around_forward)
 
     def _watch_module(self) -> None:
         """The runtime calls the layers, so they need no hooks."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from ..checkpointing import KeptBuffers
 from ..checkpoints import STORED_TYPES
 from ..gathering import Use
 from ..optimizers import Group
+from ..rng_tracker import SameStreams
 from ..state import Outline, Slot, State
 from ..storages import owner_of
 from .graphs import Grads, Graph
@@ -61,8 +62,9 @@ class Passes:
         outline.layer_call = self.callback
         return outline, groups
 
-    def attach(self) -> None:
-        """Once the engine is there."""
+    def attach(self, around_forward: Callable[[bool], contextlib.AbstractContextManager[Any]]) -> None:
+        """Once the engine is there. `around_forward` is told whether the pass trains, and is no recomputation."""
+        self.around_forward = around_forward
         self.slots: dict[int, list[Slot]] = {layer: [] for layer in self.module.forwards}
         for slot in self.state.slots:
             if slot.is_here:
@@ -82,7 +84,7 @@ class Passes:
         self.handed_on: dict[tuple[int, int], Bundle] = {}
         self.handed_back: dict[tuple[int, int], Grads] = {}
         self.graphs: dict[tuple[int, int], Graph] = {}
-        self.random_states: dict[tuple[int, int], list[Tensor]] = {}
+        self.random_states: dict[tuple[int, int], tuple[list[Tensor], SameStreams]] = {}
 
     def _on_pass(self, work: Pass, inputs: list[Activation], output_grads: list[Activation]) -> bytes | None:
         """The runtime's callback. It returns why it has failed, if it has."""
@@ -126,9 +128,9 @@ class Passes:
 
     @contextlib.contextmanager
     def _as_the_first_time(self, key: tuple[int, int]) -> Iterator[None]:
-        present = self.accelerator.random_state()
-        self.accelerator.set_random_state(self.random_states.pop(key))
-        with KeptBuffers(self.module._modules.get(str(key[0]))):
+        present, (first, streams) = self.accelerator.random_state(), self.random_states.pop(key)
+        self.accelerator.set_random_state(first)
+        with streams, KeptBuffers(self.module._modules.get(str(key[0]))):
             yield
         self.accelerator.set_random_state(present)
 
@@ -146,10 +148,11 @@ class Passes:
     def _forward(self, work: Pass, received: list[Activation]) -> None:
         key, comes_again = (work.layer, work.micro_batch), self.trains and not work.keeps
         if comes_again:
-            self.random_states[key] = self.accelerator.random_state()
+            self.random_states[key] = self.accelerator.random_state(), SameStreams()
         with (
             torch.set_grad_enabled(work.keeps),
             self._as_the_first_time(key) if work.replays else contextlib.nullcontext(),
+            self.around_forward(self.trains and not work.replays),
         ):
             inputs, graph = self._gather_inputs(work, received, comes_again)
             output = self.module.forwards[work.layer](inputs)

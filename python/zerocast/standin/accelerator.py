@@ -110,10 +110,7 @@ class Accelerator:
         return torch.random
 
     def default_generator(self, device_index: Index = None) -> torch.Generator:
-        if self._is_cpu:
-            return torch.default_generator
-        self._torch.init()
-        return self._torch.default_generators[self.current_device() if device_index is None else device_index]
+        return self._ours.generator(device_index)
 
     def get_rng_state(self, device_index: Index = None) -> Tensor:
         return self.default_generator(device_index).get_state()

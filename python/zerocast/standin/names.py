@@ -23,6 +23,7 @@ from .. import (
     offload,
     pipe,
     startup,
+    torch_autocast,
     utils,
     zero,
     zero_to_fp32,
@@ -31,6 +32,7 @@ from ..accelerator import find as find_accelerator
 from ..engine import Engine
 from ..engine_offload import get_state_devices
 from ..ops import adagrad, adam, lamb
+from ..profiling import flops_profiler
 from .accelerator import get_accelerator
 
 
@@ -122,6 +124,9 @@ MODULES: dict[str, dict[str, Any]] = {
     "deepspeed.ops.adam": _public(adam),
     "deepspeed.ops.lamb": _public(lamb),
     "deepspeed.pipe": _public(pipe),
+    "deepspeed.profiling": {},
+    "deepspeed.profiling.flops_profiler": _public(flops_profiler),
+    "deepspeed.profiling.flops_profiler.profiler": _public(flops_profiler),
     "deepspeed.runtime": {},
     "deepspeed.runtime.activation_checkpointing": {},
     "deepspeed.runtime.activation_checkpointing.checkpointing": _public(checkpointing),
@@ -132,6 +137,7 @@ MODULES: dict[str, dict[str, Any]] = {
     "deepspeed.runtime.pipe": _public(pipe),
     "deepspeed.runtime.pipe.engine": {"PipelineEngine": pipe.PipelineEngine},
     "deepspeed.runtime.pipe.module": _public(pipe) | {"PipelineError": errors.PipelineError},
+    "deepspeed.runtime.torch_autocast": _public(torch_autocast),
     "deepspeed.runtime.utils": {"see_memory_usage": utils.see_memory_usage},
     "deepspeed.runtime.zero": _public(zero),
     "deepspeed.runtime.zero.offload_config": _offload,

@@ -4,6 +4,8 @@ import contextlib
 import io
 import json
 import re
+import tempfile
+from pathlib import Path
 
 import models
 import pytest
@@ -17,6 +19,7 @@ from twins import Twins, adamw, assert_near, checks_in, common_folder, config_fo
 zerocast.replace_deepspeed()
 import deepspeed  # noqa: E402
 from deepspeed import utils  # noqa: E402
+from deepspeed.profiling import flops_profiler  # noqa: E402
 from deepspeed.runtime import lr_schedules  # noqa: E402
 from deepspeed.utils import zero_to_fp32  # noqa: E402
 
@@ -163,6 +166,66 @@ def check_autocast_follows_pytorchs(stage):
     assert halves.skipped_steps == 1
     for its in (engine, by_hand, without, halves):
         its.destroy()
+
+
+class Dropping(models.Layer):
+    """It draws from the tracker's stream, and from the device's."""
+
+    def inner(self, x):
+        with deepspeed.checkpointing.get_cuda_rng_tracker().fork():
+            x = nn.functional.dropout(super().forward(x))
+        return nn.functional.dropout(x)
+
+    def forward(self, x):
+        return deepspeed.checkpointing.checkpoint(self.inner, x) if self.recomputes else self.inner(x)
+
+
+def check_recomputation_draws_the_same_numbers_from_the_tracker(stage):
+    tracker, results = deepspeed.checkpointing.get_cuda_rng_tracker(), []
+    for Dropping.recomputes, recompute in ((False, {}), (True, {}), (False, {"every_n_layers": 2})):
+        engine = make(stage, (torch.manual_seed(0), models.Tied(Dropping))[1], zerocast={"recompute": recompute})
+        deepspeed.checkpointing.model_parallel_cuda_manual_seed(3)
+        results.append([masters(learn(engine, 2)), *tracker.get_states().values()])
+        engine.destroy()
+    torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
+    with pytest.raises(ValueError, match="no random state named 'other'"), tracker.fork("other"):
+        pass
+    with pytest.raises(ValueError, match="the seed 2721 already"):
+        tracker.add("other", 2721)
+    tracker.reset()
+
+
+def check_the_configs_flops_profiler_counts_one_step_and_changes_nothing(stage):
+    path, sizes = (
+        Path((folder := tempfile.TemporaryDirectory()).name, "new", "flops.txt"),
+        {"gradient_accumulation_steps": 2},
+    )
+    section = {"enabled": True, "profile_step": 1, "top_modules": 2, "output_file": str(path)}
+    recompute = {"recompute": {"every_n_layers": 2}}
+    series = {"enabled": True, "output_path": folder.name, "job_name": f"rank {zerocast.get_rank()}"}
+    engine, plain = (
+        make(stage, flops_profiler=section, zerocast=recompute, **sizes),
+        make(stage, csv_monitor=series, **sizes),
+    )
+    learn(engine, 3)
+    with torch.no_grad():
+        engine(batch())
+    assert not path.exists()
+    learn(engine, 3)
+    assert torch.equal(masters(engine), masters(learn(learn(plain, 3), 3)))
+    assert path.exists() == Path(folder.name, series["job_name"]).exists() == (zerocast.get_rank() == 0)
+    if path.exists():
+        tokens = batch(2)[:, 1:].numel() + batch(0)[:, 1:].numel()
+        macs = tokens * models.WIDTH * (4 * 2 * 40 + models.TOKENS)
+        assert re.search(rf"Forward MACs +{flops_profiler.macs_to_string(macs)}\n", text := path.read_text())
+        assert re.search(r"\n +up \(Linear\) +1 K \(\S+%\)", text) and "Step rate" in text
+    assert not any(module._forward_hooks for module in engine.module.modules() if isinstance(module, nn.LayerNorm))
+    with common_folder() as saved:
+        engine.save_checkpoint(saved)
+        plain.load_checkpoint(saved)
+    engine.destroy()
+    plain.destroy()
+    folder.cleanup()
 
 
 def check_samples_are_those_of_the_micro_batches_that_ran():

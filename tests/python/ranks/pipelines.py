@@ -1,6 +1,8 @@
 """Pipelines and recomputation against one plain process, on four ranks. Rank 0 prints each check that passes."""
 
+import contextlib
 import copy
+import io
 import itertools
 import sys
 import time
@@ -219,8 +221,14 @@ def gradients_may_pass_through_a_stage_untouched():
     engine.destroy()
 
 
+def tracked_dropout(x):
+    with zerocast.checkpointing.get_cuda_rng_tracker().fork():
+        return nn.functional.dropout(x)
+
+
 def noisy_layers():
     torch.manual_seed(0)
+    zerocast.checkpointing.model_parallel_cuda_manual_seed(0)
     shared = nn.Linear(WIDTH, WIDTH)
     return [
         shared,
@@ -228,7 +236,7 @@ def noisy_layers():
         nn.BatchNorm1d(WIDTH),
         nn.ReLU(inplace=True),
         nn.Linear(WIDTH, WIDTH),
-        nn.Dropout(),
+        tracked_dropout,
         shared,
     ]
 
@@ -244,7 +252,32 @@ def a_replay_draws_the_same_numbers():
         results.append([losses, [slot.read() for slot in engine._state.slots], [*module.buffers()]])
         assert "6.weight" in [slot.name for slot in engine._state.slots if slot.original is not slot]
         engine.destroy()
+    zerocast.checkpointing.get_cuda_rng_tracker().reset()
     torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
+
+
+@check
+def autocast_covers_the_layers_and_the_loss():
+    for schedule, dtype in (("1f1b", "bfloat16"), ("zero-bubble", "float16")):
+        sections = {"torch_autocast": {"enabled": True, "dtype": dtype}, "fp16": {"initial_scale_power": 8}}
+        engine = start(config_for(3, 4, pipeline={"schedule": schedule}, **sections), num_stages=2)
+        with torch.autocast(engine.device.type, getattr(torch, dtype)):
+            expected = sum(loss_fn(Plain()(x), y) for x, y in map(batch, range(4))) / 4
+        data, exact = data_for(engine), train_plainly(4, 2)[1]
+        first, second = engine.train_batch(data), engine.train_batch(data)
+        assert abs(first - expected) < 1e-6 < abs(first - exact[0]) and abs(second - exact[1]) < 0.02
+        engine.destroy()
+
+
+@check
+def the_flops_profiler_counts_a_stage_without_its_replays():
+    section = {"enabled": True, "profile_step": 0, "output_file": None}
+    engine = start(config_for(3, 4, flops_profiler=section), num_stages=1, activation_checkpoint_interval=2)
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        engine.train_batch(data_for(engine))
+    macs = batch(0)[0].numel() * WIDTH * (5 * 4 * WIDTH + VOCABULARY)
+    assert (f"  {macs / 1000:.2f} KMACs\n" in printed.getvalue()) == (engine.global_rank == 0), printed.getvalue()
+    engine.destroy()
 
 
 @check

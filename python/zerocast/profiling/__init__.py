@@ -1,0 +1,5 @@
+"""DeepSpeed's flops profiler; see docs/deepspeed-api.md."""
+
+from . import flops_profiler
+
+__all__ = ["flops_profiler"]
