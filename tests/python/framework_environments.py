@@ -4,6 +4,7 @@ import hashlib
 import sys
 import sysconfig
 from importlib import metadata
+from pathlib import Path
 
 from installations import cached
 from support import run
@@ -23,6 +24,16 @@ REQUIREMENTS = {
 }
 
 
+def add_torchaudio(folder, outer):
+    """LLaMA-Factory imports it. pip's build needs a PyTorch for CUDA, and conda-forge's PyTorch is for CPUs."""
+    if not (Path(sys.prefix) / "conda-meta").exists():
+        run(folder / "bin/python", "-m", "pip", "install", "--no-deps", "torchaudio", timeout=3600)
+        return
+    package = f"torchaudio=2.10.0=cpu_py{sysconfig.get_config_var('py_version_nodot')}*"
+    run("micromamba", "create", "-y", "--no-deps", "-p", folder / "audio", "-c", "conda-forge", package, timeout=3600)
+    outer.write_text(f"{outer.read_text()}{next(folder.glob('audio/lib/python*/site-packages'))}\n")
+
+
 def python_with(name):
     (framework,) = (pinned for pinned in REQUIREMENTS if pinned.startswith(f"{name}=="))
     others = [*REQUIREMENTS[framework].split(), f"torch=={metadata.version('torch')}"]
@@ -35,6 +46,10 @@ def python_with(name):
         install = [folder / "bin/python", "-m", "pip", "install", "--no-compile"]
         run(*install, *others, timeout=3600)
         run(*install, "--no-deps", framework, timeout=3600)
+        if name == "llamafactory":
+            add_torchaudio(folder, own / "outer.pth")
 
-    key = hashlib.sha256(" ".join([framework, *others, packages]).encode()).hexdigest()[:8]
+    key = hashlib.sha256(
+        " ".join([framework, *others, packages, *["torchaudio"] * (name == "llamafactory")]).encode()
+    ).hexdigest()[:8]
     return cached(f"{name}-{key}", make) / "bin/python"

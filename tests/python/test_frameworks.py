@@ -23,6 +23,8 @@ METHODS = {
 CASES = {name: [f"{name}:{method}:{stage}" for stage in (2, 3) for method in its] for name, its in METHODS.items()}
 CASES["trl"].append("trl:grpo_evaluation:3")
 OWN_ENVIRONMENT = {"llamafactory": "llamafactory", "swift": "ms-swift", "axolotl": "axolotl", "openrlhf": "openrlhf"}
+# These end the process group after a run.
+ONE_RUN_A_JOB = {"llamafactory", "axolotl"}
 OFFLINE = {"HF_HUB_OFFLINE": "1", "AXOLOTL_DO_NOT_TRACK": "1", "WANDB_MODE": "disabled"}
 
 
@@ -32,14 +34,15 @@ def inputs(tmp_path_factory):
 
 
 def figures_of(cases, inputs, out, is_real, environment=ENVIRONMENT):
-    """From one job, since starting takes longer than training."""
-    package = OWN_ENVIRONMENT.get(cases[0].partition(":")[0])
+    """From one job where that works, since starting takes longer than training."""
+    package = OWN_ENVIRONMENT.get(framework := cases[0].partition(":")[0])
     launcher = [COMMAND, "run", "--ranks=2", *["--replace-deepspeed"] * (not is_real), "--"]
     program = [python_with(package) if package else sys.executable, RANKS / "under_frameworks.py"]
     caches = {"HF_HOME": str(out / "cache"), "MODELSCOPE_CACHE": str(out / "cache")}
     if is_real:  # it would compile some helpers of its own, for minutes
         environment = environment | {"TORCHDYNAMO_DISABLE": "1"}
-    run(*launcher, *program, inputs, out, *cases, env=environment | OFFLINE | caches, timeout=1800)
+    for together in [[case] for case in cases] if framework in ONE_RUN_A_JOB else [cases]:
+        run(*launcher, *program, inputs, out, *together, env=environment | OFFLINE | caches, timeout=1800)
     results = {case: json.loads((out / case.replace(":", "-") / "figures.json").read_text()) for case in cases}
     assert {result["is_real"] for result in results.values()} == {is_real}
     return {f"{case} {key}": values for case in cases for key, values in results[case]["figures"].items()}

@@ -7,12 +7,8 @@ from pathlib import Path
 import torch
 from axolotl.cli.train import do_cli
 from axolotl.loaders.model import ModelLoader
-from axolotl.utils import distributed
 from framework_inputs import EPS, RATE, STEPS, logged, saved_weights
 from transformers.models.llama.modeling_llama import LlamaMLP
-
-# It leaves the job after a run, and more runs follow here.
-torch.distributed.destroy_process_group = lambda *_: None
 
 if not torch.cuda.is_available():  # it takes each rank's number for that of a GPU
     set_device_map = ModelLoader._set_device_map_config
@@ -20,7 +16,6 @@ if not torch.cuda.is_available():  # it takes each rank's number for that of a G
 
 
 def sft(inputs, stage, **more):
-    distributed.distributed_state = None  # that of the run before
     fields = {"field_instruction": "prompt", "field_output": "chosen", "no_input_format": "{instruction}"}
     settings = {
         "base_model": str(inputs / "model"),
@@ -45,16 +40,14 @@ def sft(inputs, stage, **more):
     }
     (path := Path(f"config-{os.environ['RANK']}.yml")).write_text(json.dumps(settings | more))
     do_cli(str(path))
-    torch.distributed.barrier()
+    if os.environ["RANK"] != "0":
+        return {}
     state = json.loads(Path(f"out/checkpoint-{STEPS}/trainer_state.json").read_text())
     return logged(state["log_history"]) | saved_weights("out")
 
 
 def tiled(inputs, stage):
     forward = LlamaMLP.forward
-    try:
-        figures = sft(inputs, stage, tiled_mlp=True, tiled_mlp_num_shards=2)
-        assert LlamaMLP.forward is not forward
-        return figures
-    finally:
-        LlamaMLP.forward = forward
+    figures = sft(inputs, stage, tiled_mlp=True, tiled_mlp_num_shards=2)
+    assert LlamaMLP.forward is not forward
+    return figures

@@ -4,15 +4,8 @@ import json
 import os
 from pathlib import Path
 
-import torch
-import transformers.modeling_utils  # noqa: F401  (it must not find the torchaudio below)
-from framework_inputs import EPS, RATE, STEPS, logged, pretending_installed, saved_weights
-
-with pretending_installed("torchaudio"):
-    from llamafactory.train.tuner import run_exp
-
-# It leaves the job after a run, and more runs follow here.
-torch.distributed.destroy_process_group = lambda *_: None
+from framework_inputs import EPS, RATE, STEPS, logged, saved_weights
+from llamafactory.train.tuner import run_exp
 
 
 def run(inputs, zero_stage, data, **settings):
@@ -39,7 +32,8 @@ def run(inputs, zero_stage, data, **settings):
         "report_to": "none",
     }
     run_exp(common | settings)
-    torch.distributed.barrier()
+    if os.environ["RANK"] != "0":
+        return {}
     return logged(json.loads(Path("out/trainer_state.json").read_text())["log_history"]) | saved_weights("out")
 
 
