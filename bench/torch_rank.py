@@ -67,7 +67,9 @@ def fsdp2(model: Gpt2, flags: argparse.Namespace) -> Step:
 
 
 def alone(model: Gpt2, flags: argparse.Namespace) -> Step:
-    """Forward and backward, and nothing else. Gradients are dropped as they come, which is the fastest way."""
+    """Forward and backward, and nothing else, in the fastest way: gradients are dropped as they come, and the
+    allocator keeps their memory."""
+    importlib.import_module("zerocast.allocator").keep_freed_memory()
     model.to(torch.bfloat16 if flags.bf16 else torch.float32)
     for parameter in model.parameters():
         parameter.register_post_accumulate_grad_hook(lambda done: setattr(done, "grad", None))
@@ -113,6 +115,9 @@ def like_deepspeed(model: Gpt2, flags: argparse.Namespace) -> Step:
         loss: Tensor = engine(text)
         engine.backward(loss)
         engine.step()
+        if flags.save and flags.engine == "zerocast":
+            # Its update goes on after `step`. A read waits for it, so that it does not count as the save's pause.
+            importlib.import_module("zerocast.utils").safe_get_full_fp32_param([*model.parameters()][-1])
         return loss
 
     return step

@@ -11,7 +11,7 @@ def return_freed_memory() -> None:
 
 
 def keep_freed_memory() -> None:
-    """For what every step frees and needs again: giving it to the system and faulting it back in costs 5% of a step."""
+    """Each step frees its activations and gradients. Faulting them back in can cost a fifth of the next."""
     trim_threshold, mmap_threshold = -1, -3
     is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
     if not is_tuned and (option := getattr(ctypes.CDLL(None), "mallopt", None)):
