@@ -8,11 +8,13 @@ import os
 import statistics
 import subprocess
 import tempfile
+import time
 
-from measure import COMMAND, HAS_BF16, PROGRAMS, alternate, in_pytorch, ours, step_ms, verdict
+from measure import COMMAND, HAS_BF16, PROGRAMS, alternate, finish, in_pytorch, ours, start, verdict
 from nodes import Nodes, two_nodes
 
 ALWAYS_GATHER = "zero_optimization={stage3_max_reuse_distance: 0, stage3_param_persistence_threshold: 0}"
+LINK_STEPS = 9
 LOSSY = {
     "8-bit weights": "zero_optimization.zero_quantized_weights=true",
     "4-bit gradients": "zero_optimization.zero_quantized_gradients=true",
@@ -32,6 +34,18 @@ def _on_both(nodes: Nodes, command: list[str]) -> list[str]:
     return [*nodes.mpirun(), *passed, *(command[command.index("--") + 1 :] if command[1] == "run" else command)]
 
 
+def _bytes_in_a_step(nodes: Nodes, command: list[str]) -> float:
+    """Read as the log grows, since a run ends with a sample of text whose length varies."""
+    marks: list[int] = []
+    with tempfile.NamedTemporaryFile("r") as log:
+        job = start(_on_both(nodes, command), LINK_STEPS, log.name)
+        while job.poll() is None:
+            marks += [nodes.link_bytes() for line in log if '"event":"step"' in line]
+            time.sleep(0.005)
+        finish(job)
+    return (marks[-1] - marks[0]) / (len(marks) - 1)
+
+
 def link(_: argparse.Namespace) -> list[str]:
     settings = {
         "plain": [],
@@ -40,11 +54,8 @@ def link(_: argparse.Namespace) -> list[str]:
     results, moved = [], {}
     with two_nodes() as nodes:
         for name, more in settings.items():
-            command, marks = ours("wide", 4, 3, True, ALWAYS_GATHER, *more), [nodes.link_bytes()]
-            for steps in (1, 4):
-                step_ms(_on_both(nodes, command), steps)
-                marks.append(nodes.link_bytes())
-            moved[name] = (marks[2] - 2 * marks[1] + marks[0]) / 3
+            command = ours("wide", 4, 3, True, ALWAYS_GATHER, *more)
+            moved[name] = _bytes_in_a_step(nodes, command)
             report = json.loads(subprocess.check_output([COMMAND, "plan", "--json", "--nnodes=2", *command[3:]]))
             share = 4 * report["traffic"]["between_nodes"] / moved[name]
             results.append(
