@@ -63,7 +63,7 @@ library_sources = files(
   'engine/layers/flows.c', 'engine/layers/passes.c', 'engine/layers/pool.c', 'engine/layers/runner.c', 'engine/meter.c',
   'engine/offload.c', 'engine/records.c', 'engine/same_plan.c', 'engine/step.c', 'engine/tensors.c',
   'engine/trace_file.c', 'engine/units.c', 'engine/whole/access.c', 'engine/whole/read.c', 'engine/whole/write.c',
-  'engine/world/agreement.c', 'engine/world/backend.c', 'engine/world/calls.c',
+  'engine/world/agreement.c', 'engine/world/backend.c', 'engine/world/call_names.c', 'engine/world/calls.c',
   'engine/world/collectives.c', 'engine/world/join.c', 'engine/world/network.c', 'engine/world/place.c',
 )
 

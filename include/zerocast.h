@@ -82,6 +82,8 @@ typedef struct zc_world_options {
      */
     void *(*allocate)(void *context, size_t bytes);
     void (*deallocate)(void *context, void *memory);
+    /* For a binding: lines such as "zc_step=trainer.step", which say what messages and monitors call a function. */
+    const char *call_names;
 } zc_world_options;
 
 typedef struct zc_world_info {

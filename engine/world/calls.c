@@ -13,7 +13,7 @@
 
 zc_status zc_call_claim(zc_world *world, const char *name) {
     const char *running = NULL, *alias = world->alias;
-    name = alias ? alias : name;
+    name = alias ? alias : zc_call_names_find(&world->call_names, name);
     if (!atomic_compare_exchange_strong(&world->call, &running, name))
         return ZC_FAIL(ZC_ERR_USAGE, "%s was called during %s; a world takes one call at a time", name, running);
     world->waited = 0;

@@ -137,6 +137,7 @@ static zc_status prepare(joining *j, const zc_world_options *options) {
     world->progress = progress ? open(progress, O_RDWR | O_CLOEXEC) : -1;
     if (!j->given.allocate != !j->given.deallocate)
         return ZC_FAIL(ZC_ERR_INPUT, "zc_world_options needs both allocate and deallocate, or neither");
+    ZC_TRY(zc_call_names_parse(j->given.call_names, &world->call_names));
     ZC_TRY(zc_backend_open_device(world));
     world->device->allocator = (zc_allocator){j->given.allocate, j->given.deallocate, j->given.context};
     ZC_TRY(zc_network_open(&world->network));
@@ -196,6 +197,7 @@ static void dismantle(zc_world *world) {
     if (world->progress >= 0)
         close(world->progress);
     zc_gauges_destroy(&world->gauges);
+    zc_call_names_free(&world->call_names);
     free((char *)world->place.address);
     free(world);
 }

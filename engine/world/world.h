@@ -3,6 +3,7 @@
 
 #include "actors/loop.h"
 #include "actors/streams.h"
+#include "engine/world/call_names.h"
 #include "storage/disk.h"
 #include "transport/comm.h"
 
@@ -37,6 +38,7 @@ struct zc_world {
     uint64_t formed[ZC_MAX_FORMED]; /* the kinds of group that the transports have */
 
     /* The rest belongs to calls.c. */
+    zc_call_names call_names;
     _Atomic(const char *) call;  /* the one in progress */
     _Atomic(const char *) alias; /* what the caller wants it called */
     double waited;               /* since that call last heard from an actor */

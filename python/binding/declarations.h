@@ -20,7 +20,7 @@
 /* S(class, type, members). A member `size` comes first, and is filled in. */
 #define STRUCTS(S) \
     S(WorldOptions, zc_world_options, F(size) F(rank) F(world_size) F(local_rank) F(local_size) F(address) F(port) \
-      F(threads) F(timeout_s) F(op_timeout_s) F(device) F(monitor) F(job_key)) \
+      F(threads) F(timeout_s) F(op_timeout_s) F(device) F(monitor) F(job_key) F(call_names)) \
     S(WorldInfo, zc_world_info, F(size) F(rank) F(world_size) F(local_rank) F(local_size) F(address) F(port) F(threads)) \
     S(TensorSpec, zc_tensor_spec, F(size) F(name) F(unit) F(group) F(dims) F(shape) F(frozen) F(resident) F(dtype) \
       F(has_dtype)) \

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 
 WHOLE_TENSORS = "a read or write of whole tensors"
 COLLECTIVE = "a call that all ranks make"
@@ -43,13 +44,17 @@ ADVICE = {
 NAME = re.compile(r"(?<![\w/.-])zc_(\w+)(?: or _\w+| and _end)?(?![\w/-]|\.\w)")
 
 
-def _users_name(found: re.Match[str]) -> str:
-    names = (name.format(found[1]) for pattern, name in USERS_NAMES.items() if re.fullmatch(pattern, found[1]))
-    return next(names, found[0])
+def _users_name(function: str) -> str | None:
+    return next((name.format(function) for its, name in USERS_NAMES.items() if re.fullmatch(its, function)), None)
+
+
+def for_runtime(functions: Iterable[str]) -> bytes:
+    """The `call_names` of zc_world_options, for the warnings that the runtime prints itself, and for its monitor."""
+    return "".join(f"zc_{its}={name}\n" for its in functions if (name := _users_name(its))).encode()
 
 
 def in_users_terms(sentence: bytes) -> str:
     text = sentence.decode(errors="replace")
     for advice, instead in ADVICE.items():
         text = text.replace(advice, instead)
-    return NAME.sub(_users_name, text)
+    return NAME.sub(lambda found: _users_name(found[1]) or found[0], text)

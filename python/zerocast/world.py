@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as distributed
 
-from . import accelerator, process_group
+from . import accelerator, call_names, process_group
 from ._library import DTYPES, SUM, Handle, WorldInfo, WorldOptions, ZerocastError, address_of, call
 from .interrupts import interrupted
 from .rendezvous import Place, Rendezvous
@@ -78,6 +78,7 @@ class World:
         # What must happen before it is left, such as an engine's end; the argument says whether to keep the weights.
         self.farewells: list[Callable[[bool], None]] = []
         options = WorldOptions(device=str(self.device).encode(), op_timeout_s=timeout_s)
+        options.call_names = call_names.for_runtime([*dir(call), "acquire", "release", "weights"])
         options.threads = torch.get_num_threads() if _has_chosen_threads() and not _has_torchruns_thread() else 0
         self.callbacks = (interrupted, *self.accelerator.allocator())  # kept for as long as the runtime calls them
         if distributed.is_initialized():

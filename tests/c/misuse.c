@@ -188,7 +188,21 @@ TEST(joining_refuses_a_bad_place_and_names_missing_ranks) {
     unsetenv("WORLD_SIZE");
 }
 
+TEST(messages_use_a_bindings_names_for_calls) {
+    zc_world *world;
+    zc_world_options options = {sizeof options, .world_size = 1, .call_names = "zc_step=a\n\nzc_broadcast\n"};
+    assert_int_equal(zc_world_join(&options, &world), ZC_ERR_INPUT);
+    assert_mentions(zc_last_error(), "the line \"zc_broadcast\"");
+    options.call_names = "zc_step=trainer.step\nzc_collective_begin=trainer.reduce\nzc_barrier=trainer.wait";
+    assert_int_equal(zc_world_join(&options, &world), ZC_OK);
+    assert_int_equal(zc_collective_begin(world, NULL, 0, NULL), ZC_OK);
+    assert_int_equal(zc_barrier(world), ZC_ERR_USAGE);
+    assert_mentions(zc_last_error(), "trainer.wait was called between");
+    assert_int_equal(zc_collective_end(world, NULL), ZC_OK);
+    zc_world_leave(&world);
+}
+
 SUITE(T(calls_out_of_order_fail_and_lose_nothing), T(a_bad_model_is_refused),
       T(ranks_that_differ_all_get_the_error_and_may_try_again), T(collective_calls_that_differ_name_both_ranks),
       T(a_wait_past_its_deadline_names_the_rank_that_lags), T(a_host_that_gives_up_tells_all_ranks_why),
-      T(joining_refuses_a_bad_place_and_names_missing_ranks))
+      T(joining_refuses_a_bad_place_and_names_missing_ranks), T(messages_use_a_bindings_names_for_calls))

@@ -123,7 +123,7 @@ def test_a_late_rank_is_named_and_python_has_the_same_figures(tmp_path, attach):
         assert notice["text"] in job.stderr.read()
     assert job.returncode == 0
     assert notice["text"].startswith(
-        "rank 1 has not joined zerocast.barrier in step 21; its caller last called zc_step"
+        "rank 1 has not joined zerocast.barrier in step 21; its caller last called engine.step"
     )
     seen = snapshot["ranks"][0]
     assert seen.keys() - figures.keys() == {"rank", "state", "age_s", "pid", "waits_in", "recent"}
