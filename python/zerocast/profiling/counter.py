@@ -38,7 +38,7 @@ class Counter(TorchDispatchMode):
         kwargs, packet = kwargs or {}, getattr(func, "overloadpacket", None)
         if packet is None:
             return func(*args, **kwargs)
-        formula = FORMULAS.get(packet.__name__) or flop_registry.get(packet)
+        formula: Any = FORMULAS.get(packet.__name__) or flop_registry.get(packet)
         if not formula and torch.is_inference_mode_enabled():  # there, `linear` arrives whole
             with self:
                 if (result := func.decompose(*args, **kwargs)) is not NotImplemented:

@@ -37,6 +37,7 @@ class FlopsProfiler:
         self._hooks: list[Any] = []
         self._running: list[nn.Module] = []  # the innermost last
         self._ignored: Collection[type] = ()
+        self._since = 0.0  # when a module was last charged
         self._step_seconds = 0.0  # known only for the config's profile
         self.reset_profile()
 
