@@ -96,7 +96,7 @@ def in_configs():
     for section in page.split("\n## "):
         for key, cells in re.findall(r"^\| `([^`]+)` \|(.*)\|$", section, re.MULTILINE) * (section[:7] != "Refused"):
             value, *rest = (cell.strip() for cell in cells.split(" | "))
-            yield f"config {key}"
+            yield from (f"config {key}", f"config {key.partition('.')[0]}")  # and its section
             if len(rest) == 2 and rest[0]:
                 yield f"config {key} defaults to {rest[0]}"
             if value.startswith("one of "):
