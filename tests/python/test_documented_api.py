@@ -86,6 +86,16 @@ def test_the_profiler_leaves_out_the_modules_that_it_is_told_to():
     assert get_model_profile(model, (2, 3), **options) == (60, 30, 26)
 
 
+def test_a_profile_that_is_interrupted_leaves_pytorch_as_it_was():
+    class Interrupted(torch.nn.Module):
+        def forward(self, x):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        get_model_profile(torch.nn.Sequential(Interrupted()), (1,), warm_up=0)
+    assert not torch._C._len_torch_dispatch_stack()
+
+
 def test_the_profiler_counts_attention_with_fewer_key_heads_and_says_when_it_has_no_profile(capsys):
     class Attending(torch.nn.Module):
         def forward(self, x):

@@ -52,6 +52,7 @@ class FlopsProfiler:
             self._hooks.append(module.register_forward_hook(self._leave, always_call=True))
 
     def stop_profile(self) -> None:
+        self._leave_all()
         while self._hooks:
             self._hooks.pop().remove()
 
@@ -92,6 +93,11 @@ class FlopsProfiler:
             self._running.pop()
             if not self._running:
                 self._counter.__exit__(None, None, None)
+
+    def _leave_all(self) -> None:
+        """PyTorch calls no hook after a KeyboardInterrupt."""
+        while self._running:
+            self._leave(self._running[-1])
 
     def get_total_flops(self, as_string: bool = False) -> Any:
         flops = sum(self._flops.values())

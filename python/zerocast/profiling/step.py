@@ -39,7 +39,7 @@ class StepProfiler(FlopsProfiler):
         try:
             yield
         finally:
-            self._leave(self.model)
+            self._leave_all()
 
     def end_step(self) -> None:
         if not self.started:
