@@ -40,7 +40,7 @@ library_sources = files(
   'plan/reductions.c', 'plan/tiers.c',
   'plan/layout.c', 'plan/memory.c', 'plan/model.c', 'plan/pipeline/check.c', 'plan/pipeline/lists.c',
   'plan/pipeline/order.c', 'plan/pipeline/recompute.c', 'plan/pipeline/split.c', 'plan/schedule.c', 'plan/traffic.c',
-  'cpu/codecs.c', 'cpu/device.c', 'cpu/kernels_plain.c', 'cpu/stream.c', 'cpu/team.c',
+  'cpu/codecs.c', 'cpu/device.c', 'cpu/kernels_plain.c', 'cpu/products.c', 'cpu/stream.c', 'cpu/team.c',
   'transport/address.c', 'transport/cluster/collectives.c', 'transport/cluster/session.c', 'transport/p2p.c', 'transport/reduce.c',
   'transport/channel.c', 'transport/guard.c', 'transport/message.c', 'transport/pack.c', 'transport/shm/board.c', 'transport/shm/collectives.c',
   'transport/link.c', 'transport/listener.c', 'transport/relay.c',
@@ -90,11 +90,11 @@ endforeach
 library_sources += files('transport/mpi/open.c')
 
 # What finds the driver and NCCL needs no toolkit, so any build can say what a machine has.
-library_sources += files('gpu/survey.c', 'transport/nccl/library.c')
+library_sources += files('gpu/cublaslt.c', 'gpu/survey.c', 'transport/nccl/library.c')
 subdir('gpu')
 if has_cuda
   libraries += [declare_dependency(compile_args: toolkit_headers), cudart, cc.find_library('rt')]
-  library_sources += files('gpu/device.c', 'gpu/driver.c', 'gpu/spans.c', 'gpu/stream.c', 'gpu/work.c',
+  library_sources += files('gpu/device.c', 'gpu/driver.c', 'gpu/products.c', 'gpu/spans.c', 'gpu/stream.c', 'gpu/work.c',
                            'transport/nccl/collectives.c', 'transport/nccl/session.c', 'transport/nccl/window.c')
   # A register that some other nvcc spills must not fail a user's installation.
   spills = '-Xptxas=-warn-spills' + (get_option('werror') ? ',-Werror' : '')
@@ -143,7 +143,7 @@ if has_command
     'trainer/event_log.c', 'trainer/pretrained.c', 'trainer/saving.c',
     'trainer/corpus.c', 'trainer/gpt2.c', 'trainer/layers.c', 'trainer/cpu/memory.c', 'trainer/progress.c', 'trainer/sample.c', 'trainer/shape.c', 'trainer/train.c',
     'trainer/cpu/attention.c', 'trainer/cpu/gpt2.c', 'trainer/cpu/products.c', 'trainer/cpu/rows.c',
-    'trainer/cpu/tiles.c', 'trainer/cuda/cublaslt.c')
+    'trainer/cpu/tiles.c')
   if has_cuda
     trainer_sources += files('trainer/cuda/gpt2.c', 'trainer/cuda/memory.c', 'trainer/cuda/products.c')
     foreach source : ['trainer/cuda/attention.cu', 'trainer/cuda/layers.cu']

@@ -79,7 +79,7 @@ struct zc_device {
     void (*zero)(zc_device *device, zc_stream *stream, void *memory, size_t bytes);
     /* Between the device and host memory. If that is pinned, leave it alone until the copy is done. */
     void (*copy)(zc_device *device, zc_stream *stream, void *out, const void *in, size_t bytes);
-    /* Any count. */
+    /* Any count. Codes start on a block. */
     void (*convert)(zc_device *device, zc_stream *stream, void *out, zc_dtype out_dtype, const void *in,
                     zc_dtype in_dtype, size_t count);
     void (*take_columns)(zc_device *device, zc_stream *stream, const zc_columns_job *job);
@@ -90,6 +90,10 @@ struct zc_device {
     void (*decode)(zc_device *device, zc_stream *stream, const zc_decode_job *job);
     void (*collect)(zc_device *device, zc_stream *stream, const zc_collect_job *job);
     void (*judge)(zc_device *device, zc_stream *stream, const zc_judge_job *job);
+    void (*copy_matrix)(zc_device *device, zc_stream *stream, const zc_matrix_job *job);
+    /* Finds the library that the second needs, or says what is missing. */
+    zc_status (*load_products)(zc_device *device);
+    void (*multiply)(zc_device *device, zc_stream *stream, const zc_product_job *job);
 
     zc_allocator allocator; /* if it is set, `reserve` and `release` use it on a GPU */
 };

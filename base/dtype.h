@@ -10,13 +10,28 @@
  * of 16-bit values is also the 256 bytes to which GPU libraries want operands aligned. */
 enum { ZC_BLOCK = 128 };
 
+/* Two more types that only moments have: 8-bit codes in blocks, as base/small_state.h describes. */
+#define ZC_SIGNED_CODES ((zc_dtype)(ZC_U8 + 1))
+#define ZC_POSITIVE_CODES ((zc_dtype)(ZC_U8 + 2))
+enum { ZC_CODE_BLOCK_BYTES = sizeof(uint32_t) + ZC_BLOCK };
+
+ZC_MATHS bool zc_dtype_is_coded(zc_dtype dtype) {
+    return dtype > ZC_U8;
+}
+
+/* Codes take a little more; see zc_bytes_of. */
 static inline size_t zc_dtype_size(zc_dtype dtype) {
-    static const size_t sizes[] = {4, 2, 2, 8, 8, 1};
+    static const size_t sizes[] = {4, 2, 2, 8, 8, 1, 1, 1};
     return sizes[dtype];
 }
 
+static inline size_t zc_bytes_of(zc_dtype dtype, size_t count) {
+    return zc_dtype_is_coded(dtype) ? (count + ZC_BLOCK - 1) / ZC_BLOCK * ZC_CODE_BLOCK_BYTES
+                                    : count * zc_dtype_size(dtype);
+}
+
 static inline const char *zc_dtype_name(zc_dtype dtype) {
-    static const char *const names[] = {"fp32", "bf16", "fp16", "fp64", "int64", "uint8"};
+    static const char *const names[] = {"fp32", "bf16", "fp16", "fp64", "int64", "uint8", "8 bits", "8 bits"};
     return names[dtype];
 }
 
@@ -24,9 +39,9 @@ static inline bool zc_dtype_is_trainable(zc_dtype dtype) {
     return dtype == ZC_F32 || dtype == ZC_BF16 || dtype == ZC_F16;
 }
 
-/* The address of an element. Like strchr, it leaves constness to the caller. */
+/* The address of an element; among codes, it must start a block. Like strchr, it leaves constness to the caller. */
 static inline void *zc_element(const void *array, zc_dtype dtype, size_t index) {
-    return (char *)array + index * zc_dtype_size(dtype);
+    return (char *)array + zc_bytes_of(dtype, index);
 }
 
 ZC_MATHS uint32_t zc_float_bits(float value) {

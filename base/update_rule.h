@@ -14,6 +14,10 @@ typedef enum zc_rule_kind {
     ZC_RULE_LION,
     ZC_RULE_LAMB_MEASURE, /* moves the moments, and sums the squares that give each tensor's trust ratio */
     ZC_RULE_LAMB_APPLY,
+    /* The next three go with an update of whole tensors. */
+    ZC_RULE_BLEND,  /* before it: replaces the gradient by its blend with the momentum, and touches no weight */
+    ZC_RULE_FOLLOW, /* after Muon's: steps along the direction that has taken the gradient's place */
+    ZC_RULE_RECAST, /* after the caller's: only refreshes the model's copy */
     ZC_RULE_CUSTOM
 } zc_rule_kind;
 
@@ -25,7 +29,7 @@ typedef struct zc_rule {
     float beta1, gain1, beta2, gain2;
     float root_scale;                 /* the second moment's bias correction */
     float inner_eps, eps;             /* under the root, and beside it */
-    float grad_share, momentum_share; /* of SGD's direction */
+    float grad_share, momentum_share; /* of SGD's direction, and of Muon's */
 } zc_rule;
 
 ZC_MATHS float zc_rule_gradient(const zc_rule *rule, float grad, float weight) {
@@ -69,6 +73,16 @@ ZC_MATHS float zc_rule_lamb_direction(const zc_rule *rule, float weight, float m
     return m / (sqrtf(v + rule->inner_eps) + rule->eps) + rule->l2 * weight;
 }
 
+ZC_MATHS float zc_rule_blend(const zc_rule *rule, float grad, float *m) {
+    float g = grad * rule->grad_scale;
+    *m = rule->beta1 * *m + rule->gain1 * g;
+    return rule->grad_share * g + rule->momentum_share * *m;
+}
+
+ZC_MATHS float zc_rule_follow(const zc_rule *rule, float weight, float direction) {
+    return weight * rule->keep - rule->step * direction;
+}
+
 /* The new weight, for every kind that makes one. */
 ZC_MATHS float zc_rule_apply(zc_rule_kind kind, const zc_rule *rule, float weight, float grad, float *m, float *v) {
     switch (kind) {
@@ -82,6 +96,10 @@ ZC_MATHS float zc_rule_apply(zc_rule_kind kind, const zc_rule *rule, float weigh
         return zc_rule_adagrad(rule, weight, grad, m);
     case ZC_RULE_LION:
         return zc_rule_lion(rule, weight, grad, m);
+    case ZC_RULE_FOLLOW:
+        return zc_rule_follow(rule, weight, grad);
+    case ZC_RULE_RECAST:
+        return weight;
     default:
         return weight - rule->step * zc_rule_lamb_direction(rule, weight, *m, *v);
     }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/exact_sum.h"
+#include "base/small_state.h"
 #include "base/update_rule.h"
 
 /* out = (accumulate ? out : 0) + sources[0] + sources[1] + ..., in fp32 and in that order.
@@ -76,15 +77,16 @@ ZC_MATHS zc_verdict zc_judge(const zc_judge_job *job) {
 
 /* The part of one tensor that this rank updates. */
 typedef struct zc_update_span {
-    float *master;
-    const void *grad;
-    float *state[ZC_MAX_STATES];
+    void *master, *grad; /* ZC_RULE_BLEND needs no master, and ZC_RULE_RECAST no gradient */
+    void *state[ZC_MAX_STATES];
     void *weights; /* the copy to refresh, or NULL */
     size_t count;  /* whole blocks */
     zc_rule rule;
     zc_exact_sum *squares; /* two, for ZC_RULE_LAMB_MEASURE: of the weights and of the direction */
+    uint64_t key;          /* for zc_block_seed */
+    size_t first;          /* in the tensor */
     /* For ZC_RULE_CUSTOM, which must not see the padding. */
-    size_t real_count, first;
+    size_t real_count;
     int tensor, group;
     uint64_t updates;
     double lr, weight_decay;
@@ -99,4 +101,48 @@ typedef struct zc_update_job {
     void *custom_context;
     /* If given, it is read when the kernel runs, and replaces each rule's `grad_scale`, or skips the update. */
     const zc_verdict *verdict;
+    /* fp32 or bf16, and for the state also codes. LAMB's and the caller's rules take only fp32. */
+    zc_dtype master_dtype, state_dtypes[2];
 } zc_update_job;
+
+ZC_MATHS bool zc_update_is_small(const zc_update_job *job) {
+    return job->master_dtype != ZC_F32 || job->state_dtypes[0] != ZC_F32 || job->state_dtypes[1] != ZC_F32;
+}
+
+/* Copies a matrix between two strides and types. Anything that it computes is in fp32. */
+typedef struct zc_matrix_job {
+    void *out; /* it may be `in` */
+    const void *in;
+    zc_dtype out_dtype, in_dtype;
+    size_t rows, columns, out_stride, in_stride;
+    const zc_exact_sum *squares; /* if given, it divides by their root, or by `least_norm` if that is larger */
+    float least_norm;
+    float diagonal; /* is added there */
+} zc_matrix_job;
+
+ZC_MATHS float zc_matrix_factor(const zc_matrix_job *job) {
+    double norm = job->squares ? fmax(sqrt(zc_exact_value(job->squares)), (double)job->least_norm) : 1;
+    return (float)(1 / norm);
+}
+
+ZC_MATHS void zc_copy_matrix_element(const zc_matrix_job *job, float factor, size_t row, size_t column) {
+    float value = zc_load(job->in, job->in_dtype, row * job->in_stride + column) * factor;
+    zc_store(job->out, job->out_dtype, row * job->out_stride + column,
+             row == column && job->diagonal != 0 ? value + job->diagonal : value);
+}
+
+/* Bytes that a GPU's library may use for a product. */
+enum { ZC_PRODUCT_WORKSPACE = 4 << 20 };
+
+/* out[rows, columns] = alpha a[rows, depth] b[depth, columns] + beta addend, all stored row by row without gaps. Sums
+ * are in fp32. Only `a` and `b` may overlap, or one of them and the addend. */
+typedef struct zc_product_job {
+    void *out;
+    const void *a, *b, *addend; /* the last may be NULL */
+    size_t rows, columns, depth;
+    float alpha, beta;
+    bool a_is_transposed, b_is_transposed;
+    bool is_symmetric; /* the result, but for rounding; a device may compute half of it */
+    zc_dtype dtype;    /* fp32 on a CPU */
+    void *workspace;
+} zc_product_job;

@@ -7,12 +7,14 @@
 #include "base/machine.h"
 #include "base/numbers.h"
 #include "cpu/codecs.h"
+#include "cpu/products.h"
 #include "cpu/team.h"
 
 typedef struct cpu_device {
     zc_device interface;
     const zc_kernels *kernels;
     zc_team *team;
+    zc_blas blas;
 } cpu_device;
 
 typedef struct work {
@@ -33,6 +35,11 @@ typedef struct work {
         zc_update_job update;
         zc_encode_job encode;
         zc_decode_job decode;
+        zc_matrix_job matrix;
+        struct {
+            zc_product_job job;
+            size_t next_tile;
+        } product;
     };
 } work;
 
@@ -151,9 +158,9 @@ static void update_by_caller(const work *job, const zc_update_span *span, size_t
     /* A run belongs to the part in which it starts. */
     for (size_t at = zc_round_up(begin, ZC_CUSTOM_RUN); at < zc_min(end, span->real_count); at += ZC_CUSTOM_RUN) {
         zc_optimizer_run run = {
-            .first = at, .count = zc_min(ZC_CUSTOM_RUN, span->real_count - at), .weights = span->master + at};
+            .first = at, .count = zc_min(ZC_CUSTOM_RUN, span->real_count - at), .weights = (float *)span->master + at};
         for (size_t i = 0; i < ZC_MAX_STATES; i++)
-            run.state[i] = span->state[i] ? span->state[i] + at : NULL;
+            run.state[i] = span->state[i] ? (float *)span->state[i] + at : NULL;
         job->cpu->kernels->convert(grads, ZC_F32, zc_element(span->grad, update->grad_dtype, at), update->grad_dtype,
                                    run.count);
         zc_call_custom_optimizer(update, span, run, grads);
@@ -251,6 +258,53 @@ static void judge(zc_device *device, zc_stream *stream, const zc_judge_job *job)
     submit(device, stream, (work){.task = judge_all, .judge = *job});
 }
 
+static void matrix_part(void *context, size_t part, size_t parts) {
+    const work *job = context;
+    const zc_matrix_job *its = &job->matrix;
+    const zc_kernels *kernels = job->cpu->kernels;
+    float factor = zc_matrix_factor(its), values[ZC_BLOCK] = {0};
+    for (size_t row = its->rows * part / parts; row < its->rows * (part + 1) / parts; row++) {
+        for (size_t column = 0; column < its->columns; column += ZC_BLOCK) {
+            size_t count = zc_min(ZC_BLOCK, its->columns - column);
+            kernels->convert(values, ZC_F32, zc_element(its->in, its->in_dtype, row * its->in_stride + column),
+                             its->in_dtype, count);
+            for (size_t i = 0; i < count; i++)
+                values[i] *= factor;
+            if (its->diagonal != 0 && row - column < count)
+                values[row - column] += its->diagonal;
+            kernels->convert(zc_element(its->out, its->out_dtype, row * its->out_stride + column), its->out_dtype,
+                             values, ZC_F32, count);
+        }
+    }
+}
+
+static void copy_matrix(zc_device *device, zc_stream *stream, const zc_matrix_job *job) {
+    submit(device, stream, (work){.task = matrix_part, .elements = job->rows * job->columns, .matrix = *job});
+}
+
+static zc_status load_products(zc_device *device) {
+    zc_blas *blas = &((cpu_device *)device)->blas;
+    return blas->dnnl_sgemm || blas->sgemm ? ZC_OK : zc_blas_load(blas);
+}
+
+/* Tiles differ in cost, so each thread takes the next that is left. */
+static void multiply_tiles(void *context, size_t part, size_t parts) {
+    (void)part, (void)parts;
+    work *job = context;
+    zc_fault *fault = job->cpu->interface.fault;
+    for (size_t tile; !zc_fault_raised(fault) && (tile = __atomic_fetch_add(&job->product.next_tile, 1, __ATOMIC_RELAXED)) <
+                      zc_product_tiles(&job->product.job);)
+        if (!zc_multiply_tile(&job->cpu->blas, &job->product.job, tile))
+            zc_fault_raise(fault, ZC_ERR_MEMORY, "oneDNN failed in a matrix product, most likely for lack of memory");
+}
+
+static void multiply(zc_device *device, zc_stream *stream, const zc_product_job *job) {
+    /* An element of a pass over memory takes about as long as this many multiplications. */
+    enum { PER_ELEMENT = 32 };
+    size_t elements = zc_product_tiles(job) > 1 ? job->rows * job->columns / PER_ELEMENT * job->depth : 0;
+    submit(device, stream, (work){.task = multiply_tiles, .elements = elements, .product.job = *job});
+}
+
 static zc_status reserve(zc_device *device, size_t bytes, void **memory) {
     (void)device;
     return zc_pages_reserve(bytes, memory);
@@ -308,7 +362,10 @@ zc_status zc_cpu_device_new(const zc_kernels *kernels, int threads, zc_fault *fa
                                       .encode = encode,
                                       .decode = decode,
                                       .collect = collect,
-                                      .judge = judge},
+                                      .judge = judge,
+.copy_matrix = copy_matrix,
+.load_products = load_products,
+.multiply = multiply},
                         .kernels = kernels};
     zc_cpu_bind_streams(&cpu->interface);
     zc_status status = zc_team_new(threads, &cpu->team);

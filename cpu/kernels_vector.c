@@ -4,9 +4,9 @@
 #include <xxhash.h>
 
 #include "cpu/kernels.h"
-#include "cpu/vector.h"
+#include "cpu/vector_small_state.h"
 
-enum { VECTORS = ZC_BLOCK / LANES, SQUARE_VECTORS = ZC_SQUARE_LANES / LANES };
+enum { SQUARE_VECTORS = ZC_SQUARE_LANES / LANES };
 
 /* Calls `function` with a constant last argument, so that no test of the type is left in its loop. */
 #define FOR_DTYPE(dtype, function, ...)     \
@@ -44,11 +44,13 @@ static void stream_bytes(char *out, const char *in, size_t bytes) {
 }
 
 static void convert(void *out, zc_dtype out_dtype, const void *in, zc_dtype in_dtype, size_t count) {
-    size_t bytes = count * zc_dtype_size(in_dtype);
+    size_t bytes = zc_bytes_of(in_dtype, count);
     if (out_dtype == in_dtype && bytes > ZC_LARGEST_CACHED)
         stream_bytes(out, in, bytes);
     else if (out_dtype == in_dtype)
         memcpy(out, in, bytes);
+    else if (zc_dtype_is_coded(out_dtype) || zc_dtype_is_coded(in_dtype))
+        zc_convert_coded(out, out_dtype, in, in_dtype, count);
     else
         FOR_DTYPE(out_dtype, convert_to, out, in, in_dtype, count);
 }
@@ -146,29 +148,71 @@ ALWAYS_INLINE void update_block(zc_rule_kind kind, const zc_rule *rule, float *r
         EACH_WEIGHT(zc_rule_lion(rule, w[i], g[i], &m[i]));
     else if (kind == ZC_RULE_LAMB_APPLY)
         EACH_WEIGHT(w[i] - rule->step * zc_rule_lamb_direction(rule, w[i], m[i], v[i]));
+    else if (kind == ZC_RULE_FOLLOW)
+        EACH_WEIGHT(zc_rule_follow(rule, w[i], g[i]));
+}
+
+ALWAYS_INLINE void blend_block(const zc_rule *rule, float *restrict g, float *restrict m) {
+    for (size_t i = 0; i < ZC_BLOCK; i++)
+        g[i] = zc_rule_blend(rule, g[i], &m[i]);
+}
+
+/* A block in fp32: where it lies, or else widened into `room`. */
+ALWAYS_INLINE float *widen(void *array, zc_dtype dtype, size_t at, float *room) {
+    void *block = array ? zc_element(array, dtype, at) : NULL;
+    if (block && dtype == ZC_F32)
+        return block;
+    if (block && dtype == ZC_SIGNED_CODES)
+        vector_decode(room, block, true);
+    else if (block && dtype == ZC_POSITIVE_CODES)
+        vector_decode(room, block, false);
+    else if (block)
+        FOR_DTYPE(dtype, convert_from, room, ZC_F32, block, ZC_BLOCK);
+    return room;
+}
+
+/* The way back. `which` is as for zc_noise_for. */
+ALWAYS_INLINE void narrow(void *array, zc_dtype dtype, size_t at, const float *values, const vector_bits *noise,
+                          int which) {
+    if (array && dtype == ZC_BF16)
+        vector_round_to_bf16(zc_element(array, dtype, at), values, noise, which);
+    else if (array && dtype == ZC_SIGNED_CODES)
+        vector_encode(zc_element(array, dtype, at), values, noise, which, true);
+    else if (array && dtype == ZC_POSITIVE_CODES)
+        vector_encode(zc_element(array, dtype, at), values, noise, which, false);
 }
 
 static void update(const zc_update_job *job, const zc_update_span *span, size_t begin, size_t end,
                    zc_exact_sum squares[2]) {
     const zc_rule rule = span->rule;
-    float widened[ZC_BLOCK], no_state[2][ZC_BLOCK] = {{0}};
+    _Alignas(64) float rooms[4][ZC_BLOCK] = {{0}};
+    vector_bits noise[VECTORS] = {{0}};
+    void *masters = job->kind == ZC_RULE_BLEND ? NULL : span->master;
     for (size_t at = begin; at < end; at += ZC_BLOCK) {
-        const float *grad = zc_element(span->grad, job->grad_dtype, at);
-        if (job->grad_dtype != ZC_F32) {
-            convert(widened, ZC_F32, grad, job->grad_dtype, ZC_BLOCK);
-            grad = widened;
-        }
-        float *master = span->master + at;
-        float *m = span->state[0] ? span->state[0] + at : no_state[0];
-        float *v = span->state[1] ? span->state[1] + at : no_state[1];
+        float *w = widen(masters, job->master_dtype, at, rooms[0]);
+        float *g = widen(job->kind == ZC_RULE_RECAST ? NULL : span->grad, job->grad_dtype, at, rooms[1]);
+        float *m = widen(span->state[0], job->state_dtypes[0], at, rooms[2]);
+        float *v = widen(span->state[1], job->state_dtypes[1], at, rooms[3]);
         if (job->kind == ZC_RULE_LAMB_MEASURE) {
-            measure_block(rule, master, grad, m, v, squares);
+            measure_block(rule, w, g, m, v, squares);
             continue;
         }
-        update_block(job->kind, &rule, master, grad, m, v);
-        if (span->weights)
-            FOR_DTYPE(job->weight_dtype, convert_to, zc_element(span->weights, job->weight_dtype, at), master, ZC_F32,
-                      ZC_BLOCK);
+        if (job->kind == ZC_RULE_BLEND) {
+            blend_block(&rule, g, m);
+            if (job->grad_dtype != ZC_F32)
+                convert(zc_element(span->grad, job->grad_dtype, at), job->grad_dtype, g, ZC_F32, ZC_BLOCK);
+        } else {
+            update_block(job->kind, &rule, w, g, m, v);
+        }
+        if (zc_update_is_small(job)) {
+            vector_noise(noise, zc_block_seed(span->key, span->first + at));
+            narrow(masters, job->master_dtype, at, w, noise, 0);
+            narrow(span->state[0], job->state_dtypes[0], at, m, noise, 1);
+            narrow(span->state[1], job->state_dtypes[1], at, v, noise, 2);
+        }
+        if (span->weights && masters)
+            FOR_DTYPE(job->weight_dtype, convert_to, zc_element(span->weights, job->weight_dtype, at),
+                      widen(masters, job->master_dtype, at, rooms[0]), ZC_F32, ZC_BLOCK);
     }
 }
 

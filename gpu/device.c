@@ -4,7 +4,7 @@
 #include "base/text.h"
 #include "gpu/kernels.h"
 #include "gpu/open.h"
-#include "gpu/stream.h"
+#include "gpu/products.h"
 
 enum { OLDEST_ARCHITECTURE = 8 };
 
@@ -150,6 +150,7 @@ static bool reaches(zc_device *device, const void *memory) {
 }
 
 static void destroy(zc_device *device) {
+    zc_cuda_close_products((zc_cuda_device *)device);
     zc_cuda_destroy_events(&((zc_cuda_device *)device)->caller);
     zc_cuda_destroy_events(&((zc_cuda_device *)device)->guest);
     free(device);
@@ -180,6 +181,7 @@ zc_status zc_cuda_device_new(int index, int rank, zc_fault *fault, zc_device **d
     zc_cuda_bind_streams(&gpu->interface);
     zc_cuda_bind_spans(&gpu->interface);
     zc_cuda_bind_kernels(&gpu->interface);
+    zc_cuda_bind_products(&gpu->interface);
     gpu->rank = rank;
     gpu->caller.base.device = gpu->guest.base.device = &gpu->interface;
     gpu->guest.index = ZC_CUDA_STREAMS;

@@ -9,7 +9,7 @@ constexpr unsigned THREADS = 256, BLOCKS_PER_PROCESSOR = 16;
 /* Four threads share a block of 128: each has four of zc_block_squares' lanes, in all of its rows. */
 constexpr unsigned QUAD = 4, ROWS = ZC_BLOCK / ZC_SQUARE_LANES, BLOCKS_AT_ONCE = THREADS / QUAD;
 /* As many as fit a kernel's 4 KiB of parameters. */
-constexpr size_t MOST_SOURCES = 256, MOST_SPANS = 32;
+constexpr size_t MOST_SOURCES = 256, MOST_SPANS = 30;
 constexpr size_t UPDATE_CHUNK = 2 * THREADS * QUAD, MEASURE_CHUNK = (size_t)BLOCKS_AT_ONCE * ZC_BLOCK;
 
 struct alignas(16) Floats {
@@ -97,6 +97,8 @@ static __global__ void __launch_bounds__(THREADS) convert_kernel(Convert job) {
             zc_store(job.out, job.out_dtype, i, zc_load(job.in, job.in_dtype, i));
 }
 
+#include "gpu/small_state.cuh"
+
 static __global__ void __launch_bounds__(THREADS) merge_kernel(zc_merge_job job) {
     if (global_thread() < job.count)
         zc_merge(&job, global_thread());
@@ -164,32 +166,37 @@ static __global__ void __launch_bounds__(THREADS) sum_kernel(const __grid_consta
 }
 
 struct Span {
-    float *master, *state[2];
-    const void *grad;
-    void *weights;
+    void *master, *state[2], *grad, *weights;
     zc_exact_sum *squares;
-    size_t count;
+    size_t count, first;
+    uint64_t key;
     zc_rule rule;
     unsigned first_block; /* of the grid */
 };
 
 struct Update {
     zc_rule_kind kind;
-    zc_dtype grad_dtype, weight_dtype;
+    zc_dtype grad_dtype, weight_dtype, master_dtype, state_dtypes[2];
     unsigned span_count;
     const zc_verdict *verdict;
     Span spans[MOST_SPANS];
 };
 
 static __device__ __forceinline__ const Span &span_of_block(const Update &update) {
+    static_assert(MOST_SPANS <= 32, "five halvings find any");
     unsigned index = 0;
-    for (unsigned step = MOST_SPANS / 2; step > 0; step /= 2)
+    for (unsigned step = 16; step > 0; step /= 2)
         if (index + step < update.span_count && update.spans[index + step].first_block <= blockIdx.x)
             index += step;
     return update.spans[index];
 }
 
+/* Without small state the types are constants, and no random bits are made. */
+template <bool is_small>
 static __global__ void __launch_bounds__(THREADS) update_kernel(const __grid_constant__ Update update) {
+    zc_dtype w_type = is_small ? update.master_dtype : ZC_F32, m_type = is_small ? update.state_dtypes[0] : ZC_F32,
+             v_type = is_small ? update.state_dtypes[1] : ZC_F32;
+    bool blends = update.kind == ZC_RULE_BLEND;
     const Span &span = span_of_block(update);
     zc_rule rule = span.rule;
     if (update.verdict && update.verdict->skips)
@@ -198,20 +205,26 @@ static __global__ void __launch_bounds__(THREADS) update_kernel(const __grid_con
         rule.grad_scale = update.verdict->grad_scale;
     size_t first = (blockIdx.x - span.first_block) * UPDATE_CHUNK;
     for (size_t at = first + threadIdx.x * QUAD; at < first + UPDATE_CHUNK && at < span.count; at += THREADS * QUAD) {
-        Floats w = load(span.master, ZC_F32, at), g = load(span.grad, update.grad_dtype, at), m = {}, v = {};
+        Floats w = {}, g = {}, m = {}, v = {};
+        uint32_t seed = is_small ? zc_block_seed(span.key, span.first + at) : 0;
+        if (!blends)
+            w = load(span.master, w_type, at);
+        if (update.kind != ZC_RULE_RECAST)
+            g = load(span.grad, update.grad_dtype, at);
         if (span.state[0])
-            m = load(span.state[0], ZC_F32, at);
+            m = load_small(span.state[0], m_type, at);
         if (span.state[1])
-            v = load(span.state[1], ZC_F32, at);
+            v = load_small(span.state[1], v_type, at);
 #pragma unroll
         for (unsigned i = 0; i < QUAD; i++)
-            w.at[i] = zc_rule_apply(update.kind, &rule, w.at[i], g.at[i], &m.at[i], &v.at[i]);
-        store(span.master, ZC_F32, at, w);
+            w.at[i] = blends ? zc_rule_blend(&rule, g.at[i], &m.at[i])
+                             : zc_rule_apply(update.kind, &rule, w.at[i], g.at[i], &m.at[i], &v.at[i]);
+        w = blends ? store(span.grad, update.grad_dtype, at, w) : store_small(span.master, w_type, at, w, seed, 0);
         if (span.state[0] && update.kind != ZC_RULE_LAMB_APPLY)
-            store(span.state[0], ZC_F32, at, m);
+            store_small(span.state[0], m_type, at, m, seed, 1);
         if (span.state[1] && update.kind != ZC_RULE_LAMB_APPLY)
-            store(span.state[1], ZC_F32, at, v);
-        if (span.weights)
+            store_small(span.state[1], v_type, at, v, seed, 2);
+        if (span.weights && !blends)
             store(span.weights, update.weight_dtype, at, w);
     }
 }
@@ -261,22 +274,41 @@ static __global__ void __launch_bounds__(WARP) judge_kernel(zc_judge_job job) {
         *job.out = zc_judge(&job);
 }
 
+/* A thread block takes runs of a row in turn, so that the norm is worked out only so often. */
+static __global__ void __launch_bounds__(THREADS) matrix_kernel(const __grid_constant__ zc_matrix_job job) {
+    __shared__ float factor;
+    if (threadIdx.x == 0)
+        factor = zc_matrix_factor(&job);
+    __syncthreads();
+    size_t runs_per_row = (job.columns + UPDATE_CHUNK - 1) / UPDATE_CHUNK;
+    for (size_t run = blockIdx.x; run < job.rows * runs_per_row; run += gridDim.x) {
+        size_t row = run / runs_per_row, first = run % runs_per_row * UPDATE_CHUNK;
+        for (size_t column = first + threadIdx.x; column < first + UPDATE_CHUNK && column < job.columns; column += THREADS)
+            zc_copy_matrix_element(&job, factor, row, column);
+    }
+}
+
 #include "gpu/codecs.cuh"
 
-/* Neighbouring tensors of one rule are one run of memory, in every array alike. */
-static bool continues(const Span &last, const zc_update_span &next, zc_dtype weight_dtype) {
-    return !last.squares && last.master + last.count == next.master &&
-           !memcmp(&last.rule, &next.rule, sizeof next.rule) &&
-           (!last.state[0] || last.state[0] + last.count == next.state[0]) &&
-           (!last.state[1] || last.state[1] + last.count == next.state[1]) &&
-           (last.weights ? zc_element(last.weights, weight_dtype, last.count) : nullptr) == next.weights;
+static bool follows(const void *last, zc_dtype dtype, size_t count, const void *next) {
+    return (last ? zc_element(last, dtype, count) : nullptr) == next;
+}
+
+/* Neighbouring tensors of one rule are one run of memory, in every array alike, unless each has its own random bits. */
+static bool continues(const Span &last, const zc_update_span &next, const zc_update_job *job) {
+    return !last.squares && !zc_update_is_small(job) && !memcmp(&last.rule, &next.rule, sizeof next.rule) &&
+           follows(last.master, ZC_F32, last.count, next.master) &&
+           follows(last.grad, job->grad_dtype, last.count, next.grad) &&
+           follows(last.state[0], ZC_F32, last.count, next.state[0]) &&
+           follows(last.state[1], ZC_F32, last.count, next.state[1]) &&
+           follows(last.weights, job->weight_dtype, last.count, next.weights);
 }
 
 cudaError_t zc_cuda_load_kernels(void) {
-    const void *kernels[] = {(const void *)convert_kernel, (const void *)sum_kernel,     (const void *)update_kernel,
+    const void *kernels[] = {(const void *)convert_kernel, (const void *)sum_kernel,     (const void *)update_kernel<false>,
                              (const void *)measure_kernel, (const void *)collect_kernel, (const void *)encode_kernel,
                              (const void *)decode_kernel,  (const void *)columns_kernel, (const void *)judge_kernel,
-                             (const void *)merge_kernel};
+                             (const void *)merge_kernel, (const void *)update_kernel<true>, (const void *)convert_coded_kernel, (const void *)matrix_kernel};
     cudaError_t error = cudaSuccess;
     for (const void *kernel : kernels) {
         cudaFuncAttributes attributes;
@@ -289,7 +321,8 @@ cudaError_t zc_cuda_convert(zc_cuda_lane lane, void *out, zc_dtype out_dtype, co
                             size_t count) {
     bool aligned = (uintptr_t)out % (QUAD * zc_dtype_size(out_dtype)) == 0 &&
                    (uintptr_t)in % (QUAD * zc_dtype_size(in_dtype)) == 0;
-    return launch(convert_kernel, blocks_for(count, THREADS * QUAD), THREADS, 0, lane.stream,
+    bool is_coded = zc_dtype_is_coded(out_dtype) || zc_dtype_is_coded(in_dtype);
+    return launch(is_coded ? convert_coded_kernel : convert_kernel, blocks_for(count, THREADS * QUAD), THREADS, 0, lane.stream,
                   Convert{out, in, out_dtype, in_dtype, count, aligned});
 }
 
@@ -323,21 +356,20 @@ cudaError_t zc_cuda_update(zc_cuda_lane lane, const zc_update_job *job) {
     bool measures = job->kind == ZC_RULE_LAMB_MEASURE;
     cudaError_t error = cudaSuccess;
     for (const zc_update_span *next = job->spans, *end = next + job->span_count; next < end && error == cudaSuccess;) {
-        Update update = {job->kind, job->grad_dtype, job->weight_dtype, 0, job->verdict, {}};
+        Update update = {job->kind, job->grad_dtype, job->weight_dtype, job->master_dtype, {job->state_dtypes[0], job->state_dtypes[1]}, 0, job->verdict, {}};
         unsigned blocks = 0;
         while (next < end && update.span_count < MOST_SPANS) {
             Span &span = update.spans[update.span_count++];
             span = {next->master,  {next->state[0], next->state[1]},
                     next->grad,    next->weights,
-                    next->squares, next->count,
+                    next->squares, next->count, next->first, next->key,
                     next->rule,    blocks};
-            for (next++; next < end && continues(span, *next, job->weight_dtype) &&
-                         zc_element(span.grad, job->grad_dtype, span.count) == next->grad;
+            for (next++; next < end && continues(span, *next, job);
                  next++)
                 span.count += next->count;
             blocks += blocks_for(span.count, measures ? MEASURE_CHUNK : UPDATE_CHUNK);
         }
-        error = launch(measures ? measure_kernel : update_kernel, blocks, THREADS, 0, lane.stream, update);
+        error = launch(measures ? measure_kernel : zc_update_is_small(job) ? update_kernel<true> : update_kernel<false>, blocks, THREADS, 0, lane.stream, update);
     }
     return error;
 }
@@ -348,6 +380,12 @@ cudaError_t zc_cuda_collect(zc_cuda_lane lane, const zc_collect_job *job) {
 
 cudaError_t zc_cuda_judge(zc_cuda_lane lane, const zc_judge_job *job) {
     return launch(judge_kernel, 1, WARP, 0, lane.stream, *job);
+}
+
+cudaError_t zc_cuda_copy_matrix(zc_cuda_lane lane, const zc_matrix_job *job) {
+    size_t runs = job->rows * blocks_for(job->columns, UPDATE_CHUNK);
+    return launch(matrix_kernel, (unsigned)zc_min(runs, BLOCKS_PER_PROCESSOR * (size_t)lane.processors), THREADS, 0,
+                  lane.stream, *job);
 }
 
 cudaError_t zc_cuda_encode(zc_cuda_lane lane, const zc_encode_job *job) {

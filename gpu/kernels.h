@@ -27,6 +27,7 @@ cudaError_t zc_cuda_encode(zc_cuda_lane lane, const zc_encode_job *job);
 cudaError_t zc_cuda_decode(zc_cuda_lane lane, const zc_decode_job *job);
 cudaError_t zc_cuda_collect(zc_cuda_lane lane, const zc_collect_job *job);
 cudaError_t zc_cuda_judge(zc_cuda_lane lane, const zc_judge_job *job);
+cudaError_t zc_cuda_copy_matrix(zc_cuda_lane lane, const zc_matrix_job *job);
 
 #ifdef __cplusplus
 }

@@ -41,6 +41,7 @@ typedef struct zc_cuda_device {
     zc_cuda_stream caller, guest;
     /* The caller's, and then in the order of making. Memory comes and goes in the order of the first that was made. */
     zc_cuda_stream *streams[ZC_CUDA_STREAMS];
+    struct zc_cuda_products *products;
 } zc_cuda_device;
 
 static inline zc_cuda_device *zc_cuda_of(const zc_cuda_stream *stream) {

@@ -23,6 +23,7 @@ typedef struct work {
         zc_judge_job judge;
         zc_encode_job encode;
         zc_decode_job decode;
+        zc_matrix_job matrix;
     };
 } work;
 
@@ -72,7 +73,7 @@ static void convert_now(void *payload) {
     const work *job = payload;
     zc_cuda_stream *stream = job->stream;
     if (job->out_dtype == job->in_dtype) {
-        zc_cuda_copy_now(stream, job->out, job->in, job->count * zc_dtype_size(job->in_dtype));
+        zc_cuda_copy_now(stream, job->out, job->in, zc_bytes_of(job->in_dtype, job->count));
         return;
     }
     bool uploads = stream->base.queue && !zc_cuda_reaches(job->in);
@@ -81,11 +82,11 @@ static void convert_now(void *payload) {
         count = uploads || downloads ? zc_min(job->count - at, STAGED_ELEMENTS) : job->count;
         void *out = zc_element(job->out, job->out_dtype, at), *in = zc_element(job->in, job->in_dtype, at);
         if (uploads)
-            zc_cuda_copy_now(stream, stream->staging, in, count * zc_dtype_size(job->in_dtype));
+            zc_cuda_copy_now(stream, stream->staging, in, zc_bytes_of(job->in_dtype, count));
         ZC_CUDA(stream, zc_cuda_convert(lane_of(stream), downloads ? stream->staging : out, job->out_dtype,
                                         uploads ? stream->staging : in, job->in_dtype, count));
         if (downloads)
-            zc_cuda_copy_now(stream, out, stream->staging, count * zc_dtype_size(job->out_dtype));
+            zc_cuda_copy_now(stream, out, stream->staging, zc_bytes_of(job->out_dtype, count));
     }
 }
 
@@ -149,7 +150,7 @@ static void update_on_host(zc_cuda_stream *stream, const zc_update_job *job, con
     for (size_t i = 0; i < ZC_COUNT_OF(kept) && kept[i]; i++)
         zc_cuda_copy_now(stream, kept[i] + at, arrays[i], count * sizeof(float));
     if (span->weights)
-        convert_now(&(work){stream, zc_element(span->weights, job->weight_dtype, at), span->master + at,
+        convert_now(&(work){stream, zc_element(span->weights, job->weight_dtype, at), kept[0] + at,
                             job->weight_dtype, ZC_F32, count});
 }
 
@@ -221,6 +222,17 @@ static void judge(zc_device *device, zc_stream *stream, const zc_judge_job *job)
     zc_cuda_submit(stream, judge_now, &(work){(zc_cuda_stream *)stream, .judge = *job}, sizeof(work));
 }
 
+static void copy_matrix_now(void *payload) {
+    const work *job = payload;
+    if (is_sound(job->stream))
+        ZC_CUDA(job->stream, zc_cuda_copy_matrix(lane_of(job->stream), &job->matrix));
+}
+
+static void copy_matrix(zc_device *device, zc_stream *stream, const zc_matrix_job *job) {
+    (void)device;
+    zc_cuda_submit(stream, copy_matrix_now, &(work){(zc_cuda_stream *)stream, .matrix = *job}, sizeof(work));
+}
+
 void zc_cuda_bind_kernels(zc_device *device) {
     device->zero = zero;
     device->copy = copy;
@@ -233,4 +245,5 @@ void zc_cuda_bind_kernels(zc_device *device) {
     device->decode = decode;
     device->collect = collect;
     device->judge = judge;
+    device->copy_matrix = copy_matrix;
 }

@@ -39,7 +39,7 @@ static cudaError_t launch_timed(const cudaLaunchConfig_t *config, void (*)(Argum
 #include "gpu/kernels.cu"
 
 static KernelCost cost_of(const Convert &job) {
-    return {"convert", job.count * (zc_dtype_size(job.in_dtype) + zc_dtype_size(job.out_dtype))};
+    return {"convert", zc_bytes_of(job.in_dtype, job.count) + zc_bytes_of(job.out_dtype, job.count)};
 }
 
 static KernelCost cost_of(const Sum &sum) {
@@ -52,11 +52,12 @@ static KernelCost cost_of(const Update &update) {
     bool measures = update.kind == ZC_RULE_LAMB_MEASURE, applies = update.kind == ZC_RULE_LAMB_APPLY;
     size_t bytes = 0;
     for (const Span *span = update.spans; span < update.spans + update.span_count; span++) {
-        size_t states = (span->state[0] != nullptr) + (span->state[1] != nullptr);
-        size_t read = (1 + states) * sizeof(float) + zc_dtype_size(update.grad_dtype);
-        size_t written = (!measures + !applies * states) * sizeof(float) +
-                         (span->weights && !measures ? zc_dtype_size(update.weight_dtype) : 0);
-        bytes += span->count * (read + written);
+        size_t state = 0, master = span->master ? zc_bytes_of(update.master_dtype, span->count) : 0;
+        for (size_t i = 0; i < 2 && span->state[i]; i++)
+            state += zc_bytes_of(update.state_dtypes[i], span->count);
+        bytes += (1 + !measures) * master + (1 + !applies) * state +
+                 (1 + (update.kind == ZC_RULE_BLEND)) * zc_bytes_of(update.grad_dtype, span->count) +
+                 (span->weights && !measures ? zc_bytes_of(update.weight_dtype, span->count) : 0);
     }
     return {"update", bytes};
 }
@@ -64,6 +65,10 @@ static KernelCost cost_of(const Update &update) {
 static KernelCost cost_of(const Columns &columns) {
     const zc_columns_job &job = columns.job;
     return {"columns", job.rows * job.width * (zc_dtype_size(job.in_dtype) + zc_dtype_size(job.out_dtype))};
+}
+
+static KernelCost cost_of(const zc_matrix_job &job) {
+    return {"matrix", job.rows * job.columns * (zc_dtype_size(job.in_dtype) + zc_dtype_size(job.out_dtype))};
 }
 
 static KernelCost cost_of(const zc_merge_job &job) {

@@ -6,7 +6,7 @@
 #include "cli/doctor/doctor.h"
 #include "gpu/open.h"
 #include "gpu/survey.h"
-#include "trainer/cuda/cublaslt.h"
+#include "gpu/cublaslt.h"
 #include "transport/nccl/library.h"
 
 static void describe(const zc_gpu_survey *survey) {
@@ -69,7 +69,7 @@ static void check_nccl(zc_findings *findings, bool for_gpus) {
 /* Only `zerocast train` needs it. */
 static void check_cublaslt(zc_findings *findings, bool for_gpus, int driver) {
     zc_lt_functions lt;
-    zc_status status = zc_lt_load(driver, &lt);
+    zc_status status = zc_lt_load("the trainer", driver, &lt);
     zc_doctor_fact("cuBLASLt", "%s", lt.path ? lt.path : "none");
     if (status != ZC_OK && for_gpus)
         zc_doctor_warning(findings, "%s", zc_last_error());

@@ -3,6 +3,7 @@
 #include "engine/world/world.h"
 #include "tests/gpu/checks.h"
 #include "tests/support/kernel_twins.h"
+#include "tests/support/muon_twin.h"
 
 enum { SLOT_BYTES = 2 * ZC_LARGEST_CACHED, SLOTS = 8 };
 
@@ -19,7 +20,7 @@ static void *lend(const void *host, zc_dtype dtype, size_t begin, size_t end) {
     if (!host)
         return NULL;
     lent[lent_count].host = zc_element(host, dtype, begin);
-    lent[lent_count].bytes = (end - begin) * zc_dtype_size(dtype);
+    lent[lent_count].bytes = zc_bytes_of(dtype, end - begin);
     char *slot = slots + lent_count * SLOT_BYTES;
     gpu->convert(gpu, stream, slot, ZC_U8, lent[lent_count].host, ZC_U8, lent[lent_count].bytes);
     lent_count++;
@@ -60,14 +61,18 @@ static void sum(const zc_sum_job *job, size_t begin, size_t end, zc_exact_sum *s
 static void update(const zc_update_job *job, const zc_update_span *span, size_t begin, size_t end,
                    zc_exact_sum squares[2]) {
     zc_update_span there = *span;
-    there.master = lend(span->master, ZC_F32, begin, end);
+    there.master = lend(span->master, job->master_dtype, begin, end);
     there.grad = lend(span->grad, job->grad_dtype, begin, end);
     there.weights = lend(span->weights, job->weight_dtype, begin, end);
     for (size_t i = 0; i < 2; i++)
-        there.state[i] = lend(span->state[i], ZC_F32, begin, end);
+        there.state[i] = lend(span->state[i], job->state_dtypes[i], begin, end);
     there.squares = lend(squares, ZC_I64, 0, (size_t)2 * ZC_EXACT_WORDS);
     there.count = end - begin;
-    gpu->update(gpu, stream, &(zc_update_job){job->kind, job->grad_dtype, job->weight_dtype, &there, 1});
+    there.first += begin;
+    zc_update_job its = *job;
+    its.spans = &there;
+    its.span_count = 1;
+    gpu->update(gpu, stream, &its);
     take_back();
 }
 
@@ -155,6 +160,44 @@ static void check_codec(zc_device *cpu, zc_codec codec, zc_dtype dtype) {
     EXPECT(memcmp((const char *)&sides[0], (const char *)&sides[1], sizeof sides[0]) == 0);
 }
 
+/* There and back, against the CPU's. It ends within a block. */
+static void check_codes(zc_device *cpu, zc_dtype coded, zc_dtype dtype) {
+    enum { ROOM = 11 * ZC_BLOCK, COUNT = ROOM - 5 };
+    static struct {
+        float in[ROOM], codes[ROOM], out[ROOM];
+    } sides[2];
+    memset(sides, 0, sizeof sides);
+    for (size_t i = ZC_BLOCK; i < ROOM; i++)
+        zc_store(sides[0].in, dtype, i, ldexpf((float)(zc_mix(1, i) % 2001) - 1000, -(int)(zc_mix(2, i) % 40)));
+    sides[1] = sides[0];
+    cpu->convert(cpu, NULL, sides[0].codes, coded, sides[0].in, dtype, COUNT);
+    cpu->convert(cpu, NULL, sides[0].out, dtype, sides[0].codes, coded, COUNT);
+    __typeof__(sides[0]) *there = lend(&sides[1], ZC_U8, 0, sizeof sides[1]);
+    gpu->convert(gpu, stream, there->codes, coded, there->in, dtype, COUNT);
+    gpu->convert(gpu, stream, there->out, dtype, there->codes, coded, COUNT);
+    take_back();
+    EXPECT(memcmp((const char *)&sides[0], (const char *)&sides[1], sizeof sides[0]) == 0);
+}
+
+/* Against the CPU's, with rows that are longer than a thread block takes at once. */
+static void check_matrix_copy(zc_device *cpu, zc_dtype out_dtype, zc_dtype in_dtype) {
+    enum { ROWS = 3, COLUMNS = 2100, STRIDE = COLUMNS + 7 };
+    static struct {
+        float in[ROWS * STRIDE], out[ROWS * STRIDE];
+        zc_exact_sum squares;
+    } sides[2];
+    memset(sides, 0, sizeof sides);
+    for (size_t i = 0; i < (size_t)ROWS * STRIDE; i++)
+        zc_store(sides[0].in, in_dtype, i, (float)(zc_mix(1, i) % 2001) / 77);
+    zc_exact_add(&sides[0].squares, 7);
+    sides[1] = sides[0];
+    __typeof__(sides[0]) *there = lend(&sides[1], ZC_U8, 0, sizeof sides[1]);
+    cpu->copy_matrix(cpu, NULL, &(zc_matrix_job){sides[0].out, sides[0].in, out_dtype, in_dtype, ROWS, COLUMNS, STRIDE - 3, STRIDE, &sides[0].squares, 1, 3});
+    gpu->copy_matrix(gpu, stream, &(zc_matrix_job){there->out, there->in, out_dtype, in_dtype, ROWS, COLUMNS, STRIDE - 3, STRIDE, &there->squares, 1, 3});
+    take_back();
+    EXPECT(memcmp((const char *)&sides[0], (const char *)&sides[1], sizeof sides[0]) == 0);
+}
+
 void check_kernels(test_rank *me) {
     gpu = me->world->device;
     stream = me->world->streams.collectives;
@@ -168,5 +211,12 @@ void check_kernels(test_rank *me) {
             check_codec(me->world->cpu, (zc_codec){kind, 1 + 12 * (int)dtype}, dtype);
     for (int types = 0; types < 9; types++)
         check_columns(me->world->cpu, (zc_dtype)(types / 3), (zc_dtype)(types % 3));
+    for (int types = 0; types < 9; types++)
+        check_matrix_copy(me->world->cpu, (zc_dtype)(types / 3), (zc_dtype)(types % 3));
+    for (int types = 0; types < 6; types++)
+        check_codes(me->world->cpu, types / 3 ? ZC_SIGNED_CODES : ZC_POSITIVE_CODES, (zc_dtype)(types % 3));
+    const char *flaw = flaw_in_orthogonalisation(gpu, stream);
+    if (flaw)
+        fail_rank(__FILE__, __LINE__, "Muon's iteration differs from its plain twin", flaw);
     gpu->release(gpu, slots, 0);
 }

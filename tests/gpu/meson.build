@@ -24,7 +24,7 @@ simulator = static_library('simulator', 'sim/cublas.cpp', 'sim/framework.cpp', '
                            include_directories: includes, build_by_default: false)
 simulated = {'export_dynamic': true, 'build_by_default': false}
 noted_kernels = ['-Wl,--wrap=launch_toy_gradient']
-foreach name : ['convert', 'take_columns', 'sum', 'update', 'encode', 'decode', 'collect', 'judge']
+foreach name : ['convert', 'take_columns', 'sum', 'update', 'encode', 'decode', 'collect', 'judge', 'copy_matrix']
   noted_kernels += '-Wl,--wrap=zc_cuda_' + name
 endforeach
 simulated_programs = [

@@ -2,7 +2,7 @@
 #include <cublasLt.h>
 #include <nccl.h>
 
-#include "trainer/cuda/cublaslt.h"
+#include "gpu/cublaslt.h"
 #include "transport/nccl/library.h"
 
 #define SAME(ours, theirs) _Static_assert((long)(ours) == (long)(theirs), #ours)

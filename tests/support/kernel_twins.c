@@ -75,6 +75,35 @@ static bool updates_alike(const zc_kernels *tables[2], zc_dtype weights, zc_dtyp
     return true;
 }
 
+/* With an Inf, and values far below their block's largest among the results. */
+static bool small_updates_alike(const zc_kernels *tables[2], zc_dtype master, zc_dtype moments) {
+    const zc_rule rule = {0.7F, 0.01F, 0.99F, 0.03F, 0.9F, 0.1F, 0.99F, 0.01F, 1.5F, 1e-6F, 1e-8F, 1, 0.9F};
+    for (int kind = 0; kind < ZC_RULE_CUSTOM; kind++) {
+        zc_update_job job = {(zc_rule_kind)kind, ZC_BF16, ZC_BF16, .master_dtype = master,
+                             .state_dtypes = {moments, zc_dtype_is_coded(moments) ? ZC_POSITIVE_CODES : moments}};
+        if (kind == ZC_RULE_LAMB_MEASURE || kind == ZC_RULE_LAMB_APPLY)
+            continue;
+        fill((uint64_t)kind, (zc_dtype[]){master, ZC_BF16, ZC_F32, ZC_F32, ZC_BF16});
+        float(*first)[COUNT] = twins[0].arrays, state[COUNT];
+        first[2][ZC_BLOCK + 3] = first[3][2 * ZC_BLOCK + 5] = 1e12F;
+        first[3][3 * ZC_BLOCK] = INFINITY;
+        for (size_t i = 0; i < 2; i++) {
+            /* Adagrad's one state is a sum of squares. */
+            memcpy(state, first[kind == ZC_RULE_ADAGRAD ? 3 : 2 + i], sizeof state);
+            zc_kernels_plain.convert(first[2 + i], job.state_dtypes[i], state, ZC_F32, COUNT);
+        }
+        twins[1] = twins[0];
+        for (size_t t = 0; t < 2; t++) {
+            float(*a)[COUNT] = twins[t].arrays;
+            zc_update_span span = {a[0], a[1], {a[2], a[3]}, a[4], COUNT, rule, .key = 7, .first = 9 * (size_t)ZC_BLOCK};
+            tables[t]->update(&job, &span, ZC_BLOCK, COUNT, NULL);
+        }
+        if (!twins_agree())
+            return false;
+    }
+    return true;
+}
+
 /* Results that are written past the caches, at every alignment. */
 static bool streams_alike(const zc_kernels *tables[2], zc_dtype in) {
     enum { LONG = ZC_LARGEST_CACHED / sizeof(float) + 3 * (size_t)ZC_BLOCK };
@@ -107,6 +136,8 @@ const char *kernel_that_differs(const zc_kernels *table) {
             return "sum";
         if (!updates_alike(tables, out, in))
             return "update";
+        if (out != ZC_F16 && !small_updates_alike(tables, out, in == ZC_F16 ? ZC_SIGNED_CODES : in))
+            return "an update of small state";
         if (out == ZC_F32 && !streams_alike(tables, in))
             return "a large sum or copy";
     }

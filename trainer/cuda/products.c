@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "trainer/cuda/cublaslt.h"
+#include "gpu/cublaslt.h"
 
 #define LT_TRY(name, ...)                                                                                    \
     do {                                                                                                     \
@@ -54,7 +54,7 @@ zc_status zc_lt_new(cudaStream_t stream, zc_dtype dtype, void *workspace, zc_lt 
     *lt = (zc_lt){.stream = stream, .dtype = dtype, .workspace = workspace};
     int driver = 0;
     CUDA_TRY(cudaDriverGetVersion(&driver));
-    ZC_TRY(zc_lt_load(driver, &lt->call));
+    ZC_TRY(zc_lt_load("the trainer", driver, &lt->call));
     LT_TRY(Create, &lt->handle);
     LT_TRY(MatmulPreferenceCreate, &lt->preference);
     uint64_t bytes = ZC_LT_WORKSPACE_BYTES;

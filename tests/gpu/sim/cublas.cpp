@@ -134,7 +134,7 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDe
 
 cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t description, const void *alpha, const void *a,
                               cublasLtMatrixLayout_t a_layout, const void *b, cublasLtMatrixLayout_t b_layout,
-                              const void *beta, const void *, cublasLtMatrixLayout_t, void *out,
+                              const void *beta, const void *addend, cublasLtMatrixLayout_t, void *out,
                               cublasLtMatrixLayout_t out_layout, const cublasLtMatmulAlgo_t *, void *workspace,
                               size_t workspace_bytes, cudaStream_t stream) {
     Call call(__func__);
@@ -142,11 +142,13 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t description
     Layout left = *(Layout *)a_layout, right = *(Layout *)b_layout, result = *(Layout *)out_layout;
     size_t m = result.rows, n = result.columns, k = d.a_transposed ? left.rows : left.columns;
     if ((d.a_transposed ? left.columns : left.rows) != m || (d.b_transposed ? right.rows : right.columns) != n ||
-        (d.b_transposed ? right.columns : right.rows) != k || *(const float *)alpha != 1 || *(const float *)beta != 0)
+        (d.b_transposed ? right.columns : right.rows) != k)
         return CUBLAS_STATUS_INVALID_VALUE;
     left.expect(a);
     right.expect(b);
     result.expect(out);
+    result.expect(addend);
+    float factor = *(const float *)alpha, share = *(const float *)beta;
     expect_device_memory(workspace, workspace_bytes, __func__);
     queue(stream, [=] {
         std::vector<float> x = left.widen(a, d.a_transposed), y = right.widen(b, d.b_transposed);
@@ -155,9 +157,10 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t description
             for (size_t i = 0; i < k; i++)
                 for (size_t row = 0; row < m; row++)
                     sums[row] += x[i * m + row] * y[column * k + i];
-            for (size_t row = 0; row < m; row++)
-                zc_store(out, result.dtype, column * result.stride + row,
-                         finish(d, result.dtype, row, column, sums[row]));
+            for (size_t row = 0, at = column * result.stride; row < m; row++, at++) {
+                float added = share != 0 ? share * zc_load(addend, result.dtype, at) : 0;
+                zc_store(out, result.dtype, at, finish(d, result.dtype, row, column, factor * sums[row] + added));
+            }
         }
         return true;
     });

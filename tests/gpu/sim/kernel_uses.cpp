@@ -16,11 +16,11 @@ struct Uses {
     const char *what;
 
     void read(const void *memory, size_t count, zc_dtype dtype = ZC_U8) const {
-        note_use(stream, memory, memory ? count * zc_dtype_size(dtype) : 0, Use::READ, what);
+        note_use(stream, memory, memory ? zc_bytes_of(dtype, count) : 0, Use::READ, what);
     }
 
     void write(const void *memory, size_t count, zc_dtype dtype = ZC_U8) const {
-        note_use(stream, memory, memory ? count * zc_dtype_size(dtype) : 0, Use::WRITE, what);
+        note_use(stream, memory, memory ? zc_bytes_of(dtype, count) : 0, Use::WRITE, what);
     }
 };
 
@@ -63,8 +63,10 @@ WRAP(zc_cuda_update, zc_cuda_lane lane, const zc_update_job *job) {
     uses.read(job->verdict, sizeof *job->verdict);
     for (const zc_update_span *span = job->spans; span < job->spans + job->span_count; span++) {
         uses.read(span->grad, span->count, job->grad_dtype);
-        for (float *values : {span->master, span->state[0], span->state[1]})
-            uses.write(values, span->count, ZC_F32);
+        uses.write(job->kind == ZC_RULE_BLEND ? span->grad : nullptr, span->count, job->grad_dtype);
+        uses.write(span->master, span->count, job->master_dtype);
+        for (size_t i = 0; i < 2; i++)
+            uses.write(span->state[i], span->count, job->state_dtypes[i]);
         uses.write(span->weights, span->count, job->weight_dtype);
         uses.write(span->squares, 2 * sizeof *span->squares);
     }
@@ -102,6 +104,15 @@ WRAP(zc_cuda_judge, zc_cuda_lane lane, const zc_judge_job *job) {
     uses.read(job->squares, sizeof *job->squares);
     uses.write(job->out, sizeof *job->out);
     return __real_zc_cuda_judge(lane, job);
+}
+
+WRAP(zc_cuda_copy_matrix, zc_cuda_lane lane, const zc_matrix_job *job) {
+    Call call(__func__);
+    Uses uses = {lane.stream, "the copy of a matrix"};
+    uses.read(job->squares, sizeof *job->squares);
+    uses.read(job->in, (job->rows - 1) * job->in_stride + job->columns, job->in_dtype);
+    uses.write(job->out, (job->rows - 1) * job->out_stride + job->columns, job->out_dtype);
+    return __real_zc_cuda_copy_matrix(lane, job);
 }
 
 WRAP(launch_toy_gradient, void *stream, const toy_pass *pass, const void *weights, float *grad) {

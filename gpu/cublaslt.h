@@ -49,5 +49,6 @@ typedef struct zc_lt_functions {
     const char *path;
 } zc_lt_functions;
 
-/* Loads a version that runs on a driver for this CUDA, such as 12040. Without a driver, which is 0, any will do. */
-zc_status zc_lt_load(int driver, zc_lt_functions *functions);
+/* Loads a version that runs on a driver for this CUDA, such as 12040. Without a driver, which is 0, any will do.
+ * `user` names what needs it, for the error. */
+zc_status zc_lt_load(const char *user, int driver, zc_lt_functions *functions);
