@@ -35,9 +35,9 @@ endforeach
 library_sources = files(
   'base/cgroup.c', 'base/fault.c', 'base/fence.c', 'base/library.c', 'base/machine.c', 'base/printable.c',
   'base/queue.c', 'base/status.c', 'base/text.c',
-  'conf/batch.c', 'conf/config.c', 'conf/convert.c', 'conf/dialects.c', 'conf/draft.c', 'conf/encoding.c',
+  'conf/batch.c', 'conf/config.c', 'conf/convert.c', 'conf/dialects.c', 'conf/draft.c', 'conf/encoding.c', 'conf/mesh.c',
   'conf/hjson.c', 'conf/key_lookup.c', 'conf/keys.c', 'conf/read.c', 'conf/resolve.c', 'conf/rules.c', 'conf/write.c',
-  'plan/reductions.c', 'plan/tiers.c',
+  'plan/placements.c', 'plan/reductions.c', 'plan/slicing.c', 'plan/tiers.c',
   'plan/layout.c', 'plan/memory.c', 'plan/model.c', 'plan/pipeline/check.c', 'plan/pipeline/lists.c',
   'plan/pipeline/order.c', 'plan/pipeline/recompute.c', 'plan/pipeline/split.c', 'plan/schedule.c', 'plan/traffic.c',
   'cpu/codecs.c', 'cpu/device.c', 'cpu/kernels_plain.c', 'cpu/stream.c', 'cpu/team.c',
@@ -52,7 +52,7 @@ library_sources = files(
   'actors/monitor/server.c', 'actors/monitor/gauges.c', 'actors/monitor/monitor.c', 'actors/monitor/report.c',
   'actors/optimizer/optimizer.c', 'actors/optimizer/pass.c', 'actors/optimizer/progress.c', 'actors/optimizer/rules.c',
   'actors/param_owner/gather.c', 'actors/param_owner/param_owner.c', 'actors/param_owner/pool.c',
-  'actors/param_owner/trace.c', 'actors/pipeline_stage.c', 'actors/sequencer/schedule.c',
+  'actors/param_owner/trace.c', 'actors/pipeline_stage.c', 'actors/sequencer/paths.c', 'actors/sequencer/schedule.c',
   'actors/sequencer/sequencer.c', 'actors/sequencer/vote.c', 'actors/supervisor/inboxes.c',
   'actors/supervisor/inquiry.c', 'actors/supervisor/nodes.c', 'actors/supervisor/rendezvous.c',
   'actors/supervisor/membership.c', 'actors/supervisor/supervisor.c', 'actors/swapper/channel.c',
@@ -64,7 +64,7 @@ library_sources = files(
   'engine/offload.c', 'engine/records.c', 'engine/same_plan.c', 'engine/step.c', 'engine/tensors.c',
   'engine/trace_file.c', 'engine/units.c', 'engine/whole/access.c', 'engine/whole/read.c', 'engine/whole/write.c',
   'engine/world/agreement.c', 'engine/world/backend.c', 'engine/world/call_names.c', 'engine/world/calls.c',
-  'engine/world/collectives.c', 'engine/world/join.c', 'engine/world/network.c', 'engine/world/place.c',
+  'engine/world/collectives.c', 'engine/world/join.c', 'engine/world/mesh.c', 'engine/world/network.c', 'engine/world/place.c',
 )
 
 # These libraries are loaded at run time, so a build takes only their headers.

@@ -7,7 +7,7 @@
 #include "plan/shards.h"
 #include "transport/comm.h"
 
-enum { ZC_MAX_AXES = 8 * ZC_MAX_PLACEMENTS };
+enum { ZC_MAX_AXES = 10 * ZC_MAX_PLACEMENTS };
 
 /* This rank's group on an axis. */
 typedef struct zc_rank_group {
@@ -42,7 +42,7 @@ static inline zc_ranks zc_group_on(const zc_context *context, zc_axis axis) {
 
 /* The rank that has this one's shards on another stage. */
 static inline int zc_twin_on(const zc_context *context, int pipe_stage) {
-    return pipe_stage * context->plan->replicas + context->rank % context->plan->replicas;
+    return pipe_stage * context->plan->stage_ranks + context->rank % context->plan->stage_ranks;
 }
 
 /* Where a part of a bucket begins in its arena; NULL on a disk. Resident weights are there whole. */

@@ -148,8 +148,9 @@ void zc_draft_solve_batch(zc_resolved *draft, int64_t replicas) {
     if (batch != micro * steps * ranks) {
         zc_draft_error(draft, zc_draft_entry(draft, batch_keys[BATCH]),
                        "train_batch_size %.0f is not train_micro_batch_size_per_gpu %.0f x "
-                       "gradient_accumulation_steps %.0f x %.0f ranks, which is %.0f",
-                       batch, micro, steps, ranks, micro * steps * ranks);
+                       "gradient_accumulation_steps %.0f x %.0f %s, which is %.0f",
+                       batch, micro, steps, ranks, replicas < draft->job.ranks ? "data-parallel ranks" : "ranks",
+                       micro * steps * ranks);
         return;
     }
     double solved[] = {batch, micro, steps};

@@ -45,6 +45,7 @@ typedef struct zc_job {
     bool custom_optimizer;
     bool own_rates; /* some group has a learning rate of its own */
     int groups;
+    bool only_mesh; /* nothing else is solved or checked */
 } zc_job;
 
 /* It points into its config, which must outlive it. */

@@ -34,6 +34,10 @@ void zc_draft_read(zc_resolved *draft, const zc_value *members, zc_origin origin
 bool zc_draft_convert(zc_resolved *draft, const zc_key *key, zc_entry *entry);
 void zc_draft_translate(zc_resolved *draft);
 void zc_draft_apply_rules(zc_resolved *draft);
+typedef struct zc_stage_size {
+    int64_t ranks, replicas; /* of a pipeline stage, and on its data axis */
+} zc_stage_size;
+zc_stage_size zc_draft_solve_mesh(zc_resolved *draft);
 void zc_draft_solve_batch(zc_resolved *draft, int64_t replicas);
 /* Whether the chosen optimizer or scheduler has this parameter. True of every other key. */
 bool zc_draft_applies(const zc_resolved *draft, const zc_key *key);

@@ -18,6 +18,7 @@
 #define FOLDERS .type = ZC_KEY_FOLDERS, .fallback = NAN
 #define NAMES .type = ZC_KEY_NAMES, .fallback = NAN
 #define SWITCHED ANY, .words = "enabled"
+#define PASSED_ON ANY, .flags = ZC_PASSED_ON
 #define NONE NAN
 
 #define INTO(member) .field = offsetof(zc_settings, member) + 1
@@ -38,6 +39,8 @@
 #define ZERO "zero_optimization."
 #define OFFLOAD_OPTIMIZER ZERO "offload_optimizer."
 #define OFFLOAD_PARAM ZERO "offload_param."
+#define TENSOR "tensor_parallel."
+#define EXPERT "expert_parallel."
 #define DTYPES                                                                   \
     "fp32=float32=float=torch.float32=torch.float|bf16=bfloat16=torch.bfloat16|" \
     "fp16=float16=half=torch.float16=torch.half"
@@ -66,7 +69,10 @@ static const char no_limit[] = "an optimizer runs exactly, at any stage, or is r
 static const char for_model_code[] = "it tunes DeepSpeed's checkpoint function, and turns no recomputation on";
 static const char no_service[] = "nothing is reported to it";
 static const char no_debugging[] = "it is a debugging aid of DeepSpeed's";
-static const char for_tensor_parallelism[] = "it matters with tensor or sequence parallelism only";
+static const char whole_activations[] = "each rank of a tensor group sends its own activations to the next stage";
+static const char own_blocks[] = "the model's own routers and experts run, and its plan says where they are";
+static const char own_routing[] = "PyTorch: the model's own router runs, so this must agree with it";
+static const char their_kernels[] = "it picks or tunes one of DeepSpeed's implementations";
 static const char masters_16[] = "master weights and state are always fp32";
 static const char meaningless[] = "DeepSpeed does not read it either";
 
@@ -244,14 +250,73 @@ const zc_key zc_keys[] = {
     IDLE("activation_checkpointing.synchronize_checkpoint_boundary", for_model_code, BOOL(0)),
     IDLE("activation_checkpointing.profile", for_model_code, BOOL(0)),
 
+    USED("sequence_parallel_size", "Ranks that share each sequence; see parallelism.md", INT(1, 1, LARGEST_BATCH), INTO(degrees.sequence)),
+    USED("data_parallel_size", "If given, it must be what the other axes leave", INT(NONE, 1, LARGEST_BATCH), SOURCE),
+    IDLE("seq_parallel_communication_data_type", "sums are kept in fp32, and communication_data_type says how gradients travel", ANY),
+    IDLE("use_data_before_expert_parallelism", "an expert group is always a run of neighbouring ranks", ANY),
+
+    USED(TENSOR "autotp_size", "Ranks that share each layer; 0 is 1", INT(1, 0, LARGEST_BATCH), INTO(degrees.tensor)),
+    USED(TENSOR "preset_model", "PyTorch: one of DeepSpeed's sets of layer specs, in place of the model's plan", PASSED_ON),
+    USED(TENSOR "partition_config", "PyTorch: layer specs that override the model's plan", PASSED_ON),
+    USED(TENSOR "vocab_parallel_lm_head", "PyTorch: whether the head and the loss are split by vocabulary", BOOL(NONE)),
+    USED(TENSOR "vocab_parallel_embedding", "PyTorch: likewise for the embedding", BOOL(NONE)),
+    IDLE(TENSOR "vocab_parallel_ce_backend", their_kernels, ANY),
+    IDLE(TENSOR "tp_overlap_comm", their_kernels, BOOL(0)),
+    IDLE(TENSOR "keep_module_on_host", "a model is split from wherever it is", BOOL(0)),
+    IDLE(TENSOR "dtype", "the fp16 and bf16 sections give the type", ANY),
+    IDLE(TENSOR "tp.tp_grain_size", "tensors are cut evenly", ANY),
+    REFUSED(TENSOR "injection_policy_tuple", "use partition_config to say which layers are split", ANY),
+    REFUSED(TENSOR "replace_with_kernel_inject", "there are no inference kernels", BOOL(0)),
+
+    USED(EXPERT "enabled", "Without it, autoep_size has no effect", BOOL(0)),
+    USED(EXPERT "autoep_size", "Ranks that share each layer's experts", INT(1, 1, LARGEST_BATCH), INTO(degrees.expert)),
+    USED(EXPERT "use_grouped_mm", "PyTorch: one product for all of a rank's experts, where it has that", BOOL(1)),
+    USED(EXPERT "top_k", own_routing, PASSED_ON),
+    USED(EXPERT "score_func", own_routing, PASSED_ON),
+    USED(EXPERT "route_norm", own_routing, PASSED_ON),
+    USED(EXPERT "route_scale", own_routing, PASSED_ON),
+    USED(EXPERT "routed_scaling_factor", own_routing, PASSED_ON),
+    USED(EXPERT "num_expert_groups", own_routing, PASSED_ON),
+    USED(EXPERT "num_limited_groups", own_routing, PASSED_ON),
+    IDLE(EXPERT "preset_model", own_blocks, ANY),
+    IDLE(EXPERT "moe_layer_pattern", own_blocks, ANY),
+    IDLE(EXPERT "expert_pattern", own_blocks, ANY),
+    IDLE(EXPERT "router_pattern", own_blocks, ANY),
+    IDLE(EXPERT "expert_w1", own_blocks, ANY),
+    IDLE(EXPERT "expert_w2", own_blocks, ANY),
+    IDLE(EXPERT "expert_w3", own_blocks, ANY),
+    IDLE(EXPERT "num_experts_attr", own_blocks, ANY),
+    IDLE(EXPERT "top_k_attr", own_blocks, ANY),
+    IDLE(EXPERT "has_shared_experts", own_blocks, ANY),
+    IDLE(EXPERT "shared_experts_pattern", own_blocks, ANY),
+    IDLE(EXPERT "shared_experts_gate_pattern", own_blocks, ANY),
+    IDLE(EXPERT "expert_activation", own_blocks, ANY),
+    IDLE(EXPERT "score_apply", own_blocks, ANY),
+    IDLE(EXPERT "validate_folding_routing", their_kernels, ANY),
+    IDLE(EXPERT "async_split_plan", their_kernels, ANY),
+    IDLE(EXPERT "disable_triton_grouped_mm", their_kernels, ANY),
+    IDLE(EXPERT "combine_impl", their_kernels, ANY),
+    IDLE(EXPERT "row_weighting_impl", their_kernels, ANY),
+    IDLE(EXPERT "gate_up_impl", their_kernels, ANY),
+    IDLE(EXPERT "overlap_weight_grad", their_kernels, ANY),
+    IDLE(EXPERT "deferred_dw_flush_period", their_kernels, ANY),
+    IDLE(EXPERT "deferred_dw_rows_per_expert", their_kernels, ANY),
+    IDLE(EXPERT "comm_backend", their_kernels, ANY),
+    IDLE(EXPERT "comm_num_sm", their_kernels, ANY),
+    IDLE(EXPERT "comm_qp_margin", their_kernels, ANY),
+    IDLE(EXPERT "comm_max_tokens_per_rank", their_kernels, ANY),
+    IDLE(EXPERT "skip_recompute_combine", their_kernels, ANY),
+    REFUSED(EXPERT "expert_tensor_parallel_size", "there is no tensor parallelism inside an expert of an expert group", COUNT(1)),
+    REFUSED(EXPERT "load_balance_coeff", "the model's own router runs, and no bias is added to it", AMOUNT(0)),
+
     USED("pipeline.stages", "Must divide the ranks", COUNT(1), INTO(pipe_stages)),
     USED("pipeline.schedule", "The order of micro-batches", CHOICE(1, "gpipe|1f1b=OneF1B|interleaved|zero-bubble"), INTO(pipeline.schedule)),
     USED("pipeline.chunks", "Runs of layers on each stage, for `interleaved`", INT(2, 1, 64), INTO(pipeline.chunks)),
     USED("pipeline.partition", "`best`, `uniform`, `parameters`, `time`, `manual` or `type:REGEX`", TEXT("best"), INTO(pipeline.partition)),
     USED("pipeline.balance", "Layers in each stage, or in each chunk; it implies `manual`", NUMBERS(NONE, 1, 1e6), INTO(pipeline.balance)),
     USED("pipeline.activation_checkpoint_interval", "Recomputes every layer, in runs of this many", SIZE(0), INTO(recompute.run_length)),
-    IDLE("pipeline.pipe_partitioned", for_tensor_parallelism, ANY),
-    IDLE("pipeline.grad_partitioned", for_tensor_parallelism, ANY),
+    IDLE("pipeline.pipe_partitioned", whole_activations, ANY),
+    IDLE("pipeline.grad_partitioned", whole_activations, ANY),
     IDLE("pipeline.use_reentrant", "it picks one of PyTorch's implementations", ANY),
     IGNORED("pipeline.seed_layers", meaningless),
 
@@ -331,12 +396,6 @@ const zc_key zc_keys[] = {
     REFUSED("data_efficiency", "the engine does not schedule data", SWITCHED),
     REFUSED("hybrid_engine", "there are no inference kernels", SWITCHED),
     REFUSED("autotuning", "there are no trial runs; `zerocast plan` says what fits", SWITCHED),
-    REFUSED("tensor_parallel", "there is no tensor parallelism", ANY, .words = "tp_size"),
-    REFUSED("expert_parallel", "there is no expert parallelism", SWITCHED),
-    REFUSED("sequence_parallel_size", "there is no sequence parallelism", COUNT(1)),
-    IDLE("data_parallel_size", for_tensor_parallelism, ANY),
-    IDLE("seq_parallel_communication_data_type", for_tensor_parallelism, ANY),
-    IDLE("use_data_before_expert_parallelism", "it matters with expert parallelism only", ANY),
     IDLE("disable_allgather", one_gather, ANY),
     IDLE("vocabulary_size", "it tunes sparse gradients", ANY),
     IDLE("compile", "compiling a model is the caller's choice", ANY),
@@ -414,6 +473,9 @@ const size_t zc_key_count = ZC_COUNT_OF(zc_keys);
 
 const zc_alias zc_aliases[] = {
     {"bfloat16", "bf16"},
+    {TENSOR "tp_size", TENSOR "autotp_size"},
+    {TENSOR "tp.tp_size", TENSOR "autotp_size"},
+    {TENSOR "kernel_inject", TENSOR "replace_with_kernel_inject"},
     {OPT "adamw_mode", OPT "adam_w_mode"},
     UNPREFIXED("prefetch_bucket_size"),
     UNPREFIXED("max_live_parameters"),

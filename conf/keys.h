@@ -30,7 +30,8 @@ enum {
     ZC_BELOW_MAX = 2,
     ZC_REQUIRED = 4,   /* by the optimizers or schedulers that have it */
     ZC_TRANSLATED = 8, /* into other keys, so a resolved config lacks it */
-    ZC_LENIENT = 16    /* an unknown word counts as `true`, or as the default choice, as in DeepSpeed */
+    ZC_LENIENT = 16,   /* an unknown word counts as `true`, or as the default choice, as in DeepSpeed */
+    ZC_PASSED_ON = 32  /* an ANY that a resolved config has as it was written, for the caller */
 };
 
 typedef struct zc_key {

@@ -62,7 +62,10 @@ zc_status zc_config_resolve(const zc_config *config, zc_job job, zc_resolved **o
     zc_draft_read(draft, config->overrides, ZC_FROM_OVERRIDE);
     zc_draft_read(draft, config->suggestions, ZC_FROM_HOST);
     zc_draft_translate(draft);
-    zc_draft_apply_rules(draft);
+    if (job.only_mesh)
+        zc_draft_solve_mesh(draft);
+    else
+        zc_draft_apply_rules(draft);
     for (size_t i = 0; i < zc_key_count; i++)
         if (zc_keys[i].field && zc_draft_applies(draft, &zc_keys[i]))
             store(&zc_keys[i], &draft->entries[i], &draft->settings);

@@ -188,21 +188,9 @@ static void resolve_recomputation(zc_resolved *draft) {
         zc_draft_solve(draft, strategy, ZC_RECOMPUTE_UNIFORM, "it has a share or a spacing");
 }
 
-static int64_t count_replicas(zc_resolved *draft) {
-    const zc_entry *stages = zc_draft_entry(draft, "pipeline.stages");
-    if (fmod(draft->job.ranks, stages->number) == 0)
-        return draft->job.ranks / (int64_t)stages->number;
-    zc_draft_error(draft, stages, "pipeline.stages is %.0f; it must divide the %d ranks", stages->number,
-                   draft->job.ranks);
-    return 1;
-}
-
 static void check_traffic(zc_resolved *draft) {
     double hpz = zc_draft_number(draft, ZERO "zero_hpz_partition_size"),
            mics = zc_draft_number(draft, ZERO "mics_shard_size");
-    ignore_below(draft, ZERO "zero_quantized_weights", 3);
-    ignore_below(draft, ZERO "zero_quantized_nontrainable_weights", 3);
-    ignore_below(draft, ZERO "zero_quantized_gradients", 3);
     if (mics > hpz && fmod(mics, hpz) != 0)
         zc_draft_error(draft, zc_draft_entry(draft, ZERO "mics_shard_size"),
                        ZERO "zero_hpz_partition_size is %.0f; it must divide mics_shard_size, %.0f", hpz, mics);
@@ -237,12 +225,15 @@ void zc_draft_apply_rules(zc_resolved *draft) {
     resolve_offload(draft, ZERO "offload_param.device", ZERO "offload_param.nvme_path", 3);
     check_partition(draft);
     resolve_recomputation(draft);
-    int64_t replicas = count_replicas(draft);
-    fit_group(draft, ZERO "zero_hpz_partition_size", replicas);
-    fit_group(draft, ZERO "mics_shard_size", replicas);
+    ignore_below(draft, ZERO "zero_quantized_weights", 3);
+    ignore_below(draft, ZERO "zero_quantized_nontrainable_weights", 3);
+    ignore_below(draft, ZERO "zero_quantized_gradients", 3);
+    zc_stage_size stage = zc_draft_solve_mesh(draft);
+    fit_group(draft, ZERO "zero_hpz_partition_size", stage.ranks);
+    fit_group(draft, ZERO "mics_shard_size", stage.ranks);
     check_traffic(draft);
     if (batch_is_readable)
-        zc_draft_solve_batch(draft, replicas);
+        zc_draft_solve_batch(draft, stage.replicas);
     check_reproducible(draft);
     for (const zc_key *key = zc_keys; key < zc_keys + zc_key_count; key++) {
         if (key->kinds)

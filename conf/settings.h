@@ -115,6 +115,11 @@ typedef struct zc_pipeline_settings {
     zc_list balance;
 } zc_pipeline_settings;
 
+/* Of the mesh's axes within a pipeline stage. Each is 1 at least. */
+typedef struct zc_degrees {
+    int64_t sequence, expert, tensor;
+} zc_degrees;
+
 typedef enum zc_recompute_rule {
     ZC_RECOMPUTE_NONE,
     ZC_RECOMPUTE_UNIFORM,
@@ -181,6 +186,7 @@ typedef struct zc_settings {
     zc_io_settings io;
     zc_checkpoint_settings checkpoint;
     int64_t pipe_stages;
+    zc_degrees degrees;
     zc_pipeline_settings pipeline;
     zc_recompute_settings recompute;
     bool holds_gradients;

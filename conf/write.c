@@ -1,4 +1,5 @@
 /* Writes a resolved config out. */
+#include <math.h>
 #include <string.h>
 
 #include "conf/draft.h"
@@ -9,19 +10,31 @@ bool zc_resolved_has(const zc_resolved *resolved, const zc_key *key) {
     /* DeepSpeed has no name for the absence of these two. */
     if (has_type && !key->kinds && entry->number == 0)
         return false;
-    return entry->origin != ZC_FROM_NOWHERE && key->dialect == ZC_DEEPSPEED && key->type != ZC_KEY_ANY &&
-           key->fate != ZC_REFUSED && !(key->flags & ZC_TRANSLATED) && zc_draft_applies(resolved, key);
+    return entry->origin != ZC_FROM_NOWHERE && key->dialect == ZC_DEEPSPEED &&
+           (key->type != ZC_KEY_ANY || key->flags & ZC_PASSED_ON) && key->fate != ZC_REFUSED &&
+           !(key->flags & ZC_TRANSLATED) && zc_draft_applies(resolved, key);
 }
 
-static void append_texts(const zc_value *value, zc_text *out) {
-    if (value->kind != ZC_VALUE_LIST)
+/* On one line. NOLINTNEXTLINE(misc-no-recursion): no deeper than ZC_MAX_CONFIG_DEPTH */
+static void append_written(const zc_value *value, bool as_texts, zc_text *out) {
+    if (value->kind == ZC_VALUE_LIST || value->kind == ZC_VALUE_MAP) {
+        zc_text_printf(out, value->kind == ZC_VALUE_LIST ? "[" : "{");
+        for (const zc_value *item = value->first; item; item = item->next) {
+            if (value->kind == ZC_VALUE_MAP) {
+                zc_text_append_json(out, item->key);
+                zc_text_printf(out, ": ");
+            }
+            append_written(item, as_texts, out);
+            zc_text_printf(out, "%s", item->next ? ", " : "");
+        }
+        zc_text_printf(out, value->kind == ZC_VALUE_LIST ? "]" : "}");
+    } else if (as_texts || value->kind == ZC_VALUE_TEXT) {
         zc_text_append_json(out, value->text);
-    else if (!value->first)
-        zc_text_printf(out, "[]");
-    for (const zc_value *item = value->first; item; item = item->next) {
-        zc_text_printf(out, item == value->first ? "[" : ", ");
-        zc_text_append_json(out, item->text);
-        zc_text_printf(out, "%s", item->next ? "" : "]");
+    } else if (value->kind == ZC_VALUE_BOOL) {
+        zc_text_printf(out, "%s", value->number != 0 ? "true" : "false");
+    } else {
+        bool is_number = value->kind == ZC_VALUE_NUMBER && isfinite(value->number);
+        zc_text_printf(out, "%s", is_number ? zc_number_label(value->number).text : "null");
     }
 }
 
@@ -36,7 +49,9 @@ void zc_resolved_append_value(const zc_resolved *resolved, const zc_key *key, zc
     } else if (key->type == ZC_KEY_TEXT) {
         zc_text_append_json(out, entry->text);
     } else if (key->type == ZC_KEY_FOLDERS || key->type == ZC_KEY_NAMES) {
-        append_texts(entry->folders, out);
+        append_written(entry->folders, true, out);
+    } else if (key->type == ZC_KEY_ANY) {
+        append_written(entry->written, false, out);
     } else if (key->type == ZC_KEY_NUMBERS && entry->list.count > 1) {
         for (int i = 0; i < entry->list.count; i++)
             zc_text_printf(out, "%s%s", i ? ", " : "[", zc_number_label(entry->list.values[i]).text);

@@ -37,6 +37,7 @@ zc_status zc_figures_end_step(zc_engine *engine, const zc_step_request *step) {
     zc_world *world = engine->core.world;
     zc_meter_end_step(&engine->meter, step);
     zc_figures figures = current_figures(engine);
+    zc_gauges_publish_expert_load(&world->gauges, &engine->meter.expert_load);
     zc_gauges_publish(&world->gauges, engine->core.context.engine, &figures, true);
     if (world->place.rank == 0)
         log_step(engine, &figures);
@@ -51,6 +52,22 @@ zc_status zc_report_loss(zc_engine *engine, double loss) {
     ZC_NEED(engine);
     engine->meter.loss_total += loss;
     engine->meter.losses++;
+    return ZC_OK;
+}
+
+zc_status zc_report_expert_load(zc_engine *engine, const int64_t *tokens, int experts) {
+    ZC_NEED(engine);
+    ZC_NEED(tokens);
+    zc_expert_load *load = &engine->meter.expert_load;
+    if (experts < 1 || experts > ZC_MAX_EXPERTS)
+        return ZC_FAIL(ZC_ERR_INPUT, "zc_report_expert_load takes 1 to %d experts, not %d", ZC_MAX_EXPERTS, experts);
+    for (int i = 0; i < experts; i++)
+        if (tokens[i] < 0)
+            return ZC_FAIL(ZC_ERR_INPUT, "zc_report_expert_load: expert %d has %lld tokens", i, (long long)tokens[i]);
+    for (; load->experts < experts; load->experts++)
+        load->tokens[load->experts] = 0;
+    for (int i = 0; i < experts; i++)
+        load->tokens[i] += (uint64_t)tokens[i];
     return ZC_OK;
 }
 
@@ -91,7 +108,8 @@ zc_status zc_engine_describe(const zc_engine *engine, zc_engine_info *info) {
                            .pipe_stages = engine->core.plan->pipeline.stages,
                            .pipe_stage = engine->core.plan->pipe_stage,
                            .replicas = engine->core.plan->replicas,
-                           .replica = (engine->core.context.rank % engine->core.plan->replicas)};
+                           .replica =
+                               zc_axis_index(zc_plan_axis(engine->core.plan, ZC_AXIS_DATA), engine->core.context.rank)};
     return zc_struct_write(info, &ours, sizeof ours, "zc_engine_info");
 }
 

@@ -67,9 +67,14 @@ zc_status zc_fill_bucket(zc_core *core, int bucket, zc_part part, zc_filling fil
 }
 
 static zc_status initialize(void *context, int tensor, zc_part part, size_t first, size_t count, float *values) {
-    const zc_model *model = context;
+    const zc_core *core = context;
+    zc_slicing slicing = zc_plan_slicing(core->plan, tensor);
     (void)part;
-    model->initializer(model->initializer_context, tensor, first, count, values);
+    for (size_t done = 0, length; done < count; done += length) {
+        zc_sliced_run run = zc_run_at_local(&slicing, core->context.rank % slicing.parts, first + done);
+        length = zc_min(run.count, count - done);
+        core->model->initializer(core->model->initializer_context, tensor, run.global, length, values + done);
+    }
     return ZC_OK;
 }
 
@@ -81,7 +86,7 @@ zc_status zc_fill_initial_values(zc_core *core) {
         if (!bucket->primary)
             continue;
         if (core->model->initializer)
-            ZC_TRY(zc_fill_bucket(core, i, zc_master_part(bucket), (zc_filling){initialize, core->model}));
+            ZC_TRY(zc_fill_bucket(core, i, zc_master_part(bucket), (zc_filling){initialize, core}));
         for (zc_part part = ZC_PART_STATE0; part < ZC_PART_SUMS; part++)
             if (zc_plan_tier(plan, bucket, part) == ZC_TIER_DISK && !core->settings.offload_optimizer.fast_init)
                 ZC_TRY(zc_fill_bucket(core, i, part, (zc_filling){0}));

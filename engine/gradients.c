@@ -57,6 +57,10 @@ static zc_buffer *buffer_of(const zc_gradients *self, int reduction) {
     return &self->buffers.items[self->reductions[reduction].buffer];
 }
 
+static bool counts(const zc_gradients *self, int tensor) {
+    return zc_plan_counts_gradient(self->core->plan, tensor, self->core->context.rank);
+}
+
 /* ---- Sending ---- */
 
 static void zero_range(const zc_gradients *self, const zc_buffer *buffer, size_t begin, size_t end) {
@@ -75,7 +79,7 @@ static void zero_the_gaps(const zc_gradients *self, int index) {
     size_t clean = reduction->width && !self->reductions[index].missing ? reduction->count : 0;
     for (int i = 0; !reduction->width && i < reduction->tensor_count; i++) {
         size_t at = zc_plan_bucket_of(plan, members[i])->buffer_at + plan->places[members[i]].at;
-        if (self->tensors[members[i]].filling != buffer->taken_at)
+        if (self->tensors[members[i]].filling != buffer->taken_at || !counts(self, members[i]))
             continue;
         zero_range(self, buffer, clean, at);
         clean = at + plan->model->tensors[members[i]].count;
@@ -196,10 +200,14 @@ static zc_status put_in_pieces(zc_gradients *self, int tensor, bool window_ends,
         const zc_reduction *piece = &core->plan->reductions[index];
         size_t first = zc_min(piece->first, its->count);
         ZC_TRY(take_buffer(self, index, window_ends));
-        device->take_columns(device, device->caller_stream,
-                             &(zc_columns_job){buffer_of(self, index)->memory, zc_element(grad, dtype, first),
-                                               core->settings.wire_dtype, dtype, (size_t)core->plan->replicas,
-                                               piece->width, bucket->owned, its->count - first});
+        if (!counts(self, tensor))
+            zero_range(self, buffer_of(self, index), 0, piece->count);
+        else
+            device->take_columns(device, device->caller_stream,
+                                 &(zc_columns_job){buffer_of(self, index)->memory, zc_element(grad, dtype, first),
+                                                   core->settings.wire_dtype, dtype,
+                                                   (size_t)bucket->placement->owners.size, piece->width, bucket->owned,
+                                                   its->count - first});
         ZC_TRY(send_if_full(self, index, window_ends));
     }
     return ZC_OK;
@@ -216,7 +224,8 @@ zc_status zc_gradients_put(zc_gradients *self, int tensor, bool window_ends, con
     if (bucket->trainable && core->plan->reductions[bucket->first_reduction].width)
         return put_in_pieces(self, tensor, window_ends, grad, dtype);
     ZC_TRY(zc_gradients_open(self, tensor, window_ends, &place));
-    device->convert(device, device->caller_stream, place, core->settings.wire_dtype, grad, dtype, its->count);
+    if (counts(self, tensor))
+        device->convert(device, device->caller_stream, place, core->settings.wire_dtype, grad, dtype, its->count);
     return zc_gradients_commit(self, tensor, window_ends);
 }
 

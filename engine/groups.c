@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "engine/world/mesh.h"
+
 static void add_axis(zc_rank_group *groups, zc_axis axis) {
     axis.stride = axis.size > 1 ? axis.stride : 1;
     while (groups->axis.size && (groups->axis.size != axis.size || groups->axis.stride != axis.stride))
@@ -12,6 +14,8 @@ static void add_axis(zc_rank_group *groups, zc_axis axis) {
 static void add_axes_of(const zc_plan *plan, const zc_placement *placement, zc_rank_group *groups) {
     const zc_axis reducing[] = {placement->owners, placement->shard_group, placement->replica_group};
     add_axis(groups, placement->hpz_group);
+    if (placement->owners.stride > 1)
+        add_axis(groups, zc_plan_slice_group(plan, placement));
     for (size_t i = 0; i < ZC_COUNT_OF(reducing); i++) {
         zc_axis node = zc_plan_node_group(plan, reducing[i]);
         add_axis(groups, reducing[i]);
@@ -39,22 +43,8 @@ zc_status zc_groups_list(zc_core *core, int **members) {
     return ZC_OK;
 }
 
-/* A transport keeps its groups for later engines. */
 zc_status zc_groups_form(const zc_core *core) {
-    zc_world *world = core->world;
-    for (const zc_rank_group *group = core->context.groups; group->axis.size; group++) {
-        uint64_t name = (uint64_t)group->axis.size << 32 | (uint64_t)group->axis.stride << 1 |
-                        (core->context.comm != world->comm),
-                 *formed = world->formed;
-        while (formed < world->formed + ZC_MAX_FORMED && *formed && *formed != name)
-            formed++;
-        if (group->ranks.count <= 1)
-            continue;
-        if (formed == world->formed + ZC_MAX_FORMED)
-            return ZC_FAIL(ZC_ERR_USAGE, "a world's engines group its ranks in at most %d ways", ZC_MAX_FORMED);
-        if (!*formed)
-            ZC_TRY(zc_call_together(world, ZC_TASK_NEW_ENGINE, *formed = name,
-                                    (zc_request){.comm = core->context.comm, .new_group = &group->ranks}));
-    }
+    for (const zc_rank_group *group = core->context.groups; group->axis.size; group++)
+        ZC_TRY(zc_form_group(core->world, ZC_TASK_NEW_ENGINE, core->context.comm, group->axis, &group->ranks));
     return ZC_OK;
 }

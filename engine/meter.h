@@ -14,6 +14,7 @@ typedef struct zc_meter {
     int shown_group;          /* the first that has a trainable tensor */
     double idle_share, loss_total;
     int64_t losses;
+    zc_expert_load expert_load;
 } zc_meter;
 
 zc_status zc_meter_init(zc_meter *meter, const zc_core *core);

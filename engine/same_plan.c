@@ -34,7 +34,7 @@ static zc_status compare_tensors(const zc_core *core, const uint64_t *hashes, si
         if (hashes[i] != zc_tensor_hash(&model->tensors[i]))
             return ZC_FAIL(ZC_ERR_INPUT,
                            "the models differ: tensor %zu of rank %d, %s with %zu elements, has another name, shape, "
-                           "type, unit, group or role on rank 0",
+                           "type, unit, group, axis or role on rank 0",
                            i, rank, model->tensors[i].spec.name, model->tensors[i].count);
     if (count != (size_t)model->tensor_count)
         return ZC_FAIL(ZC_ERR_INPUT, "the models differ: rank %d has %d tensors, and rank 0 has %zu", rank,

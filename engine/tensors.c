@@ -58,23 +58,24 @@ static zc_status copy_slice(const zc_core *core, int tensor, zc_part part, zc_sl
 
 typedef zc_slice (*slicer)(const zc_plan *plan, int tensor, int rank);
 
-/* Each member of a group sends its slice to the others; with `to_all`, to all ranks. `values` begins with the tensor's
- * element `first`. */
+/* Each member of a group sends its part to `audience`, which has them all. `values` begins with the tensor's element
+ * `first`. */
 static zc_status spread(const zc_core *core, int tensor, zc_axis group, slicer slice_of, void *values, size_t first,
-                        zc_dtype dtype, bool to_all) {
+                        zc_dtype dtype, zc_axis audience) {
     int twin = zc_twin_on(&core->context, zc_plan_bucket_of(core->plan, tensor)->pipe_stage);
     zc_collective *broadcasts = calloc((size_t)group.size, sizeof *broadcasts);
     size_t count = 0;
     if (!broadcasts)
         return ZC_NO_MEMORY();
-    for (int member = 0; (to_all ? core->context.comm->size : group.size) > 1 && member < group.size; member++) {
+    for (int member = 0; audience.size > 1 && member < group.size; member++) {
         int rank = zc_axis_member(group, twin, member);
         zc_slice slice = slice_of(core->plan, tensor, rank);
         if (!slice.count)
             continue;
         broadcasts[count] = zc_broadcast_of(zc_element(values, dtype, slice.first - first),
-                                            slice.count * zc_dtype_size(dtype), to_all ? rank : member);
-        broadcasts[count++].group = to_all ? (zc_ranks){0} : zc_group_on(&core->context, group);
+                                            slice.count * zc_dtype_size(dtype), zc_axis_index(audience, rank));
+        broadcasts[count++].group =
+            audience.size == core->context.comm->size ? (zc_ranks){0} : zc_group_on(&core->context, audience);
     }
     zc_status status =
         count ? zc_run_request(core->world, (zc_request){.comm = core->context.comm, broadcasts, count}) : ZC_OK;
@@ -85,8 +86,9 @@ static zc_status spread(const zc_core *core, int tensor, zc_axis group, slicer s
 static zc_status read_whole(const zc_core *core, int tensor, zc_part part, void *values, zc_dtype dtype) {
     zc_slice own = zc_plan_owned_slice(core->plan, tensor, core->context.rank);
     ZC_TRY(copy_slice(core, tensor, part, own, zc_element(values, dtype, own.first), dtype, false));
-    return spread(core, tensor, zc_plan_bucket_of(core->plan, tensor)->placement->owners, zc_plan_owned_slice, values,
-                  0, dtype, true);
+    const zc_placement *placement = zc_plan_bucket_of(core->plan, tensor)->placement;
+    return spread(core, tensor, placement->owners, zc_plan_owned_slice, values, 0, dtype,
+                  zc_plan_slice_group(core->plan, placement));
 }
 
 /* Copies take the owners' values too, so they agree even if the callers' do not. `values` holds this rank's shard. */
@@ -99,8 +101,8 @@ static zc_status write_shard(const zc_core *core, int tensor, zc_part part, cons
     if (!agreed)
         return ZC_NO_MEMORY();
     memcpy(agreed, values, slice.count * zc_dtype_size(dtype));
-    zc_status status =
-        spread(core, tensor, bucket->placement->replica_group, zc_plan_owned_slice, agreed, slice.first, dtype, false);
+    zc_status status = spread(core, tensor, bucket->placement->replica_group, zc_plan_owned_slice, agreed, slice.first,
+                              dtype, bucket->placement->replica_group);
     status = status == ZC_OK ? copy_slice(core, tensor, part, slice, agreed, dtype, true) : status;
     free(agreed);
     return status;
@@ -134,7 +136,7 @@ static zc_status write_here(const zc_core *core, const tensor_access *its, zc_pa
     void *whole = zc_element(zc_part_start(&core->context, bucket, ZC_PART_WEIGHTS), bucket->dtype,
                              core->plan->places[its->tensor].at);
     return spread(core, its->tensor, bucket->placement->shard_group, zc_plan_shard_slice, whole, 0, bucket->dtype,
-                  false);
+                  bucket->placement->shard_group);
 }
 
 static zc_status serve_state(zc_engine *engine, const tensor_access *its) {

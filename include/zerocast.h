@@ -28,6 +28,7 @@ extern "C" {
 #define ZC_MAX_DIMS 8
 #define ZC_MAX_STATES 4
 #define ZC_MAX_ACTIVATIONS 16
+#define ZC_MAX_EXPERTS 2048
 
 typedef enum zc_status {
     ZC_OK = 0,
@@ -140,6 +141,41 @@ ZC_API zc_status zc_config_suggest(zc_config *config, const char *key, const cha
 ZC_API zc_status zc_config_describe(const zc_config *config, int ranks, char *json, size_t capacity);
 ZC_API void zc_config_destroy(zc_config **config);
 
+/* ---- The mesh: see docs/parallelism.md ---- */
+
+/* rank = ((pipeline stage * data + d) * sequence + s) * tensor + t. An expert group is a run of neighbouring ranks in a
+ * stage, whatever else they are. The config has the degrees, and the data axis takes the ranks that are left. */
+typedef enum zc_mesh_axis {
+    ZC_AXIS_NONE = 0,
+    ZC_AXIS_DATA = 1,
+    ZC_AXIS_SEQUENCE = 2,
+    ZC_AXIS_EXPERT = 3,
+    ZC_AXIS_TENSOR = 4,
+    ZC_AXIS_PIPELINE = 5
+} zc_mesh_axis;
+
+/* So many ranks that are `stride` apart, of which this one has the place `index`. */
+typedef struct zc_group {
+    size_t size;
+    zc_mesh_axis axis;
+    int ranks, stride, index;
+} zc_group;
+
+/* Collective over the world. This rank's group on an axis. It lasts as long as the world. */
+ZC_API zc_status zc_mesh_group(zc_world *world, const zc_config *config, zc_mesh_axis axis, zc_group *group);
+
+/* Collective over a group, on the device's memory, anywhere in a step or a layer's pass. They are queued in the order
+ * of `stream`, and do not wait for a GPU. The ranks of a sequence, expert or tensor group must make the same calls in
+ * the same order, acquires and gradients included; in return, a steady step needs no vote on these. */
+ZC_API zc_status zc_group_all_reduce(zc_world *world, const zc_group *group, void *data, size_t count, zc_dtype dtype,
+                                     zc_reduce_op op, void *stream);
+/* `data` has `bytes` for each member in turn, of which each brings its own. */
+ZC_API zc_status zc_group_all_gather(zc_world *world, const zc_group *group, void *data, size_t bytes, void *stream);
+/* `send` and `receive` have a part for each member in turn. The lists of their sizes are in host memory, and a part
+ * must have the same size at both ends. */
+ZC_API zc_status zc_group_all_to_all(zc_world *world, const zc_group *group, const void *send, const size_t *send_bytes,
+                                     void *receive, const size_t *receive_bytes, void *stream);
+
 /* ---- The model: named tensors, in units that are gathered together ---- */
 
 /* Where a tensor may be cut into shards: anywhere, or only between the rows of its first dimension. */
@@ -151,7 +187,9 @@ typedef enum zc_promise {
     ZC_PUTS_GRADIENTS = 1,
     /* After a zc_step, it reads even a resident tensor only once it has acquired its unit, or called zc_await_update.
      * Those weights are then updated and gathered under the next forward too. */
-    ZC_ACQUIRES_WEIGHTS = 2
+    ZC_ACQUIRES_WEIGHTS = 2,
+    /* Each rank of a sequence group computes its part of a micro-batch, so their gradients and losses add up. */
+    ZC_SPLITS_SEQUENCES = 4
 } zc_promise;
 
 typedef struct zc_tensor_spec {
@@ -166,14 +204,24 @@ typedef struct zc_tensor_spec {
     bool resident;
     zc_dtype dtype; /* of its weights; zc_tensor_describe always sets it */
     bool has_dtype; /* without it, the tensor takes the config's type */
-    /* So many neighbouring replicas share one copy of its state, and at stage 3 of its weights. It divides the number
-     * of replicas. 0 takes the config's, which zc_tensor_describe fills in. */
+    /* So many neighbours among the ranks that have it share one copy of its state, and at stage 3 of its weights. It
+     * divides their number. 0 takes the config's, which zc_tensor_describe fills in. */
     int shard_group_size;
     zc_split split;
+    /* With ZC_AXIS_TENSOR or ZC_AXIS_EXPERT, this is the rank's slice of a global tensor, which is cut evenly along
+     * `axis_dim`. `shape` and all calls mean the slice; initializers and checkpoints mean the global tensor. */
+    zc_mesh_axis axis;
+    int axis_dim;
+    /* For a packed tensor, such as q, k and v in one: the lengths of its parts in the slice, which repeat
+     * until they fill it. Each is cut by itself. */
+    int64_t sections[ZC_MAX_DIMS];
+    /* Of a tensor without an axis, each rank of a tensor group has the whole gradient, and it counts once. With this,
+     * each has a part, and they add up. */
+    bool partial_gradient;
 } zc_tensor_spec;
 
 /* Writes the initial values of elements [first, first + count) of a tensor. Each rank is asked for its own
- * shard alone, so a value must depend on the tensor and the index only. */
+ * shard alone, so a value must depend on the tensor and the index only. The index is that in the global tensor. */
 typedef void (*zc_initializer)(void *context, int tensor, size_t first, size_t count, float *values);
 
 /* An element-wise optimizer. It is called from several of the library's threads at once, on disjoint runs. */
@@ -231,7 +279,7 @@ typedef struct zc_engine_info {
     bool window_ends;                       /* the next zc_step updates */
     uint64_t steps, skipped_steps, samples; /* of all ranks, in the windows that have ended; a load restores them */
     uint64_t saves;                         /* that are known to be durable */
-    int pipe_stages, pipe_stage, replicas, replica; /* rank = pipe_stage * replicas + replica */
+    int pipe_stages, pipe_stage, replicas, replica; /* the last two are the data axis of the mesh */
 } zc_engine_info;
 
 /* Bytes on this rank. Memory that the ranks of a node share is split evenly among them. */
@@ -459,10 +507,13 @@ typedef struct zc_figures {
     struct {
         zc_backlog param_owner, grad_bucketer, optimizer, swapper, pipeline_stage, sequencer;
     } actors;
+    zc_tally group_collectives; /* of the world so far; they are not timed */
 } zc_figures;
 
 /* A micro-batch's mean loss, before its zc_step. It is only shown. */
 ZC_API zc_status zc_report_loss(zc_engine *engine, double loss);
+/* The tokens that this rank has routed to each expert, in host memory. A step's calls add up. It is only shown. */
+ZC_API zc_status zc_report_expert_load(zc_engine *engine, const int64_t *tokens, int experts);
 ZC_API zc_status zc_engine_figures(const zc_engine *engine, zc_figures *figures);
 
 /* ---- Checkpoints: see docs/checkpoints.md ---- */

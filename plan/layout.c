@@ -3,11 +3,10 @@
 
 #include "base/numbers.h"
 #include "plan/memory.h"
+#include "plan/placements.h"
 #include "plan/reductions.h"
 
 enum { LOWEST_MEMORY_LEVEL = 8 };
-/* Bytes. Above this, stages 0 and 1 and MiCS reduce every micro-batch, and leave the memory to the activations. */
-#define MOST_PARTIAL_SUMS (8ULL << 30)
 
 /* A bucket holds one class. A unit's trainable buckets come first, and follow each other. */
 enum {
@@ -62,44 +61,18 @@ static zc_status join_units(zc_plan *plan) {
     return ZC_OK;
 }
 
-static zc_placement placement_for(const zc_plan *plan, int shards) {
-    const zc_settings *settings = plan->settings;
-    int replicas = plan->replicas, hpz = (int)settings->hpz_size;
-    zc_placement placement = {{shards, 1}, {replicas / shards, shards}, {replicas, 1}};
-    placement.hpz_group = (zc_axis){hpz > 1 && hpz < shards && shards % hpz == 0 ? hpz : 0, 1};
-    bool stays_on_rank = settings->zero_stage < 2 || settings->holds_gradients;
-    int first = stays_on_rank ? 1 : shards;
-    size_t bytes =
-        plan->model->elements / (size_t)settings->pipe_stages / (size_t)first * zc_dtype_size(settings->sum_dtype);
-    if (first < replicas && settings->accumulation > 1 && !settings->reproducible &&
-        (settings->holds_gradients || bytes <= MOST_PARTIAL_SUMS)) {
-        placement.first_group = (zc_axis){first, 1};
-        placement.second_group = stays_on_rank ? placement.owners : placement.replica_group;
-    }
-    return placement;
-}
-
-static zc_status find_placement(zc_plan *plan, const zc_tensor_spec *spec, int *index) {
-    int shards = spec->shard_group_size ? spec->shard_group_size : plan->placements[0].shard_group.size;
-    if (plan->replicas % shards)
-        return ZC_FAIL(ZC_ERR_INPUT, "tensor %s is to be sharded over %d ranks, which does not divide the %d replicas",
-                       spec->name, shards, plan->replicas);
-    for (*index = 0; *index < plan->placement_count; ++*index)
-        if (plan->placements[*index].shard_group.size == shards)
-            return ZC_OK;
-    if (*index == ZC_MAX_PLACEMENTS)
-        return ZC_FAIL(ZC_ERR_INPUT, "with tensor %s, the shard groups have more than %d sizes", spec->name,
-                       ZC_MAX_PLACEMENTS);
-    plan->placements[plan->placement_count++] = placement_for(plan, shards);
-    plan->common_weights = false;
-    return ZC_OK;
+/* A slice that no other rank has, such as a rank's experts, would be gathered only to be copied. */
+static bool is_whole_anyway(const zc_plan *plan, int class) {
+    const zc_placement *placement = &plan->placements[class % CLASS_FROZEN / CLASS_PER_PLACEMENT];
+    return placement->owners.stride > 1 && placement->shard_group.size == 1 &&
+           plan->settings->offload_param.tier == ZC_TIER_DEVICE;
 }
 
 static zc_status classify(zc_plan *plan, int *classes) {
     const zc_settings *settings = plan->settings;
     const zc_tensor *tensors = plan->model->tensors;
     for (int i = 0, placement; i < plan->model->tensor_count; i++) {
-        ZC_TRY(find_placement(plan, &tensors[i].spec, &placement));
+        ZC_TRY(zc_plan_find_placement(plan, &tensors[i].spec, &placement));
         classes[i] = (tensors[i].spec.frozen || !plan->trains ? CLASS_FROZEN : 0) + CLASS_PER_PLACEMENT * placement +
                      CLASS_PER_DTYPE * (int)(tensors[i].spec.has_dtype ? tensors[i].spec.dtype : settings->dtype);
     }
@@ -107,6 +80,8 @@ static zc_status classify(zc_plan *plan, int *classes) {
     for (int i = 0; settings->zero_stage == 3 && !plan->common_weights && i < plan->model->tensor_count; i++) {
         if (tensors[i].original != i)
             classes[i] = classes[tensors[i].original];
+        else if (is_whole_anyway(plan, classes[i]))
+            continue;
         else if (tensors[i].count <= (size_t)settings->persist_limit &&
                  persistent + tensors[i].count <= (size_t)settings->persist_total_limit)
             persistent += tensors[i].count;
@@ -184,9 +159,10 @@ static void shard_buckets(zc_plan *plan) {
     for (int i = 0; i < plan->bucket_count; i++) {
         zc_bucket *bucket = &plan->buckets[i];
         const zc_tensor *first = &plan->model->tensors[plan->members[bucket->first_member]];
-        bucket->count = zc_round_up(zc_max(bucket->count, 1), (size_t)plan->replicas * grain_of(first));
+        size_t owners = (size_t)bucket->placement->owners.size;
+        bucket->count = zc_round_up(zc_max(bucket->count, 1), owners * grain_of(first));
         bucket->shard = bucket->count / (size_t)bucket->placement->shard_group.size;
-        bucket->owned = bucket->count / (size_t)plan->replicas;
+        bucket->owned = bucket->count / owners;
         bucket->original = plan->places[first->original].bucket;
         zc_unit *unit = &plan->units[bucket->unit];
         plan->most_buckets = unit->bucket_count > plan->most_buckets ? unit->bucket_count : plan->most_buckets;
@@ -240,9 +216,15 @@ int zc_optimizer_states(const zc_optimizer_settings *optimizer) {
     }
 }
 
-/* Of the groups that gather units, the one that does so most often, if it is within a node. */
+/* Of the groups that gather units, the one that gathers most, if it is within a node. */
 static zc_axis window_group_of(const zc_plan *plan) {
+    size_t gathered[ZC_MAX_PLACEMENTS] = {0};
     const zc_placement *usual = &plan->placements[0];
+    for (const zc_bucket *bucket = plan->buckets; bucket < plan->buckets + plan->bucket_count; bucket++) {
+        size_t *its = &gathered[bucket->placement - plan->placements];
+        *its += bucket->resident ? 0 : bucket->count;
+        usual = *its > gathered[usual - plan->placements] ? bucket->placement : usual;
+    }
     zc_axis group = usual->hpz_group.size ? usual->hpz_group : usual->shard_group;
     bool is_wanted = plan->settings->window_rule != ZC_WINDOW_NEVER && plan->settings->zero_stage == 3;
     return is_wanted && group.size > 1 && zc_axis_fits_a_node(group, plan->node_size) ? group : (zc_axis){0};
@@ -253,30 +235,30 @@ static zc_status plan_with(const zc_settings *settings, const zc_model *model, z
     zc_plan *plan = malloc(sizeof *plan);
     if (!plan)
         return ZC_NO_MEMORY();
-    int replicas = site.ranks / (int)settings->pipe_stages;
-    bool has_mics = settings->zero_stage == 3 && settings->mics_size > 0 && replicas % settings->mics_size == 0;
-    int shards = settings->zero_stage == 0 ? 1 : has_mics ? (int)settings->mics_size : replicas;
     int node_size = site.node_size ? site.node_size : site.ranks;
     *plan = (zc_plan){.settings = settings,
                       .model = model,
-                      .replicas = replicas,
+                      .stage_ranks = site.ranks / (int)settings->pipe_stages,
+                      .replicas = zc_mesh_axis_of(settings, site.ranks, ZC_AXIS_DATA).size,
                       .node_size = node_size,
                       .placement_count = 1,
                       .memory_level = memory_level,
                       .one_memory = site.one_memory,
                       .on_gpu = site.on_gpu,
                       .trains = settings->optimizer.kind != ZC_OPT_NONE,
-                      .common_weights = site.one_memory && node_size % shards == 0 && settings->shortcuts &&
-                                        !settings->lossy.weights && !settings->lossy.frozen_weights &&
-                                        settings->zero_stage > 0 && settings->offload_param.tier != ZC_TIER_DISK,
                       .states = settings->optimizer.kind == ZC_OPT_CUSTOM ? model->optimizer_states
                                                                           : zc_optimizer_states(&settings->optimizer)};
-    plan->placements[0] = placement_for(plan, shards);
-    plan->window_group = site.has_windows ? window_group_of(plan) : (zc_axis){0};
-    plan->own_buffers = settings->zero_stage == 1 && replicas > 1 && !plan->placements[0].first_group.size;
-    zc_status status = lay_out(plan);
+    plan->placements[0] = zc_placement_for(plan, 1, 0);
+    plan->common_weights = site.one_memory && node_size % plan->placements[0].shard_group.size == 0 &&
+                           settings->shortcuts && !settings->lossy.weights && !settings->lossy.frozen_weights &&
+                           settings->zero_stage > 0 && settings->offload_param.tier != ZC_TIER_DISK;
+    plan->own_buffers = settings->zero_stage == 1 && plan->stage_ranks > 1 && !plan->placements[0].first_group.size;
+    zc_status status = zc_plan_check_axes(plan);
+    status = status == ZC_OK ? lay_out(plan) : status;
     if (status != ZC_OK)
         zc_plan_destroy(&plan);
+    else if (site.has_windows)
+        plan->window_group = window_group_of(plan);
     *out = plan;
     return status;
 }
@@ -300,7 +282,7 @@ static zc_status choose_stage(zc_plan *plan, zc_site site, uint64_t room, uint64
     for (int stage = 0; stage < stages; stage++)
         fullest = bytes[stage] + peaks[stage] > bytes[fullest] + peaks[fullest] ? stage : fullest;
     *fits = bytes[fullest] + peaks[fullest] <= room;
-    zc_plan_size_arenas(plan, site.rank < 0 ? fullest : site.rank / plan->replicas);
+    zc_plan_size_arenas(plan, site.rank < 0 ? fullest : site.rank / plan->stage_ranks);
     plan->activations = peaks[plan->pipe_stage];
     return ZC_OK;
 }

@@ -139,7 +139,7 @@ static void size_buffers(zc_plan *plan, const totals *all) {
 static void describe_arenas(zc_plan *plan) {
     const zc_offload_settings *optimizer = &plan->settings->offload_optimizer, *param = &plan->settings->offload_param;
     const zc_placement *usual = &plan->placements[0];
-    zc_sharing sent = plan->replicas > 1 && plan->one_memory ? ZC_PEERS_READ : ZC_PRIVATE;
+    zc_sharing sent = plan->stage_ranks > 1 && plan->one_memory ? ZC_PEERS_READ : ZC_PRIVATE;
     zc_sharing resident = usual->shard_group.size == 1 ? ZC_PRIVATE : plan->common_weights ? ZC_COMMON : sent;
     zc_tier staging = plan->on_gpu ? ZC_TIER_HOST : ZC_TIER_DEVICE;
     const zc_arena arenas[ZC_ARENA_COUNT] = {

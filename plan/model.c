@@ -108,11 +108,11 @@ zc_status zc_model_add_group(zc_model *model, double lr, double weight_decay, in
         return ZC_FAIL(ZC_ERR_INPUT, "a group's lr (%g) and weight decay (%g) must be finite", lr, weight_decay);
     if (model->group_count == ZC_MAX_GROUPS)
         return ZC_FAIL(ZC_ERR_INPUT, "a model has at most %d parameter groups", ZC_MAX_GROUPS);
-    zc_group *groups = with_room(model->groups, model->group_count, sizeof *groups);
+    zc_parameter_group *groups = with_room(model->groups, model->group_count, sizeof *groups);
     if (!groups)
         return ZC_NO_MEMORY();
     model->groups = groups;
-    groups[model->group_count] = (zc_group){lr, weight_decay};
+    groups[model->group_count] = (zc_parameter_group){lr, weight_decay};
     if (group)
         *group = model->group_count;
     model->group_count++;
@@ -163,6 +163,31 @@ static zc_status count_elements(const zc_model *model, const zc_tensor_spec *spe
     return ZC_OK;
 }
 
+static zc_status check_slice(const zc_tensor_spec *spec) {
+    uint64_t length = 0;
+    bool are_sound = true;
+    if (spec->axis == ZC_AXIS_NONE)
+        return spec->axis_dim || spec->sections[0]
+                   ? ZC_FAIL(ZC_ERR_INPUT, "tensor %s has an axis_dim or sections, but no axis", spec->name)
+                   : ZC_OK;
+    if (spec->axis != ZC_AXIS_TENSOR && spec->axis != ZC_AXIS_EXPERT)
+        return ZC_FAIL(ZC_ERR_INPUT, "tensor %s has axis %d; only the tensor and expert axes split tensors", spec->name,
+                       spec->axis);
+    if (spec->axis_dim < 0 || spec->axis_dim >= spec->dims)
+        return ZC_FAIL(ZC_ERR_INPUT, "tensor %s has %d dimensions, so it cannot be split along dimension %d",
+                       spec->name, spec->dims, spec->axis_dim);
+    for (int i = 0; i < ZC_MAX_DIMS; i++) {
+        are_sound &= spec->sections[i] >= 0 && spec->sections[i] <= spec->shape[spec->axis_dim] &&
+                     (!spec->sections[i] || !i || spec->sections[i - 1]);
+        length += (uint64_t)spec->sections[i];
+    }
+    if (!are_sound || (length && (uint64_t)spec->shape[spec->axis_dim] % length))
+        return ZC_FAIL(ZC_ERR_INPUT,
+                       "the sections of tensor %s must be positive, and their sum divide its extent, %lld", spec->name,
+                       (long long)spec->shape[spec->axis_dim]);
+    return ZC_OK;
+}
+
 zc_status zc_model_add_tensor(zc_model *model, const zc_tensor_spec *spec, int *number) {
     ZC_NEED(model);
     ZC_NEED(spec);
@@ -179,6 +204,7 @@ zc_status zc_model_add_tensor(zc_model *model, const zc_tensor_spec *spec, int *
     if (tensor.spec.shard_group_size < 0 || (unsigned)tensor.spec.split > ZC_SPLIT_ROWS)
         return ZC_FAIL(ZC_ERR_INPUT, "tensor %s cannot have a shard group of %d ranks, or the split %d",
                        tensor.spec.name, tensor.spec.shard_group_size, tensor.spec.split);
+    ZC_TRY(check_slice(&tensor.spec));
     ZC_TRY(append_tensor(model, tensor, number));
     model->elements += tensor.count;
     return ZC_OK;
@@ -232,7 +258,7 @@ zc_status zc_model_average_in_update(zc_model *model) {
 
 zc_status zc_model_promise(zc_model *model, unsigned promises) {
     ZC_NEED(model);
-    if (promises & ~(unsigned)(ZC_PUTS_GRADIENTS | ZC_ACQUIRES_WEIGHTS))
+    if (promises & ~(unsigned)(ZC_PUTS_GRADIENTS | ZC_ACQUIRES_WEIGHTS | ZC_SPLITS_SEQUENCES))
         return ZC_FAIL(ZC_ERR_INPUT, "zc_model_promise: %#x is no set of zc_promise", promises);
     model->promises |= promises;
     return ZC_OK;
@@ -305,13 +331,17 @@ uint64_t zc_tensor_hash(const zc_tensor *tensor) {
                    tensor->original,
                    spec->has_dtype ? (int)spec->dtype : -1,
                    spec->shard_group_size,
-                   (int)spec->split};
+                   (int)spec->split,
+                   (int)spec->axis,
+                   spec->axis_dim,
+                   spec->partial_gradient};
     uint64_t hash = XXH3_64bits_withSeed(facts, sizeof facts, name_hash(spec->name));
+    hash = XXH3_64bits_withSeed(spec->sections, sizeof spec->sections, hash);
     return XXH3_64bits_withSeed(spec->shape, (size_t)spec->dims * sizeof spec->shape[0], hash);
 }
 
 uint64_t zc_model_hash(const zc_model *model) {
-    uint64_t hash = XXH3_64bits(model->groups, (size_t)model->group_count * sizeof(zc_group));
+    uint64_t hash = XXH3_64bits(model->groups, (size_t)model->group_count * sizeof(zc_parameter_group));
     hash = zc_mix(zc_mix(hash, (uint64_t)model->unit_count), (uint64_t)model->optimizer_states);
     hash = zc_mix(zc_mix(hash, model->averages_in_update), model->promises);
     for (int i = 0; i < model->tensor_count; i++)

@@ -13,9 +13,9 @@ typedef struct zc_tensor {
     bool has_ties;
 } zc_tensor;
 
-typedef struct zc_group {
+typedef struct zc_parameter_group {
     double lr, weight_decay; /* negative: the config's */
-} zc_group;
+} zc_parameter_group;
 
 typedef struct zc_layer {
     zc_layer_spec spec; /* owns its type */
@@ -26,7 +26,7 @@ struct zc_model {
     char **unit_names;
     zc_layer *layers; /* one for each unit */
     zc_tensor *tensors;
-    zc_group *groups;
+    zc_parameter_group *groups;
     int unit_count, tensor_count, group_count;
     size_t elements; /* ties counted once */
     int *name_table; /* open addressing; holds a tensor's number plus one */

@@ -1,6 +1,7 @@
 /* Which ranks keep what of a tensor. ZeRO's stages, MiCS and hpZ are values of this, and the actors know no others.
  *
- * The ranks form a mesh: rank = (pipeline stage * replica group's size + copy) * shard group's size + shard. A tensor's
+ * A tensor may be cut into slices for neighbouring ranks, along the tensor or expert axis. The ranks of a stage that
+ * have the same slice are its owners: owner = copy * shard group's size + shard. The slice's
  * state is cut into one shard for each member of the shard group. A shard is cut again, into one part for each member
  * of the replica group, which all keep that shard. So each element has one owner, who adds up its gradient and counts
  * it in the norm. Stage 0 has a shard group of one, and the later stages a replica group of one, except under MiCS. */
@@ -15,7 +16,7 @@ typedef struct zc_axis {
 
 typedef struct zc_placement {
     zc_axis shard_group, replica_group;
-    zc_axis owners;    /* both together: the replicas of a pipeline stage */
+    zc_axis owners;    /* both together; its stride is the number of slices */
     zc_axis hpz_group; /* shares a second copy of the weights; its size is 0 if there is none */
     /* Unless its size is 0, micro-batches are summed within the first group, which may be one rank. Those partial sums
      * go to their owners once a window, within the second. */

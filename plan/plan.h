@@ -11,8 +11,9 @@
 
 #include "base/codec.h"
 #include "conf/settings.h"
+#include "plan/mesh.h"
 #include "plan/pipeline/pipeline.h"
-#include "plan/placement.h"
+#include "plan/slicing.h"
 
 /* Bytes. Direct I/O wants addresses, offsets and lengths in multiples of this. */
 enum { ZC_SECTOR = 4096 };
@@ -152,10 +153,10 @@ typedef struct zc_plan {
     const zc_settings *settings;
     const zc_model *model;
     zc_pipeline pipeline;
-    int pipe_stage; /* whose arenas these are */
-    int replicas;   /* of a stage */
+    int pipe_stage;            /* whose arenas these are */
+    int stage_ranks, replicas; /* the ranks of a stage, and of its data axis */
     int node_size;
-    zc_placement placements[ZC_MAX_PLACEMENTS]; /* the first is the config's */
+    zc_placement placements[ZC_MAX_PLACEMENTS]; /* the first is the config's, for a tensor without slices */
     int placement_count;
     zc_axis window_group; /* may gather on the copy engines; its size is 0 if none does */
     uint64_t activations; /* at their peak on this stage, as far as the caller has described them */
@@ -210,6 +211,40 @@ static inline zc_slice zc_plan_slice(const zc_plan *plan, int tensor, size_t ran
 
 static inline const zc_bucket *zc_plan_bucket_of(const zc_plan *plan, int tensor) {
     return &plan->buckets[plan->places[tensor].bucket];
+}
+
+static inline zc_axis zc_plan_axis(const zc_plan *plan, zc_mesh_axis name) {
+    return zc_mesh_axis_of(plan->settings, plan->stage_ranks * (int)plan->settings->pipe_stages, name);
+}
+
+static inline int zc_slice_count(const zc_bucket *bucket) {
+    return bucket->placement->owners.stride;
+}
+
+/* A rank has the slice whose number is its own, modulo their count. */
+static inline zc_slicing zc_plan_slicing(const zc_plan *plan, int tensor) {
+    const zc_tensor_spec *spec = &plan->model->tensors[tensor].spec;
+    return zc_slicing_of(zc_slice_count(zc_plan_bucket_of(plan, tensor)), spec->axis_dim, spec->dims, spec->shape,
+                         spec->sections);
+}
+
+static inline zc_tensor_spec zc_plan_global_spec(const zc_plan *plan, int tensor) {
+    zc_tensor_spec spec = plan->model->tensors[tensor].spec;
+    spec.shape[spec.axis_dim] *= zc_slice_count(zc_plan_bucket_of(plan, tensor));
+    return spec;
+}
+
+/* The ranks of all stages that have the same slice of these tensors. */
+static inline zc_axis zc_plan_slice_group(const zc_plan *plan, const zc_placement *placement) {
+    return (zc_axis){placement->owners.size * (int)plan->settings->pipe_stages, placement->owners.stride};
+}
+
+/* Every rank of a tensor group has the whole gradient of a tensor without an axis. So that it counts once, all but the
+ * first hand in zeros, which unlike a division is exact for any degree. */
+static inline bool zc_plan_counts_gradient(const zc_plan *plan, int tensor, int rank) {
+    const zc_tensor_spec *spec = &plan->model->tensors[tensor].spec;
+    return rank % plan->settings->degrees.tensor == 0 || spec->partial_gradient ||
+           zc_slice_count(zc_plan_bucket_of(plan, tensor)) > 1;
 }
 
 /* Where a rank's shard begins in the bucket, and where its own part begins in that shard. */

@@ -64,7 +64,7 @@ static void add_bucket(zc_plan *plan, int index, zc_reduction_sizes sizes) {
     for (size_t first = 0; width && first < bucket->owned; first += width) {
         size_t its = zc_min(width, bucket->owned - first);
         plan->reductions[plan->reduction_count++] =
-            (zc_reduction){index, 1, 1, .first = first, its, its * (size_t)plan->replicas};
+            (zc_reduction){index, 1, 1, .first = first, its, its * (size_t)bucket->placement->owners.size};
         bucket->reduction_count++;
     }
     if (width)

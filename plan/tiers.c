@@ -36,10 +36,19 @@ static void locate(zc_plan *plan, zc_bucket *bucket, zc_part part, zc_tier tier)
     arena->pieces += tier == ZC_TIER_DISK ? (bucket->shard + plan->piece - 1) / plan->piece : 0;
 }
 
+/* In pool elements. */
+static size_t gathered_shard(const zc_plan *plan, const zc_bucket *bucket) {
+    return bucket->resident ? 0 : zc_plan_pool_elements(plan, bucket) / (size_t)bucket->placement->shard_group.size;
+}
+
 static size_t largest_unit_shard(const zc_plan *plan) {
     size_t largest = 0;
-    for (int i = 0; i < plan->unit_count; i++)
-        largest = zc_max(largest, zc_plan_gathered_here(plan, i) / (size_t)plan->placements[0].shard_group.size);
+    for (int unit = 0; unit < plan->unit_count; unit++) {
+        size_t shards = 0;
+        for (int i = 0; zc_plan_gathered_here(plan, unit) && i < plan->units[unit].bucket_count; i++)
+            shards += gathered_shard(plan, &plan->buckets[plan->units[unit].first_bucket + i]);
+        largest = zc_max(largest, shards);
+    }
     return largest;
 }
 
@@ -50,8 +59,7 @@ static void locate_weights(zc_plan *plan) {
     for (zc_bucket *bucket = plan->buckets; bucket < plan->buckets + plan->bucket_count; bucket++) {
         if (!bucket->primary && !bucket->imported)
             continue;
-        kept +=
-            bucket->resident ? 0 : zc_plan_pool_elements(plan, bucket) / (size_t)plan->placements[0].shard_group.size;
+        kept += gathered_shard(plan, bucket);
         zc_tier tier = offload->tier == ZC_TIER_DISK && kept <= limit ? ZC_TIER_HOST : offload->tier;
         locate(plan, bucket, ZC_PART_WEIGHTS, bucket->resident ? ZC_TIER_DEVICE : effective(plan, tier));
     }

@@ -83,8 +83,9 @@ static void add_gradients(const zc_plan *plan, const zc_bucket *bucket, zc_traff
 static void add_transfer(const zc_plan *plan, int from_stage, uint64_t bytes, uint64_t *kind, zc_traffic *traffic) {
     *kind += bytes;
     traffic->between_nodes +=
-        from_stage * plan->replicas / plan->node_size == plan->pipe_stage * plan->replicas / plan->node_size ? 0
-                                                                                                             : bytes;
+        from_stage * plan->stage_ranks / plan->node_size == plan->pipe_stage * plan->stage_ranks / plan->node_size
+            ? 0
+            : bytes;
 }
 
 zc_traffic zc_plan_traffic(const zc_plan *plan) {
@@ -187,7 +188,7 @@ static uint64_t count_update(const zc_plan *plan) {
 
 zc_status zc_plan_count_calls(const zc_plan *plan, zc_caller caller, zc_calls *calls) {
     *calls = (zc_calls){0};
-    if (plan->replicas == 1)
+    if (plan->stage_ranks == 1)
         return ZC_OK;
     int *order = calloc(2 * (size_t)plan->unit_count + 1, sizeof *order);
     if (!order)

@@ -64,6 +64,7 @@ typedef struct zc_ballot {
     X(HALT, halt, ZC_REMOTE, uint64_t vote, position;)                  /* a rank has stopped replaying there */       \
     X(VOTE, vote, ZC_REMOTE | ZC_WITH_BYTES, uint64_t vote, round, nearest, furthest, has_groups;                      \
       zc_ballot least, greatest;)                                       /* with numbers */                             \
+    X(PATH, path, ZC_REMOTE, uint64_t position, subject, signature;)    /* to the next rank of a group */              \
     /* ---- The param-owner ---- */                                                                                    \
     /* `memory` is for the unit, after a SHORTAGE. */                                                                  \
     X(ACQUIRE, acquire, ZC_LOCAL, int unit; bool window_ends; void *memory; zc_event after;)                           \

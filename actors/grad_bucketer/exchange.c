@@ -4,7 +4,7 @@
 
 zc_status zc_exchanger_init(zc_exchanger *self, const zc_context *context) {
     const zc_plan *plan = context->plan;
-    size_t items = 1, members = (size_t)plan->replicas;
+    size_t items = 1, members = (size_t)plan->stage_ranks;
     for (int i = 0; i < plan->reduction_count; i++)
         items = zc_max(items, (size_t)plan->reductions[i].bucket_count);
     *self =

@@ -171,13 +171,13 @@ static zc_encode_job lossy_form(const bucketer *self) {
 /* `send` holds 1 / `share` of each bucket, and the sums go to `partial` unless that is NULL. */
 static void exchange(bucketer *self, zc_exchange job, const char *send, int share, char *partial) {
     const zc_context *context = self->context;
-    int index = self->turn.index;
+    int index = self->turn.index, owners = first_bucket_of(self, index)->placement->owners.size;
     size_t elements = 0;
     job.items = self->items;
     job.count = context->plan->reductions[index].bucket_count;
     job.lossy = lossy_form(self);
     for (int i = 0; i < job.count; i++) {
-        size_t count = width_of(self, index, i) * (size_t)(context->plan->replicas / share / job.group.size);
+        size_t count = width_of(self, index, i) * (size_t)(owners / share / job.group.size);
         void *receive = partial
                             ? zc_element(partial, context->plan->settings->sum_dtype, elements / (size_t)job.group.size)
                             : owned_sums(self, i);

@@ -135,7 +135,26 @@ static zc_backlog backlog_of(const zc_gauges *gauges, int track) {
     return backlog;
 }
 
+static void copy_expert_load(zc_gauges *gauges, zc_expert_load *to, const zc_expert_load *from) {
+    pthread_mutex_lock(&gauges->lock);
+    to->experts = from->experts;
+    memcpy(to->tokens, from->tokens, (size_t)from->experts * sizeof *from->tokens);
+    pthread_mutex_unlock(&gauges->lock);
+}
+
+/* The step of another engine, which has no experts, leaves the last load standing. */
+void zc_gauges_publish_expert_load(zc_gauges *gauges, zc_expert_load *load) {
+    if (load->experts)
+        copy_expert_load(gauges, &gauges->expert_load, load);
+    load->experts = 0;
+}
+
+void zc_gauges_expert_load(zc_gauges *gauges, zc_expert_load *load) {
+    copy_expert_load(gauges, load, &gauges->expert_load);
+}
+
 void zc_gauges_complete(zc_gauges *gauges, int engine, zc_figures *figures) {
+    figures->group_collectives = (zc_tally){gauges->group_collectives, gauges->group_bytes, NAN};
     zc_tally *tallies[] = {&figures->gathers, &figures->reductions, &figures->updates, &figures->swaps};
     zc_backlog *actors[ZC_ACTOR_TRACKS] = {&figures->actors.param_owner,    &figures->actors.grad_bucketer,
                                            &figures->actors.optimizer,      &figures->actors.swapper,

@@ -36,6 +36,12 @@ typedef struct zc_step_event {
     double loss, grad_norm, lr, loss_scale, step_s;
 } zc_step_event;
 
+/* The tokens that a rank has routed to each expert in a step. */
+typedef struct zc_expert_load {
+    int experts;
+    uint64_t tokens[ZC_MAX_EXPERTS];
+} zc_expert_load;
+
 typedef struct zc_journal {
     char lines[ZC_JOURNAL_LINES][ZC_JOURNAL_LINE]; /* a ring */
     uint64_t count;
@@ -46,6 +52,7 @@ typedef struct zc_gauges {
     double calendar_offset;    /* from zc_now, which nodes do not share */
     _Atomic uint64_t progress; /* turns that this rank has taken, and one for an open vote; it shows who lags */
     _Atomic uint64_t votes;
+    _Atomic uint64_t group_collectives, group_bytes;
     _Atomic uint64_t collectives_queued, collectives_ended; /* gathers and reductions */
     _Atomic(const char *) waits_in;                         /* the call, while its caller waits */
     _Atomic double op_timeout_s;
@@ -56,6 +63,7 @@ typedef struct zc_gauges {
     zc_tally tallies[ZC_MAX_ENGINES][ZC_WORK_KINDS];
     int engine; /* the last that stepped, or else was made */
     zc_figures figures;
+    zc_expert_load expert_load;
     zc_journal journal;
     zc_subject vote, collectives[ZC_SUBJECTS_KEPT]; /* the open one; and a ring of the last that were queued */
     zc_step_event steps[ZC_STEPS_KEPT];             /* a ring */
@@ -87,6 +95,9 @@ zc_wait_report zc_gauges_describe_wait(zc_gauges *gauges, const char *call, bool
 zc_span_sink zc_gauges_sink(zc_gauges *gauges, int engine, zc_work_kind kind);
 /* For a new engine, or after a step of it. */
 void zc_gauges_publish(zc_gauges *gauges, int engine, const zc_figures *figures, bool is_step);
+/* It empties `load` for the next step. */
+void zc_gauges_publish_expert_load(zc_gauges *gauges, zc_expert_load *load);
+void zc_gauges_expert_load(zc_gauges *gauges, zc_expert_load *load);
 /* Fills in the tallies and the actors. */
 void zc_gauges_complete(zc_gauges *gauges, int engine, zc_figures *figures);
 /* The last that were published. */

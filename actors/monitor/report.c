@@ -36,6 +36,7 @@ static const field fields[] = {FIELD(step, COUNT),
                                FIELD(reductions, TALLY),
                                FIELD(updates, TALLY),
                                FIELD(swaps, TALLY),
+                               FIELD(group_collectives, TALLY),
                                FIELD(zero_stage, COUNT),
                                FIELD(pipe_stage, COUNT),
                                FIELD(pipe_stages, COUNT),
@@ -89,7 +90,7 @@ static void pack_field(const field *f, const zc_figures *figures, zc_text *out) 
 }
 
 size_t zc_report_key_count(void) {
-    return ZC_COUNT_OF(fields) + 4;
+    return ZC_COUNT_OF(fields) + 5;
 }
 
 void zc_report_pack(zc_gauges *gauges, const zc_figures *figures, zc_text *out) {
@@ -102,6 +103,11 @@ void zc_report_pack(zc_gauges *gauges, const zc_figures *figures, zc_text *out) 
         zc_pack_text(out, NULL, journal.lines[i % ZC_JOURNAL_LINES]);
     for (size_t i = 0; i < ZC_COUNT_OF(fields); i++)
         pack_field(&fields[i], figures, out);
+    zc_expert_load load;
+    zc_gauges_expert_load(gauges, &load);
+    zc_pack_array(out, "expert_tokens", (size_t)load.experts);
+    for (int i = 0; i < load.experts; i++)
+        zc_pack_count(out, NULL, load.tokens[i]);
     zc_pack_map(out, "actors", ZC_COUNT_OF(actors));
     for (size_t i = 0; i < ZC_COUNT_OF(actors); i++)
         pack_field(&actors[i], figures, out);

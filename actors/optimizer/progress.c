@@ -4,7 +4,7 @@
 
 zc_rule_inputs zc_group_defaults(const zc_plan *plan, int group, uint64_t updates) {
     const zc_optimizer_settings *settings = &plan->settings->optimizer;
-    const zc_group *own = &plan->model->groups[group];
+    const zc_parameter_group *own = &plan->model->groups[group];
     return (zc_rule_inputs){
         .lr = zc_schedule_lr(&plan->settings->scheduler, group, own->lr < 0 ? settings->lr : own->lr, updates),
         .weight_decay = own->weight_decay < 0 ? settings->weight_decay : own->weight_decay,

@@ -9,11 +9,15 @@
  * How far a rank has come when it hears a HALT depends on timing, and results must not. Gathers change no result, but
  * the order in which gradients are added does. So a rank stays on the schedule for as long as its own proposals do,
  * whether or not it still replays. Its reductions then go first, and no rank that has left joins them, just as if they
- * had been issued already. */
+ * had been issued already.
+ *
+ * A collective on an axis of the mesh has its place on the schedule as a reduction has, and nobody lends to it. Off the
+ * schedule it goes as the caller's own do, once all of its group wait for it. */
 #include "actors/sequencer/sequencer.h"
 
 #include <stdlib.h>
 
+#include "actors/sequencer/paths.h"
 #include "actors/sequencer/schedule.h"
 #include "actors/sequencer/vote.h"
 
@@ -36,6 +40,7 @@ typedef struct sequencer {
     size_t proposals;
     zc_schedule schedule;
     zc_votes votes;
+    zc_paths paths;
     zc_ballot ballot;            /* in the open vote */
     uint64_t furthest, split_at; /* positions in the schedule */
     bool is_split, has_left;
@@ -69,21 +74,6 @@ static zc_propose_message take_oldest(sequencer *self) {
     return fields;
 }
 
-static void give_turn(sequencer *self, uint64_t subject, bool is_mine) {
-    zc_propose_message mine = is_mine ? take_oldest(self) : (zc_propose_message){0};
-    self->turn_is_open = true;
-    zc_send(&self->actor, ZC_MESSAGE(TURN, (uint32_t)(subject >> ZC_ACTOR_SHIFT), zc_task_of(subject),
-                                     (int)(subject & UINT32_MAX), is_mine, mine.payload, mine.after));
-}
-
-static void give_scheduled_turn(sequencer *self, bool is_mine) {
-    uint64_t subject = zc_schedule_next(&self->schedule);
-    ZC_ASSERT(self->options.fault, subject);
-    zc_schedule_append(&self->schedule, subject);
-    self->options.gauges->progress++;
-    give_turn(self, subject, is_mine);
-}
-
 static void run_request(sequencer *self, const zc_request *request) {
     zc_stream *stream = self->options.streams.collectives;
     zc_comm *comm = request->comm ? request->comm : self->options.comm;
@@ -97,11 +87,16 @@ static void run_request(sequencer *self, const zc_request *request) {
         comm->open_window(comm, stream, request->new_window);
     if (request->collective_count)
         comm->run(comm, stream, request->collectives, request->collective_count);
+    if (request->transfer_count)
+        comm->transfer(comm, stream, request->transfers, request->transfer_count);
     if (request->reservation)
         comm->reserve(comm, stream, request->reservation);
     if (request->place) {
         *request->place = zc_record(stream);
         self->turn_is_open = true;
+        zc_send_when_passed(&self->actor, stream, done);
+    } else if (request->end) {
+        *request->end = zc_record(stream);
         zc_send_when_passed(&self->actor, stream, done);
     } else if (request->drains || request->new_group || request->new_window || request->collective_count ||
                request->reservation) {
@@ -109,6 +104,31 @@ static void run_request(sequencer *self, const zc_request *request) {
     } else {
         zc_send(&self->actor, done);
     }
+}
+
+static void give_turn(sequencer *self, uint64_t subject, bool is_mine) {
+    zc_propose_message mine = is_mine ? take_oldest(self) : (zc_propose_message){0};
+    if (zc_task_of(subject) == ZC_TASK_MESH) {
+        if (is_mine)
+            run_request(self, mine.payload);
+        return;
+    }
+    self->turn_is_open = true;
+    zc_send(&self->actor, ZC_MESSAGE(TURN, (uint32_t)(subject >> ZC_ACTOR_SHIFT), zc_task_of(subject),
+                                     (int)(subject & UINT32_MAX), is_mine, mine.payload, mine.after));
+}
+
+static void give_scheduled_turn(sequencer *self, bool is_mine) {
+    uint64_t subject = zc_schedule_next(&self->schedule);
+    ZC_ASSERT(self->options.fault, subject);
+    if (zc_task_of(subject) == ZC_TASK_MESH) {
+        const zc_request *request = is_mine ? self->first->fields.payload : NULL;
+        zc_paths_take_turn(&self->paths,
+                           (zc_path_message){self->schedule.position, subject, request ? request->signature : 0});
+    }
+    zc_schedule_append(&self->schedule, subject);
+    self->options.gauges->progress++;
+    give_turn(self, subject, is_mine);
 }
 
 /* ---- Votes ---- */
@@ -125,8 +145,9 @@ static bool is_on_schedule(const sequencer *self) {
 static zc_ballot ballot_for(const sequencer *self) {
     const zc_propose_message *mine = &self->first->fields;
     bool is_scheduled = is_on_schedule(self);
+    bool is_group = mine->task == ZC_TASK_GROUP || (mine->task == ZC_TASK_MESH && !is_scheduled);
     rank_of_ballot rank = mine->task == ZC_TASK_GATHER          ? GATHER
-                          : mine->task == ZC_TASK_GROUP         ? GROUP
+                          : is_group                            ? GROUP
                           : zc_task_blocks((zc_task)mine->task) ? BLOCKING
                           : is_scheduled                        ? SCHEDULED_REDUCTION
                                                                 : REDUCTION;
@@ -143,7 +164,7 @@ static void enter_vote(sequencer *self, bool is_idle) {
         zc_gauges_note_vote(self->options.gauges, mine->task == ZC_TASK_GATHER ? ZC_GATHERS : ZC_REDUCTIONS,
                             mine->name);
     zc_votes_enter(&self->votes, self->ballot, self->schedule.position,
-                   mine && mine->task >= ZC_TASK_GROUP ? mine->payload : NULL);
+                   mine && rank_of(&self->ballot) >= GROUP ? mine->payload : NULL);
 }
 
 static bool same_work(const zc_ballot *a, const zc_ballot *b) {
@@ -186,6 +207,21 @@ static bool all_members_wait(const zc_vote_tally *tally, size_t rank) {
     return present && present == (size_t)tally->numbers[rank] % (1 << ZC_GROUP_SIZE_BITS);
 }
 
+/* No collective can go, and this rank's waits for one that will never come. */
+static void report_absence(const sequencer *self, const zc_vote_tally *tally) {
+    const zc_request *request = self->first->fields.payload;
+    int rank = self->votes.rank, size = (int)(request->group % (1 << ZC_GROUP_SIZE_BITS)), absent = rank;
+    zc_axis axis = {size, zc_span_of_index(self->first->subject) / size};
+    for (int i = size - 1; i >= 0; i--) {
+        size_t member = (size_t)zc_axis_member(axis, rank, i);
+        absent = member >= tally->number_count || tally->numbers[member] != tally->numbers[rank] ? (int)member : absent;
+    }
+    zc_fault_raise(self->options.fault, ZC_ERR_USAGE,
+                   "rank %d began a collective on the %s axis where rank %d began another, or none; they must take one "
+                   "path through the model",
+                   rank, zc_mesh_axis_name(zc_axis_of_index(self->first->subject)), absent);
+}
+
 /* Lets the callers of each group go on whose members all wait. If there is none, and nothing else can be done, the
  * groups overlap, as in a ring of sends, and all go on. False if no caller does. */
 static bool release_groups(sequencer *self, const zc_vote_tally *tally) {
@@ -197,10 +233,18 @@ static bool release_groups(sequencer *self, const zc_vote_tally *tally) {
         (released && released < (size_t)self->votes.ranks))
         split(self, self->schedule.position);
     self->has_left |= self->is_split && !is_on_schedule(self);
+    bool are_on_mesh = zc_task_of(tally->least.subject) == ZC_TASK_MESH;
+    if (!self->is_split && !releases_all && are_on_mesh && tally->least.subject == tally->greatest.subject &&
+        !self->first->fields.needs_vote)
+        zc_schedule_append(&self->schedule, tally->least.subject);
     if (!self->is_split)
         zc_schedule_allow(&self->schedule);
-    if (rank_of(&self->ballot) == GROUP && (releases_all || all_members_wait(tally, rank)))
+    if (rank_of(&self->ballot) != GROUP)
+        return released || releases_all;
+    if (all_members_wait(tally, rank) || (releases_all && self->first->fields.task == ZC_TASK_GROUP))
         run_request(self, take_oldest(self).payload);
+    else if (releases_all && are_on_mesh)
+        report_absence(self, tally);
     return released || releases_all;
 }
 
@@ -247,7 +291,7 @@ static void close_vote(sequencer *self) {
 
 static bool needs_no_other_rank(const sequencer *self) {
     zc_task task = (zc_task)self->first->fields.task;
-    return task == ZC_TASK_LOCAL || (self->follows_list && task < ZC_TASK_GROUP);
+    return task == ZC_TASK_LOCAL || (self->follows_list && (task < ZC_TASK_GROUP || task == ZC_TASK_MESH));
 }
 
 /* Up to the furthest collective that any rank has issued. False if that waits for this rank's caller. */
@@ -323,6 +367,8 @@ static bool handle(zc_actor *actor, const zc_message *message) {
     case ZC_MSG_FOLLOW_LIST:
         self->follows_list = message->follow_list.follows;
         break;
+    case ZC_MSG_PATH:
+        return zc_paths_hear(&self->paths, message->path);
     default:
         if ((message->type != ZC_MSG_VOTE && message->type != ZC_MSG_HALT) || !zc_votes_hear(&self->votes, message))
             return false;
@@ -349,6 +395,7 @@ zc_status zc_sequencer_new(const zc_sequencer_options *options, zc_actor **actor
         return ZC_NO_MEMORY();
     *self = (sequencer){{handle, destroy}, *options, .last = &self->first};
     *actor = &self->actor;
+    self->paths = (zc_paths){&self->actor, options->fault, options->comm->rank};
     ZC_TRY(zc_schedule_init(&self->schedule));
     return zc_votes_init(&self->votes, &self->actor, options->comm->rank, options->comm->size);
 }

@@ -1,6 +1,7 @@
 /* What can have a place in the one order of collectives. */
 #pragma once
 
+#include "plan/mesh.h"
 #include "transport/comm.h"
 #include "transport/message.h"
 
@@ -12,6 +13,7 @@
     X(REDUCE, "", "")                                                                         \
     X(REDUCE_PARTIAL, "", "")                                                                 \
     X(GROUP, "", "") /* the caller's own collective, among some ranks */                      \
+    X(MESH, "", "")  /* one within each group of an axis of the mesh */                       \
     X(STEP, "zc_step", "engines, batch sizes, decays or learning rates")                      \
     X(ZERO_GRADS, "zc_zero_grads", "engines")                                                 \
     X(GRADIENT, "zc_tensor_read or _write of a gradient", "engines, tensors or calls")        \
@@ -32,6 +34,7 @@
     X(ALL_REDUCE, "zc_all_reduce", "counts, types or operations")                             \
     X(DEVICE_BROADCAST, "zc_device_broadcast", "sizes or roots")                              \
     X(DEVICE_ALL_GATHER, "zc_device_all_gather", "sizes")                                     \
+    X(NEW_GROUP, "zc_mesh_group", "axes or degrees")                                          \
     X(OWN, "zc_collective_begin", "ranks")                                                    \
     X(LEAVE, "zc_world_leave", "arguments")
 
@@ -68,10 +71,29 @@ typedef struct zc_request {
     zc_reservation *reservation;
     const zc_ranks *new_group;
     zc_window *new_window;
-    /* For GROUP and OWN. No turn is given until RESUME. */
-    uint64_t group;  /* from zc_group_name */
-    zc_event *place; /* gets the end of the collectives so far */
+    uint64_t group;  /* from zc_group_name, for GROUP and MESH */
+    zc_event *place; /* for GROUP and OWN: it gets the end of the collectives so far. No turn is given until RESUME. */
+    /* For MESH. DONE comes when the stream has been given the work, and on a CPU has done it. */
+    const zc_transfer *transfers;
+    size_t transfer_count;
+    uint64_t signature; /* never 0; what neighbouring ranks must agree on */
+    zc_event *end;
 } zc_request;
+
+/* A MESH's index says which axis it is on. A group, and those that take one path with it, lie within `size` x `stride`
+ * neighbouring ranks, its span. */
+enum { ZC_MESH_AXIS_BITS = 3 };
+static inline int zc_mesh_index(zc_mesh_axis name, zc_axis axis) {
+    return axis.size * axis.stride << ZC_MESH_AXIS_BITS | (int)name;
+}
+
+static inline zc_mesh_axis zc_axis_of_index(uint64_t subject) {
+    return (zc_mesh_axis)(subject & ((1 << ZC_MESH_AXIS_BITS) - 1));
+}
+
+static inline int zc_span_of_index(uint64_t subject) {
+    return (int)((subject & UINT32_MAX) >> ZC_MESH_AXIS_BITS);
+}
 
 /* Never 0. The size is in the low bits, so that any rank can tell whether all members have come. */
 enum { ZC_GROUP_SIZE_BITS = 20 };

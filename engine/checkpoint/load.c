@@ -69,7 +69,7 @@ static void note_difference(differences *found, const zc_tensor_spec *here, cons
 
 static void match_tensor(loading *l, int number, differences *found) {
     const zc_manifest *manifest = &l->checkpoint.manifest;
-    const zc_tensor_spec *spec = &l->engine->core.model->tensors[number].spec;
+    const zc_tensor_spec global = zc_plan_global_spec(l->engine->core.plan, number), *spec = &global;
     const zc_listed_tensor *listed = zc_manifest_find(manifest, spec->name);
     listed = listed && listed->tied_to ? zc_manifest_find(manifest, listed->tied_to) : listed;
     if (listed &&
@@ -124,7 +124,9 @@ static zc_status read_values(void *context, int tensor, zc_part part, size_t fir
     int slot = part < ZC_PART_STATE0 ? ZC_WEIGHTS_SLOT : (int)(part - ZC_PART_STATE0);
     if (!source || (slot != ZC_WEIGHTS_SLOT && source->frozen))
         return ZC_OK;
-    return zc_checkpoint_read(&l->checkpoint, source, slot, first, count, values);
+    zc_slicing split = zc_plan_slicing(l->engine->core.plan, tensor);
+    return zc_checkpoint_read_part(&l->checkpoint, source, slot, &split, l->engine->core.context.rank % split.parts,
+                                   first, count, values);
 }
 
 static zc_status check_part(loading *l, const zc_bucket *bucket, zc_part part) {

@@ -15,8 +15,8 @@ const float *zc_residual_of(const zc_core *core, int tensor) {
 
 /* `total` has room for the tensor twice, or is NULL. */
 static zc_status add_up(const zc_core *core, zc_checkpoint *checkpoint, const zc_tensor *tensor, float *total) {
-    for (int64_t file = (core->context.rank % core->plan->replicas); file < checkpoint->manifest.file_count;
-         file += core->plan->replicas) {
+    for (int64_t file = (core->context.rank % core->plan->stage_ranks); file < checkpoint->manifest.file_count;
+         file += core->plan->stage_ranks) {
         const zc_safetensors *contents;
         ZC_TRY(zc_checkpoint_contents(checkpoint, file, &contents));
         const zc_stored *entry = zc_safetensors_find(contents, zc_residual_name(tensor->spec.name).text);

@@ -138,14 +138,15 @@ static zc_listed_tensor list_tensor(const zc_engine *engine, int number, bool wi
         .updates = engine->progress.tensor_updates[number],
         .frozen = !zc_plan_bucket_of(engine->core.plan, number)->trainable};
     listed.left_out = listed.frozen && without_frozen;
-    memcpy(listed.shape, tensor->spec.shape, sizeof listed.shape);
-    for (int rank = 0; rank < engine->core.plan->replicas; rank++) {
+    listed.split = zc_plan_slicing(engine->core.plan, number);
+    memcpy(listed.shape, zc_plan_global_spec(engine->core.plan, number).shape, sizeof listed.shape);
+    for (int rank = 0; rank < engine->core.plan->stage_ranks; rank += listed.split.parts) {
         int64_t count = (int64_t)zc_plan_saved_slice(engine->core.plan, number, rank).count;
         if (count && listed.run_count && listed.runs[listed.run_count - 1].count == count)
             listed.runs[listed.run_count - 1].files++;
         else if (count)
             listed.runs[listed.run_count++] = (zc_slice_run){
-                zc_plan_bucket_of(engine->core.plan, number)->pipe_stage * engine->core.plan->replicas + rank, 1,
+                zc_plan_bucket_of(engine->core.plan, number)->pipe_stage * engine->core.plan->stage_ranks + rank, 1,
                 count};
     }
     return listed;

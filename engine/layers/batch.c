@@ -61,30 +61,31 @@ static zc_status read_loss(const zc_runner *runner, const zc_flow *flow, double 
     return ZC_OK;
 }
 
-/* The micro-batches' losses are added in rising k, whichever ranks had them. Without a loss, it is NaN. */
+/* The micro-batches' losses are added in rising k, whichever ranks had them. Those of a sequence group add
+ * up, and a tensor group has one. Without a loss, it is NaN. */
 static zc_status share_loss(zc_runner *runner, int micro_batches, double *losses, double *loss) {
     zc_engine *engine = runner->engine;
-    size_t replicas = (size_t)engine->core.plan->replicas, count = (size_t)micro_batches * replicas;
+    const zc_plan *plan = engine->core.plan;
+    size_t ranks = (size_t)plan->stage_ranks, rank = (size_t)engine->core.context.rank % ranks,
+           count = (size_t)micro_batches * ranks;
     zc_record_caller(engine->core.world);
     ZC_TRY(zc_call_together_idle(engine->core.world, ZC_TASK_BATCH, 0));
     for (int k = 0; k < micro_batches; k++) {
         const zc_flow *flow = zc_cell_at(runner, engine->core.model->unit_count, k)->flows[0];
-        if (flow)
-            ZC_TRY(read_loss(
-                runner, flow,
-                &losses[(size_t)k * replicas + (size_t)(engine->core.context.rank % engine->core.plan->replicas)]));
+        if (flow && rank % (size_t)plan->settings->degrees.tensor == 0)
+            ZC_TRY(read_loss(runner, flow, &losses[(size_t)k * ranks + rank]));
     }
     ZC_TRY(zc_call_collective(engine->core.world, ZC_TASK_BATCH, zc_all_reduce_of(losses, count, ZC_F64, ZC_SUM)));
     *loss = 0;
     for (size_t k = 0; k < count; k++)
         *loss += losses[k];
-    *loss /= (double)count;
+    *loss /= (double)micro_batches * plan->replicas;
     return ZC_OK;
 }
 
 static zc_status run_passes(zc_runner *runner, const zc_lists *lists, double *loss) {
     zc_engine *engine = runner->engine;
-    double *losses = calloc((size_t)lists->micro_batches * (size_t)engine->core.plan->replicas, sizeof *losses);
+    double *losses = calloc((size_t)lists->micro_batches * (size_t)engine->core.plan->stage_ranks, sizeof *losses);
     engine->core.follows_list = true;
     zc_status status = losses ? follow_list(runner, lists) : ZC_NO_MEMORY();
     engine->core.follows_list = false;

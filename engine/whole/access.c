@@ -22,6 +22,8 @@ static zc_status check(const zc_access *self, const zc_whole_tensor *given) {
 
 static int compare(const void *left, const void *right) {
     const zc_whole *a = left, *b = right;
+    if (zc_slice_count(a->bucket) != zc_slice_count(b->bucket))
+        return zc_slice_count(a->bucket) - zc_slice_count(b->bucket);
     if (a->bucket->pipe_stage != b->bucket->pipe_stage)
         return a->bucket->pipe_stage - b->bucket->pipe_stage;
     if (a->bucket->placement != b->bucket->placement)
@@ -74,7 +76,7 @@ zc_status zc_access_close(zc_access *self, zc_status status) {
 size_t zc_access_round_bytes(const zc_access *self) {
     const zc_plan *plan = self->core->plan;
     size_t most = (plan->on_gpu ? GPU_ROUND : CPU_ROUND) / sizeof(float);
-    return zc_round_up(zc_max(zc_min(most, (size_t)plan->settings->bucket_limit), (size_t)plan->replicas * ZC_BLOCK),
+    return zc_round_up(zc_max(zc_min(most, (size_t)plan->settings->bucket_limit), (size_t)plan->stage_ranks * ZC_BLOCK),
                        ZC_BLOCK) *
            sizeof(float);
 }

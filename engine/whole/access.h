@@ -19,7 +19,7 @@ typedef struct zc_access {
     zc_engine *engine;
     zc_core *core;
     zc_tensor_part part;
-    zc_whole *wholes; /* by stage, placement, bucket and place, and without the empty ones */
+    zc_whole *wholes; /* by slices, stage, placement, bucket and place, and without the empty ones */
     size_t count;
     uint64_t signature;
     char *staging;
@@ -50,8 +50,14 @@ static inline bool zc_access_is_here(const zc_access *access, const zc_bucket *b
     return bucket->pipe_stage == access->core->plan->pipe_stage;
 }
 
-static inline zc_collective zc_access_broadcast(const zc_access *access, size_t bytes, int root) {
-    zc_collective broadcast = zc_broadcast_of(access->staging, bytes, root);
+/* Among the ranks of all stages that have the same slices of a bucket, from the one nearest to the rank `root`. */
+static inline zc_collective zc_access_broadcast(const zc_access *access, const zc_bucket *bucket, size_t bytes,
+                                                int root) {
+    int slices = zc_slice_count(bucket);
+    zc_collective broadcast = zc_broadcast_of(access->staging, bytes, root / slices);
+    if (slices > 1)
+        broadcast.group =
+            zc_group_on(&access->core->context, zc_plan_slice_group(access->core->plan, bucket->placement));
     broadcast.on_device = true;
     return broadcast;
 }

@@ -106,8 +106,8 @@ static zc_status run_round(reading *self) {
             self->collectives[count++] = gather;
     }
     if (plan->pipeline.stages > 1)
-        self->collectives[count++] =
-            zc_access_broadcast(access, self->used, self->windows->wholes->bucket->pipe_stage * plan->replicas);
+        self->collectives[count++] = zc_access_broadcast(access, self->windows->wholes->bucket, self->used,
+                                                         self->windows->wholes->bucket->pipe_stage * plan->stage_ranks);
     ZC_TRY(zc_access_run(access, self->collectives, count));
     for (const window *its = self->windows; its < end; its++)
         for (const zc_whole *whole = its->wholes; whole < its->end; whole++)
@@ -117,6 +117,10 @@ static zc_status run_round(reading *self) {
     return ZC_OK;
 }
 
+static bool travel_together(const zc_bucket *a, const zc_bucket *b) {
+    return a->pipe_stage == b->pipe_stage && zc_slice_count(a) == zc_slice_count(b);
+}
+
 /* A window is cut only if no round can hold it, since it then takes a copy for each row. */
 static zc_status add_to_rounds(reading *self, window rest) {
     size_t room = self->access.staging_bytes, most = room / column_bytes(&rest) / ZC_BLOCK * ZC_BLOCK;
@@ -124,7 +128,7 @@ static zc_status add_to_rounds(reading *self, window rest) {
         window its = rest;
         its.width = zc_min(rest.width, most);
         if (self->window_count == MOST_WINDOWS || self->used + its.width * column_bytes(&its) > room ||
-            (self->window_count && self->windows->wholes->bucket->pipe_stage != its.wholes->bucket->pipe_stage))
+            (self->window_count && !travel_together(self->windows->wholes->bucket, its.wholes->bucket)))
             ZC_TRY(run_round(self));
         its.memory = self->access.staging + self->used;
         self->windows[self->window_count++] = its;

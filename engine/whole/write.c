@@ -5,8 +5,9 @@
 typedef struct writing {
     zc_access access;
     int root;
-    size_t room;    /* of a round; 0 if nothing travels */
-    float *masters; /* a piece of those that are offloaded, while an edit is merged into them */
+    size_t room;         /* of a round; 0 if nothing travels */
+    const zc_whole *end; /* of the tensors that have as many slices as those of this round */
+    float *masters;      /* a piece of those that are offloaded, while an edit is merged into them */
 } writing;
 
 /* Elements of a tensor, and where they are. */
@@ -76,6 +77,17 @@ static zc_status store(const writing *self, run its) {
 
 /* ---- Rounds ---- */
 
+/* Each slice comes from the rank that has it in the root's group. */
+static bool gives(const writing *self, const zc_whole *whole) {
+    int slices = zc_slice_count(whole->bucket);
+    return self->root == ZC_EVERY_RANK ? zc_access_is_here(&self->access, whole->bucket)
+                                       : self->root / slices == self->access.core->context.rank / slices;
+}
+
+static bool travels(const writing *self, const zc_whole *whole) {
+    return self->root != ZC_EVERY_RANK && self->access.core->context.comm->size > zc_slice_count(whole->bucket);
+}
+
 static size_t packed_bytes(size_t count, zc_dtype dtype) {
     return zc_round_up(count, ZC_BLOCK) * zc_dtype_size(dtype);
 }
@@ -84,7 +96,7 @@ static size_t packed_bytes(size_t count, zc_dtype dtype) {
 static bool next_run(const writing *self, run *its, size_t *used) {
     bool is_done = its->first + its->count == its->whole->count;
     *its = is_done ? (run){its->whole + 1} : (run){its->whole, its->first + its->count};
-    if (its->whole == self->access.wholes + self->access.count)
+    if (its->whole == self->end)
         return false;
     size_t free = (self->room - *used) / zc_dtype_size(its->whole->dtype) / ZC_BLOCK * ZC_BLOCK;
     its->count = zc_min(its->whole->count - its->first, free);
@@ -95,13 +107,14 @@ static bool next_run(const writing *self, run *its, size_t *used) {
 
 static zc_status run_round(const writing *self, run *next) {
     const zc_access *access = &self->access;
-    bool is_root = access->core->context.rank == self->root;
+    const zc_whole *any = self->end - 1;
+    bool is_root = gives(self, any);
     size_t used = 0;
     for (run its = *next; next_run(self, &its, &used);)
         if (is_root)
             zc_access_convert(access, its.values, its.whole->dtype,
                               zc_element(its.whole->values, its.whole->dtype, its.first), its.whole->dtype, its.count);
-    zc_collective broadcast = zc_access_broadcast(access, used, self->root);
+    zc_collective broadcast = zc_access_broadcast(access, any->bucket, used, self->root);
     ZC_TRY(zc_access_run(access, &broadcast, 1));
     for (used = 0; next_run(self, next, &used);) {
         const zc_whole *whole = next->whole;
@@ -123,9 +136,7 @@ static zc_status check(const writing *self) {
         ZC_TRY(zc_check_root(core->world, call, self->root));
     for (const zc_whole *whole = access->wholes; whole < access->wholes + access->count; whole++) {
         const char *name = core->model->tensors[whole->tensor].spec.name;
-        bool gives =
-            self->root == ZC_EVERY_RANK ? zc_access_is_here(access, whole->bucket) : self->root == core->context.rank;
-        if (gives && !whole->values)
+        if (gives(self, whole) && !whole->values)
             return ZC_FAIL(ZC_ERR_INPUT, "%s: rank %d gives no values for %s", call, core->context.rank, name);
         if (whole > access->wholes && whole[-1].tensor == whole->tensor)
             return ZC_FAIL(ZC_ERR_INPUT, "%s: %s is listed twice, perhaps under a tied name", call, name);
@@ -152,11 +163,10 @@ static zc_status publish(const zc_access *access) {
 static zc_status write_all(writing *self) {
     zc_access *access = &self->access;
     const zc_whole *end = access->wholes + access->count;
-    bool travels = self->root != ZC_EVERY_RANK && access->core->context.comm->size > 1;
     size_t bytes = 0, masters = 0;
     ZC_TRY(check(self));
     for (const zc_whole *whole = access->wholes; whole < end; whole++) {
-        bytes += travels ? packed_bytes(whole->count, whole->dtype) : 0;
+        bytes += travels(self, whole) ? packed_bytes(whole->count, whole->dtype) : 0;
         masters =
             zc_max(masters, merges_elsewhere(access, whole) ? zc_min(whole->count, access->core->plan->piece) : 0);
     }
@@ -164,10 +174,14 @@ static zc_status write_all(writing *self) {
     access->signature = zc_mix(access->signature, (uint64_t)self->root);
     ZC_TRY(zc_access_begin(access, ZC_TASK_WRITE_MANY, self->room + masters * sizeof(float)));
     self->masters = masters ? zc_element(access->staging, ZC_U8, self->room) : NULL;
-    for (run next = {access->wholes}; travels && next.whole < end;)
-        ZC_TRY(run_round(self, &next));
-    for (const zc_whole *whole = access->wholes; !travels && whole < end; whole++)
-        ZC_TRY(store(self, (run){whole, 0, whole->count, whole->values}));
+    for (const zc_whole *first = access->wholes; first < end; first = self->end) {
+        for (self->end = first; self->end < end && zc_slice_count(self->end->bucket) == zc_slice_count(first->bucket);)
+            self->end++;
+        for (run next = {first}; travels(self, first) && next.whole < self->end;)
+            ZC_TRY(run_round(self, &next));
+        for (const zc_whole *whole = first; !travels(self, first) && whole < self->end; whole++)
+            ZC_TRY(store(self, (run){whole, 0, whole->count, whole->values}));
+    }
     return access->part == ZC_WEIGHTS || access->part == ZC_STORED_WEIGHTS ? publish(access) : ZC_OK;
 }
 

@@ -109,6 +109,10 @@ zc_status zc_check_outside_pass(const zc_world *world) {
 
 zc_status zc_ask(zc_world *world, const zc_message *message) {
     ZC_TRY(zc_check_outside_pass(world));
+    return zc_ask_in_any_pass(world, message);
+}
+
+zc_status zc_ask_in_any_pass(zc_world *world, const zc_message *message) {
     ZC_TRY(zc_fault_check(&world->fault));
     world->done = false;
     zc_gauges_note(&world->gauges, "called %s", world->call);

@@ -55,6 +55,8 @@ bool zc_read_answers(zc_world *world);
 zc_status zc_await_answer(zc_world *world);
 /* Sends, and waits for DONE. */
 zc_status zc_ask(zc_world *world, const zc_message *message);
+/* The same for what a layer's pass may do too. */
+zc_status zc_ask_in_any_pass(zc_world *world, const zc_message *message);
 
 /* A blocking collective: waits until all ranks have come with this task and signature, and carries out the request. */
 zc_status zc_call_together(zc_world *world, zc_task task, uint64_t signature, zc_request request);

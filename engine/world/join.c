@@ -16,6 +16,7 @@
 #include "cpu/device.h"
 #include "engine/world/backend.h"
 #include "engine/world/calls.h"
+#include "engine/world/mesh.h"
 #include "engine/world/network.h"
 #include "engine/world/place.h"
 
@@ -199,6 +200,7 @@ static void dismantle(zc_world *world) {
     zc_gauges_destroy(&world->gauges);
     zc_call_names_free(&world->call_names);
     free((char *)world->place.address);
+    zc_mesh_groups_free(world);
     free(world);
 }
 

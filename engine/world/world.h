@@ -4,6 +4,7 @@
 #include "actors/loop.h"
 #include "actors/streams.h"
 #include "engine/world/call_names.h"
+#include "plan/placement.h"
 #include "storage/disk.h"
 #include "transport/comm.h"
 
@@ -14,6 +15,12 @@ typedef struct zc_client {
     void (*take)(void *context, const zc_message *answer);
     void *context;
 } zc_client;
+
+/* This rank's group on an axis that the caller has asked for. */
+typedef struct zc_mesh_ranks {
+    zc_axis axis;
+    int *members;
+} zc_mesh_ranks;
 
 struct zc_world {
     zc_world_options place;
@@ -36,6 +43,7 @@ struct zc_world {
     zc_engine *engines[ZC_MAX_ENGINES];
     zc_client clients[ZC_MAX_ENGINES][ZC_ROLE_COUNT];
     uint64_t formed[ZC_MAX_FORMED]; /* the kinds of group that the transports have */
+    zc_mesh_ranks mesh_groups[ZC_MAX_FORMED + 1];
 
     /* The rest belongs to calls.c. */
     zc_call_names call_names;

@@ -9,7 +9,8 @@
     C(MAX_DIMS) C(MAX_STATES) C(FIND_NODES) C(ERR_INPUT) C(ERR_CHECKPOINT) \
     C(F32) C(BF16) C(F16) C(F64) C(I64) C(U8) C(SUM) C(MIN) C(MAX) \
     C(WEIGHTS) C(GRADIENT) C(FIRST_MOMENT) C(SECOND_MOMENT) C(STORED_WEIGHTS) C(EVERY_RANK) \
-    C(PUTS_GRADIENTS) \
+    C(PUTS_GRADIENTS) C(SPLITS_SEQUENCES) C(MAX_EXPERTS) \
+    C(AXIS_NONE) C(AXIS_DATA) C(AXIS_SEQUENCE) C(AXIS_EXPERT) C(AXIS_TENSOR) C(AXIS_PIPELINE) \
     C(FORWARD) C(BACKWARD_INPUTS) C(BACKWARD_WEIGHTS) C(BACKWARD) \
     C(OPTIMIZER_STATES) C(MASTER_WEIGHTS) C(MODEL_WEIGHTS) C(GRADIENTS) C(GRADIENT_BUFFERS)
 
@@ -23,7 +24,8 @@
       F(threads) F(timeout_s) F(op_timeout_s) F(device) F(monitor) F(job_key) F(call_names)) \
     S(WorldInfo, zc_world_info, F(size) F(rank) F(world_size) F(local_rank) F(local_size) F(address) F(port) F(threads)) \
     S(TensorSpec, zc_tensor_spec, F(size) F(name) F(unit) F(group) F(dims) F(shape) F(frozen) F(resident) F(dtype) \
-      F(has_dtype)) \
+      F(has_dtype) F(axis) F(axis_dim) F(sections) F(partial_gradient)) \
+    S(Group, zc_group, F(size) F(axis) F(ranks) F(stride) F(index)) \
     S(OptimizerRun, zc_optimizer_run, F(size) F(count) F(weights) F(grads) F(state) F(group) F(updates) F(lr) \
       F(weight_decay) F(tensor) F(first)) \
     S(EngineInfo, zc_engine_info, F(size) F(zero_stage) F(backend) F(config) F(dtype) F(grad_dtype) F(unit_count) \
@@ -48,7 +50,7 @@
       TIERS(parameters) TIERS(gradients) TIERS(optimizer) TIERS(buffers) TIERS(activations) \
       F(shard_elements) F(saved_bytes) F(recomputed_layers) F(recompute_saved_bytes) \
       BACKLOG(param_owner) BACKLOG(grad_bucketer) BACKLOG(optimizer) BACKLOG(swapper) BACKLOG(pipeline_stage) \
-      BACKLOG(sequencer)) \
+      BACKLOG(sequencer) TALLY(group_collectives)) \
     S(Attachment, zc_attachment, F(size) F(name) F(dtype) F(dims) F(shape) F(data) F(is_buffer)) \
     S(SaveOptions, zc_save_options, F(size) F(folder) F(tag) F(attachments) F(attachment_count) F(leaves_latest) \
       F(without_frozen)) \
@@ -67,6 +69,10 @@
     X(all_reduce, zc_world *, void *, size_t, zc_dtype, zc_reduce_op) \
     X(collective_begin, zc_world *, const int *, int, void *) \
     X(collective_end, zc_world *, void *) \
+    X(mesh_group, zc_world *, const zc_config *, zc_mesh_axis, zc_group *) \
+    X(group_all_reduce, zc_world *, const zc_group *, void *, size_t, zc_dtype, zc_reduce_op, void *) \
+    X(group_all_gather, zc_world *, const zc_group *, void *, size_t, void *) \
+    X(group_all_to_all, zc_world *, const zc_group *, const void *, const size_t *, void *, const size_t *, void *) \
     X(config_load, const char *, zc_config **) \
     X(config_parse, const char *, zc_config **) \
     X(config_set, zc_config *, const char *, const char *) \
@@ -111,6 +117,7 @@
     X(train_batch, zc_engine *, double *, zc_step_report *, void *) \
     X(eval_batch, zc_engine *, int, double *, void *) \
     X(report_loss, zc_engine *, double) \
+    X(report_expert_load, zc_engine *, const int64_t *, int) \
     X(save_checkpoint, zc_engine *, const zc_save_options *) \
     X(await_checkpoint, zc_engine *) \
     X(load_checkpoint, zc_engine *, const zc_load_options *, const char **) \

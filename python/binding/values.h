@@ -58,6 +58,7 @@ typedef enum value_kind {
     bool: KIND_BOOL, int: KIND_INT, unsigned: KIND_UNSIGNED, int64_t: KIND_INT64, uint64_t: KIND_UINT64, \
     double: KIND_DOUBLE, const char *: KIND_TEXT, \
     const void *: KIND_INPUT, const float *: KIND_INPUT, const double *: KIND_INPUT, const int *: KIND_INPUT, \
+    const int64_t *: KIND_INPUT, const size_t *: KIND_INPUT, \
     void *: KIND_OUTPUT, float *: KIND_OUTPUT, int *: KIND_OUTPUT, char *: KIND_OUTPUT)
 #define MEMBER_KIND(member) _Generic(&(member), \
     bool *: KIND_BOOL, int *: KIND_INT, unsigned *: KIND_UNSIGNED, int64_t *: KIND_INT64, uint64_t *: KIND_UINT64, \

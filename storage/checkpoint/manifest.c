@@ -57,9 +57,13 @@ static json_t *encode_tensor(const zc_listed_tensor *tensor) {
     for (const zc_slice_run *run = tensor->runs; !tensor->left_out && run < tensor->runs + tensor->run_count; run++)
         json_array_append_new(
             runs, json_pack("[III]", (json_int_t)run->file, (json_int_t)run->files, (json_int_t)run->count));
-    return json_pack("{s:s, s:o, s:b, s:I, s:o}", "name", tensor->name, "shape",
+    const zc_slicing *cut = &tensor->split;
+    json_t *split = cut->parts > 1 ? json_pack("{s:i, s:i, s:o}", "parts", cut->parts, "dim", cut->dim, "sections",
+                                               zc_shape_to_json(cut->sections, cut->lengths))
+                                   : NULL;
+    return json_pack("{s:s, s:o, s:b, s:I, s:o, s:o*}", "name", tensor->name, "shape",
                      zc_shape_to_json(tensor->dims, tensor->shape), "frozen", tensor->frozen, "updates",
-                     (json_int_t)tensor->updates, "slices", runs);
+                     (json_int_t)tensor->updates, "slices", runs, "split", split);
 }
 
 static json_t *encode_scaler(const zc_scaler *scaler) {
@@ -114,18 +118,40 @@ static bool read_count(const json_t *object, const char *key, int64_t *count) {
 }
 
 static bool decode_runs(const json_t *runs, int64_t file_count, zc_listed_tensor *tensor) {
-    uint64_t left = tensor->count;
+    int64_t parts = tensor->split.parts;
+    uint64_t left = tensor->count / (uint64_t)parts;
     if (!json_is_array(runs) || json_array_size(runs) > ZC_MAX_SLICE_RUNS)
         return false;
     for (; (size_t)tensor->run_count < json_array_size(runs); tensor->run_count++) {
         json_int_t file, files, count;
         if (json_unpack(json_array_get(runs, (size_t)tensor->run_count), "[III!]", &file, &files, &count) || file < 0 ||
-            files < 1 || files > file_count - file || count < 1 || (uint64_t)count > left / (uint64_t)files)
+            files < 1 || files > (file_count - file) / parts || count < 1 || (uint64_t)count > left / (uint64_t)files)
             return false;
         left -= (uint64_t)(count * files);
         tensor->runs[tensor->run_count] = (zc_slice_run){file, files, count};
     }
     return left == 0;
+}
+
+static bool decode_split(json_t *value, zc_listed_tensor *tensor) {
+    int parts, dim, sections;
+    int64_t shape[ZC_MAX_DIMS], lengths[ZC_MAX_DIMS] = {0}, left;
+    json_t *listed;
+    tensor->split = (zc_slicing){1};
+    if (!value)
+        return true;
+    if (json_unpack(value, "{s:i, s:i, s:o}", "parts", &parts, "dim", &dim, "sections", &listed) || parts < 2 ||
+        dim < 0 || dim >= tensor->dims || tensor->shape[dim] % parts || json_array_size(listed) > ZC_MAX_DIMS)
+        return false;
+    memcpy(shape, tensor->shape, sizeof shape);
+    left = shape[dim] /= parts;
+    for (sections = 0; (size_t)sections < json_array_size(listed); left -= lengths[sections++]) {
+        lengths[sections] = json_integer_value(json_array_get(listed, (size_t)sections));
+        if (lengths[sections] < (tensor->count > 0) || lengths[sections] > left)
+            return false;
+    }
+    tensor->split = zc_slicing_of(parts, dim, tensor->dims, shape, lengths);
+    return left == 0 || (left < shape[dim] && left % (shape[dim] - left) == 0);
 }
 
 static bool decode_tensor(const zc_manifest *m, json_t *value, zc_listed_tensor *tensor) {
@@ -141,7 +167,8 @@ static bool decode_tensor(const zc_manifest *m, json_t *value, zc_listed_tensor 
     int64_t updates;
     if (json_unpack(value, "{s:o, s:b, s:o}", "shape", &shape, "frozen", &frozen, "slices", &runs) ||
         !read_count(value, "updates", &updates) ||
-        !zc_shape_from_json(shape, &tensor->dims, tensor->shape, &tensor->count) || tensor->count > ZC_MAX_ELEMENTS)
+        !zc_shape_from_json(shape, &tensor->dims, tensor->shape, &tensor->count) || tensor->count > ZC_MAX_ELEMENTS ||
+        !decode_split(json_object_get(value, "split"), tensor))
         return false;
     tensor->frozen = frozen;
     tensor->updates = (uint64_t)updates;

@@ -2,15 +2,17 @@
 #pragma once
 
 #include "plan/schedule.h"
+#include "plan/slicing.h"
 #include "storage/safetensors.h"
 
 /* Of steps, samples and the like. It leaves a run room to count on. */
 #define ZC_MAX_COUNT (INT64_MAX / 2)
 
 #define ZC_MANIFEST "manifest.json"
-enum { ZC_CHECKPOINT_VERSION = 1, ZC_MAX_MANIFEST_BYTES = 512 << 20, ZC_MAX_SLICE_RUNS = 4, ZC_MAX_TAG = 200 };
+enum { ZC_CHECKPOINT_VERSION = 2, ZC_MAX_MANIFEST_BYTES = 512 << 20, ZC_MAX_SLICE_RUNS = 4, ZC_MAX_TAG = 200 };
 
-/* Each of `files` files, from `file` on, has the tensor's next `count` elements. */
+/* Each of `files` files, from `file` on, has the tensor's next `count` elements. If the tensor was split into N parts,
+ * that holds for the first part and every Nth file; each further part is one file later. */
 typedef struct zc_slice_run {
     int64_t file, files, count;
 } zc_slice_run;
@@ -19,7 +21,8 @@ typedef struct zc_listed_tensor {
     const char *name;
     const char *tied_to; /* if so, it has nothing else */
     int dims;
-    int64_t shape[ZC_MAX_DIMS];
+    int64_t shape[ZC_MAX_DIMS]; /* of the global tensor */
+    zc_slicing split;
     uint64_t count, updates;
     bool frozen, left_out;
     int run_count;

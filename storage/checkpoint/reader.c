@@ -126,13 +126,14 @@ typedef struct slice {
     uint64_t first, count;
 } slice;
 
-static slice slice_around(const zc_listed_tensor *tensor, uint64_t element) {
+static slice slice_around(const zc_listed_tensor *tensor, int part, uint64_t element) {
     uint64_t first = 0;
     const zc_slice_run *run = tensor->runs;
     for (; element - first >= (uint64_t)(run->files * run->count); run++)
         first += (uint64_t)(run->files * run->count);
     uint64_t skipped = (element - first) / (uint64_t)run->count;
-    return (slice){run->file + (int64_t)skipped, first + skipped * (uint64_t)run->count, (uint64_t)run->count};
+    return (slice){run->file + (int64_t)skipped * tensor->split.parts + part, first + skipped * (uint64_t)run->count,
+                   (uint64_t)run->count};
 }
 
 static zc_status read_floats(zc_checkpoint *c, int64_t file, uint64_t at, zc_dtype dtype, uint64_t count, float *out) {
@@ -160,20 +161,43 @@ static zc_status find_slice(zc_checkpoint *c, const zc_listed_tensor *tensor, in
 }
 
 zc_status zc_checkpoint_find_slices(zc_checkpoint *c, const zc_listed_tensor *tensor, int slot) {
-    for (uint64_t first = 0, at; first < tensor->count; first += slice_around(tensor, first).count)
-        ZC_TRY(find_slice(c, tensor, slot, slice_around(tensor, first), &at, &(zc_dtype){0}));
+    uint64_t count = tensor->count / (uint64_t)tensor->split.parts;
+    for (int part = 0; part < tensor->split.parts; part++)
+        for (uint64_t first = 0, at; first < count; first += slice_around(tensor, part, first).count)
+            ZC_TRY(find_slice(c, tensor, slot, slice_around(tensor, part, first), &at, &(zc_dtype){0}));
+    return ZC_OK;
+}
+
+static zc_status read_run(zc_checkpoint *c, const zc_listed_tensor *tensor, int slot, zc_sliced_run stored,
+                          float *out) {
+    for (uint64_t done = 0, run; done < stored.count; done += run) {
+        slice part = slice_around(tensor, stored.part, stored.local + done);
+        uint64_t skip = stored.local + done - part.first, at;
+        zc_dtype dtype;
+        ZC_TRY(find_slice(c, tensor, slot, part, &at, &dtype));
+        run = zc_min(stored.count - done, part.count - skip);
+        ZC_TRY(read_floats(c, part.file, at + skip * zc_dtype_size(dtype), dtype, run, out ? out + done : NULL));
+    }
+    return ZC_OK;
+}
+
+/* A stored part at a time. Row by row, the files would take turns, and each block be read once for each of its rows. */
+zc_status zc_checkpoint_read_part(zc_checkpoint *c, const zc_listed_tensor *tensor, int slot, const zc_slicing *split,
+                                  int part, uint64_t first, uint64_t count, float *out) {
+    for (int stored_part = 0; stored_part < tensor->split.parts; stored_part++) {
+        zc_sliced_run stored;
+        for (uint64_t done = 0; done < count; done += stored.count) {
+            zc_sliced_run wanted = zc_run_at_local(split, part, first + done);
+            stored = zc_run_at_global(&tensor->split, wanted.global);
+            stored.count = zc_min(zc_min(stored.count, wanted.count), count - done);
+            if (stored.part == stored_part)
+                ZC_TRY(read_run(c, tensor, slot, stored, out ? out + done : NULL));
+        }
+    }
     return ZC_OK;
 }
 
 zc_status zc_checkpoint_read(zc_checkpoint *c, const zc_listed_tensor *tensor, int slot, uint64_t first, uint64_t count,
                              float *out) {
-    for (uint64_t done = 0, run; done < count; done += run) {
-        slice part = slice_around(tensor, first + done);
-        uint64_t skip = first + done - part.first, at;
-        zc_dtype dtype;
-        ZC_TRY(find_slice(c, tensor, slot, part, &at, &dtype));
-        run = zc_min(count - done, part.count - skip);
-        ZC_TRY(read_floats(c, part.file, at + skip * zc_dtype_size(dtype), dtype, run, out ? out + done : NULL));
-    }
-    return ZC_OK;
+    return zc_checkpoint_read_part(c, tensor, slot, &(zc_slicing){1}, 0, first, count, out);
 }

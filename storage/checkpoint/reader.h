@@ -46,5 +46,8 @@ zc_status zc_checkpoint_contents(zc_checkpoint *checkpoint, int64_t file, const 
 zc_status zc_checkpoint_read_bytes(zc_checkpoint *checkpoint, int64_t file, uint64_t at, uint64_t bytes, void *out);
 zc_status zc_checkpoint_read(zc_checkpoint *checkpoint, const zc_listed_tensor *tensor, int slot, uint64_t first,
                              uint64_t count, float *out);
+/* The same for elements of one part of another split of it. */
+zc_status zc_checkpoint_read_part(zc_checkpoint *checkpoint, const zc_listed_tensor *tensor, int slot,
+                                  const zc_slicing *split, int part, uint64_t first, uint64_t count, float *out);
 /* Whether the files have all that the manifest lists of a tensor. It reads none of it. */
 zc_status zc_checkpoint_find_slices(zc_checkpoint *checkpoint, const zc_listed_tensor *tensor, int slot);

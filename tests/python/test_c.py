@@ -16,6 +16,7 @@ UNDER_TSAN = {
     "checkpoint",
     "device",
     "fabric",
+    "mesh",
     "misuse",
     "offload",
     "pipeline",
@@ -33,8 +34,10 @@ if not shutil.which("setarch") or subprocess.run([*FIXED_ADDRESSES, "true"], cap
 
 # These take minutes together, so all of their cases run only in the slow suite.
 SWEEPS = {
+    "a_checkpoint_has_global_tensors_and_goes_on_on_any_mesh",
     "any_order_with_gaps_needs_only_two_buffers",
     "each_transfer_may_fail_or_be_corrupt",
+    "every_mesh_trains_as_one_rank_does",
     "every_schedule_and_stage_gives_the_bits_of_one_rank",
     "every_setting_gives_the_bits_of_no_offload",
     "every_stage_matches_adamw_for_every_split_of_the_batch",
