@@ -194,7 +194,7 @@ def test_a_bad_latest_is_passed_over(out, text):
 def test_a_newer_format_says_so(out):
     rewrite(out / "global_step5" / "manifest.json", b'"version": 2', b'"version": 3')
     for command in ([*TRAIN, "--resume", "--out"], [COMMAND, "checkpoint", "info"]):
-        assert "has format version 2" in run(*command, out, status=2).stderr
+        assert "has format version 3" in run(*command, out, status=2).stderr
 
 
 @pytest.mark.parametrize(
