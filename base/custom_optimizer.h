@@ -1,4 +1,4 @@
-/* The call to a caller's own optimizer, which every device makes on host memory. */
+/* The call to a caller's own optimizer. */
 #pragma once
 
 #include "base/work.h"
@@ -6,10 +6,11 @@
 /* Elements in a run: enough to hide the cost of a call into Python. */
 enum { ZC_CUSTOM_RUN = 1 << 18 };
 
-/* `run` has the arrays, and their start in the span and count; `grads` has the gradients as they were summed. */
+/* `run` has the arrays, and their start in the span and count. `grads` has the gradients as they were summed, unless
+ * they are a GPU's, which has scaled them. */
 static inline void zc_call_custom_optimizer(const zc_update_job *job, const zc_update_span *span, zc_optimizer_run run,
                                             float *grads) {
-    for (size_t i = 0; i < run.count; i++)
+    for (size_t i = 0; !run.on_device && i < run.count; i++)
         grads[i] *= span->rule.grad_scale;
     run.size = sizeof run;
     run.grads = grads;

@@ -41,7 +41,8 @@ ZC_MATHS uint16_t zc_bf16_round(float value, uint32_t noise) {
 }
 
 ZC_MATHS int32_t zc_level_of(float value, uint32_t noise) {
-    int32_t level = (int32_t)(((zc_float_bits(value) & 0x7fffffff) + (noise << (ZC_LEVEL_SHIFT - 16))) >> ZC_LEVEL_SHIFT);
+    int32_t level =
+        (int32_t)(((zc_float_bits(value) & 0x7fffffff) + (noise << (ZC_LEVEL_SHIFT - 16))) >> ZC_LEVEL_SHIFT);
     return level < ZC_HIGHEST_LEVEL ? level : ZC_HIGHEST_LEVEL;
 }
 

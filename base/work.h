@@ -103,6 +103,7 @@ typedef struct zc_update_job {
     const zc_verdict *verdict;
     /* fp32 or bf16, and for the state also codes. LAMB's and the caller's rules take only fp32. */
     zc_dtype master_dtype, state_dtypes[2];
+    bool custom_takes_device_memory;
 } zc_update_job;
 
 ZC_MATHS bool zc_update_is_small(const zc_update_job *job) {

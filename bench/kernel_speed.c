@@ -14,10 +14,12 @@ static zc_status measure(void) {
         zc_rule_kind kind;
         int states;
         zc_dtype weights, sums, masters, first, second;
-    } rules[] = {{"AdamW", ZC_RULE_ADAM, 2}, {"SGD", ZC_RULE_MOMENTUM, 1}, {"Adagrad", ZC_RULE_ADAGRAD, 1},
-    {"AdamW-bf16", ZC_RULE_ADAM, 2, ZC_BF16},
-    {"AdamW-bf16-state", ZC_RULE_ADAM, 2, ZC_BF16, ZC_BF16, ZC_BF16, ZC_BF16, ZC_BF16},
-    {"AdamW-8-bit-state", ZC_RULE_ADAM, 2, ZC_BF16, ZC_BF16, ZC_BF16, ZC_SIGNED_CODES, ZC_POSITIVE_CODES}};
+    } rules[] = {{"AdamW", ZC_RULE_ADAM, 2},
+                 {"SGD", ZC_RULE_MOMENTUM, 1},
+                 {"Adagrad", ZC_RULE_ADAGRAD, 1},
+                 {"AdamW-bf16", ZC_RULE_ADAM, 2, ZC_BF16},
+                 {"AdamW-bf16-state", ZC_RULE_ADAM, 2, ZC_BF16, ZC_BF16, ZC_BF16, ZC_BF16, ZC_BF16},
+                 {"AdamW-8-bit-state", ZC_RULE_ADAM, 2, ZC_BF16, ZC_BF16, ZC_BF16, ZC_SIGNED_CODES, ZC_POSITIVE_CODES}};
     zc_fault fault;
     zc_device *cpu;
     float *arrays[5];
@@ -45,7 +47,10 @@ static zc_status measure(void) {
         double best = INFINITY;
         for (int round = 0; round < ROUNDS; round++) {
             double start = zc_now();
-            cpu->update(cpu, NULL, &(zc_update_job){rules[i].kind, rules[i].sums, rules[i].weights, &span, 1, .master_dtype = rules[i].masters, .state_dtypes = {rules[i].first, rules[i].second}});
+            cpu->update(cpu, NULL,
+                        &(zc_update_job){rules[i].kind, rules[i].sums, rules[i].weights, &span, 1,
+                                         .master_dtype = rules[i].masters,
+                                         .state_dtypes = {rules[i].first, rules[i].second}});
             best = fmin(best, zc_now() - start);
         }
         printf("%s %g\n", rules[i].name, COUNT / best);

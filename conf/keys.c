@@ -48,12 +48,13 @@
 #define LARGEST_BATCH 2147483647.0
 
 enum {
-    ADAM = 1 << ZC_OPT_ADAM | 1 << ZC_OPT_ADAMW,
+    ADAM = 1 << ZC_OPT_ADAM | 1 << ZC_OPT_ADAMW | 1 << ZC_OPT_MUON,
     SGD = 1 << ZC_OPT_SGD,
     ADAGRAD = 1 << ZC_OPT_ADAGRAD,
     LION = 1 << ZC_OPT_LION,
     LAMB = 1 << ZC_OPT_LAMB,
-    EVERY = 0xfe,
+    MUON = 1 << ZC_OPT_MUON,
+    EVERY = 0x1fe,
     COSINE = 1 << ZC_SCHED_WARMUP_COSINE,
     DECAY = 1 << ZC_SCHED_WARMUP_DECAY,
     WARMUP = 1 << ZC_SCHED_WARMUP | DECAY,
@@ -73,7 +74,6 @@ static const char whole_activations[] = "each rank of a tensor group sends its o
 static const char own_blocks[] = "the model's own routers and experts run, and its plan says where they are";
 static const char own_routing[] = "PyTorch: the model's own router runs, so this must agree with it";
 static const char their_kernels[] = "it picks or tunes one of DeepSpeed's implementations";
-static const char masters_16[] = "master weights and state are always fp32";
 static const char meaningless[] = "DeepSpeed does not read it either";
 
 /* Keys of one section stand together, since a resolved config is written in this order. */
@@ -96,22 +96,30 @@ const zc_key zc_keys[] = {
     USED("wall_clock_breakdown", "Rank 0 logs the time of each phase, and adds it to the series", BOOL(0), INTO(logs_phases)),
     USED("allgather_size", "The bucket size that goes with `\"zero_optimization\": true`", SIZE(NONE), SOURCE),
 
-    USED("optimizer.type", "`none` makes an engine for evaluation; `custom` is the caller's own", CHOICE(0, "none|Adam=FusedAdam=DeepSpeedCPUAdam|AdamW|SGD|Adagrad|Lion|Lamb|custom"), INTO(optimizer.kind)),
+    USED("optimizer.type", "`none` makes an engine for evaluation; `custom` is the caller's own", CHOICE(0, "none|Adam=FusedAdam=DeepSpeedCPUAdam|AdamW|SGD|Adagrad|Lion|Lamb|custom|Muon"), INTO(optimizer.kind)),
     USED(OPT "lr", "Learning rate; 0.01 for Adagrad", AMOUNT(1e-3), INTO(optimizer.lr), .kinds = EVERY),
-    USED(OPT "betas", "Two decay rates; 0.9 and 0.999 if absent", NUMBERS(NONE, 0, 1), .flags = ZC_BELOW_MAX, INTO(optimizer.betas), .kinds = ADAM | LION | LAMB),
-    USED(OPT "eps", "1e-10 for Adagrad", AMOUNT(1e-8), INTO(optimizer.eps), .kinds = ADAM | ADAGRAD | LAMB),
+    USED(OPT "betas", "Two decay rates; 0.9 and 0.999 if absent, and for Muon 0.9 and 0.95", NUMBERS(NONE, 0, 1), .flags = ZC_BELOW_MAX, INTO(optimizer.betas), .kinds = ADAM | LION | LAMB),
+    USED(OPT "eps", "1e-10 for Adagrad and Muon", AMOUNT(1e-8), INTO(optimizer.eps), .kinds = ADAM | ADAGRAD | LAMB),
     USED(OPT "weight_decay", "On every tensor, unless the caller makes groups", AMOUNT(0), INTO(optimizer.weight_decay), .kinds = EVERY),
     USED(OPT "bias_correction", "Of both moments", BOOL(1), INTO(optimizer.bias_correction), .kinds = ADAM | LAMB),
     USED(OPT "adam_w_mode", "If false, Adam adds the decay to the gradient; AdamW never does", BOOL(1), INTO(optimizer.adam_w_mode), .kinds = ADAM),
     USED(OPT "torch_adam", "Takes PyTorch's default decay, 0.01, for the decoupled form", BOOL(0), .flags = ZC_LENIENT, .kinds = ADAM),
-    USED(OPT "momentum", "As in PyTorch", AMOUNT(0), INTO(optimizer.momentum), .kinds = SGD),
+    USED(OPT "momentum", "As in PyTorch; 0.95 for Muon", AMOUNT(0), INTO(optimizer.momentum), .kinds = SGD | MUON),
     USED(OPT "dampening", "As in PyTorch", NUMBER(0, 0, 1), INTO(optimizer.dampening), .kinds = SGD),
-    USED(OPT "nesterov", "Needs momentum and no dampening", BOOL(0), INTO(optimizer.nesterov), .kinds = SGD),
+    USED(OPT "nesterov", "For SGD it needs momentum and no dampening; true for Muon", BOOL(0), INTO(optimizer.nesterov), .kinds = SGD | MUON),
     USED(OPT "lr_decay", "As in PyTorch", AMOUNT(0), INTO(optimizer.lr_decay), .kinds = ADAGRAD),
     USED(OPT "initial_accumulator_value", "As in PyTorch", AMOUNT(0), INTO(optimizer.initial_accumulator), .kinds = ADAGRAD),
     USED(OPT "eps_inside_sqrt", "Where eps is added", BOOL(0), INTO(optimizer.eps_inside_sqrt), .kinds = LAMB),
     USED(OPT "max_coeff", "Limit on a tensor's trust ratio", POSITIVE(10), INTO(optimizer.max_coeff), .kinds = LAMB),
     USED(OPT "min_coeff", "Floor under it", AMOUNT(0.01), INTO(optimizer.min_coeff), .kinds = LAMB),
+    USED(OPT "muon_lr", "For the matrices; `lr` if that is given", AMOUNT(0.02), INTO(optimizer.muon.lr), .kinds = MUON),
+    USED(OPT "adam_lr", "For the other tensors; `lr` if that is given", AMOUNT(3e-4), INTO(optimizer.muon.adam_lr), .kinds = MUON),
+    USED(OPT "ns_method", "`gram` is the same polynomial for less work on an oblong matrix", CHOICE(0, "gram|standard"), INTO(optimizer.muon.method), .kinds = MUON),
+    USED(OPT "ns_steps", "Of the Newton-Schulz iteration", INT(5, 1, 99), INTO(optimizer.muon.steps), .kinds = MUON),
+    USED(OPT "ns_coefficients", "Its three; 3.4445, -4.775 and 2.0315 if absent", NUMBERS(NONE, -1000, 1000), INTO(optimizer.muon.coefficients), .kinds = MUON),
+    USED(OPT "ns_eps", "The least norm that a matrix is divided by", AMOUNT(1e-7), INTO(optimizer.muon.eps), .kinds = MUON),
+    USED(OPT "adjust_lr_fn", "How a matrix's shape scales its rate, as in PyTorch", CHOICE(0, "original|match_rms_adamw"), INTO(optimizer.muon.adjustment), .kinds = MUON),
+    REFUSED(OPT "per_head_muon", "a matrix is orthogonalised whole", BOOL(0)),
     IDLE(OPT "fused", "updates are always fused", ANY),
     IDLE(OPT "foreach", "updates are always fused", ANY),
     IDLE(OPT "set_grad_none", "a step always clears the gradients", ANY),
@@ -153,13 +161,13 @@ const zc_key zc_keys[] = {
     USED("fp16.consecutive_hysteresis", "Counts only overflows in a row", BOOL(0), INTO(scaler.consecutive_hysteresis)),
     USED("fp16.min_loss_scale", "The least scale. An overflow there ends the run, wherever hysteresis counts", POSITIVE(1), INTO(scaler.min_scale)),
     USED("fp16.auto_cast", "PyTorch: casts floating-point inputs to fp16", BOOL(0)),
-    REFUSED("fp16.fp16_master_weights_and_grads", masters_16, BOOL(0)),
+    REFUSED("fp16.fp16_master_weights_and_grads", "master weights are fp32 or bf16", BOOL(0)),
     IGNORED("fp16.opt_level", "it belongs to Apex; fp16.enabled is all that is needed"),
     USED("bf16.enabled", "bf16 weights and gradients, with fp32 master weights", BOOL(0), INTO(bf16)),
     IDLE("bf16.check_grad_overflow", "the check is free, so a step with an Inf or NaN is always skipped", BOOL(1)),
     IDLE("bf16.immediate_grad_update", one_reduce, BOOL(0)),
-    REFUSED("bf16.bf16_master_weights_and_grads", masters_16, BOOL(0)),
-    REFUSED("bf16.bf16_optimizer_states", masters_16, BOOL(0)),
+    USED("bf16.bf16_master_weights_and_grads", "No fp32 copy of the weights, whose updates are rounded stochastically; sums in bf16 too, unless reproducible", BOOL(0), INTO(optimizer.bf16_masters)),
+    USED("bf16.bf16_optimizer_states", "Moments in bf16, rounded stochastically", BOOL(0), INTO(optimizer.bf16_states)),
     USED("torch_autocast.enabled", "PyTorch: the engine's forward runs under `torch.autocast`", BOOL(0)),
     USED("torch_autocast.dtype", "PyTorch's own for the device if absent. With fp16 the loss is scaled, by the keys of `fp16`", CHOICE(NONE, DTYPES)),
     IDLE("torch_autocast.lower_precision_safe_modules", "weights travel in their own type, and gradients in communication_data_type", ANY),
@@ -204,7 +212,7 @@ const zc_key zc_keys[] = {
     IDLE(ZERO "override_module_apply", "the caller's layers are not replaced", ANY),
     IDLE(ZERO "log_trace_cache_warnings", no_debugging, ANY),
     IDLE(ZERO "enable_sanity_checks", "ranks always compare their models and calls", ANY),
-    IDLE(ZERO "save_muon_momentum_buffer_in_memory", "it tunes Muon", ANY),
+    IDLE(ZERO "save_muon_momentum_buffer_in_memory", "Muon's momentum lives where the optimizer's state does", ANY),
     USED(ZERO "zero_hpz_partition_size", "Ranks that share a second copy of the parameters, at stage 3", COUNT(1), INTO(hpz_size)),
     USED(ZERO "mics_shard_size", "Ranks that share one copy of everything, at stage 3", INT(-1, -1, INFINITY), INTO(mics_size)),
     IDLE(ZERO "mics_hierarchical_params_gather", "the transport chooses how a gather crosses nodes", BOOL(0)),
@@ -345,6 +353,7 @@ const zc_key zc_keys[] = {
     IDLE("elasticity.min_time", "it is advice for a cluster's scheduler", ANY),
     REFUSED("elasticity.model_parallel_size", "there is no tensor parallelism", COUNT(1)),
 
+    USED("zerocast.eight_bit_moments", "Moments in 8 bits, in blocks of 128, rounded stochastically", BOOL(0), INTO(optimizer.eight_bit_moments)),
     USED("zerocast.reproducible", "The same bits at any world size, stage and bucket size", BOOL(0), INTO(reproducible)),
     USED("zerocast.transport", "An engine refuses to start on any other; CPUs use `shm`, and GPUs `nccl`", CHOICE(0, "auto|shm|nccl|mpi")),
     USED("zerocast.timeout_s", "Silence after which a rank counts as lost; if absent the world's, 10", NUMBER(NONE, 0.01, 1e9), INTO(timeout_s)),

@@ -55,6 +55,59 @@ static void check_scaler(zc_resolved *draft) {
                           *path, is_fairscale ? "fairscale" : "deepspeed");
 }
 
+static void resolve_muon(zc_resolved *draft) {
+    if (zc_draft_entry(draft, OPT "lr")->origin > ZC_FROM_RULE) {
+        zc_draft_solve(draft, OPT "muon_lr", zc_draft_number(draft, OPT "lr"), "as lr");
+        zc_draft_solve(draft, OPT "adam_lr", zc_draft_number(draft, OPT "lr"), "as lr");
+    }
+    zc_draft_solve(draft, OPT "momentum", 0.95, "Muon's default");
+    zc_draft_solve(draft, OPT "nesterov", 1, "Muon's default");
+    zc_draft_solve(draft, OPT "eps", 1e-10, "Muon's default");
+    zc_draft_offer(draft, OPT "betas", (zc_entry){ZC_FROM_RULE, .reason = "Muon's default", .list = {2, {0.9, 0.95}}});
+    zc_draft_offer(draft, OPT "ns_coefficients", (zc_entry){ZC_FROM_DEFAULT, .list = {3, {3.4445, -4.775, 2.0315}}});
+    const zc_entry *coefficients = zc_draft_entry(draft, OPT "ns_coefficients"),
+                   *sums = zc_draft_entry(draft, "data_types.grad_accum_dtype");
+    if (coefficients->list.count != 3)
+        zc_draft_error(draft, coefficients, OPT "ns_coefficients has %d numbers; it must have three",
+                       coefficients->list.count);
+    if (zc_draft_number(draft, OPT "momentum") >= 1)
+        zc_draft_error(draft, zc_draft_entry(draft, OPT "momentum"), OPT "momentum must be below 1 for Muon");
+    if (!is_on(draft, OPT "adam_lr") && is_on(draft, OPT "muon_lr"))
+        zc_draft_error(draft, zc_draft_entry(draft, OPT "adam_lr"),
+                       OPT
+                       "adam_lr is 0, but a schedule moves muon_lr in proportion to it; freeze those tensors instead");
+    if (sums->number == ZC_F16)
+        zc_draft_error(
+            draft, sums,
+            "data_types.grad_accum_dtype is fp16, which cannot hold Muon's unscaled directions; make it bf16 or fp32");
+}
+
+static void resolve_small_state(zc_resolved *draft) {
+    static const char *const paths[] = {"bf16.bf16_master_weights_and_grads", "bf16.bf16_optimizer_states",
+                                        "zerocast.eight_bit_moments"};
+    double kind = zc_draft_number(draft, "optimizer.type");
+    for (size_t i = 0; i < ZC_COUNT_OF(paths); i++) {
+        const zc_entry *entry = zc_draft_entry(draft, paths[i]);
+        if (entry->number != 0 && (kind == ZC_OPT_LAMB || kind == ZC_OPT_CUSTOM))
+            zc_draft_error(
+                draft, entry,
+                "%s needs the built-in Adam, AdamW, SGD, Adagrad, Lion or Muon, and %s works on fp32; remove it",
+                paths[i], kind == ZC_OPT_LAMB ? "Lamb" : "the caller's own optimizer");
+        else if (entry->number != 0 && i && kind == ZC_OPT_SGD && !is_on(draft, OPT "momentum"))
+            zc_draft_warn(draft, entry, "%s is ignored, because SGD without momentum keeps no state", paths[i]);
+    }
+    if (is_on(draft, paths[1]) && is_on(draft, paths[2]))
+        zc_draft_error(draft, zc_draft_entry(draft, paths[2]), "%s and %s are two ways to keep moments; choose one",
+                       paths[1], paths[2]);
+    if (is_on(draft, paths[0]) && !is_on(draft, "bf16.enabled"))
+        zc_draft_error(draft, zc_draft_entry(draft, paths[0]), "%s needs bf16.enabled", paths[0]);
+    /* How often a sum in bf16 is rounded depends on the layout. */
+    if (is_on(draft, paths[0]) && is_on(draft, "zerocast.reproducible"))
+        zc_draft_solve(draft, "data_types.grad_accum_dtype", ZC_F32, "the run is reproducible");
+    else if (is_on(draft, paths[0]))
+        zc_draft_solve(draft, "data_types.grad_accum_dtype", ZC_BF16, paths[0]);
+}
+
 static void resolve_optimizer(zc_resolved *draft) {
     if (draft->job.custom_optimizer)
         zc_draft_force(draft, "optimizer.type", ZC_OPT_CUSTOM, "the caller has its own");
@@ -67,6 +120,8 @@ static void resolve_optimizer(zc_resolved *draft) {
                        "stage %.0f shards an optimizer, and there is none; add optimizer.type, or evaluate at "
                        "stage 0 or 3",
                        stage);
+    if (kind == ZC_OPT_MUON)
+        resolve_muon(draft);
     if (kind == ZC_OPT_ADAGRAD) {
         zc_draft_solve(draft, OPT "lr", 1e-2, "Adagrad's default");
         zc_draft_solve(draft, OPT "eps", 1e-10, "Adagrad's default");
@@ -89,7 +144,7 @@ static void resolve_scheduler(zc_resolved *draft) {
     double kind = zc_draft_number(draft, "scheduler.type");
     if (kind == ZC_SCHED_WARMUP_DECAY && !zc_draft_entry(draft, SCHED "warmup_max_lr")->automatic)
         zc_draft_solve(draft, SCHED "warmup_max_lr", 1e-3, "WarmupDecayLR's default");
-    else if (!draft->job.own_rates)
+    else if (!draft->job.own_rates && zc_draft_number(draft, "optimizer.type") != ZC_OPT_MUON)
         zc_draft_solve(draft, SCHED "warmup_max_lr", zc_draft_number(draft, OPT "lr"), "the optimizer's rate");
     solve_auto(draft, SCHED "warmup_num_steps", 0, "\"auto\" is no warm-up");
     zc_draft_solve(draft, SCHED "cycle_second_step_size", zc_draft_number(draft, SCHED "cycle_first_step_size"),
@@ -218,6 +273,7 @@ void zc_draft_apply_rules(zc_resolved *draft) {
     resolve_precision(draft);
     check_scaler(draft);
     resolve_optimizer(draft);
+    resolve_small_state(draft);
     resolve_scheduler(draft);
     solve_sizes(draft);
     zc_draft_solve(draft, ZERO "overlap_comm", zc_draft_number(draft, ZERO "stage") == 3, "by the stage");

@@ -23,8 +23,20 @@ typedef enum zc_optimizer_kind {
     ZC_OPT_ADAGRAD,
     ZC_OPT_LION,
     ZC_OPT_LAMB,
-    ZC_OPT_CUSTOM
+    ZC_OPT_CUSTOM,
+    ZC_OPT_MUON
 } zc_optimizer_kind;
+
+typedef enum zc_muon_method { ZC_MUON_GRAM, ZC_MUON_STANDARD } zc_muon_method;
+typedef enum zc_muon_adjustment { ZC_MUON_ORIGINAL, ZC_MUON_MATCH_ADAMW } zc_muon_adjustment;
+
+typedef struct zc_muon_settings {
+    double lr, adam_lr, eps;
+    int64_t steps;
+    zc_list coefficients;
+    zc_muon_method method;
+    zc_muon_adjustment adjustment;
+} zc_muon_settings;
 
 typedef struct zc_optimizer_settings {
     zc_optimizer_kind kind;
@@ -36,6 +48,8 @@ typedef struct zc_optimizer_settings {
     double lr_decay, initial_accumulator;
     bool eps_inside_sqrt;
     double max_coeff, min_coeff;
+    zc_muon_settings muon;
+    bool bf16_masters, bf16_states, eight_bit_moments;
 } zc_optimizer_settings;
 
 typedef enum zc_scheduler_kind {

@@ -292,8 +292,9 @@ static void multiply_tiles(void *context, size_t part, size_t parts) {
     (void)part, (void)parts;
     work *job = context;
     zc_fault *fault = job->cpu->interface.fault;
-    for (size_t tile; !zc_fault_raised(fault) && (tile = __atomic_fetch_add(&job->product.next_tile, 1, __ATOMIC_RELAXED)) <
-                      zc_product_tiles(&job->product.job);)
+    for (size_t tile;
+         !zc_fault_raised(fault) && (tile = __atomic_fetch_add(&job->product.next_tile, 1, __ATOMIC_RELAXED)) <
+                                        zc_product_tiles(&job->product.job);)
         if (!zc_multiply_tile(&job->cpu->blas, &job->product.job, tile))
             zc_fault_raise(fault, ZC_ERR_MEMORY, "oneDNN failed in a matrix product, most likely for lack of memory");
 }
@@ -363,9 +364,9 @@ zc_status zc_cpu_device_new(const zc_kernels *kernels, int threads, zc_fault *fa
                                       .decode = decode,
                                       .collect = collect,
                                       .judge = judge,
-.copy_matrix = copy_matrix,
-.load_products = load_products,
-.multiply = multiply},
+                                      .copy_matrix = copy_matrix,
+                                      .load_products = load_products,
+                                      .multiply = multiply},
                         .kernels = kernels};
     zc_cpu_bind_streams(&cpu->interface);
     zc_status status = zc_team_new(threads, &cpu->team);

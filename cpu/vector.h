@@ -16,7 +16,7 @@ typedef __m512 vector;
 #define WIDEN_U16(from) _mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)(from)))
 #define NARROW_U16(to, v) _mm256_storeu_si256((void *)(to), _mm512_cvtepi32_epi16((__m512i)(v)))
 #define WIDEN_U8(from) _mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)(from)))
-#define NARROW_4_U8(to, v)             \
+#define NARROW_4_U8(to, v)               \
     for (size_t one = 0; one < 4; one++) \
     _mm_storeu_si128((void *)((to) + one * LANES), _mm512_cvtepi32_epi8((__m512i)(v)[one]))
 #define LARGER(a, b) _mm512_max_epi32((__m512i)(a), (__m512i)(b))
@@ -36,11 +36,11 @@ typedef __m256 vector;
     _mm_storeu_si128((void *)(to), _mm_packus_epi32(_mm256_castsi256_si128((__m256i)(v)), \
                                                     _mm256_extracti128_si256((__m256i)(v), 1)))
 #define WIDEN_U8(from) _mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)(from)))
-#define NARROW_4_U8(to, v)                                                                                     \
-    _mm256_storeu_si256((void *)(to), _mm256_permutevar8x32_epi32(                                             \
-        _mm256_packus_epi16(_mm256_packus_epi32((__m256i)(v)[0], (__m256i)(v)[1]),                             \
-                            _mm256_packus_epi32((__m256i)(v)[2], (__m256i)(v)[3])),                            \
-        _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)))
+#define NARROW_4_U8(to, v)                                                                                            \
+    _mm256_storeu_si256((void *)(to), _mm256_permutevar8x32_epi32(                                                    \
+                                          _mm256_packus_epi16(_mm256_packus_epi32((__m256i)(v)[0], (__m256i)(v)[1]),  \
+                                                              _mm256_packus_epi32((__m256i)(v)[2], (__m256i)(v)[3])), \
+                                          _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)))
 #define LARGER(a, b) _mm256_max_epi32((__m256i)(a), (__m256i)(b))
 #define SMALLER(a, b) _mm256_min_epi32((__m256i)(a), (__m256i)(b))
 #else

@@ -31,7 +31,8 @@ ALWAYS_INLINE void vector_round_to_bf16(uint16_t *out, const float *values, cons
 ALWAYS_INLINE void vector_decode(float *values, const zc_code_block *block, bool is_signed) {
     uint32_t base = block->base;
     for (size_t i = 0; i < VECTORS; i++) {
-        vector_bits codes = (vector_bits)WIDEN_U8(block->codes + i * LANES), distance = is_signed ? codes & 0x7f : codes;
+        vector_bits codes = (vector_bits)WIDEN_U8(block->codes + i * LANES),
+                    distance = is_signed ? codes & 0x7f : codes;
         vector_bits bits = (base + distance) << ZC_LEVEL_SHIFT;
         if (is_signed)
             bits = (codes ^ distance) << 24 | (bits & ~(vector_bits)(distance == 0));

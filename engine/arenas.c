@@ -3,6 +3,7 @@
 #include "base/machine.h"
 #include "base/numbers.h"
 #include "engine/disks.h"
+#include "plan/assignments.h"
 #include "plan/memory.h"
 
 static uint64_t bytes_of(const zc_plan *plan) {
@@ -50,6 +51,12 @@ zc_status zc_arenas_check_fit(const zc_core *core, zc_site site, uint64_t host_r
         zc_set_error("%s; of that, the schedule keeps %s of activations on pipeline stage %d, which zerocast.recompute "
                      "can lower",
                      zc_last_error(), zc_bytes_label(core->plan->activations).text, core->plan->pipe_stage);
+    uint64_t whole;
+    const zc_assignment *largest = zc_plan_largest_assignment(core->plan, &whole);
+    if (largest && (whole > room || need <= room + 2 * whole))
+        zc_set_error("%s; the optimizer takes %s whole, for which its owner needs %s (%llu bytes)", zc_last_error(),
+                     core->model->tensors[largest->tensor].spec.name, zc_bytes_label(whole).text,
+                     (unsigned long long)whole);
     return advise(core, site, room);
 }
 

@@ -18,7 +18,8 @@ zc_slice zc_filled_slice(const zc_core *core, int tensor, zc_part part) {
 /* Frozen weights are narrowed here, in place, because a device's conversion would change some of their patterns. */
 static zc_status store(zc_core *core, zc_copy run) {
     const zc_bucket *bucket = &core->plan->buckets[run.bucket];
-    run.dtype = zc_plan_dtype(core->plan, bucket, run.part);
+    zc_dtype kept = zc_plan_dtype(core->plan, bucket, run.part);
+    run.dtype = zc_dtype_is_coded(kept) ? ZC_F32 : kept;
     for (size_t i = 0; run.dtype != ZC_F32 && i < run.count; i++) {
         uint16_t pattern = zc_narrow_pattern(((const float *)run.values)[i], run.dtype);
         memcpy(zc_element(run.values, run.dtype, i), &pattern, sizeof pattern);
@@ -105,9 +106,9 @@ zc_status zc_fill_copies(zc_engine *engine, zc_task task, bool with_state) {
         for (zc_part part = 0; bucket->primary && part < (with_state ? ZC_PART_SUMS : ZC_PART_STATE0); part++)
             if (bucket->locations[part].arena &&
                 is_shared_out(core->plan, bucket, part == ZC_PART_WEIGHTS ? zc_master_part(bucket) : part))
-                gathers[count++] = zc_all_gather_in_place(context, bucket->placement->replica_group,
-                                                          zc_shard_address(context, bucket, part, 0), bucket->owned,
-                                                          zc_plan_dtype(core->plan, bucket, part));
+                gathers[count++] = zc_all_gather_in_place(
+                    context, bucket->placement->replica_group, zc_shard_address(context, bucket, part, 0),
+                    zc_bytes_of(zc_plan_dtype(core->plan, bucket, part), bucket->owned), ZC_U8);
         if (count)
             ZC_TRY(zc_run_request(core->world, (zc_request){.comm = context->comm, gathers, count}));
     }

@@ -17,6 +17,7 @@
 #include "engine/layers/flows.h"
 #include "engine/layers/runner.h"
 #include "engine/offload.h"
+#include "engine/owned.h"
 #include "engine/same_plan.h"
 #include "engine/world/agreement.h"
 #include "engine/world/join.h"
@@ -26,7 +27,7 @@
 static zc_status resolve_config(zc_engine *engine, const zc_config *config) {
     const zc_model *model = engine->core.model;
     zc_job job = {.ranks = engine->core.world->place.world_size,
-                  .custom_optimizer = model->optimizer != NULL,
+                  .custom_optimizer = model->optimizer || model->tensor_optimizer,
                   .groups = model->group_count};
     for (int group = 0; group < model->group_count; group++)
         job.own_rates |= model->groups[group].lr >= 0;
@@ -112,6 +113,7 @@ static zc_status prepare(zc_engine *engine, const zc_config *config, const zc_mo
     ZC_TRY(zc_gradients_init(&engine->gradients, core));
     zc_saving_init(engine);
     zc_flows_listen(engine);
+    zc_owned_listen(engine);
     ZC_TRY(zc_pipeline_stage_new(&core->context, &engine->actors[ZC_PIPELINE_STAGE]));
     ZC_TRY(zc_swapper_new(&core->context, core->volumes, &engine->actors[ZC_SWAPPER]));
     ZC_TRY(zc_param_owner_new(&core->context, &engine->actors[ZC_PARAM_OWNER]));

@@ -19,6 +19,7 @@ static const unsigned kind_of[ZC_ARENA_COUNT] = {[ZC_ARENA_RESIDENT] = ZC_MODEL_
                                                  [ZC_ARENA_SUMS] = ZC_GRADIENTS,
                                                  [ZC_ARENA_PARTIAL_SUMS] = ZC_GRADIENTS,
                                                  [ZC_ARENA_BUFFERS] = ZC_GRADIENT_BUFFERS,
+                                                 [ZC_ARENA_WHOLES] = ZC_GRADIENT_BUFFERS,
                                                  [ZC_ARENA_SECOND_COPY] = ZC_MODEL_WEIGHTS,
                                                  [ZC_ARENA_RESIDUALS] = ZC_OPTIMIZER_STATES};
 
@@ -114,7 +115,8 @@ static zc_status pack(zc_engine *engine, zc_arena_id id, const zc_offload_option
 static zc_status pack_all(zc_engine *engine, unsigned kinds, const zc_offload_options *options, bool has_gradients) {
     for (zc_arena_id id = 0; id < ZC_ARENA_COUNT; id++)
         if (kind_of[id] & kinds)
-            ZC_TRY(pack(engine, id, options, kind_of[id] == ZC_GRADIENTS ? has_gradients : id != ZC_ARENA_BUFFERS));
+            ZC_TRY(pack(engine, id, options,
+                        kind_of[id] == ZC_GRADIENTS ? has_gradients : kind_of[id] != ZC_GRADIENT_BUFFERS));
     return ZC_OK;
 }
 

@@ -59,8 +59,9 @@ static zc_status compare_with_first(const zc_core *core, const zc_text *config, 
     ZC_TRY(compare_tensors(core, details, first.tensors));
     ZC_TRY(compare_configs(rank, config->data, firsts));
     if (mine.model_hash != first.model_hash || mine.plan_hash != first.plan_hash)
-        return ZC_FAIL(ZC_ERR_INPUT,
-                       "the models differ: rank %d has other groups, units, averaging or promises than rank 0", rank);
+        return ZC_FAIL(
+            ZC_ERR_INPUT,
+            "the models differ: rank %d has other groups, units, optimizer, averaging or promises than rank 0", rank);
     return ZC_OK;
 }
 

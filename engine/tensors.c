@@ -7,6 +7,7 @@
 
 #include "actors/swapper/swapper.h"
 #include "engine/engine.h"
+#include "plan/assignments.h"
 
 typedef struct tensor_access {
     int tensor;
@@ -26,6 +27,8 @@ zc_status zc_tensor_describe(const zc_engine *engine, int tensor, zc_tensor_spec
     zc_tensor_spec ours = core->model->tensors[tensor].spec;
     ours.resident = bucket->resident && bucket->pipe_stage == core->plan->pipe_stage;
     ours.dtype = bucket->dtype;
+    ours.update = zc_plan_update_of(core->plan, tensor);
+    ours.owner = core->plan->assignments.owners[core->model->tensors[tensor].original];
     ours.shard_group_size = bucket->placement->shard_group.size;
     return zc_struct_write(spec, &ours, sizeof *spec, "zc_tensor_spec");
 }

@@ -283,7 +283,8 @@ static __global__ void __launch_bounds__(THREADS) matrix_kernel(const __grid_con
     size_t runs_per_row = (job.columns + UPDATE_CHUNK - 1) / UPDATE_CHUNK;
     for (size_t run = blockIdx.x; run < job.rows * runs_per_row; run += gridDim.x) {
         size_t row = run / runs_per_row, first = run % runs_per_row * UPDATE_CHUNK;
-        for (size_t column = first + threadIdx.x; column < first + UPDATE_CHUNK && column < job.columns; column += THREADS)
+        for (size_t column = first + threadIdx.x; column < first + UPDATE_CHUNK && column < job.columns;
+             column += THREADS)
             zc_copy_matrix_element(&job, factor, row, column);
     }
 }
@@ -305,10 +306,12 @@ static bool continues(const Span &last, const zc_update_span &next, const zc_upd
 }
 
 cudaError_t zc_cuda_load_kernels(void) {
-    const void *kernels[] = {(const void *)convert_kernel, (const void *)sum_kernel,     (const void *)update_kernel<false>,
-                             (const void *)measure_kernel, (const void *)collect_kernel, (const void *)encode_kernel,
-                             (const void *)decode_kernel,  (const void *)columns_kernel, (const void *)judge_kernel,
-                             (const void *)merge_kernel, (const void *)update_kernel<true>, (const void *)convert_coded_kernel, (const void *)matrix_kernel};
+    const void *kernels[] = {
+        (const void *)convert_kernel, (const void *)sum_kernel,          (const void *)update_kernel<false>,
+        (const void *)measure_kernel, (const void *)collect_kernel,      (const void *)encode_kernel,
+        (const void *)decode_kernel,  (const void *)columns_kernel,      (const void *)judge_kernel,
+        (const void *)merge_kernel,   (const void *)update_kernel<true>, (const void *)convert_coded_kernel,
+        (const void *)matrix_kernel};
     cudaError_t error = cudaSuccess;
     for (const void *kernel : kernels) {
         cudaFuncAttributes attributes;
@@ -322,8 +325,8 @@ cudaError_t zc_cuda_convert(zc_cuda_lane lane, void *out, zc_dtype out_dtype, co
     bool aligned = (uintptr_t)out % (QUAD * zc_dtype_size(out_dtype)) == 0 &&
                    (uintptr_t)in % (QUAD * zc_dtype_size(in_dtype)) == 0;
     bool is_coded = zc_dtype_is_coded(out_dtype) || zc_dtype_is_coded(in_dtype);
-    return launch(is_coded ? convert_coded_kernel : convert_kernel, blocks_for(count, THREADS * QUAD), THREADS, 0, lane.stream,
-                  Convert{out, in, out_dtype, in_dtype, count, aligned});
+    return launch(is_coded ? convert_coded_kernel : convert_kernel, blocks_for(count, THREADS * QUAD), THREADS, 0,
+                  lane.stream, Convert{out, in, out_dtype, in_dtype, count, aligned});
 }
 
 cudaError_t zc_cuda_take_columns(zc_cuda_lane lane, const zc_columns_job *job) {
@@ -356,20 +359,30 @@ cudaError_t zc_cuda_update(zc_cuda_lane lane, const zc_update_job *job) {
     bool measures = job->kind == ZC_RULE_LAMB_MEASURE;
     cudaError_t error = cudaSuccess;
     for (const zc_update_span *next = job->spans, *end = next + job->span_count; next < end && error == cudaSuccess;) {
-        Update update = {job->kind, job->grad_dtype, job->weight_dtype, job->master_dtype, {job->state_dtypes[0], job->state_dtypes[1]}, 0, job->verdict, {}};
+        Update update = {job->kind,
+                         job->grad_dtype,
+                         job->weight_dtype,
+                         job->master_dtype,
+                         {job->state_dtypes[0], job->state_dtypes[1]},
+                         0,
+                         job->verdict,
+                         {}};
         unsigned blocks = 0;
         while (next < end && update.span_count < MOST_SPANS) {
             Span &span = update.spans[update.span_count++];
             span = {next->master,  {next->state[0], next->state[1]},
                     next->grad,    next->weights,
-                    next->squares, next->count, next->first, next->key,
+                    next->squares, next->count,
+                    next->first,   next->key,
                     next->rule,    blocks};
-            for (next++; next < end && continues(span, *next, job);
-                 next++)
+            for (next++; next < end && continues(span, *next, job); next++)
                 span.count += next->count;
             blocks += blocks_for(span.count, measures ? MEASURE_CHUNK : UPDATE_CHUNK);
         }
-        error = launch(measures ? measure_kernel : zc_update_is_small(job) ? update_kernel<true> : update_kernel<false>, blocks, THREADS, 0, lane.stream, update);
+        error = launch(measures                  ? measure_kernel
+                       : zc_update_is_small(job) ? update_kernel<true>
+                                                 : update_kernel<false>,
+                       blocks, THREADS, 0, lane.stream, update);
     }
     return error;
 }

@@ -69,7 +69,8 @@ static zc_status load_products(zc_device *device) {
 static zc_status launch(const products *lt, const product_task *task, description *its) {
     static const cudaDataType types[] = {CUDA_R_32F, CUDA_R_16BF, CUDA_R_16F};
     const zc_product_job *job = &task->job;
-    int32_t first = job->b_is_transposed ? ZC_LT_OP_T : ZC_LT_OP_N, second = job->a_is_transposed ? ZC_LT_OP_T : ZC_LT_OP_N;
+    int32_t first = job->b_is_transposed ? ZC_LT_OP_T : ZC_LT_OP_N,
+            second = job->a_is_transposed ? ZC_LT_OP_T : ZC_LT_OP_N;
     size_t rows[] = {job->b_is_transposed ? job->depth : job->columns, job->a_is_transposed ? job->rows : job->depth,
                      job->columns};
     size_t columns[] = {job->b_is_transposed ? job->columns : job->depth, job->a_is_transposed ? job->depth : job->rows,
@@ -98,8 +99,9 @@ static void multiply_now(void *payload) {
     if (zc_fault_raised(gpu->interface.fault))
         return;
     if (launch(gpu->products, task, &its) != ZC_OK)
-        zc_fault_raise(gpu->interface.fault, ZC_ERR_SYSTEM, "the GPU of rank %d failed in a product of %zu x %zu x %zu: %s",
-                       gpu->rank, task->job.rows, task->job.depth, task->job.columns, zc_last_error());
+        zc_fault_raise(gpu->interface.fault, ZC_ERR_SYSTEM,
+                       "the GPU of rank %d failed in a product of %zu x %zu x %zu: %s", gpu->rank, task->job.rows,
+                       task->job.depth, task->job.columns, zc_last_error());
     for (size_t i = 0; i < ZC_COUNT_OF(its.layouts) && its.layouts[i]; i++)
         gpu->products->call.MatrixLayoutDestroy(its.layouts[i]);
     if (its.operation)

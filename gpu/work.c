@@ -132,7 +132,33 @@ static void sum(zc_device *device, zc_stream *stream, const zc_sum_job *job) {
                  job->source_count * sizeof(void *));
 }
 
-/* A caller's optimizer is a C function, so its runs come to host memory and go back. */
+/* Gradients in 16 bits are widened in the staging buffer, so they go in runs of its size. */
+static void update_on_device(zc_cuda_stream *stream, const zc_update_job *job, const zc_update_span *span) {
+    bool widens = job->grad_dtype != ZC_F32;
+    for (size_t at = 0, count; at < span->real_count && is_sound(stream); at += count) {
+        count = zc_min(span->count - at, widens ? STAGED_ELEMENTS : SIZE_MAX);
+        zc_update_span scaling = {.grad = widens ? stream->staging : span->grad,
+                                  .count = count,
+                                  .rule = {.grad_scale = span->rule.grad_scale, .grad_share = 1}};
+        zc_optimizer_run run = {.count = zc_min(count, span->real_count - at),
+                                .weights = (float *)span->master + at,
+                                .first = at,
+                                .on_device = true,
+                                .stream = stream->handle};
+        for (size_t i = 0; i < ZC_MAX_STATES && span->state[i]; i++)
+            run.state[i] = (float *)span->state[i] + at;
+        convert_now(
+            &(work){stream, scaling.grad, zc_element(span->grad, job->grad_dtype, at), ZC_F32, job->grad_dtype, count});
+        if (!ZC_CUDA(stream, zc_cuda_update(lane_of(stream), &(zc_update_job){ZC_RULE_BLEND, .spans = &scaling, 1})))
+            return;
+        zc_call_custom_optimizer(job, span, run, scaling.grad);
+        if (span->weights)
+            convert_now(&(work){stream, zc_element(span->weights, job->weight_dtype, at), run.weights,
+                                job->weight_dtype, ZC_F32, run.count});
+    }
+}
+
+/* For an optimizer that knows only the CPU, the runs come to host memory and go back. */
 static void update_on_host(zc_cuda_stream *stream, const zc_update_job *job, const zc_update_span *span, size_t at,
                            float (*arrays)[ZC_CUSTOM_RUN]) {
     size_t count = zc_min(span->real_count - at, ZC_CUSTOM_RUN);
@@ -150,8 +176,8 @@ static void update_on_host(zc_cuda_stream *stream, const zc_update_job *job, con
     for (size_t i = 0; i < ZC_COUNT_OF(kept) && kept[i]; i++)
         zc_cuda_copy_now(stream, kept[i] + at, arrays[i], count * sizeof(float));
     if (span->weights)
-        convert_now(&(work){stream, zc_element(span->weights, job->weight_dtype, at), kept[0] + at,
-                            job->weight_dtype, ZC_F32, count});
+        convert_now(&(work){stream, zc_element(span->weights, job->weight_dtype, at), kept[0] + at, job->weight_dtype,
+                            ZC_F32, count});
 }
 
 static void update_now(void *payload) {
@@ -161,6 +187,11 @@ static void update_now(void *payload) {
     if (update->kind != ZC_RULE_CUSTOM) {
         if (is_sound(job->stream))
             ZC_CUDA(job->stream, zc_cuda_update(lane_of(job->stream), update));
+        return;
+    }
+    if (update->custom_takes_device_memory) {
+        for (size_t i = 0; i < update->span_count; i++)
+            update_on_device(job->stream, update, &update->spans[i]);
         return;
     }
     float(*arrays)[ZC_CUSTOM_RUN] = calloc(2 + ZC_MAX_STATES, sizeof *arrays);

@@ -189,8 +189,14 @@ typedef enum zc_promise {
      * Those weights are then updated and gathered under the next forward too. */
     ZC_ACQUIRES_WEIGHTS = 2,
     /* Each rank of a sequence group computes its part of a micro-batch, so their gradients and losses add up. */
-    ZC_SPLITS_SEQUENCES = 4
+    ZC_SPLITS_SEQUENCES = 4,
+    /* Its element-wise optimizer can work on a GPU's memory, so no run passes through the host's. */
+    ZC_OPTIMIZES_ON_DEVICE = 8
 } zc_promise;
+
+/* Which half of the optimizer Muon takes a tensor. By default Muon has those of two or more dimensions without "embed"
+ * or "lm_head" in their names. Other optimizers do not look at it. */
+typedef enum zc_update { ZC_UPDATE_DEFAULT = 0, ZC_UPDATE_MUON = 1, ZC_UPDATE_ADAMW = 2 } zc_update;
 
 typedef struct zc_tensor_spec {
     size_t size;
@@ -218,6 +224,9 @@ typedef struct zc_tensor_spec {
     /* Of a tensor without an axis, each rank of a tensor group has the whole gradient, and it counts once. With this,
      * each has a part, and they add up. */
     bool partial_gradient;
+    zc_update update; /* under Muon, zc_tensor_describe gives the outcome */
+    /* Only from zc_tensor_describe: the rank that updates it whole, or the first matrix of its stack; else -1. */
+    int owner;
 } zc_tensor_spec;
 
 /* Writes the initial values of elements [first, first + count) of a tensor. Each rank is asked for its own
@@ -236,8 +245,30 @@ typedef struct zc_optimizer_run {
     double lr, weight_decay;
     int tensor;
     size_t first; /* a tensor is cut into the same runs at every step */
+    /* Only with ZC_OPTIMIZES_ON_DEVICE: the arrays are a GPU's memory. Queue the work on `stream`, and do not wait. */
+    bool on_device;
+    void *stream;
 } zc_optimizer_run;
 typedef void (*zc_optimizer)(void *context, const zc_optimizer_run *run);
+
+/* An optimizer that needs whole tensors, and keeps its own state. Each tensor has one owner, on which it is called, in
+ * a fixed order, within the call that steps and on that call's thread. It must make no collective call. */
+typedef struct zc_owned_tensor {
+    size_t size;
+    int tensor, group;
+    int dims;
+    int64_t shape[ZC_MAX_DIMS]; /* of the global tensor */
+    size_t count;
+    /* These two may be overwritten, and last only for the call. */
+    float *weights; /* the master copy */
+    float *grad;    /* averaged, unscaled and clipped; NULL in zc_visit_owned */
+    bool on_host;   /* as on a CPU rank, or with the optimizer offloaded; otherwise queue the work on `stream` */
+    void *stream;
+    uint64_t updates; /* of this tensor, this one included */
+    double lr, weight_decay;
+} zc_owned_tensor;
+/* Returns NULL, or why it has failed, which fails the job. */
+typedef const char *(*zc_tensor_optimizer)(void *context, const zc_owned_tensor *tensor);
 
 /* Names the unit that a tensor belongs to, for the policy "custom". Neighbours with one answer are joined. */
 typedef int (*zc_unit_policy)(void *context, int unit, const char *name, size_t elements);
@@ -255,6 +286,11 @@ ZC_API zc_status zc_model_add_group(zc_model *model, double lr, double weight_de
 ZC_API zc_status zc_model_set_initializer(zc_model *model, zc_initializer initializer, void *context);
 /* Replaces the config's optimizer. `states` is the number of fp32 values kept per weight, 0 to 4. */
 ZC_API zc_status zc_model_set_optimizer(zc_model *model, zc_optimizer optimizer, int states, void *context);
+/* Likewise. `kind` is as for the next call. `state_bytes` estimates its state for each element, for the plan. */
+ZC_API zc_status zc_model_set_tensor_optimizer(zc_model *model, zc_tensor_optimizer optimizer, const char *kind,
+                                               double state_bytes, void *context);
+/* After either. A checkpoint records `kind`, of at most 127 bytes, and a load refuses the state of another. */
+ZC_API zc_status zc_model_name_optimizer(zc_model *model, const char *kind);
 ZC_API zc_status zc_model_set_unit_policy(zc_model *model, zc_unit_policy policy, void *context);
 /* The update divides by the number of ranks, and zc_backward_seed does not, so backward computes the gradients of one
  * process. With zerocast.reproducible the same goes for the number of micro-batches. */
@@ -302,7 +338,7 @@ typedef struct zc_step_report {
 } zc_step_report;
 
 typedef enum zc_tensor_part {
-    ZC_WEIGHTS = 0,        /* the fp32 master copy */
+    ZC_WEIGHTS = 0,        /* the master copy */
     ZC_GRADIENT = 1,       /* averaged and unscaled, of this window so far */
     ZC_FIRST_MOMENT = 2,   /* or whatever the optimizer keeps first */
     ZC_SECOND_MOMENT = 3,  /* a caller's optimizer's further states follow */
@@ -338,6 +374,9 @@ ZC_API zc_status zc_grad_commit(zc_engine *engine, int tensor, void *stream);
 ZC_API zc_status zc_step(zc_engine *engine, zc_step_report *report, void *stream);
 /* Has every resident tensor's new weights in place, for a caller that has promised ZC_ACQUIRES_WEIGHTS. */
 ZC_API zc_status zc_await_update(zc_engine *engine, void *stream);
+/* Collective. Calls a zc_tensor_optimizer for every trainable tensor, without a gradient, and keeps the weights that it
+ * leaves. No count advances. All units must have been released. */
+ZC_API zc_status zc_visit_owned(zc_engine *engine, void *stream);
 /* Ends a backward pass that no zc_step follows directly, so that its gradients go on their way. */
 ZC_API zc_status zc_end_backward(zc_engine *engine, void *stream);
 /* From now on zc_step always updates (1), never does (0), or counts micro-batches again (-1). */
@@ -350,7 +389,7 @@ ZC_API zc_status zc_zero_grads(zc_engine *engine, void *stream);
 ZC_API zc_status zc_get_lr(const zc_engine *engine, int group, double *lr);
 /* Set the same value on every rank. A scheduler replaces it after the next update. */
 ZC_API zc_status zc_set_lr(zc_engine *engine, int group, double lr);
-/* Likewise. SGD's momentum is `beta1`, if the config has one. */
+/* Likewise. SGD's momentum is `beta1`, if the config has one; so is Muon's, in a group without AdamW's tensors. */
 ZC_API zc_status zc_set_decays(zc_engine *engine, int group, double weight_decay, double beta1, double beta2);
 
 /* Collective. `values` holds the whole tensor, `count` floats in host memory, on every rank. Reading a gradient may
@@ -527,6 +566,9 @@ typedef struct zc_attachment {
     int64_t shape[ZC_MAX_DIMS];
     const void *data;
     bool is_buffer; /* it is part of the model, and exported with the weights */
+    /* For a zc_tensor_optimizer's state: the name of a tensor that this rank owns. A load that takes the optimizer's
+     * state gives it to the tensor's owner then, and to no other rank. */
+    const char *of_tensor;
 } zc_attachment;
 
 typedef struct zc_save_options {

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "base/numbers.h"
+#include "plan/assignments.h"
 #include "plan/memory.h"
 #include "plan/placements.h"
 #include "plan/reductions.h"
@@ -11,7 +12,8 @@ enum { LOWEST_MEMORY_LEVEL = 8 };
 /* A bucket holds one class. A unit's trainable buckets come first, and follow each other. */
 enum {
     CLASS_GATHERED = 1,
-    CLASS_PER_DTYPE = 2,
+    CLASS_WHOLE = 2,
+    CLASS_PER_DTYPE = 4,
     CLASS_PER_PLACEMENT = CLASS_PER_DTYPE * (ZC_F16 + 1),
     CLASS_FROZEN = CLASS_PER_PLACEMENT * ZC_MAX_PLACEMENTS,
     CLASS_COUNT = 2 * CLASS_FROZEN
@@ -75,6 +77,9 @@ static zc_status classify(zc_plan *plan, int *classes) {
         ZC_TRY(zc_plan_find_placement(plan, &tensors[i].spec, &placement));
         classes[i] = (tensors[i].spec.frozen || !plan->trains ? CLASS_FROZEN : 0) + CLASS_PER_PLACEMENT * placement +
                      CLASS_PER_DTYPE * (int)(tensors[i].spec.has_dtype ? tensors[i].spec.dtype : settings->dtype);
+        if (classes[i] < CLASS_FROZEN &&
+            (plan->model->tensor_optimizer || zc_plan_update_of(plan, i) == ZC_UPDATE_MUON))
+            classes[i] |= CLASS_WHOLE;
     }
     size_t persistent = 0;
     for (int i = 0; settings->zero_stage == 3 && !plan->common_weights && i < plan->model->tensor_count; i++) {
@@ -133,8 +138,11 @@ static void fill_buckets(zc_plan *plan, const int *classes, size_t limit) {
                                   .first_member = i,
                                   .pipe_stage = zc_pipeline_stage(&plan->pipeline, model->tensors[tensor].spec.unit),
                                   .trainable = classes[tensor] < CLASS_FROZEN,
+                                  .goes_whole = classes[tensor] & CLASS_WHOLE,
                                   .resident = !(classes[tensor] & CLASS_GATHERED),
                                   .dtype = (zc_dtype)(classes[tensor] % CLASS_PER_PLACEMENT / CLASS_PER_DTYPE)};
+            /* Muon keeps only the momentum. */
+            bucket->states = bucket->trainable ? plan->states - (bucket->goes_whole && zc_plan_has_muon(plan)) : 0;
             zc_unit *unit = &plan->units[bucket->unit];
             if (unit->bucket_count++ == 0)
                 unit->first_bucket = plan->bucket_count;
@@ -198,7 +206,7 @@ static zc_status lay_out(zc_plan *plan) {
         status = zc_plan_list_reductions(plan, sizes);
     }
     free(classes);
-    return status;
+    return status == ZC_OK ? zc_plan_assign(plan) : status;
 }
 
 int zc_optimizer_states(const zc_optimizer_settings *optimizer) {
@@ -316,12 +324,13 @@ void zc_plan_destroy(zc_plan **handle) {
     free(plan->reductions);
     free(plan->places);
     free(plan->members);
+    zc_assignments_free(&plan->assignments);
     free(plan);
     *handle = NULL;
 }
 
 uint64_t zc_plan_hash(const zc_plan *plan) {
-    uint64_t hash = 0;
+    uint64_t hash = plan->assignments.count ? (uint64_t)plan->memory_level : 0; /* which decides the rounds */
     for (int i = 0; i < plan->bucket_count; i++)
         hash = zc_mix(zc_mix(hash, plan->buckets[i].count), (uint64_t)plan->buckets[i].unit);
     for (const zc_pipe_layer *layer = plan->pipeline.layers; layer < plan->pipeline.layers + plan->pipeline.layer_count;

@@ -2,6 +2,7 @@
 
 #include "base/exact_sum.h"
 #include "base/numbers.h"
+#include "plan/assignments.h"
 
 /* Elements kept gathered for reuse, beyond what is in use and on its way. A model below this is gathered once
  * a step; a larger one hides its gathers behind compute, and more memory would buy nothing. */
@@ -164,6 +165,8 @@ static void describe_arenas(zc_plan *plan) {
         [ZC_ARENA_DISK_STATE] = {0, ZC_KIND_OPTIMIZER, ZC_PRIVATE, ZC_TIER_DISK},
         [ZC_ARENA_DISK_SUMS] = {0, ZC_KIND_GRADIENTS, ZC_PRIVATE, ZC_TIER_DISK},
         [ZC_ARENA_SNAPSHOT] = {0, ZC_KIND_BUFFERS, ZC_PRIVATE, staging, true},
+        [ZC_ARENA_WHOLES] = {0, ZC_KIND_BUFFERS, plan->assignments.count ? sent : ZC_PRIVATE},
+        [ZC_ARENA_HOST_WHOLES] = {0, ZC_KIND_BUFFERS, ZC_PRIVATE, ZC_TIER_HOST, optimizer->pinned},
         [ZC_ARENA_DEVICE_STAGING + ZC_SWAP_WEIGHTS] = {0, ZC_KIND_BUFFERS},
         [ZC_ARENA_DEVICE_STAGING + ZC_SWAP_SUMS] = {0, ZC_KIND_BUFFERS},
         [ZC_ARENA_DEVICE_STAGING + ZC_SWAP_UPDATE] = {0, ZC_KIND_BUFFERS},
@@ -171,6 +174,15 @@ static void describe_arenas(zc_plan *plan) {
         [ZC_ARENA_HOST_STAGING + ZC_SWAP_SUMS] = {0, ZC_KIND_BUFFERS, ZC_PRIVATE, staging, param->pinned},
         [ZC_ARENA_HOST_STAGING + ZC_SWAP_UPDATE] = {0, ZC_KIND_BUFFERS, ZC_PRIVATE, staging, optimizer->pinned}};
     memcpy(plan->arenas, arenas, sizeof arenas);
+}
+
+/* Of the master weights and the optimizer's state, or of frozen weights. */
+static size_t saved_bytes(const zc_plan *plan, const zc_bucket *bucket, size_t count) {
+    size_t bytes =
+        zc_bytes_of(zc_plan_dtype(plan, bucket, bucket->trainable ? ZC_PART_MASTERS : ZC_PART_WEIGHTS), count);
+    for (int state = 0; state < bucket->states; state++)
+        bytes += zc_bytes_of(zc_state_dtype(&plan->settings->optimizer, state), count);
+    return bytes;
 }
 
 /* A job that offloads to a disk, or is short of memory, has no room for one, and streams its checkpoints. */
@@ -182,8 +194,7 @@ static size_t snapshot_bytes(const zc_plan *plan) {
         return 0;
     for (int i = 0; i < plan->bucket_count; i++) {
         const zc_bucket *bucket = &plan->buckets[i];
-        size_t item = bucket->trainable ? sizeof(float) * (1 + (size_t)plan->states) : zc_dtype_size(bucket->dtype);
-        bytes += bucket->primary ? zc_saved_count(bucket) * item : 0;
+        bytes += bucket->primary ? saved_bytes(plan, bucket, zc_saved_count(bucket)) : 0;
     }
     return bytes + plan->arenas[ZC_ARENA_RESIDUALS].bytes;
 }
@@ -215,19 +226,32 @@ void zc_plan_size_arenas(zc_plan *plan, int pipe_stage) {
     arenas[ZC_ARENA_SECOND_COPY].bytes = all.second_copy * weight;
     arenas[ZC_ARENA_WIRE].bytes = all.wire_bytes;
     arenas[ZC_ARENA_RESIDUALS].bytes = settings->lossy.top_k ? all.whole * sizeof(float) : 0;
+    const zc_stage_rounds *rounds = zc_plan_rounds(plan);
+    size_t wholes = rounds->whole_bytes[0] + rounds->whole_bytes[1];
+    arenas[ZC_ARENA_WHOLES].bytes = wholes + rounds->shard_bytes[0] + rounds->shard_bytes[1] + rounds->workspace_bytes;
+    arenas[ZC_ARENA_HOST_WHOLES].bytes = zc_wholes_go_to_host(plan) ? wholes : 0;
     arenas[ZC_ARENA_SNAPSHOT].bytes = snapshot_bytes(plan);
     arenas[ZC_ARENA_SQUARES].bytes = plan->trains ? sizeof(zc_step_sums) + squares * sizeof(zc_exact_sum) : 0;
 }
 
+/* The caller's, by its own estimate, on the rank that owns the most. It is not sharded, but dealt out, at every stage.
+ */
+static uint64_t owners_state_bytes(const zc_plan *plan) {
+    return (uint64_t)(plan->model->owners_state_bytes * (double)zc_plan_rounds(plan)->most_elements);
+}
+
 static uint64_t unsharded_bytes(const zc_plan *plan) {
-    size_t bytes =
-        plan->trainable_elements * (zc_dtype_size(plan->settings->sum_dtype) + sizeof(float) * (size_t)plan->states);
+    size_t bytes = plan->trainable_elements * zc_dtype_size(plan->settings->sum_dtype) + owners_state_bytes(plan);
     for (int i = 0; i < plan->model->tensor_count; i++) {
         const zc_bucket *bucket = &plan->buckets[plan->places[i].bucket];
         bytes += bucket->primary ? plan->model->tensors[i].count * zc_dtype_size(bucket->dtype) : 0;
     }
-    for (const zc_bucket *bucket = plan->buckets; bucket < plan->buckets + plan->bucket_count; bucket++)
-        bytes += bucket->primary && bucket->trainable && bucket->dtype != ZC_F32 ? bucket->count * sizeof(float) : 0;
+    for (const zc_bucket *bucket = plan->buckets; bucket < plan->buckets + plan->bucket_count; bucket++) {
+        bool is_own_master = bucket->dtype == zc_plan_dtype(plan, bucket, ZC_PART_MASTERS);
+        if (bucket->primary && bucket->trainable)
+            bytes += saved_bytes(plan, bucket, bucket->count) -
+                     (is_own_master ? zc_bytes_of(bucket->dtype, bucket->count) : 0);
+    }
     return bytes;
 }
 
@@ -238,6 +262,8 @@ zc_footprint zc_plan_footprint(const zc_plan *plan) {
         footprint.bytes[arena->kind][arena->tier] +=
             arena->bytes / (arena->sharing == ZC_COMMON ? (size_t)plan->placements[0].shard_group.size : 1);
     }
+    footprint.bytes[ZC_KIND_OPTIMIZER][zc_wholes_go_to_host(plan) ? ZC_TIER_HOST : ZC_TIER_DEVICE] +=
+        owners_state_bytes(plan);
     uint64_t state = 0;
     for (int kind = 0; kind < ZC_KIND_COUNT; kind++) {
         for (int tier = 0; tier < ZC_TIER_COUNT; tier++) {

@@ -134,6 +134,7 @@ static zc_status append_tensor(zc_model *model, zc_tensor tensor, int *number) {
         return ZC_NO_MEMORY();
     model->tensors = tensors;
     int *slot = name_slot(model, name);
+    tensor.name_hash = name_hash(name);
     tensor.spec.size = sizeof tensor.spec;
     tensor.spec.name = strdup(name);
     if (!tensor.spec.name)
@@ -204,6 +205,12 @@ zc_status zc_model_add_tensor(zc_model *model, const zc_tensor_spec *spec, int *
     if (tensor.spec.shard_group_size < 0 || (unsigned)tensor.spec.split > ZC_SPLIT_ROWS)
         return ZC_FAIL(ZC_ERR_INPUT, "tensor %s cannot have a shard group of %d ranks, or the split %d",
                        tensor.spec.name, tensor.spec.shard_group_size, tensor.spec.split);
+    if ((unsigned)tensor.spec.update > ZC_UPDATE_ADAMW)
+        return ZC_FAIL(ZC_ERR_INPUT, "tensor %s has the update %d, which is no zc_update", tensor.spec.name,
+                       tensor.spec.update);
+    if (tensor.spec.update == ZC_UPDATE_MUON && tensor.spec.dims < 2)
+        return ZC_FAIL(ZC_ERR_INPUT, "Muon takes matrices, and tensor %s has %d dimensions", tensor.spec.name,
+                       tensor.spec.dims);
     ZC_TRY(check_slice(&tensor.spec));
     ZC_TRY(append_tensor(model, tensor, number));
     model->elements += tensor.count;
@@ -238,9 +245,45 @@ zc_status zc_model_set_optimizer(zc_model *model, zc_optimizer optimizer, int st
     if (states < 0 || states > ZC_MAX_STATES)
         return ZC_FAIL(ZC_ERR_INPUT, "an optimizer keeps 0 to %d values per weight, not %d", ZC_MAX_STATES, states);
     model->optimizer = optimizer;
+    model->tensor_optimizer = NULL;
     model->optimizer_states = states;
+    model->owners_state_bytes = 0;
+    model->optimizer_context = context;
+    model->optimizer_kind[0] = '\0';
+    return ZC_OK;
+}
+
+/* A checkpoint without an optimizer says "none". */
+static zc_status set_kind(zc_model *model, const char *kind) {
+    if (!kind || !*kind || strnlen(kind, ZC_MAX_KIND + 1) > ZC_MAX_KIND || strcmp(kind, "none") == 0)
+        return ZC_FAIL(ZC_ERR_INPUT, "an optimizer's kind is a name of 1 to %d bytes, other than \"none\"",
+                       ZC_MAX_KIND);
+    memcpy(model->optimizer_kind, kind, strlen(kind) + 1);
+    return ZC_OK;
+}
+
+zc_status zc_model_set_tensor_optimizer(zc_model *model, zc_tensor_optimizer optimizer, const char *kind,
+                                        double state_bytes, void *context) {
+    enum { MOST_STATE_BYTES = 1 << 16 };
+    ZC_NEED(model);
+    ZC_NEED(optimizer);
+    if (!(state_bytes >= 0 && state_bytes <= MOST_STATE_BYTES))
+        return ZC_FAIL(ZC_ERR_INPUT, "an optimizer keeps 0 to %d bytes per weight, not %g", MOST_STATE_BYTES,
+                       state_bytes);
+    ZC_TRY(set_kind(model, kind));
+    model->optimizer = NULL;
+    model->tensor_optimizer = optimizer;
+    model->optimizer_states = 0;
+    model->owners_state_bytes = state_bytes;
     model->optimizer_context = context;
     return ZC_OK;
+}
+
+zc_status zc_model_name_optimizer(zc_model *model, const char *kind) {
+    ZC_NEED(model);
+    if (!model->optimizer && !model->tensor_optimizer)
+        return ZC_FAIL(ZC_ERR_USAGE, "zc_model_name_optimizer: the model has no optimizer of its own yet");
+    return set_kind(model, kind);
 }
 
 zc_status zc_model_set_unit_policy(zc_model *model, zc_unit_policy policy, void *context) {
@@ -258,7 +301,7 @@ zc_status zc_model_average_in_update(zc_model *model) {
 
 zc_status zc_model_promise(zc_model *model, unsigned promises) {
     ZC_NEED(model);
-    if (promises & ~(unsigned)(ZC_PUTS_GRADIENTS | ZC_ACQUIRES_WEIGHTS | ZC_SPLITS_SEQUENCES))
+    if (promises & ~(unsigned)(ZC_PUTS_GRADIENTS | ZC_ACQUIRES_WEIGHTS | ZC_SPLITS_SEQUENCES | ZC_OPTIMIZES_ON_DEVICE))
         return ZC_FAIL(ZC_ERR_INPUT, "zc_model_promise: %#x is no set of zc_promise", promises);
     model->promises |= promises;
     return ZC_OK;
@@ -334,7 +377,8 @@ uint64_t zc_tensor_hash(const zc_tensor *tensor) {
                    (int)spec->split,
                    (int)spec->axis,
                    spec->axis_dim,
-                   spec->partial_gradient};
+                   spec->partial_gradient,
+                   (int)spec->update};
     uint64_t hash = XXH3_64bits_withSeed(facts, sizeof facts, name_hash(spec->name));
     hash = XXH3_64bits_withSeed(spec->sections, sizeof spec->sections, hash);
     return XXH3_64bits_withSeed(spec->shape, (size_t)spec->dims * sizeof spec->shape[0], hash);
@@ -344,6 +388,8 @@ uint64_t zc_model_hash(const zc_model *model) {
     uint64_t hash = XXH3_64bits(model->groups, (size_t)model->group_count * sizeof(zc_parameter_group));
     hash = zc_mix(zc_mix(hash, (uint64_t)model->unit_count), (uint64_t)model->optimizer_states);
     hash = zc_mix(zc_mix(hash, model->averages_in_update), model->promises);
+    hash = zc_mix(zc_mix(hash, model->tensor_optimizer != NULL), name_hash(model->optimizer_kind));
+    hash = zc_mix(hash, zc_double_bits(model->owners_state_bytes));
     for (int i = 0; i < model->tensor_count; i++)
         hash = zc_mix(hash, zc_tensor_hash(&model->tensors[i]));
     return hash;

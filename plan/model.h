@@ -3,7 +3,7 @@
 
 #include "base/status.h"
 
-enum { ZC_MAX_NAME = 512, ZC_MAX_TENSORS = 1 << 22, ZC_MAX_GROUPS = 4096 };
+enum { ZC_MAX_NAME = 512, ZC_MAX_KIND = 127, ZC_MAX_TENSORS = 1 << 22, ZC_MAX_GROUPS = 4096 };
 #define ZC_MAX_ELEMENTS (1ULL << 44)
 
 typedef struct zc_tensor {
@@ -11,6 +11,7 @@ typedef struct zc_tensor {
     size_t count;
     int original; /* itself, unless it is a tied use */
     bool has_ties;
+    uint64_t name_hash;
 } zc_tensor;
 
 typedef struct zc_parameter_group {
@@ -35,8 +36,11 @@ struct zc_model {
     zc_initializer initializer;
     void *initializer_context;
     zc_optimizer optimizer;
+    zc_tensor_optimizer tensor_optimizer; /* at most one of the two is set */
     void *optimizer_context;
     int optimizer_states;
+    double owners_state_bytes; /* for each element */
+    char optimizer_kind[ZC_MAX_KIND + 1];
     zc_unit_policy unit_policy;
     void *unit_policy_context;
     bool averages_in_update, layered;

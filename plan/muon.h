@@ -18,7 +18,8 @@ static inline zc_muon_shape zc_muon_shape_of(int dims, const int64_t *shape) {
 
 /* The Gram form does most of its work on squares of the shorter side, which pays only for an oblong matrix. */
 static inline bool zc_muon_takes_gram_form(const zc_muon_settings *settings, zc_muon_shape shape) {
-    return settings->method == ZC_MUON_GRAM && 2 * zc_max(shape.rows, shape.columns) >= 3 * zc_min(shape.rows, shape.columns);
+    return settings->method == ZC_MUON_GRAM &&
+           2 * zc_max(shape.rows, shape.columns) >= 3 * zc_min(shape.rows, shape.columns);
 }
 
 /* The Gram form squares the singular values, for which bf16 has too few bits. */
@@ -31,11 +32,13 @@ typedef struct zc_muon_workspace {
     size_t norm, library, matrix, square, squares, bytes;
 } zc_muon_workspace;
 
-static inline zc_muon_workspace zc_muon_workspace_for(const zc_muon_settings *settings, zc_muon_shape shape, bool on_gpu) {
+static inline zc_muon_workspace zc_muon_workspace_for(const zc_muon_settings *settings, zc_muon_shape shape,
+                                                      bool on_gpu) {
     size_t item = zc_dtype_size(zc_muon_dtype(settings, shape, on_gpu)), side = zc_min(shape.rows, shape.columns);
     zc_muon_workspace its = {zc_round_up(sizeof(zc_exact_sum), 256), on_gpu ? ZC_PRODUCT_WORKSPACE : 0,
                              zc_round_up(shape.rows * shape.columns, ZC_BLOCK) * item,
-                             zc_round_up(side * side, ZC_BLOCK) * item, zc_muon_takes_gram_form(settings, shape) ? 4 : 2};
+                             zc_round_up(side * side, ZC_BLOCK) * item,
+                             zc_muon_takes_gram_form(settings, shape) ? 4 : 2};
     its.bytes = its.norm + its.library + 2 * its.matrix + its.squares * its.square;
     return its;
 }

@@ -53,6 +53,8 @@ typedef enum zc_arena_id {
     ZC_ARENA_DISK_STATE,
     ZC_ARENA_DISK_SUMS,
     ZC_ARENA_SNAPSHOT,
+    ZC_ARENA_WHOLES, /* tensors on their way to their owners and back */
+    ZC_ARENA_HOST_WHOLES,
     /* One of each for each swap channel: where a GPU's kernels, and where the disk and the CPU, find what is elsewhere.
      */
     ZC_ARENA_DEVICE_STAGING,
@@ -85,6 +87,8 @@ typedef struct zc_bucket {
     bool primary;  /* it is on this rank's stage, and is no tied use */
     bool imported; /* it is a tied use on this stage, whose weights are a copy of another stage's */
     bool trainable;
+    bool goes_whole;            /* each of its tensors is updated whole, by one rank */
+    int states;                 /* that the optimizer keeps for each of its weights */
     bool resident;              /* every rank sees all its weights at all times */
     zc_dtype dtype;             /* of its weights */
     size_t count, shard, owned; /* all of it; what a rank keeps; and what it owns of that */
@@ -115,6 +119,31 @@ typedef struct zc_place {
     int bucket;
     size_t at;
 } zc_place;
+
+/* A tensor, or a matrix of a stack, and the rank that updates it; see plan/assignments.h. */
+typedef struct zc_assignment {
+    int tensor, pipe_stage;
+    int first_slice, slice_count; /* all of the tensor's, or one */
+    size_t first, count;          /* in each of them */
+    double cost;
+    int owner, round;
+    size_t at; /* bytes into the owner's buffer */
+} zc_assignment;
+
+typedef struct zc_stage_rounds {
+    zc_assignment *first, *end; /* by round */
+    int round_count;
+    size_t whole_bytes[2], shard_bytes[2], workspace_bytes; /* the first two for even and for odd rounds */
+    size_t most_elements;                                   /* that one rank owns */
+} zc_stage_rounds;
+
+typedef struct zc_assignments {
+    zc_assignment *list;
+    size_t count;
+    zc_stage_rounds *stages;
+    int *owners;       /* for each tensor but a tied use, or -1 */
+    bool *is_all_muon; /* for each parameter group */
+} zc_assignments;
 
 typedef enum zc_memory_kind {
     ZC_KIND_PARAMETERS,
@@ -165,7 +194,7 @@ typedef struct zc_plan {
     bool common_weights; /* the shortcut: nothing is ever gathered */
     bool own_buffers;    /* each reduction has a buffer of its own, so backward never waits for a peer */
     bool pool_holds_all; /* every unit can be gathered at once */
-    int states;          /* fp32 values that the optimizer keeps per weight */
+    int states;          /* the most values that the optimizer keeps per weight */
 
     zc_unit *units;
     zc_bucket *buckets;
@@ -175,6 +204,7 @@ typedef struct zc_plan {
     int *unit_of; /* for each of the caller's units */
     int unit_count, bucket_count, reduction_count;
     int most_buckets; /* in a unit */
+    zc_assignments assignments;
 
     int buffer_count;
     size_t buffer_elements, pool_elements, trainable_elements, updated_elements;
@@ -183,7 +213,7 @@ typedef struct zc_plan {
     zc_arena arenas[ZC_ARENA_COUNT];
 } zc_plan;
 
-/* The fp32 values that it keeps per weight. The model has the number for a caller's own. */
+/* The most values that it keeps per weight. The model has the number for a caller's own. */
 int zc_optimizer_states(const zc_optimizer_settings *optimizer);
 
 /* `settings` and `model` must outlive the plan. If no plan fits the memory, it is the smallest. With a negative
@@ -280,8 +310,19 @@ static inline const char *zc_plan_name_of(const zc_plan *plan, int bucket) {
     return plan->model->unit_names[plan->model->tensors[plan->members[plan->buckets[bucket].first_member]].spec.unit];
 }
 
+static inline zc_dtype zc_state_dtype(const zc_optimizer_settings *optimizer, int state) {
+    if (optimizer->eight_bit_moments)
+        return state == 0 && optimizer->kind != ZC_OPT_ADAGRAD ? ZC_SIGNED_CODES : ZC_POSITIVE_CODES;
+    return optimizer->bf16_states ? ZC_BF16 : ZC_F32;
+}
+
 static inline zc_dtype zc_plan_dtype(const zc_plan *plan, const zc_bucket *bucket, zc_part part) {
-    return part == ZC_PART_WEIGHTS ? bucket->dtype : part == ZC_PART_SUMS ? plan->settings->sum_dtype : ZC_F32;
+    const zc_optimizer_settings *optimizer = &plan->settings->optimizer;
+    if (part == ZC_PART_WEIGHTS)
+        return bucket->dtype;
+    if (part == ZC_PART_MASTERS)
+        return optimizer->bf16_masters && bucket->dtype == ZC_BF16 ? ZC_BF16 : ZC_F32;
+    return part == ZC_PART_SUMS ? plan->settings->sum_dtype : zc_state_dtype(optimizer, (int)(part - ZC_PART_STATE0));
 }
 
 /* Gathered weights are measured in elements of the config's type, as the config's limits are. */
@@ -302,7 +343,7 @@ static inline zc_tier zc_plan_tier(const zc_plan *plan, const zc_bucket *bucket,
     return plan->arenas[bucket->locations[part].arena].tier;
 }
 
-/* The weights themselves, where they need no fp32 copy. */
+/* The weights themselves, where they need no other copy. */
 static inline zc_part zc_master_part(const zc_bucket *bucket) {
     return bucket->locations[ZC_PART_MASTERS].arena ? ZC_PART_MASTERS : ZC_PART_WEIGHTS;
 }

@@ -34,7 +34,7 @@ static inline size_t zc_shards_count(const zc_shards *shards, const zc_bucket *b
 
 static inline size_t zc_shards_bytes(const zc_plan *plan, const zc_shards *shards, const zc_bucket *bucket,
                                      zc_part part) {
-    return zc_shards_count(shards, bucket) * zc_dtype_size(zc_plan_dtype(plan, bucket, part));
+    return zc_bytes_of(zc_plan_dtype(plan, bucket, part), zc_shards_count(shards, bucket));
 }
 
 static inline bool zc_shards_include(const zc_shards *shards, const zc_bucket *bucket, zc_part part) {

@@ -4,7 +4,11 @@
 #include "plan/shards.h"
 
 /* Elements. A piece must fill whole sectors in every type. */
-enum { SMALLEST_PIECE = ZC_SECTOR / 2, LARGEST_USEFUL_PIECE = 1 << 20 };
+enum {
+    SMALLEST_PIECE = ZC_SECTOR / 2,
+    SMALLEST_CODED_PIECE = ZC_SECTOR / 4 * ZC_BLOCK,
+    LARGEST_USEFUL_PIECE = 1 << 20
+};
 /* One in use, one on its way in, and one on its way out. */
 enum { OVERLAPPING = 3 };
 /* Of the state on disk, this share at most is read during backward, and written during the next forward. */
@@ -22,7 +26,7 @@ static zc_tier effective(const zc_plan *plan, zc_tier tier) {
 }
 
 static size_t bytes_of(const zc_plan *plan, const zc_bucket *bucket, zc_part part, size_t count) {
-    return count * zc_dtype_size(zc_plan_dtype(plan, bucket, part));
+    return zc_bytes_of(zc_plan_dtype(plan, bucket, part), count);
 }
 
 static void locate(zc_plan *plan, zc_bucket *bucket, zc_part part, zc_tier tier) {
@@ -32,7 +36,7 @@ static void locate(zc_plan *plan, zc_bucket *bucket, zc_part part, zc_tier tier)
     zc_arena *arena = &plan->arenas[id];
     size_t bytes = bytes_of(plan, bucket, part, whole ? bucket->count : bucket->shard);
     bucket->locations[part] = (zc_location){id, arena->bytes, arena->pieces};
-    arena->bytes += tier == ZC_TIER_DISK ? zc_round_up(bytes, ZC_SECTOR) : bytes;
+    arena->bytes += tier == ZC_TIER_DISK ? zc_round_up(bytes, ZC_SECTOR) : zc_round_up(bytes, ZC_BLOCK);
     arena->pieces += tier == ZC_TIER_DISK ? (bucket->shard + plan->piece - 1) / plan->piece : 0;
 }
 
@@ -67,10 +71,11 @@ static void locate_weights(zc_plan *plan) {
 
 static void locate_state(zc_plan *plan, zc_bucket *bucket, zc_tier tier) {
     bool on_device = zc_plan_tier(plan, bucket, ZC_PART_WEIGHTS) == ZC_TIER_DEVICE;
-    /* In fp32 the weights are their own master copy, unless another processor updates them. */
-    if (bucket->dtype != ZC_F32 || (plan->on_gpu && on_device != (tier == ZC_TIER_DEVICE)))
+    /* Weights in the masters' type are their own master copy, unless another processor updates them. */
+    if (bucket->dtype != zc_plan_dtype(plan, bucket, ZC_PART_MASTERS) ||
+        (plan->on_gpu && on_device != (tier == ZC_TIER_DEVICE)))
         locate(plan, bucket, ZC_PART_MASTERS, tier);
-    for (int i = 0; i < plan->states; i++)
+    for (int i = 0; i < bucket->states; i++)
         locate(plan, bucket, (zc_part)(ZC_PART_STATE0 + i), tier);
     bool spills = plan->settings->offload_param.tier == ZC_TIER_DISK && (!plan->on_gpu || tier != ZC_TIER_DEVICE);
     locate(plan, bucket, ZC_PART_SUMS, spills ? ZC_TIER_DISK : effective(plan, (zc_tier)zc_min(tier, ZC_TIER_HOST)));
@@ -79,7 +84,9 @@ static void locate_state(zc_plan *plan, zc_bucket *bucket, zc_tier tier) {
 void zc_plan_locate_parts(zc_plan *plan) {
     const zc_offload_settings *offload = &plan->settings->offload_optimizer;
     size_t piece = zc_min(zc_plan_afford(plan, LARGEST_USEFUL_PIECE), (size_t)offload->buffer_limit);
-    plan->piece = zc_max(1, piece / SMALLEST_PIECE) * SMALLEST_PIECE;
+    size_t grain = plan->settings->optimizer.eight_bit_moments && offload->tier == ZC_TIER_DISK ? SMALLEST_CODED_PIECE
+                                                                                                : SMALLEST_PIECE;
+    plan->piece = zc_max(1, piece / grain) * grain;
     locate_weights(plan);
     double kept = 0, limit = (1 - offload->ratio) * (double)plan->trainable_elements;
     for (int i = 0; i < plan->bucket_count; i++) {

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/exact_sum.h"
+#include "plan/assignments.h"
 #include "plan/memory.h"
 
 /* Bytes. The NCCL transport cuts an all-reduce into pieces of this size. */
@@ -88,6 +89,28 @@ static void add_transfer(const zc_plan *plan, int from_stage, uint64_t bytes, ui
             : bytes;
 }
 
+/* Whole tensors on their way to their owners and back, for the average rank. */
+static void add_wholes(const zc_plan *plan, zc_traffic *traffic) {
+    double inward = 0, outward = 0, between_nodes = 0, ranks = plan->stage_ranks;
+    for (const zc_assignment *its = zc_plan_rounds(plan)->first; its < zc_plan_rounds(plan)->end; its++) {
+        const zc_placement *placement = zc_plan_bucket_of(plan, its->tensor)->placement;
+        zc_axis holders = {placement->owners.size * its->slice_count, placement->owners.stride / its->slice_count};
+        zc_axis replicas = placement->replica_group;
+        double item = (double)zc_dtype_size(zc_whole_dtype(plan)), bytes = item * (double)zc_whole_count(its);
+        double arrays = (double)zc_whole_arrays(plan);
+        double others = bytes - item * (double)zc_assignment_overlap(plan, its, its->owner,
+                                                                     zc_plan_owned_slice(plan, its->tensor, its->owner))
+                                           .count;
+        inward += arrays * others;
+        outward += others + bytes * (replicas.size - 1);
+        between_nodes += (arrays + 1) * bytes * (1 - (double)nearby(plan, holders) / holders.size) +
+                         bytes * (replicas.size - (double)nearby(plan, replicas));
+    }
+    traffic->gradients += (uint64_t)(inward / ranks);
+    traffic->parameters += (uint64_t)(outward / ranks);
+    traffic->between_nodes += (uint64_t)(between_nodes / ranks);
+}
+
 zc_traffic zc_plan_traffic(const zc_plan *plan) {
     const zc_settings *settings = plan->settings;
     zc_traffic traffic = {0};
@@ -105,6 +128,7 @@ zc_traffic zc_plan_traffic(const zc_plan *plan) {
         if (is_here && bucket->trainable)
             add_gradients(plan, bucket, &traffic);
     }
+    add_wholes(plan, &traffic);
     for (int layer = 1; layer < plan->pipeline.layer_count; layer++) {
         int from = zc_pipeline_stage(&plan->pipeline, layer - 1), to = zc_pipeline_stage(&plan->pipeline, layer);
         if (from != to && (to == plan->pipe_stage || (from == plan->pipe_stage && plan->trains)))
@@ -183,7 +207,8 @@ static uint64_t count_update(const zc_plan *plan) {
     bool is_on_both = plan->on_gpu && plan->settings->offload_optimizer.tier != ZC_TIER_DEVICE;
     uint64_t norm = 1,
              trust_ratios = (1 + is_on_both) * count_pieces(zc_plan_lamb_squares(plan) * sizeof(zc_exact_sum));
-    return norm + trust_ratios + count_refreshes(plan);
+    uint64_t rounds = (uint64_t)zc_plan_rounds(plan)->round_count * (2 + (plan->placements[0].replica_group.size > 1));
+    return norm + trust_ratios + rounds + count_refreshes(plan);
 }
 
 zc_status zc_plan_count_calls(const zc_plan *plan, zc_caller caller, zc_calls *calls) {

@@ -1,8 +1,8 @@
-support = static_library('support', 'support/bad_disk.c', 'support/job.c', 'support/kernel_twins.c', 'support/mesh_toy.c', 'support/reference.c',
+support = static_library('support', 'support/bad_disk.c', 'support/job.c', 'support/kernel_twins.c', 'support/mesh_toy.c', 'support/matrices.c', 'support/muon_twin.c', 'support/reference.c',
                          'support/toy.c', 'support/toy_layers.c', 'support/toy_views.c', 'support/whole_twins.c',
                          'fuzz/checks.c', dependencies: [internal, cmocka], build_by_default: false)
 programs = []
-foreach suite : ['actors', 'api', 'checkpoint', 'checkpoint_folder', 'config', 'device', 'fabric', 'mesh', 'misuse', 'offload', 'pipeline', 'schedules', 'sequencer', 'supervisor', 'training', 'transport',
+foreach suite : ['actors', 'api', 'checkpoint', 'checkpoint_folder', 'config', 'device', 'fabric', 'mesh', 'misuse', 'offload', 'optimizers', 'pipeline', 'schedules', 'sequencer', 'supervisor', 'training', 'transport',
                  'weights', 'whole']
   programs += executable(suite, 'c' / suite + '.c', link_with: support,
                          c_args: '-DSTORED="@0@"'.format(meson.current_source_dir() / 'stored'), dependencies: [internal, cmocka],

@@ -60,6 +60,8 @@ zc_status zc_shape_declare(const zc_shape *shape, zc_model *model) {
         zc_shape_tensor tensor = zc_shape_describe(shape, i);
         zc_tensor_spec spec = {sizeof spec, tensor.name, tensor.unit, .dims = tensor.dims,
                                .shape = {tensor.extents[0], tensor.extents[1]}};
+        /* GPT-2's names for its two embeddings do not say what they are. */
+        spec.update = tensor.unit == 0 ? ZC_UPDATE_ADAMW : ZC_UPDATE_DEFAULT;
         ZC_TRY(zc_model_add_tensor(model, &spec, NULL));
     }
     return zc_model_tie(model, "lm_head.weight", head, ZC_TOKEN_TABLE, NULL);

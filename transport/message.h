@@ -96,6 +96,10 @@ typedef struct zc_ballot {
     X(SUMS_READY, sums_ready, ZC_LOCAL, struct zc_step_request *step; zc_event event;)                                 \
     X(JUDGED, judged, ZC_LOCAL, ZC_NO_FIELDS)                           /* the verdict is in host memory */            \
     X(MEASURED, measured, ZC_LOCAL, ZC_NO_FIELDS)                       /* and so are LAMB's norms */                  \
+    /* To the caller: whole tensors for its optimizer, which are there at the event. WORKED */                         \
+    X(OWNED, owned, ZC_LOCAL, int round, count; const zc_owned_tensor *tensors; zc_event ready;)                       \
+    X(WORKED, worked, ZC_LOCAL, int round; zc_event event;)                                                            \
+    X(VISIT, visit, ZC_LOCAL, const struct zc_progress *progress;)      /* OWNED without gradients; DONE */            \
     /* ---- The swapper ---- */                                                                                        \
     /* With the zc_shards that will be staged next. It reads only the parts in `ready`. */                             \
     X(READ_AHEAD, read_ahead, ZC_WITH_BYTES, int channel; unsigned ready;)                                             \
@@ -104,6 +108,10 @@ typedef struct zc_ballot {
     X(STORE, store, ZC_LOCAL, int channel; uint32_t actor; zc_event used;) /* what was staged; STORED */               \
     X(STORED, stored, ZC_LOCAL, zc_event event;)                                                                       \
     X(COPY, copy, ZC_LOCAL, const struct zc_copy *copies; int count; bool is_inward;) /* DONE */                       \
+    /* The same for another actor, which need not wait for the copies. COPY_QUEUED */                                  \
+    X(QUEUE_COPY, queue_copy, ZC_LOCAL, const struct zc_copy *copies; int count; bool is_inward; uint32_t actor;       \
+      zc_event after;)                                                                                                 \
+    X(COPY_QUEUED, copy_queued, ZC_LOCAL, zc_event event;)                                                             \
     X(MOVE, move, ZC_LOCAL, int lane; bool writes; uint64_t ticket, offset; const struct zc_volume *volume;            \
       char *memory; size_t bytes;)                                      /* its stream has come that far */             \
     X(DISK_READY, disk_ready, ZC_LOCAL, ZC_NO_FIELDS)                   /* it has completions */                       \

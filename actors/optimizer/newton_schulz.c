@@ -1,5 +1,5 @@
-/* With R = X X' and Z = b R + c R R, a step is X = a X + Z X. A tall matrix is taken from the other side, so R is always
- * the smaller square.
+/* With R = X X' and Z = b R + c R R, a step is X = a X + Z X. A tall matrix is taken from the other side, so R is
+ * always the smaller square.
  *
  * The Gram form takes several steps without touching X. It carries R along, as R = (a + Z) R (a + Z), collects the
  * factors a + Z in Q, and ends with X = Q X. The rounding errors of R grow by a squared at each step, so before they
@@ -41,7 +41,8 @@ static void multiply_squares(const iteration *self, void *out, float alpha, cons
 
 static void compute_r(const iteration *self) {
     multiply(self, (zc_product_job){self->r, self->x, self->x, NULL, self->side, self->side,
-                                    zc_max(self->shape.rows, self->shape.columns), 1, 0, is_tall(self), !is_tall(self), true});
+                                    zc_max(self->shape.rows, self->shape.columns), 1, 0, is_tall(self), !is_tall(self),
+                                    true});
 }
 
 /* X = factor X + beta X. */
@@ -108,9 +109,19 @@ void zc_orthogonalise(zc_device *device, zc_stream *stream, const zc_muon_settin
     zc_muon_workspace sizes = zc_muon_workspace_for(settings, shape, on_gpu);
     char *library = (char *)workspace + sizes.norm, *x = library + sizes.library, *squares = x + 2 * sizes.matrix;
     const double *coefficients = settings->coefficients.values;
-    iteration self = {device, stream, (float)coefficients[0], (float)coefficients[1], (float)coefficients[2], shape,
-                      zc_min(shape.rows, shape.columns), zc_muon_dtype(settings, shape, on_gpu), library, x,
-                      x + sizes.matrix, squares, squares + sizes.square};
+    iteration self = {device,
+                      stream,
+                      (float)coefficients[0],
+                      (float)coefficients[1],
+                      (float)coefficients[2],
+                      shape,
+                      zc_min(shape.rows, shape.columns),
+                      zc_muon_dtype(settings, shape, on_gpu),
+                      library,
+                      x,
+                      x + sizes.matrix,
+                      squares,
+                      squares + sizes.square};
     if (takes_gram_form) {
         self.q = squares + 2 * sizes.square;
         self.spare = squares + 3 * sizes.square;

@@ -1,10 +1,14 @@
 /* The verdict on a window, its norm and whether to skip it, is reached on the device. An update that lies wholly there
- * is queued right behind it, and its kernels read it. Any other waits until the verdict has come to host memory. */
+ * is queued right behind it, and its kernels read it. Any other waits until the verdict has come to host memory.
+ *
+ * Most updates are one pass over the shards. LAMB's are two, with its norms between them. Muon's are two, with the
+ * rounds of whole tensors between them; for a caller's optimizer of whole tensors, the rounds come first. */
 #include "actors/optimizer/optimizer.h"
 
 #include <stdlib.h>
 
 #include "actors/optimizer/pass.h"
+#include "actors/optimizer/rounds.h"
 #include "actors/param_owner/param_owner.h"
 #include "base/machine.h"
 #include "plan/memory.h"
@@ -14,7 +18,8 @@ typedef struct optimizer {
     const zc_context *context;
     zc_progress progress;
     zc_update_pass pass;
-    zc_step_request *step;
+    zc_rounds rounds;
+    zc_step_request *step; /* NULL in a visit */
     struct {
         zc_totals totals;
         zc_verdict verdict;
@@ -29,11 +34,13 @@ static zc_step_sums *step_sums(const optimizer *self) {
 }
 
 static zc_rule_kind rule_kind(const optimizer *self) {
-    return zc_rule_kind_for(&self->context->plan->settings->optimizer);
+    const zc_plan *plan = self->context->plan;
+    return plan->model->tensor_optimizer ? ZC_RULE_RECAST : zc_rule_kind_for(&plan->settings->optimizer);
 }
 
 static bool runs_ahead_of_verdict(const optimizer *self) {
-    return rule_kind(self) != ZC_RULE_LAMB_MEASURE && rule_kind(self) != ZC_RULE_CUSTOM &&
+    zc_rule_kind kind = rule_kind(self);
+    return kind != ZC_RULE_LAMB_MEASURE && kind != ZC_RULE_BLEND && kind != ZC_RULE_RECAST && kind != ZC_RULE_CUSTOM &&
            !zc_update_is_offloaded(self->context->plan);
 }
 
@@ -86,6 +93,25 @@ static void apply_trust_ratios(optimizer *self) {
 
 /* ---- The update ---- */
 
+/* In a group that has AdamW's tensors too, the rate and the betas are theirs. */
+static zc_rule muon_rule(const optimizer *self, int tensor, int group) {
+    const zc_plan *plan = self->context->plan;
+    const zc_optimizer_settings *settings = &plan->settings->optimizer;
+    zc_rule_inputs inputs = self->progress.groups[group];
+    if (!plan->assignments.is_all_muon[group]) {
+        inputs.lr *= settings->muon.adam_lr > 0 ? settings->muon.lr / settings->muon.adam_lr : 1;
+        inputs.betas[0] = settings->momentum;
+    }
+    return zc_muon_rule_for(settings, &inputs, zc_muon_rate_factor(&settings->muon, zc_plan_muon_shape(plan, tensor)));
+}
+
+/* The random bits of stochastic rounding depend on nothing that a layout or a resume changes. */
+static uint64_t rounding_key(const optimizer *self, int tensor, uint64_t updates) {
+    const zc_plan *plan = self->context->plan;
+    int slice = self->context->rank % zc_slice_count(zc_plan_bucket_of(plan, tensor));
+    return zc_mix(zc_mix(plan->model->tensors[tensor].name_hash, (uint64_t)slice), updates);
+}
+
 /* For the update that is due, if it is not skipped. */
 static void choose_rules(optimizer *self, float grad_scale) {
     const zc_plan *plan = self->context->plan;
@@ -95,7 +121,7 @@ static void choose_rules(optimizer *self, float grad_scale) {
     for (int tensor = 0, last_group = -1; tensor < plan->model->tensor_count; tensor++) {
         zc_update_span *span = &self->pass.rules[tensor];
         span->updates = 0;
-        if (!self->step->has_gradient[tensor])
+        if (self->step && !self->step->has_gradient[tensor])
             continue;
         int group = plan->model->tensors[tensor].spec.group;
         if (progress->tensor_updates[tensor] + 1 != inputs.updates || group != last_group) {
@@ -104,15 +130,18 @@ static void choose_rules(optimizer *self, float grad_scale) {
                 zc_schedule_betas(&plan->settings->scheduler, progress->updates, inputs.betas);
             inputs.updates = progress->tensor_updates[tensor] + 1;
             rule = zc_rule_for(&plan->settings->optimizer, &inputs);
-            rule.grad_scale = grad_scale;
             last_group = group;
         }
         *span = (zc_update_span){.rule = rule,
+                                 .key = rounding_key(self, tensor, inputs.updates),
                                  .tensor = tensor,
                                  .group = group,
                                  .updates = inputs.updates,
                                  .lr = inputs.lr,
                                  .weight_decay = inputs.weight_decay};
+        if (zc_plan_has_muon(plan) && zc_plan_bucket_of(plan, tensor)->goes_whole)
+            span->rule = muon_rule(self, tensor, group);
+        span->rule.grad_scale = grad_scale;
         if (zc_plan_lamb_squares(plan))
             span->squares = is_updated_on_host(self, tensor) ? trust_of(self, tensor)
                                                              : squares_on_device(self) + 2 * (size_t)tensor;
@@ -127,8 +156,9 @@ static zc_stream *timed_stream(const optimizer *self) {
 
 static void publish(const optimizer *self) {
     const zc_context *context = self->context;
-    zc_send(&self->actor,
-            ZC_MESSAGE(SUMS_FREE, zc_address_of(context, ZC_GRAD_BUCKETER), zc_record(zc_update_stream(context))));
+    if (self->step)
+        zc_send(&self->actor,
+                ZC_MESSAGE(SUMS_FREE, zc_address_of(context, ZC_GRAD_BUCKETER), zc_record(zc_update_stream(context))));
     zc_send(&self->actor, ZC_MESSAGE(PUBLISH, zc_address_of(context, ZC_PARAM_OWNER), ZC_CHANGED_TRAINABLE));
 }
 
@@ -141,22 +171,44 @@ static void answer_caller(const optimizer *self) {
         zc_send(&self->actor, done);
 }
 
-static void end_pass(optimizer *self) {
+static void end_update(optimizer *self) {
     const zc_context *context = self->context;
-    if (self->pass.job.kind == ZC_RULE_LAMB_MEASURE) {
-        add_up_trust(self);
-        return;
-    }
     context->device->end_span(timed_stream(self), zc_gauges_sink(context->gauges, context->engine, ZC_UPDATES));
     publish(self);
     if (!runs_ahead_of_verdict(self))
         answer_caller(self);
 }
 
+static void start_last_pass(optimizer *self, zc_rule_kind kind) {
+    if (zc_update_pass_start(&self->pass, kind, NULL))
+        end_update(self);
+}
+
+static void end_rounds(optimizer *self) {
+    zc_wait(zc_update_stream(self->context), zc_record(self->context->streams.kernels));
+    start_last_pass(self, zc_plan_has_muon(self->context->plan) ? ZC_RULE_FOLLOW : ZC_RULE_RECAST);
+}
+
+static void start_rounds(optimizer *self) {
+    if (zc_rounds_start(&self->rounds, self->step != NULL, zc_record(zc_update_stream(self->context))))
+        end_rounds(self);
+}
+
+static void end_pass(optimizer *self) {
+    if (self->pass.kind == ZC_RULE_LAMB_MEASURE)
+        add_up_trust(self);
+    else if (self->pass.kind == ZC_RULE_BLEND)
+        start_rounds(self);
+    else
+        end_update(self);
+}
+
 static void start_update(optimizer *self, float grad_scale, const zc_verdict *verdict) {
     choose_rules(self, grad_scale);
     self->context->device->begin_span(timed_stream(self));
-    if (zc_update_pass_start(&self->pass, rule_kind(self), verdict))
+    if (rule_kind(self) == ZC_RULE_RECAST)
+        start_rounds(self);
+    else if (zc_update_pass_start(&self->pass, rule_kind(self), verdict))
         end_pass(self);
 }
 
@@ -219,7 +271,8 @@ static bool handle(zc_actor *actor, const zc_message *message) {
     optimizer *self = (optimizer *)actor;
     switch (message->type) {
     case ZC_MSG_BACKWARD:
-        zc_update_pass_anticipate(&self->pass, rule_kind(self));
+        if (rule_kind(self) != ZC_RULE_RECAST)
+            zc_update_pass_anticipate(&self->pass, rule_kind(self));
         return true;
     case ZC_MSG_SUMS_READY:
         judge(self, message->sums_ready.step, message->sums_ready.event);
@@ -234,8 +287,17 @@ static bool handle(zc_actor *actor, const zc_message *message) {
         return true;
     case ZC_MSG_MEASURED:
         apply_trust_ratios(self);
-        if (zc_update_pass_start(&self->pass, ZC_RULE_LAMB_APPLY, NULL))
-            end_pass(self);
+        start_last_pass(self, ZC_RULE_LAMB_APPLY);
+        return true;
+    case ZC_MSG_COPY_QUEUED:
+    case ZC_MSG_WORKED:
+        if (zc_rounds_continue(&self->rounds, message))
+            end_rounds(self);
+        return true;
+    case ZC_MSG_VISIT:
+        self->step = NULL;
+        zc_progress_copy(&self->progress, message->visit.progress, self->context->plan);
+        start_update(self, 1, NULL);
         return true;
     default:
         return false;
@@ -245,6 +307,7 @@ static bool handle(zc_actor *actor, const zc_message *message) {
 static void destroy(zc_actor *actor) {
     optimizer *self = (optimizer *)actor;
     zc_update_pass_free(&self->pass);
+    zc_rounds_free(&self->rounds);
     zc_progress_free(&self->progress);
     free(self->trust);
     free(self);
@@ -258,5 +321,6 @@ zc_status zc_optimizer_new(const zc_context *context, zc_actor **actor) {
         {handle, destroy}, context, .trust = calloc(2 * zc_plan_lamb_squares(context->plan) + 1, sizeof(zc_exact_sum))};
     *actor = &self->actor;
     ZC_TRY(self->trust ? zc_progress_init(&self->progress, context->plan) : ZC_NO_MEMORY());
-    return zc_update_pass_init(&self->pass, &self->actor, context);
+    ZC_TRY(zc_update_pass_init(&self->pass, &self->actor, context));
+    return zc_rounds_init(&self->rounds, &self->actor, context, self->pass.rules);
 }

@@ -4,12 +4,13 @@
 
 zc_status zc_update_pass_init(zc_update_pass *self, const zc_actor *actor, const zc_context *context) {
     const zc_model *model = context->plan->model;
-    *self = (zc_update_pass){actor,
-                             context,
-                             calloc((size_t)model->tensor_count, sizeof(zc_update_span)),
-                             {.grad_dtype = context->plan->settings->sum_dtype,
-                              .custom = model->optimizer,
-                              .custom_context = model->optimizer_context},
+    const zc_optimizer_settings *optimizer = &context->plan->settings->optimizer;
+    *self = (zc_update_pass){actor, context, calloc((size_t)model->tensor_count, sizeof(zc_update_span)),
+                             .job = {.grad_dtype = context->plan->settings->sum_dtype,
+                                     .custom = model->optimizer,
+                                     .custom_context = model->optimizer_context,
+                                     .custom_takes_device_memory = model->promises & ZC_OPTIMIZES_ON_DEVICE,
+                                     .state_dtypes = {zc_state_dtype(optimizer, 0), zc_state_dtype(optimizer, 1)}},
                              calloc((size_t)model->tensor_count, sizeof(zc_update_span))};
     self->job.spans = self->spans;
     self->staging = (zc_staging){ZC_SWAP_UPDATE, .addresses = &self->addresses};
@@ -49,18 +50,39 @@ static zc_pass_cursor first_piece(const zc_plan *plan, zc_pass_cursor at) {
     return at;
 }
 
+static zc_rule_kind kind_for(zc_rule_kind kind, const zc_bucket *bucket) {
+    return kind == ZC_RULE_FOLLOW && !bucket->goes_whole ? ZC_RULE_ADAM : kind;
+}
+
+typedef struct uses {
+    unsigned reads, writes;
+} uses;
+
+static uses uses_of(zc_rule_kind kind, const zc_bucket *bucket) {
+    unsigned master = ZC_PART(zc_master_part(bucket)), state = ((1U << bucket->states) - 1) << ZC_PART_STATE0;
+    unsigned sums = ZC_PART(ZC_PART_SUMS), weights = ZC_PART(ZC_PART_WEIGHTS);
+    switch (kind_for(kind, bucket)) {
+    case ZC_RULE_LAMB_MEASURE:
+        return (uses){master | state | sums, state};
+    case ZC_RULE_LAMB_APPLY:
+        return (uses){master | state, master | weights};
+    case ZC_RULE_BLEND:
+        return bucket->goes_whole ? (uses){state | sums, state | sums} : (uses){0};
+    case ZC_RULE_FOLLOW:
+        return (uses){master | sums, master | weights};
+    case ZC_RULE_RECAST:
+        return master == weights ? (uses){0} : (uses){master, weights};
+    default:
+        return (uses){master | state | sums, master | state | weights};
+    }
+}
+
 /* A bucket that lies on the device is one piece. */
 static zc_shards piece_at(const zc_plan *plan, zc_rule_kind kind, zc_pass_cursor at) {
     const zc_bucket *bucket = &plan->buckets[at.bucket];
-    unsigned master = ZC_PART(zc_master_part(bucket)), state = ((1U << plan->states) - 1) << ZC_PART_STATE0;
-    bool applies = kind == ZC_RULE_LAMB_APPLY, measures = kind == ZC_RULE_LAMB_MEASURE;
-    zc_shards piece = {at.bucket,
-                       1,
-                       at.first,
-                       plan->piece,
-                       master | state | (applies ? 0 : ZC_PART(ZC_PART_SUMS)),
-                       (applies ? 0 : state) | (measures ? 0 : master | ZC_PART(ZC_PART_WEIGHTS)),
-                       zc_plan_updates_on_host(plan, bucket)};
+    uses parts = uses_of(kind, bucket);
+    zc_shards piece = {
+        at.bucket, 1, at.first, plan->piece, parts.reads, parts.writes, zc_plan_updates_on_host(plan, bucket)};
     piece.count = zc_shards_are_offloaded(plan, &piece) ? plan->piece : bucket->shard;
     return piece;
 }
@@ -81,7 +103,7 @@ static bool narrow(const zc_update_pass *self, zc_shards *piece) {
     const zc_plan *plan = self->context->plan;
     const zc_bucket *bucket = &plan->buckets[piece->first_bucket];
     bool moves = false;
-    for (int i = 0; i < bucket->member_count; i++) {
+    for (int i = 0; piece->writes && i < bucket->member_count; i++) {
         int tensor = plan->members[bucket->first_member + i];
         if (!slice_of(self, piece, tensor).count)
             continue;
@@ -132,7 +154,9 @@ static void list_spans(zc_update_pass *self) {
     const zc_plan *plan = self->context->plan;
     const zc_bucket *bucket = &plan->buckets[self->staging.shards.first_bucket];
     zc_part master = zc_master_part(bucket);
+    self->job.kind = kind_for(self->kind, bucket);
     self->job.weight_dtype = bucket->dtype;
+    self->job.master_dtype = zc_plan_dtype(plan, bucket, master);
     for (int i = 0; i < bucket->member_count; i++) {
         int tensor = plan->members[bucket->first_member + i];
         zc_slice slice = slice_of(self, &self->staging.shards, tensor);
@@ -146,8 +170,8 @@ static void list_spans(zc_update_pass *self) {
         zc_update_span *span = &self->spans[self->job.span_count++];
         *span = self->rules[tensor];
         span->master = of[master];
-        span->grad = of[ZC_PART_SUMS] ? of[ZC_PART_SUMS] : of[master]; /* LAMB's second pass does not use it */
-        for (int state = 0; state < plan->states; state++)
+        span->grad = of[ZC_PART_SUMS] ? of[ZC_PART_SUMS] : of[master]; /* which is then not used */
+        for (int state = 0; state < bucket->states; state++)
             span->state[state] = of[ZC_PART_STATE0 + state];
         span->weights = master == ZC_PART_WEIGHTS ? NULL : of[ZC_PART_WEIGHTS];
         span->count = slice.padded;
@@ -171,7 +195,7 @@ static void end_batch(zc_update_pass *self) {
     zc_stream *kernels = queue_spans(self, false);
     if (stream != kernels)
         zc_wait(stream, zc_record(kernels));
-    if (self->batch_elements && self->job.kind != ZC_RULE_LAMB_MEASURE)
+    if (self->batch_elements && self->kind != ZC_RULE_LAMB_MEASURE && self->kind != ZC_RULE_BLEND)
         zc_send(self->actor, ZC_MESSAGE(UPDATED, zc_address_of(self->context, ZC_PARAM_OWNER), self->batch_start,
                                         self->next.bucket, !self->next.is_past_resident, zc_record(stream)));
     self->batch_start = self->next.bucket;
@@ -198,10 +222,11 @@ static bool queue_pieces(zc_update_pass *self) {
             continue;
         }
         zc_shards *piece = &self->staging.shards;
-        *piece = piece_at(plan, self->job.kind, self->next);
+        *piece = piece_at(plan, self->kind, self->next);
         if (narrow(self, piece)) {
-            if (zc_shards_are_offloaded(plan, piece) ||
-                plan->buckets[piece->first_bucket].dtype != self->job.weight_dtype)
+            const zc_bucket *bucket = &plan->buckets[piece->first_bucket];
+            if (zc_shards_are_offloaded(plan, piece) || bucket->dtype != self->job.weight_dtype ||
+                kind_for(self->kind, bucket) != self->job.kind)
                 queue_spans(self, false);
             if (!zc_stage(self->actor, self->context, ZC_OPTIMIZER, &self->staging))
                 return false;
@@ -213,7 +238,7 @@ static bool queue_pieces(zc_update_pass *self) {
 }
 
 bool zc_update_pass_start(zc_update_pass *self, zc_rule_kind kind, const zc_verdict *verdict) {
-    self->job.kind = kind;
+    self->kind = kind;
     self->job.verdict = verdict;
     self->next = first_piece(self->context->plan, (zc_pass_cursor){0});
     self->batch_start = 0;

@@ -18,6 +18,7 @@ typedef struct zc_update_pass {
     const zc_context *context;
     /* The optimizer's to fill in, for each tensor: all but its memory and extent. `updates` is 0 if it stands still. */
     zc_update_span *rules;
+    zc_rule_kind kind;
     zc_update_job job; /* its spans are those that are not queued yet */
     zc_update_span *spans;
     zc_pass_cursor next;
@@ -36,6 +37,7 @@ zc_stream *zc_update_stream(const zc_context *context);
 
 /* Starts reading the first pieces, before their gradients are known. */
 void zc_update_pass_anticipate(const zc_update_pass *pass, zc_rule_kind kind);
-/* These two return true once all is queued. Until then, the swapper's answers go to the second. */
+/* ZC_RULE_BLEND takes only the buckets that go whole, and ZC_RULE_FOLLOW leaves the others to ZC_RULE_ADAM.
+ * These two return true once all is queued. Until then, the swapper's answers go to the second. */
 bool zc_update_pass_start(zc_update_pass *pass, zc_rule_kind kind, const zc_verdict *verdict);
 bool zc_update_pass_continue(zc_update_pass *pass, const zc_message *answer);

@@ -5,10 +5,12 @@
 zc_rule_inputs zc_group_defaults(const zc_plan *plan, int group, uint64_t updates) {
     const zc_optimizer_settings *settings = &plan->settings->optimizer;
     const zc_parameter_group *own = &plan->model->groups[group];
+    bool is_muons = plan->assignments.is_all_muon[group];
+    double lr = settings->kind != ZC_OPT_MUON ? settings->lr : is_muons ? settings->muon.lr : settings->muon.adam_lr;
     return (zc_rule_inputs){
-        .lr = zc_schedule_lr(&plan->settings->scheduler, group, own->lr < 0 ? settings->lr : own->lr, updates),
+        .lr = zc_schedule_lr(&plan->settings->scheduler, group, own->lr < 0 ? lr : own->lr, updates),
         .weight_decay = own->weight_decay < 0 ? settings->weight_decay : own->weight_decay,
-        .betas = {settings->kind == ZC_OPT_SGD ? settings->momentum : settings->betas.values[0],
+        .betas = {settings->kind == ZC_OPT_SGD || is_muons ? settings->momentum : settings->betas.values[0],
                   settings->betas.values[1]}};
 }
 

@@ -12,6 +12,8 @@ zc_rule_kind zc_rule_kind_for(const zc_optimizer_settings *optimizer) {
         return ZC_RULE_LION;
     case ZC_OPT_LAMB:
         return ZC_RULE_LAMB_MEASURE;
+    case ZC_OPT_MUON:
+        return ZC_RULE_BLEND;
     case ZC_OPT_CUSTOM:
         return ZC_RULE_CUSTOM;
     default:
@@ -24,7 +26,7 @@ static double correction(const zc_optimizer_settings *optimizer, const zc_rule_i
 }
 
 zc_rule zc_rule_for(const zc_optimizer_settings *optimizer, const zc_rule_inputs *inputs) {
-    zc_optimizer_kind kind = optimizer->kind;
+    zc_optimizer_kind kind = optimizer->kind == ZC_OPT_MUON ? ZC_OPT_ADAM : optimizer->kind;
     bool decoupled = kind == ZC_OPT_ADAMW || kind == ZC_OPT_LION || (kind == ZC_OPT_ADAM && optimizer->adam_w_mode);
     zc_rule rule = {.l2 = decoupled ? 0 : (float)inputs->weight_decay,
                     .keep = decoupled ? (float)(1 - inputs->lr * inputs->weight_decay) : 1,
@@ -52,6 +54,16 @@ zc_rule zc_rule_for(const zc_optimizer_settings *optimizer, const zc_rule_inputs
         rule.momentum_share = optimizer->nesterov ? rule.beta1 : 1;
     }
     return rule;
+}
+
+zc_rule zc_muon_rule_for(const zc_optimizer_settings *optimizer, const zc_rule_inputs *inputs, double rate_factor) {
+    double momentum = inputs->betas[0];
+    return (zc_rule){.keep = (float)(1 - inputs->lr * inputs->weight_decay),
+                     .step = (float)(inputs->lr * rate_factor),
+                     .beta1 = (float)momentum,
+                     .gain1 = (float)(1 - momentum),
+                     .grad_share = optimizer->nesterov ? (float)(1 - momentum) : 0,
+                     .momentum_share = optimizer->nesterov ? (float)momentum : 1};
 }
 
 double zc_trust_ratio(const zc_optimizer_settings *optimizer, double weight_squares, double direction_squares) {

@@ -21,6 +21,7 @@
     X(WRITE, "zc_tensor_write", "engines, tensors or parts")                                  \
     X(READ_MANY, "zc_tensors_read", "engines, tensors, types or parts")                       \
     X(WRITE_MANY, "zc_tensors_write", "engines, tensors, types, parts or roots")              \
+    X(VISIT, "zc_visit_owned", "engines")                                                     \
     X(OFFLOAD, "zc_offload_states", "engines or kinds of state")                              \
     X(RELOAD, "zc_reload_states", "engines")                                                  \
     X(SAVE, "zc_save_checkpoint", "engines or options")                                       \

@@ -38,7 +38,7 @@ static bool is_staged_in(const zc_swapping *self, const zc_shards *shards, item 
 }
 
 static size_t item_bytes(const zc_swapping *self, item its, size_t count) {
-    return count * zc_dtype_size(zc_plan_dtype(plan_of(self), its.bucket, its.part));
+    return zc_bytes_of(zc_plan_dtype(plan_of(self), its.bucket, its.part), count);
 }
 
 /* Where an item lies in a staging buffer. */
@@ -351,24 +351,32 @@ static void copy_run(zc_device *device, zc_stream *stream, zc_copy run, void *st
 void zc_swap_copy(zc_swapping *self, zc_copy copy, bool is_inward, zc_stream *stream) {
     const zc_context *context = context_of(self);
     const zc_bucket *bucket = &context->plan->buckets[copy.bucket];
-    zc_dtype dtype = zc_plan_dtype(context->plan, bucket, copy.part);
-    size_t piece = context->plan->piece;
+    zc_dtype kept = zc_plan_dtype(context->plan, bucket, copy.part), dtype = copy.dtype == ZC_U8 ? ZC_U8 : kept;
+    /* In the units of the copy. */
+    size_t piece = dtype == ZC_U8 ? zc_bytes_of(kept, context->plan->piece) : context->plan->piece;
+    size_t shard = dtype == ZC_U8 ? zc_bytes_of(kept, bucket->shard) : bucket->shard;
+    if (!bucket->locations[copy.part].arena) {
+        context->device->zero(context->device, stream, copy.values,
+                              is_inward ? 0 : zc_bytes_of(copy.dtype, copy.count));
+        return;
+    }
     if (zc_plan_tier(context->plan, bucket, copy.part) == ZC_TIER_DEVICE) {
-        copy_run(context->device, stream, copy, zc_shard_address(context, bucket, copy.part, copy.first), dtype,
-                 is_inward);
+        copy_run(context->device, stream, copy,
+                 zc_element(zc_shard_address(context, bucket, copy.part, 0), dtype, copy.first), dtype, is_inward);
         return;
     }
     for (size_t done = 0; done < copy.count;) {
-        size_t skip = (copy.first + done) % piece;
+        size_t number = (copy.first + done) / piece, skip = (copy.first + done) % piece;
+        size_t in_piece = zc_min(piece, shard - number * piece);
         zc_addresses addresses;
-        zc_staging staging = {ZC_SWAP_UPDATE,
-                              {copy.bucket, 1, copy.first + done - skip, piece, .on_host = context->plan->on_gpu},
-                              &addresses};
+        zc_staging staging = {
+            ZC_SWAP_UPDATE,
+            {copy.bucket, 1, number * context->plan->piece, context->plan->piece, .on_host = context->plan->on_gpu},
+            &addresses};
         zc_copy run = copy;
         run.values = zc_element(copy.values, copy.dtype, done);
-        run.count = zc_min(copy.count - done, zc_shards_count(&staging.shards, bucket) - skip);
-        staging.shards.reads =
-            is_inward && run.count == zc_shards_count(&staging.shards, bucket) ? 0 : ZC_PART(copy.part);
+        run.count = zc_min(copy.count - done, in_piece - skip);
+        staging.shards.reads = is_inward && run.count == in_piece ? 0 : ZC_PART(copy.part);
         staging.shards.writes = is_inward ? ZC_PART(copy.part) : 0;
         zc_swap_stage(self, &staging);
         copy_run(copy.on_device ? context->device : context->cpu, context->streams.host, run,

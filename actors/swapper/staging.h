@@ -15,7 +15,9 @@ typedef struct zc_staging {
     zc_addresses *addresses; /* gets those of each bucket */
 } zc_staging;
 
-/* Between any range of a shard, wherever it lives, and other memory. */
+/* Between any range of a shard, wherever it lives, and other memory. A range of codes starts on a block. With ZC_U8, it
+ * is a range of bytes instead, which come as they are. A state that the bucket lacks reads as zeros, and takes nothing.
+ */
 typedef struct zc_copy {
     int bucket;
     zc_part part;

@@ -90,6 +90,18 @@ static void copy(swapper *self, const zc_copy_message *its) {
     zc_send_when_done(&self->actor, stream, ZC_MESSAGE(DONE, ZC_TO_CALLER, 0));
 }
 
+/* What is offloaded passes through the stream of the CPU's kernels. */
+static void queue_copy(swapper *self, const zc_queue_copy_message *its) {
+    const zc_context *context = self->context;
+    zc_wait(context->streams.uploads, its->after);
+    for (const zc_copy *copy = its->copies; copy < its->copies + its->count; copy++) {
+        if (zc_plan_tier(context->plan, &context->plan->buckets[copy->bucket], copy->part) != ZC_TIER_DEVICE)
+            zc_wait(context->streams.host, its->after);
+        zc_swap_copy(&self->swapping, *copy, its->is_inward, context->streams.uploads);
+    }
+    zc_send(&self->actor, ZC_MESSAGE(COPY_QUEUED, its->actor, zc_record(context->streams.uploads)));
+}
+
 static void offload(swapper *self, const zc_offload_message *its) {
     const zc_streams *streams = &self->context->streams;
     for (int i = 0; i < ZC_ARENA_COUNT; i++)
@@ -122,6 +134,9 @@ static bool handle(zc_actor *actor, const zc_message *message) {
         return true;
     case ZC_MSG_COPY:
         copy(self, &message->copy);
+        return true;
+    case ZC_MSG_QUEUE_COPY:
+        queue_copy(self, &message->queue_copy);
         return true;
     case ZC_MSG_OFFLOAD:
         offload(self, &message->offload);

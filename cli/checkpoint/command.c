@@ -84,8 +84,7 @@ static zc_status describe(request *r) {
 }
 
 static zc_status check_tensor(zc_checkpoint *checkpoint, const zc_listed_tensor *tensor) {
-    int states = tensor->frozen ? 0 : (int)checkpoint->manifest.states;
-    for (int slot = ZC_WEIGHTS_SLOT; !tensor->tied_to && !tensor->left_out && slot < states; slot++)
+    for (int slot = ZC_WEIGHTS_SLOT; !tensor->tied_to && !tensor->left_out && slot < tensor->states; slot++)
         ZC_TRY(zc_checkpoint_find_slices(checkpoint, tensor, slot));
     return ZC_OK;
 }

@@ -4,9 +4,9 @@
 #include <string.h>
 
 #include "cli/doctor/doctor.h"
+#include "gpu/cublaslt.h"
 #include "gpu/open.h"
 #include "gpu/survey.h"
-#include "gpu/cublaslt.h"
 #include "transport/nccl/library.h"
 
 static void describe(const zc_gpu_survey *survey) {

@@ -107,15 +107,38 @@ static bool takes_state(const loading *l) {
     return l->engine->core.plan->trains && !l->options.without_optimizer;
 }
 
+/* Under one kind of optimizer, a tensor's state may still be of another form. */
+static zc_status match_state(const loading *l, int tensor) {
+    const zc_core *core = &l->engine->core;
+    const zc_listed_tensor *source = l->sources[tensor];
+    const zc_bucket *bucket = zc_plan_bucket_of(core->plan, tensor);
+    bool is_owned = core->model->tensor_optimizer && core->plan->assignments.owners[tensor] >= 0;
+    if (!source || source->frozen || !bucket->trainable ||
+        (source->states == bucket->states && (source->owner >= 0) == is_owned))
+        return ZC_OK;
+    return ZC_FAIL(ZC_ERR_INPUT, "%s has state for %.200s %s; load it without the optimizer", l->checkpoint.folder.text,
+                   source->name,
+                   source->states != bucket->states ? "from the other of Muon and AdamW"
+                   : is_owned                       ? "in shards, and this optimizer takes it whole"
+                                                    : "as a whole, and this optimizer takes it in shards");
+}
+
 static zc_status match_optimizer(const loading *l) {
     const zc_manifest *manifest = &l->checkpoint.manifest;
+    const zc_core *core = &l->engine->core;
     const char *family = zc_optimizer_family(l->engine);
-    if (!takes_state(l) || strcmp(manifest->optimizer, "none") == 0 ||
-        (strcmp(manifest->optimizer, family) == 0 && manifest->states == l->engine->core.plan->states))
+    if (!takes_state(l) || strcmp(manifest->optimizer, "none") == 0)
         return ZC_OK;
-    return ZC_FAIL(
-        ZC_ERR_INPUT, "%s has %d states of %.40s, and this optimizer keeps %d of %s; load it without the optimizer",
-        l->checkpoint.folder.text, (int)manifest->states, manifest->optimizer, l->engine->core.plan->states, family);
+    /* An element-wise optimizer that had no name may be any. */
+    bool is_unnamed = core->model->optimizer && strcmp(manifest->optimizer, "custom") == 0;
+    if ((strcmp(manifest->optimizer, family) != 0 && !is_unnamed) || manifest->states != core->plan->states)
+        return ZC_FAIL(ZC_ERR_INPUT,
+                       "%s has %d states of %.127s, and this optimizer keeps %d of %s; load it without the optimizer",
+                       l->checkpoint.folder.text, (int)manifest->states, manifest->optimizer, core->plan->states,
+                       family);
+    for (int tensor = 0; tensor < core->model->tensor_count; tensor++)
+        ZC_TRY(match_state(l, tensor));
+    return ZC_OK;
 }
 
 static zc_status read_values(void *context, int tensor, zc_part part, size_t first, size_t count, float *values) {
@@ -143,7 +166,7 @@ static zc_status visit_parts(loading *l, bool stores) {
     const zc_plan *plan = l->engine->core.plan;
     for (int i = 0; i < plan->bucket_count; i++) {
         const zc_bucket *bucket = &plan->buckets[i];
-        int states = bucket->trainable && takes_state(l) ? plan->states : 0;
+        int states = takes_state(l) ? bucket->states : 0;
         for (int slot = ZC_WEIGHTS_SLOT; bucket->primary && slot < states; slot++) {
             zc_part part = slot == ZC_WEIGHTS_SLOT ? zc_master_part(bucket) : (zc_part)(ZC_PART_STATE0 + slot);
             ZC_TRY(stores ? zc_fill_bucket(&l->engine->core, i, part, (zc_filling){read_values, l, l->spared})
@@ -157,7 +180,9 @@ static bool starts_with(const char *text, const char *prefix) {
     return strncmp(text, prefix, strlen(prefix)) == 0;
 }
 
-static zc_status read_attachments(loading *l, int64_t file, const zc_safetensors *preferred) {
+/* The entries of a file whose names start with `prefix`, unless `preferred` has them too. */
+static zc_status read_entries(loading *l, int64_t file, const char *prefix, const zc_safetensors *preferred,
+                              const char *of_tensor) {
     zc_loaded *result = l->result;
     const zc_safetensors *contents;
     ZC_TRY(zc_checkpoint_contents(&l->checkpoint, file, &contents));
@@ -166,17 +191,38 @@ static zc_status read_attachments(loading *l, int64_t file, const zc_safetensors
         return ZC_NO_MEMORY();
     result->attachments = grown;
     for (const zc_stored *entry = contents->entries; entry < contents->entries + contents->count; entry++) {
-        bool is_buffer = starts_with(entry->name, ZC_BUFFER_PREFIX);
-        if (!(is_buffer || starts_with(entry->name, ZC_HOST_PREFIX)) ||
-            (preferred && zc_safetensors_find(preferred, entry->name)))
+        if (!starts_with(entry->name, prefix) || (preferred && zc_safetensors_find(preferred, entry->name)))
             continue;
         zc_attachment *next = &grown[result->count++];
-        *next = (zc_attachment){sizeof *next, strdup(strchr(entry->name, '/') + 1), strdup(entry->dtype),
-                                entry->dims,  .data = calloc(1, entry->bytes + 1),  .is_buffer = is_buffer};
+        *next = (zc_attachment){sizeof *next,
+                                strdup(entry->name + strlen(prefix)),
+                                strdup(entry->dtype),
+                                entry->dims,
+                                .data = calloc(1, entry->bytes + 1),
+                                .is_buffer = strcmp(prefix, ZC_BUFFER_PREFIX) == 0,
+                                .of_tensor = of_tensor};
         memcpy(next->shape, entry->shape, sizeof next->shape);
         if (!next->name || !next->dtype || !next->data)
             return ZC_NO_MEMORY();
         ZC_TRY(zc_checkpoint_read_bytes(&l->checkpoint, file, entry->at, entry->bytes, (void *)next->data));
+    }
+    return ZC_OK;
+}
+
+static zc_status read_attachments(loading *l, int64_t file, const zc_safetensors *preferred) {
+    ZC_TRY(read_entries(l, file, ZC_BUFFER_PREFIX, preferred, NULL));
+    return read_entries(l, file, ZC_HOST_PREFIX, preferred, NULL);
+}
+
+/* The state of the tensors that this rank owns now, from the files of those that owned them then. */
+static zc_status read_owned_attachments(loading *l) {
+    const zc_core *core = &l->engine->core;
+    for (int tensor = 0; takes_state(l) && tensor < core->model->tensor_count; tensor++) {
+        const zc_listed_tensor *source = l->sources[tensor];
+        if (source && source->owner >= 0 && core->plan->assignments.owners[tensor] == core->context.rank)
+            ZC_TRY(read_entries(l, source->owner,
+                                zc_owned_name((size_t)(source - l->checkpoint.manifest.tensors), "").text, NULL,
+                                core->model->tensors[tensor].spec.name));
     }
     return ZC_OK;
 }
@@ -196,6 +242,7 @@ static zc_status examine(loading *l, const char *tag) {
     ZC_TRY(match_tensors(l));
     ZC_TRY(match_optimizer(l));
     ZC_TRY(visit_parts(l, false));
+    ZC_TRY(read_owned_attachments(l));
     bool has_own = rank > 0 && rank < l->checkpoint.manifest.file_count;
     if (has_own)
         ZC_TRY(read_attachments(l, rank, NULL));

@@ -24,18 +24,19 @@ static zc_status add_segment(layout *l, zc_stored entry, zc_segment segment) {
     return ZC_OK;
 }
 
-static zc_status add_part(layout *l, int index, int slot) {
+/* If it is saved in elements of `item` bytes. */
+static zc_status add_part(layout *l, int index, int slot, size_t item) {
     const zc_plan *plan = l->engine->core.plan;
     const zc_bucket *bucket = &plan->buckets[index];
     zc_part part = slot == ZC_WEIGHTS_SLOT ? zc_master_part(bucket) : (zc_part)(ZC_PART_STATE0 + slot);
     zc_dtype dtype = zc_plan_dtype(plan, bucket, part);
-    for (int i = 0; i < bucket->member_count; i++) {
+    for (int i = 0; zc_dtype_size(dtype) == item && i < bucket->member_count; i++) {
         int tensor = plan->members[bucket->first_member + i];
         zc_slice slice = zc_plan_saved_slice(plan, tensor, l->engine->core.context.rank);
         zc_entry_name name = zc_slice_name(plan->model->tensors[tensor].spec.name, slot, slice.first);
+        zc_copy from = {index, part, zc_bytes_of(dtype, slice.at), zc_bytes_of(dtype, slice.count), NULL, ZC_U8, true};
         if (slice.count)
-            ZC_TRY(add_segment(l, (zc_stored){name.text, zc_stored_dtype_name(dtype), 1, {(int64_t)slice.count}},
-                               (zc_segment){{index, part, slice.at, slice.count, NULL, dtype, true}}));
+            ZC_TRY(add_segment(l, zc_slice_entry(name.text, dtype, slice.count), (zc_segment){from}));
     }
     return ZC_OK;
 }
@@ -45,11 +46,10 @@ static zc_status add_buckets(layout *l, bool trainable, size_t item) {
     const zc_plan *plan = l->engine->core.plan;
     for (int i = 0; i < plan->bucket_count; i++) {
         const zc_bucket *bucket = &plan->buckets[i];
-        if (!bucket->primary || bucket->trainable != trainable ||
-            zc_dtype_size(zc_plan_dtype(plan, bucket, zc_master_part(bucket))) != item)
+        if (!bucket->primary || bucket->trainable != trainable)
             continue;
-        for (int slot = ZC_WEIGHTS_SLOT; slot < (trainable ? plan->states : 0); slot++)
-            ZC_TRY(add_part(l, i, slot));
+        for (int slot = ZC_WEIGHTS_SLOT; slot < bucket->states; slot++)
+            ZC_TRY(add_part(l, i, slot, item));
     }
     return ZC_OK;
 }
@@ -67,6 +67,19 @@ static zc_status add_residuals(layout *l) {
     return ZC_OK;
 }
 
+static zc_status name_owned(const zc_core *core, const zc_attachment *given, zc_entry_name *name) {
+    int tensor = zc_model_find(core->model, given->of_tensor);
+    tensor = tensor < 0 ? tensor : core->model->tensors[tensor].original;
+    if (tensor < 0 || !core->model->tensor_optimizer || core->plan->assignments.owners[tensor] != core->context.rank)
+        return ZC_FAIL(ZC_ERR_INPUT, "the attachment %.200s goes with %.200s, but rank %d updates no such tensor whole",
+                       given->name, given->of_tensor, core->context.rank);
+    if (given->is_buffer)
+        return ZC_FAIL(ZC_ERR_INPUT, "the attachment %.200s cannot be both a buffer and an optimizer's state",
+                       given->name);
+    *name = zc_owned_name((size_t)tensor, given->name);
+    return ZC_OK;
+}
+
 static zc_status add_attachments(layout *l, const zc_save_options *options) {
     const char *next = (const char *)options->attachments;
     if (options->attachment_count)
@@ -78,6 +91,7 @@ static zc_status add_attachments(layout *l, const zc_save_options *options) {
         if (!given.name || !*given.name || strlen(given.name) > ZC_MAX_NAME)
             return ZC_FAIL(ZC_ERR_INPUT, "an attachment needs a name of 1 to %d bytes", ZC_MAX_NAME);
         snprintf(name.text, sizeof name.text, "%s%s", given.is_buffer ? ZC_BUFFER_PREFIX : ZC_HOST_PREFIX, given.name);
+        ZC_TRY(given.of_tensor ? name_owned(&l->engine->core, &given, &name) : ZC_OK);
         zc_stored entry = {name.text, given.dtype, given.dims};
         memcpy(entry.shape, given.shape, sizeof entry.shape);
         ZC_TRY(add_segment(l, entry, (zc_segment){{.values = (void *)given.data, .dtype = ZC_U8}, true}));
@@ -85,7 +99,7 @@ static zc_status add_attachments(layout *l, const zc_save_options *options) {
     return ZC_OK;
 }
 
-/* Wide types come first, so that every element is aligned, and none is cut by the end of a block. */
+/* Wide types come first, so that every element is aligned. */
 static zc_status list_contents(layout *l, const zc_save_options *options) {
     zc_save_job *job = l->job;
     const zc_plan *plan = l->engine->core.plan;
@@ -95,10 +109,11 @@ static zc_status list_contents(layout *l, const zc_save_options *options) {
     job->segments = calloc(most, sizeof *job->segments);
     if (!job->segments)
         return ZC_NO_MEMORY();
-    ZC_TRY(add_buckets(l, true, sizeof(float)));
-    ZC_TRY(add_residuals(l));
-    for (size_t item = sizeof(float); !options->without_frozen && item >= sizeof(uint16_t); item /= 2)
-        ZC_TRY(add_buckets(l, false, item));
+    for (size_t item = sizeof(float); item; item /= 2) {
+        ZC_TRY(add_buckets(l, true, item));
+        ZC_TRY(item == sizeof(float) ? add_residuals(l) : ZC_OK);
+        ZC_TRY(options->without_frozen ? ZC_OK : add_buckets(l, false, item));
+    }
     ZC_TRY(add_attachments(l, options));
     job->payload = l->header.data_bytes;
     size_t table = ((job->payload + ZC_CHECKED_BLOCK - 1) / ZC_CHECKED_BLOCK + 1) * sizeof(uint64_t);
@@ -125,8 +140,9 @@ zc_status zc_lay_out_file(const zc_engine *engine, const zc_save_options *option
 }
 
 const char *zc_optimizer_family(const zc_engine *engine) {
-    static const char *const names[] = {"none", "Adam", "Adam", "SGD", "Adagrad", "Lion", "Lamb", "custom"};
-    return names[engine->core.settings.optimizer.kind];
+    static const char *const names[] = {"none", "Adam", "Adam", "SGD", "Adagrad", "Lion", "Lamb", "custom", "Muon"};
+    const char *kind = engine->core.model->optimizer_kind;
+    return *kind ? kind : names[engine->core.settings.optimizer.kind];
 }
 
 static zc_listed_tensor list_tensor(const zc_engine *engine, int number, bool without_frozen) {
@@ -137,6 +153,8 @@ static zc_listed_tensor list_tensor(const zc_engine *engine, int number, bool wi
         .dims = tensor->spec.dims,
         .updates = engine->progress.tensor_updates[number],
         .frozen = !zc_plan_bucket_of(engine->core.plan, number)->trainable};
+    listed.states = zc_plan_bucket_of(engine->core.plan, number)->states;
+    listed.owner = engine->core.model->tensor_optimizer ? engine->core.plan->assignments.owners[number] : -1;
     listed.left_out = listed.frozen && without_frozen;
     listed.split = zc_plan_slicing(engine->core.plan, number);
     memcpy(listed.shape, zc_plan_global_spec(engine->core.plan, number).shape, sizeof listed.shape);

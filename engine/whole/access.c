@@ -124,7 +124,7 @@ zc_status zc_access_copy(const zc_access *self, zc_copy copy, bool is_inward) {
     const zc_bucket *bucket = &core->plan->buckets[copy.bucket];
     if (!copy.count)
         return ZC_OK;
-    if (zc_plan_tier(core->plan, bucket, copy.part) != ZC_TIER_DEVICE) {
+    if (!bucket->locations[copy.part].arena || zc_plan_tier(core->plan, bucket, copy.part) != ZC_TIER_DEVICE) {
         copy.on_device = true;
         ZC_TRY(core->plan->on_gpu ? zc_access_run(self, NULL, 0) : ZC_OK);
         return zc_ask(core->world, ZC_MESSAGE(COPY, zc_core_address(core, ZC_SWAPPER), &copy, 1, is_inward));

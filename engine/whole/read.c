@@ -34,7 +34,7 @@ static window window_at(const zc_access *access, const zc_whole *wholes) {
     while (its.end < access->wholes + access->count && its.end->bucket == bucket && its.end->dtype == wholes->dtype)
         its.end++;
     zc_dtype kept = zc_plan_dtype(access->core->plan, bucket, its.part);
-    its.dtype = zc_dtype_size(kept) < zc_dtype_size(wholes->dtype) ? kept : wholes->dtype;
+    its.dtype = !zc_dtype_is_coded(kept) && zc_dtype_size(kept) < zc_dtype_size(wholes->dtype) ? kept : wholes->dtype;
     size_t span = zc_round_up(its.end[-1].at + its.end[-1].count, ZC_BLOCK) - wholes->at;
     bool is_in_one_row = wholes->at % bucket->shard + span <= bucket->shard;
     its.first = is_in_one_row ? wholes->at % bucket->shard : 0;
@@ -93,7 +93,7 @@ static zc_status run_round(reading *self) {
         zc_axis group = bucket->placement->shard_group;
         zc_collective gather =
             zc_all_gather_in_place(&access->core->context, group, its->memory, its->width, its->dtype);
-        bool is_ready = zc_plan_tier(plan, bucket, its->part) == ZC_TIER_DEVICE &&
+        bool is_ready = bucket->locations[its->part].arena && zc_plan_tier(plan, bucket, its->part) == ZC_TIER_DEVICE &&
                         zc_plan_dtype(plan, bucket, its->part) == its->dtype;
         if (is_ready && group.size > 1)
             gather.send = zc_shard_address(&access->core->context, bucket, its->part, its->first);

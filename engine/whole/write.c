@@ -18,7 +18,8 @@ typedef struct run {
 } run;
 
 static bool merges(const zc_access *access, const zc_whole *whole) {
-    return access->part == ZC_STORED_WEIGHTS && whole->bucket->trainable && whole->dtype != ZC_F32;
+    return access->part == ZC_STORED_WEIGHTS && whole->bucket->trainable &&
+           whole->dtype != zc_plan_dtype(access->core->plan, whole->bucket, ZC_PART_MASTERS);
 }
 
 static bool merges_elsewhere(const zc_access *access, const zc_whole *whole) {

@@ -23,6 +23,7 @@ zc_status zc_call_end(zc_world *world, zc_status status);
     do {                                                                     \
         ZC_TRY(zc_call_begin(world, __func__));                              \
         zc_status outcome = (world)->device->adopt((world)->device, stream); \
+        (world)->caller_handle = (stream);                                   \
         outcome = outcome == ZC_OK ? (work) : outcome;                       \
         zc_record_caller(world);                                             \
         return zc_call_end(world, outcome);                                  \

@@ -54,4 +54,5 @@ struct zc_world {
     bool done, overdue[2]; /* the caller has reported a long wait, and one past the deadline */
     bool is_in_pass, is_in_own_collective;
     zc_event caller_event; /* behind all that the caller's streams had been given at its last call */
+    void *caller_handle;   /* the stream that it gave last */
 };

@@ -66,6 +66,28 @@ FUNCTION(model_set_optimizer) {
     return result_of(library.model_set_optimizer(model, update, states, arguments[1]));
 }
 
+static const char *update_whole(void *function, const zc_owned_tensor *tensor) {
+    PyGILState_STATE state = PyGILState_Ensure();
+    PyObject *result = PyObject_CallFunction(function, "N", copy_of_struct(KIND_OwnedTensor, tensor));
+    const char *failure = result == Py_None ? NULL : "it raised an exception";
+    if (result)
+        TAKE(result, failure);
+    end_callback(function, result, state);
+    return failure;
+}
+
+/* model_set_tensor_optimizer(model, function, kind, state_bytes). The function gets an OwnedTensor. It returns None, or
+ * why it has failed, in bytes that it keeps. */
+FUNCTION(model_set_tensor_optimizer) {
+    zc_model *model;
+    const char *kind;
+    double state_bytes;
+    if (!has_arguments(count, 4) || !TAKE(arguments[0], model) || !TAKE(arguments[2], kind) ||
+        !TAKE(arguments[3], state_bytes))
+        return NULL;
+    return result_of(library.model_set_tensor_optimizer(model, update_whole, kind, state_bytes, arguments[1]));
+}
+
 static PyObject *list_of(const zc_activation *activations, int count) {
     PyObject *list = PyList_New(count);
     for (int i = 0; list && i < count; i++) {

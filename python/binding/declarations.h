@@ -11,6 +11,7 @@
     C(WEIGHTS) C(GRADIENT) C(FIRST_MOMENT) C(SECOND_MOMENT) C(STORED_WEIGHTS) C(EVERY_RANK) \
     C(PUTS_GRADIENTS) C(SPLITS_SEQUENCES) C(MAX_EXPERTS) \
     C(AXIS_NONE) C(AXIS_DATA) C(AXIS_SEQUENCE) C(AXIS_EXPERT) C(AXIS_TENSOR) C(AXIS_PIPELINE) \
+    C(OPTIMIZES_ON_DEVICE) C(UPDATE_DEFAULT) C(UPDATE_MUON) C(UPDATE_ADAMW) \
     C(FORWARD) C(BACKWARD_INPUTS) C(BACKWARD_WEIGHTS) C(BACKWARD) \
     C(OPTIMIZER_STATES) C(MASTER_WEIGHTS) C(MODEL_WEIGHTS) C(GRADIENTS) C(GRADIENT_BUFFERS)
 
@@ -24,10 +25,12 @@
       F(threads) F(timeout_s) F(op_timeout_s) F(device) F(monitor) F(job_key) F(call_names)) \
     S(WorldInfo, zc_world_info, F(size) F(rank) F(world_size) F(local_rank) F(local_size) F(address) F(port) F(threads)) \
     S(TensorSpec, zc_tensor_spec, F(size) F(name) F(unit) F(group) F(dims) F(shape) F(frozen) F(resident) F(dtype) \
-      F(has_dtype) F(axis) F(axis_dim) F(sections) F(partial_gradient)) \
+      F(has_dtype) F(axis) F(axis_dim) F(sections) F(partial_gradient) F(update) F(owner)) \
     S(Group, zc_group, F(size) F(axis) F(ranks) F(stride) F(index)) \
     S(OptimizerRun, zc_optimizer_run, F(size) F(count) F(weights) F(grads) F(state) F(group) F(updates) F(lr) \
-      F(weight_decay) F(tensor) F(first)) \
+      F(weight_decay) F(tensor) F(first) F(on_device) F(stream)) \
+    S(OwnedTensor, zc_owned_tensor, F(size) F(tensor) F(group) F(dims) F(shape) F(count) F(weights) F(grad) F(on_host) \
+      F(stream) F(updates) F(lr) F(weight_decay)) \
     S(EngineInfo, zc_engine_info, F(size) F(zero_stage) F(backend) F(config) F(dtype) F(grad_dtype) F(unit_count) \
       F(tensor_count) F(group_count) F(batch_size) F(micro_batch_size) F(accumulation_steps) F(reproducible) F(trains) \
       F(gathers) F(reductions) F(window_ends) F(steps) F(skipped_steps) F(samples) F(saves) F(pipe_stages) \
@@ -51,7 +54,7 @@
       F(shard_elements) F(saved_bytes) F(recomputed_layers) F(recompute_saved_bytes) \
       BACKLOG(param_owner) BACKLOG(grad_bucketer) BACKLOG(optimizer) BACKLOG(swapper) BACKLOG(pipeline_stage) \
       BACKLOG(sequencer) TALLY(group_collectives)) \
-    S(Attachment, zc_attachment, F(size) F(name) F(dtype) F(dims) F(shape) F(data) F(is_buffer)) \
+    S(Attachment, zc_attachment, F(size) F(name) F(dtype) F(dims) F(shape) F(data) F(is_buffer) F(of_tensor)) \
     S(SaveOptions, zc_save_options, F(size) F(folder) F(tag) F(attachments) F(attachment_count) F(leaves_latest) \
       F(without_frozen)) \
     S(LoadOptions, zc_load_options, F(size) F(folder) F(tag) F(falls_back) F(lenient) F(without_optimizer) \
@@ -84,6 +87,7 @@
     X(model_tie, zc_model *, const char *, int, int, int *) \
     X(model_add_group, zc_model *, double, double, int *) \
     X(model_average_in_update, zc_model *) \
+    X(model_name_optimizer, zc_model *, const char *) \
     X(model_promise, zc_model *, unsigned) \
     X(model_describe_layer, zc_model *, int, const zc_layer_spec *) \
     X(engine_new, zc_world *, const zc_config *, const zc_model *, zc_engine **) \
@@ -95,6 +99,7 @@
     X(layer_describe, const zc_engine *, int, zc_layer_spec *) \
     X(grad_put, zc_engine *, int, const void *, zc_dtype, void *) \
     X(step, zc_engine *, zc_step_report *, void *) \
+    X(visit_owned, zc_engine *, void *) \
     X(end_backward, zc_engine *, void *) \
     X(set_boundary, zc_engine *, int) \
     X(set_batch, zc_engine *, int64_t, int64_t) \
@@ -135,6 +140,6 @@
 /* Those that Python reaches through a function of the binding's own. */
 #define INNER_CALLS(X) \
     X(version, ) X(last_error, ) X(world_join, ) X(model_set_optimizer, ) X(model_set_layers, ) X(backward_seed, ) \
-    X(acquire, ) X(weights, ) X(release, )
+    X(model_set_tensor_optimizer, ) X(acquire, ) X(weights, ) X(release, )
 
 /* clang-format on */

@@ -31,3 +31,4 @@ FUNCTION(load_library);
 FUNCTION(world_join);
 FUNCTION(model_set_optimizer);
 FUNCTION(model_set_layers);
+FUNCTION(model_set_tensor_optimizer);

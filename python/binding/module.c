@@ -120,7 +120,7 @@ static FUNCTION(switch_unit) {
 static PyMethodDef methods[] = {
     CALLS(WRAPPED) VOID_CALLS(WRAPPED)
     OWN(load_library) OWN(version) OWN(backward_seed) OWN(world_failure) OWN(switch_unit)
-    OWN(world_join) OWN(model_set_optimizer) OWN(model_set_layers)
+    OWN(world_join) OWN(model_set_optimizer) OWN(model_set_tensor_optimizer) OWN(model_set_layers)
     {0}
 };
 /* clang-format on */

@@ -65,6 +65,7 @@ LoadOptions: Any = call.LoadOptions
 Memory: Any = call.Memory
 OffloadOptions: Any = call.OffloadOptions
 OptimizerRun: Any = call.OptimizerRun
+OwnedTensor: Any = call.OwnedTensor
 Pass: Any = call.Pass
 RunCounts: Any = call.RunCounts
 SaveOptions: Any = call.SaveOptions
@@ -77,6 +78,7 @@ WorldInfo: Any = call.WorldInfo
 WorldOptions: Any = call.WorldOptions
 
 WEIGHTS, GRADIENT, FIRST_MOMENT = call.WEIGHTS, call.GRADIENT, call.FIRST_MOMENT
+UPDATE_DEFAULT, UPDATE_MUON, UPDATE_ADAMW = call.UPDATE_DEFAULT, call.UPDATE_MUON, call.UPDATE_ADAMW
 STORED_WEIGHTS, EVERY_RANK = call.STORED_WEIGHTS, call.EVERY_RANK
 SUM, MAX = call.SUM, call.MAX
 FORWARD, BACKWARD = call.FORWARD, call.BACKWARD

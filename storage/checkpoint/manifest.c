@@ -50,7 +50,7 @@ void zc_manifest_seal(char *text, size_t length) {
         memcpy(text + SEALED_FROM - HEX_DIGITS, checksum_of(text, length).text, HEX_DIGITS);
 }
 
-static json_t *encode_tensor(const zc_listed_tensor *tensor) {
+static json_t *encode_tensor(const zc_manifest *m, const zc_listed_tensor *tensor) {
     if (tensor->tied_to)
         return json_pack("{s:s, s:s}", "name", tensor->name, "tied_to", tensor->tied_to);
     json_t *runs = tensor->left_out ? json_null() : json_array();
@@ -61,9 +61,11 @@ static json_t *encode_tensor(const zc_listed_tensor *tensor) {
     json_t *split = cut->parts > 1 ? json_pack("{s:i, s:i, s:o}", "parts", cut->parts, "dim", cut->dim, "sections",
                                                zc_shape_to_json(cut->sections, cut->lengths))
                                    : NULL;
-    return json_pack("{s:s, s:o, s:b, s:I, s:o, s:o*}", "name", tensor->name, "shape",
+    json_t *states = tensor->frozen || tensor->states == m->states ? NULL : json_integer(tensor->states);
+    json_t *owner = tensor->owner < 0 ? NULL : json_integer(tensor->owner);
+    return json_pack("{s:s, s:o, s:b, s:I, s:o, s:o*, s:o*, s:o*}", "name", tensor->name, "shape",
                      zc_shape_to_json(tensor->dims, tensor->shape), "frozen", tensor->frozen, "updates",
-                     (json_int_t)tensor->updates, "slices", runs, "split", split);
+                     (json_int_t)tensor->updates, "slices", runs, "split", split, "states", states, "owner", owner);
 }
 
 static json_t *encode_scaler(const zc_scaler *scaler) {
@@ -101,7 +103,7 @@ zc_status zc_manifest_encode(const zc_manifest *m, zc_text *out) {
                               group->weight_decay, "betas", group->betas[0], group->betas[1]));
     zc_text_printf(out, "],\n\"tensors\": [");
     for (size_t i = 0; i < m->tensor_count; i++)
-        append_json(out, i ? ",\n" : "\n", encode_tensor(&m->tensors[i]));
+        append_json(out, i ? ",\n" : "\n", encode_tensor(m, &m->tensors[i]));
     append_json(out, "],\n\"config\": ", json_incref(m->config));
     zc_text_printf(out, "}\n");
     if (out->failed || out->length > ZC_MAX_MANIFEST_BYTES)
@@ -170,6 +172,13 @@ static bool decode_tensor(const zc_manifest *m, json_t *value, zc_listed_tensor 
         !zc_shape_from_json(shape, &tensor->dims, tensor->shape, &tensor->count) || tensor->count > ZC_MAX_ELEMENTS ||
         !decode_split(json_object_get(value, "split"), tensor))
         return false;
+    int64_t states = frozen ? 0 : m->states;
+    tensor->owner = -1;
+    if ((json_object_get(value, "states") && (!read_count(value, "states", &states) || states > m->states)) ||
+        (json_object_get(value, "owner") &&
+         (!read_count(value, "owner", &tensor->owner) || tensor->owner >= m->file_count)))
+        return false;
+    tensor->states = (int)states;
     tensor->frozen = frozen;
     tensor->updates = (uint64_t)updates;
     tensor->left_out = json_is_null(runs);

@@ -25,6 +25,8 @@ typedef struct zc_listed_tensor {
     zc_slicing split;
     uint64_t count, updates;
     bool frozen, left_out;
+    int states;    /* that are stored for each element */
+    int64_t owner; /* the file that has its optimizer's attachments, or -1 */
     int run_count;
     zc_slice_run runs[ZC_MAX_SLICE_RUNS];
 } zc_listed_tensor;

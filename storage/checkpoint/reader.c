@@ -22,6 +22,18 @@ zc_entry_name zc_residual_name(const char *tensor) {
     return name;
 }
 
+zc_entry_name zc_owned_name(size_t tensor, const char *attachment) {
+    zc_entry_name name;
+    snprintf(name.text, sizeof name.text, "owned/%zu/%s", tensor, attachment);
+    return name;
+}
+
+zc_stored zc_slice_entry(const char *name, zc_dtype dtype, uint64_t count) {
+    if (zc_dtype_is_coded(dtype))
+        return (zc_stored){name, dtype == ZC_SIGNED_CODES ? "I8" : "U8", 1, {(int64_t)zc_bytes_of(dtype, count)}};
+    return (zc_stored){name, zc_stored_dtype_name(dtype), 1, {(int64_t)count}};
+}
+
 zc_status zc_checkpoint_open(const char *folder, zc_checkpoint *c) {
     *c = (zc_checkpoint){.kernels = zc_kernels_best(), .fd = -1, .open_file = NONE};
     snprintf(c->folder.text, sizeof c->folder.text, "%s", folder);
@@ -149,12 +161,32 @@ static zc_status read_floats(zc_checkpoint *c, int64_t file, uint64_t at, zc_dty
     return ZC_OK;
 }
 
+/* `at` is the start of the slice, and the first `skip` elements are not wanted. */
+static zc_status read_codes(zc_checkpoint *c, int64_t file, uint64_t at, zc_dtype dtype, uint64_t skip, uint64_t count,
+                            float *out) {
+    for (uint64_t done = 0, run; done < count; done += run) {
+        uint64_t within = (skip + done) % ZC_BLOCK;
+        zc_code_block block;
+        run = zc_min(count - done, ZC_BLOCK - within);
+        ZC_TRY(zc_checkpoint_read_bytes(c, file, at + zc_bytes_of(dtype, skip + done - within), sizeof block, &block));
+        for (uint64_t i = 0; out && i < run; i++)
+            out[done + i] = zc_code_value(block.codes[within + i], block.base, dtype == ZC_SIGNED_CODES);
+    }
+    return ZC_OK;
+}
+
+static bool has_codes(const zc_stored *entry, zc_dtype *dtype) {
+    *dtype = strcmp(entry->dtype, "I8") == 0 ? ZC_SIGNED_CODES : ZC_POSITIVE_CODES;
+    return *dtype == ZC_SIGNED_CODES || strcmp(entry->dtype, "U8") == 0;
+}
+
 static zc_status find_slice(zc_checkpoint *c, const zc_listed_tensor *tensor, int slot, slice part, uint64_t *at,
                             zc_dtype *dtype) {
     zc_entry_name name = zc_slice_name(tensor->name, slot, part.first);
     ZC_TRY(turn_to(c, part.file));
     const zc_stored *entry = zc_safetensors_find(&c->files[part.file].contents, name.text);
-    if (!entry || !zc_stored_is_float(entry, dtype) || entry->bytes != part.count * zc_dtype_size(*dtype))
+    if (!entry || !(zc_stored_is_float(entry, dtype) || (slot != ZC_WEIGHTS_SLOT && has_codes(entry, dtype))) ||
+        entry->bytes != zc_bytes_of(*dtype, part.count))
         return ZC_FAIL(ZC_ERR_CHECKPOINT, "%s is damaged: it lacks %s", c->path.text, name.text);
     *at = entry->at;
     return ZC_OK;
@@ -176,7 +208,9 @@ static zc_status read_run(zc_checkpoint *c, const zc_listed_tensor *tensor, int 
         zc_dtype dtype;
         ZC_TRY(find_slice(c, tensor, slot, part, &at, &dtype));
         run = zc_min(stored.count - done, part.count - skip);
-        ZC_TRY(read_floats(c, part.file, at + skip * zc_dtype_size(dtype), dtype, run, out ? out + done : NULL));
+        float *next = out ? out + done : NULL;
+        ZC_TRY(zc_dtype_is_coded(dtype) ? read_codes(c, part.file, at, dtype, skip, run, next)
+                                        : read_floats(c, part.file, at + zc_bytes_of(dtype, skip), dtype, run, next));
     }
     return ZC_OK;
 }

@@ -18,6 +18,10 @@ typedef struct zc_entry_name {
 /* `slot` is one of the optimizer's states, or ZC_WEIGHTS_SLOT. */
 zc_entry_name zc_slice_name(const char *tensor, int slot, uint64_t first);
 zc_entry_name zc_residual_name(const char *tensor);
+/* Of an attachment that goes with the tensor of this number in the manifest. */
+zc_entry_name zc_owned_name(size_t tensor, const char *attachment);
+/* For a slice of `count` elements. Codes are stored as the bytes of their blocks. */
+zc_stored zc_slice_entry(const char *name, zc_dtype dtype, uint64_t count);
 
 typedef struct zc_shard_file {
     zc_safetensors contents;

@@ -163,9 +163,7 @@ static void check_codec(zc_device *cpu, zc_codec codec, zc_dtype dtype) {
 /* There and back, against the CPU's. It ends within a block. */
 static void check_codes(zc_device *cpu, zc_dtype coded, zc_dtype dtype) {
     enum { ROOM = 11 * ZC_BLOCK, COUNT = ROOM - 5 };
-    static struct {
-        float in[ROOM], codes[ROOM], out[ROOM];
-    } sides[2];
+    static struct { float in[ROOM], codes[ROOM], out[ROOM]; } sides[2];
     memset(sides, 0, sizeof sides);
     for (size_t i = ZC_BLOCK; i < ROOM; i++)
         zc_store(sides[0].in, dtype, i, ldexpf((float)(zc_mix(1, i) % 2001) - 1000, -(int)(zc_mix(2, i) % 40)));
@@ -192,8 +190,12 @@ static void check_matrix_copy(zc_device *cpu, zc_dtype out_dtype, zc_dtype in_dt
     zc_exact_add(&sides[0].squares, 7);
     sides[1] = sides[0];
     __typeof__(sides[0]) *there = lend(&sides[1], ZC_U8, 0, sizeof sides[1]);
-    cpu->copy_matrix(cpu, NULL, &(zc_matrix_job){sides[0].out, sides[0].in, out_dtype, in_dtype, ROWS, COLUMNS, STRIDE - 3, STRIDE, &sides[0].squares, 1, 3});
-    gpu->copy_matrix(gpu, stream, &(zc_matrix_job){there->out, there->in, out_dtype, in_dtype, ROWS, COLUMNS, STRIDE - 3, STRIDE, &there->squares, 1, 3});
+    cpu->copy_matrix(cpu, NULL,
+                     &(zc_matrix_job){sides[0].out, sides[0].in, out_dtype, in_dtype, ROWS, COLUMNS, STRIDE - 3, STRIDE,
+                                      &sides[0].squares, 1, 3});
+    gpu->copy_matrix(gpu, stream,
+                     &(zc_matrix_job){there->out, there->in, out_dtype, in_dtype, ROWS, COLUMNS, STRIDE - 3, STRIDE,
+                                      &there->squares, 1, 3});
     take_back();
     EXPECT(memcmp((const char *)&sides[0], (const char *)&sides[1], sizeof sides[0]) == 0);
 }

@@ -84,18 +84,19 @@ static bool small_updates_alike(const zc_kernels *tables[2], zc_dtype master, zc
         if (kind == ZC_RULE_LAMB_MEASURE || kind == ZC_RULE_LAMB_APPLY)
             continue;
         fill((uint64_t)kind, (zc_dtype[]){master, ZC_BF16, ZC_F32, ZC_F32, ZC_BF16});
-        float(*first)[COUNT] = twins[0].arrays, state[COUNT];
+        float(*first)[COUNT] = twins[0].arrays, wide[COUNT];
         first[2][ZC_BLOCK + 3] = first[3][2 * ZC_BLOCK + 5] = 1e12F;
         first[3][3 * ZC_BLOCK] = INFINITY;
         for (size_t i = 0; i < 2; i++) {
             /* Adagrad's one state is a sum of squares. */
-            memcpy(state, first[kind == ZC_RULE_ADAGRAD ? 3 : 2 + i], sizeof state);
-            zc_kernels_plain.convert(first[2 + i], job.state_dtypes[i], state, ZC_F32, COUNT);
+            memcpy(wide, first[kind == ZC_RULE_ADAGRAD ? 3 : 2 + i], sizeof wide);
+            zc_kernels_plain.convert(first[2 + i], job.state_dtypes[i], wide, ZC_F32, COUNT);
         }
         twins[1] = twins[0];
         for (size_t t = 0; t < 2; t++) {
             float(*a)[COUNT] = twins[t].arrays;
-            zc_update_span span = {a[0], a[1], {a[2], a[3]}, a[4], COUNT, rule, .key = 7, .first = 9 * (size_t)ZC_BLOCK};
+            zc_update_span span = {a[0],  a[1], {a[2], a[3]}, a[4],
+                                   COUNT, rule, .key = 7,     .first = 9 * (size_t)ZC_BLOCK};
             tables[t]->update(&job, &span, ZC_BLOCK, COUNT, NULL);
         }
         if (!twins_agree())

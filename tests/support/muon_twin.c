@@ -6,7 +6,8 @@
 const zc_muon_settings usual_muon = {.steps = 5, .coefficients = {3, {3.4445, -4.775, 2.0315}}, .eps = 1e-7};
 
 /* out[n, m] = a[n, k] b, where b's element (l, j) is at l * down + j * across. */
-static void multiply(double *out, const double *a, const double *b, size_t n, size_t k, size_t m, size_t down, size_t across) {
+static void multiply(double *out, const double *a, const double *b, size_t n, size_t k, size_t m, size_t down,
+                     size_t across) {
     for (size_t i = 0; i < n * m; i++) {
         out[i] = 0;
         for (size_t l = 0; l < k; l++)
@@ -52,7 +53,8 @@ static double error_on(zc_device *device, zc_stream *stream, const zc_muon_setti
     if (!expected || !values || device->reserve(device, bytes + room, &memory) != ZC_OK)
         abort();
     for (size_t i = 0; i < count; i++) {
-        values[i] = zc_bf16_narrow((float)(1e-7 * (uniform(0, i) + 8 * uniform(1, i / shape.columns) * uniform(2, i % shape.columns))));
+        values[i] = zc_bf16_narrow(
+            (float)(1e-7 * (uniform(0, i) + 8 * uniform(1, i / shape.columns) * uniform(2, i % shape.columns))));
         expected[i] = zc_bf16_widen(values[i]);
     }
     orthogonalise_plainly(settings, shape, expected);
