@@ -23,6 +23,8 @@ typedef struct rank {
     int call_count, proposed, served;
     uint64_t turns[MOST_TURNS];
     int turn_count, awaited_turns;
+    int on_mesh;          /* collectives that it has issued in its pair */
+    uint64_t mesh_places; /* a digest of the turns that came before each */
 } rank;
 
 static rank ranks[RANKS];
@@ -33,25 +35,31 @@ typedef struct script {
     uint64_t seed;
     uint64_t rarity; /* one call in so many goes astray; 0 is none */
     bool has_own_collectives;
+    bool has_pairs; /* which are tensor groups, and so go astray together */
 } script;
 
 static void add_call(rank *me, zc_task task, int index, bool awaits) {
     call *its = &me->calls[me->call_count++];
     *its = (call){task, index, awaits};
     its->request.place = task == ZC_TASK_OWN || task == ZC_TASK_GROUP ? &its->place : NULL;
-    its->request.group = task == ZC_TASK_GROUP ? zc_group_name(zc_mix(0, (uint64_t)index), 2) : 0;
+    its->request.end = task == ZC_TASK_MESH ? &its->place : NULL;
+    its->request.signature = 1;
+    its->request.group = task == ZC_TASK_GROUP || task == ZC_TASK_MESH ? zc_group_name(zc_mix(0, (uint64_t)index), 2) : 0;
 }
 
 static void write_calls(const script *job, int number) {
     rank *me = &ranks[number];
-    uint64_t own = zc_mix(job->seed, (uint64_t)number + 1), common = job->seed;
+    uint64_t own = zc_mix(job->seed, (uint64_t)(number >> job->has_pairs) + 1), common = job->seed;
     for (int step = 0; step < job->steps; step++) {
         for (int at = 0; at < 3 * UNITS; at++) {
             zc_task task = at < UNITS || at % 2 == UNITS % 2 ? ZC_TASK_GATHER : ZC_TASK_REDUCE;
             int unit = at < UNITS ? at : (3 * UNITS - 1 - at) / 2;
             uint64_t stray = job->rarity && !draw_below(&own, job->rarity) ? 1 + draw_below(&own, 3) : 0;
-            for (uint64_t times = stray == 1 ? 0 : stray == 2 ? 2 : 1; times; times--)
+            for (uint64_t times = stray == 1 ? 0 : stray == 2 ? 2 : 1; times; times--) {
                 add_call(me, task, stray == 3 ? (int)draw_below(&own, UNITS) : unit, !draw_below(&own, 3));
+                if (job->has_pairs && task == ZC_TASK_GATHER)
+                    add_call(me, ZC_TASK_MESH, RANKS + number / 2, true);
+            }
             uint64_t collective = job->has_own_collectives ? draw_below(&common, 24) : UINT64_MAX;
             if (collective == 0)
                 add_call(me, ZC_TASK_OWN, 0, true);
@@ -70,6 +78,8 @@ static bool is_waiting(const script *job, const rank *me) {
     for (int other = 0; other < job->ranks; other++)
         if (ranks[other].turn_count < me->awaited_turns)
             return true;
+    if (job->has_pairs && ranks[(me - ranks) ^ 1].on_mesh < me->on_mesh)
+        return true;
     return me->served < me->proposed && me->calls[me->proposed - 1].awaits;
 }
 
@@ -78,8 +88,9 @@ static bool propose_next(const script *job, rank *me) {
         return false;
     call *its = &me->calls[me->proposed++];
     bool is_callers = its->task >= ZC_TASK_GROUP;
+    int index = its->task == ZC_TASK_MESH ? zc_mesh_index(ZC_AXIS_TENSOR, (zc_axis){2, 1}) : is_callers ? 0 : its->index;
     give(me,
-         ZC_PROPOSAL(its->task, is_callers ? 0 : its->index, is_callers ? ZC_TO_SEQUENCER : ACTOR,
+         ZC_PROPOSAL(its->task, index, is_callers ? ZC_TO_SEQUENCER : ACTOR,
                      .priority = (uint64_t)(UNITS - its->index), .payload = is_callers ? (void *)&its->request : its));
     return true;
 }
@@ -89,6 +100,8 @@ static bool answer(rank *me) {
     if (!message)
         return false;
     if (message->type == ZC_MSG_DONE) {
+        if (me->calls[me->served].task == ZC_TASK_MESH)
+            me->mesh_places = zc_mix(zc_mix(me->mesh_places, (uint64_t)me->on_mesh++), (uint64_t)me->turn_count);
         if (me->calls[me->served++].request.place)
             give(me, ZC_MESSAGE(RESUME, ZC_TO_SEQUENCER, {0}));
         return true;
@@ -139,7 +152,8 @@ static uint64_t run(const script *job, uint64_t timing) {
     for (int number = 0; number < job->ranks; number++) {
         rank *me = &ranks[number];
         me->comm = (zc_comm){.rank = number, .size = job->ranks};
-        me->gauges.votes = 0;
+        me->gauges.votes = me->mesh_places = 0;
+        me->on_mesh = 0;
         me->call_count = me->proposed = me->served = me->turn_count = me->awaited_turns = 0;
         assert_ok(zc_sequencer_new(&(zc_sequencer_options){&me->comm, .fault = &fault, &me->gauges}, &me->actor));
         plug_in(me->actor, &me->post);
@@ -153,6 +167,7 @@ static uint64_t run(const script *job, uint64_t timing) {
                  (int)(me - ranks));
         assert_int_equal(me->turn_count, ranks[0].turn_count);
         assert_memory_equal(me->turns, ranks[0].turns, (size_t)me->turn_count * sizeof me->turns[0]);
+        assert_true(!job->has_pairs || me->mesh_places == ranks[(me - ranks) ^ 1].mesh_places);
         me->actor->destroy(me->actor);
     }
     zc_fault_close(&fault);
@@ -163,10 +178,11 @@ static uint64_t run(const script *job, uint64_t timing) {
     return digest;
 }
 
-static void check_scripts(bool has_own_collectives) {
+static void check_scripts(bool has_own_collectives, bool has_pairs) {
     for (uint64_t seed = 0; seed < 300; seed += (uint64_t)sweep_stride()) {
         script job = {1 + (int)(seed % RANKS), 24, seed, (uint64_t[]){0, 4, 40, 150, 400, 1000, 60}[seed % 7],
-                      has_own_collectives};
+                      has_own_collectives, has_pairs};
+        job.ranks += has_pairs && job.ranks % 2;
         uint64_t first = run(&job, 0);
         for (uint64_t timing = 1; timing < 4; timing++)
             if (run(&job, timing) != first)
@@ -175,11 +191,16 @@ static void check_scripts(bool has_own_collectives) {
 }
 
 TEST(timing_never_chooses_the_order_of_reductions) {
-    check_scripts(false);
+    check_scripts(false, false);
 }
 
 TEST(callers_own_collectives_may_come_anywhere) {
-    check_scripts(true);
+    check_scripts(true, false);
+}
+
+TEST(a_groups_collectives_have_one_place_whatever_other_groups_do) {
+    check_scripts(false, true);
+    check_scripts(true, true);
 }
 
 static uint64_t count_votes(int steps) {
@@ -202,6 +223,7 @@ TEST(the_sequencer_drops_votes_that_cannot_be) {
     assert_false(actor->handle(actor, ZC_MESSAGE(VOTE, ZC_TO_SEQUENCER, .round = 1)));
     assert_false(actor->handle(actor, ZC_MESSAGE(VOTE, ZC_TO_SEQUENCER, .least.subject = UINT64_MAX)));
     assert_false(actor->handle(actor, ZC_MESSAGE(HALT, ZC_TO_SEQUENCER, .vote = 2)));
+    assert_false(actor->handle(actor, ZC_MESSAGE(PATH, ZC_TO_SEQUENCER, .subject = 7)));
     assert_false(actor->handle(actor, ZC_MESSAGE(HEARTBEAT, ZC_TO_SEQUENCER, 1)));
     assert_true(actor->handle(actor, ZC_MESSAGE(VOTE, ZC_TO_SEQUENCER, .vote = 1)));
     actor->destroy(actor);
@@ -209,4 +231,4 @@ TEST(the_sequencer_drops_votes_that_cannot_be) {
 }
 
 SUITE(T(timing_never_chooses_the_order_of_reductions), T(callers_own_collectives_may_come_anywhere),
-      T(a_steady_step_takes_one_vote), T(the_sequencer_drops_votes_that_cannot_be))
+      T(a_groups_collectives_have_one_place_whatever_other_groups_do), T(a_steady_step_takes_one_vote), T(the_sequencer_drops_votes_that_cannot_be))
