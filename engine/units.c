@@ -146,13 +146,26 @@ static zc_status fetch(zc_units *self, int unit, bool window_ends) {
     return ZC_OK;
 }
 
+/* Between a pipeline's batches no gather has a place, so a hold reaches only the resident tensors. */
+static bool is_fetched(const zc_core *core, int unit) {
+    return core->plan->units[unit].gathered && (core->plan->pipeline.stages == 1 || core->follows_list);
+}
+
+bool zc_unit_has_resident(const zc_plan *plan, int unit) {
+    const zc_unit *its = &plan->units[unit];
+    bool has = !its->gathered;
+    for (int i = 0; i < its->bucket_count; i++)
+        has |= plan->buckets[its->first_bucket + i].resident;
+    return has;
+}
+
 zc_status zc_units_acquire(zc_units *self, int callers_unit, bool window_ends) {
     const zc_core *core = self->core;
     ZC_TRY(zc_core_check_present(core, ZC_MODEL_WEIGHTS));
     ZC_TRY(zc_arenas_populate(self->core));
     int unit = core->plan->unit_of[callers_unit];
     gathered_unit *state = &self->gathered[unit];
-    if (core->plan->units[unit].gathered && state->holds == 0)
+    if (is_fetched(core, unit) && state->holds == 0)
         ZC_TRY(fetch(self, unit, window_ends));
     ZC_TRY(await_refreshed(self, state->resident_end));
     if (state->resident_end)
@@ -174,7 +187,7 @@ zc_status zc_units_release(zc_units *self, int callers_unit) {
     zc_record_caller(core->world);
     self->counts[callers_unit]--;
     self->total--;
-    if (--self->gathered[unit].holds || !core->plan->units[unit].gathered)
+    if (--self->gathered[unit].holds || !is_fetched(core, unit))
         return ZC_OK;
     if (!core->plan->units[unit].joined)
         return give_back(self, unit);
@@ -190,6 +203,8 @@ zc_status zc_units_find_weights(const zc_units *self, int tensor, const void **w
         return ZC_FAIL(ZC_ERR_USAGE, "zc_weights: acquire unit %s before reading %s",
                        core->model->unit_names[spec->unit], spec->name);
     const zc_bucket *bucket = zc_plan_bucket_of(core->plan, tensor);
+    if (!bucket->resident && !is_fetched(core, bucket->unit))
+        return ZC_FAIL(ZC_ERR_USAGE, "zc_weights: in a pipeline, %s is at hand only within its passes", spec->name);
     void *start = bucket->resident
                       ? zc_part_start(&core->context, bucket, ZC_PART_WEIGHTS)
                       : zc_element(self->gathered[bucket->unit].granted, core->settings.dtype, bucket->gathered_at);

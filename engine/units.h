@@ -18,6 +18,9 @@ typedef struct zc_units {
 zc_status zc_units_init(zc_units *units, zc_core *core);
 void zc_units_free(zc_units *units);
 
+/* Whether some of it, or all, needs no gather. */
+bool zc_unit_has_resident(const zc_plan *plan, int unit);
+
 /* These take the caller's number of a unit. */
 zc_status zc_units_acquire(zc_units *units, int unit, bool window_ends);
 zc_status zc_units_release(zc_units *units, int unit);

@@ -189,9 +189,12 @@ static void exchange(bucketer *self, zc_exchange job, const char *send, int shar
     zc_begin_collective(context, ZC_REDUCTIONS,
                         zc_plan_name_of(context->plan, context->plan->reductions[index].first_bucket));
     self->last = zc_reduce_scatter(&self->exchanger, &job);
+    /* A slice that no other rank has is only added to its sum. */
+    bool stays = job.group.size == 1 && zc_slice_count(first_bucket_of(self, index)) > 1;
     zc_end_collective(context, ZC_REDUCTIONS,
-                      job.lossy.codec.kind ? zc_codec_bytes(job.lossy.codec, elements)
-                                           : elements * zc_dtype_size(job.dtype));
+                      stays                  ? 0
+                      : job.lossy.codec.kind ? zc_codec_bytes(job.lossy.codec, elements)
+                                             : elements * zc_dtype_size(job.dtype));
     return_buffer(self);
 }
 
