@@ -14,36 +14,33 @@ typedef struct zc_code_block {
     uint8_t codes[ZC_BLOCK];
 } zc_code_block;
 
-enum { ZC_LEVEL_SHIFT = 20, ZC_HIGHEST_LEVEL = 0x7ff };
-/* In the place of 16 random bits, this rounds to the nearest. */
-enum { ZC_NO_NOISE = 0x8000 };
+enum { ZC_LEVEL_SHIFT = 20 };
+/* In the place of random bits, this rounds to the nearest. */
+#define ZC_NO_NOISE 0x80000000U
 
-/* `key` stands for a tensor and an update, and `index` is the block's first element in the tensor. */
-ZC_MATHS uint32_t zc_block_seed(uint64_t key, size_t index) {
-    return (uint32_t)zc_mix(key, index / ZC_BLOCK);
+/* `key` stands for a tensor and an update, and `index` is that of any of the block's elements in the tensor. */
+ZC_MATHS uint64_t zc_block_seed(uint64_t key, size_t index) {
+    return zc_mix(key, index / ZC_BLOCK);
 }
 
-/* Each step can be undone, so an element's bits are as evenly spread as the seed's. */
-ZC_MATHS uint32_t zc_element_noise(uint32_t seed, uint32_t place_in_block) {
-    uint32_t x = seed + place_in_block * 0x9e3779b9U;
-    x = (x ^ (x >> 16)) * 0x7feb352dU;
-    return x ^ (x >> 15);
+/* For the master weight (0) or a moment (1 and 2); the highest bits count. Each element of a block has its own fixed
+ * pattern, which one random number flips. So its bits are as evenly spread as that number's, for one instruction. */
+ZC_MATHS uint32_t zc_noise(uint64_t seed, int which, uint32_t place_in_block) {
+    return (uint32_t)(seed >> 16 * which) ^ (place_in_block * 0x9e3779b9U);
 }
 
-/* Three runs of 16 bits out of those 32: for the master weight (0), and for each moment (1 and 2). */
-ZC_MATHS uint32_t zc_noise_for(uint32_t noise, int which) {
-    return (which == 0 ? noise << 16 : which == 1 ? noise * 0x846ca68bU : noise) >> 16;
+/* The upper half of a float, once `noise` has been added to its lowest `dropped` bits. A NaN stays one. */
+ZC_MATHS uint16_t zc_cut_short(float value, uint32_t noise, int dropped) {
+    uint32_t bits = zc_float_bits(value);
+    return (uint16_t)((value != value ? 0x7fc00000 : bits + (noise >> (32 - dropped))) >> 16);
 }
 
 ZC_MATHS uint16_t zc_bf16_round(float value, uint32_t noise) {
-    uint32_t bits = zc_float_bits(value);
-    return (uint16_t)(((int32_t)(bits & 0x7fffffff) > 0x7f800000 ? bits | 0x400000 : bits + noise) >> 16);
+    return zc_cut_short(value, noise, 16);
 }
 
 ZC_MATHS int32_t zc_level_of(float value, uint32_t noise) {
-    int32_t level =
-        (int32_t)(((zc_float_bits(value) & 0x7fffffff) + (noise << (ZC_LEVEL_SHIFT - 16))) >> ZC_LEVEL_SHIFT);
-    return level < ZC_HIGHEST_LEVEL ? level : ZC_HIGHEST_LEVEL;
+    return (zc_cut_short(value, noise, ZC_LEVEL_SHIFT) & 0x7fff) >> (ZC_LEVEL_SHIFT - 16);
 }
 
 ZC_MATHS int32_t zc_base_level(int32_t highest_in_block, bool is_signed) {
@@ -53,7 +50,7 @@ ZC_MATHS int32_t zc_base_level(int32_t highest_in_block, bool is_signed) {
 
 ZC_MATHS uint32_t zc_code_of(float value, int32_t level, int32_t base, bool is_signed) {
     uint32_t distance = (uint32_t)(level > base ? level - base : 0);
-    return is_signed ? distance | (zc_float_bits(value) >> 24 & 0x80) : distance;
+    return is_signed && value == value ? distance | (zc_float_bits(value) >> 24 & 0x80) : distance;
 }
 
 ZC_MATHS float zc_code_value(uint32_t code, uint32_t base, bool is_signed) {
@@ -72,7 +69,6 @@ static inline void zc_load_block(float values[ZC_BLOCK], const void *array, zc_d
                                              : zc_load(array, dtype, at + i);
 }
 
-/* `noise` has 16 bits for each element. */
 static inline void zc_store_block(void *array, zc_dtype dtype, size_t at, const float values[ZC_BLOCK],
                                   const uint32_t noise[ZC_BLOCK]) {
     if (!zc_dtype_is_coded(dtype)) {

@@ -28,12 +28,12 @@ static void append_written(const zc_value *value, bool as_texts, zc_text *out) {
             zc_text_printf(out, "%s", item->next ? ", " : "");
         }
         zc_text_printf(out, value->kind == ZC_VALUE_LIST ? "]" : "}");
-    } else if (as_texts || value->kind == ZC_VALUE_TEXT) {
+    } else if (as_texts || value->kind == ZC_VALUE_TEXT || !isfinite(value->number)) {
         zc_text_append_json(out, value->text);
     } else if (value->kind == ZC_VALUE_BOOL) {
         zc_text_printf(out, "%s", value->number != 0 ? "true" : "false");
     } else {
-        bool is_number = value->kind == ZC_VALUE_NUMBER && isfinite(value->number);
+        bool is_number = value->kind == ZC_VALUE_NUMBER;
         zc_text_printf(out, "%s", is_number ? zc_number_label(value->number).text : "null");
     }
 }

@@ -49,15 +49,15 @@ static void measure(const zc_rule *rule, block *its, zc_exact_sum squares[2]) {
     zc_exact_add(&squares[1], zc_block_squares(direction));
 }
 
-static void store_rounded(void *array, zc_dtype dtype, size_t at, const float *values, uint32_t seed, int which) {
+static void store_rounded(void *array, zc_dtype dtype, size_t at, const float *values, uint64_t seed, int which) {
     uint32_t noise[ZC_BLOCK];
     for (uint32_t i = 0; i < ZC_BLOCK; i++)
-        noise[i] = zc_noise_for(zc_element_noise(seed, i), which);
+        noise[i] = zc_noise(seed, which, i);
     zc_store_block(array, dtype, at, values, noise);
 }
 
 static void update_block(const zc_update_job *job, const zc_update_span *span, size_t at, zc_exact_sum squares[2]) {
-    uint32_t seed = zc_block_seed(span->key, span->first + at);
+    uint64_t seed = zc_block_seed(span->key, span->first + at);
     block its = {{0}};
     if (job->kind != ZC_RULE_BLEND)
         zc_load_block(its.w, span->master, job->master_dtype, at);

@@ -6,7 +6,7 @@
 #include "cpu/kernels.h"
 #include "cpu/vector_small_state.h"
 
-enum { SQUARE_VECTORS = ZC_SQUARE_LANES / LANES };
+enum { VECTORS = ZC_BLOCK / LANES, SQUARE_VECTORS = ZC_SQUARE_LANES / LANES };
 
 /* Calls `function` with a constant last argument, so that no test of the type is left in its loop. */
 #define FOR_DTYPE(dtype, function, ...)     \
@@ -160,33 +160,40 @@ ALWAYS_INLINE void blend_block(const zc_rule *rule, float *restrict g, float *re
 /* A block in fp32: where it lies, or else widened into `room`. */
 ALWAYS_INLINE float *widen(void *array, zc_dtype dtype, size_t at, float *room) {
     void *block = array ? zc_element(array, dtype, at) : NULL;
-    if (block && dtype == ZC_F32)
-        return block;
-    if (block && dtype == ZC_SIGNED_CODES)
-        vector_decode(room, block, true);
-    else if (block && dtype == ZC_POSITIVE_CODES)
-        vector_decode(room, block, false);
-    else if (block)
-        FOR_DTYPE(dtype, convert_from, room, ZC_F32, block, ZC_BLOCK);
+    uint16_t halves[ZC_BLOCK];
+    if (!block || dtype == ZC_F32)
+        return block ? block : room;
+    if (dtype == ZC_SIGNED_CODES)
+        decode_block(halves, block, ZC_SIGNED_CODES);
+    else if (dtype == ZC_POSITIVE_CODES)
+        decode_block(halves, block, ZC_POSITIVE_CODES);
+    if (dtype == ZC_F16)
+        convert_from(room, ZC_F32, block, ZC_BLOCK, ZC_F16);
+    else
+        convert_from(room, ZC_F32, dtype == ZC_BF16 ? block : halves, ZC_BLOCK, ZC_BF16);
     return room;
 }
 
-/* The way back. `which` is as for zc_noise_for. */
-ALWAYS_INLINE void narrow(void *array, zc_dtype dtype, size_t at, const float *values, const vector_bits *noise,
-                          int which) {
-    if (array && dtype == ZC_BF16)
-        vector_round_to_bf16(zc_element(array, dtype, at), values, noise, which);
-    else if (array && dtype == ZC_SIGNED_CODES)
-        vector_encode(zc_element(array, dtype, at), values, noise, which, true);
-    else if (array && dtype == ZC_POSITIVE_CODES)
-        vector_encode(zc_element(array, dtype, at), values, noise, which, false);
+/* The way back. `which` is as for zc_noise. */
+ALWAYS_INLINE void narrow(void *array, zc_dtype dtype, size_t at, const float *values, uint64_t seed, int which) {
+    uint16_t halves[ZC_BLOCK];
+    if (!array || dtype == ZC_F32)
+        return;
+    if (dtype == ZC_BF16) {
+        cut_block_short(zc_element(array, dtype, at), values, seed, which, 16);
+        return;
+    }
+    cut_block_short(halves, values, seed, which, ZC_LEVEL_SHIFT);
+    if (dtype == ZC_SIGNED_CODES)
+        encode_block(zc_element(array, dtype, at), halves, true);
+    else
+        encode_block(zc_element(array, dtype, at), halves, false);
 }
 
-static void update(const zc_update_job *job, const zc_update_span *span, size_t begin, size_t end,
-                   zc_exact_sum squares[2]) {
+static void update_in_fp32(const zc_update_job *job, const zc_update_span *span, size_t begin, size_t end,
+                           zc_exact_sum squares[2]) {
     const zc_rule rule = span->rule;
     _Alignas(64) float rooms[4][ZC_BLOCK] = {{0}};
-    vector_bits noise[VECTORS] = {{0}};
     void *masters = job->kind == ZC_RULE_BLEND ? NULL : span->master;
     for (size_t at = begin; at < end; at += ZC_BLOCK) {
         float *w = widen(masters, job->master_dtype, at, rooms[0]);
@@ -205,15 +212,26 @@ static void update(const zc_update_job *job, const zc_update_span *span, size_t 
             update_block(job->kind, &rule, w, g, m, v);
         }
         if (zc_update_is_small(job)) {
-            vector_noise(noise, zc_block_seed(span->key, span->first + at));
-            narrow(masters, job->master_dtype, at, w, noise, 0);
-            narrow(span->state[0], job->state_dtypes[0], at, m, noise, 1);
-            narrow(span->state[1], job->state_dtypes[1], at, v, noise, 2);
+            uint64_t seed = zc_block_seed(span->key, span->first + at);
+            narrow(masters, job->master_dtype, at, w, seed, 0);
+            narrow(span->state[0], job->state_dtypes[0], at, m, seed, 1);
+            narrow(span->state[1], job->state_dtypes[1], at, v, seed, 2);
         }
         if (span->weights && masters)
             FOR_DTYPE(job->weight_dtype, convert_to, zc_element(span->weights, job->weight_dtype, at),
                       widen(masters, job->master_dtype, at, rooms[0]), ZC_F32, ZC_BLOCK);
     }
+}
+
+static void update(const zc_update_job *job, const zc_update_span *span, size_t begin, size_t end,
+                   zc_exact_sum squares[2]) {
+    bool is_small_adam = job->kind == ZC_RULE_ADAM && job->master_dtype == ZC_BF16 && job->grad_dtype == ZC_BF16;
+    if (is_small_adam && job->state_dtypes[0] == ZC_BF16)
+        small_adam(span, begin, end, false);
+    else if (is_small_adam && job->state_dtypes[0] == ZC_SIGNED_CODES)
+        small_adam(span, begin, end, true);
+    else
+        update_in_fp32(job, span, begin, end, squares);
 }
 
 const zc_kernels VECTOR_TABLE = {VECTOR_NAME, convert, sum, update, XXH3_64bits_withSeed};

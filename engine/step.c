@@ -16,7 +16,7 @@ static zc_status check_unit_is_due(const zc_engine *engine, int unit, bool for_g
                        "%s: this pass is not the one for the %s of %s; a tensor that two layers use needs zc_model_tie",
                        core->world->call, for_gradient ? "gradients" : "weights", name);
     if (core->plan->pipeline.stages > 1 && !core->follows_list &&
-        (for_gradient || core->plan->units[unit].gathered ||
+        (for_gradient || !zc_unit_has_resident(core->plan, unit) ||
          zc_pipeline_stage(&core->plan->pipeline, unit) != core->plan->pipe_stage))
         return ZC_FAIL(ZC_ERR_USAGE, "%s: in a pipeline, %s is at hand only within its passes", core->world->call,
                        name);

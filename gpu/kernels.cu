@@ -206,7 +206,7 @@ static __global__ void __launch_bounds__(THREADS) update_kernel(const __grid_con
     size_t first = (blockIdx.x - span.first_block) * UPDATE_CHUNK;
     for (size_t at = first + threadIdx.x * QUAD; at < first + UPDATE_CHUNK && at < span.count; at += THREADS * QUAD) {
         Floats w = {}, g = {}, m = {}, v = {};
-        uint32_t seed = is_small ? zc_block_seed(span.key, span.first + at) : 0;
+        uint64_t seed = is_small ? zc_block_seed(span.key, span.first + at) : 0;
         if (!blends)
             w = load(span.master, w_type, at);
         if (update.kind != ZC_RULE_RECAST)

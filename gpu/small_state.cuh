@@ -47,15 +47,15 @@ static __device__ __forceinline__ void store_codes(void *array, zc_dtype dtype, 
         block->base = (uint32_t)base;
 }
 
-/* `which` is as for zc_noise_for. Returns a bf16 result as it was stored. */
+/* `which` is as for zc_noise. Returns a bf16 result as it was stored. */
 static __device__ __forceinline__ Floats store_small(void *array, zc_dtype dtype, size_t index, Floats values,
-                                                     uint32_t seed, int which) {
+                                                     uint64_t seed, int which) {
     if (dtype == ZC_F32)
         return store(array, dtype, index, values);
     Noise noise;
 #pragma unroll
     for (unsigned i = 0; i < QUAD; i++)
-        noise.at[i] = zc_noise_for(zc_element_noise(seed, (uint32_t)(index % ZC_BLOCK) + i), which);
+        noise.at[i] = zc_noise(seed, which, (uint32_t)(index % ZC_BLOCK) + i);
     if (dtype != ZC_BF16) {
         store_codes(array, dtype, index, values, noise);
         return values;

@@ -240,17 +240,19 @@ static uint64_t owners_state_bytes(const zc_plan *plan) {
     return (uint64_t)(plan->model->owners_state_bytes * (double)zc_plan_rounds(plan)->most_elements);
 }
 
+/* What stage 0 would take without a mesh. */
 static uint64_t unsharded_bytes(const zc_plan *plan) {
-    size_t bytes = plan->trainable_elements * zc_dtype_size(plan->settings->sum_dtype) + owners_state_bytes(plan);
+    size_t bytes = owners_state_bytes(plan);
     for (int i = 0; i < plan->model->tensor_count; i++) {
         const zc_bucket *bucket = &plan->buckets[plan->places[i].bucket];
-        bytes += bucket->primary ? plan->model->tensors[i].count * zc_dtype_size(bucket->dtype) : 0;
+        size_t count = plan->model->tensors[i].count * (size_t)zc_slice_count(bucket);
+        bytes += bucket->primary ? zc_bytes_of(bucket->dtype, count) : 0;
     }
     for (const zc_bucket *bucket = plan->buckets; bucket < plan->buckets + plan->bucket_count; bucket++) {
+        size_t count = bucket->primary && bucket->trainable ? bucket->count * (size_t)zc_slice_count(bucket) : 0;
         bool is_own_master = bucket->dtype == zc_plan_dtype(plan, bucket, ZC_PART_MASTERS);
-        if (bucket->primary && bucket->trainable)
-            bytes += saved_bytes(plan, bucket, bucket->count) -
-                     (is_own_master ? zc_bytes_of(bucket->dtype, bucket->count) : 0);
+        bytes += zc_bytes_of(plan->settings->sum_dtype, count) + saved_bytes(plan, bucket, count) -
+                 (is_own_master ? zc_bytes_of(bucket->dtype, count) : 0);
     }
     return bytes;
 }

@@ -306,7 +306,7 @@ TEST(rounding_is_right_on_average_and_codes_survive_a_second_encoding) {
         values[5] = 1e-20F;
         for (size_t block = 0; block < BLOCKS; block++) {
             for (uint32_t i = 0; i < ZC_BLOCK; i++)
-                noise[i] = zc_noise_for(zc_element_noise(zc_block_seed(block, 0), i), (int)dtype % 3);
+                noise[i] = zc_noise(zc_block_seed(block, 0), (int)dtype % 3, i);
             zc_store_block(stored, dtype, 0, values, noise);
             zc_load_block(back, stored, dtype, 0);
             for (size_t i = 0; i < ZC_BLOCK; i++)
