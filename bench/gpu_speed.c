@@ -23,11 +23,15 @@ static zc_status time_update(zc_world *world, size_t count) {
                            memory + 4 * count,
                            count,
                            {.grad_scale = 1, .keep = 1, .gain1 = 0.1F, .gain2 = 0.1F, .root_scale = 1, .eps = 1}};
+    zc_update_span small = span;
+    small.weights = NULL;
+    zc_update_job small_job = {
+        ZC_RULE_ADAM, ZC_BF16, ZC_BF16, &small, 1, .master_dtype = ZC_BF16, {ZC_SIGNED_CODES, ZC_POSITIVE_CODES}};
     /* Division takes a slow path on zeros, which real state is not. */
     cudaMemsetAsync(memory, 0x3c, 4 * count * sizeof *memory, NULL);
     cudaDeviceSynchronize();
-    double rates[2];
-    for (int updates = 0; updates < 2; updates++) {
+    double seconds[3];
+    for (int updates = 0; updates < 3; updates++) {
         double start = 0;
         /* A kernel's first launch loads it, so that round is not timed. */
         for (int round = -1; round < ROUNDS; round++) {
@@ -35,16 +39,20 @@ static zc_status time_update(zc_world *world, size_t count) {
                 zc_stream_drain(world->streams.collectives);
                 start = zc_now();
             }
-            if (updates)
+            if (updates == 2)
+                gpu->update(gpu, world->streams.collectives, &small_job);
+            else if (updates)
                 gpu->update(gpu, world->streams.collectives, &(zc_update_job){ZC_RULE_ADAM, ZC_F32, ZC_BF16, &span, 1});
             else
                 gpu->convert(gpu, world->streams.collectives, memory, ZC_F32, memory + 2 * count, ZC_F32, 2 * count);
         }
         zc_stream_drain(world->streams.collectives);
-        rates[updates] = 1e-9 * ROUNDS * (double)count * (updates ? ADAM_BYTES : 16) / (zc_now() - start);
+        seconds[updates] = (zc_now() - start) / ROUNDS;
     }
     gpu->release(gpu, memory, 0);
-    printf("facts {\"update_gb_s\": %.0f, \"copy_gb_s\": %.0f}\n", rates[1], rates[0]);
+    printf("facts {\"update_gb_s\": %.0f, \"copy_gb_s\": %.0f, \"small_state_speedup\": %.2f}\n",
+           1e-9 * (double)count * ADAM_BYTES / seconds[1], 1e-9 * (double)count * 16 / seconds[0],
+           seconds[1] / seconds[2]);
     fflush(stdout);
     return zc_fault_check(&world->fault);
 }

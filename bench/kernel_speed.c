@@ -1,4 +1,5 @@
-/* Prints the parameters that one core updates in a second, for each rule, on more state than a cache holds. */
+/* Prints the parameters that one core updates in a second, for each rule, on more state than a cache holds.
+ * `kernel-speed small` does so for AdamW on a bf16 model, with each type of state. */
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,7 +9,7 @@
 
 enum { COUNT = 250000 * ZC_BLOCK, ROUNDS = 5 };
 
-static zc_status measure(void) {
+static zc_status measure(bool for_bf16) {
     static const struct {
         const char *name;
         zc_rule_kind kind;
@@ -17,9 +18,9 @@ static zc_status measure(void) {
     } rules[] = {{"AdamW", ZC_RULE_ADAM, 2},
                  {"SGD", ZC_RULE_MOMENTUM, 1},
                  {"Adagrad", ZC_RULE_ADAGRAD, 1},
-                 {"AdamW-bf16", ZC_RULE_ADAM, 2, ZC_BF16},
-                 {"AdamW-bf16-state", ZC_RULE_ADAM, 2, ZC_BF16, ZC_BF16, ZC_BF16, ZC_BF16, ZC_BF16},
-                 {"AdamW-8-bit-state", ZC_RULE_ADAM, 2, ZC_BF16, ZC_BF16, ZC_BF16, ZC_SIGNED_CODES, ZC_POSITIVE_CODES}};
+                 {"fp32", ZC_RULE_ADAM, 2, ZC_BF16},
+                 {"bf16", ZC_RULE_ADAM, 2, ZC_BF16, ZC_BF16, ZC_BF16, ZC_BF16, ZC_BF16},
+                 {"8-bit", ZC_RULE_ADAM, 2, ZC_BF16, ZC_BF16, ZC_BF16, ZC_SIGNED_CODES, ZC_POSITIVE_CODES}};
     zc_fault fault;
     zc_device *cpu;
     float *arrays[5];
@@ -29,6 +30,8 @@ static zc_status measure(void) {
         ZC_TRY(cpu->reserve(cpu, COUNT * sizeof(float), (void **)&arrays[i]));
     }
     for (size_t i = 0; i < ZC_COUNT_OF(rules); i++) {
+        if ((rules[i].weights == ZC_BF16) != for_bf16)
+            continue;
         zc_update_span span = {
             arrays[0], arrays[1], {arrays[2], rules[i].states > 1 ? arrays[3] : NULL}, .count = COUNT};
         for (size_t array = 0; array < 4; array++)
@@ -58,8 +61,8 @@ static zc_status measure(void) {
     return ZC_OK;
 }
 
-int main(void) {
-    if (measure() == ZC_OK)
+int main(int argc, char **argv) {
+    if (measure(argc > 1 && strcmp(argv[1], "small") == 0) == ZC_OK)
         return 0;
     fprintf(stderr, "kernel-speed: %s\n", zc_last_error());
     return 1;

@@ -56,10 +56,12 @@ static void check_scaler(zc_resolved *draft) {
 }
 
 static void resolve_muon(zc_resolved *draft) {
-    if (zc_draft_entry(draft, OPT "lr")->origin > ZC_FROM_RULE) {
-        zc_draft_solve(draft, OPT "muon_lr", zc_draft_number(draft, OPT "lr"), "as lr");
-        zc_draft_solve(draft, OPT "adam_lr", zc_draft_number(draft, OPT "lr"), "as lr");
-    }
+    /* A rate that the caller suggests unasked is one for AdamW, and far too low for Muon. */
+    const zc_entry *lr = zc_draft_entry(draft, OPT "lr");
+    if (lr->origin > ZC_FROM_HOST || (lr->origin == ZC_FROM_HOST && lr->automatic))
+        zc_draft_solve(draft, OPT "muon_lr", lr->number, "as lr");
+    if (lr->origin >= ZC_FROM_HOST)
+        zc_draft_solve(draft, OPT "adam_lr", lr->number, "as lr");
     zc_draft_solve(draft, OPT "momentum", 0.95, "Muon's default");
     zc_draft_solve(draft, OPT "nesterov", 1, "Muon's default");
     zc_draft_solve(draft, OPT "eps", 1e-10, "Muon's default");

@@ -142,6 +142,21 @@ TEST(the_state_of_another_optimizer_is_refused_and_changes_nothing) {
     run_job(3, load_other_kinds, NULL);
 }
 
+/* Two ranks saved both, with TENSOR(2). */
+TEST(stored_checkpoints_of_version_2_go_on_as_unbroken_runs_do) {
+    const layout saved_by = layouts[WITHOUT_MESH];
+    run_on(one_rank, (matrices_run){.optimizer = FACTORED}, "");
+    expected = found[0];
+    expect_within(0, layouts[2], (matrices_run){.optimizer = FACTORED, .loads_from = STORED "/version-2/owned"}, "");
+    run_on(saved_by, (matrices_run){0}, MUON BF16_MASTERS EIGHT_BITS);
+    for (int tensor = 0; tensor < MATRICES; tensor++)
+        for (size_t i = 0; i < MATRICES_LARGE; i++)
+            expected.of[tensor][i] = found[isnan(found[0].of[tensor][i]) != 0].of[tensor][i];
+    /* Another library or CPU rounds Muon's products differently. */
+    expect_within(0.02, saved_by, (matrices_run){.loads_from = STORED "/version-2/small"},
+                  MUON BF16_MASTERS EIGHT_BITS);
+}
+
 static void misuse_owners(test_rank *me) {
     matrices toy;
     zc_tensor_spec spec = {sizeof spec};
@@ -293,6 +308,77 @@ TEST(muon_gives_the_same_bits_on_any_layout) {
     expect_same_bits(LAYOUTS, (matrices_run){0}, MUON);
 }
 
+/* It starts with a step that overflows, and lends its memory between the others. */
+static void stumble(test_rank *me) {
+    matrices toy;
+    float values[2][47 * 47];
+    zc_step_report report = {sizeof report};
+    for (size_t stumbles = 0; stumbles < 2; stumbles++) {
+        OK(matrices_open(&toy, me, me->context));
+        for (size_t i = 0; i < ZC_COUNT_OF(values[0]); i++)
+            values[stumbles][i] = me->rank ? 1 : INFINITY;
+        OK(stumbles ? zc_grad_put(toy.engine, MATRIX_SQUARE, values[1], ZC_F32, NULL) : ZC_OK);
+        while (stumbles && !report.boundary)
+            OK(zc_step(toy.engine, &report, NULL));
+        EXPECT(report.skipped == stumbles && !toy.calls[MATRIX_SQUARE]);
+        while (toy.step < 2) {
+            OK(stumbles ? zc_offload_states(toy.engine, NULL) : ZC_OK);
+            OK(stumbles ? zc_reload_states(toy.engine, false) : ZC_OK);
+            OK(matrices_step(&toy));
+        }
+        OK(zc_tensor_read(toy.engine, MATRIX_SQUARE, ZC_WEIGHTS, values[stumbles], ZC_COUNT_OF(values[0])));
+        OK(zc_engine_destroy(&toy.engine));
+    }
+    EXPECT(memcmp((const char *)values[0], (const char *)values[1], sizeof values[0]) == 0);
+}
+
+TEST(a_skipped_step_and_lent_memory_leave_no_trace) {
+    run_job(2, stumble, &(matrices_run){ZERO(2) MUON EIGHT_BITS});
+    run_job(2, stumble, &(matrices_run){ZERO(3), .optimizer = FACTORED});
+}
+
+static void check_keys(test_rank *me) {
+    static const char *const refused[][2] = {
+        {MATRICES_MUON(", ns_coefficients: [1, 2]"), "it must have three"},
+        {MATRICES_MUON(", momentum: 1"), "below 1 for Muon"},
+        {MATRICES_MUON(", per_head_muon: true"), "per_head_muon is not supported"},
+        {MUON "data_types.grad_accum_dtype: 'fp16', zerocast.reproducible: false", "cannot hold Muon's"},
+        {"optimizer: {type: 'Muon', params: {adam_lr: 0}}", "adam_lr is 0"},
+        {ADAM "bf16.bf16_master_weights_and_grads: true", "needs bf16.enabled"},
+        {ADAM BF16_STATES EIGHT_BITS, "choose one"},
+        {"optimizer.type: 'Lamb', " BF16_STATES, "Lamb works on fp32"}};
+    /* Of a mixed group, of one with Muon's tensors alone, and of one with AdamW's. */
+    static const struct {
+        const char *keys;
+        double rates[3];
+    } accepted[] = {{"optimizer.type: 'Muon'", {3e-4, 0.02, 3e-4}},
+                    {"optimizer: {type: 'Muon', params: {lr: 0.5, adam_lr: 0.25}}", {0.25, 0.5, 0.25}},
+                    {MUON "scheduler: {type: 'WarmupLR', params: {last_batch_iteration: 5000}}", {0.01, 0.05, 0.01}}};
+    matrices toy;
+    matrices_run run = {""};
+    for (size_t i = 0; i < ZC_COUNT_OF(refused); i++) {
+        snprintf(run.settings, sizeof run.settings, "%s", refused[i][0]);
+        FAILS(matrices_open(&toy, me, &run), ZC_ERR_INPUT, refused[i][1]);
+    }
+    for (size_t i = 0; i < ZC_COUNT_OF(accepted); i++) {
+        zc_tensor_spec spec = {sizeof spec};
+        double rate;
+        snprintf(run.settings, sizeof run.settings, "%s", accepted[i].keys);
+        OK(matrices_open(&toy, me, &run));
+        for (int group = 0; group < 3; group++)
+            EXPECT(zc_get_lr(toy.engine, group, &rate) == ZC_OK && rate == accepted[i].rates[group]);
+        EXPECT(zc_tensor_describe(toy.engine, MATRIX_WIDE, &spec) == ZC_OK && spec.update == ZC_UPDATE_MUON &&
+               spec.owner == 0);
+        EXPECT(zc_tensor_describe(toy.engine, MATRIX_NORM, &spec) == ZC_OK && spec.update == ZC_UPDATE_ADAMW &&
+               spec.owner == -1);
+        OK(zc_engine_destroy(&toy.engine));
+    }
+}
+
+TEST(keys_give_rates_or_are_refused) {
+    run_job(1, check_keys, NULL);
+}
+
 /* ---- Small state ---- */
 
 TEST(rounding_is_right_on_average_and_codes_survive_a_second_encoding) {
@@ -383,7 +469,9 @@ TEST(small_state_is_read_and_written_in_fp32) {
     run_job(2, write_moments, &(matrices_run){MUON BF16_MASTERS BF16_STATES, .square_is_adams = true});
 }
 
-SUITE(T(the_callers_optimizer_gets_global_tensors_on_any_layout),
+SUITE(T(a_skipped_step_and_lent_memory_leave_no_trace), T(keys_give_rates_or_are_refused),
+      T(stored_checkpoints_of_version_2_go_on_as_unbroken_runs_do),
+      T(the_callers_optimizer_gets_global_tensors_on_any_layout),
       T(the_state_of_another_optimizer_is_refused_and_changes_nothing), T(misuse_of_whole_tensors_is_named),
       T(small_state_takes_a_third_of_the_memory), T(each_matrix_has_one_owner_and_the_work_is_balanced),
       T(the_iteration_matches_its_plain_twin_on_any_number_of_threads), T(muon_matches_plain_loops),

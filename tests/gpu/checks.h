@@ -15,6 +15,7 @@ void check_strays(test_rank *me);
 void check_offload(test_rank *me);
 void check_pipelines(test_rank *me);
 void check_whole_tensors(test_rank *me);
+void check_optimizers(test_rank *me);
 /* Prints a digest of the weights of a reproducible run, which must not depend on the layout or the device. With a
  * context, one for each way to save traffic, which must not depend on the device. */
 void print_digest(test_rank *me);

@@ -1,6 +1,6 @@
 # Each program is linked twice: against the CUDA runtime, and against the simulated GPU. There the stand-ins come
 # first, so that the linker takes nothing of the runtime, nor of the kernels that nvcc built.
-gpu_checks = static_library('gpu_checks', 'collectives.c', 'kernels.c', 'main.c', 'training.c', link_with: support,
+gpu_checks = static_library('gpu_checks', 'collectives.c', 'kernels.c', 'main.c', 'optimizers.c', 'training.c', link_with: support,
                             dependencies: [internal, cmocka], build_by_default: false)
 programs += executable('gpu-checks', custom_target(input: 'toy_kernel.cu', kwargs: nvcc_object, command: [nvcc_command, '--fmad=false']),
            link_whole: gpu_checks, dependencies: [internal, cmocka], build_by_default: false)

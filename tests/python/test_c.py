@@ -19,6 +19,7 @@ UNDER_TSAN = {
     "mesh",
     "misuse",
     "offload",
+    "optimizers",
     "pipeline",
     "supervisor",
     "transport",
@@ -41,10 +42,13 @@ SWEEPS = {
     "every_schedule_and_stage_gives_the_bits_of_one_rank",
     "every_setting_gives_the_bits_of_no_offload",
     "every_stage_matches_adamw_for_every_split_of_the_batch",
+    "muon_gives_the_same_bits_on_any_layout",
     "reproducible_hides_the_layout_from_every_optimizer",
     "second_copies_and_groups_lose_nothing",
+    "small_state_gives_the_same_bits_on_any_layout",
     "so_does_the_fallback",
     "ten_steps_and_ten_more_on_another_layout_are_twenty",
+    "the_callers_optimizer_gets_global_tensors_on_any_layout",
 }
 
 

@@ -80,6 +80,14 @@ def test_pipelines_change_no_bit(ranks, seeds):
     assert not on(ranks, CHECKS, "cuda", "pipelines", ranks * seeds, seeds, seed=ranks).stderr
 
 
+@pytest.mark.parametrize("kind", range(4), ids=["whole", "muon", "small-muon", "element-wise"])
+@pytest.mark.parametrize(
+    ("ranks", "layouts"), [(2, 2), *(pytest.param(ranks, 5, marks=pytest.mark.slow) for ranks in (1, 3, 4))]
+)
+def test_optimizers_match_plain_loops_with_the_same_bits_on_any_layout(kind, ranks, layouts):
+    assert not on(ranks, CHECKS, "cuda", "optimizers", kind, layouts, seed=ranks, lazy=int(ranks == 1)).stderr
+
+
 def test_reproducible_gives_the_cpus_bits_on_any_layout():
     runs = [on(ranks, CHECKS, device, "digest") for ranks, device in [(1, "cpu"), (1, "cuda"), (3, "cuda")]]
     digests = [digest for done in runs for digest in done.stdout.split()]

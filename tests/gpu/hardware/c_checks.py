@@ -80,4 +80,5 @@ def speed(machine, attempt):
     machine.launch(attempt, 1, machine.program("gpu-speed"), *(["quick"] if machine.is_simulated else []))
     facts = attempt.facts
     facts["summary"] = f"update {facts['update_gb_s']} GB/s, copy {facts['copy_gb_s']} GB/s; "
+    facts["summary"] += f"small state {facts['small_state_speedup']} times as fast; "
     facts["summary"] += f"{facts['tokens_s']} tokens/s" + (f", MFU {facts['mfu']:.0%}" if facts["mfu"] else "")

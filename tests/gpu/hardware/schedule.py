@@ -53,6 +53,10 @@ def phases(machine):
         losses("on 2 ranks", 2, 1e-4, "--config=zero3"),
         toy("pipelines", 2, "pipelines", 0, 1),
         toy("whole tensors", 2, "whole", 14, 3),
+        toy("the caller's optimizer on whole tensors", 2, "optimizers", 0, 2),
+        toy("Muon", 2, "optimizers", 1, 2),
+        toy("Muon with small state", 1, "optimizers", 2, 1),
+        toy("the caller's optimizer on shards", 1, "optimizers", 3, 0),
         losses("in a pipeline", 2, 1e-4, "--config=pipeline", "--set=pipeline.schedule=zero-bubble"),
     ]
     losses_of = {}

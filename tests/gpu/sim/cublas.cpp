@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "base/dtype.h"
-#include "sim.hpp"
+#include "races.hpp"
 
 using namespace sim;
 
@@ -16,8 +16,10 @@ struct Layout {
     zc_dtype dtype;
     size_t rows, columns, stride;
 
-    void expect(const void *memory) const {
-        expect_device_memory(memory, ((columns - 1) * stride + rows) * zc_dtype_size(dtype), "cublasLtMatmul");
+    void expect(const void *memory, cudaStream_t stream, Use use) const {
+        size_t bytes = ((columns - 1) * stride + rows) * zc_dtype_size(dtype);
+        expect_device_memory(memory, bytes, "cublasLtMatmul");
+        note_use(stream, memory, bytes, use, "a matrix product");
         if ((uintptr_t)memory % 256)
             report("an operand lacks the 256-byte alignment that cuBLASLt's heuristics assume");
     }
@@ -144,10 +146,10 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t description
     if ((d.a_transposed ? left.columns : left.rows) != m || (d.b_transposed ? right.rows : right.columns) != n ||
         (d.b_transposed ? right.columns : right.rows) != k)
         return CUBLAS_STATUS_INVALID_VALUE;
-    left.expect(a);
-    right.expect(b);
-    result.expect(out);
-    result.expect(addend);
+    left.expect(a, stream, Use::READ);
+    right.expect(b, stream, Use::READ);
+    result.expect(out, stream, Use::WRITE);
+    result.expect(addend, stream, Use::READ);
     float factor = *(const float *)alpha, share = *(const float *)beta;
     expect_device_memory(workspace, workspace_bytes, __func__);
     queue(stream, [=] {
