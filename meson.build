@@ -123,6 +123,7 @@ internal = declare_dependency(link_with: libzerocast.get_static_lib(), include_d
 
 executable('example-regression', 'examples/regression.c', dependencies: public)
 executable('example-pipeline', 'examples/pipeline.c', dependencies: public)
+executable('example-tensor-parallel', 'examples/tensor_parallel.c', dependencies: [public, cc.find_library('m')])
 executable('example-monitor', 'examples/monitor.c', dependencies: libraries)
 if has_cuda and not for_wheel
   executable('example-regression-cuda',
@@ -160,7 +161,7 @@ if has_command
     'cli/flags.c', 'cli/launch.c', 'cli/main.c', 'cli/ranks.c', 'cli/run.c', 'cli/train.c', 'cli/train_outputs.c',
     'cli/witness.c',
     'cli/doctor/command.c', 'cli/doctor/findings.c', 'cli/doctor/gpus.c', 'cli/doctor/limits.c',
-    'cli/plan/command.c', 'cli/plan/forecast.c', 'cli/plan/models.c', 'cli/plan/report.c', 'cli/plan/stages.c',
+    'cli/plan/advice.c', 'cli/plan/command.c', 'cli/plan/transformer.c', 'cli/plan/forecast.c', 'cli/plan/models.c', 'cli/plan/report.c', 'cli/plan/stages.c',
     'cli/top/command.c', 'cli/top/feed.c', 'cli/top/view.c', dependencies: [trainer, curses],
     c_args: [mpi_flags, has_libfabric ? '-DZC_HAS_LIBFABRIC' : []])
   executable('zerocast', link_whole: command_library, dependencies: trainer, install: true,

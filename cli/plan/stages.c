@@ -62,11 +62,11 @@ static void list_stages(zc_forecast *forecast, zc_plan *plan, const timeline *t,
         uint64_t state = zc_plan_footprint(plan).by_tier[ZC_TIER_DEVICE];
         double held = micro_batches_held(t, stage, plan->trains);
         zc_text_printf(&forecast->stages, "%5d%8d%12s%12s%13s%20.3g\n", stage, layers,
-                       forecast->sized->built_in ? zc_number_label(recomputed).text : "-", zc_bytes_label(state).text,
+                       forecast->is_trainers ? zc_number_label(recomputed).text : "-", zc_bytes_label(state).text,
                        peaks[stage] ? zc_bytes_label(peaks[stage]).text : "-", held);
         zc_text_printf(&forecast->stages_json, "%s\n      {\"layers\": %d, \"state\": %llu, \"micro_batches_held\": %s",
                        stage ? "," : "", layers, (unsigned long long)state, zc_number_label(held).text);
-        if (forecast->sized->built_in)
+        if (forecast->is_trainers)
             zc_text_printf(&forecast->stages_json, ", \"recomputed\": %d, \"activations\": %llu", recomputed,
                            (unsigned long long)peaks[stage]);
         zc_text_printf(&forecast->stages_json, "}");
@@ -84,11 +84,11 @@ static zc_status list_trades(zc_forecast *forecast) {
                        "");
     zc_text_printf(&forecast->stages_json, "\n    ],\n    \"trades\": {");
     for (int holds = 0; has_choice && holds < (settings.zero_stage == 3 ? 4 : 2); holds += 1 + settings.reproducible) {
-        zc_forecast trial = {.sized = forecast->sized, .node_size = forecast->node_size};
+        zc_forecast trial;
         settings.holds_gradients = holds & 1;
         settings.reshard_after_forward = !(holds & 2);
         settings.live_limit = holds & 2 ? INT64_MAX : settings.live_limit;
-        ZC_TRY(zc_forecast_estimate(&trial, &settings, forecast->resolved->job.ranks, NULL));
+        ZC_TRY(zc_forecast_vary(forecast, &settings, forecast->resolved->job.ranks, &trial));
         uint64_t traffic = trial.traffic.gradients + trial.traffic.parameters + trial.traffic.activations;
         zc_text_printf(&forecast->stages, "  %-19s%12s%12s\n", names[holds], zc_bytes_label(trial.need).text,
                        zc_bytes_label(traffic).text);

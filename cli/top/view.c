@@ -4,7 +4,15 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-enum { HEAD_ROWS = 2, FOOT_ROWS = 3, LEAST_CHART_ROWS = 5, AXIS_COLUMNS = 9, WIDE = 132, BRAILLE = 0x2800 };
+enum {
+    HEAD_ROWS = 2,
+    FOOT_ROWS = 3,
+    LEAST_CHART_ROWS = 5,
+    AXIS_COLUMNS = 9,
+    WIDE = 132,
+    BRAILLE = 0x2800,
+    BLOCKS = 0x2580
+};
 
 static const struct phase {
     const char *key, *name;
@@ -185,6 +193,41 @@ static void draw_ranks(const zc_canvas *canvas, const msgpack_object *snapshot, 
         write_at(canvas, top + row + 1, 0, ZC_DIM, "and %zu more", count - (size_t)row);
 }
 
+static double tokens_of(const msgpack_object *ranks, size_t expert) {
+    double tokens = 0;
+    for (size_t i = 0; i < zc_length(ranks); i++)
+        tokens += fmax(0, zc_number(zc_item(zc_field(zc_item(ranks, i), "expert_tokens"), expert)));
+    return tokens;
+}
+
+/* A bar for each expert, as high as its share of the last step's tokens. If not all fit, a bar is the busiest of
+ * several. */
+static void draw_experts(const zc_canvas *canvas, const msgpack_object *ranks, int row) {
+    size_t experts = 0, busiest = 0;
+    double most = 0, total = 0;
+    for (size_t i = 0; i < zc_length(ranks); i++)
+        experts = zc_max(experts, zc_length(zc_field(zc_item(ranks, i), "expert_tokens")));
+    for (size_t i = 0; i < experts; i++) {
+        double tokens = tokens_of(ranks, i);
+        busiest = tokens > most ? i : busiest;
+        most = fmax(most, tokens);
+        total += tokens;
+    }
+    if (total <= 0)
+        return;
+    int at = write_at(canvas, row, 0, ZC_DIM, "expert %zu has ", busiest);
+    at = write_at(canvas, row, at, ZC_BOLD, "%.1fx", most * (double)experts / total);
+    at = write_at(canvas, row, at, ZC_DIM, " the mean load  ");
+    size_t room = canvas->columns > at ? (size_t)(canvas->columns - at) : 1, together = (experts + room - 1) / room;
+    for (size_t first = 0; first < experts; first += together) {
+        double tokens = 0;
+        for (size_t i = first; i < first + together; i++)
+            tokens = fmax(tokens, tokens_of(ranks, i));
+        uint32_t eighths = (uint32_t)ceil(8 * tokens / most);
+        put(canvas, row, at++, !canvas->has_unicode ? '0' + eighths : eighths ? BLOCKS + eighths : 0x00b7, ZC_CYAN);
+    }
+}
+
 static void draw_foot(const zc_canvas *canvas, const char *notice) {
     int top = canvas->rows - FOOT_ROWS, at = 0;
     for (size_t i = 0; i < ZC_COUNT_OF(phases); i++) {
@@ -200,6 +243,7 @@ void zc_draw_snapshot(const zc_canvas *canvas, const msgpack_object *snapshot, c
     int room = canvas->rows - HEAD_ROWS - FOOT_ROWS - 2, ranks = (int)zc_length(zc_field(snapshot, "ranks"));
     int listed = (int)fmax(fmin(ranks, room - LEAST_CHART_ROWS), fmin(ranks, 3)), chart = room - listed;
     draw_head(canvas, snapshot);
+    draw_experts(canvas, zc_field(snapshot, "ranks"), HEAD_ROWS);
     if (chart > 2)
         draw_chart(canvas, zc_field(snapshot, "losses"), HEAD_ROWS + 1, chart);
     draw_ranks(canvas, snapshot, HEAD_ROWS + 1 + chart, listed);

@@ -66,7 +66,9 @@ static void compare_weights(trial *t, mesh_toy *toy) {
         memset(values[i], 0, sizeof values[i]);
         OK(zc_tensor_read(toy->engine, i, ZC_WEIGHTS, values[i], wholes[i].count));
         compare(t, toy, i, values[i]);
-        if (toy->is_layered)
+        zc_tensor_spec spec = {sizeof spec};
+        OK(zc_tensor_describe(toy->engine, i, &spec));
+        if (toy->is_layered && !spec.resident)
             continue;
         OK(zc_acquire(toy->engine, toy->specs[i].unit, NULL));
         OK(zc_weights(toy->engine, i, &weights));

@@ -127,3 +127,92 @@ def test_bad_flags_are_named(flag):
 def test_a_pattern_that_would_not_end_is_refused(pattern):
     flags = ["--ranks=2", "--set=pipeline.stages=2", f"--set=pipeline.partition=type:{pattern}"]
     assert "a pattern may have no back-reference" in run(COMMAND, "plan", *flags, status=2, timeout=30).stderr
+
+
+def folder_of(tmp_path, config):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    return ["--model", tmp_path, "--config=zero3", *sets("bf16.enabled=true")]
+
+
+def test_a_mesh_keeps_the_state_and_shrinks_buffers_and_traffic(tmp_path):
+    job = [*folder_of(tmp_path, MIXTRAL), "--ranks=16"]
+    axes = sets("tensor_parallel.autotp_size=2", "sequence_parallel_size=2", "expert_parallel.enabled=true")
+    plain, split = plan(*job), plan(*job, *axes, *sets("expert_parallel.autoep_size=8"))
+    assert split["mesh"] == {"data": 4, "sequence": 2, "expert": 8, "tensor": 2, "pipeline": 1}
+    assert split["config"]["train_batch_size"] * 4 == plain["config"]["train_batch_size"]
+    assert split["parameters"] == plain["parameters"]
+    for kind in ("parameters", "gradients", "optimizer"):
+        assert split["memory"][kind]["device"] == pytest.approx(plain["memory"][kind]["device"], rel=1e-2)
+    assert split["memory"]["saved"] == pytest.approx(plain["memory"]["saved"], rel=1e-2)
+    assert split["memory"]["buffers"]["device"] < plain["memory"]["buffers"]["device"] / 5
+    assert split["traffic"]["parameters"] < plain["traffic"]["parameters"] / 10
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "key", "change"),
+    [
+        (MIXTRAL, ["--ranks=16", "--memory=55GiB"], "advice", "autoep_size=8"),
+        (MIXTRAL, ["--ranks=16", "--memory=80GiB"], "mesh_advice", "autoep_size=8"),
+        (LLAMA_2_7B, ["--ranks=64", "--memory=3GiB"], "advice", "autotp_size="),
+    ],
+)
+def test_a_mesh_is_advised(tmp_path, config, flags, key, change):
+    job = [*folder_of(tmp_path, config), *flags]
+    report = plan(*job)
+    assert change in report[key]
+    changed = plan(*job, *report[key].split(" with ")[1].split())
+    assert changed["fits"]
+    assert changed["config"]["train_batch_size"] == report["config"]["train_batch_size"]
+    assert "mesh_advice" not in changed
+
+
+@pytest.mark.parametrize(
+    ("config", "setting", "words"),
+    [
+        (MIXTRAL, "tensor_parallel.autotp_size=16", "8 KV heads, as 8 does"),
+        (MIXTRAL, "sequence_parallel_size=3", "32 heads on a rank, as 2 and 4 do"),
+        (MIXTRAL, "expert_parallel.autoep_size=6", "8 experts, as 4 and 8 do"),
+        (MIXTRAL, "tensor_parallel.autotp_size=5", "48 ranks, as 4 and 6 do"),
+        (LLAMA_2_7B, "expert_parallel.autoep_size=2", "splits no tensor"),
+    ],
+)
+def test_a_degree_that_does_not_divide_gets_the_nearest_that_do(tmp_path, config, setting, words):
+    flags = [*folder_of(tmp_path, config), "--ranks=48", *sets("expert_parallel.enabled=true", setting)]
+    assert words in run(COMMAND, "plan", *flags, status=2).stderr
+
+
+def test_adapters_train_alone_and_their_base_may_have_four_bits(tmp_path):
+    job = [*folder_of(tmp_path, LLAMA_2_7B), "--ranks=2"]
+    lora, qlora = (plan(*job, flag)["memory"] for flag in ("--lora=16", "--qlora=16"))
+    adapters, matrices = 39976960, 32 * (4 * 4096 + 3 * 11008) * 4096
+    assert lora["optimizer"] == qlora["optimizer"]
+    assert lora["optimizer"]["device"] == adapters * 12 / 2
+    assert lora["parameters"]["device"] - qlora["parameters"]["device"] == matrices * (16 - 4.5) / 8 / 2
+
+
+def state_bytes(report):
+    return sum(report["memory"][kind]["device"] for kind in ("parameters", "gradients", "optimizer"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "each"),
+    [
+        ([], 18),
+        (sets("optimizer.type=Muon"), 14 + 4 * 2 * 32000 * 4096 / 6738415616),
+        (["--optimizer=2"], 12),
+        (sets("bf16.bf16_master_weights_and_grads=true", "zerocast.eight_bit_moments=true"), 6.06),
+    ],
+)
+def test_each_kind_of_optimizer_has_its_bytes(tmp_path, flags, each):
+    report = plan(*folder_of(tmp_path, LLAMA_2_7B), "--ranks=2", *flags)
+    assert 2 * state_bytes(report) / report["parameters"] == pytest.approx(each, rel=2e-3)
+
+
+@pytest.mark.parametrize(("memory", "key"), [("96GiB", "bf16_optimizer_states"), ("48GiB", "eight_bit_moments")])
+def test_small_state_is_offered_beside_an_offload(tmp_path, memory, key):
+    job = [*folder_of(tmp_path, LLAMA_2_7B), f"--memory={memory}"]
+    report = plan(*job)
+    assert "offload_optimizer" in report["advice"]
+    assert key in report["precision_advice"]
+    need, changes = report["precision_advice"].split(" with ")
+    assert f"{need}." in run(COMMAND, "plan", *job, *changes.split()).stdout

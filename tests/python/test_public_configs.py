@@ -11,12 +11,9 @@ REFUSED = {
     "gpt-neox__deepspeed_zero2": ["still lacks its }"],
     "gpt_TEMPLATE": ["an unfilled template"],
     "ds_config_cl": ["curriculum_learning is not supported"],
-    "bf16_full": ["bf16_master_weights_and_grads is not supported"],
     "lamb_config": ["sparse_attention is not supported"],
-    "autoep_muon": ["Muon", "expert_parallel is not supported"],
     "zf_config": ["zenflow is not supported"],
     "eigenvalue_quantize": ["eigenvalue is not supported", "quantize_training is not supported"],
-    "autotp": ["tensor_parallel is not supported"],
 }
 Z = "zero_optimization."
 # What DeepSpeed makes of a key that does not simply keep its value.
@@ -32,6 +29,7 @@ RENAMED = {
 }
 # Sections that are switched off, or that change no result.
 ASIDE = ("amp.", "comms_logger.", "compile.", "hybrid_engine.", "wandb.", "seq_parallel_", "fp16.fp16_master")
+ASIDE += ("expert_parallel.expert_w",)
 DEFAULTS = {"gradient_clipping": 1, "fp16.enabled": False, "bf16.enabled": False, Z + "stage": 0, "fp16.loss_scale": 0}
 
 
@@ -48,7 +46,7 @@ def ranks_for(written):
     ]
     if all(isinstance(number, int) for number in triple):
         return triple[0] // triple[1] // triple[2]
-    return 1 if isinstance(triple[0], int) else 64
+    return written.get("expert_parallel.autoep_size", 1) if isinstance(triple[0], int) else 64
 
 
 @pytest.mark.parametrize("name", FILES or ["any.json"])
