@@ -27,6 +27,7 @@ RENAMED = {
     Z + "stage3_gather_fp16_weights_on_model_save": (Z + "stage3_gather_16bit_weights_on_model_save", True),
     "optimizer.params.torch_adam": ("optimizer.params.torch_adam", True),
 }
+SPELLED = {"adam": "Adam", "torch.bfloat16": "bf16"}
 # Sections that are switched off, or that change no result.
 ASIDE = ("amp.", "comms_logger.", "compile.", "hybrid_engine.", "wandb.", "seq_parallel_", "fp16.fp16_master")
 ASIDE += ("expert_parallel.expert_w",)
@@ -68,5 +69,5 @@ def test_public_config(name):
         stray = key.startswith("offload_optimizer.")
         if value not in ("auto", None) and not (warned or stray or key.startswith(ASIDE)):
             key, value = RENAMED.get(key, (key, value))
-            expected[key if key in values else key.replace(Z, Z + "stage3_")] = "Adam" if value == "adam" else value
+            expected[key if key in values else key.replace(Z, Z + "stage3_")] = SPELLED.get(str(value), value)
     assert {key: values[key] for key in expected} == expected
