@@ -1,4 +1,4 @@
-"""One rank that prints what Muon adds to a step, in milliseconds. The model has GPT-2's matrices, and computes nothing."""
+"""One rank that prints what Muon adds to a step, in milliseconds. The model has GPT-2's matrices and little else."""
 
 from __future__ import annotations
 

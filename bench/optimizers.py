@@ -52,7 +52,7 @@ def small_state(flags: argparse.Namespace) -> list[str]:
         for name in rounds[0]
     )
     return [
-        f"with {name} state the update is {rate / wide[1]:.2f} times as fast as in fp32; {verdict(rate >= wide[1], '1')}"
+        f"the update of {name} state is {rate / wide[1]:.2f} times as fast as fp32's; {verdict(rate >= wide[1], '1')}"
         for name, rate in narrow
     ]
 
@@ -73,7 +73,11 @@ def small_state_loss(_: argparse.Namespace) -> list[str]:
 
 
 def muon_loss(_: argparse.Namespace) -> list[str]:
-    goal, losses = _losses("small", 300)[-1], _losses("small", 300, "optimizer.type=Muon")
+    """AdamW has its default rate in both."""
+    goal, losses = (
+        _losses("small", 300)[-1],
+        _losses("small", 300, "optimizer.type=Muon", "optimizer.params.adam_lr=1e-3"),
+    )
     for name, loss in {"AdamW": goal, "Muon": losses[-1]}.items():
         note("small's loss after 300 steps", f"Zerocast, {name}", "", [loss])
     steps = next((step for step, loss in enumerate(losses, 1) if loss <= goal), None)
