@@ -5,18 +5,19 @@
 /* Smaller tiles spare more of a symmetric result, and larger ones have the library pack its operands less often. */
 enum { SYMMETRIC_SIDE = 192, USUAL_SIDE = 768 };
 
-static bool bind(void *library, const char *name, void *pointer) {
+static bool find_symbol(void *library, const char *name, void *pointer) {
     return !zc_library_bind(library, &(zc_symbol){name, 0}, 1, pointer);
 }
 
 static zc_status find_library(zc_blas *blas, void **library) {
     static const char *const onednn[] = {"libdnnl.so.3", "libdnnl.so.2", NULL};
     static const char *const others[] = {"libtorch_cpu.so", "libopenblas.so.0", "libblas.so.3", NULL};
-    if (zc_library_open(onednn, "dnnl_sgemm", library) == ZC_OK && bind(*library, "dnnl_sgemm", &blas->dnnl_sgemm))
+    if (zc_library_open(onednn, "dnnl_sgemm", library) == ZC_OK &&
+        find_symbol(*library, "dnnl_sgemm", &blas->dnnl_sgemm))
         return ZC_OK;
     for (const char *const *name = others; *name; name++)
         if (zc_library_open((const char *[]){*name, NULL}, "sgemm_", library) == ZC_OK &&
-            bind(*library, "sgemm_", &blas->sgemm))
+            find_symbol(*library, "sgemm_", &blas->sgemm))
             return ZC_OK;
     return ZC_FAIL(ZC_ERR_INPUT, "Muon takes its matrix products on a CPU from oneDNN (libdnnl.so.2 or .3) or from a "
                                  "BLAS (libopenblas.so.0 or libblas.so.3), and none of them can be loaded; install "
@@ -26,9 +27,9 @@ static zc_status find_library(zc_blas *blas, void **library) {
 zc_status zc_blas_load(zc_blas *blas) {
     void *library;
     ZC_TRY(find_library(blas, &library));
-    bind(library, "omp_set_num_threads", &blas->limit_openmp);
-    bind(library, "MKL_Set_Num_Threads_Local", &blas->limit_own[0]);
-    bind(library, "openblas_set_num_threads_local", &blas->limit_own[1]);
+    find_symbol(library, "omp_set_num_threads", &blas->limit_openmp);
+    find_symbol(library, "MKL_Set_Num_Threads_Local", &blas->limit_own[0]);
+    find_symbol(library, "openblas_set_num_threads_local", &blas->limit_own[1]);
     return ZC_OK;
 }
 

@@ -31,6 +31,16 @@ zc_status zc_arenas_check_fit(const zc_core *core, zc_site site, uint64_t host_r
     uint64_t ranks = (uint64_t)core->world->place.local_size, ranks_on_device = site.on_gpu ? 1 : ranks;
     uint64_t available = site.room * ranks_on_device, room = zc_min(limit ? limit : UINT64_MAX, site.room);
     uint64_t on_host = zc_plan_footprint(core->plan).by_tier[ZC_TIER_HOST];
+    uint64_t whole;
+    const zc_assignment *largest = zc_plan_largest_assignment(core->plan, &whole);
+    const char *name = largest ? core->model->tensors[largest->tensor].spec.name : "";
+    if (on_host > host_room && largest && zc_wholes_go_to_host(core->plan))
+        return ZC_FAIL(
+            ZC_ERR_MEMORY,
+            "the %d ranks of this node offload %s to host memory, but it has %s available; that includes the "
+            "optimizer's own state, and %s (%llu bytes) for %s, which it takes whole",
+            (int)ranks, zc_bytes_label(on_host * ranks).text, zc_bytes_label(host_room * ranks).text,
+            zc_bytes_label(whole).text, (unsigned long long)whole, name);
     if (on_host > host_room)
         return ZC_FAIL(ZC_ERR_MEMORY,
                        "the %d ranks of this node offload %s to host memory, but it has %s available; offload to nvme",
@@ -51,12 +61,9 @@ zc_status zc_arenas_check_fit(const zc_core *core, zc_site site, uint64_t host_r
         zc_set_error("%s; of that, the schedule keeps %s of activations on pipeline stage %d, which zerocast.recompute "
                      "can lower",
                      zc_last_error(), zc_bytes_label(core->plan->activations).text, core->plan->pipe_stage);
-    uint64_t whole;
-    const zc_assignment *largest = zc_plan_largest_assignment(core->plan, &whole);
     if (largest && (whole > room || need <= room + 2 * whole))
         zc_set_error("%s; the optimizer takes %s whole, for which its owner needs %s (%llu bytes)", zc_last_error(),
-                     core->model->tensors[largest->tensor].spec.name, zc_bytes_label(whole).text,
-                     (unsigned long long)whole);
+                     name, zc_bytes_label(whole).text, (unsigned long long)whole);
     return advise(core, site, room);
 }
 

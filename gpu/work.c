@@ -68,6 +68,11 @@ static void copy(zc_device *device, zc_stream *stream, void *out, const void *in
     zc_cuda_submit(stream, copy_now, &(work){(zc_cuda_stream *)stream, out, in, .count = bytes}, sizeof(work));
 }
 
+/* Between host memory and the staging buffer. Pinned memory needs no copy through the stream's own. */
+static void stage_now(zc_cuda_stream *stream, void *out, const void *in, size_t bytes) {
+    copy_now(&(work){stream, out, in, .count = bytes});
+}
+
 /* One side at least is device memory. */
 static void convert_now(void *payload) {
     const work *job = payload;
@@ -82,12 +87,14 @@ static void convert_now(void *payload) {
         count = uploads || downloads ? zc_min(job->count - at, STAGED_ELEMENTS) : job->count;
         void *out = zc_element(job->out, job->out_dtype, at), *in = zc_element(job->in, job->in_dtype, at);
         if (uploads)
-            zc_cuda_copy_now(stream, stream->staging, in, zc_bytes_of(job->in_dtype, count));
+            stage_now(stream, stream->staging, in, zc_bytes_of(job->in_dtype, count));
         ZC_CUDA(stream, zc_cuda_convert(lane_of(stream), downloads ? stream->staging : out, job->out_dtype,
                                         uploads ? stream->staging : in, job->in_dtype, count));
         if (downloads)
-            zc_cuda_copy_now(stream, out, stream->staging, zc_bytes_of(job->out_dtype, count));
+            stage_now(stream, out, stream->staging, zc_bytes_of(job->out_dtype, count));
     }
+    if ((uploads || downloads) && !is_pageable(uploads ? job->in : job->out))
+        zc_cuda_finish_now(stream);
 }
 
 static void convert(zc_device *device, zc_stream *stream, void *out, zc_dtype out_dtype, const void *in,

@@ -388,7 +388,7 @@ TEST(rounding_is_right_on_average_and_codes_survive_a_second_encoding) {
         double sums[ZC_BLOCK] = {0};
         uint32_t noise[ZC_BLOCK];
         for (size_t i = 0; i < ZC_BLOCK; i++)
-            values[i] = ldexpf(1 + (float)i / 131, -(int)i / 10) * (dtype == ZC_POSITIVE_CODES || i % 2 ? 1 : -1);
+            values[i] = ldexpf(1 + (float)i / 131, -(int)i / 10) * (dtype == ZC_POSITIVE_CODES || i % 2 ? 1.0F : -1.0F);
         values[5] = 1e-20F;
         for (size_t block = 0; block < BLOCKS; block++) {
             for (uint32_t i = 0; i < ZC_BLOCK; i++)

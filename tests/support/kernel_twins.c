@@ -86,7 +86,7 @@ static bool small_updates_alike(const zc_kernels *tables[2], zc_dtype master, zc
         fill((uint64_t)kind, (zc_dtype[]){master, ZC_BF16, ZC_F32, ZC_F32, ZC_BF16});
         float(*first)[COUNT] = twins[0].arrays, wide[COUNT];
         first[2][ZC_BLOCK + 3] = first[3][2 * ZC_BLOCK + 5] = 1e12F;
-        first[3][3 * ZC_BLOCK] = INFINITY;
+        first[3][3 * (size_t)ZC_BLOCK] = INFINITY;
         for (size_t i = 0; i < 2; i++) {
             /* Adagrad's one state is a sum of squares. */
             memcpy(wide, first[kind == ZC_RULE_ADAGRAD ? 3 : 2 + i], sizeof wide);

@@ -45,7 +45,8 @@ static bool has_gradient(int step, int tensor) {
 
 /* The mean over the batch. Only the odd steps are clipped. */
 static float gradient(int step, int tensor, size_t global) {
-    return (float)((int)(zc_mix(zc_mix((uint64_t)step, (uint64_t)tensor), global) % 17) - 8) / (step % 2 ? 16 : 4096);
+    return (float)((int)(zc_mix(zc_mix((uint64_t)step, (uint64_t)tensor), global) % 17) - 8) /
+           (step % 2 ? 16.0F : 4096.0F);
 }
 
 static void copy(const matrices *toy, void *out, const void *in, size_t bytes, void *stream) {
