@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import threading
 import warnings
 from collections.abc import Callable
 from types import ModuleType
@@ -110,6 +111,18 @@ class CheckpointFunction:
         return tuple(output for output in outputs if isinstance(output, Tensor))
 
 
+class _Repeats(threading.local):
+    depth = 0
+
+
+_repeats = _Repeats()
+
+
+def is_recomputing() -> bool:
+    """Whether this forward pass repeats an earlier one, in backward or in a pipeline's replay, or only measures."""
+    return _repeats.depth > 0 or torch._C._current_graph_task_id() != -1
+
+
 class KeptBuffers:
     """A second forward pass must not count in running statistics."""
 
@@ -119,8 +132,10 @@ class KeptBuffers:
     def __enter__(self) -> None:
         buffers = self.module.buffers() if isinstance(self.module, nn.Module) else ()
         self.values = [(buffer, buffer.clone()) for buffer in buffers]
+        _repeats.depth += 1
 
     def __exit__(self, *_: object) -> None:
+        _repeats.depth -= 1
         for buffer, value in self.values:
             buffer.data.copy_(value)
 

@@ -11,7 +11,8 @@ import xxhash
 from torch import Tensor
 
 from ._library import EVERY_RANK, bytes_of
-from .batches import as_bytes, from_root
+from .batches import as_bytes, from_root, speaker_for
+from .mesh import Axis
 from .placement import Memory, Placement
 from .rendezvous import NOTHING, RANK_BITS
 from .storages import unobserved
@@ -29,23 +30,32 @@ def _disagreement(rank: int, other: int, what: str, cure: str) -> RuntimeError:
 
 
 def agree(
-    world: World, what: str, values: Tensor | None, shape: torch.Size, dtype: torch.dtype, cure: str = SAME_EDITS
+    world: World,
+    what: str,
+    values: Tensor | None,
+    shape: torch.Size,
+    dtype: torch.dtype,
+    cure: str = SAME_EDITS,
+    holders: Axis | None = None,
 ) -> Tensor:
-    """Collective. The values that all ranks have, in host memory. A rank that passes None takes the others'."""
-    votes = [NOTHING, NOTHING, 1]
+    """Collective. The values that all ranks have, or all `holders` of a slice, in host memory. A rank that passes None
+    takes the others'."""
+    slices, votes = holders.stride if holders else 1, [NOTHING, NOTHING, 1]
     if values is not None:
         values = values.detach().to("cpu").contiguous()
         seed = xxhash.xxh32_intdigest(f"{what} {values.dtype} {values.numel()}".encode())
         vote = xxhash.xxh3_64_intdigest(bytes_of(values), seed) >> (RANK_BITS + 3) << RANK_BITS | world.rank
         votes = [vote, -vote, 0]
-    last, first, some_have_none = world.largest(votes)
-    (digest, rank), (other_digest, other) = divmod(last, 1 << RANK_BITS), divmod(-first, 1 << RANK_BITS)
-    if digest != other_digest:
-        raise _disagreement(rank, other, what, cure)
+    mine = world.rank % slices
+    said = world.largest([vote if index == mine else NOTHING for index in range(slices) for vote in votes])
     if values is None:
         values = torch.empty(shape, dtype=dtype, device="cpu")
-    if some_have_none:
-        world.broadcast(values, rank)
+    for index, (last, first, some_have_none) in enumerate(zip(said[::3], said[1::3], said[2::3], strict=True)):
+        (digest, rank), (other_digest, other) = divmod(last, 1 << RANK_BITS), divmod(-first, 1 << RANK_BITS)
+        if digest != other_digest:
+            raise _disagreement(rank, other, what, cure)
+        if some_have_none:
+            world.broadcast(values if index == mine else torch.empty_like(values), rank)
     return values
 
 
@@ -123,11 +133,12 @@ def _agree_on_device(
     world, stored = state.world, dict(zip(lacked, state.read_weights(lacked), strict=True))
     mine = [stored[slot] if slot in lacking else slot.placement.values if slot.is_here else None for slot in slots]
     fitting = [values if slot in lacking or slot.fits() else None for slot, values in zip(slots, mine, strict=True)]
-    roots = from_root(world, slots, fitting, root)
+    roots = from_root(world, slots, fitting, root, [slot.holders for slot in slots])
     differs = [its is not None and not _are_same_bits(its, theirs) for its, theirs in zip(mine, roots, strict=True)]
     for slot, other in zip(slots, world.largest([world.rank if its else -1 for its in differs]), strict=True):
         if other >= 0:
-            raise _disagreement(root, other, slot.name, ONE_RANKS_EDIT)
+            slices = slot.holders.stride if slot.holders else 1
+            raise _disagreement(root - root % slices + other % slices, other, slot.name, ONE_RANKS_EDIT)
     return roots
 
 
@@ -177,7 +188,11 @@ def store_values_of(rank: int, state: State, placements: Collection[Placement]) 
         mine = {slot for slot in slots if slot.placement in placements and slot.placement.home is slot}
         for slot in mine:
             slot.placement.has_edits()  # it notices other memory, as after set_
-        speaks = {slot for slot in slots if slot.is_here and world.rank % replicas == rank % replicas}
+        speaks = {
+            slot
+            for slot in slots
+            if slot.is_here and world.rank % replicas == speaker_for(rank, slot.holders) % replicas
+        }
         flags = world.largest(
             [
                 *(slot in mine for slot in slots),
@@ -193,8 +208,12 @@ def store_values_of(rank: int, state: State, placements: Collection[Placement]) 
             )
         for slot in misfits:  # until the next plan, the runtime has no place for it
             its = slot.placement
-            its.values.copy_(agree(world, slot.name, its.values if slot in speaks else None, its.shape, its.dtype))
+            spoken = its.values if slot in speaks else None
+            its.values.copy_(agree(world, slot.name, spoken, its.shape, its.dtype, holders=slot.holders))
         here = _placements_here(state)
         for root, batch in _by_speaker(state, _first_uses(slot for slot in chosen if slot not in misfits), rank):
-            wholes = {slot: _room_for(slot, world.rank == root, bool(here[slot.original])) for slot in batch}
+            wholes = {
+                slot: _room_for(slot, world.rank == speaker_for(root, slot.holders), bool(here[slot.original]))
+                for slot in batch
+            }
             _store(state, wholes, here, root)

@@ -58,7 +58,9 @@ class EngineLife(EngineSettings, nn.Module):
         self._had_scheduler = self.lr_scheduler is not None  # Lightning takes it away, and steps it itself
         self.device, self.world_size = state.world.device, state.world.size
         self.global_rank, self.local_rank = state.world.rank, state.world.local_rank
-        self.dp_world_size, self.mp_world_size = state.describe().replicas, 1
+        self.mesh = mesh = state.mesh
+        self.dp_world_size, self.mp_world_size = mesh.data.size, mesh.tensor.size
+        self.sequence_parallel_size, self.seq_dp_world_size = mesh.sequence.size, mesh.data.size * mesh.sequence.size
         self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
         self._state, self._planner, self._window, self._report = state, planner, state.window, StepReport()
         self._boundary, self._in_no_sync = COUNTING, False

@@ -25,7 +25,7 @@ from ._library import (
 from .engine_life import EngineLife
 from .engine_settings import GATHER_ON_SAVE
 from .import_deepspeed.source import find_checkpoint
-from .initial_shards import InitialShard, read_all, spill_file_for
+from .initial_shards import read_all, spill_file_for
 from .rendezvous import Place
 from .zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
@@ -100,7 +100,7 @@ class EngineSaving(EngineLife):
         state, (_, buffers, extras) = self._state, checkpoints.entries_of(self.module)
         file = spill_file_for(self.config["zero_optimization"]["offload_param"], state.world)
         shards = {
-            slot.name: InitialShard(state.world, file).write(whole)
+            slot.name: slot.new_shard(whole, file)
             for batch in state.batches(slot for slot in state.slots if slot.original is slot)
             for slot, whole in zip(batch, state.read_weights(batch), strict=True)
         }

@@ -40,10 +40,10 @@ class Progress:
         handed = world.largest([slot.placement in state.window.handed for slot in state.slots])
         for slot, has_gradient in zip(state.slots, handed, strict=True):
             if has_gradient:
-                gradients[id(slot.parameter)] = InitialShard(world, file).write(slot.read(GRADIENT))
+                gradients[id(slot.parameter)] = slot.new_shard(slot.read(GRADIENT), file)
             if slot.trainable:
                 is_own_master = slot.dtype == torch.float32
-                masters[id(slot.parameter)] = None if is_own_master else InitialShard(world, file).write(slot.read())
+                masters[id(slot.parameter)] = None if is_own_master else slot.new_shard(slot.read(), file)
         call.await_checkpoint(state.handle)
         info, counts, parameters = state.describe(), state.counts(), [slot.parameter for slot in state.slots]
         return Progress(parameters, masters, gradients, counts, (info.micro_batch_size, info.accumulation_steps))

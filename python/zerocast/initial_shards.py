@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from ._library import address_of, bytes_of, call
-from .batches import MOST_BYTES, Like, as_bytes, from_root, in_batches, offsets_of
+from .batches import MOST_BYTES, Like, as_bytes, by_holders, from_root, in_batches, offsets_of
+from .mesh import Axis
 from .placement import Memory, Placement
 from .world import World
 
@@ -51,19 +52,25 @@ def spill_file_for(offload: dict[str, Any], world: World) -> SpillFile | None:
 
 
 class InitialShard:
-    """As a parameter's home it lets rank 0's edits last, as `initialize` would. Reading and fetching are collective."""
+    """As a parameter's home it lets rank 0's edits last, as `initialize` would. Reading and fetching are collective.
 
-    def __init__(self, world: World, file: SpillFile | None = None) -> None:
-        self.world, self.file, self.at, self.room = world, file, 0, 0
+    All ranks share the values out, unless only `holders` have the same ones, as of a parameter that is split."""
+
+    def __init__(self, world: World, file: SpillFile | None = None, holders: Axis | None = None) -> None:
+        self.world, self.file, self.holders, self.at, self.room = world, file, holders, 0, 0
+
+    def place(self) -> tuple[int, int]:
+        """This rank's among those that share the values, and their number."""
+        return (self.holders.index, self.holders.size) if self.holders else (self.world.rank, self.world.size)
 
     def width(self) -> int:
         """Of a slice. The last ranks' may be shorter."""
-        return -(-self.shape.numel() // self.world.size)
+        return -(-self.shape.numel() // self.place()[1])
 
     def write(self, whole: Tensor) -> InitialShard:
-        """All ranks have the same values."""
+        """All holders have the same values."""
         self.shape, self.dtype = whole.shape, whole.dtype
-        mine = whole.reshape(-1)[self.world.rank * self.width() :][: self.width()]
+        mine = whole.reshape(-1)[self.place()[0] * self.width() :][: self.width()]
         self.count = mine.numel()
         if not self.file:
             self.slice = mine.to("cpu", copy=True)
@@ -94,26 +101,33 @@ class InitialShard:
 
 
 def read_all(shards: Sequence[InitialShard], dtypes: Sequence[torch.dtype] = ()) -> list[Tensor]:
-    """Collective. New tensors on the rank's device, from one all-gather. A cast comes before it."""
-    if not shards:
-        return []
-    world = shards[0].world
+    """Collective. New tensors on the rank's device, from one all-gather for each group of holders, after the cast."""
+    types = dtypes or [shard.dtype for shard in shards]
+    return by_holders(
+        [shard.holders for shard in shards], lambda _, at: _read([shards[n] for n in at], [types[n] for n in at])
+    )
+
+
+def _read(shards: Sequence[InitialShard], types: Sequence[torch.dtype]) -> list[Tensor]:
+    world, holders, (rank, size) = shards[0].world, shards[0].holders, shards[0].place()
     if not world.handle or world.pid != os.getpid():
         raise RuntimeError("a sharded parameter can be read only by the ranks themselves, and before shutdown")
-    types = dtypes or [shard.dtype for shard in shards]
     wholes = [
         torch.empty(its.shape, dtype=dtype, device=world.device) for its, dtype in zip(shards, types, strict=True)
     ]
     widths = [shard.width() * dtype.itemsize for shard, dtype in zip(shards, types, strict=True)]
-    starts, is_in_place = offsets_of(widths), len(shards) == 1 and widths[0] * world.size == wholes[0].nbytes
+    starts, is_in_place = offsets_of(widths), len(shards) == 1 and widths[0] * size == wholes[0].nbytes
     if is_in_place:
-        rows = as_bytes(wholes[0]).view(world.size, widths[0])
+        rows = as_bytes(wholes[0]).view(size, widths[0])
     else:
-        rows = torch.empty(world.size, starts[-1], dtype=torch.uint8, device=world.device)
+        rows = torch.empty(size, starts[-1], dtype=torch.uint8, device=world.device)
     for shard, dtype, at in zip(shards, types, starts, strict=False):
         if shard.count:
-            rows[world.rank, at : at + shard.count * dtype.itemsize].view(dtype).copy_(shard.mine())
-    call.device_all_gather(world.handle, address_of(rows), rows.shape[1], world.stream())
+            rows[rank, at : at + shard.count * dtype.itemsize].view(dtype).copy_(shard.mine())
+    if holders:
+        holders.all_gather_(rows)
+    else:
+        call.device_all_gather(world.handle, address_of(rows), rows.shape[1], world.stream())
     for whole, at, width in () if is_in_place else zip(wholes, starts, widths, strict=False):
         if width:
             flat, (full, rest) = as_bytes(whole), divmod(whole.nbytes, width)
@@ -126,7 +140,7 @@ def read_all(shards: Sequence[InitialShard], dtypes: Sequence[torch.dtype] = ())
 def write_all(shards: Sequence[InitialShard], likes: Sequence[Like], values: Sequence[Tensor], root: int) -> None:
     """Collective. The root's values count, in the types of `likes`."""
     world = shards[0].world
-    wholes = from_root(world, likes, values, root) if world.size > 1 else values
+    wholes = from_root(world, likes, values, root, [its.holders for its in shards]) if world.size > 1 else values
     for shard, like, whole in zip(shards, likes, wholes, strict=True):
         shard.write(whole.to(like.dtype))
 

@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
+import weakref
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, distributed
 
 from ._library import DTYPES, Handle, address_of, call
-from .config import free, load
+from .config import loaded
 from .world import World
 
 AXES = ("data", "sequence", "expert", "tensor", "pipeline")
+# Of each default group of torch.distributed, by size and stride. Engines on one mesh share them.
+_process_groups: weakref.WeakKeyDictionary[Any, dict[tuple[int, int], Any]] = weakref.WeakKeyDictionary()
 
 
 class Axis:
+    """This rank's group along one axis. Two are equal if they have the same name and members."""
+
+    # Only of a tensor or expert axis: the ranks of the whole job that have the same place in their groups as this one.
+    holders: Axis | None = None
+
     def __init__(self, world: World, name: str, config: Handle) -> None:
         self.world, self.name, self.group = world, name, call.Group()
         call.mesh_group(world.handle, config, getattr(call, f"AXIS_{name.upper()}"), self.group)
@@ -24,7 +33,24 @@ class Axis:
         self.stride: int = self.group.stride
         self.index: int = self.group.index
         self.ranks = self._members(world.rank)
-        self._process_group: distributed.ProcessGroup | None = None
+
+    def __repr__(self) -> str:
+        return f"<{self.name} axis of {self.size}>"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Axis) and (self.name, self.ranks) == (other.name, other.ranks)
+
+    def __hash__(self) -> int:
+        return hash((self.name, *self.ranks))
+
+    def __deepcopy__(self, memo: object) -> Axis:
+        """A copy of a model is split over the same ranks."""
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            f"a model that is split over {self.name} ranks cannot be pickled; save its state_dict(), which is whole"
+        )
 
     def _members(self, rank: int) -> list[int]:
         first = rank - rank // self.stride % self.size * self.stride
@@ -32,10 +58,11 @@ class Axis:
 
     def process_group(self) -> distributed.ProcessGroup:
         """For the script's own collectives. Collective, the first time."""
-        if self._process_group is None:
+        made, key = _process_groups.setdefault(distributed.group.WORLD, {}), (self.size, self.stride)
+        if key not in made:
             groups = sorted({tuple(self._members(rank)) for rank in range(self.world.size)})
-            self._process_group, _ = distributed.new_subgroups_by_enumeration([list(ranks) for ranks in groups])
-        return self._process_group
+            made[key], _ = distributed.new_subgroups_by_enumeration([list(ranks) for ranks in groups])
+        return made[key]
 
     def all_reduce_(self, tensor: Tensor, op: str = "sum") -> Tensor:
         if not tensor.is_contiguous():
@@ -50,8 +77,24 @@ class Axis:
         """The members' tensors, stacked."""
         stacked = tensor.new_empty((self.size, *tensor.shape))
         stacked[self.index] = tensor.detach()
-        call.group_all_gather(self.world.handle, self.group, address_of(stacked), tensor.nbytes, self.world.stream())
+        return self.all_gather_(stacked)
+
+    def all_gather_(self, stacked: Tensor) -> Tensor:
+        """In place, on a contiguous tensor in which each member has filled its own row."""
+        if self.size > 1:
+            world = self.world
+            call.group_all_gather(
+                world.handle, self.group, address_of(stacked), stacked.nbytes // self.size, world.stream()
+            )
         return stacked
+
+    def scatter(self, flat: Tensor | None, width: int, source: int) -> Tensor:
+        """This member's `width` of the bytes that the member `source` gives. The others pass None."""
+        sent = torch.empty(0, dtype=torch.uint8, device=self.world.device) if flat is None else flat
+        if self.size == 1:
+            return sent
+        received = [width * (index == source) for index in range(self.size)]
+        return self.all_to_all(sent, [width * (self.index == source)] * self.size, received)
 
     def all_to_all(
         self, tensor: Tensor, send_rows: Sequence[int] | None = None, receive_rows: Sequence[int] | None = None
@@ -81,7 +124,17 @@ class Mesh:
     @staticmethod
     def of(world: World, config: Handle) -> Mesh:
         """Collective."""
-        return Mesh(*(Axis(world, name, config) for name in AXES))
+        mesh = Mesh(*(Axis(world, name, config) for name in AXES))
+        for axis in (mesh.tensor, mesh.expert):
+            if axis.size > 1:  # both are of neighbouring ranks, so their holders are a plain tensor mesh's data axis
+                with loaded({"tensor_parallel": {"autotp_size": axis.size}}) as plain:
+                    axis.holders = Axis(world, "data", plain)
+        return mesh
+
+    @property
+    def splits_model(self) -> bool:
+        """Whether some ranks must run each layer together."""
+        return self.tensor.size * self.sequence.size * self.expert.size > 1
 
     @staticmethod
     def with_degrees(world: World, tensor: int = 1, sequence: int = 1, expert: int = 1, stages: int = 1) -> Mesh:
@@ -92,8 +145,5 @@ class Mesh:
             "expert_parallel": {"enabled": True, "autoep_size": expert},
             "pipeline": {"stages": stages},
         }
-        config = load(keys)
-        try:
+        with loaded(keys) as config:
             return Mesh.of(world, config)
-        finally:
-            free(config)

@@ -23,9 +23,11 @@ from .leaf_modules import mark_as_configured
 from .on_shards import OnShards
 from .optimizer_state import OptimizerState
 from .optimizers import ConfiguredOptimizer, fixed_settings, fused_section, fused_state
+from .parallel import apply
 from .parameters import set_real_grad
 from .placement import Placement, placement_of
 from .rendezvous import Place
+from .splits import holders_of
 from .state import Outline, Slot, State
 from .storage_types import StorageTypes, can_hold
 from .storages import unobserved
@@ -61,6 +63,7 @@ class Planner:
         self.on_shards: OnShards | None = None
         self.is_in_graph = self.has_other_leaves = False
         self.follows_module = False  # its one group is all of the module's parameters
+        self.splits_itself = False  # over the tensor axis
         self.costs: dict[str, Cost] = {}
         self.base_rates: list[float] = []
         self.edited_bytes: dict[Slot, int] = {}
@@ -145,6 +148,8 @@ class Planner:
     def start(self, example: Any) -> None:
         """Collective. Makes the first plan."""
         take_from_engines(self.parameters())
+        resolved = resolve(self.config, self.state.world.size)
+        apply.split_model(self.module, self.state.mesh, resolved, self.splits_itself, bool(self.passes))
         self.on_shards = self._choose_optimizer()
         mark_as_configured(self.module, resolve(self.config, self.state.world.size))
         if self.passes:
@@ -250,10 +255,14 @@ class Planner:
         edits.store_edits(state)
         for slot in state.slots:
             if not slot.fits():
-                edits.agree(world, slot.name, slot.placement.values, slot.shape, slot.dtype, edits.ONE_RANKS_EDIT)
+                edits.agree(
+                    world, slot.name, slot.placement.values, slot.shape, slot.dtype, edits.ONE_RANKS_EDIT, slot.holders
+                )
         for name, parameter in (pair for unit in outline.units.values() for pair in unit.items()):
             if self.is_in_graph and not placement_of(parameter):
-                edits.agree(world, name, parameter, parameter.shape, parameter.dtype, NEW_PARAMETER)
+                edits.agree(
+                    world, name, parameter, parameter.shape, parameter.dtype, NEW_PARAMETER, holders_of(parameter)
+                )
         zero = self.resolved["zero_optimization"]
         file = spill_file_for(zero["offload_optimizer"], world)
         progress = Progress.take(state, file)

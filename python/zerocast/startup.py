@@ -18,6 +18,7 @@ from .config import free, load, override, resolve
 from .distributed import order_collectives
 from .dropped import end_dropped_engines
 from .engine import Engine
+from .mesh import Mesh
 from .optimizers import ConfiguredOptimizer, Group
 from .pipe import PipelineEngine, PipelineModule
 from .pipe.passes import Passes
@@ -80,7 +81,7 @@ def _plan(
         optimizer.check_groups()
     elif optimizer is not None and not is_callers:
         optimizer = optimizer(groups)
-    planner = Planner(State(place, _dtype_of(resolved)), model, optimizer, config, classes)
+    planner = Planner(State(place, _dtype_of(resolved), Mesh.of(place, config)), model, optimizer, config, classes)
     planner.follows_module = optimizer is not None and parameters is None and not is_callers
     if isinstance(model, PipelineModule):
         planner.passes = Passes(model, planner.state)

@@ -32,7 +32,9 @@ from .allocator import return_freed_memory
 from .batches import batch_limit, in_batches
 from .gathering import NO_UNIT, Gatherer
 from .initial_shards import InitialShard, SpillFile
+from .mesh import Mesh
 from .placement import Memory, Placement, Spare, placement_of
+from .splits import holders_of, is_partial, split_of
 from .storages import unobserved
 from .world import World
 
@@ -68,8 +70,13 @@ class Slot:
         self.state, self.name, self.unit, self.parameter, self.group = state, name, unit, parameter, group
         self.index, self.shape, self.dtype = len(state.slots), parameter.shape, dtype
         self.original, self.is_here, self.resident, self.is_lossy = self, True, False, False
-        self.pipe_stage = 0
+        self.pipe_stage, self.split, self.holders = 0, split_of(parameter), holders_of(parameter)
+        self.global_shape = self.split.global_shape(self.shape) if self.split else self.shape
         self.trainable = bool(group) and parameter.requires_grad
+
+    def new_shard(self, whole: Tensor, file: SpillFile | None = None) -> InitialShard:
+        """Of values in its shape, such as its weights or its optimizer's state."""
+        return InitialShard(self.state.world, file, self.holders).write(whole)
 
     def read(self, part: int = WEIGHTS) -> Tensor:
         """In fp32, and in host memory."""
@@ -185,8 +192,8 @@ class State:
     engine: Any = None  # until initialize has succeeded
     last_info: Any = None  # while another engine has the model
 
-    def __init__(self, world: World, dtype: torch.dtype) -> None:
-        self.world, self.dtype, self.handle = world, dtype, Handle()
+    def __init__(self, world: World, dtype: torch.dtype, mesh: Mesh) -> None:
+        self.world, self.dtype, self.mesh, self.handle = world, dtype, mesh, Handle()
         self.slots: list[Slot] = []
         self.gatherer = Gatherer(self)
         self.weights_are_away = self.is_lossy = False
@@ -322,6 +329,10 @@ class State:
                 extents = slot.shape if len(slot.shape) <= library.MAX_DIMS else [slot.shape.numel()]
                 spec = TensorSpec(name=name.encode(), unit=unit, group=slot.group, dims=len(extents), shape=extents)
                 spec.frozen, spec.dtype, spec.has_dtype = not slot.trainable, DTYPES[slot.dtype], True
+                if slot.split:
+                    slot.split.declare(spec)
+                elif is_partial(parameter):
+                    spec.partial_gradient = True
                 call.model_add_tensor(model, spec, None)
         if outline.layer_call:
             call.model_set_layers(model, outline.layer_call)
@@ -341,7 +352,7 @@ class State:
         for batch in self.batches(
             [slot for slot in slots if not slot.placement.home or initial_shards.forget(slot.placement)]
         ):
-            homes = [slot.placement.home or InitialShard(self.world) for slot in batch]
+            homes = [slot.placement.home or InitialShard(self.world, None, slot.holders) for slot in batch]
             initial_shards.write_all(homes, batch, [slot.placement.values for slot in batch], root)
             for placement, home in zip([slot.placement for slot in batch], homes, strict=True):
                 if self.planner.is_in_graph:  # which may hold the parameter itself
@@ -465,11 +476,7 @@ class State:
                 wholes = dict(zip(sharded, self.read_weights(sharded), strict=True))
                 for slot in batch:
                     placement = slot.placement
-                    home = (
-                        InitialShard(self.world, file).write(wholes.pop(slot, placement.values))
-                        if slot.fits()
-                        else None
-                    )
+                    home = slot.new_shard(wholes.pop(slot, placement.values), file) if slot.fits() else None
                     self.gatherer.kept.pop(placement, None)
                     placement.is_kept |= slot.resident and self.planner.is_in_graph and "ds_id" in vars(slot.parameter)
                     placement.move_out(home)

@@ -97,7 +97,7 @@ def safe_get_full_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor
 
 def safe_set_full_fp32_param(param: Tensor, value: Tensor) -> None:
     slot, whole = _slot(param), value.detach().clone()
-    slot.write(agree(slot.state.world, slot.name, whole, slot.shape, whole.dtype))
+    slot.write(agree(slot.state.world, slot.name, whole, slot.shape, whole.dtype, holders=slot.holders))
     slot.state.refresh()
 
 

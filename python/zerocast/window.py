@@ -212,9 +212,9 @@ class Window:
     def replace(self, slot: Slot, whole: Tensor) -> None:
         """Collective."""
         world = self.state.world
-        values = agree(world, f"the gradient of {slot.name}", whole, slot.shape, whole.dtype)
+        values = agree(world, f"the gradient of {slot.name}", whole, slot.shape, whole.dtype, holders=slot.holders)
         # A parameter that no rank has used must stand still, also after its zeros were clipped.
-        if world.largest([slot.placement in self.handed])[0] or values.any():
+        if world.largest([slot.placement in self.handed or bool(values.any())])[0]:
             slot.write(values, GRADIENT)
             self.handed.add(slot.placement)
 

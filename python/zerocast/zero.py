@@ -117,7 +117,7 @@ def _take_values_of(rank: int, placements: list[Placement]) -> None:
     for state in _engines_of(placements):
         edits.store_values_of(rank, state, set(placements))
     unplanned = [its for its in placements if isinstance(its.home, InitialShard)]
-    batches.broadcast(place, [its.values for its in unplanned], rank)
+    batches.broadcast(place, [its.values for its in unplanned], rank, [its.home.holders for its in unplanned])
     for placement in unplanned:
         placement.edited = True
 

@@ -1,0 +1,1 @@
+"""Tensor, sequence and expert parallelism; see docs/parallelism.md."""
