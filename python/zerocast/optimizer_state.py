@@ -98,7 +98,14 @@ class OptimizerState:
     def write(self, slot: Slot, name: str, whole: Tensor | None) -> None:
         """Collective. Ranks of other pipeline stages pass None."""
         part, what = self.part_of(name), f"the optimizer's {name} of {slot.name}"
-        values = agree(self.state.world, what, None if whole is None else whole.float(), slot.shape, torch.float32)
+        values = agree(
+            self.state.world,
+            what,
+            None if whole is None else whole.float(),
+            slot.shape,
+            torch.float32,
+            holders=slot.holders,
+        )
         if values.numel() != slot.shape.numel():
             raise ValueError(f"{what} has the shape {list(values.shape)}, but the parameter has {list(slot.shape)}")
         slot.write(values - self.offset if self.offset else values, part)
@@ -182,7 +189,7 @@ class OptimizerState:
                     if name == STEP:
                         part.count = part.read()
                     else:
-                        part.shard = InitialShard(self.state.world, file).write(self.read(slot, name))
+                        part.shard = slot.new_shard(self.read(slot, name), file)
 
     def install_hooks(self) -> list[Any]:
         """PyTorch would round the loaded state to the parameter's type, and the runtime keeps it in fp32."""
