@@ -8,6 +8,8 @@ from .errors import DeepSpeedConfigError
 from .launch import spawn
 from .offload import OffloadDeviceEnum, OffloadStateTypeEnum
 from .optimizers import decay_groups
+from .parallel.degrees import tp_model_init
+from .parallel.whole import GatherReplacedLayerParams
 from .pipe import PipelineEngine, PipelineModule
 from .standin import replace_deepspeed
 from .startup import add_config_arguments, initialize
@@ -21,6 +23,7 @@ __all__ = [
     "DeepSpeedConfigError",
     "DeepSpeedEngine",
     "Engine",
+    "GatherReplacedLayerParams",
     "OffloadDeviceEnum",
     "OffloadStateTypeEnum",
     "PipelineEngine",
@@ -44,6 +47,7 @@ __all__ = [
     "shutdown",
     "spawn",
     "sync_tensor",
+    "tp_model_init",
     "utils",
     "zero",
 ]

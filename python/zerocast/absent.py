@@ -12,10 +12,10 @@ ADVICE = {
         "It has no inference or transformer kernels; call the model's own generate, or hand engine.iter_weights() to "
         "a server"
     ),
-    r"moe|expert|auto_?ep": "It has no expert parallelism; train the model's own experts at stage 3",
-    r"sequence|ulysses": "It has no sequence parallelism; turn that off, and save memory by gradient checkpointing",
+    r"moe|expert|auto_?ep": "It splits a model's own experts; use those, and set the config's expert_parallel",
+    r"sequence|ulysses": "Use UlyssesSPAttentionHF.register_with_transformers, or sequence_parallel_size",
     r"tp_model|auto_?tp|module_inject|_parallel|topology|\.groups": (
-        "It has no tensor parallelism; turn that off, and shard the model with stage 3 or a PipelineModule"
+        "Set the config's tensor_parallel.autotp_size, or pass an mpu; engine.mesh has the groups"
     ),
     r"profil|timer": "Use FlopsProfiler, torch.profiler, or engine.figures()",
     r"onebit|zoadam|zeroone": "Use Adam; the config's zerocast.compress_gradients cuts the traffic",

@@ -16,7 +16,13 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 
 from .config import loaded, resolve
-from .rng_tracker import CudaRNGStatesTracker, SameStreams, get_cuda_rng_tracker, model_parallel_cuda_manual_seed
+from .rng_tracker import (
+    CudaRNGStatesTracker,
+    SameStreams,
+    get_cuda_rng_tracker,
+    model_parallel_cuda_manual_seed,
+    use_mpu,
+)
 from .world import get_world_size
 
 __all__ = [
@@ -44,10 +50,11 @@ def configure(
     synchronize: bool | None = None,
     profile: bool | None = None,
 ) -> None:
-    """`checkpoint_in_cpu`, or the config's `cpu_checkpointing`, keeps the saved inputs in host memory."""
+    """`checkpoint_in_cpu`, or the config's `cpu_checkpointing`, keeps the saved inputs in host memory. `mpu_` tells
+    `model_parallel_cuda_manual_seed` this rank's place in its tensor group."""
     global _offloads
     if mpu_ is not None:
-        raise ValueError("there is no tensor parallelism; pass None for mpu_")
+        use_mpu(mpu_)
     if partition_activations or contiguous_checkpointing or num_checkpoints or synchronize or profile:
         warnings.warn("of the settings for checkpointing, only checkpoint_in_cpu has an effect here", stacklevel=2)
     if checkpoint_in_cpu is None and deepspeed_config is not None:
@@ -64,6 +71,7 @@ def reset() -> None:
     """Forgets what `configure` was told."""
     global _offloads
     _offloads = None
+    use_mpu(None)
 
 
 class _Again:

@@ -193,9 +193,8 @@ def safetensors_header(layout: dict[str, tuple[torch.dtype, torch.Size]], **meta
 def _weights_for_rank_0(state: State, slots: Iterable[Slot]) -> Iterator[Any]:
     """Collective. They cross to host memory there alone; the other ranks get a None for each."""
     for batch in state.batches(slots):
-        wholes = state.read_weights(batch, wants_copy=state.world.rank == 0)
-        while wholes:
-            yield whole if (whole := wholes.pop(0)) is None else whole.cpu()
+        for whole in state.read_global(batch, wants_copy=state.world.rank == 0):
+            yield None if whole is None else whole.cpu()
 
 
 def whole_state_dict(state: State, entries: Entries, without_frozen: bool) -> dict[str, Any] | None:
@@ -213,7 +212,7 @@ def whole_state_dict(state: State, entries: Entries, without_frozen: bool) -> di
 def save_whole_weights(state: State, entries: Entries, path: Path) -> None:
     """Rank 0 writes them in the model's type: to safetensors a batch at a time, and otherwise with torch.save."""
     slots, buffers, extras = entries
-    layout = {name: (slot.dtype, slot.shape) for name, slot in slots.items()}
+    layout = {name: (slot.dtype, slot.global_shape) for name, slot in slots.items()}
     layout |= {name: (buffer.dtype, buffer.shape) for name, buffer in buffers.items()}
     layout = dict(sorted(layout.items(), key=lambda item: -item[1][0].itemsize))
     weights = _weights_for_rank_0(state, [slots[name] for name in layout if name in slots])

@@ -66,10 +66,10 @@ def _time(forward: Callable[[Any], Any], inputs: Any) -> float:
     return time.perf_counter() - start
 
 
-def _on_first_rank(measure: Callable[[], Any]) -> Any:
+def _on_first_rank(measure: Callable[[], Any], needs_all: bool = False) -> Any:
     world = current()
     with world.accelerator.fork_rng(), torch.enable_grad():
-        return all_gather(measure() if world.rank == 0 else None)[0]
+        return all_gather(measure() if world.rank == 0 or needs_all else None)[0]
 
 
 def measure_layers(layers: Iterable[tuple[Any, Callable[[Any], Any]]], example: Any) -> list[Cost]:
@@ -89,8 +89,9 @@ def measure_layers(layers: Iterable[tuple[Any, Callable[[Any], Any]]], example: 
     return _on_first_rank(measure)
 
 
-def measure_units(root: nn.Module, paths: Iterable[str], example: Any) -> dict[str, Cost]:
-    """Collective. `example` is the model's one argument, or a tuple or dict of them."""
+def measure_units(root: nn.Module, paths: Iterable[str], example: Any, needs_all: bool) -> dict[str, Cost]:
+    """Collective. `example` is the model's one argument, or a tuple or dict of them. `needs_all` says that the
+    model may wait for other ranks, which then run it too."""
 
     def measure() -> dict[str, Cost]:
         costs, samples = {path: Cost() for path in paths if path}, len(next(tensors_in(example)))
@@ -109,4 +110,4 @@ def measure_units(root: nn.Module, paths: Iterable[str], example: Any) -> dict[s
                 root(*(example if isinstance(example, tuple) else [example]))
         return costs
 
-    return _on_first_rank(measure)
+    return _on_first_rank(measure, needs_all)

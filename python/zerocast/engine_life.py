@@ -33,6 +33,7 @@ from .handover import Progress
 from .lr_schedules import ConfiguredScheduler
 from .offload import OffloadDeviceEnum
 from .optimizer_state import DESTROYED
+from .parallel.same_batch import BatchHooks
 from .planning import Planner, unheld_parameters
 from .preemption import Preemption, folder_in
 from .profiling.step import StepProfiler
@@ -54,6 +55,7 @@ class EngineLife(EngineSettings, nn.Module):
         self._configured_scheduler = ConfiguredScheduler(self) if optimizer and "scheduler" in self.config else None
         self.lr_scheduler: Any = self._configured_scheduler or scheduler
         self.collate_fn: Any = None
+        self.mpu: Any = None
         self._offloaded: dict[int, OffloadDeviceEnum] = {}  # where offload_states has put each kind
         self._had_scheduler = self.lr_scheduler is not None  # Lightning takes it away, and steps it itself
         self.device, self.world_size = state.world.device, state.world.size
@@ -105,6 +107,8 @@ class EngineLife(EngineSettings, nn.Module):
             *generation.watch_generate(self.module),
             *compilation.compile_regions(regions, self._compile_options),
         ]
+        if self.mesh.tensor.size > 1:
+            self._hooks.append(BatchHooks(self.module, self._planner.same_batch))
         self._hooks += [
             Recomputed(self.module.get_submodule(path), self.config["zerocast"]["recompute"]["offload"])
             for unit, path in enumerate(paths)

@@ -13,6 +13,7 @@ from ._library import (
     as_plain,
     call,
 )
+from .mesh import process_group_of
 from .planning import Planner
 from .state import State
 from .storage_types import BUFFER_DTYPES
@@ -58,7 +59,30 @@ class EngineSettings:
         return self.config["zero_optimization"]["offload_optimizer"]["device"] == "cpu"
 
     def zero_gather_16bit_weights_on_model_save(self) -> bool:
-        return self.config["zero_optimization"][GATHER_ON_SAVE]
+        """Accelerate asks this under tensor parallelism at any stage, and saves no weights if it is false."""
+        is_implied = self.zero_optimization_stage() < 3 and self._state.mesh.tensor.size > 1
+        return is_implied or self.config["zero_optimization"][GATHER_ON_SAVE]
+
+    def autotp_size(self) -> int:
+        """0 unless the engine has split the model over tensor ranks."""
+        size = self._state.mesh.tensor.size
+        return 0 if self._planner.splits_itself or size == 1 else size
+
+    # Groups of torch.distributed. Asking for one is collective the first time.
+
+    @property
+    def data_parallel_group(self) -> Any:
+        return self._state.mesh.data.process_group()
+
+    @property
+    def seq_data_parallel_group(self) -> Any:
+        mesh = self._state.mesh
+        return process_group_of(self._state.world, mesh.data.size * mesh.sequence.size, mesh.tensor.size)
+
+    def get_sequence_parallel_group(self) -> Any:
+        return self._state.mesh.sequence.process_group()
+
+    seq_parallel_group = property(get_sequence_parallel_group)
 
     def gradient_clipping(self) -> float:
         return self.config["gradient_clipping"]

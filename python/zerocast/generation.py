@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 from .batches import bytes_in
@@ -36,10 +37,13 @@ def _sharded(module: nn.Module) -> dict[State, list[Slot]]:
 
 
 def _hold(state: State, slots: list[Slot], room: int | None, stack: contextlib.ExitStack) -> None:
-    """No rank asks the others, so each may hold other units, or generate alone."""
+    """Each rank may hold other units, or generate alone. But those of a tensor or expert group must gather alike."""
     world = state.world
     if room is None:
         room = int(WEIGHTS_SHARE * world.accelerator.free_memory(world.local_size))
+    for axis in (state.mesh.tensor, state.mesh.expert):
+        if axis.size > 1:
+            room = int(axis.all_reduce_(torch.tensor(room, device=world.device), "min"))
     stack.callback(state.release)
     for _, members in sorted(by_unit(slots).items()):
         if (size := sum(bytes_in(slot) for slot in members if not slot.placement.uses)) <= room:

@@ -20,6 +20,21 @@ AXES = ("data", "sequence", "expert", "tensor", "pipeline")
 _process_groups: weakref.WeakKeyDictionary[Any, dict[tuple[int, int], Any]] = weakref.WeakKeyDictionary()
 
 
+def _members(rank: int, size: int, stride: int) -> list[int]:
+    first = rank - rank // stride % size * stride
+    return [first + index * stride for index in range(size)]
+
+
+def process_group_of(world: World, size: int, stride: int) -> Any:
+    if not distributed.is_initialized():
+        raise RuntimeError("a process group needs torch.distributed; do not pass dist_init_required=False")
+    made = _process_groups.setdefault(distributed.group.WORLD, {})
+    if size < world.size and (size, stride) not in made:
+        groups = sorted({tuple(_members(rank, size, stride)) for rank in range(world.size)})
+        made[size, stride], _ = distributed.new_subgroups_by_enumeration([list(ranks) for ranks in groups])
+    return made.get((size, stride), distributed.group.WORLD)
+
+
 class Axis:
     """This rank's group along one axis. Two are equal if they have the same name and members."""
 
@@ -32,7 +47,7 @@ class Axis:
         self.size: int = self.group.ranks
         self.stride: int = self.group.stride
         self.index: int = self.group.index
-        self.ranks = self._members(world.rank)
+        self.ranks = _members(world.rank, self.size, self.stride)
 
     def __repr__(self) -> str:
         return f"<{self.name} axis of {self.size}>"
@@ -52,17 +67,9 @@ class Axis:
             f"a model that is split over {self.name} ranks cannot be pickled; save its state_dict(), which is whole"
         )
 
-    def _members(self, rank: int) -> list[int]:
-        first = rank - rank // self.stride % self.size * self.stride
-        return [first + index * self.stride for index in range(self.size)]
-
     def process_group(self) -> distributed.ProcessGroup:
         """For the script's own collectives. Collective, the first time."""
-        made, key = _process_groups.setdefault(distributed.group.WORLD, {}), (self.size, self.stride)
-        if key not in made:
-            groups = sorted({tuple(self._members(rank)) for rank in range(self.world.size)})
-            made[key], _ = distributed.new_subgroups_by_enumeration([list(ranks) for ranks in groups])
-        return made[key]
+        return process_group_of(self.world, self.size, self.stride)
 
     def all_reduce_(self, tensor: Tensor, op: str = "sum") -> Tensor:
         if not tensor.is_contiguous():
@@ -130,6 +137,10 @@ class Mesh:
                 with loaded({"tensor_parallel": {"autotp_size": axis.size}}) as plain:
                     axis.holders = Axis(world, "data", plain)
         return mesh
+
+    @property
+    def ranks_per_stage(self) -> int:
+        return self.data.size * self.sequence.size * self.tensor.size
 
     @property
     def splits_model(self) -> bool:

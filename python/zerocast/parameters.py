@@ -38,8 +38,9 @@ _assign_outside_graph = uncompiled(_assign)
 def _shard_count(home: Any) -> int:
     if state := getattr(home, "state", None):
         group = state.planner.resolved["zero_optimization"]["mics_shard_size"]
-        return group if group > 0 else state.world.size // state.pipe_stages
-    return home.world.size if hasattr(home, "world") else 1
+        holders = state.mesh.ranks_per_stage // (home.split.axis.size if home.split else 1)
+        return min(group, holders) if group > 0 else holders
+    return home.place()[1] if hasattr(home, "world") else 1
 
 
 class Whole:

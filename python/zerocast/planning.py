@@ -24,10 +24,11 @@ from .on_shards import OnShards
 from .optimizer_state import OptimizerState
 from .optimizers import ConfiguredOptimizer, fixed_settings, fused_section, fused_state
 from .parallel import apply
+from .parallel.same_batch import SameBatch
 from .parameters import set_real_grad
 from .placement import Placement, placement_of
 from .rendezvous import Place
-from .splits import holders_of
+from .splits import holders_of, split_of
 from .state import Outline, Slot, State
 from .storage_types import StorageTypes, can_hold
 from .storages import unobserved
@@ -57,13 +58,15 @@ nn.modules.module.register_module_parameter_registration_hook(Registrations.note
 
 
 class Planner:
-    def __init__(self, state: State, module: Any, optimizer: Any, config: Handle, classes: Collection[str]) -> None:
+    def __init__(
+        self, state: State, module: Any, optimizer: Any, config: Handle, classes: Collection[str], splits_itself: bool
+    ) -> None:
         self.state, self.module, self.optimizer, self.config, self.classes = state, module, optimizer, config, classes
         self.passes: Passes | None = None
         self.on_shards: OnShards | None = None
         self.is_in_graph = self.has_other_leaves = False
         self.follows_module = False  # its one group is all of the module's parameters
-        self.splits_itself = False  # over the tensor axis
+        self.splits_itself, self.same_batch = splits_itself, SameBatch(state.mesh.tensor, splits_itself)
         self.costs: dict[str, Cost] = {}
         self.base_rates: list[float] = []
         self.edited_bytes: dict[Slot, int] = {}
@@ -107,6 +110,8 @@ class Planner:
                 dtypes[name] = dtype
                 if (values := placement.values if placement else parameter) is not None:
                     whole.append((name, values, id(parameter) in wanted))
+            elif split_of(parameter):
+                raise ValueError(f"{name} is {dtype}; only float32, bfloat16 and float16 can be split, so cast it")
         edits.refuse_shared_memory(whole)
         outside = {name: parameter for name, parameter in outside.items() if name in dtypes}
         layers = find_layers(self.module, self.classes, lambda parameter: names[parameter] in dtypes)
@@ -145,18 +150,26 @@ class Planner:
         self.has_other_leaves = False
         self.edited_bytes.clear()
 
+    def _split_model(self) -> None:
+        """Collective. It leaves alone what is split already."""
+        resolved = resolve(self.config, self.state.world.size)
+        apply.split_model(self.module, self.optimizer, self.state.mesh, resolved, self.splits_itself, bool(self.passes))
+
     def start(self, example: Any) -> None:
         """Collective. Makes the first plan."""
+        apply.check_splits(self.module, self.state.mesh)
         take_from_engines(self.parameters())
-        resolved = resolve(self.config, self.state.world.size)
-        apply.split_model(self.module, self.state.mesh, resolved, self.splits_itself, bool(self.passes))
-        self.on_shards = self._choose_optimizer()
+        mesh = self.state.mesh
         mark_as_configured(self.module, resolve(self.config, self.state.world.size))
+        if example is not None:
+            self.costs = measure_units(self.module, find_layers(self.module, self.classes), example, mesh.splits_model)
+        self._split_model()
+        if mesh.tensor.size > 1 and not self.splits_itself:
+            apply.share_random_state(mesh.tensor)
+        self.on_shards = self._choose_optimizer()
         if self.passes:
             outline, groups = self.passes.outline(self.groups)
         else:
-            if example is not None:
-                self.costs = measure_units(self.module, find_layers(self.module, self.classes), example)
             outline, groups = self._outline(trained=()), self.groups
         self._build(outline, groups, {})
         self.state.number = self.state.world.rendezvous.join(self.state)
@@ -175,7 +188,9 @@ class Planner:
         """Collective. Plans anew, with the weights as they are now."""
         state, rendezvous = self.state, self.state.world.rendezvous
         rendezvous.meet(Place.INITIALIZE)
+        apply.check_splits(self.module, state.mesh)
         take_from_engines(self.parameters())
+        self._split_model()
         self._follow_module()
         self.on_shards = self._choose_optimizer()
         self._build(self._outline(progress.masters), self.groups, progress.masters)
@@ -249,6 +264,9 @@ class Planner:
 
     def _move(self, also_trained: Collection[int]) -> None:
         state, world = self.state, self.state.world
+        if not self.is_in_graph:
+            self._split_model()
+        apply.check_splits(self.module, state.mesh)
         trained = {*also_trained, *(id(slot.parameter) for slot in state.slots if slot.trainable)}
         outline, on_shards = self._outline(trained), self._choose_optimizer()
         resolve(self.config, world.size)
@@ -314,6 +332,7 @@ class Planner:
     def synchronize(self, place: Place, is_needed: Callable[[], bool] = lambda: True) -> bool:
         """Collective. Tells the runtime all that the caller has changed. False if the need to meet has passed."""
         state = self.state
+        self.same_batch.check()
         self.update(looks_closely=place in (Place.SAVE, Place.LOAD))
         state.window.catch_up()
         has_changes = edits.has_edits(state) or state.optimizer_state.has_changes()

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .accelerator import find
+from .parallel import groups
+from .parallel.degrees import ask_mpu
 
 MODEL_PARALLEL = "model-parallel-rng"
 MODEL_PARALLEL_OFFSET = 2718  # DeepSpeed's, so that a seed gives the same numbers
@@ -56,6 +59,12 @@ class CudaRNGStatesTracker:
 
 
 _tracker = CudaRNGStatesTracker()
+_mpu: Any = None
+
+
+def use_mpu(mpu: Any) -> None:
+    global _mpu
+    _mpu = mpu
 
 
 def get_cuda_rng_tracker() -> CudaRNGStatesTracker:
@@ -63,10 +72,12 @@ def get_cuda_rng_tracker() -> CudaRNGStatesTracker:
 
 
 def model_parallel_cuda_manual_seed(seed: int) -> None:
-    """Seeds the device's generator, and gives the tracker its default stream."""
+    """Seeds the device's generator, and gives the tracker its default stream, which differs within a tensor group."""
+    mesh = groups.current()
+    tensor_rank = ask_mpu(_mpu, "tensor", "rank", mesh.tensor.index if mesh else 0)
     find().generator().manual_seed(seed)
     _tracker.reset()
-    _tracker.add(MODEL_PARALLEL, seed + MODEL_PARALLEL_OFFSET)
+    _tracker.add(MODEL_PARALLEL, seed + MODEL_PARALLEL_OFFSET + tensor_rank)
 
 
 class SameStreams:

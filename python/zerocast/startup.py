@@ -20,6 +20,8 @@ from .dropped import end_dropped_engines
 from .engine import Engine
 from .mesh import Mesh
 from .optimizers import ConfiguredOptimizer, Group
+from .parallel import groups as mesh_groups
+from .parallel.degrees import Degrees
 from .pipe import PipelineEngine, PipelineModule
 from .pipe.passes import Passes
 from .planning import Planner
@@ -62,7 +64,13 @@ def _keep_weights_apart(config: Handle, ranks: int) -> None:
 
 
 def _plan(
-    model: nn.Module, optimizer: Any, parameters: Any, config: Handle, classes: Collection[str], example: Any
+    model: nn.Module,
+    optimizer: Any,
+    parameters: Any,
+    config: Handle,
+    classes: Collection[str],
+    example: Any,
+    degrees: Degrees,
 ) -> Planner:
     place = world.current()
     if optimizer is not None:
@@ -81,7 +89,9 @@ def _plan(
         optimizer.check_groups()
     elif optimizer is not None and not is_callers:
         optimizer = optimizer(groups)
-    planner = Planner(State(place, _dtype_of(resolved), Mesh.of(place, config)), model, optimizer, config, classes)
+    state = State(place, _dtype_of(resolved), Mesh.of(place, config))
+    degrees.check(state.mesh, state.dtype)
+    planner = Planner(state, model, optimizer, config, classes, degrees.splits_itself)
     planner.follows_module = optimizer is not None and parameters is None and not is_callers
     if isinstance(model, PipelineModule):
         planner.passes = Passes(model, planner.state)
@@ -110,15 +120,14 @@ def initialize(
     """Collective. Returns the engine, the optimizer, the data loader and the scheduler; the last three may be None.
 
     `unit_classes` names the classes of the modules that are gathered as a whole at stage 3. `example` is a micro-batch
-    of the model's arguments, on which recomputation learns what each unit keeps.
+    of the model's arguments, on which recomputation learns what each unit keeps. `mpu` and `mesh_param` describe
+    the groups of a model that splits itself; see docs/parallelism.md.
     """
     sources = [
         source for source in (config, config_params, getattr(args, "deepspeed_config", None)) if source is not None
     ]
     if model is None or len(sources) != 1:
         raise ValueError("initialize needs a model, and one of config, config_params and args.deepspeed_config")
-    if mpu is not None or mesh_param is not None:
-        raise ValueError("there is no tensor or sequence parallelism; remove mpu and mesh_param")
     world.init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
     place = world.current()
     if isinstance(model, PipelineModule) and (unit_classes or example is not None):
@@ -133,11 +142,13 @@ def initialize(
     try:
         if lr_scheduler is not None:
             override(handle, "scheduler", {})
-        planner = _plan(model, optimizer, model_parameters, handle, unit_classes, example)
+        (degrees := Degrees(model, mpu, mesh_param)).write_into(handle, sources[0], place.size)
+        planner = _plan(model, optimizer, model_parameters, handle, unit_classes, example, degrees)
     except BaseException:
         free(handle)
         raise
 
+    mesh_groups.use(planner.state.mesh)
     if planner.resolved["zerocast"]["recompute"]["offload"]:
         checkpointing.configure(checkpoint_in_cpu=True)
     if callable(lr_scheduler) and not hasattr(lr_scheduler, "step"):
@@ -145,7 +156,7 @@ def initialize(
     engine = (PipelineEngine if planner.passes else Engine)(planner, lr_scheduler)
     if place.device.type == "cpu":
         keep_freed_memory()
-    engine.collate_fn = collate_fn
+    engine.collate_fn, engine.mpu = collate_fn, mpu
     if training_data is not None:
         engine.training_dataloader = engine.deepspeed_io(training_data, pin_memory=False)
         if planner.passes:

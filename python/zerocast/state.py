@@ -43,7 +43,8 @@ if TYPE_CHECKING:
     from .planning import Planner
     from .window import Window
 
-STORED_UNIT = 14  # as a part that a rank asks for: the stored weights of all of a unit's tensors
+GLOBAL_WEIGHTS = 13  # as a part that a rank asks for: the stored weights of a split tensor, with all its slices
+STORED_UNIT = 14  # likewise: the stored weights of all of a unit's tensors
 
 
 @dataclass
@@ -88,6 +89,10 @@ class Slot:
         on_host = whole.detach().to("cpu", torch.float32).contiguous()
         self.state.prepare_for_writes()
         call.tensor_write(self.state.handle, self.index, part, address_of(on_host), on_host.numel())
+
+    def as_global(self, mine: Tensor) -> Tensor:
+        """Collective if it is split."""
+        return self.split.gather(mine) if self.split else mine
 
     def as_whole(self, values: Tensor | None) -> bytes:
         """For the runtime. The values are contiguous, and on the rank's device."""
@@ -241,10 +246,25 @@ class State:
                 return dict(zip(slots, self.read_weights(slots), strict=True))
             if part == STORED_WEIGHTS:
                 return self.read_weights([self.slots[tensor]])[0]
+            if part == GLOBAL_WEIGHTS:
+                slot = self.slots[tensor]
+                stored, placement = self.read_weights([slot])[0], slot.placement
+                return slot.as_global(placement.values if placement.has_edits() and slot.fits() else stored)
         return self.slots[tensor].read(part)
 
     def batches(self, slots: Iterable[Slot]) -> Iterator[list[Slot]]:
         return in_batches(slots, batch_limit(self.slots))
+
+    def read_global(self, slots: Sequence[Slot], wants_copy: bool) -> Iterator[Any]:
+        """Collective, as is each step. As `read_weights`, but a split tensor is joined, one at a time."""
+        device = self.world.device
+        parts = [
+            torch.empty(its.shape, dtype=its.dtype, device=device) if wants_copy or its.split else None for its in slots
+        ]
+        self.read_weights_into(slots, parts)
+        for slot in slots:
+            whole = slot.as_global(parts.pop(0))  # type: ignore[arg-type]
+            yield whole if wants_copy else None
 
     def read_weights(self, slots: Sequence[Slot], wants_copy: bool = True) -> list[Any]:
         """Collective. New tensors on the rank's device, in the model's types; or a None for each."""

@@ -1,4 +1,6 @@
-"""DeepSpeed's `utils`. The `safe_` calls are collective, and deal in fp32 values, however they are sharded."""
+"""DeepSpeed's `utils`. The `safe_` calls are collective, and deal in fp32 values, however they are sharded.
+
+Their tensors have the shape of the parameter, so of a split one they are this rank's slice."""
 
 from __future__ import annotations
 
@@ -22,14 +24,17 @@ from .leaf_modules import (
     z3_leaf_module,
 )
 from .memory_reports import see_memory_usage
+from .parallel import groups
 from .placement import placement_of
 from .rendezvous import Place
+from .splits import holders_of
 from .state import Slot
 from .world import all_gather, current, get_rank, has_joined
 
 __all__ = [
     "RepeatingLoader",
     "get_z3_leaf_modules",
+    "groups",
     "log_dist",
     "safe_get_full_fp32_param",
     "safe_get_full_grad",
@@ -64,16 +69,21 @@ def _slot(param: Tensor) -> Slot:
     return placement_of(param).home
 
 
-def _local(whole: Tensor) -> Tensor:
+def _sharers(param: Tensor) -> list[int]:
+    return holders.ranks if (holders := holders_of(param)) else list(range(current().size))
+
+
+def _local(param: Tensor, whole: Tensor) -> Tensor:
     """DeepSpeed's shard: the rank's equal part of the flat tensor, padded with zeros."""
-    world = current()
-    padded = whole.new_zeros(-(-whole.numel() // world.size) * world.size)
+    ranks = _sharers(param)
+    padded = whole.new_zeros(-(-whole.numel() // len(ranks)) * len(ranks))
     padded[: whole.numel()] = whole.flatten()
-    return padded.view(world.size, -1)[world.rank].clone()
+    return padded.view(len(ranks), -1)[ranks.index(get_rank())].clone()
 
 
 def _joined(param: Tensor, value: Tensor) -> Tensor:
-    return torch.cat(all_gather(value.flatten()))[: param.numel()]
+    parts = all_gather(value.flatten())
+    return torch.cat([parts[rank] for rank in _sharers(param)])[: param.numel()]
 
 
 def safe_get_full_fp32_param(param: Tensor) -> Tensor:
@@ -112,15 +122,15 @@ def safe_set_full_optimizer_state(param: Tensor, value: Tensor, optim_state_key:
 
 
 def safe_get_local_fp32_param(param: Tensor) -> Tensor:
-    return _local(safe_get_full_fp32_param(param))
+    return _local(param, safe_get_full_fp32_param(param))
 
 
 def safe_get_local_grad(param: Tensor) -> Tensor | None:
-    return None if (whole := safe_get_full_grad(param)) is None else _local(whole)
+    return None if (whole := safe_get_full_grad(param)) is None else _local(param, whole)
 
 
 def safe_get_local_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor:
-    return _local(safe_get_full_optimizer_state(param, optim_state_key))
+    return _local(param, safe_get_full_optimizer_state(param, optim_state_key))
 
 
 def safe_set_local_fp32_param(param: Tensor, value: Tensor) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,11 +14,22 @@ from .batches import in_batches
 from .bucket_memory import BucketMemory, room_for
 from .exports import COMPILED, HIDDEN, _is_a, _is_peft, _is_pretrained
 from .placement import placement_of
+from .splits import global_shape, split_of
 from .state import Slot, State
 from .storages import unobserved
 
 BUCKET_BYTES = 256 << 20
 Bucket = list[tuple[str, Tensor]]
+
+
+class Extent(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+def _extent(source: Tensor) -> Extent:
+    """Of its global tensor."""
+    return Extent(global_shape(source), source.dtype)
 
 
 @dataclass
@@ -32,7 +43,7 @@ class Piece:
         return [*self.layer.parameters()] if self.layer else [*self.named.values()]
 
     def size(self) -> int:
-        return sum(map(room_for, self.sources()))
+        return sum(room_for(_extent(source)) for source in self.sources())
 
 
 def _is_adapted(module: nn.Module) -> bool:
@@ -137,10 +148,22 @@ def _read(state: State, pieces: list[Piece], memory: BucketMemory | None) -> Buc
     slots = [home if isinstance(home, Slot) and home.state is state else None for home in homes]
     held = [slot for slot in slots if slot]
     with unobserved():
-        if not memory:
-            state.read_weights(held, wants_copy=False)
-            return []
-        state.read_weights_into(held, copies := memory.take(held))
+        device = state.world.device
+        copies: list[Any] = (
+            memory.take([Extent(its.global_shape, its.dtype) for its in held]) if memory else [None] * len(held)
+        )
+        parts = [
+            torch.empty(slot.shape, dtype=slot.dtype, device=device) if slot.split else its
+            for slot, its in zip(held, copies, strict=True)
+        ]
+        state.read_weights_into(held, parts)
+        for slot, part, its in zip(held, parts, copies, strict=True):
+            if slot.split:
+                whole = slot.split.gather(part)
+                if its is not None:
+                    its.copy_(whole)
+    if not memory:
+        return []
     stored = iter(copies)
     bucket: Bucket = []
     with torch.no_grad():
@@ -185,6 +208,9 @@ def iter_weights(
     if as_published:
         _as_published(model, [])
     pieces = _distinct(_pieces(module, "", merge_lora, model))
+    for name, source in (pair for piece in pieces for pair in piece.named.items()):
+        if split_of(source) and getattr(getattr(placement_of(source), "home", None), "state", None) is not state:
+            raise ValueError(f"{name} is split, and is not this engine's; call iter_weights on the engine that has it")
     slots, steps = state.slots, state.describe().steps
     # The caller's last bucket, the next one and the buffer that it passes through then take two `bucket_bytes` in all.
     limit = bucket_bytes * 2 // 3

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 
 from . import batches, edits, initial_shards, saved_weights, world
 from ._library import ZerocastError
@@ -17,9 +17,12 @@ from .config import loaded, resolve
 from .distributed import order_collectives
 from .generation import gathered_for_generation as unwrap_model_for_generation
 from .initial_shards import InitialShard, SpillFile, spill_file_for
+from .mesh import Axis, Mesh
+from .parallel.degrees import ask_mpu
 from .parameters import ZeroParamStatus
 from .placement import Placement, placement_of
 from .rendezvous import Place
+from .splits import holders_of, split_of
 from .state import Slot, State, by_unit
 from .storages import unobserved
 from .tiling import TiledLinear
@@ -50,6 +53,16 @@ def _building_on(device: torch.device) -> contextlib.AbstractContextManager[Any]
     return device if torch.get_default_device().type == "cpu" != device.type else contextlib.nullcontext()
 
 
+def _holders(place: world.World, group: Any, mpu: Any) -> Axis | None:
+    """Collective."""
+    ranks = None if group is None else distributed.get_process_group_ranks(group)
+    slices = place.size // len(ranks) if ranks else ask_mpu(mpu, "tensor", "world_size", 1)
+    holders = Mesh.with_degrees(place, tensor=slices).tensor.holders if slices > 1 else None
+    if ranks and ranks != (expected := holders.ranks if holders else list(range(place.size))):
+        raise ValueError(f"zero.Init was given a data_parallel_group of the ranks {ranks}, and can take {expected}")
+    return holders
+
+
 def Init(
     module: nn.Module | None = None,
     data_parallel_group: Any = None,
@@ -64,17 +77,16 @@ def Init(
 ) -> contextlib.AbstractContextManager[None]:
     """Collective. Builds on the rank's device, and shards each parameter as it goes. Until `initialize`, which
     applies the config and its type, the shards are in host memory, or on the disk to which the config offloads
-    parameters. A `module` is sharded at once, without `with`."""
+    parameters. A `module` is sharded at once, without `with`. A model that splits itself must give its `mpu`, or
+    the `data_parallel_group` of the ranks that have the same slices."""
     if not enabled:
         return _sharding(None)
-    if data_parallel_group is not None or mpu is not None:
-        raise ValueError("zero.Init shards over all ranks; remove data_parallel_group and mpu")
 
     def begin() -> Callable[[Any, str, Any], None]:
         world.init_distributed()
         order_collectives(place := world.current())
         file = _choose_spill_file(config if config_dict_or_path is None else config_dict_or_path, remote_device)
-        return functools.partial(_shard, place, file)
+        return functools.partial(_shard, place, file, _holders(place, data_parallel_group, mpu))
 
     if module is not None:
         shard = begin()
@@ -85,12 +97,14 @@ def Init(
     return _sharding(begin)
 
 
-def _shard(place: world.World, file: SpillFile | None, _module: Any, name: str, parameter: Any) -> None:
+def _shard(
+    place: world.World, file: SpillFile | None, holders: Axis | None, _module: Any, name: str, parameter: Any
+) -> None:
     if type(parameter) is nn.Parameter and parameter.is_floating_point() and not parameter.is_meta:
         placement = Placement(parameter, name)
         with unobserved():
             placement.label()
-            initial_shards.shard(placement, InitialShard(place, file))
+            initial_shards.shard(placement, InitialShard(place, file, holders_of(parameter) or holders))
 
 
 @contextlib.contextmanager
@@ -109,11 +123,29 @@ def _engines_of(placements: list[Placement]) -> Iterable[State]:
     return dict.fromkeys(its.home.state for its in placements if isinstance(its.home, Slot))
 
 
+def _refuse_edits_of_one_slice(rank: int, placements: list[Placement]) -> None:
+    """Collective. The usual `if rank == 0:` around an edit would change one slice, where it meant the whole tensor."""
+    place = world.current()
+    mine = [its for its in placements if (split := split_of(its.parameter)) and rank in split.axis.ranks]
+    with unobserved():
+        edited = {its for its in mine if its.has_edits()}
+    names = [[its.name for its in mine if its in edited], [its.name for its in mine if its not in edited]]
+    if not all(place.largest([*map(len, names)])):
+        return
+    said = world.all_gather(names)
+    for name in sorted({name for its in said for name in its[0]} & {name for its in said for name in its[1]}):
+        raise RuntimeError(
+            f"{name} is split, and only some ranks of the group of rank {rank} have edited their slices; edit it on "
+            "all ranks, within GatherReplacedLayerParams if that needs the global tensor"
+        )
+
+
 def _take_values_of(rank: int, placements: list[Placement]) -> None:
     place = world.current()
     if not 0 <= rank < place.size:
         raise ValueError(f"modifier_rank is {rank}, but the job has {place.size} ranks")
-    place.rendezvous.meet(Place.GATHERED)
+    if place.rendezvous.meet(Place.GATHERED, lambda: any(split_of(its.parameter) for its in placements)):
+        _refuse_edits_of_one_slice(rank, placements)
     for state in _engines_of(placements):
         edits.store_values_of(rank, state, set(placements))
     unplanned = [its for its in placements if isinstance(its.home, InitialShard)]

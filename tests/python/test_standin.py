@@ -36,7 +36,7 @@ for statement, name in {
     with pytest.raises(Exception, match=f"does not provide .*{name}[.] [A-Z]") as refusal:
         exec(statement)
     assert "docs/" not in str(refusal.value)
-with pytest.raises(ImportError, match="no expert parallelism; train the model's own experts at stage 3"):
+with pytest.raises(ImportError, match="use those, and set the config's expert_parallel"):
     import deepspeed.moe
 """
 

@@ -52,12 +52,12 @@ class PipelineEngine(Engine):
         raise ValueError("these layers belong to a pipeline's engine, which cannot hand them on; build them anew")
 
     def _of_each_stage(self, value: Any) -> list[Any]:
-        info = self._state.describe()
-        mine = None if info.replica else tree_map_only(Tensor, lambda x: x.detach().cpu().clone(), value)
-        return all_gather(mine)[:: info.replicas]
+        ranks = self.mesh.ranks_per_stage
+        mine = None if self.global_rank % ranks else tree_map_only(Tensor, lambda x: x.detach().cpu().clone(), value)
+        return all_gather(mine)[::ranks]
 
     def _broadcast(self, tensors: list[Tensor]) -> None:
-        if self._state.describe().replicas > 1:
+        if self.mesh.ranks_per_stage > 1:
             for tensor, values in zip(tensors, self._of_each_stage(tensors)[self.module.stage_id], strict=True):
                 tensor.data.copy_(values)
 
@@ -109,6 +109,8 @@ class PipelineEngine(Engine):
         batches = [self.batch_fn(batch) for batch in batches] if self.batch_fn else batches
         if not all(isinstance(batch, tuple | list) and batch for batch in batches):
             raise TypeError("the iterator must yield (inputs, labels); set_batch_fn can make that of something else")
+        if draws:
+            self._planner.same_batch.compare(batches)
         inputs = self._before_forward([batch[0] for batch in batches])
         return inputs, [batch[1] if len(batch) > 1 else None for batch in batches]
 
@@ -153,8 +155,8 @@ class PipelineEngine(Engine):
         def mean(*values: Tensor) -> Tensor:
             return torch.stack([value.to(self.device) for value in values]).mean(0)
 
-        means = [its for its in all_gather(outputs and tree_map(mean, *outputs)) if its is not None]
-        return outputs and tree_map(mean, *means)
+        means = all_gather(outputs and tree_map(mean, *outputs))
+        return outputs and tree_map(mean, *(means[rank] for rank in self.mesh.data.ranks))
 
     def forward(self, *_: Any, **__: Any) -> Any:
         raise PipelineError("a pipeline runs in train_batch and eval_batch, and has no forward, backward or step")

@@ -91,7 +91,9 @@ class PipelineModule(nn.Module):
     ) -> None:
         super().__init__()
         if topology is not None:
-            raise ValueError("ranks always form stages x replicas; pass num_stages in place of topology")
+            raise ValueError(
+                "pass num_stages in place of topology, and give initialize the mpu or the config's degrees"
+            )
         world.init_distributed()
         self.specs, self.loss_fn, self.partition_method = list(layers), loss_fn, partition_method
         self.seed_layers, self.seed_fn, self.base_seed = seed_layers, seed_fn or torch.manual_seed, base_seed

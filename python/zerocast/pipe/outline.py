@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from ..mesh import Mesh
 from ..optimizers import Group
 from ..placement import placement_of
+from ..splits import Split, is_partial, mark_partial, mark_split, split_of
 from ..state import Outline
 from ..storage_types import StorageTypes, can_hold
-from ..world import all_gather, get_world_size
+from ..world import all_gather
 from .module import PipelineModule, TiedLayerSpec, kind_of
 
 
@@ -24,6 +26,8 @@ class Entry(NamedTuple):
     requires_grad: bool
     group: int | None
     tie: object  # equal for the uses of one weight
+    split: tuple[str, int, tuple[int, ...]] | None  # its axis by name, its dimension and its sections
+    is_partial: bool
 
 
 def _own_entries(module: PipelineModule, groups: list[Group], types: StorageTypes) -> Iterator[Entry]:
@@ -44,16 +48,22 @@ def _own_entries(module: PipelineModule, groups: list[Group], types: StorageType
                 parameter.requires_grad and parameter in group_of,
             )
             if number in module.forwards and can_hold(f"{number}.{name}", parameter, dtype, is_trained):
-                yield Entry(number, name, parameter.shape, dtype, parameter.requires_grad, group_of.get(parameter), tie)
+                cut = (split.axis.name, split.dim, split.sections) if (split := split_of(parameter)) else None
+                facts = parameter.shape, dtype, parameter.requires_grad, group_of.get(parameter)
+                yield Entry(number, name, *facts, tie, cut, is_partial(parameter))
+            elif number in module.forwards and split_of(parameter):
+                raise ValueError(f"{number}.{name} is {dtype}; only float32, bfloat16 and float16 can be split")
 
 
-def outline_of(module: PipelineModule, groups: list[Group], dtype: torch.dtype) -> tuple[Outline, list[Group]]:
+def outline_of(
+    module: PipelineModule, groups: list[Group], dtype: torch.dtype, mesh: Mesh
+) -> tuple[Outline, list[Group]]:
     """Collective. Other stages' parameters get stand-ins without memory, also in the groups that are returned."""
-    replicas = get_world_size() // module.num_stages
+    ranks = mesh.ranks_per_stage
     entries: list[Any] = sorted(
         (
             entry
-            for stage in all_gather(list(_own_entries(module, groups, StorageTypes(module, dtype))))[::replicas]
+            for stage in all_gather(list(_own_entries(module, groups, StorageTypes(module, dtype))))[::ranks]
             for entry in stage
         ),
         key=lambda entry: entry.layer,
@@ -62,7 +72,7 @@ def outline_of(module: PipelineModule, groups: list[Group], dtype: torch.dtype) 
     for number, (spec, cost) in enumerate(zip(module.specs, module.costs, strict=True)):
         outline.facts[number], outline.roots[number] = (
             cost.as_facts(kind_of(spec), dtype),
-            module.stage_of[number] * replicas,
+            module.stage_of[number] * ranks,
         )
     groups = [{**group, "params": list(group["params"])} for group in groups]
     firsts: dict[object, Entry] = {}
@@ -70,6 +80,8 @@ def outline_of(module: PipelineModule, groups: list[Group], dtype: torch.dtype) 
         name, first = f"{entry.layer}.{entry.name}", firsts.setdefault(entry.tie, entry)
         if first is not entry:
             outline.ties[name] = f"{first.layer}.{first.name}"
+        if (first.split, first.is_partial) != (entry.split, entry.is_partial):
+            raise ValueError(f"{name} is tied to {outline.ties[name]}, but is split in another way; split both alike")
         if first.shape != entry.shape:
             raise ValueError(f"{name} is tied to {outline.ties[name]}, but has another shape")
         if entry.layer in module.forwards:
@@ -78,6 +90,10 @@ def outline_of(module: PipelineModule, groups: list[Group], dtype: torch.dtype) 
             parameter = nn.Parameter(
                 torch.zeros((), dtype=entry.dtype, device="cpu").expand(entry.shape), entry.requires_grad
             )
+            if entry.split:
+                mark_split(parameter, Split(getattr(mesh, entry.split[0]), *entry.split[1:]))
+            if entry.is_partial:
+                mark_partial(parameter)
             if entry.group is not None and entry.group < len(groups):
                 groups[entry.group]["params"].append(parameter)
         outline.units[str(entry.layer)][name], outline.dtypes[name] = parameter, entry.dtype

@@ -58,7 +58,7 @@ class Passes:
         self.begin([], [], trains=False, computes_loss=False, keeps_outputs=False)
 
     def outline(self, groups: list[Group]) -> tuple[Outline, list[Group]]:
-        outline, groups = outline_of(self.module, groups, self.state.dtype)
+        outline, groups = outline_of(self.module, groups, self.state.dtype, self.state.mesh)
         outline.layer_call = self.callback
         return outline, groups
 

@@ -134,6 +134,9 @@ class FlopsProfiler:
         flops, seconds = self.get_total_flops(), self.get_total_duration()
         if self.ds_engine:
             yield "Ranks", str(self.ds_engine.world_size)
+            mesh = self.ds_engine.mesh
+            for axis in (its for its in (mesh.sequence, mesh.expert, mesh.tensor) if its.size > 1):
+                yield f"{axis.name.capitalize()} ranks, of which this one's share is shown", str(axis.size)
             yield "Samples in a micro-batch", str(self.ds_engine.train_micro_batch_size_per_gpu())
         yield "Parameters", self.get_total_params(as_string=True)
         yield "Forward MACs", self.get_total_macs(as_string=True)

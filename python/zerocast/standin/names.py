@@ -31,8 +31,11 @@ from .. import (
 from ..accelerator import find as find_accelerator
 from ..engine import Engine
 from ..engine_offload import get_state_devices
+from ..lazy import Lazy
 from ..ops import adagrad, adam, lamb
+from ..parallel import degrees, groups, whole
 from ..profiling import flops_profiler
+from . import on_a_mesh
 from .accelerator import get_accelerator
 
 
@@ -57,7 +60,7 @@ def initialize(*args: Any, **kwargs: Any) -> Any:
     """Trainers expect a second run in one folder to replace the first one's checkpoints."""
     for key in ("config", "config_params"):
         if isinstance(config := kwargs.get(key), dict):
-            ours = config.get("zerocast") or {}
+            config, ours = on_a_mesh.with_true_batch(config, kwargs.get("mpu")), config.get("zerocast") or {}
             kwargs[key] = config | {"zerocast": ours | {"checkpoint": {"overwrite": True} | ours.get("checkpoint", {})}}
     _let_trainer_start_again()
     return startup.initialize(*args, **kwargs)
@@ -78,7 +81,9 @@ def clone_tensors_for_torch_save(item: Any, device: Any = "cpu") -> Any:
     clones: dict[object, torch.Tensor] = {}
 
     def clone(tensor: torch.Tensor) -> torch.Tensor:
-        if (place := (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())) not in clones:
+        # Asking a lazy tensor for its address would keep a second copy of it whole.
+        address = (id(tensor.source), tensor.view_of) if isinstance(tensor, Lazy) else tensor.data_ptr()
+        if (place := (address, tensor.dtype, tensor.shape, tensor.stride())) not in clones:
             clones[place] = tensor.detach().to(device, copy=True)
         return clones[place]
 
@@ -110,6 +115,7 @@ MODULES: dict[str, dict[str, Any]] = {
         "get_accelerator": get_accelerator,
         "init_distributed": comm.init_distributed,
         "initialize": initialize,
+        "tp_model_init": degrees.tp_model_init,
     },
     "deepspeed.accelerator": {"get_accelerator": get_accelerator},
     "deepspeed.checkpoint": {},
@@ -119,6 +125,8 @@ MODULES: dict[str, dict[str, Any]] = {
     "deepspeed.launcher": {},
     # Accelerate copies the whole environment there, secrets too. Our `deepspeed` command sends it over ssh instead.
     "deepspeed.launcher.runner": {"DEEPSPEED_ENVIRONMENT_NAME": os.devnull},
+    "deepspeed.module_inject": {},
+    "deepspeed.module_inject.layers": {"GatherReplacedLayerParams": whole.GatherReplacedLayerParams},
     "deepspeed.ops": {},
     "deepspeed.ops.adagrad": _public(adagrad),
     "deepspeed.ops.adam": _public(adam),
@@ -152,7 +160,8 @@ MODULES: dict[str, dict[str, Any]] = {
         "is_zero_param": zero.is_zero_param,
     },
     "deepspeed.utils": _public(utils) | _logging,
+    "deepspeed.utils.groups": _public(groups),
     "deepspeed.utils.logging": _logging,
     "deepspeed.utils.zero_to_fp32": _public(zero_to_fp32),
-    "deepspeed.zero": _public(zero),
+    "deepspeed.zero": _public(zero) | {"Init": on_a_mesh.Init},
 }
