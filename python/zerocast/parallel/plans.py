@@ -24,7 +24,7 @@ def styles_of(model: nn.Module, kind: Literal["tp", "ep"]) -> dict[str, str]:
     """
     rules = _rules_of_models(model, kind)
     layer_rules = {} if rules else _rules_of_layers(model, kind)
-    modules = [path for path, _ in model.named_modules(remove_duplicate=False) if not _is_wrapped(path)]
+    modules = [path for path, _ in model.named_modules(remove_duplicate=False) if not is_wrapped(path)]
     styles = {}
     for path in (*modules, *(path for path, _ in model.named_parameters(remove_duplicate=False))):
         name = _generic(path)
@@ -34,7 +34,8 @@ def styles_of(model: nn.Module, kind: Literal["tp", "ep"]) -> dict[str, str]:
     return styles
 
 
-def _is_wrapped(path: str) -> bool:
+def is_wrapped(path: str) -> bool:
+    """Whether it is the path of a layer that PEFT has put within a wrapper."""
     return any(found.end() == len(path) + 1 for found in _WRAPPED.finditer(f".{path}"))
 
 
