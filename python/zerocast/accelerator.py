@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -55,6 +56,14 @@ class Cpu:
     def read_later(self, number: Tensor) -> Callable[[], float]:
         """The result gives its value, and waits for no work that is queued after this call."""
         return number.clone().item
+
+    def read_all_later(self, numbers: Tensor) -> Callable[[], Any]:
+        """The same for any shape, as nested lists."""
+        return numbers.clone().tolist
+
+    def has_grouped_products(self, dtype: torch.dtype) -> bool:
+        """Whether PyTorch multiplies groups of rows by a matrix each in one call, without a wait for the device."""
+        return hasattr(torch.nn.functional, "grouped_mm")
 
     def synchronize(self, index: int | None = None) -> None:
         """An operation has ended when it returns."""
@@ -160,17 +169,25 @@ class Gpu(Cpu):
         return torch.cuda.current_stream().record_event().query
 
     def read_later(self, number: Tensor) -> Callable[[], float]:
-        if not number.is_cuda:
-            return super().read_later(number)
-        on_host = torch.empty(number.shape, dtype=number.dtype, device="cpu", pin_memory=True)
-        on_host.copy_(number, non_blocking=True)
-        copied = torch.cuda.current_stream(number.device).record_event()
+        return self.read_all_later(number.reshape(()))
 
-        def read() -> float:
+    def read_all_later(self, numbers: Tensor) -> Callable[[], Any]:
+        if not numbers.is_cuda:
+            return super().read_all_later(numbers)
+        on_host = torch.empty(numbers.shape, dtype=numbers.dtype, device="cpu", pin_memory=True)
+        on_host.copy_(numbers, non_blocking=True)
+        copied = torch.cuda.current_stream(numbers.device).record_event()
+
+        def read() -> Any:
             copied.synchronize()
-            return on_host.item()
+            return on_host.tolist()
 
         return read
+
+    def has_grouped_products(self, dtype: torch.dtype) -> bool:
+        # For other types and GPUs, PyTorch reads the groups' sizes back and loops over them.
+        has_kernel = dtype == torch.bfloat16 and bool(torch.version.cuda)
+        return has_kernel and torch.cuda.get_device_capability()[0] in (9, 10) and super().has_grouped_products(dtype)
 
     def synchronize(self, index: int | None = None) -> None:
         torch.cuda.synchronize(index)
