@@ -164,8 +164,6 @@ class Planner:
         if example is not None:
             self.costs = measure_units(self.module, find_layers(self.module, self.classes), example, mesh.splits_model)
         self._split_model()
-        if mesh.tensor.size > 1 and not self.splits_itself:
-            apply.share_random_state(mesh.tensor)
         self.on_shards = self._choose_optimizer()
         if self.passes:
             outline, groups = self.passes.outline(self.groups)

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import importlib
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from ..mesh import Axis, Mesh
+from ..mesh import Mesh
 from ..splits import split_of
-from . import own_splits, whole
+from . import experts, own_splits, tensor, whole
 
 
 def check_splits(module: nn.Module, mesh: Mesh) -> None:
@@ -33,14 +31,6 @@ def _cut_optimizer_state(optimizer: Any) -> None:
             entry.update({name: split.cut(entry[name].clone()) for name in stale})
 
 
-def share_random_state(axis: Axis) -> None:
-    """Collective. The members repeat each other's work between the split layers, so their dropout must agree."""
-    accelerator, device = axis.world.accelerator, axis.world.device
-    with torch.no_grad():
-        firsts = [axis.all_gather(its.to(device))[0].to("cpu", copy=True) for its in accelerator.random_state()]
-    accelerator.set_random_state(firsts)
-
-
 def split_model(
     module: nn.Module, optimizer: Any, mesh: Mesh, resolved: dict[str, Any], splits_itself: bool, is_pipeline: bool
 ) -> None:
@@ -50,10 +40,9 @@ def split_model(
         own_splits.read_marks(module, mesh.tensor)
     own_splits.share_among_all(module)
     if mesh.expert.size > 1:
-        importlib.import_module(".experts", __package__).split_model(module, mesh, resolved["expert_parallel"])
+        experts.split_model(module, mesh, resolved["expert_parallel"])
     if mesh.tensor.size > 1 and not splits_itself:
-        for part in module.children() if is_pipeline else [module]:
-            importlib.import_module(".tensor", __package__).split_model(part, mesh, resolved["tensor_parallel"])
+        tensor.split_model(module, mesh, resolved["tensor_parallel"], is_pipeline)
     whole.record_marks(module, shows_global=not splits_itself)
     if optimizer is not None:
         _cut_optimizer_state(optimizer)

@@ -80,7 +80,10 @@ class Layer:
         if base is not self.module:
             wrapper: Any = self.module
             kind = type(wrapper)
-            if (kind.__module__, kind.__name__) != ("peft.tuners.lora.layer", "Linear") or wrapper.base_layer is not base:
+            if (kind.__module__, kind.__name__) != (
+                "peft.tuners.lora.layer",
+                "Linear",
+            ) or wrapper.base_layer is not base:
                 return f"has an adapter of the kind {kind.__module__}.{kind.__name__}; only LoRA is supported"
             for variant in wrapper.lora_variant.values():
                 return f"has a {type(variant).__name__}; only plain LoRA is supported"
@@ -200,7 +203,11 @@ def _count_heads(cuts: Cuts, path: str, members: list[Layer]) -> None:
     for layer in members:
         if not layer.cuts_outputs and not heads and (of_value := number_in(module, "v_head_dim") or width):
             heads = layer.length // of_value
-        if layer.rule.style == "unit_colwise" and width and degree % (units := layer.length // width) == 0 != units - degree:
+        if (
+            layer.rule.style == "unit_colwise"
+            and width
+            and degree % (units := layer.length // width) == 0 != units - degree
+        ):
             first = cuts.axis.index * units // degree * width  # several ranks use the same head
             layer.rows, kv_heads = slice(first, first + width), 0
         elif "k_proj" in layer.path.split(".") and width:
@@ -469,5 +476,7 @@ def _check_split_before(model: nn.Module, layer: Any, axis: Axis) -> None:
             "build it anew, and load a checkpoint"
         )
     for path, module in model.named_modules():
-        if not layers.is_split(module) and isinstance(getattr(base_of(module), "_edges", None), layers.Columns | layers.Rows):
+        if not layers.is_split(module) and isinstance(
+            getattr(base_of(module), "_edges", None), layers.Columns | layers.Rows
+        ):
             raise ValueError(f"{SECTION}: {path} got its adapters after it was split; add them before initialize")

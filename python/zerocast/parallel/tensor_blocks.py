@@ -127,7 +127,9 @@ class Block:
                 continue
             seen.add(node)
             leaf = getattr(node, "variable", None)
-            if kind in WHOLE_RESULTS or (isinstance(leaf, nn.Parameter) and not split_of(leaf) and not is_partial(leaf)):
+            if kind in WHOLE_RESULTS or (
+                isinstance(leaf, nn.Parameter) and not split_of(leaf) and not is_partial(leaf)
+            ):
                 names = [name for name, its in self.module.named_parameters() if its is leaf]
                 cure = "a spec with the partition_type skip" + (" and grad_allreduce for it" if names else " for all")
                 raise RuntimeError(

@@ -213,7 +213,9 @@ class Lookup(nn.Embedding):
         if parts.dim:
             return gather_from(functional.embedding(input, weight, padding), parts.axis)
         rows, is_foreign = own_tokens(input, parts, "a token")
-        padding = padding - parts.mine.start if padding is not None and padding in range(parts.length)[parts.mine] else None
+        padding = (
+            padding - parts.mine.start if padding is not None and padding in range(parts.length)[parts.mine] else None
+        )
         vectors = functional.embedding(rows, self._views["weight"](weight) if self._views else weight, padding)
         return sum_over(vectors.masked_fill_(is_foreign[..., None], 0), parts.axis, in_place=True)
 

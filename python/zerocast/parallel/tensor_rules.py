@@ -231,7 +231,7 @@ def rules_for(model: nn.Module, settings: Settings) -> dict[str, Rule]:
     for path, module in layers.items():
         name = plain_path(path) + (".weight" if module else "")
         if spec := _spec_for(settings, name, model_type):
-            rule = _rule_of_spec(spec, settings, module and module._modules.get("original_module") or module, path)
+            rule = _rule_of_spec(spec, settings, (module and module._modules.get("original_module")) or module, path)
             is_kept = rule.style == WHOLE and path in rules and rules[path].style == "mla_kv_a_proj"
             rules[path] = rules[path] if is_kept else rule
         elif module and settings.uses_defaults and (preset := _rule_of_preset(settings.preset, model, path)):
