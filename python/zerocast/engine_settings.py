@@ -66,7 +66,7 @@ class EngineSettings:
     def autotp_size(self) -> int:
         """0 unless the engine has split the model over tensor ranks."""
         size = self._state.mesh.tensor.size
-        return 0 if self._planner.splits_itself or size == 1 else size
+        return 0 if self._planner.degrees.splits_itself or size == 1 else size
 
     # Groups of torch.distributed. Asking for one is collective the first time.
 

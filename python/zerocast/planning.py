@@ -24,6 +24,7 @@ from .on_shards import OnShards
 from .optimizer_state import OptimizerState
 from .optimizers import ConfiguredOptimizer, fixed_settings, fused_section, fused_state
 from .parallel import apply
+from .parallel.degrees import Degrees
 from .parallel.same_batch import SameBatch
 from .parameters import set_real_grad
 from .placement import Placement, placement_of
@@ -59,14 +60,15 @@ nn.modules.module.register_module_parameter_registration_hook(Registrations.note
 
 class Planner:
     def __init__(
-        self, state: State, module: Any, optimizer: Any, config: Handle, classes: Collection[str], splits_itself: bool
+        self, state: State, module: Any, optimizer: Any, config: Handle, classes: Collection[str], degrees: Degrees
     ) -> None:
         self.state, self.module, self.optimizer, self.config, self.classes = state, module, optimizer, config, classes
         self.passes: Passes | None = None
         self.on_shards: OnShards | None = None
         self.is_in_graph = self.has_other_leaves = False
         self.follows_module = False  # its one group is all of the module's parameters
-        self.splits_itself, self.same_batch = splits_itself, SameBatch(state.mesh.tensor, splits_itself)
+        self.degrees, self.same_batch = degrees, SameBatch(state.mesh.tensor, degrees.splits_itself)
+        self.splits_sequences = False
         self.costs: dict[str, Cost] = {}
         self.base_rates: list[float] = []
         self.edited_bytes: dict[Slot, int] = {}
@@ -153,7 +155,9 @@ class Planner:
     def _split_model(self) -> None:
         """Collective. It leaves alone what is split already."""
         resolved = resolve(self.config, self.state.world.size)
-        apply.split_model(self.module, self.optimizer, self.state.mesh, resolved, self.splits_itself, bool(self.passes))
+        self.splits_sequences = apply.split_model(
+            self.module, self.optimizer, self.state.mesh, resolved, self.degrees, bool(self.passes)
+        )
 
     def start(self, example: Any) -> None:
         """Collective. Makes the first plan."""

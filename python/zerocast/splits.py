@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import initial_shards
-from ._library import call
+from ._library import MAX_DIMS, call
 from .batches import as_bytes
 from .initial_shards import InitialShard
 from .mesh import Axis
@@ -40,10 +40,10 @@ class Split:
         size, lengths = self.axis.size, self.sections or (shape[self.dim],)
         if self.axis.name not in ("tensor", "expert"):
             raise ValueError(f"{name} cannot be split over the {self.axis.name} axis, only over tensors or experts")
-        if sum(lengths) != shape[self.dim]:
+        if sum(lengths) != shape[self.dim] or len(self.period()) > MAX_DIMS:
             raise ValueError(
                 f"{name} has the shape {list(shape)}, so its dimension {self.dim} cannot consist of the sections "
-                f"{list(lengths)}"
+                f"{list(lengths)}; they must fill it, and repeat after at most {MAX_DIMS}"
             )
         if any(length % size for length in lengths):
             works = [n for n in range(1, 2 * size + 1) if not any(length % n for length in lengths)]
@@ -76,10 +76,16 @@ class Split:
         """Collective within the group. The global tensor, on the rank's device."""
         return self.join(self.axis.all_gather(mine.to(self.axis.world.device)))
 
+    def period(self) -> tuple[int, ...]:
+        """The fewest sections that give all by repeating, which is how the runtime takes them."""
+        count = len(self.sections)
+        runs = (self.sections[:length] for length in range(1, count + 1))
+        return next((run for run in runs if run * (count // len(run)) == self.sections), ())
+
     def declare(self, spec: Any) -> None:
         """Fills in a zc_tensor_spec."""
         spec.axis, spec.axis_dim = getattr(call, f"AXIS_{self.axis.name.upper()}"), self.dim
-        spec.sections = self.sections
+        spec.sections = [length // self.axis.size for length in self.period()]
 
 
 def split_of(parameter: Tensor) -> Split | None:

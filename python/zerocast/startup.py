@@ -91,7 +91,7 @@ def _plan(
         optimizer = optimizer(groups)
     state = State(place, _dtype_of(resolved), Mesh.of(place, config))
     degrees.check(state.mesh, state.dtype)
-    planner = Planner(state, model, optimizer, config, classes, degrees.splits_itself)
+    planner = Planner(state, model, optimizer, config, classes, degrees)
     planner.follows_module = optimizer is not None and parameters is None and not is_callers
     if isinstance(model, PipelineModule):
         planner.passes = Passes(model, planner.state)

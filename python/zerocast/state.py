@@ -329,7 +329,7 @@ class State:
         by_name: dict[str, Slot] = {}
         group_of: dict[Tensor, int] = {}
         call.model_average_in_update(model)
-        call.model_promise(model, call.PUTS_GRADIENTS)
+        call.model_promise(model, call.PUTS_GRADIENTS | call.SPLITS_SEQUENCES * self.planner.splits_sequences)
         for number, group in enumerate(groups, 1):
             call.model_add_group(model, group.get("lr", -1), group.get("weight_decay", -1), None)
             group_of |= dict.fromkeys(group["params"], number)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ..mesh import Mesh
 from ..splits import split_of
 from . import experts, own_splits, tensor, whole
+from .degrees import Degrees, ask_mpu
 
 
 def check_splits(module: nn.Module, mesh: Mesh) -> None:
@@ -32,9 +33,11 @@ def _cut_optimizer_state(optimizer: Any) -> None:
 
 
 def split_model(
-    module: nn.Module, optimizer: Any, mesh: Mesh, resolved: dict[str, Any], splits_itself: bool, is_pipeline: bool
-) -> None:
-    """Collective. The experts come first, since tensor parallelism leaves their blocks alone."""
+    module: nn.Module, optimizer: Any, mesh: Mesh, resolved: dict[str, Any], degrees: Degrees, is_pipeline: bool
+) -> bool:
+    """Collective. The experts come first, since tensor parallelism leaves their blocks alone. The result says
+    whether each rank of a sequence group computes its own part, as the caller does that has asked for those groups."""
+    splits_itself = degrees.splits_itself
     check_splits(module, mesh)
     if splits_itself:
         own_splits.read_marks(module, mesh.tensor)
@@ -46,3 +49,8 @@ def split_model(
     whole.record_marks(module, shows_global=not splits_itself)
     if optimizer is not None:
         _cut_optimizer_state(optimizer)
+    return (
+        ask_mpu(degrees.mpu, "sequence", "world_size", 1) > 1
+        or degrees.mesh_param is not None
+        or "data_parallel_size" in resolved
+    )
