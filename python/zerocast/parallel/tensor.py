@@ -8,11 +8,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..mesh import Axis, Mesh
 from ..splits import Split, mark_partial, split_parameter
 from . import tensor_layers as layers
+from .experts import blocks_of
 from .plans import is_wrapped, plain_path
 from .tensor_blocks import HEADS, KV_HEADS, Block, count_own_heads, number_in
 from .tensor_passes import Passes
@@ -125,8 +127,6 @@ def _outside_experts(model: nn.Module, mesh: Mesh, rules: dict[str, Rule]) -> tu
     """Without the blocks that expert parallelism has taken, and their paths."""
     if mesh.expert.size == 1:
         return rules, []
-    from .experts import blocks_of
-
     taken = list(blocks_of(model))
     inside = {path for path in rules if any(_is_within(path, block) for block in taken)}
     for path in sorted(inside):
@@ -148,8 +148,13 @@ def _heads(settings: Settings, modules: dict[str, nn.Module]) -> list[str]:
     ]
 
 
-def _follow_vocabulary_keys(cuts: Cuts, rules: dict[str, Rule], modules: dict[str, Any], heads: list[str]) -> None:
+def _follow_vocabulary_keys(cuts: Cuts, rules: dict[str, Rule], modules: dict[str, Any], heads: list[str], is_pipeline: bool) -> None:
     settings = cuts.settings
+    if is_pipeline and (settings.parallel_head or settings.parallel_embedding):
+        raise ValueError(
+            f"{SECTION}: vocab_parallel_lm_head and vocab_parallel_embedding cannot tell a pipeline's head and "
+            "embedding from its other layers; name them in partition_config.layer_specs"
+        )
     if settings.parallel_head:
         if not heads:
             raise ValueError(f"{SECTION}.vocab_parallel_lm_head is set, but no layer is named {settings.head_names}")
@@ -210,11 +215,8 @@ def _count_heads(cuts: Cuts, path: str, members: list[Layer]) -> None:
     named = {"heads": heads, "KV heads": kv_heads, "groups of heads": number_in(module, "mp_num")}
     cuts.counts |= {f"the {count} {name}": count for name, count in named.items() if count}
     for layer in members:
-        grain = 1 if heads else cuts.settings.grain
         for length in () if layer.rows else layer.sections or (layer.length,):
-            name = f"the {length} features of {layer.path.rpartition('.')[2]}"
-            name += f" in multiples of tp_grain_size {grain}" * (grain > 1)
-            cuts.counts[name] = length // grain if length % grain == 0 else 1
+            cuts.counts[f"the {length} features of {layer.path.rpartition('.')[2]}"] = length
 
 
 def _check_degree(cuts: Cuts) -> None:
@@ -287,7 +289,7 @@ def _plan_experts(cuts: Cuts, path: str, outer: nn.Module) -> None:
     outputs, inputs = (2, 1) if module.is_transposed else (1, 2)
     width = weights["down_proj"].shape[inputs]
     wrappers = [its for its in outer.modules() if "base_layer" in its._modules]
-    if width % (cuts.axis.size * cuts.settings.grain) or any(type(its).__name__ != "ParamWrapper" for its in wrappers):
+    if width % cuts.axis.size or any(type(its).__name__ != "ParamWrapper" for its in wrappers):
         return
     sections = (width, width) if module.has_gate and getattr(module, "is_concatenated", True) else ()
     dims = {up: (outputs, sections), "down_proj": (inputs, ()), f"{up}_bias": (1, sections)}
@@ -379,8 +381,8 @@ def _cut_linear(cuts: Cuts, layer: Layer, edges: layers.Edges, passes: Passes | 
         layer.base.nf //= cuts.axis.size
 
 
-def _carry_out(cuts: Cuts, members_of: dict[str, list[Layer]], heads: list[str]) -> None:
-    axis, passes, blocks = cuts.axis, Passes(cuts.axis, cuts.model), {}
+def _carry_out(cuts: Cuts, members_of: dict[str, list[Layer]], heads: list[str], passes: Passes) -> None:
+    axis, blocks = cuts.axis, {}
     for path, members in members_of.items():
         module: Any = cuts.model.get_submodule(path)
         blocks[path] = Block(axis, module, path, sum(not layer.cuts_outputs for layer in members))
@@ -417,22 +419,27 @@ def _carry_out(cuts: Cuts, members_of: dict[str, list[Layer]], heads: list[str])
         mark_partial(parameter)
 
 
-def split_model(model: nn.Module, mesh: Mesh, section: dict[str, Any], needs_plan: bool = True) -> bool:
-    """Collective. Says whether the model is split; only without `needs_plan` may it not be."""
+def split_model(model: nn.Module, mesh: Mesh, section: dict[str, Any], is_pipeline: bool = False) -> None:
+    """Collective. A model that is split already stays as it is."""
     axis = mesh.tensor
     settings = Settings(section, axis.size)
-    if done := [module for module in model.modules() if layers.is_split(module)]:
-        _check_split_before(model, done[0], axis)
-        return True
     modules = {path: module for path, module in model.named_modules(remove_duplicate=False) if not is_wrapped(path)}
     cuts, heads = Cuts(model, axis, settings), _heads(settings, modules)
     rules, taken = _outside_experts(model, mesh, rules_for(model, settings))
-    if needs_plan:
-        _follow_vocabulary_keys(cuts, rules, modules, heads)
-    if not any(rule.style not in (WHOLE, PARTIAL) for rule in rules.values()):
-        if not needs_plan:
-            return False
-        raise no_plan(model, axis.size)
+    _follow_vocabulary_keys(cuts, rules, modules, heads, is_pipeline)
+    has_rules = torch.tensor([float(any(rule.style not in (WHOLE, PARTIAL) for rule in rules.values()))])
+    if is_pipeline:  # a stage may have nothing to split
+        has_rules = mesh.pipeline.all_reduce_(has_rules.to(axis.world.device))
+        _leave_tied_layers(model, rules)
+    if not has_rules:
+        raise ValueError(
+            f"{SECTION}.autotp_size is {axis.size}, but {type(model).__name__} has no plan that says how to split it, "
+            f"and no spec or preset matches a layer; name its layers in {SECTION}.partition_config.layer_specs, "
+            "choose a preset_model, or set autotp_size to 1"
+        )
+    if done := [module for module in model.modules() if layers.is_split(module)]:
+        _check_split_before(model, done[0], axis)
+        return
     found = (
         Layer(inner, its, rule)
         for path, rule in rules.items()
@@ -450,16 +457,14 @@ def split_model(model: nn.Module, mesh: Mesh, section: dict[str, Any], needs_pla
         if is_free and not any(_is_within(path, block) for block in taken):
             _plan_experts(cuts, path, module)
     _check_degree(cuts)
-    _carry_out(cuts, blocks, heads)
-    return True
+    _carry_out(cuts, blocks, heads, Passes(axis, [*model.children()] if is_pipeline else [model]))
 
 
-def no_plan(model: nn.Module, degree: int) -> ValueError:
-    return ValueError(
-        f"{SECTION}.autotp_size is {degree}, but {type(model).__name__} has no plan that says how to split it, and no "
-        f"spec or preset matches a layer; name its layers in {SECTION}.partition_config.layer_specs, choose a "
-        "preset_model, or set autotp_size to 1"
-    )
+def _leave_tied_layers(pipeline: Any, rules: dict[str, Rule]) -> None:
+    """Another stage may use a tied layer's weight through a function of its own, which expects all of it."""
+    for path, rule in rules.items():
+        if rule.style in STANDALONE and hasattr(pipeline.specs[int(path.partition(".")[0])], "tied_weight_attr"):
+            raise ValueError(f"{SECTION}: {path} is of a TiedLayerSpec, whose weight must stay whole; narrow the specs")
 
 
 def _check_split_before(model: nn.Module, layer: Any, axis: Axis) -> None:

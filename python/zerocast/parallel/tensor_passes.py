@@ -17,13 +17,15 @@ class Passes:
     Sharing the generators' state makes the host wait. So training does it only for a model that draws numbers.
     """
 
-    def __init__(self, axis: Axis, model: nn.Module) -> None:
-        self.axis, self.depth, self.draws = axis, 0, True
+    def __init__(self, axis: Axis, models: list[nn.Module]) -> None:
+        """A pipeline has a model for each layer."""
+        self.axis, self.depth = axis, 0
+        self.draws_none: dict[nn.Module, bool] = {}  # in their last pass
         self.before: list[Tensor] = []
         self.is_shared = False
         # PEFT and `generate` call the models within, and not the outermost.
-        for module in model.modules():
-            if module is model or hasattr(type(module), "_tp_plan"):
+        for module in dict.fromkeys(its for model in models for its in model.modules()):
+            if module in models or hasattr(type(module), "_tp_plan"):
                 module.register_forward_pre_hook(self._begin, prepend=True)
                 module.register_forward_hook(self._end, always_call=True)
 
@@ -31,20 +33,20 @@ class Passes:
         return self.axis.all_gather(torch.cat(states).to(self.axis.world.device)).cpu()
 
     @uncompiled
-    def _begin(self, *_: Any) -> None:
+    def _begin(self, module: nn.Module, _args: Any) -> None:
         self.depth += 1
         if self.depth > 1:
             return
         accelerator = self.axis.world.accelerator
         self.before = [] if accelerator.is_capturing() else accelerator.random_state()
-        self.is_shared = self.draws or not torch.is_grad_enabled()
+        self.is_shared = not self.draws_none.get(module) or not torch.is_grad_enabled()
         if self.before and self.is_shared:
             first = self._states_of_group(self.before)[0]
             self.before = [state.clone() for state in first.split([len(state) for state in self.before])]
             accelerator.set_random_state(self.before)
 
     @uncompiled
-    def _end(self, _module: nn.Module, _args: Any, output: Any) -> None:
+    def _end(self, module: nn.Module, _args: Any, output: Any) -> None:
         self.depth = max(self.depth - 1, 0)
         if self.depth or not self.before or output is None:
             return
@@ -54,5 +56,5 @@ class Passes:
                 f"the model has begun to draw random numbers, and the ranks {self.axis.ranks} of a tensor group drew "
                 "different ones; give them the same seed before you turn dropout on"
             )
-        if _module.training and torch.is_grad_enabled():
-            self.draws = draws
+        if module.training and torch.is_grad_enabled():
+            self.draws_none[module] = not draws

@@ -41,19 +41,6 @@ PRESETS = {
     "phi3": _LLAMA | {r"self_attn\.qkv_proj": "qkv", r"mlp\.gate_up_proj": "packed_colwise"},
     "bloom": {"query_key_value|dense_h_to_4h": "colwise", r"self_attention\.dense|dense_4h_to_h": "rowwise"},
 }
-KEYS = frozenset(
-    """autotp_size preset_model partition_config vocab_parallel_lm_head vocab_parallel_embedding tp tensor_parallel
-    tp_size tp_grain_size dtype""".split()  # noqa: SIM905
-)
-# With the reason, for any value other than the default.
-REFUSED_KEYS = {
-    "tp_overlap_comm": (False, "a layer's all-reduce does not overlap with its own products"),
-    "vocab_parallel_ce_backend": ("torch", "the loss has one implementation"),
-    "keep_module_on_host": (False, "parameters are split where they are; zero.Init keeps them on the host"),
-    "replace_with_kernel_inject": (False, "there are no kernels for inference"),
-    "kernel_inject": (False, "there are no kernels for inference"),
-    "injection_policy_tuple": (None, "name the layers in partition_config.layer_specs"),
-}
 PARTITION_KEYS = frozenset(
     ["layer_specs", "use_default_specs", "strict_mode", "lm_head_patterns", "embedding_partition_dim", "tp_size"]
 )
@@ -89,25 +76,17 @@ def _check_keys(given: Any, known: frozenset[str], where: str) -> None:
 
 
 class Settings:
-    """The section, checked."""
+    """The keys that the runtime passes on unread, checked."""
 
     def __init__(self, section: dict[str, Any], degree: int) -> None:
         section = {key: value for key, value in section.items() if value is not None}
-        for key, (default, reason) in REFUSED_KEYS.items():
-            if section.pop(key, default) != default:
-                raise ValueError(f"{SECTION}.{key} is not supported: {reason}; remove it")
-        _check_keys(section, KEYS, SECTION)
-        inner = {key: value for key, value in section.get("tp", section.get(SECTION, {})).items() if value is not None}
-        _check_keys(inner, frozenset(["tp_size", "tp_grain_size"]), f"{SECTION}.tp")
         partition = section.get("partition_config", {})
         _check_keys(partition, PARTITION_KEYS, f"{SECTION}.partition_config")
-        for name, holder in {"": section, "tp.": inner, "partition_config.": partition}.items():
-            if holder.get("tp_size", 1) not in (1, degree):
-                raise ValueError(f"{SECTION}.{name}tp_size is {holder['tp_size']}, but autotp_size is {degree}")
-        self.grain: int = inner.get("tp_grain_size", section.get("tp_grain_size", 1))
+        if (size := partition.get("tp_size", 1)) not in (1, degree):
+            raise ValueError(f"{SECTION}.partition_config.tp_size is {size}, but autotp_size is {degree}")
         self.parallel_head: bool | None = section.get("vocab_parallel_lm_head")
         self.parallel_embedding: bool | None = section.get("vocab_parallel_embedding")
-        self.preset: str = section.get("preset_model", "").lower()
+        self.preset: str = str(section.get("preset_model", "")).lower()
         if self.preset and self.preset not in PRESETS:
             raise ValueError(
                 f"{SECTION}.preset_model is {self.preset!r}; there are {', '.join(PRESETS)}, and partition_config "
