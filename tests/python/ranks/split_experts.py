@@ -113,10 +113,13 @@ class Layer(nn.Module):
 class Directed(nn.Module):
     """Its caller chooses the experts."""
 
-    def __init__(self, make_experts=Stacked):
+    def __init__(self, make_experts=Stacked, is_planned=False):
         super().__init__()
         torch.manual_seed(0)
         self.layers = nn.ModuleList(Layer(make_experts()) for _ in range(2))
+        self._ep_plan = {"layers.*.experts": "ep_dispatch_experts"} if is_planned else {}
+        for name, parameter in self.layers[0].experts.named_parameters() if is_planned else ():
+            self._ep_plan[f"layers.*.experts.{name}"] = "grouped_gemm" if parameter.dim() > 1 else "replicated_with_grad_allreduce"
 
     def forward(self, tokens, chosen):
         for layer in self.layers:
@@ -172,7 +175,7 @@ def check_2_biases_shared_experts_and_the_plain_twin():
 def check_2_idle_ranks_and_experts(stage):
     for make_experts in Stacked, common_experts:
         recompute = {"recompute": {"every_n_layers": 1}} if stage % 2 else {}
-        Pair(Directed(make_experts), stage, directed_loss, keys=BY_PATTERN, zerocast=recompute).train(1).finish()
+        Pair(Directed(make_experts, True), stage, directed_loss, zerocast=recompute).train(1).finish()
 
 
 def check_2_lora():
@@ -239,23 +242,12 @@ def check_2_copies_and_second_engines():
 def bytes_of_a_step(degree):
     """On a model with 64 experts, and 6 tokens or so a rank."""
     model = tiny(num_local_experts=64)
-    engine, moved = engine_for(model, 3, degree), []
+    engine, totals = engine_for(model, 3, degree), []
 
-    def count(real, axis, rows, *sizes):
-        moved.append(rows.nbytes)
-        return real(axis, rows, *sizes)
-
-    def so_far():
-        return sum(engine.figures()[kind]["bytes"] for kind in ("gathers", "reductions")) + sum(moved)
-
-    with pytest.MonkeyPatch.context() as patch:
-        axis = type(engine.mesh.expert)
-        patch.setattr(axis, "all_to_all", functools.partialmethod(functools.partial(count, axis.all_to_all)))
-        totals = []
-        for step in range(4):
-            engine.backward(language_loss(model, step + engine.mesh.data.index))
-            engine.step()
-            totals.append(so_far())
+    for step in range(4):
+        engine.backward(language_loss(model, step + engine.mesh.data.index))
+        engine.step()
+        totals.append(sum(engine.figures()[kind]["bytes"] for kind in ("gathers", "reductions", "group_collectives")))
     engine.destroy()
     return (totals[-1] - totals[0]) / 3
 
@@ -286,13 +278,11 @@ def check_2_bad_input():
     )
     refused("layers.0.experts.gain seems to have a row for each of the 16", Directed(lambda: Stacked(16)), **BY_PATTERN)
     refused("expert_tensor_parallel_size", expert_tensor_parallel_size=2)
-    refused("comm_backend", comm_backend="deepep")
+    refused("expert_pattern needs moe_layer_pattern", expert_pattern="mixture")
     refused("load_balance_coeff", load_balance_coeff=0.01)
     refused("top_k is 1, but the model has 2", top_k=1)
     refused("route_scale is 2.5, but the model's config does not confirm", route_scale=2.5)
-    with pytest.warns(UserWarning, match="no effect of (preset_model|comm_num_sm)") as said:
-        engine = engine_for(tiny(), 2, keys={"top_k": 2, "preset_model": "mixtral", "comm_num_sm": 4})
-    assert sum("expert_parallel: no effect" in str(its.message) for its in said) == 2
+    engine = engine_for(tiny(), 2, keys={"top_k": 2, "preset_model": "mixtral", "route_scale": 1.0})
     rank, tokens, chosen = zerocast.get_rank(), torch.ones(1, 16), torch.tensor([[0, 3]])
     with pytest.raises(
         RuntimeError, match=f"rank {rank} is at model.layers.{rank}.* rank {1 - rank} at model.layers.{1 - rank}"
@@ -301,6 +291,10 @@ def check_2_bad_input():
     with pytest.raises(TypeError, match="must be called with the tokens, the numbers of each one's experts"):
         engine.module.model.layers[0].mlp.experts(tokens, torch.ones(1, 2), chosen)
     engine.destroy()
+
+
+def check_2_pattern():
+    Pair(Directed(), 3, directed_loss, keys=BY_PATTERN).finish()
 
 
 def check_2_late_adapters():
@@ -323,7 +317,7 @@ def check_2_late_adapters():
 
 def check_4_two_groups(stage):
     Pair(tiny(), stage).finish()
-    Pair(Directed(common_experts), stage, directed_loss, keys=BY_PATTERN).finish()
+    Pair(Directed(common_experts, True), stage, directed_loss).finish()
 
 
 def check_4_generation():
