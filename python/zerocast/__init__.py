@@ -9,6 +9,7 @@ from .launch import spawn
 from .offload import OffloadDeviceEnum, OffloadStateTypeEnum
 from .optimizers import decay_groups
 from .parallel.degrees import tp_model_init
+from .parallel.tiles_model import tile
 from .parallel.whole import GatherReplacedLayerParams
 from .pipe import PipelineEngine, PipelineModule
 from .standin import replace_deepspeed
@@ -47,6 +48,7 @@ __all__ = [
     "shutdown",
     "spawn",
     "sync_tensor",
+    "tile",
     "tp_model_init",
     "utils",
     "zero",

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..mesh import Mesh
 from ..splits import split_of
-from . import experts, own_splits, tensor, whole
+from . import experts, own_splits, sequence, tensor, tiles_model, whole
 from .degrees import Degrees, ask_mpu
 
 
@@ -42,15 +42,18 @@ def split_model(
     if splits_itself:
         own_splits.read_marks(module, mesh.tensor)
     own_splits.share_among_all(module)
-    if mesh.expert.size > 1:
-        experts.split_model(module, mesh, resolved["expert_parallel"])
-    if mesh.tensor.size > 1 and not splits_itself:
-        tensor.split_model(module, mesh, resolved["tensor_parallel"], is_pipeline)
+    with tiles_model.set_aside(module):
+        if mesh.expert.size > 1:
+            experts.split_model(module, mesh, resolved["expert_parallel"])
+        if mesh.tensor.size > 1 and not splits_itself:
+            tensor.split_model(module, mesh, resolved["tensor_parallel"], is_pipeline)
+    splits_sequences = sequence.split_model(module, mesh, degrees.mpu)
     whole.record_marks(module, shows_global=not splits_itself)
     if optimizer is not None:
         _cut_optimizer_state(optimizer)
     return (
-        ask_mpu(degrees.mpu, "sequence", "world_size", 1) > 1
+        splits_sequences
+        or ask_mpu(degrees.mpu, "sequence", "world_size", 1) > 1
         or degrees.mesh_param is not None
         or "data_parallel_size" in resolved
     )

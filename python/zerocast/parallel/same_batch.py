@@ -65,8 +65,8 @@ class SameBatch:
         read, self.pending = self.pending, None
         if read and (other := int(read())):
             raise RuntimeError(
-                f"ranks {self.axis.ranks[0]} and {self.axis.ranks[other]} are of one tensor group, but were given "
-                f"different batches; give all {self.axis.size} the same one: share the data out by "
+                f"ranks {self.axis.ranks[0]} and {self.axis.ranks[other]} are of one {self.axis.name} group, but were "
+                f"given different batches; give all {self.axis.size} the same one: share the data out by "
                 "engine.mesh.data.index and .size, and not by rank, and seed them alike"
             )
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 from torch import nn
 
 from ..mesh import Mesh
 from . import sequence_groups, sequence_model
+from .degrees import ask_mpu
+from .sequence_attention import attention_in
 from .sequence_exchange import DistributedAttention
 from .sequence_groups import Registration
 from .sequence_loader import UlyssesSPDataLoaderAdapter
@@ -35,9 +36,10 @@ class UlyssesSPAttentionHF:
         if sequence_parallel_size == 1:
             return None
         if is_loaded := isinstance(model_name_or_path, nn.Module):
-            if not (models := pretrained_in(model_name_or_path)):
-                raise ValueError(f"{type(model_name_or_path).__name__} holds no Transformers model; use DistributedAttention")
-            found = models[0].config.get_text_config()._attn_implementation
+            if not (parts := pretrained_in(model_name_or_path) or attention_in(model_name_or_path)):
+                kind = type(model_name_or_path).__name__
+                raise ValueError(f"{kind} has no layer of Transformers; put DistributedAttention around its attention")
+            found = parts[0].config.get_text_config()._attn_implementation
             if core_attn_implementation not in (None, found):
                 raise ValueError(
                     f"core_attn_implementation is {core_attn_implementation!r}, but the model was loaded with "
@@ -54,25 +56,25 @@ class UlyssesSPAttentionHF:
         return registration
 
 
-def split_model(model: nn.Module, mesh: Mesh, mpu: Any = None) -> None:
-    """For `initialize`, whatever the size of the axis. With an `mpu` of the script's, the model splits itself."""
+def split_model(model: nn.Module, mesh: Mesh, mpu: Any = None) -> bool:
+    """For `initialize`, whatever the size of the axis. True if the model is known to split its sequences."""
     axis, models = mesh.sequence, pretrained_in(model)
-    modes = [mode for its in models if (mode := sequence_model.mode_of(its)) and mode.takes_slices]
     registration = mpu if isinstance(mpu, Registration) else None
-    if not registration and modes and (axis.size == modes[0].groups.size or not modes[0].groups.has_engine):
-        registration = modes[0].groups
+    mode = next(filter(None, map(sequence_model.mode_of, (model, *models))), None)
+    # A registration holds without its mpu, unless it was for an earlier engine on another mesh.
+    if (
+        not registration
+        and mode
+        and mode.takes_slices
+        and (axis.size == mode.groups.size or not mode.groups.has_engine)
+    ):
+        registration = mode.groups
     if registration:
         registration.settle(axis)
     groups = registration or sequence_groups.follow(axis)
-    splits_itself = any(isinstance(its, DistributedAttention) for its in model.modules())
-    splits_itself |= mpu is not None and not registration
-    if axis.size == 1 or splits_itself:
-        sequence_model.undo(model)
-    elif models:
+    has_own = any(isinstance(its, DistributedAttention) for its in model.modules())
+    if registration or (models and axis.size > 1 and not has_own and ask_mpu(mpu, "sequence", "world_size", 1) == 1):
         sequence_model.split(model, Mode(groups, takes_slices=bool(registration)), axis.size)
-    elif not registration:
-        warnings.warn(
-            f"{type(model).__name__} holds no Transformers model and no DistributedAttention, so nothing splits its "
-            f"sequences. The gradients of {axis.size} sequence ranks are summed: give each its own tokens",
-            stacklevel=2,
-        )
+        return True
+    sequence_model.undo(model)
+    return has_own

@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from ..mesh import Axis
 from ..storages import uncompiled
 from .sequence_exchange import Slices
 from .sequence_pieces import Pieces
@@ -28,6 +29,7 @@ MASK_FUNCTIONS = (
     "create_bidirectional_mask",
     "create_bidirectional_sliding_window_mask",
 )
+LONE = "_zerocast_sequence_groups"  # on the attention of a layer that is outside any model
 OVERLAYS = ("or_mask_function", "and_mask_function", "block_sequence_ids")
 
 
@@ -112,7 +114,9 @@ class _Share:
 def _at_true_positions(module: Any, query: Tensor, slices: Slices) -> Tensor:
     """Llama 4 scales its queries by their places, which it has counted from the start of the slice."""
     places = torch.arange(1, slices.length + 1, device=query.device)
-    taken, due = (1 + module.attn_scale * torch.log1p(its // module.floor_scale) for its in (places, places + slices.start))
+    taken, due = (
+        1 + module.attn_scale * torch.log1p(its // module.floor_scale) for its in (places, places + slices.start)
+    )
     return (query * (due / taken)[:, None]).to(query.dtype)
 
 
@@ -151,14 +155,41 @@ def _attend_to_whole(
     return slices.to_tokens(attention(query, key, value, whole.mask)), None
 
 
+@uncompiled
+def _mask_of_lone_layer(module: nn.Module, axis: Axis, length: int, mask: Any, positions: Any) -> WholeMask:
+    """Without a decoder around it, as in a pipeline, a layer knows nothing of the other slices, so all are equal."""
+    running = Pass(type(module).__name__, slices := Slices(axis, (length,) * axis.size), mask, None)
+    if mask is not None and mask.shape[-1] != slices.total:
+        running.refuse(f"its mask covers {mask.shape[-1]} tokens, and must cover all {slices.total}")
+    running.positions = None if positions is None else slices.join(positions, -1)
+    return WholeMask(running, mask)
+
+
 def _attend(
-    core: Any, module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, *args: Any, **kwargs: Any
+    core: Any,
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any = None,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     if isinstance(attention_mask, WholeMask):
         return _attend_to_whole(core, module, [query, key, value], attention_mask, args, kwargs)
     if (running := thread.running) and not getattr(module, "is_cross_attention", False):
         running.refuse(f"{type(module).__name__} gets no mask from Transformers' masking_utils")
+    if (groups := vars(module).get(LONE)) and (module.training or not groups.disable_in_eval):
+        whole = _mask_of_lone_layer(module, groups.axis, query.shape[2], attention_mask, kwargs.get("position_ids"))
+        return _attend_to_whole(core, module, [query, key, value], whole, args, kwargs)
     return core(module, query, key, value, attention_mask, *args, **kwargs)
+
+
+def attention_in(module: nn.Module) -> list[Any]:
+    """Transformers' attention modules."""
+    return [
+        its for its in module.modules() if hasattr(its, "is_causal") and hasattr(vars(its).get("config"), "sub_configs")
+    ]
 
 
 def intercept(decoder: nn.Module) -> None:

@@ -1,4 +1,4 @@
-"""Ulysses' exchange. Outside attention a rank has all heads of its slice; inside, its share of the heads of all tokens."""
+"""Ulysses' exchange. Outside attention a rank has all heads of its slice, and inside some heads of all tokens."""
 
 from __future__ import annotations
 

@@ -30,7 +30,7 @@ class Registration:
     or by the first call that needs them, which is then collective."""
 
     def __init__(self, size: int) -> None:
-        self.size = size
+        self.size, self.world = size, world.current()
         self._axis: Axis | None = None
         self.has_engine = self.disable_in_eval = False
 
@@ -40,7 +40,7 @@ class Registration:
     @property
     def axis(self) -> Axis:
         if self._axis is None:
-            self._axis = Mesh.with_degrees(world.current(), _tensor_degree_ahead(), self.size).sequence
+            self._axis = Mesh.with_degrees(self.world, _tensor_degree_ahead(), self.size).sequence
         return self._axis
 
     def settle(self, axis: Axis) -> None:
@@ -76,12 +76,15 @@ class Registration:
 _newest: Registration | None = None
 
 
-def register(size: int) -> Registration:
+def register(sequence_parallel_size: int) -> Registration:
     global _newest
+    size = sequence_parallel_size
     world.init_distributed()
     ranks = world.current().size
     if size < 1 or ranks % size:
-        raise ValueError(f"sequence_parallel_size {size} does not divide {ranks} ranks; use {nearest_divisors(ranks, size)}")
+        raise ValueError(
+            f"sequence_parallel_size {size} does not divide {ranks} ranks; use {nearest_divisors(ranks, size)}"
+        )
     _newest = Registration(size)
     return _newest
 
@@ -91,14 +94,16 @@ def follow(axis: Axis) -> Registration:
     global _newest
     registration = Registration(axis.size)
     registration.settle(axis)
-    # A second engine without the axis, such as a reference model's, leaves the first one's groups in force.
-    if axis.size > 1 or _newest is None:
+    # A second engine without the axis, such as a reference model's, leaves a living engine's groups in force.
+    is_in_use = any(state.mesh.sequence.size > 1 for state in world.engine_states())
+    if axis.size > 1 or (newest().has_engine and not is_in_use):
         _newest = registration
     return registration
 
 
 def newest() -> Registration:
-    return _newest or Registration(1)
+    """A registration counts also before its engine is there. None outlasts the job that it was made in."""
+    return _newest if _newest and _newest.world is world.current() else Registration(1)
 
 
 def axis_of(group: Any) -> Axis:
@@ -108,7 +113,7 @@ def axis_of(group: Any) -> Axis:
     if axis := next((its for its in known if its and its.world is place and its.ranks == ranks), None):
         return axis
     stride = ranks[1] - ranks[0] if len(ranks) > 1 else 1
-    if stride > 0 and place.size % (stride * len(ranks)) == 0:
+    if place.size % (stride * len(ranks)) == 0:
         axis = Mesh.with_degrees(place, stride, len(ranks)).sequence
     if not axis or axis.ranks != ranks:
         raise ValueError(f"ranks {ranks} are no sequence group of a mesh; take engine.mesh.sequence.process_group()")

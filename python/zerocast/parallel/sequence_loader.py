@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from .sequence_exchange import lengths_of
+from .sequence_exchange import Slices, lengths_of
 from .sequence_groups import axis_of
 from .sequence_model import adapted, cut_inputs, split_models_that_get_slices, tokens_in
 from .wrapped_models import IGNORED, shifted
@@ -54,7 +54,7 @@ def slices_of(batch: Any, ranks: int) -> list[dict[str, Any]]:
     return [cut_inputs(whole, sum(lengths[:index]), length) for index, length in enumerate(lengths)]
 
 
-def _as_bytes(part: dict[str, Any]) -> bytes:
+def _as_bytes(part: object) -> bytes:
     stream = io.BytesIO()
     torch.save(tree_map_only(Tensor, Tensor.clone, part), stream)  # a view would take all of its storage along
     return stream.getvalue()
@@ -67,7 +67,13 @@ class UlyssesSPDataLoaderAdapter:
     """
 
     def __init__(self, dl: Any, sp_rank: int, sp_group: Any, sp_world_size: int, device: Any) -> None:
-        self.dl, self.sp_rank, self.sp_group, self.sp_world_size, self.device = dl, sp_rank, sp_group, sp_world_size, device
+        self.dl, self.sp_rank, self.sp_group, self.sp_world_size, self.device = (
+            dl,
+            sp_rank,
+            sp_group,
+            sp_world_size,
+            device,
+        )
         self._axis, self._skipped = axis_of(sp_group), 0
         self._batches: Iterator[dict[str, Any]] | None = None
         if (sp_rank, sp_world_size) != (self._axis.index, self._axis.size):
@@ -98,7 +104,8 @@ class UlyssesSPDataLoaderAdapter:
         parts, fault = [], None
         if axis.index == source and batch is not None:
             try:
-                parts = [_as_bytes(part) for part in slices_of(batch, axis.size)]
+                slices = slices_of(batch, axis.size)
+                parts = [_as_bytes((part, tuple(tokens_in(its).shape[1] for its in slices))) for part in slices]
             except ValueError as error:
                 fault = error
         told = torch.tensor([FAULTY if fault else max(map(len, parts), default=ENDED)], device=device)
@@ -111,9 +118,9 @@ class UlyssesSPDataLoaderAdapter:
         sent = torch.frombuffer(framed, dtype=torch.uint8).to(device) if parts else None
         frame = bytearray(8 + width)
         torch.frombuffer(frame, dtype=torch.uint8).copy_(axis.scatter(sent, len(frame), source))
-        part = torch.load(io.BytesIO(frame[8 : 8 + int.from_bytes(frame[:8], "little")]), weights_only=False)
+        part, lengths = torch.load(io.BytesIO(frame[8 : 8 + int.from_bytes(frame[:8], "little")]), weights_only=False)
         part = tree_map_only(Tensor, lambda its: its.to(self.device), part)
-        adapted[tokens_in(part)] = axis
+        adapted[tokens_in(part)] = Slices(axis, lengths)
         return part
 
     def _epoch(self) -> Iterator[dict[str, Any]]:

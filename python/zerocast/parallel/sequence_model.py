@@ -22,6 +22,7 @@ from ..mesh import Axis
 from ..storages import uncompiled
 from . import sequence_attention, sequence_routers, wrapped_models
 from .collectives import sum_over
+from .same_batch import SameBatch
 from .sequence_attention import Pass, WholeMask
 from .sequence_exchange import Slices, check_heads, lengths_of
 from .sequence_groups import Registration
@@ -39,7 +40,7 @@ from .wrapped_models import (
 LAYERS_ACROSS_TOKENS = (nn.modules.conv._ConvNd, nn.RNNBase, nn.RNNCellBase)
 SPLIT_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
 POOLED_HEADS = ("ForSequenceClassification", "ForQuestionAnswering", "ForMultipleChoice")
-# The inputs that a loader's adapter has made, with their axis. They are slices whatever model gets them, and when.
+# The inputs that a loader's adapter has made, with their Slices. They are slices whatever model gets them, and when.
 adapted = WeakIdKeyDictionary()
 
 
@@ -56,6 +57,7 @@ class _Call:
     axis: Axis | None  # None if this pass is not split
     takes_slices: bool
     given: dict[str, Any]
+    slices: Slices | None = None  # if the adapter has told them
     keeps_slices: bool = False  # of a whole batch, for a loss that is summed over the ranks
 
 
@@ -125,7 +127,7 @@ def _decide(mode: Mode | None, module: nn.Module, given: dict[str, Any]) -> _Cal
                 "with sequence_parallel_size alone the model cuts whole batches itself; drop the loader's adapter, or "
                 "call UlyssesSPAttentionHF.register_with_transformers before initialize"
             )
-        return _Call(adapted[tokens], True, given)
+        return _Call(adapted[tokens].axis, True, given, adapted[tokens])
     if not mode or tokens is None:
         return _Call(None, False, given)
     if not mode.takes_slices:
@@ -156,7 +158,9 @@ class _Model(Forward):
                 "batches from UlyssesSPDataLoaderAdapter, or pass shift_labels too"
             )
         if not takes_shift_labels(self.module) and type(self.module).forward.__module__.startswith("transformers."):
-            raise ValueError(f"{name} ignores shift_labels; call it without labels, and compute the loss from its logits")
+            raise ValueError(
+                f"{name} ignores shift_labels; call it without labels, and compute the loss from its logits"
+            )
 
     def _keeps_slices(self, given: dict[str, Any]) -> bool:
         keeps_some = isinstance(kept := given.get("logits_to_keep"), Tensor) or kept
@@ -193,7 +197,11 @@ def _with_furthest_position(module: nn.Module, args: Any, kwargs: dict[str, Any]
     mine = kwargs["position_ids"] if "position_ids" in kwargs else args[1]
     last = mine.new_full((), running.slices.total - 1) if running.positions is None else running.positions.max()
     longer = torch.cat([mine, last.expand(*mine.shape[:-1], 1)], -1)
-    return (args, kwargs | {"position_ids": longer}) if "position_ids" in kwargs else ((args[0], longer, *args[2:]), kwargs)
+    return (
+        (args, kwargs | {"position_ids": longer})
+        if "position_ids" in kwargs
+        else ((args[0], longer, *args[2:]), kwargs)
+    )
 
 
 def _without_furthest_position(module: nn.Module, args: Any, output: Any) -> Any:
@@ -206,6 +214,7 @@ class _Decoder(Forward):
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
         self.name = type(module).__name__
+        self.same_batch: SameBatch | None = None
         # These count positions in their own way, from the padding.
         self.needs_positions = any(
             hasattr(its, "create_position_ids_from_input_ids") or "LearnedPositional" in type(its).__name__
@@ -249,10 +258,8 @@ class _Decoder(Forward):
         mask, positions = call.given.get("attention_mask"), given.get("position_ids")
         positions = None if call.given.get("position_ids") is None else positions
         tokens = tokens_in(given)
-        facts = [tokens.shape[1], len(tokens), mask is not None, positions is not None]
-        heard = axis.all_gather(torch.tensor(facts, device=tokens.device)).tolist()
-        _check_alike(axis, [its[1:] for its in heard], "slices of one batch: their rows, mask and position_ids differ")
-        running = Pass(self.name, slices := Slices(axis, tuple(its[0] for its in heard)), mask, None)
+        slices = call.slices or _ask_for_slices(axis, tokens, mask is not None, positions is not None)
+        running = Pass(self.name, slices, mask, None)
         if call.given.get("pixel_values") is not None:
             running.refuse("images need whole batches, with sequence_parallel_size in the config and no registration")
         if isinstance(mask, Tensor) and mask.dim() == 2:
@@ -264,15 +271,10 @@ class _Decoder(Forward):
 
     @uncompiled
     def _from_whole(self, axis: Axis, call: _Call, given: dict[str, Any]) -> tuple[Pass, dict[str, Any]]:
-        tokens, ids, mask = tokens_in(given), call.given.get("input_ids"), given.get("attention_mask")
-        facts = torch.tensor([*tokens.shape[:2], 0], device=tokens.device)
-        if ids is not None:
-            facts[2] = (ids.flatten() * torch.arange(1, ids.numel() + 1, device=ids.device)).sum()
-        _check_alike(
-            axis,
-            axis.all_gather(facts).tolist(),
-            "the same batch; share samples out by engine.mesh.data, or under Trainer set ParallelismConfig(sp_size=...)",
-        )
+        tokens, mask = tokens_in(given), given.get("attention_mask")
+        if not self.same_batch or self.same_batch.axis != axis:
+            self.same_batch = SameBatch(axis, splits_itself=False)
+        self.same_batch.compare([tokens_in(call.given), call.given.get("position_ids")])
         slices = Slices(axis, lengths_of(tokens.shape[1], axis.size))
         if isinstance(mask, Tensor) and mask.dim() == 2:
             mask = mask.to(tokens.device, torch.bool)
@@ -295,10 +297,17 @@ class _Decoder(Forward):
             output["router_logits"] = tuple(whole(its.view(rows, slices.length, -1)).flatten(0, 1) for its in routed)
 
 
-def _check_alike(axis: Axis, heard: list[list[int]], demand: str) -> None:
+def _ask_for_slices(axis: Axis, tokens: Tensor, has_mask: bool, has_positions: bool) -> Slices:
+    """Collective. For slices that the script has cut."""
+    mine = torch.tensor([tokens.shape[1], len(tokens), has_mask, has_positions], device=tokens.device)
+    heard = axis.all_gather(mine).tolist()
     for rank, facts in zip(axis.ranks, heard, strict=True):
-        if facts != heard[0]:
-            raise ValueError(f"ranks {axis.ranks[0]} and {rank} are in one sequence group, and must be given {demand}")
+        if facts[1:] != heard[0][1:]:
+            raise ValueError(
+                f"ranks {axis.ranks[0]} and {rank} of one sequence group must have slices of one batch, but they have "
+                f"{heard[0][1]} and {facts[1]} rows, or only one of them has attention_mask or position_ids"
+            )
+    return Slices(axis, tuple(facts[0] for facts in heard))
 
 
 def check_config(config: Any, ranks: int) -> None:
@@ -352,11 +361,16 @@ def split(module: nn.Module, mode: Mode | None, ranks: int) -> None:
         sequence_attention.intercept(decoder)
         sequence_routers.intercept(model)
         _Decoder.on(decoder).mode = _Model.on(model).mode = _Outermost.on(model).mode = mode
+    for attention in () if models or not mode else sequence_attention.attention_in(module):
+        check_config(attention.config, ranks)
+        sequence_attention.intercept(attention)
+        vars(attention)[sequence_attention.LONE] = mode and mode.groups
     _Outermost.on(module).mode = mode
 
 
 def undo(module: nn.Module) -> None:
     for part in module.modules():
+        vars(part).pop(sequence_attention.LONE, None)
         for wrapper in (_Outermost.of(part), _Model.of(part), _Decoder.of(part)):
             if wrapper:
                 wrapper.mode = None
@@ -372,7 +386,7 @@ def split_models_that_get_slices() -> None:
         if not torch.compiler.is_compiling() and not _thread.call and not (_Model.of(self) or _Decoder.of(self)):
             tokens = args[0] if args else tokens_in(kwargs)
             if isinstance(tokens, Tensor) and tokens in adapted:
-                split(self, None, adapted[tokens].size)
+                split(self, None, adapted[tokens].axis.size)
         return nn.Module.__call__(self, *args, **kwargs)
 
     library.PreTrainedModel.__call__ = call

@@ -102,7 +102,9 @@ class Pieces:
         if len(work) == len(self.rows) == len(self.rows[0][1]) == 1 and len(work[0][1].keys) == key.shape[2]:
             return attention(query, key, value, work[0][1].mask, is_causal=work[0][1].is_causal)
         of_queries, of_keys = [(rows, its.queries) for rows, its in work], [(rows, its.keys) for rows, its in work]
-        inputs = zip(_Parts.apply(query, of_queries), _Parts.apply(key, of_keys), _Parts.apply(value, of_keys), strict=True)
+        inputs = zip(
+            _Parts.apply(query, of_queries), _Parts.apply(key, of_keys), _Parts.apply(value, of_keys), strict=True
+        )
 
         def result(rows: slice, piece: Piece) -> Tensor:
             if piece.keys:

@@ -116,7 +116,9 @@ class TiledFusedLogitsLoss:
         tensors = (x, y) if mask is None else (x, y, mask)
         if any(tensor.dim() < 2 or tensor.shape[:2] != x.shape[:2] for tensor in tensors):
             shapes = ", ".join(str(list(tensor.shape)) for tensor in tensors)
-            raise ValueError(f"x, y and mask must begin with the same batch and sequence, but their shapes are {shapes}")
+            raise ValueError(
+                f"x, y and mask must begin with the same batch and sequence, but their shapes are {shapes}"
+            )
         tiles = list(zip(*(tensor.flatten(0, 1).chunk(shards) for tensor in tensors), strict=True))
         return _reduced(torch.stack(on_tiles(functools.partial(fn, module), tiles)), output_reduction)
 

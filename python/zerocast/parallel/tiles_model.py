@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
 from collections.abc import Iterator
@@ -13,7 +14,16 @@ from torch import Tensor, nn
 from ..splits import split_of
 from ..storages import uncompiled
 from .tiles import on_tiles
-from .wrapped_models import Forward, argument_names, count_labels, pretrained_in, replaced, shifted, takes_shift_labels, thread
+from .wrapped_models import (
+    Forward,
+    argument_names,
+    count_labels,
+    pretrained_in,
+    replaced,
+    shifted,
+    takes_shift_labels,
+    thread,
+)
 
 Model = TypeVar("Model", bound=nn.Module)
 ACROSS_TOKENS = (nn.modules.conv._ConvNd, nn.RNNBase, nn.modules.batchnorm._BatchNorm)
@@ -95,7 +105,9 @@ class _TiledLoss(_Tiled):
                 "it with loss=False"
             )
         if isinstance(output, tuple):
-            return tuple(None if index == (2 if _has_aux_loss(output) else 1) else its for index, its in enumerate(output))
+            return tuple(
+                None if index == (2 if _has_aux_loss(output) else 1) else its for index, its in enumerate(output)
+            )
         return type(output)(**{name: its for name, its in output.items() if name != "logits"})
 
     def _loss(self, kind: type, hidden: Tensor, labels: Tensor, loss_function: Any, **options: Any) -> Tensor:
@@ -127,22 +139,32 @@ def _has_aux_loss(output: tuple[Any, ...]) -> bool:
     return output[1].dim() == 0
 
 
-def _is_named(module: nn.Module, pattern: str) -> bool:
-    return any(re.search(pattern, kind.__name__) for kind in type(module).__mro__)
+def _is_block(name: str, module: nn.Module) -> bool:
+    """A router stays outside the tiles, so that its logits and its loss are those of the whole batch."""
+    if name == "experts":  # those that take only the tokens have them sorted by expert, and cannot be given a part
+        return len(argument_names(type(module))) >= 3
+    is_mlp = any(kind.__name__.endswith(("MLP", "FeedForward")) for kind in type(module).__mro__)
+    return is_mlp and not any(
+        isinstance(part, ACROSS_TOKENS) or re.search("experts|router", path) for path, part in module.named_modules()
+    )
 
 
 def _blocks_in(module: nn.Module) -> Iterator[nn.Module]:
-    """A router stays outside the tiles, so that its logits and its loss are those of the whole batch."""
     for name, child in module.named_children():
-        # Experts that take only the tokens have them sorted by expert, and cannot be given a part.
-        if name == "experts" and len(argument_names(type(child))) >= 3:
-            yield child
-        elif _is_named(child, "(MLP|FeedForward)$") and not any(
-            isinstance(its, ACROSS_TOKENS) or re.search("experts|router", path) for path, its in child.named_modules()
-        ):
-            yield child
-        else:
-            yield from _blocks_in(child)
+        yield from [child] if _is_block(name, child) else _blocks_in(child)
+
+
+@contextlib.contextmanager
+def set_aside(model: nn.Module) -> Iterator[None]:
+    """While the model is split over a mesh, so that the tiles end up around whatever forward that gives a block."""
+    wrappers = [its for module in model.modules() if isinstance(its := vars(module).get("forward"), _TiledBlock)]
+    for wrapper in wrappers:
+        wrapper.unwrap()
+    try:
+        yield
+    finally:
+        for wrapper in wrappers:
+            wrapper.wrap()
 
 
 def tile(model: Model, tokens: int = 2048, *, mlp: bool = True, loss: bool = True) -> Model:

@@ -30,9 +30,17 @@ class Forward:
 
     def __init__(self, module: nn.Module) -> None:
         self.module: Any = module
-        self.__wrapped__ = module.forward
-        module.forward = self  # type: ignore[assignment]
+        self.wrap()
         vars(module).setdefault("_zerocast_forwards", {})[type(self)] = self
+
+    def wrap(self) -> None:
+        self.had_own, self.__wrapped__ = "forward" in vars(self.module), self.module.forward
+        self.module.forward = self
+
+    def unwrap(self) -> None:
+        del self.module.forward
+        if self.had_own:
+            self.module.forward = self.__wrapped__
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
@@ -76,13 +84,10 @@ def pretrained_in(module: nn.Module) -> list[Any]:
     return list(dict.fromkeys(found for child in module.children() for found in pretrained_in(child)))
 
 
-def predicts_next_token(model: nn.Module) -> bool:
-    is_causal = any(re.search("ForCausalLM|LMHeadModel|ForConditionalGeneration", its.__name__) for its in _bases(model))
-    return is_causal and not getattr(model.config, "is_encoder_decoder", False)
-
-
-def _bases(model: nn.Module) -> tuple[type, ...]:
-    return type(model).__mro__
+def predicts_next_token(model: Any) -> bool:
+    endings = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+    is_named_so = any(kind.__name__.endswith(endings) for kind in type(model).__mro__)
+    return is_named_so and not getattr(model.config, "is_encoder_decoder", False)
 
 
 @functools.cache
@@ -97,7 +102,7 @@ def _hands_on_loss(forward: Callable[..., Any]) -> bool:
 
 def takes_shift_labels(model: nn.Module) -> bool:
     """Whether its forward leaves the loss to `loss_function`, and passes `shift_labels` and the count of labels on."""
-    forwards = (vars(kind)["forward"] for kind in _bases(model) if "forward" in vars(kind))
+    forwards = (vars(kind)["forward"] for kind in type(model).__mro__ if "forward" in vars(kind))
     return predicts_next_token(model) and any(map(_hands_on_loss, forwards))
 
 

@@ -8,7 +8,6 @@ from typing import Any
 from torch.optim import Optimizer
 
 from . import names, state_files
-from .tiled_mlp import TiledMLP
 from .trl_hooks import expose_hooks
 
 
@@ -25,8 +24,6 @@ _FURTHER: dict[str, dict[str, Any]] = {
     "deepspeed.git_version_info": {"version": _version},
     # Lightning Fabric asks whether something is what `initialize` returned, which here is a plain optimizer.
     "deepspeed.runtime.base_optimizer": {"DeepSpeedOptimizer": Optimizer},
-    "deepspeed.runtime.sequence_parallel": {},
-    "deepspeed.runtime.sequence_parallel.ulysses_sp": {"TiledMLP": TiledMLP},
     "deepspeed.utils.zero_to_fp32": {
         "get_model_state_file": state_files.get_model_state_file,
         "get_optim_files": state_files.get_optim_files,

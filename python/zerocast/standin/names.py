@@ -33,7 +33,7 @@ from ..engine import Engine
 from ..engine_offload import get_state_devices
 from ..lazy import Lazy
 from ..ops import adagrad, adam, lamb
-from ..parallel import degrees, groups, whole
+from ..parallel import degrees, groups, sequence_names, whole
 from ..profiling import flops_profiler
 from . import on_a_mesh
 from .accelerator import get_accelerator
@@ -159,8 +159,9 @@ MODULES: dict[str, dict[str, Any]] = {
         "ZeRORuntimeException": errors.ZeRORuntimeException,
         "is_zero_param": zero.is_zero_param,
     },
+    **sequence_names.MODULES,
     "deepspeed.utils": _public(utils) | _logging,
-    "deepspeed.utils.groups": _public(groups),
+    "deepspeed.utils.groups": _public(groups) | sequence_names.GROUPS,
     "deepspeed.utils.logging": _logging,
     "deepspeed.utils.zero_to_fp32": _public(zero_to_fp32),
     "deepspeed.zero": _public(zero) | {"Init": on_a_mesh.Init},
