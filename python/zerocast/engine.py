@@ -254,7 +254,7 @@ class Engine(EngineSaving, EngineOffload):
     def _show_update(self) -> None:
         state = self._state
         state.count_change(self._window.handed)
-        state.refresh()
+        state.refresh(self._planner.found_changes)
         if self._planner.on_shards:
             self._planner.on_shards.finish()
         else:

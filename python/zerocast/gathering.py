@@ -51,6 +51,10 @@ class Gatherer:
             self.release(slot.unit)
         return slot.borrow(self.addresses[slot.position])
 
+    def turn_to(self, unit: int) -> None:
+        if self.unit != unit:
+            self.release(unit)
+
     def fetch(self, slots: Iterable[Slot]) -> None:
         """Those of them that are not whole yet."""
         for slot in slots:
@@ -101,10 +105,13 @@ class Use:
 
     def _begin_uses(self) -> None:
         state = self.state
+        keeps_step = state.is_in_lockstep and not all(placement.uses for placement in self.placements)
         for placement in self.placements:
             placement.uses += 1
             placement.parameter.__class__ = placement.whole_class
         try:
+            if keeps_step and not (state.world.is_forked or state.weights_are_away):
+                state.gatherer.turn_to(self.slots[0].unit)
             if state.gathers_exactly and not (state.world.is_forked or state.weights_are_away):
                 state.gatherer.fetch(self.slots)
             else:

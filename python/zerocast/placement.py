@@ -74,6 +74,7 @@ class Alias:
 
 class Placement:
     descriptions = 0  # of any, so that a plan looks for another shape or type only after there was one
+    IN_POOL = IN_POOL  # for saved_weights.py, which this file imports
 
     def __init__(self, parameter: Any, name: str) -> None:
         self.parameter, self.name = parameter, name

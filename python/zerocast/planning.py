@@ -68,7 +68,7 @@ class Planner:
         self.is_in_graph = self.has_other_leaves = False
         self.follows_module = False  # its one group is all of the module's parameters
         self.degrees, self.same_batch = degrees, SameBatch(state.mesh.tensor, degrees.splits_itself)
-        self.splits_sequences = False
+        self.splits_sequences = self.found_changes = False
         self.costs: dict[str, Cost] = {}
         self.base_rates: list[float] = []
         self.edited_bytes: dict[Slot, int] = {}
@@ -337,8 +337,11 @@ class Planner:
         self.same_batch.check()
         self.update(looks_closely=place in (Place.SAVE, Place.LOAD))
         state.window.catch_up()
-        has_changes = edits.has_edits(state) or state.optimizer_state.has_changes()
+        if state.is_in_lockstep and place is Place.STEP:
+            state.release()  # so that every view of a weight is known
+        has_changes = edits.has_edits(state) or state.optimizer_state.has_changes() or state.has_lone_views()
         any_has_changes = state.world.rendezvous.meet(place, lambda: has_changes, is_needed, state.window.micro_batches)
+        self.found_changes = bool(any_has_changes)
         if any_has_changes:
             edits.store_edits(state)
             state.optimizer_state.take_in_changes()

@@ -46,6 +46,17 @@ def _pack(tensor: Tensor) -> Packed:
     return placement, version, None if is_whole else View.of(tensor, placement.values)
 
 
+def _keep_step(slot: Any) -> None:
+    """On a mesh, a rank that has a weight whole already still gathers when the others of its group do."""
+    if (
+        (state := getattr(slot, "state", None))
+        and state.is_in_lockstep
+        and not slot.resident
+        and slot.can_gather(False)
+    ):
+        state.gatherer.turn_to(slot.unit)
+
+
 def _unpack(packed: Packed) -> Tensor:
     saved, version, view = packed
     if view is KEPT:
@@ -57,6 +68,8 @@ def _unpack(packed: Packed) -> Tensor:
             _refuse(saved.name, saved.parameter._version, version)
         if saved.values is None:
             saved.home.fetch(saved, False)
+        elif not saved.uses and saved.memory is not saved.IN_POOL:
+            _keep_step(saved.home)
         # Always a view, so that whoever keeps it is counted.
         return view.within(saved.values.contiguous()) if view else _detach(saved.values)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -30,7 +31,7 @@ from ._library import (
 )
 from .allocator import return_freed_memory
 from .batches import batch_limit, in_batches
-from .gathering import NO_UNIT, Gatherer
+from .gathering import NO_UNIT, Gatherer, is_in_forward
 from .initial_shards import InitialShard, SpillFile
 from .mesh import Mesh
 from .placement import Memory, Placement, Spare, placement_of
@@ -137,13 +138,18 @@ class Slot:
 
     def can_gather(self, exact: bool) -> bool:
         state = self.state
-        return not (exact and self.is_lossy) and (state.pipe_stages == 1 or state.world.rendezvous.is_closed)
+        if exact and self.is_lossy:
+            return False
+        if state.pipe_stages > 1 or state.world.rendezvous.is_closed:
+            return state.world.rendezvous.is_closed
+        # One rank may read alone between passes, and a gather would take it off the path of its group.
+        return not state.is_in_lockstep or is_in_forward() or torch._C._current_graph_task_id() != -1
 
     def fetch(self, placement: Placement, exact: bool) -> None:
         state = self.state
         if state.world.is_forked or state.weights_are_away:
             state.check_readable(self.name)
-        if state.gathers_exactly or self.can_gather(exact):
+        if (state.gathers_exactly and not state.is_in_lockstep) or self.can_gather(exact):
             state.gatherer.fetch((self,))
             placement.is_approximate = self.is_lossy
         else:
@@ -203,6 +209,8 @@ class State:
         self.gatherer = Gatherer(self)
         self.weights_are_away = self.is_lossy = False
         self.gathers_exactly = False  # any weight, at any time
+        # The ranks of a group on the mesh must gather the same units in one order, whatever each has whole already.
+        self.is_in_lockstep = mesh.splits_model
         self.number, self.pipe_stages = -1, 1
 
     def describe(self) -> EngineInfo:
@@ -304,12 +312,28 @@ class State:
         # The runtime learns from a call with our stream that earlier kernels may be reading the weights.
         call.end_backward(self.handle, self.world.stream())
 
-    def refresh(self) -> None:
-        """After the runtime has changed the weights: the sharded ones that are whole here get the new values."""
+    def has_lone_views(self) -> bool:
+        """Whether the next `refresh` may need the other ranks for this one's sake."""
+        with unobserved():
+            return self.is_in_lockstep and any(its.has_views() or its.uses for its in self.gatherer.kept)
+
+    def _refresh_together(self) -> None:
+        flags = self.world.largest([slot.placement in self.gatherer.kept for slot in self.slots])
+        for batch in self.batches(itertools.compress(self.slots, flags)):
+            for placement, fresh in zip([slot.placement for slot in batch], self.read_weights(batch), strict=True):
+                if placement in self.gatherer.kept and placement.values is not None and not placement.has_edits():
+                    placement.values.copy_(fresh)
+                    placement.forget_edits()
+
+    def refresh(self, any_has_views: bool = True) -> None:
+        """After the runtime has changed the weights: the sharded ones that are whole here get the new values. In
+        lockstep it is collective, unless the ranks know that none has `has_lone_views`."""
         with unobserved():
             for placement in self.gatherer.kept:
                 placement.is_kept = False
             self.gatherer.release()
+            if self.is_in_lockstep:
+                return self._refresh_together() if any_has_views else None
             for placement in [its for its in self.gatherer.kept if not its.has_edits()]:
                 slot = placement.home
                 fresh = self.gatherer.borrow(slot) if slot.can_gather(exact=True) else slot.request(STORED_WEIGHTS)
