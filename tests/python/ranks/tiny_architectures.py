@@ -22,7 +22,7 @@ SIZES = {
     r"num_hidden_layers|n_layer|num_layers": LAYERS,
     r"\w*(key_value|kv)_heads": 2,
     r"\w*_heads|n_head": 4,
-    r"qk_(rope|nope)_head_dim|rotary_dim": 4,
+    r"(swa_)?qk_(rope|nope)_head_dim|rotary_dim": 4,
     r"\w*head_dim|\w*lora_rank|hidden_size_per_layer_input|\w*state_size|mamba_d_state|\w*chunk_size": 8,
     r"num_experts_per_tok(en)?|\w*top_?k(_experts)?|moe_k": 2,
     r"(n|num|moe_num)_(local_|routed_)?experts|zero_expert_num": 4,
@@ -47,27 +47,32 @@ SPECIAL = {
     "deepseek_v2": {"num_experts_per_tok": 2},
     "diffusion_gemma_text": EXPERTS,
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
-    "dots3_note_text": {"per_layer_config": {}},
+    "dots3_note_text": {"per_layer_config": {}, "swa_num_key_value_heads": 4},
     "ernie4_5_vl_moe_text": {"rope_parameters": rope(1, 1, 2), "moe_intermediate_size": [16, 8]},
     "esmc": ALL_KV,
     "gemma4_vision": {"pooling_kernel_size": 2},
     "glm4v_moe_text": {"head_dim": 16, "rope_parameters": rope(2, 1, 1, partial_rotary_factor=0.5)},
-    "glm5_next_text": ALL_KV,
+    "glm5_next_text": ALL_KV | {"index_kpool": 2},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
     "hy_v4_vl_text": {"qk_rope_head_dim": 8, "head_dim": 8, "rope_parameters": rope(2, 1, 1)},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
-    "kolibri1_1": {"head_dim": 16},
+    "kolibri1_1": {"head_dim": 16, "index_num_heads": 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "llama4_vision_model": {"image_size": 8, "intermediate_size": 128},
+    "muse_spark_audio": {"hidden_sizes": [8] * 4},
     "nemotron": {"num_key_value_heads": 2},
     "neomme": {"head_dim": 16},
     "qwen3_omni_moe_talker_text": {"shared_expert_intermediate_size": 16},
     "qwen4_exp_text": INDEXER | {"indexer_compress_ratio": 2},
     "step3p5": {"sliding_window": 4},
+    "weathernext2": {"mesh_splits": 0, "grid_latitudes": 3, "grid_longitudes": 4, "num_grid_to_mesh_edges": 12}
+    | {"attention_bandwidth": 6},
     "zaya": {"num_experts_per_tok": 1},
 }
 for name in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral"):
     SPECIAL[name] = {"head_dim": 8}
+for name in ("t5_gemma_module", "t5gemma2_text", "t5gemma2_decoder"):
+    SPECIAL[name] = {"dropout_rate": 0.0, "is_decoder": name.endswith("decoder")}
 for name in "cosmos3_edge glm4v glm_image glm_ocr hunyuan_vl paddleocr_vl qwen2_5_omni qwen2_5_vl qwen2_vl".split():
     SPECIAL[f"{name}_text"] = {"head_dim": 8, "rope_parameters": rope(2, 1, 1)}
 
@@ -80,12 +85,13 @@ INPUTS = {
     "ernie4_5_vl_moe_vision": lambda draw: {"hidden_states": draw(16, 12), "grid_thw": GRID},
     "gemma4_vision": lambda draw: {"pixel_values": draw(1, 16, 12), "pixel_position_ids": POSITIONS},
     "llama4_vision_model": lambda draw: {"pixel_values": draw(2, 3, 8, 8)},
-    "muse_glimmer_assistant": lambda draw: {"noise_embeds": draw(2, 8, 32), "context_hidden_states": draw(2, 4, 160)},
+    "muse_glimmer_assistant": lambda draw: {"noise_embeds": draw(2, 8, 32), "context_hidden_states": draw(2, 4, 128)},
     "muse_glimmer_vision": lambda draw: {"pixel_values": draw(16, 24), "grid_thw": GRID},
     "qwen3_omni_moe_talker_code_predictor": lambda draw: {"inputs_embeds": draw(2, 8, 32)},
     "qwen3_omni_moe_talker_text": lambda draw: {"inputs_embeds": draw(2, 8, 32)},
     "t5gemma2_decoder": lambda draw: {"inputs_embeds": draw(2, 8, 32), "encoder_hidden_states": draw(2, 4, 32)},
     "voxtral_realtime_text": lambda draw: {"inputs_embeds": draw(2, 8, 32), "t_cond": draw(2, 1, 32)},
+    "weathernext2": lambda draw: _weather(tiny_config(transformers.WeatherNext2Config), draw),
 }
 CLASSES = {
     "ernie4_5_vl_moe_text": "Ernie4_5_VL_MoeTextModel",
@@ -134,6 +140,15 @@ def tiny_config(kind):
     return kind(**options | SPECIAL.get(kind.model_type, {}))
 
 
+def _weather(config, draw):
+    return {
+        "grid_features": draw(2, config.num_grid_input_channels - 3, 3, 4),
+        "global_features": draw(2, config.num_mesh_input_channels - 3),
+        "noise": draw(2, 32),
+        "attention_mask": torch.ones(2, 1, 6, 18, dtype=torch.bool),
+    }
+
+
 def _model_class(kind):
     """One with a head if there is one."""
     name = kind.__module__.replace(".configuration_", ".modeling_")
@@ -161,7 +176,9 @@ def tiny_model(kind):
     torch.manual_seed(0)
     model = model_class(config).float().train()
     with torch.no_grad():
-        for parameter in model.parameters():
+        for name, parameter in model.named_parameters():
+            if parameter.dim() == 3 and "experts" in name:  # some models leave them uninitialised
+                parameter.zero_()
             if parameter.is_floating_point():
                 parameter.add_(torch.randn_like(parameter), alpha=0.1)
     return model
