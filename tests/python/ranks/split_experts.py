@@ -64,19 +64,20 @@ class Pair:
             self.engine.backward(self.loss(self.model, self.batches + self.data.index))
             self.engine.step()
             for replica in range(self.data.size):
-                (self.loss(self.plain, self.batches + replica) / self.data.size).backward()
+                if (loss := self.loss(self.plain, self.batches + replica)).requires_grad:  # unless it has no tokens
+                    (loss / self.data.size).backward()
             self.optimizer.step()
             self.optimizer.zero_grad()
             self.batches += self.data.size
         return self
 
-    def check(self):
+    def check(self, within=1e-4):
         """Each tensor by itself, since a large change elsewhere would hide a wrong one."""
         assert any(map(split_of, self.model.parameters()))
         for name, parameter in self.model.named_parameters():
             expected = self.plain.get_parameter(name).detach()
             error, change = (whole(parameter) - expected).norm(), (expected - self.start[name]).norm()
-            assert error <= 1e-4 * change + 1e-6, f"{name} is off by {error:.3g}, of {change:.3g}"
+            assert error <= within * change + 1e-6, f"{name} is off by {error:.3g}, of {change:.3g}"
         return self
 
     def finish(self):
@@ -337,6 +338,64 @@ def check_4_with_tensor_ranks():
                 model.model.layers[0].mlp.experts(torch.ones(1, 16), chosen, torch.ones(1, 2))
         pair.engine.destroy()
     Pair(with_lora("gpt_oss", 2), 3, degree=4, tensor_parallel={"autotp_size": 2}).finish()
+
+
+class Mixture(nn.Module):
+    """A layer for a pipeline. With `is_skewed` the first rank of a group gets all tokens."""
+
+    def __init__(self, is_skewed):
+        super().__init__()
+        self.mlp, self.is_skewed = tiny().model.layers[is_skewed].mlp, is_skewed
+
+    def forward(self, tokens):
+        _, weights, chosen = self.mlp.gate(tokens)
+        return tokens + self.mlp.experts(tokens, chosen % 2 if self.is_skewed else chosen, weights)
+
+
+def check_4_pipelines():
+    def batch(number):
+        return tuple(torch.randn(2, 3, 16, generator=torch.Generator().manual_seed(number)))
+
+    for schedule, stage, interval, dense in ("1f1b", 3, 1, 0), ("zero-bubble", 1, 0, 0), ("gpipe", 2, 0, 2):
+        layers = [Mixture(index % 2) for index in range(4)]
+        layers[:dense] = [nn.Linear(16, 16) for _ in range(dense)]  # so that one stage has no experts
+        plain, loss, reports = nn.Sequential(*copy.deepcopy(layers)), nn.functional.mse_loss, []
+        model = zerocast.PipelineModule(
+            layers, num_stages=2, loss_fn=loss, partition_method="uniform", activation_checkpoint_interval=interval
+        )
+        batching = {"train_micro_batch_size_per_gpu": 3, "gradient_accumulation_steps": 2}
+        engine = engine_for(model, stage, pipeline={"schedule": schedule}, **batching)
+        optimizer = twins.sgd(plain.parameters())
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(experts_dispatch.call, "report_expert_load", lambda *_, to=reports: to.append(1))
+            for first in 0, 4, 8:
+                found = engine.train_batch(batch(first + engine.mesh.data.index + its) for its in (0, 2))
+                expected = sum(loss(plain(x), y) for x, y in map(batch, range(first, first + 4))) / 4
+                torch.testing.assert_close(found, expected.detach())
+                expected.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        assert len(reports) == (0 if dense and engine.mesh.pipeline.index == 0 else 3 * 2 * 2)
+        engine.destroy()
+
+
+def check_2_sixteen_bits():
+    """Experts that the caller chooses, since rounding would change a router's choice."""
+    for config in {"bf16": {"enabled": True}}, {"torch_autocast": {"enabled": True, "dtype": "bfloat16"}}:
+        pair = Pair(Directed(common_experts, True), 3, **config)
+
+        def loss(model, number, engine=pair.engine):
+            dtype = next(model.parameters()).dtype
+            return directed_loss(lambda x, chosen: (engine if model is engine.module else model)(x.to(dtype), chosen), number)
+
+        pair.loss = loss
+        pair.train(3).check(within=0.1).engine.destroy()
+
+
+def check_4_compiled():
+    pair = Pair(tiny(), 3)
+    pair.engine.compile(backend="aot_eager")
+    pair.finish()
 
 
 check_4_traffic = check_2_traffic
