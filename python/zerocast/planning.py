@@ -68,7 +68,7 @@ class Planner:
         self.is_in_graph = self.has_other_leaves = False
         self.follows_module = False  # its one group is all of the module's parameters
         self.degrees, self.same_batch = degrees, SameBatch(state.mesh.tensor, degrees.splits_itself)
-        self.splits_sequences = self.found_changes = False
+        self.found_changes = False
         self.costs: dict[str, Cost] = {}
         self.base_rates: list[float] = []
         self.edited_bytes: dict[Slot, int] = {}
@@ -155,9 +155,7 @@ class Planner:
     def _split_model(self) -> None:
         """Collective. It leaves alone what is split already."""
         resolved = resolve(self.config, self.state.world.size)
-        self.splits_sequences = apply.split_model(
-            self.module, self.optimizer, self.state.mesh, resolved, self.degrees, bool(self.passes)
-        )
+        apply.split_model(self.module, self.optimizer, self.state.mesh, resolved, self.degrees, bool(self.passes))
 
     def start(self, example: Any) -> None:
         """Collective. Makes the first plan."""

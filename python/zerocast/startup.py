@@ -90,7 +90,7 @@ def _plan(
     elif optimizer is not None and not is_callers:
         optimizer = optimizer(groups)
     state = State(place, _dtype_of(resolved), Mesh.of(place, config))
-    degrees.check(state.mesh, state.dtype)
+    degrees.settle(state.mesh, config, state.dtype)
     planner = Planner(state, model, optimizer, config, classes, degrees)
     planner.follows_module = optimizer is not None and parameters is None and not is_callers
     if isinstance(model, PipelineModule):

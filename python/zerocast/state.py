@@ -353,7 +353,7 @@ class State:
         by_name: dict[str, Slot] = {}
         group_of: dict[Tensor, int] = {}
         call.model_average_in_update(model)
-        call.model_promise(model, call.PUTS_GRADIENTS | call.SPLITS_SEQUENCES * self.planner.splits_sequences)
+        call.model_promise(model, call.PUTS_GRADIENTS | call.SPLITS_SEQUENCES)
         for number, group in enumerate(groups, 1):
             call.model_add_group(model, group.get("lr", -1), group.get("weight_decay", -1), None)
             group_of |= dict.fromkeys(group["params"], number)
@@ -453,6 +453,10 @@ class State:
             slot.is_here, slot.resident = slot.pipe_stage == info.pipe_stage, spec.resident
             quantized = zero["zero_quantized_weights"] or (zero["zero_quantized_nontrainable_weights"] and spec.frozen)
             slot.is_lossy = quantized and not slot.resident
+        # In a pipeline, a unit with any sharded tensor is at hand only within its passes, so the others count as such.
+        gathered = {slot.unit for slot in self.slots if not slot.resident} if self.pipe_stages > 1 else set()
+        for slot in self.slots:
+            slot.resident &= slot.unit not in gathered
             if slot.is_here and not slot.resident:
                 self.gatherer.add(slot)
         self.is_lossy = any(slot.is_lossy for slot in self.slots)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..mesh import Mesh
 from ..splits import split_of
 from . import experts, own_splits, sequence, tensor, tiles_model, whole
-from .degrees import Degrees, ask_mpu
+from .degrees import Degrees
 
 
 def check_splits(module: nn.Module, mesh: Mesh) -> None:
@@ -34,9 +34,8 @@ def _cut_optimizer_state(optimizer: Any) -> None:
 
 def split_model(
     module: nn.Module, optimizer: Any, mesh: Mesh, resolved: dict[str, Any], degrees: Degrees, is_pipeline: bool
-) -> bool:
-    """Collective. The experts come first, since tensor parallelism leaves their blocks alone. The result says
-    whether each rank of a sequence group computes its own part, as the caller does that has asked for those groups."""
+) -> None:
+    """Collective. The experts come first, since tensor parallelism leaves their blocks alone."""
     splits_itself = degrees.splits_itself
     check_splits(module, mesh)
     if splits_itself:
@@ -48,12 +47,12 @@ def split_model(
         if mesh.tensor.size > 1 and not splits_itself:
             tensor.split_model(module, mesh, resolved["tensor_parallel"], is_pipeline)
     splits_sequences = sequence.split_model(module, mesh, degrees.mpu)
+    if mesh.sequence.size > 1 and not (splits_sequences or degrees.splits_sequences):
+        raise ValueError(
+            f"sequence_parallel_size is {mesh.sequence.size}, but nothing splits the sequences of this "
+            f"{type(module).__name__}; wrap its attention in DistributedAttention, or if the script gives each rank "
+            "its own part, say so with mesh_param or data_parallel_size"
+        )
     whole.record_marks(module, shows_global=not splits_itself)
     if optimizer is not None:
         _cut_optimizer_state(optimizer)
-    return (
-        splits_sequences
-        or ask_mpu(degrees.mpu, "sequence", "world_size", 1) > 1
-        or degrees.mesh_param is not None
-        or "data_parallel_size" in resolved
-    )

@@ -10,6 +10,7 @@ from torch import distributed, nn
 
 from .._library import Handle, call
 from ..config import loaded, override, resolve
+from ..errors import DeepSpeedConfigError
 from ..mesh import Axis, Mesh
 
 KEYS = {"tensor": "tensor_parallel.autotp_size", "sequence": "sequence_parallel_size"}
@@ -59,12 +60,22 @@ def _configured(source: Any, ranks: int) -> dict[str, int]:
     return {"tensor": resolved["tensor_parallel"]["autotp_size"], "sequence": resolved["sequence_parallel_size"]}
 
 
+def _gives_data_size(config: Handle, ranks: int) -> bool:
+    """A resolved config does not show the key. But a config that has it cannot suit twice the ranks."""
+    try:
+        resolve(config, 2 * ranks)
+    except DeepSpeedConfigError as error:
+        return "data_parallel_size" in str(error)
+    return False
+
+
 @dataclass
 class Degrees:
     model: nn.Module
     mpu: Any
     mesh_param: Any
     splits_itself: bool = False  # over the tensor axis
+    splits_sequences: bool = False  # the script does, since it has asked for their groups as DeepSpeed's do
 
     def _asked(self) -> Asked | None:
         return next(
@@ -106,8 +117,13 @@ class Degrees:
                 f"is of the ranks {axis.ranks}; order the axes as pipeline, data, sequence, tensor"
             )
 
-    def check(self, mesh: Mesh, dtype: torch.dtype) -> None:
-        """That the caller's idea of the groups is the engine's."""
+    def settle(self, mesh: Mesh, config: Handle, dtype: torch.dtype) -> None:
+        """Checks that the caller's idea of the groups is the engine's."""
+        self.splits_sequences = mesh.sequence.size > 1 and (
+            self.mesh_param is not None
+            or ask_mpu(self.mpu, "sequence", "world_size", 1) > 1
+            or _gives_data_size(config, mesh.data.world.size)
+        )
         for axis in MPU_WORDS:
             self._check_place(getattr(mesh, axis))
         if self.mesh_param is not None and self.mesh_param[0] != mesh.data.size:

@@ -151,7 +151,9 @@ def _heads(settings: Settings, modules: dict[str, nn.Module]) -> list[str]:
     ]
 
 
-def _follow_vocabulary_keys(cuts: Cuts, rules: dict[str, Rule], modules: dict[str, Any], heads: list[str], is_pipeline: bool) -> None:
+def _follow_vocabulary_keys(
+    cuts: Cuts, rules: dict[str, Rule], modules: dict[str, Any], heads: list[str], is_pipeline: bool
+) -> None:
     settings = cuts.settings
     if is_pipeline and (settings.parallel_head or settings.parallel_embedding):
         raise ValueError(

@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 import zerocast
-from mesh_models import HIDDEN, WIDTH, Model, OwnGated, batch_for, by_specs, layers, loss_of, make_mpu
+from mesh_models import HIDDEN, VOCABULARY, WIDTH, Model, OwnGated, batch_for, by_specs, layers, loss_of, make_mpu
 from safetensors.torch import load_file
 from torch import distributed, nn, optim
 from twins import assert_near, checks_in, common_folder, config_for, run, sgd, vector
@@ -64,6 +64,10 @@ class MeshTwins:
 def own_part(whole):
     """Of the packed `up`."""
     return whole.view(2, 2, HIDDEN // 2, WIDTH)[:, zerocast.get_rank() % 2].reshape(HIDDEN, WIDTH)
+
+
+def own_half(tokens):
+    return tokens.chunk(2, 1)[zerocast.get_rank() % 2]
 
 
 def check_all_start_from_rank_0(stage):
@@ -249,10 +253,14 @@ def check_other_ways_to_ask_for_a_mesh():
 def check_sequence_ranks_of_the_scripts_own_add_up(stage):
     class Halves(Model):
         def forward(self, tokens):
-            return super().forward(tokens.chunk(2, 1)[zerocast.get_rank() % 2]) / 2
+            return super().forward(own_half(tokens)) / 2
 
     MeshTwins(stage, Halves(), config={}, mesh_param=(2, 2)).finish()
-    MeshTwins(stage, Halves(), config={"data_parallel_size": 2, "sequence_parallel_size": 2}).finish()
+    MeshTwins(
+        stage, Halves(), config={"train_batch_size": 4, "data_parallel_size": 2, "sequence_parallel_size": 2}
+    ).finish()
+    with pytest.raises(ValueError, match="nothing splits the sequences of this Model"):
+        MeshTwins(stage, config={"sequence_parallel_size": 2})
 
 
 def check_different_batches_are_named():
@@ -266,15 +274,16 @@ def check_different_batches_are_named():
         twins.engine.destroy()
 
 
-def check_a_pipeline_of_split_layers(stage):
+def pipeline_matches(stage, layers, degrees, loss_fn=loss_of, part=lambda tokens: tokens):
     plain = nn.Sequential(*layers())
     start, optimizer = vector(plain.parameters()), sgd(plain.parameters())
-    module = zerocast.PipelineModule(layers(), 2, loss_fn=loss_of, partition_method="uniform")
-    config = config_for(stage, gradient_accumulation_steps=2, gradient_clipping=CLIP, **by_specs(2))
-    engine = zerocast.initialize(model=module, optimizer=sgd, config=config | {"train_batch_size": 4})[0]
+    module = zerocast.PipelineModule(layers(), 2, loss_fn=loss_fn, partition_method="uniform")
+    config = config_for(stage, gradient_accumulation_steps=2, gradient_clipping=CLIP, **degrees)
+    engine = zerocast.initialize(model=module, optimizer=sgd, config=config)[0]
+    data = engine.mesh.data
     for step in range(3):
-        batches = [batch_for(step, number) for number in range(2)]
-        found = engine.train_batch(zip(batches, batches, strict=True))
+        batches = [batch_for(step, number) for number in range(2 * data.size)]
+        found = engine.train_batch((part(its), part(its)) for its in batches[data.index :: data.size])
         (loss := loss_of(plain(torch.cat(batches)), torch.cat(batches))).backward()
         assert found.item() == pytest.approx(loss.item(), rel=1e-4)
         nn.utils.clip_grad_norm_(plain.parameters(), CLIP)
@@ -286,6 +295,33 @@ def check_a_pipeline_of_split_layers(stage):
     for weights in filter(None, found):
         assert_near(vector(weights[name] for name in plain.state_dict()), vector(plain.parameters()), start)
     engine.destroy()
+
+
+def check_a_pipeline_of_split_layers(stage):
+    pipeline_matches(stage, layers, by_specs(2))
+
+
+def check_a_pipeline_whose_layers_keep_small_tensors_whole():
+    pipeline_matches(3, layers, {"zero": {"param_persistence_threshold": 4 * WIDTH}})
+
+
+def check_a_pipeline_of_split_sequences(stage):
+    degrees = {"sequence_parallel_size": 2, "data_parallel_size": 1}
+    pipeline_matches(stage, layers, degrees, lambda *pair: loss_of(*pair) / 2, own_half)
+
+
+def check_a_pipeline_of_experts(stage):
+    """Transformers' own blocks as layers, whose experts are split while each rank has a batch of its own."""
+
+    def blocks():
+        from transformers import MixtralConfig, MixtralModel
+
+        torch.manual_seed(0)
+        sizes = {"hidden_size": WIDTH, "intermediate_size": HIDDEN, "num_attention_heads": 2, "num_key_value_heads": 2}
+        model = MixtralModel(MixtralConfig(**sizes, num_hidden_layers=2, vocab_size=VOCABULARY, initializer_range=0.5))
+        return [model.embed_tokens, *(layer.mlp for layer in model.layers), nn.Linear(WIDTH, VOCABULARY)]
+
+    pipeline_matches(stage, blocks, {"expert_parallel": {"enabled": True, "autoep_size": 2}})
 
 
 CHECKS = checks_in(globals())

@@ -76,7 +76,7 @@ def with_lora(model):
 
 
 def rate_of(adam):
-    return 3e-3 if adam else 0.5
+    return 3e-3 if adam else 0.2
 
 
 def weights_of(model):

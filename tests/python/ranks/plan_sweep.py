@@ -37,7 +37,9 @@ def compare(kind, axis):
     for seed in seeds:
         torch.manual_seed(0)
         (loss_of(plain, kind, seed) / len(seeds)).backward()
-    gradients = {name: torch.zeros_like(its) if its.grad is None else its.grad for name, its in plain.named_parameters()}
+    gradients = {
+        name: torch.zeros_like(its) if its.grad is None else its.grad for name, its in plain.named_parameters()
+    }
     try:
         engine, *_ = zerocast.initialize(model=model, config=CONFIG | SECTIONS[axis])
     except ValueError as error:

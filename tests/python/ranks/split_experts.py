@@ -120,7 +120,9 @@ class Directed(nn.Module):
         self.layers = nn.ModuleList(Layer(make_experts()) for _ in range(2))
         self._ep_plan = {"layers.*.experts": "ep_dispatch_experts"} if is_planned else {}
         for name, parameter in self.layers[0].experts.named_parameters() if is_planned else ():
-            self._ep_plan[f"layers.*.experts.{name}"] = "grouped_gemm" if parameter.dim() > 1 else "replicated_with_grad_allreduce"
+            self._ep_plan[f"layers.*.experts.{name}"] = (
+                "grouped_gemm" if parameter.dim() > 1 else "replicated_with_grad_allreduce"
+            )
 
     def forward(self, tokens, chosen):
         for layer in self.layers:
@@ -386,7 +388,9 @@ def check_2_sixteen_bits():
 
         def loss(model, number, engine=pair.engine):
             dtype = next(model.parameters()).dtype
-            return directed_loss(lambda x, chosen: (engine if model is engine.module else model)(x.to(dtype), chosen), number)
+            return directed_loss(
+                lambda x, chosen: (engine if model is engine.module else model)(x.to(dtype), chosen), number
+            )
 
         pair.loss = loss
         pair.train(3).check(within=0.1).engine.destroy()

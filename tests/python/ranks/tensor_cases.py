@@ -187,7 +187,9 @@ def nothing_to_learn(model):
     return model(input_ids=TOKENS, labels=TOKENS * 0 - 100, num_items_in_batch=3).loss
 
 
-@case(**{its.__name__: {"loss_of": its} for its in (shifted, sliced, read_too, edited, in_a_function, nothing_to_learn)})
+@case(
+    **{its.__name__: {"loss_of": its} for its in (shifted, sliced, read_too, edited, in_a_function, nothing_to_learn)}
+)
 def logits_pass_for_whole_ones(loss_of):
     train_both(build(vocab_size=61), loss_of)
     gathers = [size for name, size in collectives if name == "all_gather" and size > 2 * TOKENS.numel()]
@@ -211,7 +213,9 @@ class FusedLoss(nn.Module):
 
     def forward(self):
         weight, states = self.inner.lm_head.weight, self.inner.model(TOKENS)[0]
-        return functional.cross_entropy(functional.linear(states, weight).flatten(0, 1), LABELS.flatten()) + Squares.apply(weight)
+        return functional.cross_entropy(
+            functional.linear(states, weight).flatten(0, 1), LABELS.flatten()
+        ) + Squares.apply(weight)
 
 
 @case(even={}, odd_and_tied={"vocab_size": 61, "tie_word_embeddings": True})
@@ -306,7 +310,11 @@ ONLY_MLP = specs((".*(gate|up)_proj", "column", {}), (".*down_proj", "row", {}),
 
 @case(
     gpt2={"model": {"kind": "gpt2", "n_embd": 32} | NO_DROPOUT, "section": GPT2, "split": "c_attn.bias"},
-    bloom={"model": {"kind": "bloom", "hidden_size": 32}, "section": {"preset_model": "bloom"}, "split": "dense.weight"},
+    bloom={
+        "model": {"kind": "bloom", "hidden_size": 32},
+        "section": {"preset_model": "bloom"},
+        "split": "dense.weight",
+    },
     phi3={"model": {"kind": "phi3"}, "section": {"preset_model": "phi3"}, "split": "qkv_proj.weight"},
     llama={"model": {"kind": "qwen3"}, "section": {"preset_model": "llama"}, "split": "q_proj.weight"},
     skip={"model": {}, "section": NO_MLP, "split": "q_proj.weight", "whole": "up_proj.weight"},

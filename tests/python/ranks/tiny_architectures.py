@@ -73,7 +73,17 @@ for name in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral"):
     SPECIAL[name] = {"head_dim": 8}
 for name in ("t5_gemma_module", "t5gemma2_text", "t5gemma2_decoder"):
     SPECIAL[name] = {"dropout_rate": 0.0, "is_decoder": name.endswith("decoder")}
-for name in "cosmos3_edge glm4v glm_image glm_ocr hunyuan_vl paddleocr_vl qwen2_5_omni qwen2_5_vl qwen2_vl".split():
+for name in [
+    "cosmos3_edge",
+    "glm4v",
+    "glm_image",
+    "glm_ocr",
+    "hunyuan_vl",
+    "paddleocr_vl",
+    "qwen2_5_omni",
+    "qwen2_5_vl",
+    "qwen2_vl",
+]:
     SPECIAL[f"{name}_text"] = {"head_dim": 8, "rope_parameters": rope(2, 1, 1)}
 
 # For the models that take no tokens, or not only those: what they take, from a function that draws a tensor.
@@ -109,7 +119,11 @@ def architectures():
             module = importlib.import_module(f"transformers.models.{file.parent.name}.{file.stem}")
             for config in vars(module).values():
                 is_own = inspect.isclass(config) and config.__module__ == module.__name__
-                if is_own and issubclass(config, PreTrainedConfig) and (config.base_model_tp_plan or config.base_model_ep_plan):
+                if (
+                    is_own
+                    and issubclass(config, PreTrainedConfig)
+                    and (config.base_model_tp_plan or config.base_model_ep_plan)
+                ):
                     found[config.model_type or config.__name__] = config
     return found
 
