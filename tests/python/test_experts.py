@@ -9,7 +9,7 @@ import torch
 from split_experts import CHECKS
 from support import COMMAND, run
 from test_package import ENVIRONMENT, RANKS
-from zerocast.parallel import experts_dispatch
+from zerocast.parallel import experts_dispatch, experts_products
 
 SLOW = pytest.mark.slow
 
@@ -44,3 +44,21 @@ def test_a_weighted_sum_in_pieces_equals_that_in_one(monkeypatch):
     for limit in 1, 13:
         monkeypatch.setattr(experts_dispatch, "MOST_WEIGHTED", limit)
         assert all(map(torch.equal, results(), expected))
+
+
+@pytest.mark.parametrize("sizes", [[3, 0, 18, 1], [0, 0, 0, 5]])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_grouped_product_and_its_gradients_equal_those_in_turn(sizes, is_transposed):
+    """On a GPU if there is one. Small whole numbers are exact in bfloat16."""
+    device, generator = "cuda" if torch.cuda.is_available() else "cpu", torch.Generator().manual_seed(0)
+    shapes = (sum(sizes), 16), (4, 16, 24) if is_transposed else (4, 24, 16), (4, 24), (sum(sizes), 24)
+    *given, seed = (torch.randint(-2, 3, its, generator=generator).to(device, torch.bfloat16) for its in shapes)
+    rows, weights, biases = (its.requires_grad_() for its in given)
+    counts = torch.tensor(sizes, device=device)
+    groups = experts_products.Groups(sizes, counts.cumsum(0).int(), torch.repeat_interleave(counts))
+
+    def results(product):
+        output = product(rows, weights if is_transposed else weights.mT, biases, groups)
+        return output, *torch.autograd.grad(output, given, seed)
+
+    assert all(map(torch.equal, results(experts_products.grouped_product), results(experts_products.product_in_turn)))

@@ -6,6 +6,7 @@ Only the module that holds a layer's stacked experts changes. Routers, shared ex
 from __future__ import annotations
 
 import inspect
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from .plans import plain_path, styles_of
 
 DISPATCHED, STACKED, REPLICATED = "ep_dispatch_experts", "grouped_gemm", "replicated_with_grad_allreduce"
 FORM = "a module whose weights are stacked by expert, and whose forward takes tokens, their experts, and weights"
+_model_numbers = itertools.count()
 
 
 @dataclass
@@ -129,22 +131,22 @@ def _shared_by_experts(block: Block, styles: dict[str, str]) -> list[Tensor]:
     return [tensor for tensor in others.values() if isinstance(tensor, nn.Parameter)]
 
 
-def _split_block(block: Block, mesh: Mesh, options: Options) -> None:
+def _split_block(block: Block, mesh: Mesh, options: Options, model_number: int) -> None:
     count, adapters = block.count, experts_lora.adapters_in(block.outer, set(block.stacked.values()))
     for name, parameter in block.stacked.items():
         split_parameter(parameter, Split(mesh.expert, 0), name)
     for wrapper in adapters:
         experts_lora.split_adapters(wrapper, count, mesh.expert, block.path)
     for module in block.modules:
-        dispatch = dispatch_of(module) or Dispatch(module, block.path, count, mesh, options)
-        dispatch.mesh, dispatch.options, dispatch.has_adapters = mesh, options, bool(adapters)
+        dispatch = dispatch_of(module) or Dispatch(module, block.path, count, model_number)
+        dispatch.serve(mesh, options, has_adapters=bool(adapters))
         if "num_experts" in vars(module):  # its own forward reads this
             vars(module)["num_experts"] = count // mesh.expert.size
 
 
 def split_model(model: nn.Module, mesh: Mesh, section: dict[str, Any]) -> None:
     """Collective. `section` is the config's `expert_parallel`. A model that is refused stays as it was."""
-    options, styles = read_options(section), styles_of(model, "ep")
+    model_number, options, styles = next(_model_numbers), read_options(section), styles_of(model, "ep")
     blocks = list(_matching_blocks(model, options) if options.layers else _planned_blocks(model, styles))
     # One stage of a pipeline may have only dense layers.
     if not mesh.expert.world.largest([bool(blocks)])[0]:
@@ -153,7 +155,7 @@ def split_model(model: nn.Module, mesh: Mesh, section: dict[str, Any]) -> None:
     check_routing(section, (getattr(module, "config", None) for block in blocks for module in block.modules))
     shared = [parameter for block in blocks for parameter in _shared_by_experts(block, styles)]
     for block in blocks:
-        _split_block(block, mesh, options)
+        _split_block(block, mesh, options, model_number)
     for parameter in shared:
         mark_partial(parameter)  # the ranks of a tensor group see different rows here
     generate_together(model)

@@ -7,6 +7,8 @@ fixed order, so no result depends on timing. Every rank makes the same collectiv
 from __future__ import annotations
 
 import copy
+import inspect
+import zlib
 from array import array
 from typing import Any
 
@@ -24,7 +26,7 @@ from .experts_options import Options
 from .experts_products import Groups, as_autocast_would, has_common_form, run_common_form, run_own_forward
 
 MOST_WEIGHTED = 1 << 26  # elements at a time; routers' weights are often float32, and so is their product with rows
-_paths: list[str] = []  # of all experts that were ever split, which the ranks of a group have done in one order
+_paths: dict[int, str] = {}  # by the number that tells the ranks of a group which layer of which model each is at
 
 
 class _Permuted(torch.autograd.Function):
@@ -65,17 +67,32 @@ def weighted_sum(rows: Tensor, weights: Tensor) -> Tensor:
 class Dispatch:
     """Takes the place of the forward of a module that holds this rank's share of a layer's `count` experts."""
 
-    def __init__(self, module: nn.Module, path: str, count: int, mesh: Mesh, options: Options) -> None:
-        self.module, self.path, self.count, self.mesh, self.options = module, path, count, mesh, options
-        self.own, self.number = vars(module).get("forward"), len(_paths)
-        self.has_adapters = False
-        _paths.append(path)
-        vars(module).update(forward=self, _zerocast_dispatch=self)
+    mesh: Mesh
+    options: Options
+    has_adapters: bool
+
+    def __init__(self, module: nn.Module, path: str, count: int, model_number: int) -> None:
+        self.module, self.path, self.count = module, path, count
+        self.own: Any = None  # a forward that the module had besides that of its class
+        self._take_number(model_number)
+        vars(module)["_zerocast_dispatch"] = self
+
+    def _take_number(self, seed: int) -> None:
+        self.number = zlib.crc32(self.path.encode(), seed)
+        _paths[self.number] = self.path
+
+    def serve(self, mesh: Mesh, options: Options, has_adapters: bool) -> None:
+        """For each engine. Since the last one, a library of kernels may have replaced the module's forward."""
+        self.mesh, self.options, self.has_adapters = mesh, options, has_adapters
+        present = vars(self.module).get("forward")
+        if present is None or inspect.unwrap(present) is not self:
+            self.own, vars(self.module)["forward"] = present, self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Dispatch:
         """A copy of the model has copies of this rank's experts, and sends tokens through the same groups."""
         memo[id(self)] = twin = copy.copy(self)
         twin.module, twin.own = copy.deepcopy(self.module, memo), copy.deepcopy(self.own, memo)
+        twin._take_number(self.number)
         return twin
 
     @uncompiled
@@ -144,7 +161,8 @@ class Dispatch:
         axis = self.mesh.expert
         for rank, (*_, number) in zip(axis.ranks, received, strict=True):
             if number != self.number:
-                theirs = _paths[number] if number < len(_paths) and _paths[number] != self.path else "another model"
+                theirs = _paths.get(number, "a layer that this rank lacks")
+                theirs = "that of another model" if theirs == self.path else theirs
                 raise RuntimeError(
                     f"rank {axis.world.rank} is at {self.path}, and rank {rank} at {theirs}; the ranks of an expert "
                     "group must run the same layers in the same order"

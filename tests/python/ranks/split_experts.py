@@ -11,6 +11,7 @@ import zerocast
 from torch import nn
 from zerocast.parallel import experts_dispatch
 from zerocast.splits import split_of
+from zerocast.utils import safe_get_full_fp32_param
 
 VOCABULARY = 48
 SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "vocab_size": VOCABULARY}
@@ -41,7 +42,8 @@ def language_loss(model, number):
 
 
 def whole(parameter):
-    values = parameter.detach().clone()
+    """Of the master weights."""
+    values = safe_get_full_fp32_param(parameter)
     return split.gather(values) if (split := split_of(parameter)) else values
 
 
@@ -120,7 +122,9 @@ class Directed(nn.Module):
         self.layers = nn.ModuleList(Layer(make_experts()) for _ in range(2))
         self._ep_plan = {"layers.*.experts": "ep_dispatch_experts"} if is_planned else {}
         for name, parameter in self.layers[0].experts.named_parameters() if is_planned else ():
-            self._ep_plan[f"layers.*.experts.{name}"] = "grouped_gemm" if parameter.dim() > 1 else "replicated_with_grad_allreduce"
+            self._ep_plan[f"layers.*.experts.{name}"] = (
+                "grouped_gemm" if parameter.dim() > 1 else "replicated_with_grad_allreduce"
+            )
 
     def forward(self, tokens, chosen):
         for layer in self.layers:
@@ -193,7 +197,7 @@ def check_2_load_and_waits():
     for recomputes in "never", "by the config", "reentrant":
         model, chosen, reports, reads = tiny(), [], [], []
         if recomputes == "reentrant":
-            model.gradient_checkpointing_enable({"use_reentrant": True})
+            model.activation_checkpointing_enable({"use_reentrant": True})
         pair = Pair(model, 3, zerocast={"recompute": {"every_n_layers": 1}} if recomputes == "by the config" else {})
         for layer in model.model.layers:
             layer.mlp.experts.register_forward_pre_hook(lambda _, given, to=chosen: to.append(given[1].flatten()))
@@ -235,6 +239,10 @@ def check_2_copies_and_second_engines():
     momenta = pair.engine.optimizer
     pair.train(1)
     torch.testing.assert_close(language_loss(reference, pair.data.index).detach(), expected)
+    with pytest.raises(RuntimeError, match="at that of another model"):
+        language_loss(reference if pair.data.index else copy.deepcopy(reference), 0)
+    experts = pair.model.model.layers[0].mlp.experts
+    experts.forward = type(experts).forward.__get__(experts)  # as a library of kernels would
     config = twins.config_for(1, expert_parallel={"enabled": True, "autoep_size": 2})
     pair.engine = zerocast.initialize(model=pair.model, optimizer=momenta, config=config)[0]
     pair.finish()
@@ -356,7 +364,7 @@ def check_4_pipelines():
     def batch(number):
         return tuple(torch.randn(2, 3, 16, generator=torch.Generator().manual_seed(number)))
 
-    for schedule, stage, interval, dense in ("1f1b", 3, 1, 0), ("zero-bubble", 1, 0, 0), ("gpipe", 2, 0, 2):
+    for schedule, stage, interval, dense in ("zero-bubble", 1, 0, 0), ("gpipe", 2, 1, 2), ("1f1b", 3, 1, 0):
         layers = [Mixture(index % 2) for index in range(4)]
         layers[:dense] = [nn.Linear(16, 16) for _ in range(dense)]  # so that one stage has no experts
         plain, loss, reports = nn.Sequential(*copy.deepcopy(layers)), nn.functional.mse_loss, []
@@ -382,14 +390,16 @@ def check_4_pipelines():
 def check_2_sixteen_bits():
     """Experts that the caller chooses, since rounding would change a router's choice."""
     for config in {"bf16": {"enabled": True}}, {"torch_autocast": {"enabled": True, "dtype": "bfloat16"}}:
-        pair = Pair(Directed(common_experts, True), 3, **config)
+        pair = Pair(Directed(common_experts, True).bfloat16().float(), 3, **config)
 
         def loss(model, number, engine=pair.engine):
             dtype = next(model.parameters()).dtype
-            return directed_loss(lambda x, chosen: (engine if model is engine.module else model)(x.to(dtype), chosen), number)
+            return directed_loss(
+                lambda x, chosen: (engine if model is engine.module else model)(x.to(dtype), chosen), number
+            )
 
         pair.loss = loss
-        pair.train(3).check(within=0.1).engine.destroy()
+        pair.train(3).check(within=0.05).engine.destroy()
 
 
 def check_4_compiled():
