@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -34,6 +35,7 @@ from .tensor_rules import (
 from .vocabulary import Parts
 
 HEAD_WIDTHS = ("head_dim", "head_size")
+HEAD_NORMS = re.compile(r"(q|k|v|query|key)_(layer)?norm")
 
 
 @dataclass
@@ -43,7 +45,6 @@ class Layer:
     path: str
     module: nn.Module
     rule: Rule
-    block: str = ""
     rows: slice | None = None  # that this rank uses of a weight that stays whole
 
     @property
@@ -189,16 +190,41 @@ def _pair_up(cuts: Cuts) -> dict[str, list[Layer]]:
     for layer in paired:
         if obstacle := layer.obstacle():
             raise ValueError(f"{SECTION}: {layer.path} cannot be split, since it {obstacle}")
-        layer.block = next((outer for outer in _ancestors(layer.path) if outer in around[not layer.cuts_outputs]), "")
-        blocks.setdefault(layer.block, []).append(layer)
-    for members in blocks.values():
-        if len({layer.cuts_outputs for layer in members}) == 1:
+        path = next((outer for outer in _ancestors(layer.path) if outer in around[not layer.cuts_outputs]), "")
+        blocks.setdefault(path, []).append(layer)
+    for path in list(blocks):  # an attention's last layer may lie deeper, with a gate beside it
+        if path in blocks and number_in(cuts.model.get_submodule(path), *HEAD_WIDTHS) and _is_one_sided(blocks[path]):
+            for inner in [its for its in blocks if its != path and _is_within(its, path)]:
+                blocks[path] += blocks.pop(inner)
+    for path, members in list(blocks.items()):
+        if _is_one_sided(members) and any(layer.rule.source != "plan" for layer in members):
             own, other = ("columns", "rows") if members[0].cuts_outputs else ("rows", "columns")
             raise ValueError(
                 f"{SECTION}: {members[0].path} is split by {own}, but no layer beside it by {other}; split both ends "
                 "of an attention or MLP or neither, or give a lone layer of columns gather_output"
             )
+        if _is_one_sided(members) or _needs_all_features(cuts.model.get_submodule(path), members):
+            for layer in blocks.pop(path):
+                layer.rule = Rule("colwise_gather_output" if layer.cuts_outputs else "rowwise_split_input")
     return blocks
+
+
+def _is_one_sided(members: list[Layer]) -> bool:
+    return len({layer.cuts_outputs for layer in members}) == 1
+
+
+def _norms_of_heads(attention: nn.Module) -> list[Tensor]:
+    norms = [its for name, its in attention.named_children() if HEAD_NORMS.fullmatch(name)]
+    return [parameter for norm in norms for parameter in norm.parameters()]
+
+
+def _needs_all_features(module: nn.Module, members: list[Layer]) -> bool:
+    """Where a plan is too hopeful. The weights are then still split, but the features between them are gathered."""
+    width = number_in(module, *HEAD_WIDTHS)
+    if width and any(its.shape != (width,) for its in _norms_of_heads(module)):
+        return True
+    has_second_result = len({layer.base.weight.shape[1 - layer.dim] for layer in members if not layer.cuts_outputs}) > 1
+    return bool(width and has_second_result) or bool(getattr(module, "activation_sparsity", 0))  # Doge, and Gemma 3n
 
 
 def _count_heads(cuts: Cuts, path: str, members: list[Layer]) -> None:
@@ -348,6 +374,9 @@ def _plan_rest(cuts: Cuts, rules: dict[str, Rule], modules: dict[str, Any], bloc
                 cuts.others.append((modules[path], layers.SharedRotaryKey(cuts.axis, width), {}))
         elif path not in modules and rule.style != WHOLE and is_in_block:
             _plan_parameter(cuts, path, rule)
+    for path in blocks:
+        if number_in(modules[path], *HEAD_WIDTHS):  # not every plan names them
+            cuts.partial += _norms_of_heads(modules[path])
     for path in summed:
         if rules[path].style == "all_reduce":
             cuts.others.append((modules[path], layers.Summed(cuts.axis), {}))
@@ -392,7 +421,8 @@ def _carry_out(cuts: Cuts, members_of: dict[str, list[Layer]], heads: list[str],
     axis, blocks = cuts.axis, {}
     for path, members in members_of.items():
         module: Any = cuts.model.get_submodule(path)
-        blocks[path] = Block(axis, module, path, sum(not layer.cuts_outputs for layer in members))
+        block = Block(axis, module, path, sum(not layer.cuts_outputs for layer in members))
+        blocks |= {layer.module: block for layer in members}
         if any(layer.rows for layer in members):
             rows = next(layer for layer in members if not layer.cuts_outputs)
             module.num_key_value_groups = rows.length // number_in(module, *HEAD_WIDTHS) // axis.size
@@ -413,7 +443,7 @@ def _carry_out(cuts: Cuts, members_of: dict[str, list[Layer]], heads: list[str],
         elif style == "rowwise_split_input":
             _cut_linear(cuts, layer, layers.ScatteredRows(axis), passes)
         else:
-            _cut_linear(cuts, layer, (layers.Columns if layer.cuts_outputs else layers.Rows)(blocks[layer.block]), None)
+            _cut_linear(cuts, layer, (layers.Columns if layer.cuts_outputs else layers.Rows)(blocks[layer.module]), None)
     for module, edges, views in cuts.others:
         for its in dict.fromkeys([module, base_of(module)]):
             layers.convert(its, edges, True, views)

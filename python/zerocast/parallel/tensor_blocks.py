@@ -6,6 +6,7 @@ columns.
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import torch
@@ -20,8 +21,9 @@ HEADS = ("num_heads", "num_attention_heads", "n_heads", "n_head")
 KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads", "n_kv_head")
 WIDTHS = ("split_size", "all_head_size", "embed_dim", "hidden_size", "inner_dim")
 # In backward, what lies before these nodes has whole gradients again.
-ENTRANCES = frozenset(["_CopyToBackward", "_ScatterToBackward", "CompiledFunctionBackward"])
+ENTRANCES = frozenset(["_CopyToBackward", "_CopyEndToBackward", "_ScatterToBackward", "CompiledFunctionBackward"])
 WHOLE_RESULTS = frozenset(["_SumOverBackward", "_GatherFromBackward", "_JoinBackward"])
+REDUCTIONS = re.compile(r"(Mean|Sum|Std|Var|VarMean|Amax|Max|Topk|(Log)?Softmax|\w*Norm)Backward\d")
 
 
 def number_in(module: Any, *names: str) -> int:
@@ -53,10 +55,20 @@ def _has_dropout(module: nn.Module) -> bool:
     return any(rates + [its for name, its in vars(module).items() if "drop" in name and type(its) is float])
 
 
+def _reduces_features(node: Any, shapes: set[torch.Size]) -> bool:
+    source, output = node.next_functions[0]
+    if source is None or (shape := torch.Size(source._input_metadata[output].shape)) not in shapes:
+        return False
+    dims = getattr(node, "_saved_dim", None)
+    last = {len(shape) - 1, -1, (1 << 64) - 1}  # autograd may show -1 without its sign
+    return not last.isdisjoint([dims] if isinstance(dims, int) else dims or [-1])
+
+
 class Block:
     def __init__(self, axis: Axis, module: nn.Module, path: str, rows: int) -> None:
         self.axis, self.module, self.name = axis, module, path or type(module).__name__
         self.inputs: list[tuple[Tensor, int, Tensor]] | None = None  # of the present call, with versions and copies
+        self.shapes: set[torch.Size] = set()  # of what the columns have given since the last rows
         self.has_summed = False
         self.drops = rows == 1 and _has_dropout(module)
         self.common_stream: Tensor | None = None
@@ -110,22 +122,28 @@ class Block:
     def leave(self, x: Tensor) -> None:
         """`x` goes to a layer of rows."""
         self.has_summed = True
+        shapes, self.shapes = self.shapes, set()
         if x.grad_fn is None:
             return
         if self.unsplit is None:
             self.unsplit = [its for its in self.module.parameters() if not split_of(its) and not is_partial(its)]
         if (trained := sum(its.requires_grad for its in self.unsplit)) != self.checked:
-            self._check_graph(x.grad_fn)
+            self._check_graph(x.grad_fn, shapes)
             self.checked = trained
 
-    def _check_graph(self, last: Any) -> None:
-        """A plan that overlooks something between the columns and the rows would leave it a part of its gradient."""
+    def _check_graph(self, last: Any, shapes: set[torch.Size]) -> None:
+        """A plan may have overlooked something between the columns and the rows, which would give a wrong result."""
         waiting, seen = [last], set()
         while waiting:
             node = waiting.pop()
             if node is None or node in seen or (kind := type(node).__name__) in ENTRANCES:
                 continue
             seen.add(node)
+            if REDUCTIONS.fullmatch(kind) and _reduces_features(node, shapes):
+                raise RuntimeError(
+                    f"tensor_parallel: {self.name} takes a {kind.partition('Backward')[0]} over features of which each "
+                    "rank has a part; leave it whole with a spec of the partition_type skip"
+                )
             leaf = getattr(node, "variable", None)
             if kind in WHOLE_RESULTS or (
                 isinstance(leaf, nn.Parameter) and not split_of(leaf) and not is_partial(leaf)

@@ -52,6 +52,7 @@ class Columns(Edges):
 
     @uncompiled
     def after(self, output: Tensor, module: nn.Module) -> Tensor:
+        self.block.shapes.add(output.shape)
         self.block.draw_apart()
         return output
 
@@ -100,6 +101,17 @@ class Summed(Edges):
         return output if output is None else sum_over(output, self.axis)
 
 
+class _CopyEndTo(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, axis: Axis, width: int) -> Tensor:
+        ctx.axis, ctx.width = axis, width
+        return x.clone()  # a view could not be edited in place
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return torch.cat([grad[..., : -ctx.width], sum_over(grad[..., -ctx.width :], ctx.axis)], -1), None, None
+
+
 class SharedRotaryKey(Edges):
     """In latent attention, the end of this layer's output goes to every rank's heads, past the layers of columns."""
 
@@ -107,11 +119,9 @@ class SharedRotaryKey(Edges):
         super().__init__(axis)
         self.width = width
 
+    @uncompiled
     def after(self, output: Tensor, module: nn.Module) -> Tensor:
-        if not (output.requires_grad and self.width):
-            return output
-        latent, rotary = output.split([output.shape[-1] - self.width, self.width], -1)
-        return torch.cat([latent, copy_to(rotary, self.axis)], -1)
+        return _CopyEndTo.apply(output, self.axis, self.width) if output.requires_grad and self.width else output
 
 
 class _CopyAll(Function):

@@ -124,7 +124,7 @@ def a_block_sums_once_each_way(**options):
     spared = {"all-linear": 1, "['v_proj']": 1}.get(str(options.get("lora", {}).get("target_modules")), 0)
     assert len(sums) == 4 * LAYERS + 2 - spared, sums
     assert set(sums) <= {states, states + 2 * TOKENS.numel()}, sums
-    assert [size for name, size in collectives if name == "all_gather"] == [2 * TOKENS.numel()]
+    assert [size for name, size in collectives if name == "all_gather"] == [2 * TOKENS.numel()], collectives
 
 
 @case(
@@ -220,7 +220,8 @@ def a_fused_loss_sees_the_whole_head(**options):
 
 
 @case(
-    with_a_head={"lora": {"target_modules": ["q_proj", "o_proj", "down_proj", "lm_head"], "lora_bias": True}},
+    with_a_head={"lora": {"target_modules": ["q_proj", "o_proj", "down_proj", "lm_head"]}},
+    biases={"lora": {"target_modules": ["q_proj", "o_proj"], "lora_bias": True}, "attention_bias": True},
     odd_head={"lora": {"target_modules": ["k_proj", "lm_head", "embed_tokens"]}, "vocab_size": 61},
     saved_modules={"lora": ALL_LINEAR | {"modules_to_save": ["lm_head", "embed_tokens"]}},
     experts=MIXTRAL | {"lora": {"target_modules": ["o_proj"], "target_parameters": ["gate_up_proj", "down_proj"]}},
@@ -241,7 +242,7 @@ def checkpointed(reentrant):
 RECOMPUTATIONS = {
     "reentrant": {"prepare": checkpointed(True)},
     "not_reentrant": {"prepare": checkpointed(False)},
-    "by_the_config": {"zerocast": {"recompute": {"mode": "all"}}},
+    "by_the_config": {"zerocast": {"recompute": {"strategy": "uniform", "ratio": 1}}},
 }
 
 
@@ -374,9 +375,9 @@ def a_second_engine_takes_the_model_as_it_is():
         assert_close(own_loss(start(model)).detach(), own_loss(plain).detach())
 
 
-def without_norms_in_the_plan():
-    model = build("qwen3")
-    model.tp_plan = {name: style for name, style in model.tp_plan.items() if "norm" not in name}
+def with_an_activation(activation):
+    model = build()
+    model.model.layers[0].mlp.act_fn = activation
     return model
 
 
@@ -414,11 +415,14 @@ def refusal(message, section=None, model=build, **options):
     pattern=refusal("no regular expression", specs(("(", "row", {}))),
     shape=refusal("does not fit model.layers.0.mlp.up_proj", specs((".*up_proj", "column", {"shape": [5, -1]}))),
     norm=refusal("neither a linear layer nor an embedding", specs((".*norm", "row", {}))),
-    one_end=refusal("q_proj is split by columns, but no layer beside it by rows", specs((".*o_proj", "skip", {}))),
+    one_end=refusal("q_proj is split by columns, but no layer beside it by rows", specs((".*q_proj", "column", {}), use_default_specs=False)),
     strict=refusal("strict_mode is set, and nothing says how", specs(strict_mode=True, use_default_specs=False)),
     dora=refusal("has a DoraLinearVariant; only plain LoRA", lora=ALL_LINEAR | {"use_dora": True}),
     style=refusal("gives lm_head the style 'diagonal'", model=with_a_new_style),
-    overlooked=refusal("mixes this rank's features with [qk]_norm.weight", model=without_norms_in_the_plan),
+    overlooked=refusal(
+        "mixes this rank's features with act_fn.0.weight", model=with_an_activation, activation=nn.Sequential(nn.PReLU())
+    ),
+    reduced=refusal("takes a Softmax over features", model=with_an_activation, activation=nn.Softmax(-1)),
     fused=refusal("model.layers.0.mlp is split over tensor ranks, but did not call", model=with_a_fused_mlp),
 )
 def bad_input_is_named(message, section, model):
@@ -465,7 +469,9 @@ if __name__ == "__main__":
     for name, (function, options) in (CASES | (SLOW_CASES if len(sys.argv) > 1 else {})).items():
         if sys.argv[1:] in ([], ["all"]) or any(word in name for word in sys.argv[1:]):
             try:
+                import time; t=time.process_time()
                 outcomes[name] = function(**options) or "ok"
+                if RANK == 0 and time.process_time()-t>.4: print(name,time.process_time()-t,file=sys.stderr)
             except (Exception, pytest.fail.Exception):  # the test reports all that fail, and not only the first
                 outcomes[name] = traceback.format_exc(-4)
     if RANK == 0:

@@ -50,6 +50,7 @@ SPECIAL = {
     "dots3_note_text": {"per_layer_config": {}, "swa_num_key_value_heads": 4},
     "ernie4_5_vl_moe_text": {"rope_parameters": rope(1, 1, 2), "moe_intermediate_size": [16, 8]},
     "esmc": ALL_KV,
+    "gemma4_text": EXPERTS | {"enable_moe_block": True},
     "gemma4_vision": {"pooling_kernel_size": 2},
     "glm4v_moe_text": {"head_dim": 16, "rope_parameters": rope(2, 1, 1, partial_rotary_factor=0.5)},
     "glm5_next_text": ALL_KV | {"index_kpool": 2},
