@@ -8,7 +8,7 @@ import io
 import itertools
 import sys
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -91,6 +91,11 @@ class UlyssesSPDataLoaderAdapter:
     def batch_sampler(self) -> Any:
         """Trainer sets the epoch of the sampler within."""
         return getattr(self.dl, "batch_sampler", None)
+
+    @property
+    def dataset(self) -> NoReturn:
+        """A loader that was built anew from it would serve whole batches."""
+        raise AttributeError("the adapter has no dataset; read its dl.dataset, or call accelerator.skip_first_batches")
 
     def set_epoch(self, epoch: int) -> None:
         for part in (self.dl, getattr(self.dl, "sampler", None)):

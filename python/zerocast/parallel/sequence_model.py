@@ -30,6 +30,7 @@ from .wrapped_models import (
     Forward,
     argument_names,
     count_labels,
+    decoder_of,
     predicts_next_token,
     pretrained_in,
     replaced,
@@ -323,11 +324,9 @@ def check_config(config: Any, ranks: int) -> None:
         check_heads(heads, ranks, f"of {name}")
 
 
-def _decoder_of(model: Any, ranks: int) -> nn.Module:
+def _checked_decoder(model: Any, ranks: int) -> nn.Module:
     check_config(model.config, ranks)
-    decoder = model.get_decoder()
-    if "position_ids" not in argument_names(type(decoder)):  # BERT's heads have a linear layer called `decoder`
-        decoder = model.base_model
+    decoder = decoder_of(model)
     refusal = f"{type(model).__name__} cannot be split over sequence ranks"
     for path, part in decoder.named_modules():
         if isinstance(part, LAYERS_ACROSS_TOKENS):
@@ -357,7 +356,7 @@ def split(module: nn.Module, mode: Mode | None, ranks: int) -> None:
             "PEFT would put its prompt before every slice; give whole batches, with sequence_parallel_size in the "
             "config and no registration"
         )
-    for model, decoder in [(model, _decoder_of(model, ranks)) for model in models]:
+    for model, decoder in [(model, _checked_decoder(model, ranks)) for model in models]:
         sequence_attention.intercept(decoder)
         sequence_routers.intercept(model)
         _Decoder.on(decoder).mode = _Model.on(model).mode = _Outermost.on(model).mode = mode

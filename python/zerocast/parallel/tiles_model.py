@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ..splits import split_of
 from ..storages import uncompiled
 from .tiles import on_tiles
+from .wrapped_models import body_of, decoder_of
 from .wrapped_models import (
     Forward,
     argument_names,
@@ -76,6 +77,11 @@ class _TiledLoss(_Tiled):
     """The model's forward runs its head on one token, and asks for the loss. That calls the same forward for each tile,
     with the decoder's output at hand. So whatever a model does to its logits needs no copy here."""
 
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        # What the model's forward calls for its hidden states. A multimodal one has more than a decoder there.
+        self.body = decoder_of(model) if model.config.get_text_config() is model.config else body_of(model)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model, given = self.module, self.by_name(args, kwargs)
         keeps_some = isinstance(kept := given.get("logits_to_keep"), Tensor) or kept
@@ -83,7 +89,7 @@ class _TiledLoss(_Tiled):
             return self.__wrapped__(*args, **kwargs)
         if given.get("fused_lm_head"):  # TRL's, which has no logits either
             return self.__wrapped__(*args, **kwargs)
-        decode, decoded = model.base_model.forward, []
+        decode, decoded = self.body.forward, []
 
         def keep_one_token(*args: Any, **kwargs: Any) -> Any:
             output = decode(*args, **kwargs)
@@ -93,11 +99,11 @@ class _TiledLoss(_Tiled):
 
         def loss(logits: Tensor, labels: Tensor, vocab_size: Any = None, **options: Any) -> Tensor:
             if not decoded:
-                raise RuntimeError(f"{type(model).__name__} does not call its base_model; tile it with loss=False")
+                raise RuntimeError(f"{type(model).__name__} runs its layers in its own way; tile it with loss=False")
             return self._loss(*decoded.pop(), labels, loss_function, **options)
 
         loss_function = model.loss_function
-        with replaced(model.base_model, "forward", keep_one_token), replaced(model, "_loss_function", loss):
+        with replaced(self.body, "forward", keep_one_token), replaced(model, "_loss_function", loss):
             output = self.__wrapped__(*args, **kwargs)
         if decoded:
             raise RuntimeError(
@@ -124,7 +130,7 @@ class _TiledLoss(_Tiled):
     def _loss_of_tile(self, kind: type, loss_function: Any, count: Any, hidden: Tensor, targets: Tensor) -> Tensor:
         model = self.module
         with (
-            replaced(model.base_model, "forward", lambda *_, **__: kind(last_hidden_state=hidden)),
+            replaced(self.body, "forward", lambda *_, **__: kind(last_hidden_state=hidden)),
             replaced(model, "_loss_function", loss_function),
             replaced(thread, "runs_head_alone", True),
         ):
@@ -178,7 +184,7 @@ def tile(model: Model, tokens: int = 2048, *, mlp: bool = True, loss: bool = Tru
             f"{type(model).__name__} has no module whose class is named ...MLP or ...FeedForward, and no experts; pass "
             "mlp=False, and call TiledMLP.apply in its layers"
         )
-    if loss and not (heads and all(takes_shift_labels(its) and its.base_model is not its for its in heads)):
+    if loss and not (heads and all(takes_shift_labels(its) and body_of(its) is not its for its in heads)):
         raise ValueError(
             f"{type(model).__name__} is no causal language model that leaves its loss to loss_function; pass "
             "loss=False, and call TiledFusedLogitsLoss.apply for its loss"

@@ -84,6 +84,18 @@ def pretrained_in(module: nn.Module) -> list[Any]:
     return list(dict.fromkeys(found for child in module.children() for found in pretrained_in(child)))
 
 
+def body_of(model: Any) -> Any:
+    """The model without its head. Llama 4 names its `base_model` wrongly."""
+    inner = [its for child in model.children() for its in pretrained_in(child)]
+    return inner[0] if model.base_model is model and model.can_generate() and len(inner) == 1 else model.base_model
+
+
+def decoder_of(model: Any) -> Any:
+    """The part that runs the layers over the text. What BERT's heads call `decoder` is a linear layer."""
+    found = body_of(model).get_decoder()
+    return found if pretrained_in(found) == [found] else body_of(model)
+
+
 def predicts_next_token(model: Any) -> bool:
     endings = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
     is_named_so = any(kind.__name__.endswith(endings) for kind in type(model).__mro__)
