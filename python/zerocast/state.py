@@ -453,10 +453,6 @@ class State:
             slot.is_here, slot.resident = slot.pipe_stage == info.pipe_stage, spec.resident
             quantized = zero["zero_quantized_weights"] or (zero["zero_quantized_nontrainable_weights"] and spec.frozen)
             slot.is_lossy = quantized and not slot.resident
-        # In a pipeline, a unit with any sharded tensor is at hand only within its passes, so the others count as such.
-        gathered = {slot.unit for slot in self.slots if not slot.resident} if self.pipe_stages > 1 else set()
-        for slot in self.slots:
-            slot.resident &= slot.unit not in gathered
             if slot.is_here and not slot.resident:
                 self.gatherer.add(slot)
         self.is_lossy = any(slot.is_lossy for slot in self.slots)

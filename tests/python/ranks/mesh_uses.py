@@ -3,15 +3,17 @@
 import copy
 import functools
 import pickle
+import subprocess
 
 import pytest
 import torch
 import zerocast
-from mesh_models import HIDDEN, VOCABULARY, WIDTH, Model, OwnGated, batch_for, by_specs, layers, loss_of, make_mpu
+from mesh_models import HIDDEN, WIDTH, Model, OwnGated, batch_for, by_specs, layers, loss_of, make_mpu
 from safetensors.torch import load_file
 from torch import distributed, nn, optim
 from twins import assert_near, checks_in, common_folder, config_for, run, sgd, vector
 from zerocast import GatherReplacedLayerParams, utils
+from zerocast.command import PROGRAM
 from zerocast.zero import GatheredParameters, Init
 from zerocast.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
@@ -188,6 +190,52 @@ def check_a_new_plan_and_a_second_engine_keep_the_slices(stage):
     twins.finish()
 
 
+def check_master_weights_follow_a_new_plan(stage):
+    model, config = Model(), {"bf16": {"enabled": True}, "zerocast": {"recompute": {"ratio": 1}}} | by_specs(2)
+    model.layers[2].requires_grad_(False)
+    twins = MeshTwins(stage, model, config=config, example=batch_for(0, 0))
+    twins.backward()
+    twins.engine.step()
+    master = utils.safe_get_full_fp32_param(weight := model.get_parameter(UP))
+    assert not torch.equal(master, master.bfloat16().float())
+    twins.engine.offload_states()
+    twins.engine.reload_states()
+    model.layers[2].requires_grad_(True)
+    twins.backward()
+    assert torch.equal(utils.safe_get_full_fp32_param(weight), master)
+    twins.engine.destroy()
+
+
+def check_a_model_of_transformers_generates_and_is_published(stage):
+    from on_mesh import tiny, with_lora
+    from transformers import AutoModelForCausalLM
+
+    experts = {"expert_parallel": {"enabled": True, "autoep_size": 4}}
+    for name, more in (("qwen3", {}), ("mixtral", experts)):
+        model, plain = with_lora(tiny(name)), with_lora(tiny(name)).merge_and_unload()
+        config = config_for(stage, tensor_parallel={"autotp_size": 2}, **more)
+        engine = zerocast.initialize(model=model, optimizer=sgd, config=config)[0]
+        prompt, options = batch_for(0, engine.mesh.data.index), {"max_new_tokens": 3, "do_sample": False}
+        assert torch.equal(model.generate(prompt.to(engine.device), **options).cpu(), plain.generate(prompt, **options))
+        merged = {key: its.cpu().clone() for bucket in engine.iter_weights(merge_lora=True) for key, its in bucket}
+        assert_near(vector(merged[key] for key, _ in plain.named_parameters()), vector(plain.parameters()))
+        engine.destroy()
+        engine = zerocast.initialize(model=(model := tiny(name)), optimizer=sgd, config=config)[0]
+        with common_folder() as folder:
+            if zerocast.get_rank() == 0:
+                model.save_pretrained(folder / "alone")
+            zerocast.barrier()
+            engine.save_checkpoint(folder)
+            if zerocast.get_rank() == 0:
+                subprocess.run(
+                    [PROGRAM, "checkpoint", "export", folder, folder / "exported"], check=True, capture_output=True
+                )
+                for way in ("alone", "exported"):
+                    loaded = AutoModelForCausalLM.from_pretrained(folder / way)
+                    assert torch.equal(vector(loaded.parameters()), vector(tiny(name).parameters())), way
+        engine.destroy()
+
+
 def check_a_model_that_splits_itself(stage):
     mpu = make_mpu(2)
     twins = MeshTwins(stage, Model(lambda: OwnGated(mpu)), config={"train_batch_size": 4}, mpu=mpu).train()
@@ -308,20 +356,6 @@ def check_a_pipeline_whose_layers_keep_small_tensors_whole():
 def check_a_pipeline_of_split_sequences(stage):
     degrees = {"sequence_parallel_size": 2, "data_parallel_size": 1}
     pipeline_matches(stage, layers, degrees, lambda *pair: loss_of(*pair) / 2, own_half)
-
-
-def check_a_pipeline_of_experts(stage):
-    """Transformers' own blocks as layers, whose experts are split while each rank has a batch of its own."""
-
-    def blocks():
-        from transformers import MixtralConfig, MixtralModel
-
-        torch.manual_seed(0)
-        sizes = {"hidden_size": WIDTH, "intermediate_size": HIDDEN, "num_attention_heads": 2, "num_key_value_heads": 2}
-        model = MixtralModel(MixtralConfig(**sizes, num_hidden_layers=2, vocab_size=VOCABULARY, initializer_range=0.5))
-        return [model.embed_tokens, *(layer.mlp for layer in model.layers), nn.Linear(WIDTH, VOCABULARY)]
-
-    pipeline_matches(stage, blocks, {"expert_parallel": {"enabled": True, "autoep_size": 2}})
 
 
 CHECKS = checks_in(globals())

@@ -4,6 +4,7 @@
 
 A case is a model, degrees, a stage, and any of OPTIONS. With `saves` it leaves a checkpoint in FOLDER, from which a
 case with `resumes` goes on, also in another job. Rank 0 prints a line of JSON for each, with its relative errors.
+The name of a check in mesh_uses.py is a case too, which saves starting another job.
 """
 
 import copy
@@ -12,8 +13,8 @@ import json
 import sys
 from pathlib import Path
 
-import deepspeed
 import imports
+import mesh_uses
 import torch
 import transformers
 import zerocast
@@ -136,7 +137,7 @@ def make_trainer(case, source, out):
     model = AutoModelForCausalLM.from_pretrained(source)
     if case.stage == 3:
         assert all(
-            its.ds_status == deepspeed.zero.ZeroParamStatus.NOT_AVAILABLE for its in list(model.parameters())[:-8]
+            its.ds_status == zerocast.zero.ZeroParamStatus.NOT_AVAILABLE for its in list(model.parameters())[:-8]
         )
     model = with_lora(model) if "lora" in case.options else model
     trainer = Trainer(model, arguments, train_dataset=SAMPLES, eval_dataset=SAMPLES[:BATCH])
@@ -186,9 +187,16 @@ def run_case(text, folder):
         print(json.dumps(facts), flush=True)
 
 
+def run_check(name, _):
+    check, arguments = mesh_uses.CHECKS[name]
+    check(*arguments)
+    if zerocast.get_rank() == 0:
+        print(json.dumps({"case": name}), flush=True)
+
+
 if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
-    deepspeed.init_distributed()
+    zerocast.init_distributed()
     imports.freeze()
     for text in sys.argv[2:]:
-        run_case(text, Path(sys.argv[1]))
+        (run_check if text in mesh_uses.CHECKS else run_case)(text, Path(sys.argv[1]))
