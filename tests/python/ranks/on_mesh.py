@@ -140,7 +140,11 @@ def make_trainer(case, source, out):
             its.ds_status == zerocast.zero.ZeroParamStatus.NOT_AVAILABLE for its in list(model.parameters())[:-8]
         )
     model = with_lora(model) if "lora" in case.options else model
-    trainer = Trainer(model, arguments, train_dataset=SAMPLES, eval_dataset=SAMPLES[:BATCH])
+    # That adapter also changes which replica gets which batch, and `reproducible` promises its bits for one order.
+    order = torch.arange(len(SAMPLES)).view(-1, case.sequence, data, micro_batch).transpose(1, 2).flatten()
+    trainer = Trainer(
+        model, arguments, train_dataset=[SAMPLES[number] for number in order], eval_dataset=SAMPLES[:BATCH]
+    )
     trainer.remove_callback(PrinterCallback)
     return trainer
 
