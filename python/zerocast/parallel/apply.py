@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from ..mesh import Mesh
 from ..splits import split_of
-from . import experts, own_splits, tensor, whole
-from .degrees import Degrees, ask_mpu
+from . import experts, own_splits, sequence, tensor, tiles_model, whole
+from .degrees import Degrees
 
 
 def check_splits(module: nn.Module, mesh: Mesh) -> None:
@@ -34,23 +34,25 @@ def _cut_optimizer_state(optimizer: Any) -> None:
 
 def split_model(
     module: nn.Module, optimizer: Any, mesh: Mesh, resolved: dict[str, Any], degrees: Degrees, is_pipeline: bool
-) -> bool:
-    """Collective. The experts come first, since tensor parallelism leaves their blocks alone. The result says
-    whether each rank of a sequence group computes its own part, as the caller does that has asked for those groups."""
+) -> None:
+    """Collective. The experts come first, since tensor parallelism leaves their blocks alone."""
     splits_itself = degrees.splits_itself
     check_splits(module, mesh)
     if splits_itself:
         own_splits.read_marks(module, mesh.tensor)
     own_splits.share_among_all(module)
-    if mesh.expert.size > 1:
-        experts.split_model(module, mesh, resolved["expert_parallel"])
-    if mesh.tensor.size > 1 and not splits_itself:
-        tensor.split_model(module, mesh, resolved["tensor_parallel"], is_pipeline)
+    with tiles_model.set_aside(module):
+        if mesh.expert.size > 1:
+            experts.split_model(module, mesh, resolved["expert_parallel"])
+        if mesh.tensor.size > 1 and not splits_itself:
+            tensor.split_model(module, mesh, resolved["tensor_parallel"], is_pipeline)
+    splits_sequences = sequence.split_model(module, mesh, degrees.mpu)
+    if mesh.sequence.size > 1 and not (splits_sequences or degrees.splits_sequences):
+        raise ValueError(
+            f"sequence_parallel_size is {mesh.sequence.size}, but nothing splits the sequences of this "
+            f"{type(module).__name__}; wrap its attention in DistributedAttention, or if the script gives each rank "
+            "its own part, say so with mesh_param or data_parallel_size"
+        )
     whole.record_marks(module, shows_global=not splits_itself)
     if optimizer is not None:
         _cut_optimizer_state(optimizer)
-    return (
-        ask_mpu(degrees.mpu, "sequence", "world_size", 1) > 1
-        or degrees.mesh_param is not None
-        or "data_parallel_size" in resolved
-    )
