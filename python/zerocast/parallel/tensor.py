@@ -179,7 +179,7 @@ def _follow_vocabulary_keys(cuts: Cuts, rules: dict[str, Rule], modules: dict[st
             del rules[path]  # one that is tied still follows its head
 
 
-def _pair_up(cuts: Cuts) -> dict[str, list[Layer]]:
+def _pair_up(cuts: Cuts, rules: dict[str, Rule]) -> dict[str, list[Layer]]:
     """A block is the innermost module around layers of both kinds."""
     paired = [layer for layer in cuts.layers if layer.rule.style not in STANDALONE]
     around = {
@@ -203,7 +203,7 @@ def _pair_up(cuts: Cuts) -> dict[str, list[Layer]]:
                 f"{SECTION}: {members[0].path} is split by {own}, but no layer beside it by {other}; split both ends "
                 "of an attention or MLP or neither, or give a lone layer of columns gather_output"
             )
-        if _is_one_sided(members) or _needs_all_features(cuts.model.get_submodule(path), members):
+        if _is_one_sided(members) or _needs_all_features(cuts.model, path, members, rules):
             for layer in blocks.pop(path):
                 layer.rule = Rule("colwise_gather_output" if layer.cuts_outputs else "rowwise_split_input")
     return blocks
@@ -218,13 +218,18 @@ def _norms_of_heads(attention: nn.Module) -> list[Tensor]:
     return [parameter for norm in norms for parameter in norm.parameters()]
 
 
-def _needs_all_features(module: nn.Module, members: list[Layer]) -> bool:
+def _needs_all_features(model: nn.Module, path: str, members: list[Layer], rules: dict[str, Rule]) -> bool:
     """Where a plan is too hopeful. The weights are then still split, but the features between them are gathered."""
-    width = number_in(module, *HEAD_WIDTHS)
-    if width and any(its.shape != (width,) for its in _norms_of_heads(module)):
-        return True
-    has_second_result = len({layer.base.weight.shape[1 - layer.dim] for layer in members if not layer.cuts_outputs}) > 1
-    return bool(width and has_second_result) or bool(getattr(module, "activation_sparsity", 0))  # Doge, and Gemma 3n
+    module = model.get_submodule(path)
+    if not (width := number_in(module, *HEAD_WIDTHS)):
+        return bool(getattr(module, "activation_sparsity", 0))  # Gemma 3n keeps the largest of all features
+    rows = [layer for layer in members if not layer.cuts_outputs]
+    has_second_sum = len({layer.base.weight.shape[1 - layer.dim] for layer in rows}) > 1
+    has_whole_heads = any(
+        its.shape == (rows[0].length // width,) and name not in rules and not name.endswith(("weight", "bias"))
+        for name, its in module.named_parameters(path)
+    )
+    return has_second_sum or has_whole_heads or any(its.shape != (width,) for its in _norms_of_heads(module))
 
 
 def _count_heads(cuts: Cuts, path: str, members: list[Layer]) -> None:
@@ -427,7 +432,7 @@ def _carry_out(cuts: Cuts, members_of: dict[str, list[Layer]], heads: list[str],
             rows = next(layer for layer in members if not layer.cuts_outputs)
             module.num_key_value_groups = rows.length // number_in(module, *HEAD_WIDTHS) // axis.size
         if number_in(module, *HEADS, *HEAD_WIDTHS) and any(layer.rule.source != "plan" for layer in members):
-            count_own_heads(module, axis.size)
+            count_own_heads(module, axis.size, any(layer.sections for layer in members))
     for layer in cuts.layers:
         style = layer.rule.style
         if style.startswith("embedding"):
@@ -484,7 +489,7 @@ def split_model(model: nn.Module, mesh: Mesh, section: dict[str, Any], is_pipeli
         for inner, its in _copies(path, modules[path]).items()
     )
     cuts.layers = list({layer.module: layer for layer in found}.values())
-    blocks = _pair_up(cuts)
+    blocks = _pair_up(cuts, rules)
     for path, members in blocks.items():
         _count_heads(cuts, path, members)
     _settle_standalone(cuts, rules)

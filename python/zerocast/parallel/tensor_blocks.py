@@ -41,12 +41,12 @@ class _ConfigOfShare:
         return getattr(object.__getattribute__(self, "_config"), name)
 
 
-def count_own_heads(module: Any, degree: int) -> None:
+def count_own_heads(module: Any, degree: int, is_packed: bool) -> None:
     """For an attention that was not written to be split, and reshapes by the numbers that it keeps."""
     for name in HEADS + KV_HEADS + WIDTHS:
         if type(count := vars(module).get(name)) is int:
             setattr(module, name, count // degree)
-    if "config" in vars(module):
+    if is_packed and "config" in vars(module):
         module.config = _ConfigOfShare(module.config, degree)
 
 

@@ -109,6 +109,8 @@ class _CopyEndTo(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
+        if not ctx.width:
+            return grad, None, None
         return torch.cat([grad[..., : -ctx.width], sum_over(grad[..., -ctx.width :], ctx.axis)], -1), None, None
 
 
@@ -121,7 +123,7 @@ class SharedRotaryKey(Edges):
 
     @uncompiled
     def after(self, output: Tensor, module: nn.Module) -> Tensor:
-        return _CopyEndTo.apply(output, self.axis, self.width) if output.requires_grad and self.width else output
+        return _CopyEndTo.apply(output, self.axis, self.width) if output.requires_grad else output
 
 
 class _CopyAll(Function):

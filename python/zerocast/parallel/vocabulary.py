@@ -181,7 +181,8 @@ def _without_gathering(func: Any, name: str, x: Deferred, args: Any, kwargs: Any
         return None
     if func is functional.cross_entropy:
         return _cross_entropy(x, *args, **kwargs)
-    if (part := _on_part(func, name, x, args, kwargs)) is None:
+    part = _on_part(func, name, x, args, kwargs)
+    if part is None or part.device != x.part.device or not part.is_floating_point():
         return None
     if part is x.part:
         return x

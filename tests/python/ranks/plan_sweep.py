@@ -1,6 +1,7 @@
 """One step of every architecture that has a plan, split over two ranks, against one plain process.
 
-Prints the outcome for each axis and architecture: an error, or "refused: ..." with the reason.
+Prints the outcome for each axis and architecture: the errors of the whole and of the worst tensor, or the reason
+for a refusal or a failure.
 """
 
 import json
@@ -21,14 +22,14 @@ CONFIG = {"train_micro_batch_size_per_gpu": 2, "gradient_clipping": 0, "zero_opt
 CONFIG["optimizer"] = {"type": "SGD", "params": {"lr": 1.0}}
 
 
-def worst_error(before, after, gradients):
-    """Of any one tensor, since a norm's or a bias's would vanish among the others. Rounding has an allowance."""
+def errors_of(before, after, gradients):
+    """Also of the worst tensor, since a norm's or a bias's would vanish among the others. Rounding has an allowance."""
     total = torch.cat([its.flatten() for its in gradients.values()]).norm()
-    errors = {
-        name: ((before[name] - after[name] - its).norm() / (its.norm() + 0.01 * (total + before[name].norm()))).item()
-        for name, its in gradients.items()
-    }
-    return max((error if error == error else float("inf"), name) for name, error in errors.items())
+    gaps = {name: (before[name] - after[name] - its).norm().nan_to_num(1e9) for name, its in gradients.items()}
+    worst = max(
+        ((gaps[name] / (its.norm() + 0.001 * (total + before[name].norm()))).item(), name) for name, its in gradients.items()
+    )
+    return (torch.stack([*gaps.values()]).norm() / total).item(), *worst
 
 
 def compare(kind, axis):
@@ -47,7 +48,7 @@ def compare(kind, axis):
         torch.manual_seed(0)
         engine.backward(loss_of(model, kind, seeds[zerocast.comm.get_rank() % len(seeds)], engine))
         engine.step()
-        return worst_error(before, model.state_dict(), gradients)
+        return errors_of(before, model.state_dict(), gradients)
     except RuntimeError as error:
         if "_parallel" not in str(error):
             raise

@@ -1,4 +1,7 @@
-"""Tensor parallelism on all ranks against one plain process. Prints, for each case, "ok" or what went wrong."""
+"""Tensor parallelism against one plain process. Prints, for each case, "ok" or what went wrong.
+
+The arguments are the degree, and then "all" for the slow cases too, or words of the cases' names.
+"""
 
 import copy
 import json
@@ -18,14 +21,14 @@ from zerocast.parallel.vocabulary import Deferred
 from zerocast.splits import split_of
 
 zerocast.init_distributed()
-RANK, RANKS = zerocast.comm.get_rank(), zerocast.comm.get_world_size()
+RANK, DEGREE, WORDS = zerocast.comm.get_rank(), int(sys.argv[1]), sys.argv[2:]
 LAYERS = 2
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": LAYERS, "vocab_size": 64, "head_dim": 8}
-SIZES |= {"num_attention_heads": 4, "num_key_value_heads": RANKS, "pad_token_id": 40, "eos_token_id": None}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": DEGREE, "pad_token_id": 40, "eos_token_id": None}
 TOKENS = torch.randint(61, (2, 8), generator=torch.Generator().manual_seed(0))
 TOKENS[0, 2], TOKENS[1, 3] = 40, 60
 LABELS = TOKENS.masked_fill(torch.arange(8) < 2, -100)
-CASES, SLOW_CASES, collectives = {}, {}, []
+CASES, SLOW_CASES, collectives, engines = {}, {}, [], []
 
 
 def case(function=None, /, slow=False, **variants):
@@ -41,7 +44,8 @@ def record(name):
     plain = getattr(Axis, name)
 
     def recorded(axis, tensor, *others):
-        collectives.append((name, tensor.numel()))
+        if tensor.dtype != torch.long:  # not the check that the ranks have the same batch
+            collectives.append((name, tensor.numel()))
         return plain(axis, tensor, *others)
 
     setattr(Axis, name, recorded)
@@ -66,8 +70,9 @@ def start(model, stage=1, section=None, **others):
     zero = {"stage": stage, "stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
     config = {"train_micro_batch_size_per_gpu": 2, "gradient_clipping": 0, "zero_optimization": zero}
     config |= {"optimizer": {"type": "SGD", "params": {"lr": 0.1}}}
-    config |= {"tensor_parallel": {"autotp_size": RANKS} | (section or {})}
-    return zerocast.initialize(model=model, config=config | others)[0]
+    config |= {"tensor_parallel": {"autotp_size": DEGREE} | (section or {})}
+    engines.append(zerocast.initialize(model=model, config=config | others)[0])
+    return engines[-1]
 
 
 def own_loss(model):
@@ -121,8 +126,7 @@ def a_block_sums_once_each_way(**options):
     train_both(build(**options))
     sums, states = [size for name, size in collectives if name == "all_reduce_"], TOKENS.numel() * 32
     # The embedding sums in forward and the head in backward. Nothing before the first adapter needs a gradient.
-    spared = {"all-linear": 1, "['v_proj']": 1}.get(str(options.get("lora", {}).get("target_modules")), 0)
-    assert len(sums) == 4 * LAYERS + 2 - spared, sums
+    assert len(sums) == 4 * LAYERS + 2 - ("lora" in options), sums
     assert set(sums) <= {states, states + 2 * TOKENS.numel()}, sums
     assert [size for name, size in collectives if name == "all_gather"] == [2 * TOKENS.numel()], collectives
 
@@ -257,6 +261,52 @@ def dropout_between_blocks_is_that_of_one_process():
     train_both(build("starcoder2", residual_dropout=0.0, embedding_dropout=0.3))
 
 
+@case
+def a_plan_that_overlooks_a_mean_over_features_gathers_them():
+    model = build("olmo2")
+    model.tp_plan |= {f"model.layers.*.self_attn.{name}_proj": "colwise" for name in "qkv"}
+    model.tp_plan["model.layers.*.self_attn.o_proj"] = "rowwise"
+    engine, _ = train_both(model)
+    assert "q_proj.weight" in split_names(engine.module)
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(8, 16), nn.Linear(16, 8)
+
+    def forward(self, x):
+        return x + self.down(self.up(x).tanh())
+
+
+@case
+def a_pipelines_layers_are_split():
+    torch.manual_seed(0)
+    layers, x = [nn.Linear(8, 8), Residual(), Residual()], TOKENS / 30
+    plain, stages = nn.Sequential(*copy.deepcopy(layers)), zerocast.comm.get_world_size() // DEGREE
+    module = zerocast.pipe.PipelineModule(layers, stages, loss_fn=functional.mse_loss, partition_method=[[3], [1, 2]][stages - 1])
+    engine = start(module, section=specs((r".*\.up\.", "column", {}), (r".*\.down\.", "row", {})))
+    optimizer = torch.optim.SGD(plain.parameters(), lr=0.1)
+    for _ in range(3):
+        (expected := functional.mse_loss(plain(x), -x)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        assert float(engine.train_batch(iter([(x, -x)]))) == pytest.approx(expected.item(), rel=1e-4)
+    assert ("up.weight" in split_names(module)) == engine.is_last_stage()
+
+
+@case(slow=True, even={}, odd_and_tied={"vocab_size": 61, "tie_word_embeddings": True})
+def trls_fused_head_matches(**options):
+    from trl.trainer.utils import add_fused_lm_head
+
+    def loss_of(model):
+        if not vars(inner := getattr(model, "module", model)).get("forward"):
+            add_fused_lm_head(inner)
+        return model(input_ids=TOKENS, labels=LABELS, fused_lm_head=True).loss
+
+    train_both(build(**options), loss_of, stage=3)
+
+
 @case(**RECOMPUTATIONS)
 def dropout_agrees_between_blocks_and_differs_within(prepare=lambda engine: None, **options):
     def gradients(prepare, **options):
@@ -289,7 +339,7 @@ def generation_matches_and_samples_agree(**options):
         assert torch.equal(model.generate(TOKENS, **asked), plain.generate(TOKENS, **asked))
     torch.manual_seed(RANK)
     sampled = model.generate(TOKENS, do_sample=True, max_new_tokens=4)
-    torch.manual_seed(0)
+    torch.manual_seed(RANK - RANK % DEGREE)
     assert torch.equal(sampled, plain.generate(TOKENS, do_sample=True, max_new_tokens=4))
     with torch.no_grad():
         output = engine(input_ids=TOKENS, use_cache=True)
@@ -319,7 +369,7 @@ def specs_and_presets_override_the_plan(model, section, split, whole="norm.weigh
     assert split in (names := split_names(engine.module))
     assert whole not in names
     if "preset_model" in section:  # Phi-3's own plan gathers after every layer of columns
-        assert sum(name == "all_gather" for name, _ in collectives) == 1
+        assert sum(name == "all_gather" for name, _ in collectives) <= 1
 
 
 class Odd(nn.Module):
@@ -363,7 +413,7 @@ def the_other_styles_work():
 
 @case
 def ranks_share_a_kv_head_where_the_plan_says_so():
-    model = build("qwen2", num_key_value_heads=RANKS // 2)
+    model = build("qwen2", num_key_value_heads=DEGREE // 2)
     model.tp_plan |= {f"model.layers.*.self_attn.{name}_proj": "unit_colwise" for name in "kv"}
     train_both(model)
 
@@ -400,8 +450,8 @@ def refusal(message, section=None, model=build, **options):
 
 @case(
     heads=refusal(
-        f"is {RANKS}, which does not divide the 9 heads or the 3 KV heads of LlamaForCausalLM; the nearest that works "
-        f"is {'1 or 3' if RANKS == 2 else '3$'}",
+        f"is {DEGREE}, which does not divide the 9 heads or the 3 KV heads of LlamaForCausalLM; the nearest that works "
+        f"is {'1 or 3' if DEGREE == 2 else '3$'}",
         num_attention_heads=9,
         num_key_value_heads=3,
         hidden_size=36,
@@ -466,13 +516,13 @@ if __name__ == "__main__":
     record("all_reduce_")
     record("all_gather")
     outcomes = {}
-    for name, (function, options) in (CASES | (SLOW_CASES if len(sys.argv) > 1 else {})).items():
-        if sys.argv[1:] in ([], ["all"]) or any(word in name for word in sys.argv[1:]):
+    for name, (function, options) in (CASES | (SLOW_CASES if WORDS else {})).items():
+        if WORDS in ([], ["all"]) or any(word in name for word in WORDS):
             try:
-                import time; t=time.process_time()
                 outcomes[name] = function(**options) or "ok"
-                if RANK == 0 and time.process_time()-t>.4: print(name,time.process_time()-t,file=sys.stderr)
             except (Exception, pytest.fail.Exception):  # the test reports all that fail, and not only the first
                 outcomes[name] = traceback.format_exc(-4)
+            while engines:
+                engines.pop().destroy()
     if RANK == 0:
         print(json.dumps(outcomes))

@@ -33,6 +33,7 @@ SIZES = {
 # What the patterns get wrong.
 ALL_KV = {"num_key_value_heads": 4}
 EXPERTS = {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
+MLA = "num_attention_heads num_key_value_heads q_lora_rank kv_lora_rank qk_nope_head_dim qk_rope_head_dim v_head_dim".split()
 INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 8, "indexer_budget": 8}
 
 
@@ -47,7 +48,8 @@ SPECIAL = {
     "deepseek_v2": {"num_experts_per_tok": 2},
     "diffusion_gemma_text": EXPERTS,
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
-    "dots3_note_text": {"per_layer_config": {}, "swa_num_key_value_heads": 4},
+    "dots3_note_text": {f"swa_{name}": 4 for name in MLA} | {"swa_head_dim": 8},
+    "embedding_gemma2_text": {"num_global_key_value_heads": 2, "global_head_dim": 16},
     "ernie4_5_vl_moe_text": {"rope_parameters": rope(1, 1, 2), "moe_intermediate_size": [16, 8]},
     "esmc": ALL_KV,
     "gemma4_text": EXPERTS | {"enable_moe_block": True},
