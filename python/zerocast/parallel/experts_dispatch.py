@@ -161,15 +161,15 @@ class Dispatch:
         axis = self.mesh.expert
         for rank, (*_, number) in zip(axis.ranks, received, strict=True):
             if number != self.number:
-                theirs = _paths.get(number, "a layer that this rank lacks")
-                theirs = "that of another model" if theirs == self.path else theirs
+                theirs = _paths.get(number, self.path)
+                theirs = "a layer of another model" if theirs == self.path else theirs
                 raise RuntimeError(
                     f"rank {axis.world.rank} is at {self.path}, and rank {rank} at {theirs}; the ranks of an expert "
                     "group must run the same layers in the same order"
                 )
         sent, received = ([its[:-1] for its in side] for side in (sent, received))
         state = getattr(getattr(placement_of(next(self.module.parameters())), "home", None), "state", None)
-        if state and not is_recomputing():
+        if state and self.count <= call.MAX_EXPERTS and not is_recomputing():
             load = array("q", [count for counts in sent for count in counts])
             call.report_expert_load(state.handle, load.tobytes(), self.count)
         return sent, received

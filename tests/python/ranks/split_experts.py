@@ -22,6 +22,7 @@ FAMILIES = {
     "gpt_oss": {"num_local_experts": 4, "head_dim": 4},  # biases, and matrices that are stored the other way round
     "qwen2_moe": {"num_experts": 4, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8},
     "llama": {},
+    "qwen3": {"head_dim": 4},
 }
 
 
@@ -236,15 +237,14 @@ def check_2_generation():
 def check_2_copies_and_second_engines():
     pair = Pair(tiny(), 3).train(1)
     reference, expected = copy.deepcopy(pair.model), language_loss(pair.plain, pair.data.index).detach()
-    momenta = pair.engine.optimizer
     pair.train(1)
     torch.testing.assert_close(language_loss(reference, pair.data.index).detach(), expected)
-    with pytest.raises(RuntimeError, match="at that of another model"):
+    with pytest.raises(RuntimeError, match="at a layer of another model"):
         language_loss(reference if pair.data.index else copy.deepcopy(reference), 0)
     experts = pair.model.model.layers[0].mlp.experts
     experts.forward = type(experts).forward.__get__(experts)  # as a library of kernels would
     config = twins.config_for(1, expert_parallel={"enabled": True, "autoep_size": 2})
-    pair.engine = zerocast.initialize(model=pair.model, optimizer=momenta, config=config)[0]
+    pair.engine = zerocast.initialize(model=pair.model, optimizer=pair.engine.optimizer, config=config)[0]
     pair.finish()
 
 
@@ -263,7 +263,8 @@ def bytes_of_a_step(degree):
 
 def check_2_traffic():
     alone, split = bytes_of_a_step(1), bytes_of_a_step(zerocast.get_world_size())
-    print(f"bytes of a step: {alone:.0f} with ZeRO-3 alone, and {split:.0f} with split experts")
+    if zerocast.get_rank() == 0:
+        print(f"bytes of a step: {alone:.0f} with ZeRO-3 alone, and {split:.0f} with split experts")
     assert 0 < split <= alone / 5
 
 
@@ -279,6 +280,7 @@ def check_2_bad_input():
         tiny(num_local_experts=3),
     )
     refused("is 2, but LlamaForCausalLM has no experts, so only 1 works", tiny("llama"))
+    refused("is 2, but Qwen3ForCausalLM has no experts, so only 1 works", tiny("qwen3"))
     refused(r"Directed has no base_model_ep_plan .* layers\.0\.experts .* moe_layer_pattern", Directed())
     refused("no module of MixtralForCausalLM matches moe_layer_pattern 'blocks'", moe_layer_pattern="blocks")
     refused("moe_layer_pattern is no regular expression", moe_layer_pattern="(")
@@ -411,8 +413,8 @@ def check_4_compiled():
 check_4_traffic = check_2_traffic
 
 
-def digest_of_a_reproducible_run(stage):
-    """A global batch has 4 micro-batches."""
+def print_digest(stage):
+    """Of a reproducible run, whose global batch has 4 micro-batches."""
     ranks, model = zerocast.get_world_size(), tiny("gpt_oss")
     engine = engine_for(model, stage, gradient_accumulation_steps=4 // ranks, zerocast={"reproducible": True})
     for first in range(0, 12, ranks):
@@ -420,15 +422,16 @@ def digest_of_a_reproducible_run(stage):
         engine.step()
     values = twins.vector(map(whole, model.parameters()))
     engine.destroy()
-    return hashlib.sha256(values.numpy().tobytes()).hexdigest()
+    if zerocast.get_rank() == 0:
+        print("digest", hashlib.sha256(values.numpy().tobytes()).hexdigest())
 
 
 def check_2_bits():
-    print("digest", digest_of_a_reproducible_run(1))
+    print_digest(1)
 
 
 def check_4_bits():
-    print("digest", digest_of_a_reproducible_run(3))
+    print_digest(3)
 
 
 CHECKS = twins.checks_in(globals())
