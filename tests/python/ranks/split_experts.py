@@ -337,6 +337,18 @@ def check_4_generation():
     generate_unevenly(3, degree=4, tensor_parallel={"autotp_size": 2})
 
 
+class OutputNorm(nn.RMSNorm):
+    def forward(self, rows, experts):
+        return super().forward(rows)
+
+
+def check_4_a_norm_that_all_experts_share():
+    """Each tensor rank has only a part of its gradient."""
+    for layer in (model := tiny()).model.layers:
+        layer.mlp.experts.has_post_expert_norm, layer.mlp.experts._apply_post_expert_norm = True, OutputNorm(16)
+    Pair(model, 2, degree=4, tensor_parallel={"autotp_size": 2}).finish()
+
+
 def check_4_with_tensor_ranks():
     for stage, degree, tensor in (0, 2, 2), (3, 4, 2), (2, 2, 4):
         model = tiny(output_router_logits=True, router_aux_loss_coef=0.5, num_key_value_heads=4)
