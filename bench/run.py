@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import os
 import sys
 from collections.abc import Callable
@@ -14,6 +15,7 @@ import cluster_model_runs
 import disk
 import endurance
 import measure
+import parallel
 import post_training
 import primitives
 import record
@@ -40,6 +42,7 @@ PARTS: dict[str, Part] = USUAL | {
     "trainer": steps.trainer,
     "grpo": post_training.grpo,
     "compiled": steps.compiled,
+    **{axis: functools.partial(parallel.overhead, axis) for axis in ("tensor", "sequence", "expert")},
     "large": disk.large,
     "offload": disk.offload,
     "idle": schedules.idle,

@@ -450,7 +450,9 @@ def _carry_out(cuts: Cuts, members_of: dict[str, list[Layer]], heads: list[str],
         elif style == "rowwise_split_input":
             _cut_linear(cuts, layer, layers.ScatteredRows(axis), passes)
         else:
-            _cut_linear(cuts, layer, (layers.Columns if layer.cuts_outputs else layers.Rows)(blocks[layer.module]), None)
+            _cut_linear(
+                cuts, layer, (layers.Columns if layer.cuts_outputs else layers.Rows)(blocks[layer.module]), None
+            )
     for module, edges, views in cuts.others:
         for its in dict.fromkeys([module, base_of(module)]):
             layers.convert(its, edges, True, views)

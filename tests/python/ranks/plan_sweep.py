@@ -27,7 +27,8 @@ def errors_of(before, after, gradients):
     total = torch.cat([its.flatten() for its in gradients.values()]).norm()
     gaps = {name: (before[name] - after[name] - its).norm().nan_to_num(1e9) for name, its in gradients.items()}
     worst = max(
-        ((gaps[name] / (its.norm() + 0.001 * (total + before[name].norm()))).item(), name) for name, its in gradients.items()
+        ((gaps[name] / (its.norm() + 0.001 * (total + before[name].norm()))).item(), name)
+        for name, its in gradients.items()
     )
     return (torch.stack([*gaps.values()]).norm() / total).item(), *worst
 

@@ -288,7 +288,9 @@ def a_pipelines_layers_are_split():
     torch.manual_seed(0)
     layers, x = [nn.Linear(8, 8), Residual(), Residual()], TOKENS / 30
     plain, stages = nn.Sequential(*copy.deepcopy(layers)), zerocast.comm.get_world_size() // DEGREE
-    module = zerocast.pipe.PipelineModule(layers, stages, loss_fn=functional.mse_loss, partition_method=[[3], [1, 2]][stages - 1])
+    module = zerocast.pipe.PipelineModule(
+        layers, stages, loss_fn=functional.mse_loss, partition_method=[[3], [1, 2]][stages - 1]
+    )
     engine = start(module, section=specs((r".*\.up\.", "column", {}), (r".*\.down\.", "row", {})))
     optimizer = torch.optim.SGD(plain.parameters(), lr=0.1)
     for _ in range(3):
@@ -473,12 +475,17 @@ def refusal(message, section=None, model=build, **options):
     pattern=refusal("no regular expression", specs(("(", "row", {}))),
     shape=refusal("does not fit model.layers.0.mlp.up_proj", specs((".*up_proj", "column", {"shape": [5, -1]}))),
     norm=refusal("neither a linear layer nor an embedding", specs((".*norm", "row", {}))),
-    one_end=refusal("q_proj is split by columns, but no layer beside it by rows", specs((".*q_proj", "column", {}), use_default_specs=False)),
+    one_end=refusal(
+        "q_proj is split by columns, but no layer beside it by rows",
+        specs((".*q_proj", "column", {}), use_default_specs=False),
+    ),
     strict=refusal("strict_mode is set, and nothing says how", specs(strict_mode=True, use_default_specs=False)),
     dora=refusal("has a DoraLinearVariant; only plain LoRA", lora=ALL_LINEAR | {"use_dora": True}),
     style=refusal("gives lm_head the style 'diagonal'", model=with_a_new_style),
     overlooked=refusal(
-        "mixes this rank's features with act_fn.0.weight", model=with_an_activation, activation=nn.Sequential(nn.PReLU())
+        "mixes this rank's features with act_fn.0.weight",
+        model=with_an_activation,
+        activation=nn.Sequential(nn.PReLU()),
     ),
     reduced=refusal("takes a Softmax over features", model=with_an_activation, activation=nn.Softmax(-1)),
     fused=refusal("model.layers.0.mlp is split over tensor ranks, but did not call", model=with_a_fused_mlp),

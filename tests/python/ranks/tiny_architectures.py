@@ -33,7 +33,7 @@ SIZES = {
 # What the patterns get wrong.
 ALL_KV = {"num_key_value_heads": 4}
 EXPERTS = {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
-MLA = "num_attention_heads num_key_value_heads q_lora_rank kv_lora_rank qk_nope_head_dim qk_rope_head_dim v_head_dim".split()
+MLA = ["num_attention_heads", "num_key_value_heads", "q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"]
 INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 8, "indexer_budget": 8}
 
 
