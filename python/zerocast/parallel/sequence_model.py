@@ -8,6 +8,7 @@ carries 1/ranks of its gradient, from the model's outputs to where the slices we
 from __future__ import annotations
 
 import functools
+import re
 import sys
 import threading
 from dataclasses import dataclass
@@ -331,6 +332,8 @@ def _checked_decoder(model: Any, ranks: int) -> nn.Module:
     for path, part in decoder.named_modules():
         if isinstance(part, LAYERS_ACROSS_TOKENS):
             raise ValueError(f"{refusal}: {path} is a recurrent or convolutional layer, which would see only its slice")
+        if getattr(part, "trigram_input", False) or re.search("ngram", type(part).__name__, re.IGNORECASE):
+            raise ValueError(f"{refusal}: {path} reads the neighbours of each token, which may be in another slice")
     if getattr(model, "_is_stateful", False):
         raise ValueError(f"{refusal}: it has recurrent layers, which would each see only their slice")
     if not model._can_set_attn_implementation():

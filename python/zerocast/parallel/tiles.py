@@ -69,6 +69,8 @@ def on_tiles(function: Callable[..., Tensor], tiles: Sequence[Sequence[Tensor]])
         return [function(*tile) for tile in tiles]
     first_node = torch._C._autograd._get_sequence_nr()  # type: ignore[attr-defined]
     results = [_checkpoint(False, function, tile) for tile in tiles]
+    if not isinstance(results[0], Tensor):
+        raise TypeError(f"a function of a tile must give one tensor, and this one gives a {type(results[0]).__name__}")
     if len(tiles) > 2:  # the sum of two is rounded once anyway
         _sum_in_fp32(results, (tensor for tile in tiles for tensor in tile), first_node)
     return results

@@ -27,7 +27,7 @@ from .wrapped_models import (
 )
 
 Model = TypeVar("Model", bound=nn.Module)
-ACROSS_TOKENS = (nn.modules.conv._ConvNd, nn.RNNBase, nn.modules.batchnorm._BatchNorm)
+ACROSS_TOKENS = (nn.modules.conv._ConvNd, nn.RNNBase, nn.ZeroPad2d, nn.modules.batchnorm._BatchNorm)
 
 
 class _Tiled(Forward):

@@ -93,7 +93,9 @@ def body_of(model: Any) -> Any:
 def decoder_of(model: Any) -> Any:
     """The part that runs the layers over the text. What BERT's heads call `decoder` is a linear layer."""
     found = body_of(model).get_decoder()
-    return found if pretrained_in(found) == [found] else body_of(model)
+    if pretrained_in(found) != [found]:
+        return body_of(model)
+    return found if found is model else decoder_of(found)
 
 
 def predicts_next_token(model: Any) -> bool:
