@@ -3,6 +3,7 @@
 import copy
 import functools
 import pickle
+import subprocess
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from safetensors.torch import load_file
 from torch import distributed, nn, optim
 from twins import assert_near, checks_in, common_folder, config_for, run, sgd, vector
 from zerocast import GatherReplacedLayerParams, utils
+from zerocast.command import PROGRAM
 from zerocast.zero import GatheredParameters, Init
 from zerocast.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
@@ -64,6 +66,10 @@ class MeshTwins:
 def own_part(whole):
     """Of the packed `up`."""
     return whole.view(2, 2, HIDDEN // 2, WIDTH)[:, zerocast.get_rank() % 2].reshape(HIDDEN, WIDTH)
+
+
+def own_half(tokens):
+    return tokens.chunk(2, 1)[zerocast.get_rank() % 2]
 
 
 def check_all_start_from_rank_0(stage):
@@ -184,6 +190,52 @@ def check_a_new_plan_and_a_second_engine_keep_the_slices(stage):
     twins.finish()
 
 
+def check_master_weights_follow_a_new_plan(stage):
+    model, config = Model(), {"bf16": {"enabled": True}, "zerocast": {"recompute": {"ratio": 1}}} | by_specs(2)
+    model.layers[2].requires_grad_(False)
+    twins = MeshTwins(stage, model, config=config, example=batch_for(0, 0))
+    twins.backward()
+    twins.engine.step()
+    master = utils.safe_get_full_fp32_param(weight := model.get_parameter(UP))
+    assert not torch.equal(master, master.bfloat16().float())
+    twins.engine.offload_states()
+    twins.engine.reload_states()
+    model.layers[2].requires_grad_(True)
+    twins.backward()
+    assert torch.equal(utils.safe_get_full_fp32_param(weight), master)
+    twins.engine.destroy()
+
+
+def check_a_model_of_transformers_generates_and_is_published(stage):
+    from on_mesh import tiny, with_lora
+    from transformers import AutoModelForCausalLM
+
+    experts = {"expert_parallel": {"enabled": True, "autoep_size": 4}}
+    for name, more in (("qwen3", {}), ("mixtral", experts)):
+        model, plain = with_lora(tiny(name)), with_lora(tiny(name)).merge_and_unload()
+        config = config_for(stage, tensor_parallel={"autotp_size": 2}, **more)
+        engine = zerocast.initialize(model=model, optimizer=sgd, config=config)[0]
+        prompt, options = batch_for(0, engine.mesh.data.index), {"max_new_tokens": 3, "do_sample": False}
+        assert torch.equal(model.generate(prompt.to(engine.device), **options).cpu(), plain.generate(prompt, **options))
+        merged = {key: its.cpu().clone() for bucket in engine.iter_weights(merge_lora=True) for key, its in bucket}
+        assert_near(vector(merged[key] for key, _ in plain.named_parameters()), vector(plain.parameters()))
+        engine.destroy()
+        engine = zerocast.initialize(model=(model := tiny(name)), optimizer=sgd, config=config)[0]
+        with common_folder() as folder:
+            if zerocast.get_rank() == 0:
+                model.save_pretrained(folder / "alone")
+            zerocast.barrier()
+            engine.save_checkpoint(folder)
+            if zerocast.get_rank() == 0:
+                subprocess.run(
+                    [PROGRAM, "checkpoint", "export", folder, folder / "exported"], check=True, capture_output=True
+                )
+                for way in ("alone", "exported"):
+                    loaded = AutoModelForCausalLM.from_pretrained(folder / way)
+                    assert torch.equal(vector(loaded.parameters()), vector(tiny(name).parameters())), way
+        engine.destroy()
+
+
 def check_a_model_that_splits_itself(stage):
     mpu = make_mpu(2)
     twins = MeshTwins(stage, Model(lambda: OwnGated(mpu)), config={"train_batch_size": 4}, mpu=mpu).train()
@@ -249,10 +301,14 @@ def check_other_ways_to_ask_for_a_mesh():
 def check_sequence_ranks_of_the_scripts_own_add_up(stage):
     class Halves(Model):
         def forward(self, tokens):
-            return super().forward(tokens.chunk(2, 1)[zerocast.get_rank() % 2]) / 2
+            return super().forward(own_half(tokens)) / 2
 
     MeshTwins(stage, Halves(), config={}, mesh_param=(2, 2)).finish()
-    MeshTwins(stage, Halves(), config={"data_parallel_size": 2, "sequence_parallel_size": 2}).finish()
+    MeshTwins(
+        stage, Halves(), config={"train_batch_size": 4, "data_parallel_size": 2, "sequence_parallel_size": 2}
+    ).finish()
+    with pytest.raises(ValueError, match="nothing splits the sequences of this Model"):
+        MeshTwins(stage, config={"sequence_parallel_size": 2})
 
 
 def check_different_batches_are_named():
@@ -266,15 +322,16 @@ def check_different_batches_are_named():
         twins.engine.destroy()
 
 
-def check_a_pipeline_of_split_layers(stage):
+def pipeline_matches(stage, layers, degrees, loss_fn=loss_of, part=lambda tokens: tokens):
     plain = nn.Sequential(*layers())
     start, optimizer = vector(plain.parameters()), sgd(plain.parameters())
-    module = zerocast.PipelineModule(layers(), 2, loss_fn=loss_of, partition_method="uniform")
-    config = config_for(stage, gradient_accumulation_steps=2, gradient_clipping=CLIP, **by_specs(2))
-    engine = zerocast.initialize(model=module, optimizer=sgd, config=config | {"train_batch_size": 4})[0]
+    module = zerocast.PipelineModule(layers(), 2, loss_fn=loss_fn, partition_method="uniform")
+    config = config_for(stage, gradient_accumulation_steps=2, gradient_clipping=CLIP, **degrees)
+    engine = zerocast.initialize(model=module, optimizer=sgd, config=config)[0]
+    data = engine.mesh.data
     for step in range(3):
-        batches = [batch_for(step, number) for number in range(2)]
-        found = engine.train_batch(zip(batches, batches, strict=True))
+        batches = [batch_for(step, number) for number in range(2 * data.size)]
+        found = engine.train_batch((part(its), part(its)) for its in batches[data.index :: data.size])
         (loss := loss_of(plain(torch.cat(batches)), torch.cat(batches))).backward()
         assert found.item() == pytest.approx(loss.item(), rel=1e-4)
         nn.utils.clip_grad_norm_(plain.parameters(), CLIP)
@@ -286,6 +343,19 @@ def check_a_pipeline_of_split_layers(stage):
     for weights in filter(None, found):
         assert_near(vector(weights[name] for name in plain.state_dict()), vector(plain.parameters()), start)
     engine.destroy()
+
+
+def check_a_pipeline_of_split_layers(stage):
+    pipeline_matches(stage, layers, by_specs(2))
+
+
+def check_a_pipeline_whose_layers_keep_small_tensors_whole():
+    pipeline_matches(3, layers, {"zero": {"param_persistence_threshold": 4 * WIDTH}})
+
+
+def check_a_pipeline_of_split_sequences(stage):
+    degrees = {"sequence_parallel_size": 2, "data_parallel_size": 1}
+    pipeline_matches(stage, layers, degrees, lambda *pair: loss_of(*pair) / 2, own_half)
 
 
 CHECKS = checks_in(globals())
