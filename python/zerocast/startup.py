@@ -21,6 +21,7 @@ from .engine import Engine
 from .mesh import Mesh
 from .optimizers import ConfiguredOptimizer, Group
 from .parallel import groups as mesh_groups
+from .parallel import norms
 from .parallel.degrees import Degrees
 from .pipe import PipelineEngine, PipelineModule
 from .pipe.passes import Passes
@@ -148,7 +149,9 @@ def initialize(
         free(handle)
         raise
 
-    mesh_groups.use(planner.state.mesh)
+    mesh_groups.use(mesh := planner.state.mesh)
+    if mesh.tensor.size * mesh.expert.size > 1:
+        norms.guard()
     if planner.resolved["zerocast"]["recompute"]["offload"]:
         checkpointing.configure(checkpoint_in_cpu=True)
     if callable(lr_scheduler) and not hasattr(lr_scheduler, "step"):

@@ -8,6 +8,8 @@ import mesh_uses
 import pytest
 import test_pytorch_gpu
 from meshes import assert_matches, run_cases
+from support import run
+from test_package import ENVIRONMENT, RANKS, TWO
 from twins import STAGES
 
 SIMULATED = test_pytorch_gpu.pytestmark
@@ -87,6 +89,12 @@ def test_on_the_simulated_gpu(tmp_path, ranks, listed):
             assert facts == {"case": case}
         else:
             assert_matches(facts)
+
+
+@pytest.mark.slow
+def test_a_rank_that_reads_alone_while_its_group_computes_is_named():
+    done = run(*TWO, RANKS / "mesh_uses.py", "fail", env=ENVIRONMENT, status=1, timeout=120)
+    assert "rank 1 began a collective on the tensor axis where rank 0" in done.stderr
 
 
 @pytest.mark.slow

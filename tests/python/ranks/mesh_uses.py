@@ -4,6 +4,7 @@ import copy
 import functools
 import pickle
 import subprocess
+import sys
 
 import pytest
 import torch
@@ -168,6 +169,19 @@ def check_gradients_and_state_are_slices(stage):
     utils.safe_set_local_fp32_param(mine, local * 2)
     plain.data.mul_(2)
     twins.step()
+    twins.finish()
+
+
+def check_pytorchs_own_clipping_counts_all_slices(stage):
+    twins = MeshTwins(stage)
+    for order in (2, "inf"):
+        twins.backward()
+        found, expected = (
+            nn.utils.clip_grad_norm_(its.parameters(), 0.02, order) for its in (twins.model, twins.plain)
+        )
+        assert found.item() == pytest.approx(expected.item(), rel=1e-4)
+        assert expected > 0.02
+        twins.step()
     twins.finish()
 
 
@@ -360,6 +374,17 @@ def check_a_pipeline_of_split_sequences(stage):
 
 CHECKS = checks_in(globals())
 
+
+def read_alone_while_the_group_computes():
+    """This ends the job."""
+    twins = MeshTwins(2).train(3)
+    if zerocast.get_rank() == 0:
+        twins.model.state_dict()[UP].sum()
+    twins.train()
+
+
 if __name__ == "__main__":
     zerocast.init_distributed()
+    if sys.argv[1:] == ["fail"]:
+        read_alone_while_the_group_computes()
     run(CHECKS)
