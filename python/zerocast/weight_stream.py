@@ -149,9 +149,9 @@ def _read(state: State, pieces: list[Piece], memory: BucketMemory | None) -> Buc
     held = [slot for slot in slots if slot]
     with unobserved():
         device = state.world.device
-        copies: list[Any] = (
-            memory.take([Extent(its.global_shape, its.dtype) for its in held]) if memory else [None] * len(held)
-        )
+        copies: list[Any] = [None] * len(held)
+        if memory:
+            copies = memory.take([Extent(its.global_shape, its.dtype) for its in held])
         parts = [
             torch.empty(slot.shape, dtype=slot.dtype, device=device) if slot.split else its
             for slot, its in zip(held, copies, strict=True)

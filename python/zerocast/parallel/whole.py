@@ -98,7 +98,7 @@ def restore_marks(root: nn.Module) -> None:
             split, shape = vars(module)[RECORD][name]
             raise ValueError(
                 f"{path}.{name} was split over {split.axis.size} {split.axis.name} ranks into slices of {list(shape)}, "
-                f"and now has the shape {list(module._parameters[name].shape)}; resize a model before initialize"  # type: ignore[union-attr]
+                f"and now has the shape {list(module.get_parameter(name).shape)}; resize a model before initialize"
             )
 
 
