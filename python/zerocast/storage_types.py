@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,23 @@ from torch import Tensor, nn
 from ._library import WEIGHT_DTYPES
 
 BUFFER_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+PACKED = "_zerocast_packed"  # marks the codes and scales of a quantized layer that is ready for sharding
+
+
+def is_packed(parameter: Tensor) -> bool:
+    """Whether it holds codes or their scales, whatever its type says."""
+    return hasattr(parameter, "quant_state") or hasattr(parameter, PACKED) or parameter.itemsize < 2
+
+
+def is_stored(parameter: Tensor, dtype: torch.dtype) -> bool:
+    """Whether the runtime can keep it in this type."""
+    return dtype in WEIGHT_DTYPES or (hasattr(parameter, PACKED) and dtype.itemsize == 1 and parameter.numel() % 2 == 0)
+
+
+def as_stored(shape: Sequence[int], dtype: torch.dtype) -> tuple[torch.Size, torch.dtype]:
+    """The runtime has no weights of one byte. It keeps every bit of a frozen tensor, so it takes them in pairs."""
+    shape = torch.Size(shape)
+    return (torch.Size([shape.numel() // 2]), torch.bfloat16) if dtype.itemsize == 1 else (shape, dtype)
 
 
 def kept_in_fp32(root: nn.Module, dtype: torch.dtype) -> Callable[[str], bool]:
@@ -33,8 +50,7 @@ class StorageTypes:
         self.root, self.dtype, self.is_kept = root, dtype, kept_in_fp32(root, dtype)
 
     def of(self, name: str, parameter: Tensor) -> torch.dtype:
-        is_packed = hasattr(parameter, "quant_state") or parameter.itemsize < 2  # codes, whatever their type says
-        if self.dtype == torch.float32 or is_packed or not parameter.is_floating_point():
+        if self.dtype == torch.float32 or is_packed(parameter) or not parameter.is_floating_point():
             return parameter.dtype
         return torch.float32 if self.is_kept(name) else self.dtype
 
@@ -65,4 +81,4 @@ def can_hold(name: str, parameter: Any, dtype: torch.dtype, is_trained: bool) ->
         raise ValueError(
             f"{name} is a {kind.__name__} of layout {parameter.layout}; only a dense tensor can be trained"
         )
-    return is_dense and dtype in WEIGHT_DTYPES
+    return is_dense and is_stored(parameter, dtype)
