@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import threading
 import warnings
 from collections.abc import Callable
 from types import ModuleType
@@ -15,7 +16,13 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 
 from .config import loaded, resolve
-from .rng_tracker import CudaRNGStatesTracker, SameStreams, get_cuda_rng_tracker, model_parallel_cuda_manual_seed
+from .rng_tracker import (
+    CudaRNGStatesTracker,
+    SameStreams,
+    get_cuda_rng_tracker,
+    model_parallel_cuda_manual_seed,
+    use_mpu,
+)
 from .world import get_world_size
 
 __all__ = [
@@ -43,10 +50,11 @@ def configure(
     synchronize: bool | None = None,
     profile: bool | None = None,
 ) -> None:
-    """`checkpoint_in_cpu`, or the config's `cpu_checkpointing`, keeps the saved inputs in host memory."""
+    """`checkpoint_in_cpu`, or the config's `cpu_checkpointing`, keeps the saved inputs in host memory. `mpu_` tells
+    `model_parallel_cuda_manual_seed` this rank's place in its tensor group."""
     global _offloads
     if mpu_ is not None:
-        raise ValueError("there is no tensor parallelism; pass None for mpu_")
+        use_mpu(mpu_)
     if partition_activations or contiguous_checkpointing or num_checkpoints or synchronize or profile:
         warnings.warn("of the settings for checkpointing, only checkpoint_in_cpu has an effect here", stacklevel=2)
     if checkpoint_in_cpu is None and deepspeed_config is not None:
@@ -63,6 +71,7 @@ def reset() -> None:
     """Forgets what `configure` was told."""
     global _offloads
     _offloads = None
+    use_mpu(None)
 
 
 class _Again:
@@ -110,6 +119,18 @@ class CheckpointFunction:
         return tuple(output for output in outputs if isinstance(output, Tensor))
 
 
+class _Repeats(threading.local):
+    depth = 0
+
+
+_repeats = _Repeats()
+
+
+def is_recomputing() -> bool:
+    """Whether this forward pass repeats an earlier one, in backward or in a pipeline's replay, or only measures."""
+    return _repeats.depth > 0 or torch._C._current_graph_task_id() != -1
+
+
 class KeptBuffers:
     """A second forward pass must not count in running statistics."""
 
@@ -119,8 +140,10 @@ class KeptBuffers:
     def __enter__(self) -> None:
         buffers = self.module.buffers() if isinstance(self.module, nn.Module) else ()
         self.values = [(buffer, buffer.clone()) for buffer in buffers]
+        _repeats.depth += 1
 
     def __exit__(self, *_: object) -> None:
+        _repeats.depth -= 1
         for buffer, value in self.values:
             buffer.data.copy_(value)
 

@@ -33,6 +33,7 @@ from .handover import Progress
 from .lr_schedules import ConfiguredScheduler
 from .offload import OffloadDeviceEnum
 from .optimizer_state import DESTROYED
+from .parallel.same_batch import BatchHooks
 from .planning import Planner, unheld_parameters
 from .preemption import Preemption, folder_in
 from .profiling.step import StepProfiler
@@ -54,11 +55,14 @@ class EngineLife(EngineSettings, nn.Module):
         self._configured_scheduler = ConfiguredScheduler(self) if optimizer and "scheduler" in self.config else None
         self.lr_scheduler: Any = self._configured_scheduler or scheduler
         self.collate_fn: Any = None
+        self.mpu: Any = None
         self._offloaded: dict[int, OffloadDeviceEnum] = {}  # where offload_states has put each kind
         self._had_scheduler = self.lr_scheduler is not None  # Lightning takes it away, and steps it itself
         self.device, self.world_size = state.world.device, state.world.size
         self.global_rank, self.local_rank = state.world.rank, state.world.local_rank
-        self.dp_world_size, self.mp_world_size = state.describe().replicas, 1
+        self.mesh = mesh = state.mesh
+        self.dp_world_size, self.mp_world_size = mesh.data.size, mesh.tensor.size
+        self.sequence_parallel_size, self.seq_dp_world_size = mesh.sequence.size, mesh.data.size * mesh.sequence.size
         self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
         self._state, self._planner, self._window, self._report = state, planner, state.window, StepReport()
         self._boundary, self._in_no_sync = COUNTING, False
@@ -103,6 +107,8 @@ class EngineLife(EngineSettings, nn.Module):
             *generation.watch_generate(self.module),
             *compilation.compile_regions(regions, self._compile_options),
         ]
+        if self.mesh.tensor.size > 1:
+            self._hooks.append(BatchHooks(self.module, self._planner.same_batch))
         self._hooks += [
             Recomputed(self.module.get_submodule(path), self.config["zerocast"]["recompute"]["offload"])
             for unit, path in enumerate(paths)

@@ -32,7 +32,9 @@ from .allocator import return_freed_memory
 from .batches import batch_limit, in_batches
 from .gathering import NO_UNIT, Gatherer
 from .initial_shards import InitialShard, SpillFile
+from .mesh import Mesh
 from .placement import Memory, Placement, Spare, placement_of
+from .splits import holders_of, is_partial, split_of
 from .storages import unobserved
 from .world import World
 
@@ -41,7 +43,8 @@ if TYPE_CHECKING:
     from .planning import Planner
     from .window import Window
 
-STORED_UNIT = 14  # as a part that a rank asks for: the stored weights of all of a unit's tensors
+GLOBAL_WEIGHTS = 13  # as a part that a rank asks for: the stored weights of a split tensor, with all its slices
+STORED_UNIT = 14  # likewise: the stored weights of all of a unit's tensors
 
 
 @dataclass
@@ -68,8 +71,13 @@ class Slot:
         self.state, self.name, self.unit, self.parameter, self.group = state, name, unit, parameter, group
         self.index, self.shape, self.dtype = len(state.slots), parameter.shape, dtype
         self.original, self.is_here, self.resident, self.is_lossy = self, True, False, False
-        self.pipe_stage = 0
+        self.pipe_stage, self.split, self.holders = 0, split_of(parameter), holders_of(parameter)
+        self.global_shape = self.split.global_shape(self.shape) if self.split else self.shape
         self.trainable = bool(group) and parameter.requires_grad
+
+    def new_shard(self, whole: Tensor, file: SpillFile | None = None) -> InitialShard:
+        """Of values in its shape, such as its weights or its optimizer's state."""
+        return InitialShard(self.state.world, file, self.holders).write(whole)
 
     def read(self, part: int = WEIGHTS) -> Tensor:
         """In fp32, and in host memory."""
@@ -81,6 +89,10 @@ class Slot:
         on_host = whole.detach().to("cpu", torch.float32).contiguous()
         self.state.prepare_for_writes()
         call.tensor_write(self.state.handle, self.index, part, address_of(on_host), on_host.numel())
+
+    def as_global(self, mine: Tensor) -> Tensor:
+        """Collective if it is split."""
+        return self.split.gather(mine) if self.split else mine
 
     def as_whole(self, values: Tensor | None) -> bytes:
         """For the runtime. The values are contiguous, and on the rank's device."""
@@ -185,8 +197,8 @@ class State:
     engine: Any = None  # until initialize has succeeded
     last_info: Any = None  # while another engine has the model
 
-    def __init__(self, world: World, dtype: torch.dtype) -> None:
-        self.world, self.dtype, self.handle = world, dtype, Handle()
+    def __init__(self, world: World, dtype: torch.dtype, mesh: Mesh) -> None:
+        self.world, self.dtype, self.mesh, self.handle = world, dtype, mesh, Handle()
         self.slots: list[Slot] = []
         self.gatherer = Gatherer(self)
         self.weights_are_away = self.is_lossy = False
@@ -234,10 +246,25 @@ class State:
                 return dict(zip(slots, self.read_weights(slots), strict=True))
             if part == STORED_WEIGHTS:
                 return self.read_weights([self.slots[tensor]])[0]
+            if part == GLOBAL_WEIGHTS:
+                slot = self.slots[tensor]
+                stored, placement = self.read_weights([slot])[0], slot.placement
+                return slot.as_global(placement.values if placement.has_edits() and slot.fits() else stored)
         return self.slots[tensor].read(part)
 
     def batches(self, slots: Iterable[Slot]) -> Iterator[list[Slot]]:
         return in_batches(slots, batch_limit(self.slots))
+
+    def read_global(self, slots: Sequence[Slot], wants_copy: bool) -> Iterator[Any]:
+        """Collective, as is each step. As `read_weights`, but a split tensor is joined, one at a time."""
+        device = self.world.device
+        parts = [
+            torch.empty(its.shape, dtype=its.dtype, device=device) if wants_copy or its.split else None for its in slots
+        ]
+        self.read_weights_into(slots, parts)
+        for slot in slots:
+            whole = slot.as_global(parts.pop(0))  # type: ignore[arg-type]
+            yield whole if wants_copy else None
 
     def read_weights(self, slots: Sequence[Slot], wants_copy: bool = True) -> list[Any]:
         """Collective. New tensors on the rank's device, in the model's types; or a None for each."""
@@ -302,7 +329,7 @@ class State:
         by_name: dict[str, Slot] = {}
         group_of: dict[Tensor, int] = {}
         call.model_average_in_update(model)
-        call.model_promise(model, call.PUTS_GRADIENTS)
+        call.model_promise(model, call.PUTS_GRADIENTS | call.SPLITS_SEQUENCES * self.planner.splits_sequences)
         for number, group in enumerate(groups, 1):
             call.model_add_group(model, group.get("lr", -1), group.get("weight_decay", -1), None)
             group_of |= dict.fromkeys(group["params"], number)
@@ -322,6 +349,10 @@ class State:
                 extents = slot.shape if len(slot.shape) <= library.MAX_DIMS else [slot.shape.numel()]
                 spec = TensorSpec(name=name.encode(), unit=unit, group=slot.group, dims=len(extents), shape=extents)
                 spec.frozen, spec.dtype, spec.has_dtype = not slot.trainable, DTYPES[slot.dtype], True
+                if slot.split:
+                    slot.split.declare(spec)
+                elif is_partial(parameter):
+                    spec.partial_gradient = True
                 call.model_add_tensor(model, spec, None)
         if outline.layer_call:
             call.model_set_layers(model, outline.layer_call)
@@ -341,7 +372,7 @@ class State:
         for batch in self.batches(
             [slot for slot in slots if not slot.placement.home or initial_shards.forget(slot.placement)]
         ):
-            homes = [slot.placement.home or InitialShard(self.world) for slot in batch]
+            homes = [slot.placement.home or InitialShard(self.world, None, slot.holders) for slot in batch]
             initial_shards.write_all(homes, batch, [slot.placement.values for slot in batch], root)
             for placement, home in zip([slot.placement for slot in batch], homes, strict=True):
                 if self.planner.is_in_graph:  # which may hold the parameter itself
@@ -465,11 +496,7 @@ class State:
                 wholes = dict(zip(sharded, self.read_weights(sharded), strict=True))
                 for slot in batch:
                     placement = slot.placement
-                    home = (
-                        InitialShard(self.world, file).write(wholes.pop(slot, placement.values))
-                        if slot.fits()
-                        else None
-                    )
+                    home = slot.new_shard(wholes.pop(slot, placement.values), file) if slot.fits() else None
                     self.gatherer.kept.pop(placement, None)
                     placement.is_kept |= slot.resident and self.planner.is_in_graph and "ds_id" in vars(slot.parameter)
                     placement.move_out(home)
