@@ -41,6 +41,8 @@ class EngineOffload(EngineLife):
             if hides:
                 self._state.show_weights()
             raise
+        if kinds & KINDS[OffloadStateTypeEnum.optim_states] and (owned := self._state.optimizer_state.owned):
+            owned.park()
         self._offloaded = {kind: target for kind in KINDS.values() if kind & kinds} | self._offloaded
         self._return_cached_memory()
 

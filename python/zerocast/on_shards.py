@@ -1,8 +1,8 @@
-"""Runs the caller's own optimizer on the pieces of the master weights that the runtime hands it.
+"""Runs an element-wise optimizer of the caller's on the pieces of the master weights that the runtime hands it.
 
 What it keeps for each element lives in the runtime. The rest, such as counts in a parameter's state, in its group or
 in the optimizer itself, must not depend on the data. Each piece sees a copy of that, and one more run after the update,
-on stand-ins for all parameters, advances the real thing. A trial shows beforehand that this gives the same weights.
+on stand-ins for all parameters, advances the real thing. A trial refuses one for which this gives other weights.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 from . import _library as library
 from .lazy import Lazy
+from .optimizers import kind_of
 from .parameters import LABELS
 
 if TYPE_CHECKING:
@@ -28,7 +29,8 @@ if TYPE_CHECKING:
 Entry = dict[Any, Any]
 CPU = torch.device("cpu")
 MEMBERS = ("params", "param_names")
-OVERRIDDEN = ("state", "param_groups", "step", "zero_grad", "offload_states", "reload_states", "empty_partition_cache")
+OFFLOADING = ("offload_states", "reload_states", "empty_partition_cache")
+OVERRIDDEN = ("state", "param_groups", "step", "zero_grad", "load_state_dict", "train", "eval", *OFFLOADING)
 TRIAL_STEPS, TRIAL_RATE, TRIAL_ELEMENTS = 6, 0.05, 1 << 19
 
 
@@ -274,13 +276,21 @@ class OnShards:
                 self.names = _try_out(optimizer)
         except Exception as error:
             reason = error if type(error) is ValueError else f"a trial step failed with {error!r}"
-            raise ValueError(f"{self.kind} cannot be sharded: {reason}; use an element-wise optimizer") from error
+            cure = "remove its is_element_wise, and it steps whole tensors"
+            raise ValueError(f"{self.kind} cannot run on flat shards: {reason}; {cure}") from error
         if len(self.names) > library.MAX_STATES:
             raise ValueError(
                 f"{self.kind} keeps {len(self.names)} values for each weight; the limit is {library.MAX_STATES}"
             )
         self.lock = threading.Lock()
         self.callback = self._update  # kept for as long as the runtime calls it
+
+    def declare(self, model: library.Handle) -> None:
+        library.call.model_set_optimizer(model, self.callback, len(self.names))
+        library.call.model_name_optimizer(model, kind_of(self.optimizer))
+
+    def end_calls(self) -> None:
+        """Its calls leave nothing behind."""
 
     def _slots(self) -> list[Slot]:
         return [slot for slot in self.state.slots if slot.trainable and slot.original is slot]

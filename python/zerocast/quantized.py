@@ -67,7 +67,7 @@ def _shard(file: SpillFile | None, module: nn.Module, name: str, parameter: Any)
 
 
 def _quantize_in_runs(quantize: Callable[..., Any], weights: Tensor, block: int, *args: Any) -> Any:
-    """On a CPU, bitsandbytes needs 40 times the size of its result. Blocks are independent, so the bits are the same."""
+    """On a CPU, bitsandbytes needs 40 times the size of its result. Runs of whole blocks give the same bits."""
     runs = weights.reshape(-1).split(RUN) if weights.is_cpu and RUN % block == 0 else [weights]
     results = [quantize(run, block, *args) for run in runs]
     return results[0] if len(results) == 1 else tuple(map(torch.cat, zip(*results, strict=True)))

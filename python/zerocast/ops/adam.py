@@ -43,5 +43,5 @@ class DeepSpeedCPUAdam(FusedAdam):
         fp32_optimizer_states: bool = True,
     ) -> None:
         if not fp32_optimizer_states:
-            raise ValueError("optimizer state is always in fp32; remove fp32_optimizer_states")
+            raise ValueError("set bf16.bf16_optimizer_states in the config, and remove fp32_optimizer_states")
         super().__init__(model_params, lr, bias_correction, betas, eps, adamw_mode, weight_decay, amsgrad)

@@ -225,7 +225,7 @@ def check_collectives():
 
 def check_refusals_lose_nothing():
     model = models.Tied()
-    for optimizer in (torch.optim.LBFGS, torch.optim.Adafactor):
+    for optimizer in (torch.optim.LBFGS, torch.optim.SparseAdam):
         with pytest.raises(ValueError, match=f"{optimizer.__name__} cannot be sharded"):
             make({}, model, optimizer=optimizer(model.parameters()))
     with pytest.raises(zerocast.ZerocastError, match="stage is 5; it must be"):

@@ -450,6 +450,8 @@ def check_a_backward_pass_may_cross_another_engines_model(stage):
 class Slowing(optim.Optimizer):
     """It counts in its groups and in itself, and spares vectors its decay."""
 
+    is_element_wise = True
+
     def __init__(self, parameters):
         super().__init__(parameters, {"lr": 0.1, "count": 0})
         self.calls = 0
@@ -478,50 +480,6 @@ def check_element_wise_optimizers_run_exactly(stage):
         twins.check()
         twins.engine.destroy()
         resumed.finish()
-
-
-class CoarseWhenLarge(optim.SGD):
-    """Like an 8-bit optimizer, it keeps the state of large tensors in blocks."""
-
-    least = 4096
-
-    def step(self):
-        for value in (value for group in self.param_groups for value in group["params"]):
-            if value.numel() >= self.least:
-                self.state[value]["codes"] = torch.zeros_like(value, dtype=torch.uint8)
-        super().step()
-
-
-class CoarseWhenHuge(CoarseWhenLarge):
-    least = 1 << 20
-
-
-class Normalizing(optim.SGD):
-    def step(self):
-        nn.utils.clip_grad_norm_([value for group in self.param_groups for value in group["params"]], 1)
-        super().step()
-
-
-class Wrapping(optim.Optimizer):
-    def __init__(self, parameters):
-        self.inner = sgd(parameters)
-        super().__init__(self.inner.param_groups, {})
-
-    def step(self):
-        self.inner.step()
-
-
-class Choosy(optim.SGD):
-    def __init__(self, parameters):
-        super().__init__(parameters)
-        self.spared = {id(self.param_groups[0]["params"][0])}
-
-
-def check_other_optimizers_are_refused():
-    model = nn.Linear(1024, 1024)
-    for kind in (CoarseWhenLarge, CoarseWhenHuge, Normalizing, Wrapping, Choosy, optim.Adafactor, optim.LBFGS):
-        with pytest.raises(ValueError, match=f"{kind.__name__} cannot be sharded"):
-            zerocast.initialize(model=model, optimizer=kind(model.parameters()), config=config_for(2))
 
 
 def check_a_warm_start_keeps_the_new_rate(stage):
