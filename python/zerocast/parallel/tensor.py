@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..mesh import Axis, Mesh
 from ..splits import Split, mark_partial, split_parameter
 from . import tensor_layers as layers
+from .experts import blocks_of
 from .plans import is_wrapped, plain_path
 from .tensor_blocks import HEADS, KV_HEADS, Block, count_own_heads, number_in
 from .tensor_passes import Passes
@@ -32,6 +35,7 @@ from .tensor_rules import (
 from .vocabulary import Parts
 
 HEAD_WIDTHS = ("head_dim", "head_size")
+HEAD_NORMS = re.compile(r"(q|k|v|query|key)_(layer)?norm")
 
 
 @dataclass
@@ -41,7 +45,6 @@ class Layer:
     path: str
     module: nn.Module
     rule: Rule
-    block: str = ""
     rows: slice | None = None  # that this rank uses of a weight that stays whole
 
     @property
@@ -128,8 +131,6 @@ def _outside_experts(model: nn.Module, mesh: Mesh, rules: dict[str, Rule]) -> tu
     """Without the blocks that expert parallelism has taken, and their paths."""
     if mesh.expert.size == 1:
         return rules, []
-    from .experts import blocks_of
-
     taken = list(blocks_of(model))
     inside = {path for path in rules if any(_is_within(path, block) for block in taken)}
     for path in sorted(inside):
@@ -151,8 +152,15 @@ def _heads(settings: Settings, modules: dict[str, nn.Module]) -> list[str]:
     ]
 
 
-def _follow_vocabulary_keys(cuts: Cuts, rules: dict[str, Rule], modules: dict[str, Any], heads: list[str]) -> None:
+def _follow_vocabulary_keys(
+    cuts: Cuts, rules: dict[str, Rule], modules: dict[str, Any], heads: list[str], is_pipeline: bool
+) -> None:
     settings = cuts.settings
+    if is_pipeline and (settings.parallel_head or settings.parallel_embedding):
+        raise ValueError(
+            f"{SECTION}: vocab_parallel_lm_head and vocab_parallel_embedding cannot tell a pipeline's head and "
+            "embedding from its other layers; name them in partition_config.layer_specs"
+        )
     if settings.parallel_head:
         if not heads:
             raise ValueError(f"{SECTION}.vocab_parallel_lm_head is set, but no layer is named {settings.head_names}")
@@ -184,16 +192,41 @@ def _pair_up(cuts: Cuts) -> dict[str, list[Layer]]:
     for layer in paired:
         if obstacle := layer.obstacle():
             raise ValueError(f"{SECTION}: {layer.path} cannot be split, since it {obstacle}")
-        layer.block = next((outer for outer in _ancestors(layer.path) if outer in around[not layer.cuts_outputs]), "")
-        blocks.setdefault(layer.block, []).append(layer)
-    for members in blocks.values():
-        if len({layer.cuts_outputs for layer in members}) == 1:
+        path = next((outer for outer in _ancestors(layer.path) if outer in around[not layer.cuts_outputs]), "")
+        blocks.setdefault(path, []).append(layer)
+    for path in list(blocks):  # an attention's last layer may lie deeper, with a gate beside it
+        if path in blocks and number_in(cuts.model.get_submodule(path), *HEAD_WIDTHS) and _is_one_sided(blocks[path]):
+            for inner in [its for its in blocks if its != path and _is_within(its, path)]:
+                blocks[path] += blocks.pop(inner)
+    for path, members in list(blocks.items()):
+        if _is_one_sided(members) and any(layer.rule.source != "plan" for layer in members):
             own, other = ("columns", "rows") if members[0].cuts_outputs else ("rows", "columns")
             raise ValueError(
                 f"{SECTION}: {members[0].path} is split by {own}, but no layer beside it by {other}; split both ends "
                 "of an attention or MLP or neither, or give a lone layer of columns gather_output"
             )
+        if _is_one_sided(members) or _needs_all_features(cuts.model.get_submodule(path), members):
+            for layer in blocks.pop(path):
+                layer.rule = Rule("colwise_gather_output" if layer.cuts_outputs else "rowwise_split_input")
     return blocks
+
+
+def _is_one_sided(members: list[Layer]) -> bool:
+    return len({layer.cuts_outputs for layer in members}) == 1
+
+
+def _norms_of_heads(attention: nn.Module) -> list[Tensor]:
+    norms = [its for name, its in attention.named_children() if HEAD_NORMS.fullmatch(name)]
+    return [parameter for norm in norms for parameter in norm.parameters()]
+
+
+def _needs_all_features(module: nn.Module, members: list[Layer]) -> bool:
+    """Where a plan is too hopeful. The weights are then still split, but the features between them are gathered."""
+    width = number_in(module, *HEAD_WIDTHS)
+    if width and any(its.shape != (width,) for its in _norms_of_heads(module)):
+        return True
+    has_second_result = len({layer.base.weight.shape[1 - layer.dim] for layer in members if not layer.cuts_outputs}) > 1
+    return bool(width and has_second_result) or bool(getattr(module, "activation_sparsity", 0))  # Doge, and Gemma 3n
 
 
 def _count_heads(cuts: Cuts, path: str, members: list[Layer]) -> None:
@@ -217,11 +250,8 @@ def _count_heads(cuts: Cuts, path: str, members: list[Layer]) -> None:
     named = {"heads": heads, "KV heads": kv_heads, "groups of heads": number_in(module, "mp_num")}
     cuts.counts |= {f"the {count} {name}": count for name, count in named.items() if count}
     for layer in members:
-        grain = 1 if heads else cuts.settings.grain
         for length in () if layer.rows else layer.sections or (layer.length,):
-            name = f"the {length} features of {layer.path.rpartition('.')[2]}"
-            name += f" in multiples of tp_grain_size {grain}" * (grain > 1)
-            cuts.counts[name] = length // grain if length % grain == 0 else 1
+            cuts.counts[f"the {length} features of {layer.path.rpartition('.')[2]}"] = length
 
 
 def _check_degree(cuts: Cuts) -> None:
@@ -294,7 +324,7 @@ def _plan_experts(cuts: Cuts, path: str, outer: nn.Module) -> None:
     outputs, inputs = (2, 1) if module.is_transposed else (1, 2)
     width = weights["down_proj"].shape[inputs]
     wrappers = [its for its in outer.modules() if "base_layer" in its._modules]
-    if width % (cuts.axis.size * cuts.settings.grain) or any(type(its).__name__ != "ParamWrapper" for its in wrappers):
+    if width % cuts.axis.size or any(type(its).__name__ != "ParamWrapper" for its in wrappers):
         return
     sections = (width, width) if module.has_gate and getattr(module, "is_concatenated", True) else ()
     dims = {up: (outputs, sections), "down_proj": (inputs, ()), f"{up}_bias": (1, sections)}
@@ -346,6 +376,9 @@ def _plan_rest(cuts: Cuts, rules: dict[str, Rule], modules: dict[str, Any], bloc
                 cuts.others.append((modules[path], layers.SharedRotaryKey(cuts.axis, width), {}))
         elif path not in modules and rule.style != WHOLE and is_in_block:
             _plan_parameter(cuts, path, rule)
+    for path in blocks:
+        if number_in(modules[path], *HEAD_WIDTHS):  # not every plan names them
+            cuts.partial += _norms_of_heads(modules[path])
     for path in summed:
         if rules[path].style == "all_reduce":
             cuts.others.append((modules[path], layers.Summed(cuts.axis), {}))
@@ -386,11 +419,12 @@ def _cut_linear(cuts: Cuts, layer: Layer, edges: layers.Edges, passes: Passes | 
         layer.base.nf //= cuts.axis.size
 
 
-def _carry_out(cuts: Cuts, members_of: dict[str, list[Layer]], heads: list[str]) -> None:
-    axis, passes, blocks = cuts.axis, Passes(cuts.axis, cuts.model), {}
+def _carry_out(cuts: Cuts, members_of: dict[str, list[Layer]], heads: list[str], passes: Passes) -> None:
+    axis, blocks = cuts.axis, {}
     for path, members in members_of.items():
         module: Any = cuts.model.get_submodule(path)
-        blocks[path] = Block(axis, module, path, sum(not layer.cuts_outputs for layer in members))
+        block = Block(axis, module, path, sum(not layer.cuts_outputs for layer in members))
+        blocks |= {layer.module: block for layer in members}
         if any(layer.rows for layer in members):
             rows = next(layer for layer in members if not layer.cuts_outputs)
             module.num_key_value_groups = rows.length // number_in(module, *HEAD_WIDTHS) // axis.size
@@ -411,7 +445,7 @@ def _carry_out(cuts: Cuts, members_of: dict[str, list[Layer]], heads: list[str])
         elif style == "rowwise_split_input":
             _cut_linear(cuts, layer, layers.ScatteredRows(axis), passes)
         else:
-            _cut_linear(cuts, layer, (layers.Columns if layer.cuts_outputs else layers.Rows)(blocks[layer.block]), None)
+            _cut_linear(cuts, layer, (layers.Columns if layer.cuts_outputs else layers.Rows)(blocks[layer.module]), None)
     for module, edges, views in cuts.others:
         for its in dict.fromkeys([module, base_of(module)]):
             layers.convert(its, edges, True, views)
@@ -424,22 +458,27 @@ def _carry_out(cuts: Cuts, members_of: dict[str, list[Layer]], heads: list[str])
         mark_partial(parameter)
 
 
-def split_model(model: nn.Module, mesh: Mesh, section: dict[str, Any], needs_plan: bool = True) -> bool:
-    """Collective. Says whether the model is split; only without `needs_plan` may it not be."""
+def split_model(model: nn.Module, mesh: Mesh, section: dict[str, Any], is_pipeline: bool = False) -> None:
+    """Collective. A model that is split already stays as it is."""
     axis = mesh.tensor
     settings = Settings(section, axis.size)
-    if done := [module for module in model.modules() if layers.is_split(module)]:
-        _check_split_before(model, done[0], axis)
-        return True
     modules = {path: module for path, module in model.named_modules(remove_duplicate=False) if not is_wrapped(path)}
     cuts, heads = Cuts(model, axis, settings), _heads(settings, modules)
     rules, taken = _outside_experts(model, mesh, rules_for(model, settings))
-    if needs_plan:
-        _follow_vocabulary_keys(cuts, rules, modules, heads)
-    if not any(rule.style not in (WHOLE, PARTIAL) for rule in rules.values()):
-        if not needs_plan:
-            return False
-        raise no_plan(model, axis.size)
+    _follow_vocabulary_keys(cuts, rules, modules, heads, is_pipeline)
+    has_rules = torch.tensor([float(any(rule.style not in (WHOLE, PARTIAL) for rule in rules.values()))])
+    if is_pipeline:  # a stage may have nothing to split
+        has_rules = mesh.pipeline.all_reduce_(has_rules.to(axis.world.device))
+        _leave_tied_layers(model, rules)
+    if not has_rules:
+        raise ValueError(
+            f"{SECTION}.autotp_size is {axis.size}, but {type(model).__name__} has no plan that says how to split it, "
+            f"and no spec or preset matches a layer; name its layers in {SECTION}.partition_config.layer_specs, "
+            "choose a preset_model, or set autotp_size to 1"
+        )
+    if done := [module for module in model.modules() if layers.is_split(module)]:
+        _check_split_before(model, done[0], axis)
+        return
     found = (
         Layer(inner, its, rule)
         for path, rule in rules.items()
@@ -457,16 +496,14 @@ def split_model(model: nn.Module, mesh: Mesh, section: dict[str, Any], needs_pla
         if is_free and not any(_is_within(path, block) for block in taken):
             _plan_experts(cuts, path, module)
     _check_degree(cuts)
-    _carry_out(cuts, blocks, heads)
-    return True
+    _carry_out(cuts, blocks, heads, Passes(axis, [*model.children()] if is_pipeline else [model]))
 
 
-def no_plan(model: nn.Module, degree: int) -> ValueError:
-    return ValueError(
-        f"{SECTION}.autotp_size is {degree}, but {type(model).__name__} has no plan that says how to split it, and no "
-        f"spec or preset matches a layer; name its layers in {SECTION}.partition_config.layer_specs, choose a "
-        "preset_model, or set autotp_size to 1"
-    )
+def _leave_tied_layers(pipeline: Any, rules: dict[str, Rule]) -> None:
+    """Another stage may use a tied layer's weight through a function of its own, which expects all of it."""
+    for path, rule in rules.items():
+        if rule.style in STANDALONE and hasattr(pipeline.specs[int(path.partition(".")[0])], "tied_weight_attr"):
+            raise ValueError(f"{SECTION}: {path} is of a TiedLayerSpec, whose weight must stay whole; narrow the specs")
 
 
 def _check_split_before(model: nn.Module, layer: Any, axis: Axis) -> None:
