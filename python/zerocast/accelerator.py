@@ -46,6 +46,10 @@ class Cpu:
         """Gives the current stream. `is_beside` makes that the side stream, behind the work so far."""
         yield None
 
+    def on_stream(self, stream: int, device: torch.device) -> contextlib.AbstractContextManager[object]:
+        """For work on one of the runtime's streams, from any thread."""
+        return contextlib.nullcontext()
+
     def is_capturing(self) -> bool:
         return False
 
@@ -159,6 +163,10 @@ class Gpu(Cpu):
                 part.record_stream(self.side)
         with torch.cuda.stream(self.side):
             yield self.side_stream()
+
+    def on_stream(self, stream: int, device: torch.device) -> contextlib.AbstractContextManager[object]:
+        self.set_device(device.index)
+        return torch.cuda.stream(torch.cuda.ExternalStream(stream, device))
 
     def is_capturing(self) -> bool:
         return torch.cuda.is_current_stream_capturing()

@@ -11,6 +11,7 @@ import math
 import threading
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -123,7 +124,12 @@ class Stepper:
         twin = _twin(self.optimizer, [(self.optimizer.param_groups[member.group], [piece])], self.common)
         if entry:
             twin.state[piece] = self._fill(entry, arrays)
+        # The counters are in host memory, and on a GPU only PyTorch's plain kernels take them from there.
+        group = twin.param_groups[0]
+        kernels = {key: group[key] for key in ("foreach", "fused") if key in group and not piece.is_cpu}
+        group.update(dict.fromkeys(kernels, False))
         _step(twin)
+        group.update(kernels)
         after = twin.state[piece]
         for target, value in [(weights, piece), *((arrays[name], after.get(name)) for name in self.names)]:
             if value is not None and value.data_ptr() != target.data_ptr():
@@ -287,6 +293,7 @@ class OnShards:
 
     def declare(self, model: library.Handle) -> None:
         library.call.model_set_optimizer(model, self.callback, len(self.names))
+        library.call.model_promise(model, library.call.OPTIMIZES_ON_DEVICE)
         library.call.model_name_optimizer(model, kind_of(self.optimizer))
 
     def end_calls(self) -> None:
@@ -309,8 +316,10 @@ class OnShards:
         try:
             addresses = [run.weights, run.grads, *run.state[: len(self.names)]]
             position = self.positions[run.tensor]
-            with self.lock:
-                flats = [library.borrow(address, [run.count], torch.float32, CPU) for address in addresses]
+            world = self.state.world
+            device = world.device if run.on_device else CPU
+            with self.lock, world.accelerator.on_stream(run.stream, device) if run.on_device else nullcontext():
+                flats = [library.borrow(address, [run.count], torch.float32, device) for address in addresses]
                 self.stepper.step_piece(position, self.members[position], self.entries[position], flats)
         except BaseException as error:
             library.held_exceptions.append(error)

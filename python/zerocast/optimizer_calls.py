@@ -18,7 +18,6 @@ from torch.optim import Optimizer
 
 from .optimizer_memory import Changes, Entry, Memory, Path, Snapshot, describe, tensors_in
 from .parameters import LABELS, real_data, set_real_data, set_real_grad, take_real_grad
-from .placement import placement_of
 from .skeletons import take_apart
 from .storages import unobserved
 
@@ -39,12 +38,12 @@ def as_plain(parameters: Collection[Any], device: torch.device, keeps_shapes: bo
     """The parameters lose their values, and all that tells of an engine. Those that may be trained are fp32."""
     saved = []
     with unobserved():
-        usable = list(filter(can_stand_in, parameters))
+        usable = tuple(filter(can_stand_in, parameters))
+        versions = tuple(parameter._version for parameter in usable)
         sizes = [1 if keeps_shapes else 2 ** sum(extent > 1 for extent in its.shape) for its in usable]
         for parameter, few in zip(usable, torch.ones(sum(sizes), device=device).split(sizes), strict=True):
-            kind, marks, placement, shape = type(parameter), vars(parameter), placement_of(parameter), parameter.shape
-            values, grad, version = real_data(parameter), take_real_grad(parameter), parameter._version
-            saved.append((parameter, kind, marks, placement, values, grad, version))
+            kind, marks, shape, values = type(parameter), vars(parameter), parameter.shape, real_data(parameter)
+            saved.append((parameter, kind, marks, values, take_real_grad(parameter)))
             parameter.__class__ = getattr(kind, "plain_class", kind)
             parameter.__dict__ = {name: mark for name, mark in marks.items() if name not in LABELS}
             is_spread = keeps_shapes or not shape.numel()
@@ -54,13 +53,13 @@ def as_plain(parameters: Collection[Any], device: torch.device, keeps_shapes: bo
         yield
     finally:
         with unobserved():
-            for parameter, kind, marks, placement, values, grad, version in saved:
+            for parameter, kind, marks, values, grad in saved:
                 set_real_grad(parameter, None)
                 set_real_data(parameter, values)
                 set_real_grad(parameter, grad)
                 parameter.__class__, parameter.__dict__ = kind, marks
-                if placement:
-                    placement.seen += parameter._version - version  # no edit of the caller's
+            # Their own values have not changed, so neither autograd nor the engine is to find an edit.
+            torch._C._autograd._unsafe_set_version_counter(usable, versions)
 
 
 @contextlib.contextmanager

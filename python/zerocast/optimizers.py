@@ -90,6 +90,7 @@ def fused_section(optimizer: Optimizer) -> dict[str, Any] | None:
         params["adam_w_mode"] = bool(first.get("decoupled_weight_decay"))
     if kind is torch.optim.Muon:
         params["ns_eps"], params["adjust_lr_fn"] = params.pop("eps"), params["adjust_lr_fn"] or "original"
+        params["ns_method"] = "standard"
     if kind is torch.optim.SGD:
         params["momentum"] = max(group["momentum"] for group in groups)
         if params["momentum"] and not all(group["momentum"] for group in groups):

@@ -178,8 +178,9 @@ class OwnedState:
         self.slots = {}
         for slot in (slot for slot in self.state.slots if slot.trainable and slot.original is slot):
             call.tensor_describe(self.state.handle, slot.index, spec := TensorSpec())
-            self.slots[slot] = spec.owner
-            self.held.setdefault(id(slot.parameter), Held(self, slot, spec.owner)).name = slot.name
+            if spec.owner >= 0:  # an empty tensor has none
+                self.slots[slot] = spec.owner
+                self.held.setdefault(id(slot.parameter), Held(self, slot, spec.owner)).name = slot.name
 
     def of(self, slot: Slot) -> Held:
         return self.held[id(slot.parameter)]
@@ -240,7 +241,8 @@ class OwnedState:
         if isinstance(part, OwnedPart) and not tensor.view_of and not part.is_gone and part.held is held:  # type: ignore[attr-defined]
             if held.owner == owner:
                 return held.tensors[part.index] if is_owner else None, part.number
-            return (whole := part.read()).cpu() if is_owner else None, part.number
+            whole = part.read()
+            return whole.cpu() if is_owner else None, part.number
         whole = (tensor.fetch() if isinstance(tensor, Lazy) else tensor).detach().to(CPU, copy=is_owner).contiguous()
         return whole if is_owner else None, _digest(bytes_of(whole))
 

@@ -47,6 +47,16 @@ class _Movable:
         return self if probe.to(*args, **kwargs) is probe else self._plain().to(*args, **kwargs)
 
 
+class _Replaceable:
+    """With a new weight, as after PEFT's merge, the layer is the original again."""
+
+    def register_parameter(self: Any, name: str, parameter: Any) -> None:
+        if name == "weight" and parameter is not self._parameters.get(name):
+            self._parameters.pop(SCALES, None)
+            self.__class__ = bnb.nn.Linear4bit if isinstance(self, Linear4bit) else bnb.nn.Linear8bitLt
+        nn.Module.register_parameter(self, name, parameter)
+
+
 # All four keep the originals' names, by which libraries tell them.
 
 
@@ -58,7 +68,7 @@ class Int8Params(_Movable, bnb.nn.Int8Params):  # type: ignore[misc]
     pass
 
 
-class Linear4bit(bnb.nn.Linear4bit):  # type: ignore[misc]
+class Linear4bit(_Replaceable, bnb.nn.Linear4bit):  # type: ignore[misc]
     def _quant_state(self) -> Any:
         """A move or a copy of the layer parts the state from the scales."""
         self.weight.quant_state.absmax = self._parameters[SCALES]
@@ -87,7 +97,7 @@ class Linear4bit(bnb.nn.Linear4bit):  # type: ignore[misc]
         missing[:] = [name for name in missing if name != prefix + SCALES]
 
 
-class Linear8bitLt(bnb.nn.Linear8bitLt):  # type: ignore[misc]
+class Linear8bitLt(_Replaceable, bnb.nn.Linear8bitLt):  # type: ignore[misc]
     def forward(self, x: Tensor) -> Tensor:
         return _FrozenProduct.apply(self, x, self.bias, self.weight)
 

@@ -15,6 +15,7 @@ SLOW = (
     "int8",
     "in_zero_init",
     "loaded_whole",
+    "under_trainer",
     "lossy_gathers_are_refused",
 )
 

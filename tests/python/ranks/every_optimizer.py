@@ -1,6 +1,7 @@
 """Each optimizer of torch.optim and of Trainer beside one plain process: at stages 1-3, and then across a resume.
 
-Arguments: `train` or `resume`, a folder, and the names. Rank 0 prints a line of JSON for each.
+Arguments: `train` or `resume`, a folder, and the names. Rank 0 prints a line of JSON for each. It takes GPUs if
+there are any.
 """
 
 import functools
@@ -16,9 +17,10 @@ import torch
 import zerocast
 from torch import nn, optim
 from twins import config_for, vector
+from zerocast import world
 from zerocast.utils import safe_get_full_fp32_param
 
-RATE, STEPS, FIRST_RANKS, CLIPPING = 3e-3, 3, 3, 0.5
+RATE, FIRST_RANKS, CLIPPING = 3e-3, 3, 0.5
 OTHERS = {
     "pytorch_optimizer.SOAP": {"precondition_frequency": 2},
     "pytorch_optimizer.Shampoo": {},
@@ -40,6 +42,7 @@ class Model(nn.Module):
 
     def forward(self, step, rank):
         tokens = torch.randint(64, (2, 48), generator=torch.Generator().manual_seed(10 * step + rank))
+        tokens = tokens.to(self.head.bias.device)
         x = self.table(tokens[0])
         for layer in self.layers:
             x = x + layer(x)
@@ -75,7 +78,7 @@ def make(name, model):
 
 def start(name):
     torch.manual_seed(0)
-    model = Model()
+    model = Model().to(world.current().device)
     for parameter in model.parameters() if any(part in name for part in COARSE) else ():
         parameter.register_hook(lambda grad: (grad * 2**18).round() * 3 / 2**18)  # their means are exact
     optimizer = make(name, model)
@@ -84,6 +87,11 @@ def start(name):
 
 def switch(optimizer, mode):
     getattr(optimizer, mode, lambda: None)()
+
+
+def steps_of(name):
+    """In each job. RAdam's first four do little or nothing."""
+    return 6 if "radam" in name.lower() else 3
 
 
 def plain_run(name, ranks_by_step):
@@ -99,7 +107,7 @@ def plain_run(name, ranks_by_step):
             nn.utils.clip_grad_norm_(trained, clipping)
         optimizer.step()
         model.zero_grad()
-        if step % STEPS == STEPS - 1:
+        if (step + 1) % steps_of(name) == 0:
             switch(optimizer, "eval")
     return vector(model.parameters())
 
@@ -128,14 +136,15 @@ def error_of(name, stage, steps, expected, load=None, save=None):
 def facts_of(name, phase, folder):
     try:
         start(name)
-    except (ImportError, ValueError) as error:
+    except (ImportError, ValueError, AssertionError) as error:  # the last is for want of CUDA
         return {"way": "absent", "reason": str(error)}
+    steps = steps_of(name)
     if phase == "resume":
-        expected = functools.cache(lambda: plain_run(name, [FIRST_RANKS] * STEPS + [2] * STEPS))
-        runs = [functools.partial(error_of, name, 2, range(STEPS, 2 * STEPS), expected, load=folder)]
+        expected = functools.cache(lambda: plain_run(name, [FIRST_RANKS] * steps + [2] * steps))
+        runs = [functools.partial(error_of, name, 2, range(steps, 2 * steps), expected, load=folder)]
     else:
-        expected = functools.cache(lambda: plain_run(name, [FIRST_RANKS] * STEPS))
-        runs = [functools.partial(error_of, name, n, range(STEPS), expected, save=n == 3 and folder) for n in (1, 2, 3)]
+        expected = functools.cache(lambda: plain_run(name, [zerocast.get_world_size()] * steps))
+        runs = [functools.partial(error_of, name, n, range(steps), expected, save=n == 3 and folder) for n in (1, 2, 3)]
     try:
         ways, errors = zip(*(run() for run in runs), strict=True)
     except ValueError as error:
@@ -152,6 +161,7 @@ def facts_of(name, phase, folder):
 if __name__ == "__main__":
     phase, folder, *names = sys.argv[1:]
     torch.compiler.set_stance("force_eager")  # torchao would compile a kernel for each shape
+    zerocast.init_distributed()
     for name in names:
         imports.freeze()
         facts = facts_of(name, phase, Path(folder) / name)

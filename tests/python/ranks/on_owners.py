@@ -57,7 +57,7 @@ def check_each_tensors_state_is_on_one_rank_and_is_stepped_once(stage):
 def check_a_new_plan_moves_the_state_to_its_new_owners(stage):
     def frozen():
         model = models.Tied()
-        model.layers[:2].requires_grad_(False)
+        model.layers[0].up.requires_grad_(False)
         return model
 
     twins = Twins(stage, frozen, adafactor, accumulation=2).train(5)
@@ -298,14 +298,21 @@ def matrices(model):
     return [its for its in model.parameters() if its.dim() == 2]
 
 
+def of_full_rank(model, batch):
+    """Where a gradient has no part in some direction, Muon's rounding to bf16 fills that with noise."""
+    random = torch.Generator().manual_seed(int(batch.sum()))
+    return model(batch) + sum((its * torch.randn(its.shape, generator=random)).sum() for its in matrices(model))
+
+
 def check_pytorchs_muon_is_the_built_in_one(stage):
     for more in ({}, {"nesterov": False, "momentum": 0.5, "ns_steps": 3, "adjust_lr_fn": "match_rms_adamw"}):
-        twins = Twins(stage, optimizer=functools.partial(optim.Muon, lr=0.02, **more), chosen=matrices).train(3)
+        muon = functools.partial(optim.Muon, lr=0.02, **more)
+        twins = Twins(stage, optimizer=muon, loss=of_full_rank, chosen=matrices).train(3)
         assert twins.engine.config["optimizer"]["type"] == "Muon"
         twins.check(within=0.03)
         ours, theirs = twins.optimizer.state[up(twins.model)], twins.plain_optimizer.state[up(twins.plain)]
         assert ours.keys() == theirs.keys()
-        assert_near(ours["momentum_buffer"], theirs["momentum_buffer"], within=0.03)
+        assert_near(ours["momentum_buffer"], theirs["momentum_buffer"], within=1e-3)
         twins.optimizer.load_state_dict(twins.plain_optimizer.state_dict())
         twins.train().check(within=0.03)
         twins.engine.destroy()
@@ -327,10 +334,10 @@ def check_the_configs_muon_clips_first_and_leaves_the_rest_to_adamw(stage):
     starts = [*map(vector, halves(plain))]
     theirs = optim.Muon(halves(plain)[0], 0.02, 0.1), optim.AdamW(halves(plain)[1], 1e-3, (0.8, 0.9), 1e-4, 0.1)
     for step in range(3):
-        engine.backward(engine(models.batch_for(step, zerocast.get_rank())))
+        engine.backward(of_full_rank(model, models.batch_for(step, zerocast.get_rank())))
         engine.step()
         for rank in range(ranks):
-            (plain(models.batch_for(step, rank)) / ranks).backward()
+            (of_full_rank(plain, models.batch_for(step, rank)) / ranks).backward()
         assert nn.utils.clip_grad_norm_(plain.parameters(), 0.05) > 0.1
         for its in theirs:
             its.step()

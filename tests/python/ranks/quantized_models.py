@@ -7,7 +7,14 @@ import peft
 import pytest
 import torch
 import zerocast
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, LlamaConfig, LlamaForCausalLM
+from transformers import (
+    AutoModelForCausalLM,
+    BitsAndBytesConfig,
+    LlamaConfig,
+    LlamaForCausalLM,
+    Trainer,
+    TrainingArguments,
+)
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 from twins import assert_near, common_folder, config_for, run, sgd, vector
 from zerocast import quantized
@@ -92,6 +99,10 @@ def train_beside(model, plain, recomputes=False):
         for ours in (model, copy.deepcopy(model)):
             torch.testing.assert_close(loss_of(ours.eval(), 9, 0), loss_of(plain.eval(), 9, 0))
     engine.destroy()
+    with torch.no_grad():
+        torch.testing.assert_close(
+            *(loss_of(its.merge_and_unload(), 9, 0) for its in (model, plain)), rtol=1e-3, atol=0
+        )
 
 
 def check(options, recomputes=False, is_saved_quantized=False, around=stage_3_in_transformers, **more):
@@ -105,6 +116,33 @@ def check(options, recomputes=False, is_saved_quantized=False, around=stage_3_in
             model = load(folder, options)
         assert around is contextlib.nullcontext or not whole_parameters(model)
         train_beside(model, plain, recomputes)
+
+
+def check_under_trainer():
+    """It stops after one step, and resumes."""
+    ranks, tokens = zerocast.get_world_size(), torch.randint(50, (8,), generator=torch.Generator().manual_seed(0))
+    config = CONFIG | {"train_batch_size": "auto", "gradient_accumulation_steps": "auto"}
+    config["zero_optimization"] = config["zero_optimization"] | {"stage3_gather_16bit_weights_on_model_save": True}
+    with saved_llama() as folder:
+        plain = adapted(load(folder, NESTED), recomputes=False)
+        start, optimizer = vector(trained(plain)), torch.optim.SGD(trained(plain), 0.1)
+        for steps in (1, 2):
+            options = {"optim": "sgd", "learning_rate": 0.1, "lr_scheduler_type": "constant", "max_grad_norm": 0}
+            options |= {"per_device_train_batch_size": 2, "dataloader_pin_memory": False, "disable_tqdm": True}
+            arguments = TrainingArguments(folder / "run", deepspeed=copy.deepcopy(config), max_steps=steps, **options)
+            assert not whole_parameters(model := load(folder, NESTED))
+            samples = [{"input_ids": tokens, "labels": tokens}] * 4 * ranks
+            trainer = Trainer(adapted(model, recomputes=False), arguments, train_dataset=samples)
+            trainer.train(resume_from_checkpoint=steps > 1)
+            trainer.save_model(folder / "adapter")
+            trainer.accelerator.free_memory()
+            unset_hf_deepspeed_config()
+            plain(input_ids=tokens[None], labels=tokens[None]).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        zerocast.barrier()
+        saved = peft.PeftModel.from_pretrained(load(folder, NESTED), folder / "adapter", is_trainable=True)
+    assert_near(vector(trained(saved)), vector(trained(plain)), start)
 
 
 def check_lossy_gathers_are_refused():
@@ -122,6 +160,7 @@ CHECKS = {
     "int8": (lambda: check({"load_in_8bit": True}), []),
     "in_zero_init": (lambda: check(NF4, around=zerocast.zero.Init), []),
     "loaded_whole": (lambda: check(NF4, around=contextlib.nullcontext), []),
+    "under_trainer": (check_under_trainer, []),
     "lossy_gathers_are_refused": (check_lossy_gathers_are_refused, []),
 }
 
