@@ -19,7 +19,7 @@ IN_PYTORCH = [
 OTHERS = ["SOAP", "Shampoo", "ScalableShampoo", "DAdaptAdam"]
 EVERY = (*IN_PYTORCH, *(its.value for its in OptimizerNames), *(f"pytorch_optimizer.{name}" for name in OTHERS))
 EVERY += ("prodigyopt.Prodigy",)
-QUICK = ("torch.optim.Adafactor",)
+QUICK = ("torch.optim.Adafactor", "torch.optim.Muon", "torch.optim.NAdam")
 REFUSED = {
     "LBFGS": "needs a closure",
     "SparseAdam": "needs sparse gradients",

@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import subprocess
+from pathlib import Path
 
 import peft
 import pytest
@@ -20,6 +22,7 @@ from twins import assert_near, common_folder, config_for, run, sgd, vector
 from zerocast import quantized
 from zerocast.placement import placement_of
 
+COMMAND = Path(__file__).resolve().parents[3] / "build" / "zerocast"
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
 NESTED = NF4 | {"bnb_4bit_use_double_quant": True}
 CONFIG = config_for(3, train_micro_batch_size_per_gpu=2)
@@ -93,6 +96,9 @@ def train_beside(model, plain, recomputes=False):
     with common_folder() as folder:
         engine.save_checkpoint(folder)
         engine.load_checkpoint(folder)
+        if zerocast.get_rank() == 0:
+            subprocess.run([COMMAND, "checkpoint", "export", folder, folder / "out"], check=True, capture_output=True)
+            assert len(peft.load_peft_weights(folder / "out")) == len(trained(plain))
     model.to(engine.device)
     assert_same_bits({name: its for name, its in model.state_dict().items() if "lora" not in name}, frozen)
     with torch.no_grad():
@@ -130,7 +136,8 @@ def check_under_trainer():
             options = {"optim": "sgd", "learning_rate": 0.1, "lr_scheduler_type": "constant", "max_grad_norm": 0}
             options |= {"per_device_train_batch_size": 2, "dataloader_pin_memory": False, "disable_tqdm": True}
             arguments = TrainingArguments(folder / "run", deepspeed=copy.deepcopy(config), max_steps=steps, **options)
-            assert not whole_parameters(model := load(folder, NESTED))
+            model = load(folder, NESTED)
+            assert not whole_parameters(model)
             samples = [{"input_ids": tokens, "labels": tokens}] * 4 * ranks
             trainer = Trainer(adapted(model, recomputes=False), arguments, train_dataset=samples)
             trainer.train(resume_from_checkpoint=steps > 1)
