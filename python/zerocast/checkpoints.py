@@ -25,6 +25,8 @@ from .to_fp32 import leave_script
 from .world import barrier, sync_tensor
 
 HOST_STATE = "state.json"
+# In the host's state: what a tensor's owner saves and loads, by that tensor's name and its own.
+OF_TENSORS = "of_tensors"
 STORED_TYPES = {
     torch.float64: "F64", torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16", torch.complex64: "C64",
     torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.bool: "BOOL",
@@ -80,11 +82,13 @@ def _collect(
 def save(state: State, module: nn.Module, entries: Entries, host_state: dict[str, Any], options: SaveOptions) -> None:
     refusal: Exception | None = None
     try:
+        owned = {key: _on_host(key[0], its) for key, its in host_state.pop(OF_TENSORS, {}).items()}
         tensors = _collect(state, module, entries, host_state)
     except (TypeError, ValueError) as error:
         refusal = error
     if sync_tensor(torch.tensor(int(refusal is not None)), "sum"):
         raise refusal or ValueError("another rank has state that a checkpoint cannot hold")
+    listed = [(name, is_buffer, None, tensor) for (name, is_buffer), tensor in tensors.items()]
     attachments = [
         Attachment(
             name=name.encode(),
@@ -93,8 +97,9 @@ def save(state: State, module: nn.Module, entries: Entries, host_state: dict[str
             shape=tensor.shape,
             data=address_of(tensor),
             is_buffer=is_buffer,
+            of_tensor=of_tensor,
         )
-        for (name, is_buffer), tensor in tensors.items()
+        for name, is_buffer, of_tensor, tensor in listed + [(n, False, t.encode(), x) for (t, n), x in owned.items()]
     ]
     options.attachments, options.attachment_count = b"".join(map(bytes, attachments)), len(attachments)
     call.save_checkpoint(state.handle, options)
@@ -102,7 +107,8 @@ def save(state: State, module: nn.Module, entries: Entries, host_state: dict[str
         leave_script(Path(os.fsdecode(options.folder)))
 
 
-def _attachments(state: State) -> Iterator[tuple[tuple[str, bool], Tensor]]:
+def _attachments(state: State) -> Iterator[tuple[tuple[str, bool | str], Tensor]]:
+    """By name, and by whether each is a buffer or else by the tensor that it belongs to."""
     types = {name: dtype for dtype, name in STORED_TYPES.items()}
     for index in itertools.count():
         call.loaded_attachment(state.handle, index, found := Attachment())
@@ -110,7 +116,7 @@ def _attachments(state: State) -> Iterator[tuple[tuple[str, bool], Tensor]]:
             return
         tensor = torch.empty(found.shape[: found.dims], dtype=types[found.dtype.decode()], device="cpu")
         ctypes.memmove(address_of(tensor), found.data, tensor.nbytes)
-        yield (found.name.decode(), found.is_buffer), tensor
+        yield (found.name.decode(), found.of_tensor.decode() if found.of_tensor else found.is_buffer), tensor
 
 
 class Loaded(NamedTuple):
@@ -151,6 +157,7 @@ def load(state: State, module: nn.Module, entries: Entries, options: LoadOptions
     if not path.value:
         return None
     tensors = dict(_attachments(state))
+    owned = {(of, name): tensors.pop((name, of)) for name, of in list(tensors) if isinstance(of, str)}
     other_buffers = _restore_buffers(
         entries[1], {name: tensor for (name, buffer), tensor in tensors.items() if buffer}, not options.lenient
     )
@@ -159,7 +166,7 @@ def load(state: State, module: nn.Module, entries: Entries, options: LoadOptions
     for name, extra in host_state.pop("extras", {}).items():
         if name in here:
             module.get_submodule(name.rpartition(".")[0]).set_extra_state(extra)
-    return Loaded(os.fsdecode(path.value), host_state, other_buffers)
+    return Loaded(os.fsdecode(path.value), host_state | {OF_TENSORS: owned}, other_buffers)
 
 
 def map_safetensors(path: Path, copies_of: str = "") -> dict[str, Tensor]:

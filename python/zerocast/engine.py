@@ -147,7 +147,7 @@ class Engine(EngineSaving, EngineOffload):
     def _write_groups(self) -> None:
         for number, group in enumerate(self.optimizer.param_groups, 1):
             call.set_lr(self._state.handle, number, group.get("lr") or 0)
-            if not self._planner.on_shards:
+            if not self._planner.own_optimizer:
                 betas = group.get("betas", (group.get("momentum", 0), 0))
                 call.set_decays(self._state.handle, number, group["weight_decay"], *betas)
 
@@ -201,8 +201,8 @@ class Engine(EngineSaving, EngineOffload):
                     call.report_loss(self._state.handle, read() * factor)
                 if self.optimizer:
                     self._write_groups()
-                if self._planner.on_shards:
-                    self._planner.on_shards.begin()
+                if self._planner.own_optimizer:
+                    self._planner.own_optimizer.begin()
             self._call_step(function, results, (lr_kwargs or {}) if steps_scheduler else None)
 
         # This runs the optimizer's hooks around it.
@@ -211,7 +211,11 @@ class Engine(EngineSaving, EngineOffload):
     def _call_step(self, function: Any, results: Any, lr_kwargs: dict[str, Any] | None) -> None:
         self._state.release()
         try:
-            function(self._state.handle, *results, self._report, self._state.world.stream())
+            try:
+                function(self._state.handle, *results, self._report, self._state.world.stream())
+            finally:
+                if self._planner.own_optimizer:
+                    self._planner.own_optimizer.end_calls()
         except ZerocastError as error:
             if error.status == ERR_CHECKPOINT:  # an earlier save's; the step itself is done
                 self._count_step(lr_kwargs)
@@ -255,8 +259,8 @@ class Engine(EngineSaving, EngineOffload):
         state = self._state
         state.count_change(self._window.handed)
         state.refresh(self._planner.found_changes)
-        if self._planner.on_shards:
-            self._planner.on_shards.finish()
+        if self._planner.own_optimizer:
+            self._planner.own_optimizer.finish()
         else:
             state.optimizer_state.show_updated()
 

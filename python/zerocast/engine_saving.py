@@ -116,6 +116,7 @@ class EngineSaving(EngineLife):
             self.module.get_submodule(name.rpartition(".")[0]).set_extra_state(extra)
 
     def _load(self, load_dir: str | Path, options: LoadOptions) -> tuple[str | None, dict[str, Any] | None]:
+        stored_optimizer.follow_checkpoint(self._planner, options)
         if not (loaded := checkpoints.load(self._state, self.module, self._entries(), options)):
             warnings.warn(f"{load_dir} has no file `latest`, so nothing was loaded", stacklevel=2)
             return None, None

@@ -66,7 +66,7 @@ class Fetched:
 
 def stand_in(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Of the right shape and without memory. Whatever reads it behind our back gets NaNs."""
-    return torch.full((), math.nan, dtype=dtype, device=device).expand(shape)
+    return torch.full((), math.nan if dtype.is_floating_point else 0, dtype=dtype, device=device).expand(shape)
 
 
 class Lazy(Tensor):

@@ -13,16 +13,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from . import edits, gathering
+from . import edits, gathering, quantized
 from ._library import Handle, call
-from .config import override, resolve
+from .config import resolve
 from .costs import Cost, measure_units
 from .handover import Progress, take_from_engines
 from .initial_shards import InitialShard, spill_file_for
 from .leaf_modules import mark_as_configured
-from .on_shards import OnShards
 from .optimizer_state import OptimizerState
-from .optimizers import ConfiguredOptimizer, fixed_settings, fused_section, fused_state
+from .optimizers import fixed_settings, sees_slices
+from .own_optimizer import OwnOptimizer, choose
 from .parallel import apply
 from .parallel.degrees import Degrees
 from .parallel.same_batch import SameBatch
@@ -64,7 +64,7 @@ class Planner:
     ) -> None:
         self.state, self.module, self.optimizer, self.config, self.classes = state, module, optimizer, config, classes
         self.passes: Passes | None = None
-        self.on_shards: OnShards | None = None
+        self.own_optimizer: OwnOptimizer | None = None
         self.is_in_graph = self.has_other_leaves = False
         self.follows_module = False  # its one group is all of the module's parameters
         self.degrees, self.same_batch = degrees, SameBatch(state.mesh.tensor, degrees.splits_itself)
@@ -86,13 +86,8 @@ class Planner:
     def trains_by_backward(self) -> bool:
         return self.optimizer is not None and self.passes is None and self.state.engine is not None
 
-    def _choose_optimizer(self) -> OnShards | None:
-        if self.optimizer is None or isinstance(self.optimizer, ConfiguredOptimizer):
-            return None
-        section = fused_section(self.optimizer)
-        on_shards = None if section else OnShards(self.optimizer, self.state)
-        override(self.config, "optimizer", section or {"type": "SGD"})
-        return on_shards
+    def _choose_optimizer(self) -> OwnOptimizer | None:
+        return choose(self.optimizer, self.module, self.state, self.config)
 
     def _outline(self, trained: Collection[int]) -> Outline:
         types, in_groups = StorageTypes(self.module, self.state.dtype), [p for g in self.groups for p in g["params"]]
@@ -138,10 +133,7 @@ class Planner:
         )
         self.paths, self.layers = list(outline.units), set(outline.facts)
         self.resolved = json.loads(state.describe().config)
-        if self.on_shards:
-            state.optimizer_state.describe(self.on_shards.names, counts_steps=False, offset=0)
-        else:
-            state.optimizer_state.describe(*fused_state(self.resolved.get("optimizer")))
+        state.optimizer_state.describe(self.own_optimizer, self.resolved.get("optimizer"))
         for slot in state.slots:
             if id(slot.parameter) not in known:
                 set_real_grad(slot.parameter, None)
@@ -155,7 +147,8 @@ class Planner:
     def _split_model(self) -> None:
         """Collective. It leaves alone what is split already."""
         resolved = resolve(self.config, self.state.world.size)
-        apply.split_model(self.module, self.optimizer, self.state.mesh, resolved, self.degrees, bool(self.passes))
+        optimizer = self.optimizer if sees_slices(self.optimizer) else None
+        apply.split_model(self.module, optimizer, self.state.mesh, resolved, self.degrees, bool(self.passes))
 
     def start(self, example: Any) -> None:
         """Collective. Makes the first plan."""
@@ -163,10 +156,11 @@ class Planner:
         take_from_engines(self.parameters())
         mesh = self.state.mesh
         mark_as_configured(self.module, resolve(self.config, self.state.world.size))
+        quantized.prepare(self.module, resolve(self.config, self.state.world.size)["zero_optimization"])
         if example is not None:
             self.costs = measure_units(self.module, find_layers(self.module, self.classes), example, mesh.splits_model)
         self._split_model()
-        self.on_shards = self._choose_optimizer()
+        self.own_optimizer = self._choose_optimizer()
         if self.passes:
             outline, groups = self.passes.outline(self.groups)
         else:
@@ -192,7 +186,7 @@ class Planner:
         take_from_engines(self.parameters())
         self._split_model()
         self._follow_module()
-        self.on_shards = self._choose_optimizer()
+        self.own_optimizer = self._choose_optimizer()
         self._build(self._outline(progress.masters), self.groups, progress.masters)
         state.number, state.last_info = rendezvous.join(state), None
         progress.put_into(state)
@@ -202,8 +196,9 @@ class Planner:
             members = list(self.module.parameters())
             old, now, first = {*map(id, self.members.values())}, {*map(id, members)}, self.groups[0]["params"]
             held = {id(parameter) for group in self.groups for parameter in group["params"]}
-            kept = [p for p in first if id(p) not in old or id(p) in now]
-            first[:] = kept + [p for p in members if id(p) not in old and id(p) not in held]
+            for group in self.groups:
+                group["params"][:] = [p for p in group["params"] if id(p) not in old or id(p) in now]
+            first += [p for p in members if id(p) not in old and id(p) not in held]
 
     def _wishes(self) -> object:
         return [[*map(id, group["params"])] for group in self.groups], self.optimizer and fixed_settings(self.optimizer)
@@ -268,7 +263,7 @@ class Planner:
             self._split_model()
         apply.check_splits(self.module, state.mesh)
         trained = {*also_trained, *(id(slot.parameter) for slot in state.slots if slot.trainable)}
-        outline, on_shards = self._outline(trained), self._choose_optimizer()
+        outline, own_optimizer = self._outline(trained), self._choose_optimizer()
         resolve(self.config, world.size)
         edits.store_edits(state)
         for slot in state.slots:
@@ -297,7 +292,7 @@ class Planner:
         with unobserved():
             for placement in (slot.placement for slot in former if id(slot.parameter) not in staying):
                 placement.leave(placement.home.read() if placement.home else placement.values)
-        self.on_shards = on_shards
+        self.own_optimizer = own_optimizer
         progress.masters = dict.fromkeys(also_trained) | progress.masters
         self._build(outline, self.groups, progress.masters)
         progress.put_into(state)

@@ -86,8 +86,7 @@ def _plan(
         is_fp16 = torch.get_autocast_dtype(place.device.type) == torch.float16
         call.config_suggest(config, b"torch_autocast.dtype", b"fp16" if is_fp16 else b"bf16")
     if optimizer is None and "optimizer" in resolved:
-        optimizer = ConfiguredOptimizer(groups, resolved["optimizer"]["params"])
-        optimizer.check_groups()
+        optimizer = ConfiguredOptimizer(groups, resolved["optimizer"])
     elif optimizer is not None and not is_callers:
         optimizer = optimizer(groups)
     state = State(place, _dtype_of(resolved), Mesh.of(place, config))

@@ -34,8 +34,11 @@ from .batches import batch_limit, in_batches
 from .gathering import NO_UNIT, Gatherer, is_in_forward
 from .initial_shards import InitialShard, SpillFile
 from .mesh import Mesh
+from .optimizers import update_rule
+from .owned_state import OWNED_STATE
 from .placement import Memory, Placement, Spare, placement_of
 from .splits import holders_of, is_partial, split_of
+from .storage_types import as_stored
 from .storages import unobserved
 from .world import World
 
@@ -98,7 +101,8 @@ class Slot:
     def as_whole(self, values: Tensor | None) -> bytes:
         """For the runtime. The values are contiguous, and on the rank's device."""
         dtype, address = (self.dtype, None) if values is None else (values.dtype, address_of(values))
-        return bytes(WholeTensor(tensor=self.index, dtype=DTYPES[dtype], values=address, count=self.shape.numel()))
+        shape, dtype = as_stored(self.shape, dtype)
+        return bytes(WholeTensor(tensor=self.index, dtype=DTYPES[dtype], values=address, count=shape.numel()))
 
     def request(self, part: int) -> Tensor:
         """`read`, for a rank on its own. The others serve it when they next wait."""
@@ -252,6 +256,8 @@ class State:
             if part == STORED_UNIT:
                 slots = [slot for slot in self.slots if slot.unit == tensor]
                 return dict(zip(slots, self.read_weights(slots), strict=True))
+            if part == OWNED_STATE:
+                return self.optimizer_state.owned.parts[tensor].broadcast()
             if part == STORED_WEIGHTS:
                 return self.read_weights([self.slots[tensor]])[0]
             if part == GLOBAL_WEIGHTS:
@@ -370,9 +376,11 @@ class State:
                     slot.trainable, slot.dtype = slot.original.trainable, slot.original.dtype
                     call.model_tie(model, name.encode(), unit, slot.original.index, None)
                     continue
-                extents = slot.shape if len(slot.shape) <= library.MAX_DIMS else [slot.shape.numel()]
+                shape, dtype = as_stored(slot.shape, slot.dtype)
+                extents = shape if len(shape) <= library.MAX_DIMS else [shape.numel()]
                 spec = TensorSpec(name=name.encode(), unit=unit, group=slot.group, dims=len(extents), shape=extents)
-                spec.frozen, spec.dtype, spec.has_dtype = not slot.trainable, DTYPES[slot.dtype], True
+                spec.frozen, spec.dtype, spec.has_dtype = not slot.trainable, DTYPES[dtype], True
+                spec.update = update_rule(self.planner.optimizer, slot.group if slot.trainable else 0)
                 if slot.split:
                     slot.split.declare(spec)
                 elif is_partial(parameter):
@@ -413,12 +421,12 @@ class State:
 
         `masters` has the parameters that an earlier plan trained, by their id, and their master weights if any.
         """
-        model, were_plain, on_shards = Handle(), [], self.planner.on_shards
+        model, were_plain = Handle(), []
         call.model_new(model)
         try:
             self._declare(model, outline, groups, set(masters))
-            if on_shards:
-                call.model_set_optimizer(model, on_shards.callback, len(on_shards.names))
+            if self.planner.own_optimizer:
+                self.planner.own_optimizer.declare(model)
             self._check_sizes_agree()
             by_root: dict[int, list[Slot]] = {}
             for slot in self.slots:
