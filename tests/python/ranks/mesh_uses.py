@@ -75,7 +75,7 @@ def own_half(tokens):
 
 def check_all_start_from_rank_0(stage):
     MeshTwins(stage, Model(seed=zerocast.get_rank())).finish()
-    with Init():
+    with Init(), torch.device("cpu"):  # whose random numbers the plain model has
         model = Model(seed=zerocast.get_rank())
     MeshTwins(stage, model).finish()
 
@@ -263,7 +263,7 @@ def check_a_model_that_splits_itself(stage):
         twins.check(unsplit.state_dict())
     engine.destroy()
     twins.finish()
-    with Init(mpu=mpu):
+    with Init(mpu=mpu), torch.device("cpu"):
         model = Model(lambda: OwnGated(mpu))
     MeshTwins(stage, model, config={}, mpu=mpu).finish()
 
