@@ -64,6 +64,13 @@ FRAMES = {
         "server_model = types.SimpleNamespace(load_weights=sent.extend)",
         "sequences == dict(sent)['weight'].sum()",
     ),
+    "sequence-parallelism.md": (
+        "from transformers import LlamaConfig, LlamaForCausalLM\n"
+        "sizes = {'hidden_size': 16, 'intermediate_size': 16, 'num_hidden_layers': 1, 'num_attention_heads': 2}\n"
+        "model, batches = LlamaForCausalLM(LlamaConfig(**sizes, vocab_size=16)), torch.arange(15).view(3, 1, 5)\n"
+        "loader = [{'input_ids': tokens, 'labels': tokens} for tokens in batches]",
+        "engine.global_steps == 6",
+    ),
     "pytorch.md": ("", "engine.global_steps == 3"),
     "offload.md": ("engine, *_ = zerocast.initialize(model=model, config=config)", "engine.memory()['optimizer']"),
     "pipelines.md": ("batches = itertools.repeat(tuple(batches[:2]))", "loss > 0"),

@@ -14,11 +14,12 @@ from torch import Tensor, nn
 from ..splits import split_of
 from ..storages import uncompiled
 from .tiles import on_tiles
-from .wrapped_models import body_of, decoder_of
 from .wrapped_models import (
     Forward,
     argument_names,
+    body_of,
     count_labels,
+    decoder_of,
     pretrained_in,
     replaced,
     shifted,

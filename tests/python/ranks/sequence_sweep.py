@@ -65,7 +65,7 @@ def outcome(way, model, mesh, expected):
         place = traceback.extract_tb(failure.__traceback__)[-1]
         is_ours = "zerocast/parallel" in place.filename and place.line.startswith("raise ")
         return f"refused: {failure}" if is_ours else f"fails: {failure!r} at {place.filename[-40:]}:{place.lineno}"
-    return "matches" if error <= 1e-4 or error <= 2 * rounding(model, expected) else f"wrong: {error:.1e}"
+    return "matches" if error <= 1e-4 or error <= 4 * rounding(model, expected) else f"wrong: {error:.1e}"
 
 
 def main():

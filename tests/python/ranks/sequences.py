@@ -17,7 +17,7 @@ from deepspeed.utils import groups
 from on_mesh import MODELS, SIZES, VOCABULARY, with_lora
 from torch import nn
 from torch.nn import functional
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 from twins import assert_near, config_for, sgd, vector
 from zerocast.parallel import sequence_pieces
 
@@ -84,7 +84,9 @@ class Pair:
         if prepare:
             prepare(model)
         if slices:
-            self.mpu = UlyssesSPAttentionHF.register_with_transformers(model, None, size, 2, None, True, disable_in_eval)
+            self.mpu = UlyssesSPAttentionHF.register_with_transformers(
+                model, None, size, 2, None, True, disable_in_eval
+            )
         else:
             config["sequence_parallel_size"] = size
         trained = [its for its in model.parameters() if its.requires_grad]
@@ -214,6 +216,71 @@ def check_a_layer_makes_two_exchanges_each_way():
     pair.end()
 
 
+def kept_for_backward(model, batch):
+    """The bytes that autograd holds, without the weights."""
+    storages = {}
+
+    def note(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        loss = loss_of(model, batch)
+    weights = {its.untyped_storage().data_ptr() for its in model.parameters()}
+    assert loss.requires_grad
+    return sum(size for address, size in storages.items() if address not in weights)
+
+
+def check_a_rank_keeps_only_its_share_of_the_activations():
+    pair, batch = Pair(tiny()), batch_of(256, rows=1)
+    whole, split = kept_for_backward(pair.plain, batch), kept_for_backward(pair.model, batch)
+    assert split <= 1.1 * whole / RANKS  # attention keeps its output, and the next projection what came back of it
+    logits_and_mlps = 4 * 256 // RANKS * (VOCABULARY + 3 * SIZES["intermediate_size"] * SIZES["num_hidden_layers"])
+    assert kept_for_backward(zerocast.tile(pair.model, 16), batch) <= split - logits_and_mlps
+    pair.end()
+
+
+def check_a_kernel_of_its_own_sees_whole_sequences():
+    """As flash attention, which finds packed documents by the positions or the offsets."""
+    calls, batch = [], packed([4, 7]) | {"cu_seq_lens_q": torch.tensor([0, 4, 11])}
+
+    def kernel(module, query, key, value, mask, position_ids, cu_seq_lens_q, **_):
+        calls.append((tuple(query.shape), position_ids.equal(batch["position_ids"]), cu_seq_lens_q.tolist()))
+        return query.transpose(1, 2), None
+
+    AttentionInterface.register("kernel", kernel)
+    pair = Pair(tiny(attention="kernel"), slices=True)
+    pair.loss_of_slices(batch)
+    assert set(map(str, calls)) == {str(((1, SIZES["num_attention_heads"] // RANKS, 11, 4), True, [0, 4, 11]))}
+    pair.end()
+
+
+def check_the_configs_recomputation_and_autocast():
+    in_both_ways(
+        tiny, batches()[1:6:2], stage=3, prepare=tiles_of_3, zerocast={"recompute": {"strategy": "uniform", "ratio": 1}}
+    )
+    pair, batch = Pair(tiny(), prepare=tiles_of_3, torch_autocast={"enabled": True, "dtype": "bf16"}), packed([4, 7])
+    pair.engine.backward(loss_of(pair.engine, batch))
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = loss_of(pair.plain, batch)
+    expected.backward()
+    assert_near(*(vector(its.grad for its in model.parameters()) for model in (pair.model, pair.plain)), within=0.03)
+    pair.end()
+
+
+def check_registration_by_name():
+    with twins.common_folder() as folder:
+        tiny().config.save_pretrained(folder) if RANK == 0 else None
+        zerocast.barrier()
+        mpu = UlyssesSPAttentionHF.register_with_transformers(folder, "sdpa", RANKS, 2, 12, False)
+    assert groups._get_sequence_parallel_world_size() == RANKS
+    model, tokens = tiny(), batch_of(12)["input_ids"]
+    expected = model(tokens).logits.chunk(RANKS, 1)[RANK]
+    engine = deepspeed.initialize(model=model, config=config_for(0), mpu=mpu)[0]
+    assert_near(engine(tokens.chunk(RANKS, 1)[RANK]).logits, expected)
+    engine.destroy()
+
+
 def check_evaluation_and_generation():
     batch, own = batch_of(11), batch_of(9 + RANK, seed=RANK)
     for slices, disabled in ((True, True), (True, False), (False, False)):
@@ -283,7 +350,9 @@ class OwnAttention(nn.Module):
 
     def forward(self, x):
         tensors = self.inputs(x).unflatten(2, (6, 4)).split([4, 1, 1], 2)
-        return self.outputs(self.attention(*tensors, 1) if self.attention else self.attend(*tensors)).square().sum() / 99
+        return (
+            self.outputs(self.attention(*tensors, 1) if self.attention else self.attend(*tensors)).square().sum() / 99
+        )
 
 
 def check_a_model_that_splits_itself():
@@ -308,7 +377,9 @@ def check_layers_outside_any_model():
     layer, turns = whole.model.layers[0], whole.model.rotary_emb(x, torch.arange(8)[None])
     expected = layer(x, position_embeddings=turns).chunk(RANKS, 1)[RANK]
     UlyssesSPAttentionHF.register_with_transformers(layer, "sdpa", RANKS, 2)
-    assert_near(layer(x.chunk(RANKS, 1)[RANK], position_embeddings=[its.chunk(RANKS, 1)[RANK] for its in turns]), expected)
+    assert_near(
+        layer(x.chunk(RANKS, 1)[RANK], position_embeddings=[its.chunk(RANKS, 1)[RANK] for its in turns]), expected
+    )
 
 
 def check_a_second_engine_without_the_axis():
@@ -328,7 +399,9 @@ def check_bad_input_is_named():
     with refused(f"size 3 does not divide {RANKS} ranks; use 2"):
         register(tiny(), "sdpa", 3, 1)
     for slices in (False, True):
-        with refused(f"size {RANKS} does not divide the 3 attention heads of llama; use {'1 or 3' if RANKS == 2 else 3}"):
+        with refused(
+            f"size {RANKS} does not divide the 3 attention heads of llama; use {'1 or 3' if RANKS == 2 else 3}"
+        ):
             Pair(tiny(num_attention_heads=3, num_key_value_heads=3, hidden_size=24), slices)
     with refused("its conv layers are recurrent"):
         Pair(tiny("lfm2", layer_types=["conv", "full_attention"]))
@@ -339,7 +412,7 @@ def check_bad_input_is_named():
     with refused("pass what register_with_transformers returned to initialize as mpu"):
         register(model := tiny(), "sdpa", RANKS, 1)
         deepspeed.initialize(model=model, config=config_for(0))
-    with refused("sequence_parallel_size", zerocast.ZerocastError):
+    with refused("nothing splits the sequences of this Linear"):
         Pair(nn.Linear(2, 2))
     pair = Pair(tiny(), slices=True)
     with refused("labels cannot be shifted within a slice"):
@@ -363,7 +436,9 @@ def tiles_of_3(model):
 
 @contextlib.contextmanager
 def counting_gradients():
-    with mock.patch.object(zerocast.state.Slot, "hand_in", autospec=True, side_effect=zerocast.state.Slot.hand_in) as calls:
+    with mock.patch.object(
+        zerocast.state.Slot, "hand_in", autospec=True, side_effect=zerocast.state.Slot.hand_in
+    ) as calls:
         yield calls
 
 
@@ -415,6 +490,30 @@ def check_deepspeeds_calls_for_tiles():
     model, batch = Three(*(nn.Linear(4, 4) for _ in range(3))), (torch.randn(2, 7, 4), torch.randint(4, (2, 7)))
     pair = Pair(model, stage=3, size=1, prepare=lambda model: setattr(model, "is_tiled", True))
     pair.train([batch] * 2, lambda model, batch: 0.3 * model(*batch)).end()
+
+
+def check_tiles_add_up_16_bit_gradients_in_fp32():
+    """Each of 600 tiles gives a gradient of 1, and a sum in bf16 would stop at 256."""
+    layer = nn.Linear(1, 1, dtype=torch.bfloat16)
+    loss = ulysses_sp.TiledMLP.apply(nn.Linear.forward, layer, torch.ones(600, 1, dtype=torch.bfloat16), 600).sum()
+    for passes in (1, 2):
+        loss.backward(retain_graph=True)
+        assert layer.weight.grad.item() == layer.bias.grad.item() == 600 * passes
+
+
+def check_the_tiled_loss_leaves_out_only_the_logits_of_training():
+    plain, batch = tiny("mixtral", **ROUTED), batch_of(7)
+    model, expected = zerocast.tile(copy.deepcopy(plain), 3), plain(**batch, num_items_in_batch=5)
+    output = copy.deepcopy(model)(**batch, num_items_in_batch=5)
+    assert set(expected) - set(output) == {"logits"}
+    assert_near(vector([output.loss, *output.router_logits]), vector([expected.loss, *expected.router_logits]))
+    assert [its is None for its in model(**batch, return_dict=False)] == [False, False, True, False]
+    assert_near(model(batch["input_ids"]).logits, expected.logits)
+    assert_near(model.eval()(**batch).logits, expected.logits)
+    with pytest.raises(ValueError, match="pass loss=False"):
+        zerocast.tile(tiny(kind=AutoModelForSequenceClassification))
+    with pytest.raises(ValueError, match="pass mlp=False"):
+        zerocast.tile(nn.Linear(2, 2))
 
 
 def with_other_axes():
