@@ -338,7 +338,7 @@ def _checked_decoder(model: Any, ranks: int) -> nn.Module:
         raise ValueError(f"{refusal}: it has recurrent layers, which would each see only their slice")
     if not model._can_set_attn_implementation():
         raise ValueError(f"{refusal}: its attention does not go through Transformers' AttentionInterface")
-    if "position_ids" not in argument_names(type(decoder)):
+    if "position_ids" not in argument_names(decoder):
         raise ValueError(f"{refusal}: it takes no position_ids")
     if getattr(decoder, "pooler", None) is not None:
         raise ValueError(f"{refusal}: its pooler would read each slice; make it with add_pooling_layer=False")

@@ -47,7 +47,8 @@ def _divert(sums: dict[int, _WideSum], grads: tuple[Tensor | None, ...], _: Any)
 def _sum_in_fp32(results: Sequence[Tensor], inputs: Iterable[Tensor], first_node: int) -> None:
     """Finds where the tiles' graphs reach 16-bit leaves. Nodes from before `first_node` are not theirs."""
     waiting: list[Any] = [result.grad_fn for result in results if result.grad_fn]
-    seen, sums = {*waiting, *(its.grad_fn for its in inputs)}, {}
+    seen = {*waiting, *(its.grad_fn for its in inputs)}
+    sums: dict[Any, _WideSum] = {}
     for node in waiting:  # which grows meanwhile
         diverted = {}
         for index, (further, _) in enumerate(node.next_functions):
@@ -67,7 +68,7 @@ def on_tiles(function: Callable[..., Tensor], tiles: Sequence[Sequence[Tensor]])
     """`function` of each tile's arguments. Only those are kept for backward, and every result must be used."""
     if not torch.is_grad_enabled():
         return [function(*tile) for tile in tiles]
-    first_node = torch._C._autograd._get_sequence_nr()  # type: ignore[attr-defined]
+    first_node = torch._C._autograd._get_sequence_nr()
     results = [_checkpoint(False, function, tile) for tile in tiles]
     if not isinstance(results[0], Tensor):
         raise TypeError(f"a function of a tile must give one tensor, and this one gives a {type(results[0]).__name__}")

@@ -112,9 +112,8 @@ class _TiledLoss(_Tiled):
                 "it with loss=False"
             )
         if isinstance(output, tuple):
-            return tuple(
-                None if index == (2 if _has_aux_loss(output) else 1) else its for index, its in enumerate(output)
-            )
+            place = 2 if output[1].dim() == 0 else 1  # a router's loss stands between the loss and the logits
+            return (*output[:place], None, *output[place + 1 :])
         return type(output)(**{name: its for name, its in output.items() if name != "logits"})
 
     def _loss(self, kind: type, hidden: Tensor, labels: Tensor, loss_function: Any, **options: Any) -> Tensor:
@@ -141,15 +140,10 @@ class _TiledLoss(_Tiled):
             )[0]
 
 
-def _has_aux_loss(output: tuple[Any, ...]) -> bool:
-    """It stands between the loss and the logits."""
-    return output[1].dim() == 0
-
-
 def _is_block(name: str, module: nn.Module) -> bool:
     """A router stays outside the tiles, so that its logits and its loss are those of the whole batch."""
     if name == "experts":  # those that take only the tokens have them sorted by expert, and cannot be given a part
-        return len(argument_names(type(module))) >= 3
+        return len(argument_names(module)) >= 3
     is_mlp = any(kind.__name__.endswith(("MLP", "FeedForward")) for kind in type(module).__mro__)
     return is_mlp and not any(
         isinstance(part, ACROSS_TOKENS) or re.search("experts|router", path) for path, part in module.named_modules()

@@ -54,12 +54,16 @@ class Forward:
         return cls.of(module) or cls(module)
 
     def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        return dict(zip(argument_names(type(self.module))[: len(args)], args, strict=True)) | kwargs
+        return dict(zip(argument_names(self.module)[: len(args)], args, strict=True)) | kwargs
+
+
+def argument_names(module: nn.Module) -> list[str]:
+    return _names_after_self(type(module).forward)
 
 
 @functools.cache
-def argument_names(kind: Any) -> list[str]:
-    return list(inspect.signature(kind.forward).parameters)[1:]
+def _names_after_self(method: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(method).parameters)[1:]
 
 
 @contextlib.contextmanager

@@ -78,8 +78,8 @@ def main():
     for name in sys.argv[1:] or known:
         try:
             model = tiny_model(transformers.CONFIG_MAPPING[name])
-            expected = gradient_of(twin := copy.deepcopy(model), twin(**BATCH).loss)
-            assert expected.equal(gradient_of(twin := copy.deepcopy(model), twin(**BATCH).loss)), "it draws numbers"
+            expected, again = (gradient_of(its, its(**BATCH).loss) for its in map(copy.deepcopy, [model] * 2))
+            assert expected.equal(again), "it draws random numbers"
         except Exception:
             continue
         ways = [on_whole_batches, *[on_slices] * wrapped_models.predicts_next_token(model), in_tiles]

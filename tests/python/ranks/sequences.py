@@ -113,6 +113,7 @@ class Pair:
             ours = self.loss_of_slices(batch) if self.mpu else loss(self.engine, batch)
             self.engine.backward(ours)
             self.engine.step()
+            self.gathers = self.engine.figures()["gathers"]["count"]
             (expected := loss(self.plain, batch)).backward()
             self.optimizer.step()
             self.optimizer.zero_grad()
@@ -153,9 +154,9 @@ def check_sliding_windows():
 
 def check_no_mask_covers_the_sequence():
     pair, attend = Pair(tiny("mistral", sliding_window=8)), functional.scaled_dot_product_attention
-    with mock.patch.object(functional, "scaled_dot_product_attention", wraps=attend) as calls, torch.no_grad():
-        with mock.patch.object(sequence_pieces, "FEWEST_QUERIES", 8):
-            pair.engine(**packed([70, 30]))
+    spy = mock.patch.object(functional, "scaled_dot_product_attention", wraps=attend)
+    with spy as calls, mock.patch.object(sequence_pieces, "FEWEST_QUERIES", 8), torch.no_grad():
+        pair.engine(**packed([70, 30]))
     masks = [call.kwargs["attn_mask"] for call in calls.call_args_list]
     assert max(mask.numel() for mask in masks) == 8 * 15
     pair.end()
@@ -325,7 +326,7 @@ def check_the_adapter_serves_each_members_batches_in_turn():
 
     rest = skip(resumable, RANKS + 1)
     assert ([mine["name"] for mine in rest], len(rest)) == ([its["name"] for its in expected[RANKS + 1 :]], RANKS - 1)
-    with pytest.raises(AttributeError, match="accelerator.skip_first_batches"):
+    with pytest.raises(AttributeError, match="skip_first_batches"):
         skip_first_batches(resumable, 1)
     uneven = [mine["name"] for mine in pair.adapter(loader(RANK, range(1 + (RANK == 1))))]
     assert uneven == [*((rank, 0) for rank in range(RANKS)), (1, 1)]
@@ -445,12 +446,13 @@ def counting_gradients():
 def check_tiles_cost_no_gather_and_no_gradient_more(stage):
     counts = []
     for prepare in (None, tiles_of_3):
-        pair = Pair(tiny("qwen3"), stage=stage, size=1, prepare=prepare)
+        # A prefetch might or might not have begun by the time that the gathers are counted.
+        pair = Pair(tiny("qwen3"), stage=stage, size=1, prepare=prepare, zero={"stage3_prefetch_bucket_size": 0})
         with counting_gradients() as calls:
             pair.train([batch_of(7), prompted()])
-        counts.append((calls.call_count, pair.engine.figures()["gathers"]["count"]))
+        counts.append((calls.call_count, pair.gathers))
         pair.end()
-    assert counts[0] == counts[1]
+    assert counts[0] == counts[1], counts
     assert (counts[0][1] > 0) == (stage == 3)
 
 
