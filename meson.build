@@ -37,10 +37,10 @@ library_sources = files(
   'base/queue.c', 'base/status.c', 'base/text.c',
   'conf/batch.c', 'conf/config.c', 'conf/convert.c', 'conf/dialects.c', 'conf/draft.c', 'conf/encoding.c', 'conf/mesh.c',
   'conf/hjson.c', 'conf/key_lookup.c', 'conf/keys.c', 'conf/read.c', 'conf/resolve.c', 'conf/rules.c', 'conf/write.c',
-  'plan/placements.c', 'plan/reductions.c', 'plan/slicing.c', 'plan/tiers.c',
+  'plan/placements.c', 'plan/assignments.c', 'plan/reductions.c', 'plan/slicing.c', 'plan/tiers.c',
   'plan/layout.c', 'plan/memory.c', 'plan/model.c', 'plan/pipeline/check.c', 'plan/pipeline/lists.c',
   'plan/pipeline/order.c', 'plan/pipeline/recompute.c', 'plan/pipeline/split.c', 'plan/schedule.c', 'plan/traffic.c',
-  'cpu/codecs.c', 'cpu/device.c', 'cpu/kernels_plain.c', 'cpu/stream.c', 'cpu/team.c',
+  'cpu/codecs.c', 'cpu/device.c', 'cpu/kernels_plain.c', 'cpu/products.c', 'cpu/stream.c', 'cpu/team.c',
   'transport/address.c', 'transport/cluster/collectives.c', 'transport/cluster/session.c', 'transport/p2p.c', 'transport/reduce.c',
   'transport/channel.c', 'transport/guard.c', 'transport/message.c', 'transport/pack.c', 'transport/shm/board.c', 'transport/shm/collectives.c',
   'transport/link.c', 'transport/listener.c', 'transport/relay.c',
@@ -50,6 +50,7 @@ library_sources = files(
   'storage/disk_threads.c', 'storage/files.c', 'storage/mover.c', 'storage/safetensors.c', 'storage/series.c', 'storage/volume.c',
   'actors/directory.c', 'actors/grad_bucketer/exchange.c', 'actors/grad_bucketer/grad_bucketer.c', 'actors/loop.c', 'actors/mailbox.c',
   'actors/monitor/server.c', 'actors/monitor/gauges.c', 'actors/monitor/monitor.c', 'actors/monitor/report.c',
+  'actors/optimizer/newton_schulz.c', 'actors/optimizer/rounds.c',
   'actors/optimizer/optimizer.c', 'actors/optimizer/pass.c', 'actors/optimizer/progress.c', 'actors/optimizer/rules.c',
   'actors/param_owner/gather.c', 'actors/param_owner/param_owner.c', 'actors/param_owner/pool.c',
   'actors/param_owner/trace.c', 'actors/pipeline_stage.c', 'actors/sequencer/paths.c', 'actors/sequencer/schedule.c',
@@ -61,7 +62,7 @@ library_sources = files(
   'engine/checkpoint/save.c', 'engine/checkpoint/save_layout.c', 'engine/counts.c', 'engine/disks.c', 'engine/lifecycle.c',
   'engine/figures.c', 'engine/filling.c', 'engine/gradients.c', 'engine/groups.c', 'engine/layers/batch.c',
   'engine/layers/flows.c', 'engine/layers/passes.c', 'engine/layers/pool.c', 'engine/layers/runner.c', 'engine/meter.c',
-  'engine/offload.c', 'engine/records.c', 'engine/same_plan.c', 'engine/step.c', 'engine/tensors.c',
+  'engine/offload.c', 'engine/owned.c', 'engine/records.c', 'engine/same_plan.c', 'engine/step.c', 'engine/tensors.c',
   'engine/trace_file.c', 'engine/units.c', 'engine/whole/access.c', 'engine/whole/read.c', 'engine/whole/write.c',
   'engine/world/agreement.c', 'engine/world/backend.c', 'engine/world/call_names.c', 'engine/world/calls.c',
   'engine/world/collectives.c', 'engine/world/join.c', 'engine/world/mesh.c', 'engine/world/network.c', 'engine/world/place.c',
@@ -90,11 +91,11 @@ endforeach
 library_sources += files('transport/mpi/open.c')
 
 # What finds the driver and NCCL needs no toolkit, so any build can say what a machine has.
-library_sources += files('gpu/survey.c', 'transport/nccl/library.c')
+library_sources += files('gpu/cublaslt.c', 'gpu/survey.c', 'transport/nccl/library.c')
 subdir('gpu')
 if has_cuda
   libraries += [declare_dependency(compile_args: toolkit_headers), cudart, cc.find_library('rt')]
-  library_sources += files('gpu/device.c', 'gpu/driver.c', 'gpu/spans.c', 'gpu/stream.c', 'gpu/work.c',
+  library_sources += files('gpu/device.c', 'gpu/driver.c', 'gpu/products.c', 'gpu/spans.c', 'gpu/stream.c', 'gpu/work.c',
                            'transport/nccl/collectives.c', 'transport/nccl/session.c', 'transport/nccl/window.c')
   # A register that some other nvcc spills must not fail a user's installation.
   spills = '-Xptxas=-warn-spills' + (get_option('werror') ? ',-Werror' : '')
@@ -122,6 +123,7 @@ internal = declare_dependency(link_with: libzerocast.get_static_lib(), include_d
 
 executable('example-regression', 'examples/regression.c', dependencies: public)
 executable('example-pipeline', 'examples/pipeline.c', dependencies: public)
+executable('example-tensor-parallel', 'examples/tensor_parallel.c', dependencies: [public, cc.find_library('m')])
 executable('example-monitor', 'examples/monitor.c', dependencies: libraries)
 if has_cuda and not for_wheel
   executable('example-regression-cuda',
@@ -143,7 +145,7 @@ if has_command
     'trainer/event_log.c', 'trainer/pretrained.c', 'trainer/saving.c',
     'trainer/corpus.c', 'trainer/gpt2.c', 'trainer/layers.c', 'trainer/cpu/memory.c', 'trainer/progress.c', 'trainer/sample.c', 'trainer/shape.c', 'trainer/train.c',
     'trainer/cpu/attention.c', 'trainer/cpu/gpt2.c', 'trainer/cpu/products.c', 'trainer/cpu/rows.c',
-    'trainer/cpu/tiles.c', 'trainer/cuda/cublaslt.c')
+    'trainer/cpu/tiles.c')
   if has_cuda
     trainer_sources += files('trainer/cuda/gpt2.c', 'trainer/cuda/memory.c', 'trainer/cuda/products.c')
     foreach source : ['trainer/cuda/attention.cu', 'trainer/cuda/layers.cu']
@@ -159,7 +161,7 @@ if has_command
     'cli/flags.c', 'cli/launch.c', 'cli/main.c', 'cli/ranks.c', 'cli/run.c', 'cli/train.c', 'cli/train_outputs.c',
     'cli/witness.c',
     'cli/doctor/command.c', 'cli/doctor/findings.c', 'cli/doctor/gpus.c', 'cli/doctor/limits.c',
-    'cli/plan/command.c', 'cli/plan/forecast.c', 'cli/plan/models.c', 'cli/plan/report.c', 'cli/plan/stages.c',
+    'cli/plan/advice.c', 'cli/plan/command.c', 'cli/plan/transformer.c', 'cli/plan/forecast.c', 'cli/plan/models.c', 'cli/plan/report.c', 'cli/plan/stages.c',
     'cli/top/command.c', 'cli/top/feed.c', 'cli/top/view.c', dependencies: [trainer, curses],
     c_args: [mpi_flags, has_libfabric ? '-DZC_HAS_LIBFABRIC' : []])
   executable('zerocast', link_whole: command_library, dependencies: trainer, install: true,
