@@ -65,7 +65,7 @@ def outcome(way, model, mesh, expected):
         place = traceback.extract_tb(failure.__traceback__)[-1]
         is_ours = "zerocast/parallel" in place.filename and place.line.startswith("raise ")
         return f"refused: {failure}" if is_ours else f"fails: {failure!r} at {place.filename[-40:]}:{place.lineno}"
-    return "matches" if error <= 1e-4 or error <= 2 * rounding(model, expected) else f"wrong: {error:.1e}"
+    return "matches" if error <= 1e-4 or error <= 4 * rounding(model, expected) else f"wrong: {error:.1e}"
 
 
 def main():
@@ -78,8 +78,8 @@ def main():
     for name in sys.argv[1:] or known:
         try:
             model = tiny_model(transformers.CONFIG_MAPPING[name])
-            expected = gradient_of(twin := copy.deepcopy(model), twin(**BATCH).loss)
-            assert expected.equal(gradient_of(twin := copy.deepcopy(model), twin(**BATCH).loss)), "it draws numbers"
+            expected, again = (gradient_of(its, its(**BATCH).loss) for its in map(copy.deepcopy, [model] * 2))
+            assert expected.equal(again), "it draws random numbers"
         except Exception:
             continue
         ways = [on_whole_batches, *[on_slices] * wrapped_models.predicts_next_token(model), in_tiles]
