@@ -60,7 +60,7 @@ def _rules_of_layers(model: nn.Module, kind: str) -> dict[str, str]:
     """For a layer outside its model, as in a pipeline: what its config's plan says of every layer."""
     if any(hasattr(type(module), f"_{kind}_plan") for module in model.modules()):
         return {}
-    rules = {}
+    rules: dict[str, str] = {}
     for module in model.modules():
         plan = getattr(vars(module).get("config"), f"base_model_{kind}_plan", None) or {}
         rules |= {name.split(".*", 1)[1]: style for name, style in plan.items() if ".*." in name}

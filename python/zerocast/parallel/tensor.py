@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import functools
 import math
-import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..mesh import Axis, Mesh
-from ..splits import Split, mark_partial, split_parameter
+from ..splits import mark_partial, split_parameter
 from . import tensor_layers as layers
 from .experts import blocks_of
 from .plans import is_wrapped, plain_path
-from .tensor_blocks import HEADS, KV_HEADS, Block, count_own_heads, number_in
+from .tensor_blocks import HEADS, Block, count_own_heads, number_in
+from .tensor_cuts import Cuts, Layer, is_within
+from .tensor_experts import plan_adapters_of_experts, plan_experts
+from .tensor_pairs import HEAD_WIDTHS, count_heads, norms_of_heads, pair_up
 from .tensor_passes import Passes
 from .tensor_rules import (
     COLUMNS,
@@ -34,90 +35,6 @@ from .tensor_rules import (
 )
 from .vocabulary import Parts
 
-HEAD_WIDTHS = ("head_dim", "head_size")
-HEAD_NORMS = re.compile(r"(q|k|v|query|key)_(layer)?norm")
-
-
-@dataclass
-class Layer:
-    """A linear layer or an embedding, with PEFT's wrapper if it has one."""
-
-    path: str
-    module: nn.Module
-    rule: Rule
-    rows: slice | None = None  # that this rank uses of a weight that stays whole
-
-    @property
-    def base(self) -> Any:
-        return base_of(self.module)
-
-    @property
-    def cuts_outputs(self) -> bool:
-        return self.rule.style in (*COLUMNS, "colwise_gather_output", "embedding_colwise")
-
-    @property
-    def dim(self) -> int:
-        is_turned = is_transposed(self.base) or isinstance(self.base, nn.Embedding)
-        return int(self.cuts_outputs == is_turned)
-
-    @property
-    def length(self) -> int:
-        return self.base.weight.shape[self.dim]
-
-    @property
-    def sections(self) -> tuple[int, ...]:
-        return (self.length // 2,) * 2 if self.rule.style.startswith("packed") else self.rule.sections
-
-    def obstacle(self) -> str | None:
-        """Why it cannot be cut."""
-        base, weight = self.base, self.base._parameters.get("weight")
-        if weight is None or not weight.is_floating_point() or hasattr(weight, "quant_state") or weight.dim() != 2:
-            return "has no plain weight, as when it is quantized"
-        if "forward" in vars(base) or "forward" in vars(self.module):
-            return "has had its forward replaced"
-        if self.rule.style.startswith("embedding"):
-            is_plain = isinstance(base, nn.Embedding) and base is self.module
-            return None if is_plain and not (base.max_norm or base.scale_grad_by_freq or base.sparse) else "is unusual"
-        if type(base).forward is not nn.Linear.forward and not is_transposed(base):
-            return f"is a {type(base).__name__}, with a forward of its own"
-        if base is not self.module:
-            wrapper: Any = self.module
-            kind = type(wrapper)
-            if (kind.__module__, kind.__name__) != (
-                "peft.tuners.lora.layer",
-                "Linear",
-            ) or wrapper.base_layer is not base:
-                return f"has an adapter of the kind {kind.__module__}.{kind.__name__}; only LoRA is supported"
-            for variant in wrapper.lora_variant.values():
-                return f"has a {type(variant).__name__}; only plain LoRA is supported"
-        return None
-
-
-@dataclass
-class Cuts:
-    """All that is to be done to a model. Nothing changes until it is known to work."""
-
-    model: nn.Module
-    axis: Axis
-    settings: Settings
-    layers: list[Layer] = field(default_factory=list)
-    parameters: dict[Tensor, tuple[str, Split]] = field(default_factory=dict)
-    partial: list[Tensor] = field(default_factory=list)
-    others: list[tuple[nn.Module, layers.Edges, dict[str, layers.View]]] = field(default_factory=list)
-    counts: dict[str, int] = field(default_factory=dict)  # that the degree must divide
-
-    def cut(self, name: str, parameter: Tensor, dim: int, sections: tuple[int, ...] = ()) -> None:
-        self.parameters[parameter] = name, Split(self.axis, dim % parameter.dim(), sections)
-
-
-def _is_within(path: str, outer: str) -> bool:
-    return not outer or f"{path}.".startswith(f"{outer}.")
-
-
-def _ancestors(path: str) -> Iterator[str]:
-    while path:
-        yield (path := path.rpartition(".")[0])
-
 
 def _copies(path: str, module: Any) -> dict[str, nn.Module]:
     """PEFT's `modules_to_save` calls one of several copies of a layer."""
@@ -132,7 +49,7 @@ def _outside_experts(model: nn.Module, mesh: Mesh, rules: dict[str, Rule]) -> tu
     if mesh.expert.size == 1:
         return rules, []
     taken = list(blocks_of(model))
-    inside = {path for path in rules if any(_is_within(path, block) for block in taken)}
+    inside = {path for path in rules if any(is_within(path, block) for block in taken)}
     for path in sorted(inside):
         if rules[path].source == "spec" and rules[path].style not in (WHOLE, PARTIAL):
             raise ValueError(
@@ -142,7 +59,7 @@ def _outside_experts(model: nn.Module, mesh: Mesh, rules: dict[str, Rule]) -> tu
     return {path: rule for path, rule in rules.items() if path not in inside}, taken
 
 
-def _heads(settings: Settings, modules: dict[str, nn.Module]) -> list[str]:
+def _heads(settings: Settings, modules: dict[str, Any]) -> list[str]:
     """The paths of the layers that give logits."""
     named = [its.get_output_embeddings() for its in modules.values() if hasattr(type(its), "get_output_embeddings")]
     return [
@@ -179,84 +96,6 @@ def _follow_vocabulary_keys(
             rules[path] = Rule("embedding_rowwise", source="vocab_parallel_embedding")
         elif path in rules and rules[path].source == "plan":
             del rules[path]  # one that is tied still follows its head
-
-
-def _pair_up(cuts: Cuts, rules: dict[str, Rule]) -> dict[str, list[Layer]]:
-    """A block is the innermost module around layers of both kinds."""
-    paired = [layer for layer in cuts.layers if layer.rule.style not in STANDALONE]
-    around = {
-        side: {outer for layer in paired if layer.cuts_outputs == side for outer in _ancestors(layer.path)}
-        for side in (False, True)
-    }
-    blocks: dict[str, list[Layer]] = {}
-    for layer in paired:
-        if obstacle := layer.obstacle():
-            raise ValueError(f"{SECTION}: {layer.path} cannot be split, since it {obstacle}")
-        path = next((outer for outer in _ancestors(layer.path) if outer in around[not layer.cuts_outputs]), "")
-        blocks.setdefault(path, []).append(layer)
-    for path in list(blocks):  # an attention's last layer may lie deeper, with a gate beside it
-        if path in blocks and number_in(cuts.model.get_submodule(path), *HEAD_WIDTHS) and _is_one_sided(blocks[path]):
-            for inner in [its for its in blocks if its != path and _is_within(its, path)]:
-                blocks[path] += blocks.pop(inner)
-    for path, members in list(blocks.items()):
-        if _is_one_sided(members) and any(layer.rule.source != "plan" for layer in members):
-            own, other = ("columns", "rows") if members[0].cuts_outputs else ("rows", "columns")
-            raise ValueError(
-                f"{SECTION}: {members[0].path} is split by {own}, but no layer beside it by {other}; split both ends "
-                "of an attention or MLP or neither, or give a lone layer of columns gather_output"
-            )
-        if _is_one_sided(members) or _needs_all_features(cuts.model, path, members, rules):
-            for layer in blocks.pop(path):
-                layer.rule = Rule("colwise_gather_output" if layer.cuts_outputs else "rowwise_split_input")
-    return blocks
-
-
-def _is_one_sided(members: list[Layer]) -> bool:
-    return len({layer.cuts_outputs for layer in members}) == 1
-
-
-def _norms_of_heads(attention: nn.Module) -> list[Tensor]:
-    norms = [its for name, its in attention.named_children() if HEAD_NORMS.fullmatch(name)]
-    return [parameter for norm in norms for parameter in norm.parameters()]
-
-
-def _needs_all_features(model: nn.Module, path: str, members: list[Layer], rules: dict[str, Rule]) -> bool:
-    """Where a plan is too hopeful. The weights are then still split, but the features between them are gathered."""
-    module = model.get_submodule(path)
-    if not (width := number_in(module, *HEAD_WIDTHS)):
-        return bool(getattr(module, "activation_sparsity", 0))  # Gemma 3n keeps the largest of all features
-    rows = [layer for layer in members if not layer.cuts_outputs]
-    has_second_sum = len({layer.base.weight.shape[1 - layer.dim] for layer in rows}) > 1
-    has_whole_heads = any(
-        its.shape == (rows[0].length // width,) and name not in rules and not name.endswith(("weight", "bias"))
-        for name, its in module.named_parameters(path)
-    )
-    return has_second_sum or has_whole_heads or any(its.shape != (width,) for its in _norms_of_heads(module))
-
-
-def _count_heads(cuts: Cuts, path: str, members: list[Layer]) -> None:
-    """By the weights' shapes where it can, since layers may differ from their config."""
-    module, degree = cuts.model.get_submodule(path), cuts.axis.size
-    width, heads, kv_heads = number_in(module, *HEAD_WIDTHS), number_in(module, *HEADS), number_in(module, *KV_HEADS)
-    for layer in members:
-        if not layer.cuts_outputs and not heads and (of_value := number_in(module, "v_head_dim") or width):
-            heads = layer.length // of_value
-        if (
-            layer.rule.style == "unit_colwise"
-            and width
-            and degree % (units := layer.length // width) == 0 != units - degree
-        ):
-            first = cuts.axis.index * units // degree * width  # several ranks use the same head
-            layer.rows, kv_heads = slice(first, first + width), 0
-        elif "k_proj" in layer.path.split(".") and width:
-            kv_heads = layer.length // width
-        elif layer.path.endswith("kv_b_proj"):
-            kv_heads = 0
-    named = {"heads": heads, "KV heads": kv_heads, "groups of heads": number_in(module, "mp_num")}
-    cuts.counts |= {f"the {count} {name}": count for name, count in named.items() if count}
-    for layer in members:
-        for length in () if layer.rows else layer.sections or (layer.length,):
-            cuts.counts[f"the {length} features of {layer.path.rpartition('.')[2]}"] = length
 
 
 def _check_degree(cuts: Cuts) -> None:
@@ -317,42 +156,6 @@ def _settle_standalone(cuts: Cuts, rules: dict[str, Rule]) -> None:
             raise ValueError(f"{SECTION}: a {asked[0].rule.source} splits {asked[0].path}, but it {obstacle}")
 
 
-def _plan_experts(cuts: Cuts, path: str, outer: nn.Module) -> None:
-    """Transformers' plans leave experts to expert parallelism. Without that, each is cut as an MLP is, by the layout
-    that it declares. Any other kind stays whole."""
-    module: Any = base_of(outer)
-    weights = dict(module.named_parameters())
-    up = "gate_up_proj" if module.has_gate else "up_proj"
-    known = {up, "down_proj"} | ({f"{up}_bias", "down_proj_bias"} if module.has_bias else set())
-    if weights.keys() != known or getattr(module, "has_post_expert_norm", False) or "forward" in vars(module):
-        return
-    outputs, inputs = (2, 1) if module.is_transposed else (1, 2)
-    width = weights["down_proj"].shape[inputs]
-    wrappers = [its for its in outer.modules() if "base_layer" in its._modules]
-    if width % cuts.axis.size or any(type(its).__name__ != "ParamWrapper" for its in wrappers):
-        return
-    sections = (width, width) if module.has_gate and getattr(module, "is_concatenated", True) else ()
-    dims = {up: (outputs, sections), "down_proj": (inputs, ()), f"{up}_bias": (1, sections)}
-    for name in dims.keys() & known:
-        cuts.cut(f"{path}.{name}", weights[name], *dims[name])
-    views: dict[str, layers.View] = {"down_proj_bias": functools.partial(layers.on_first_rank, cuts.axis)}
-    cuts.others.append((module, layers.Experts(cuts.axis), views if module.has_bias else {}))
-    _plan_adapters_of_experts(cuts, path, outer)
-
-
-def _plan_adapters_of_experts(cuts: Cuts, path: str, outer: Any) -> None:
-    while "base_layer" in outer._modules:
-        if type(outer).__name__ != "ParamWrapper":
-            raise ValueError(f"{SECTION}: {path} has an adapter of the kind {type(outer).__name__}, and not LoRA")
-        _, split = cuts.parameters[outer.get_param()]
-        cuts_outputs = (split.dim == 1) == outer._did_swap_in_out_features
-        cut, whole = (outer.lora_B, outer.lora_A) if cuts_outputs else (outer.lora_A, outer.lora_B)
-        for matrix in cut.values():
-            cuts.cut(f"an adapter of {path}", matrix.weight, int(not cuts_outputs), split.sections)
-        cuts.partial += whole.parameters()
-        outer = outer.base_layer
-
-
 def _plan_parameter(cuts: Cuts, path: str, rule: Rule) -> None:
     """One that is of no linear layer, such as attention's sinks or the stacked weights of experts."""
     parameter = cuts.model.get_parameter(path)
@@ -370,7 +173,7 @@ def _plan_rest(cuts: Cuts, rules: dict[str, Rule], modules: dict[str, Any], bloc
     """What is neither a linear layer nor an embedding."""
     summed = [path for path, rule in rules.items() if rule.style in ("all_reduce", "moe_tp_experts")]
     for path, rule in rules.items():
-        is_in_block = any(_is_within(path, outer) for outer in (*blocks, *summed))
+        is_in_block = any(is_within(path, outer) for outer in (*blocks, *summed))
         if rule.style == PARTIAL:
             if is_in_block or rule.source == "spec":
                 cuts.partial += modules[path].parameters() if path in modules else [cuts.model.get_parameter(path)]
@@ -383,13 +186,13 @@ def _plan_rest(cuts: Cuts, rules: dict[str, Rule], modules: dict[str, Any], bloc
             _plan_parameter(cuts, path, rule)
     for path in blocks:
         if number_in(modules[path], *HEAD_WIDTHS):  # not every plan names them
-            cuts.partial += _norms_of_heads(modules[path])
+            cuts.partial += norms_of_heads(modules[path])
     for path in summed:
         if rules[path].style == "all_reduce":
             cuts.others.append((modules[path], layers.Summed(cuts.axis), {}))
         else:
             cuts.others.append((base_of(modules[path]), layers.Experts(cuts.axis), {}))
-            _plan_adapters_of_experts(cuts, path, modules[path])
+            plan_adapters_of_experts(cuts, path, modules[path])
     for path, module in modules.items():
         # An activation with parameters, such as PReLU, works on this rank's features.
         is_activation = isinstance(module, nn.PReLU) or type(module).__module__ == "transformers.activations"
@@ -425,7 +228,8 @@ def _cut_linear(cuts: Cuts, layer: Layer, edges: layers.Edges, passes: Passes | 
 
 
 def _carry_out(cuts: Cuts, members_of: dict[str, list[Layer]], heads: list[str], passes: Passes) -> None:
-    axis, blocks = cuts.axis, {}
+    axis = cuts.axis
+    blocks: dict[nn.Module, Block] = {}
     for path, members in members_of.items():
         module: Any = cuts.model.get_submodule(path)
         block = Block(axis, module, path, sum(not layer.cuts_outputs for layer in members))
@@ -461,8 +265,8 @@ def _carry_out(cuts: Cuts, members_of: dict[str, list[Layer]], heads: list[str],
         if parameter in cuts.parameters:
             name, split = cuts.parameters[parameter]
             split_parameter(parameter, split, name)
-    for parameter in cuts.partial:
-        mark_partial(parameter)
+    for whole in cuts.partial:
+        mark_partial(whole)
 
 
 def split_model(model: nn.Module, mesh: Mesh, section: dict[str, Any], is_pipeline: bool = False) -> None:
@@ -493,15 +297,15 @@ def split_model(model: nn.Module, mesh: Mesh, section: dict[str, Any], is_pipeli
         for inner, its in _copies(path, modules[path]).items()
     )
     cuts.layers = list({layer.module: layer for layer in found}.values())
-    blocks = _pair_up(cuts, rules)
+    blocks = pair_up(cuts, rules)
     for path, members in blocks.items():
-        _count_heads(cuts, path, members)
+        count_heads(cuts, path, members)
     _settle_standalone(cuts, rules)
     _plan_rest(cuts, rules, modules, list(blocks))
     for path, module in modules.items() if settings.uses_defaults else ():
-        is_free = not any(_is_within(its, path) for its in rules) if "has_gate" in vars(base_of(module)) else False
-        if is_free and not any(_is_within(path, block) for block in taken):
-            _plan_experts(cuts, path, module)
+        is_free = not any(is_within(its, path) for its in rules) if "has_gate" in vars(base_of(module)) else False
+        if is_free and not any(is_within(path, block) for block in taken):
+            plan_experts(cuts, path, module)
     _check_degree(cuts)
     _carry_out(cuts, blocks, heads, Passes(axis, [*model.children()] if is_pipeline else [model]))
 
@@ -516,8 +320,8 @@ def _leave_tied_layers(pipeline: Any, rules: dict[str, Rule]) -> None:
 def _check_split_before(model: nn.Module, layer: Any, axis: Axis) -> None:
     if layer._edges.axis.ranks != axis.ranks:
         raise ValueError(
-            f"{SECTION}.autotp_size is {axis.size}, but the model is split over {layer._edges.axis.size} ranks already; "
-            "build it anew, and load a checkpoint"
+            f"{SECTION}.autotp_size is {axis.size}, but the model is split over {layer._edges.axis.size} ranks "
+            "already; build it anew, and load a checkpoint"
         )
     for path, module in model.named_modules():
         if not layers.is_split(module) and isinstance(

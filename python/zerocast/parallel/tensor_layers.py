@@ -233,7 +233,7 @@ class Lookup(nn.Embedding):
 
 
 @functools.cache
-def _subclass(name: str, *bases: type) -> type:
+def _subclass(name: str, *bases: Any) -> type:
     """It keeps the name, by which libraries and `unit_classes` tell layers."""
     return type(name, bases, {})
 
@@ -243,7 +243,7 @@ def is_split(module: nn.Module) -> bool:
 
 
 def convert(
-    module: nn.Module, edges: Edges, runs: bool, views: dict[str, View] | None = None, passes: Passes | None = None
+    module: Any, edges: Edges, runs: bool, views: dict[str, View] | None = None, passes: Passes | None = None
 ) -> None:
     """`runs` gives its forward the collectives, which an adapter's matrices have no use for."""
     vars(module).update(_edges=edges, _views=views or {}, _passes=passes)
@@ -252,7 +252,7 @@ def convert(
         module.__class__ = _subclass(type(module).__name__, *mixins, type(module))
 
 
-def convert_embedding(module: nn.Module, parts: Parts, views: dict[str, View], passes: Passes) -> None:
+def convert_embedding(module: Any, parts: Parts, views: dict[str, View], passes: Passes) -> None:
     vars(module).update(_edges=Edges(parts.axis), _views=views, _passes=passes, _parts=parts)
     own = [] if type(module) is nn.Embedding else [type(module)]
     module.__class__ = _subclass(type(module).__name__, Viewed, *own, Lookup)

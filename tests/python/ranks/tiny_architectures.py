@@ -14,7 +14,8 @@ VOCABULARY, LAYERS, MOST_ELEMENTS = 64, 4, 3_000_000
 # By the whole name of a field; the first that matches wins.
 SIZES = {
     r"(\w+_)?vocab_size(_per_layer_input)?": VOCABULARY,
-    r"(out_|projector_|moe_)?hidden_size|n_embd|d_model|embedding_size|\w*(adapter_\w+|_(in|out)put)_dim": 32,
+    r"(out_|projector_|moe_)?hidden_size|n_embd|d_model|embedding_size": 32,
+    r"\w*(adapter_\w+|_(in|out)put)_dim": 32,
     r"indexer_kv_heads": 1,
     r"depth|num_blocks|patch_size": 2,
     r"\w*_channels?(?<!num_channels)(?<!in_channels)|position_embedding_size|ple_embed_dim|ngram_vocab_size_base": 32,
@@ -30,10 +31,9 @@ SIZES = {
     r"num_kv_shared_layers": 2,
     r"\w*max_position_embeddings|n_positions|n_ctx": 64,
 }
-# What the patterns get wrong.
 ALL_KV = {"num_key_value_heads": 4}
 EXPERTS = {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
-MLA = ["num_attention_heads", "num_key_value_heads", "q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"]
+MLA = "num_attention_heads num_key_value_heads q_lora_rank kv_lora_rank qk_nope_head_dim qk_rope_head_dim v_head_dim"
 INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 8, "indexer_budget": 8}
 
 
@@ -41,6 +41,7 @@ def rope(*sections, **others):
     return {"rope_type": "default", "rope_theta": 1e4, "mrope_section": list(sections)} | others
 
 
+# What the patterns get wrong.
 SPECIAL = {
     "bamba": {"attn_layer_indices": [1, 3]},
     "cohere_compass_text": {"rope_parameters": {"full_attention": rope(1, 1, 2)}},
@@ -48,10 +49,11 @@ SPECIAL = {
     "deepseek_v2": {"num_experts_per_tok": 2},
     "diffusion_gemma_text": EXPERTS,
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
-    "dots3_note_text": {f"swa_{name}": 4 for name in MLA} | {"swa_head_dim": 8},
+    "dots3_note_text": {f"swa_{name}": 4 for name in MLA.split()} | {"swa_head_dim": 8},
     "embedding_gemma2_text": {"num_global_key_value_heads": 2, "global_head_dim": 16},
     "ernie4_5_vl_moe_text": {"rope_parameters": rope(1, 1, 2), "moe_intermediate_size": [16, 8]},
     "esmc": ALL_KV,
+    "gemma3n_text": {"intermediate_size": [64] * LAYERS},  # among 16 features, its threshold magnifies rounding
     "gemma4_text": EXPERTS | {"enable_moe_block": True},
     "gemma4_vision": {"pooling_kernel_size": 2},
     "glm4v_moe_text": {"head_dim": 16, "rope_parameters": rope(2, 1, 1, partial_rotary_factor=0.5)},

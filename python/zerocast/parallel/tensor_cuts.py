@@ -1,0 +1,118 @@
+"""The cuts that tensor parallelism is about to make, gathered before any is made."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..mesh import Axis, Mesh
+from ..splits import Split, mark_partial, split_parameter
+from .tensor_layers import Edges, View
+from .experts import blocks_of
+from .plans import is_wrapped, plain_path
+from .tensor_blocks import HEADS, KV_HEADS, Block, count_own_heads, number_in
+from .tensor_passes import Passes
+from .tensor_rules import (
+    COLUMNS,
+    PARTIAL,
+    ROWS,
+    SECTION,
+    STANDALONE,
+    WHOLE,
+    Rule,
+    Settings,
+    base_of,
+    is_transposed,
+    rules_for,
+)
+from .vocabulary import Parts
+
+
+
+
+@dataclass
+class Layer:
+    """A linear layer or an embedding, with PEFT's wrapper if it has one."""
+
+    path: str
+    module: nn.Module
+    rule: Rule
+    rows: slice | None = None  # that this rank uses of a weight that stays whole
+
+    @property
+    def base(self) -> Any:
+        return base_of(self.module)
+
+    @property
+    def cuts_outputs(self) -> bool:
+        return self.rule.style in (*COLUMNS, "colwise_gather_output", "embedding_colwise")
+
+    @property
+    def dim(self) -> int:
+        is_turned = is_transposed(self.base) or isinstance(self.base, nn.Embedding)
+        return int(self.cuts_outputs == is_turned)
+
+    @property
+    def length(self) -> int:
+        return self.base.weight.shape[self.dim]
+
+    @property
+    def sections(self) -> tuple[int, ...]:
+        return (self.length // 2,) * 2 if self.rule.style.startswith("packed") else self.rule.sections
+
+    def obstacle(self) -> str | None:
+        """Why it cannot be cut."""
+        base, weight = self.base, self.base._parameters.get("weight")
+        if weight is None or not weight.is_floating_point() or hasattr(weight, "quant_state") or weight.dim() != 2:
+            return "has no plain weight, as when it is quantized"
+        if "forward" in vars(base) or "forward" in vars(self.module):
+            return "has had its forward replaced"
+        if self.rule.style.startswith("embedding"):
+            is_plain = isinstance(base, nn.Embedding) and base is self.module
+            return None if is_plain and not (base.max_norm or base.scale_grad_by_freq or base.sparse) else "is unusual"
+        if type(base).forward is not nn.Linear.forward and not is_transposed(base):
+            return f"is a {type(base).__name__}, with a forward of its own"
+        if base is not self.module:
+            wrapper: Any = self.module
+            kind = type(wrapper)
+            if (kind.__module__, kind.__name__) != (
+                "peft.tuners.lora.layer",
+                "Linear",
+            ) or wrapper.base_layer is not base:
+                return f"has an adapter of the kind {kind.__module__}.{kind.__name__}; only LoRA is supported"
+            for variant in wrapper.lora_variant.values():
+                return f"has a {type(variant).__name__}; only plain LoRA is supported"
+        return None
+
+
+@dataclass
+class Cuts:
+    """All that is to be done to a model. Nothing changes until it is known to work."""
+
+    model: nn.Module
+    axis: Axis
+    settings: Settings
+    layers: list[Layer] = field(default_factory=list)
+    parameters: dict[Tensor, tuple[str, Split]] = field(default_factory=dict)
+    partial: list[Tensor] = field(default_factory=list)
+    others: list[tuple[nn.Module, Edges, dict[str, View]]] = field(default_factory=list)
+    counts: dict[str, int] = field(default_factory=dict)  # that the degree must divide
+
+    def cut(self, name: str, parameter: Tensor, dim: int, sections: tuple[int, ...] = ()) -> None:
+        self.parameters[parameter] = name, Split(self.axis, dim % parameter.dim(), sections)
+
+
+def is_within(path: str, outer: str) -> bool:
+    return not outer or f"{path}.".startswith(f"{outer}.")
+
+
+def ancestors(path: str) -> Iterator[str]:
+    while path:
+        yield (path := path.rpartition(".")[0])
