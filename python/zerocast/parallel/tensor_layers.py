@@ -249,10 +249,10 @@ def convert(
     vars(module).update(_edges=edges, _views=views or {}, _passes=passes)
     mixins = [WithEdges] * runs + [Viewed] * bool(views or passes)
     if mixins:
-        module.__class__ = _subclass(type(module).__name__, *mixins, type(module))
+        module.__class__ = _subclass(type(module).__name__, *mixins, module.__class__)
 
 
 def convert_embedding(module: Any, parts: Parts, views: dict[str, View], passes: Passes) -> None:
     vars(module).update(_edges=Edges(parts.axis), _views=views, _passes=passes, _parts=parts)
-    own = [] if type(module) is nn.Embedding else [type(module)]
+    own = [] if type(module) is nn.Embedding else [module.__class__]
     module.__class__ = _subclass(type(module).__name__, Viewed, *own, Lookup)
