@@ -11,12 +11,9 @@ REFUSED = {
     "gpt-neox__deepspeed_zero2": ["still lacks its }"],
     "gpt_TEMPLATE": ["an unfilled template"],
     "ds_config_cl": ["curriculum_learning is not supported"],
-    "bf16_full": ["bf16_master_weights_and_grads is not supported"],
     "lamb_config": ["sparse_attention is not supported"],
-    "autoep_muon": ["Muon", "expert_parallel is not supported"],
     "zf_config": ["zenflow is not supported"],
     "eigenvalue_quantize": ["eigenvalue is not supported", "quantize_training is not supported"],
-    "autotp": ["tensor_parallel is not supported"],
 }
 Z = "zero_optimization."
 # What DeepSpeed makes of a key that does not simply keep its value.
@@ -30,8 +27,10 @@ RENAMED = {
     Z + "stage3_gather_fp16_weights_on_model_save": (Z + "stage3_gather_16bit_weights_on_model_save", True),
     "optimizer.params.torch_adam": ("optimizer.params.torch_adam", True),
 }
+SPELLED = {"adam": "Adam", "torch.bfloat16": "bf16"}
 # Sections that are switched off, or that change no result.
 ASIDE = ("amp.", "comms_logger.", "compile.", "hybrid_engine.", "wandb.", "seq_parallel_", "fp16.fp16_master")
+ASIDE += ("expert_parallel.expert_w",)
 DEFAULTS = {"gradient_clipping": 1, "fp16.enabled": False, "bf16.enabled": False, Z + "stage": 0, "fp16.loss_scale": 0}
 
 
@@ -48,7 +47,7 @@ def ranks_for(written):
     ]
     if all(isinstance(number, int) for number in triple):
         return triple[0] // triple[1] // triple[2]
-    return 1 if isinstance(triple[0], int) else 64
+    return written.get("expert_parallel.autoep_size", 1) if isinstance(triple[0], int) else 64
 
 
 @pytest.mark.parametrize("name", FILES or ["any.json"])
@@ -70,5 +69,5 @@ def test_public_config(name):
         stray = key.startswith("offload_optimizer.")
         if value not in ("auto", None) and not (warned or stray or key.startswith(ASIDE)):
             key, value = RENAMED.get(key, (key, value))
-            expected[key if key in values else key.replace(Z, Z + "stage3_")] = "Adam" if value == "adam" else value
+            expected[key if key in values else key.replace(Z, Z + "stage3_")] = SPELLED.get(str(value), value)
     assert {key: values[key] for key in expected} == expected
