@@ -1,8 +1,8 @@
-"""Runs the caller's own optimizer on the pieces of the master weights that the runtime hands it.
+"""Runs an element-wise optimizer of the caller's on the pieces of the master weights that the runtime hands it.
 
 What it keeps for each element lives in the runtime. The rest, such as counts in a parameter's state, in its group or
 in the optimizer itself, must not depend on the data. Each piece sees a copy of that, and one more run after the update,
-on stand-ins for all parameters, advances the real thing. A trial shows beforehand that this gives the same weights.
+on stand-ins for all parameters, advances the real thing. A trial refuses one for which this gives other weights.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import math
 import threading
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -20,6 +21,7 @@ from torch.utils._pytree import tree_leaves
 
 from . import _library as library
 from .lazy import Lazy
+from .optimizers import kind_of
 from .parameters import LABELS
 
 if TYPE_CHECKING:
@@ -28,7 +30,8 @@ if TYPE_CHECKING:
 Entry = dict[Any, Any]
 CPU = torch.device("cpu")
 MEMBERS = ("params", "param_names")
-OVERRIDDEN = ("state", "param_groups", "step", "zero_grad", "offload_states", "reload_states", "empty_partition_cache")
+OFFLOADING = ("offload_states", "reload_states", "empty_partition_cache")
+OVERRIDDEN = ("state", "param_groups", "step", "zero_grad", "load_state_dict", "train", "eval", *OFFLOADING)
 TRIAL_STEPS, TRIAL_RATE, TRIAL_ELEMENTS = 6, 0.05, 1 << 19
 
 
@@ -121,7 +124,12 @@ class Stepper:
         twin = _twin(self.optimizer, [(self.optimizer.param_groups[member.group], [piece])], self.common)
         if entry:
             twin.state[piece] = self._fill(entry, arrays)
+        # The counters are in host memory, and on a GPU only PyTorch's plain kernels take them from there.
+        group = twin.param_groups[0]
+        kernels = {key: group[key] for key in ("foreach", "fused") if key in group and not piece.is_cpu}
+        group.update(dict.fromkeys(kernels, False))
         _step(twin)
+        group.update(kernels)
         after = twin.state[piece]
         for target, value in [(weights, piece), *((arrays[name], after.get(name)) for name in self.names)]:
             if value is not None and value.data_ptr() != target.data_ptr():
@@ -274,13 +282,22 @@ class OnShards:
                 self.names = _try_out(optimizer)
         except Exception as error:
             reason = error if type(error) is ValueError else f"a trial step failed with {error!r}"
-            raise ValueError(f"{self.kind} cannot be sharded: {reason}; use an element-wise optimizer") from error
+            cure = "remove its is_element_wise, and it steps whole tensors"
+            raise ValueError(f"{self.kind} cannot run on flat shards: {reason}; {cure}") from error
         if len(self.names) > library.MAX_STATES:
             raise ValueError(
                 f"{self.kind} keeps {len(self.names)} values for each weight; the limit is {library.MAX_STATES}"
             )
         self.lock = threading.Lock()
         self.callback = self._update  # kept for as long as the runtime calls it
+
+    def declare(self, model: library.Handle) -> None:
+        library.call.model_set_optimizer(model, self.callback, len(self.names))
+        library.call.model_promise(model, library.call.OPTIMIZES_ON_DEVICE)
+        library.call.model_name_optimizer(model, kind_of(self.optimizer))
+
+    def end_calls(self) -> None:
+        """Its calls leave nothing behind."""
 
     def _slots(self) -> list[Slot]:
         return [slot for slot in self.state.slots if slot.trainable and slot.original is slot]
@@ -299,8 +316,10 @@ class OnShards:
         try:
             addresses = [run.weights, run.grads, *run.state[: len(self.names)]]
             position = self.positions[run.tensor]
-            with self.lock:
-                flats = [library.borrow(address, [run.count], torch.float32, CPU) for address in addresses]
+            world = self.state.world
+            device = world.device if run.on_device else CPU
+            with self.lock, world.accelerator.on_stream(run.stream, device) if run.on_device else nullcontext():
+                flats = [library.borrow(address, [run.count], torch.float32, device) for address in addresses]
                 self.stepper.step_piece(position, self.members[position], self.entries[position], flats)
         except BaseException as error:
             library.held_exceptions.append(error)

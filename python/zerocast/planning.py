@@ -13,19 +13,23 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from . import edits, gathering
+from . import edits, gathering, quantized
 from ._library import Handle, call
-from .config import override, resolve
+from .config import resolve
 from .costs import Cost, measure_units
 from .handover import Progress, take_from_engines
 from .initial_shards import InitialShard, spill_file_for
 from .leaf_modules import mark_as_configured
-from .on_shards import OnShards
 from .optimizer_state import OptimizerState
-from .optimizers import ConfiguredOptimizer, fixed_settings, fused_section, fused_state
+from .optimizers import fixed_settings, sees_slices
+from .own_optimizer import OwnOptimizer, choose
+from .parallel import apply
+from .parallel.degrees import Degrees
+from .parallel.same_batch import SameBatch
 from .parameters import set_real_grad
 from .placement import Placement, placement_of
 from .rendezvous import Place
+from .splits import holders_of, split_of
 from .state import Outline, Slot, State
 from .storage_types import StorageTypes, can_hold
 from .storages import unobserved
@@ -55,12 +59,16 @@ nn.modules.module.register_module_parameter_registration_hook(Registrations.note
 
 
 class Planner:
-    def __init__(self, state: State, module: Any, optimizer: Any, config: Handle, classes: Collection[str]) -> None:
+    def __init__(
+        self, state: State, module: Any, optimizer: Any, config: Handle, classes: Collection[str], degrees: Degrees
+    ) -> None:
         self.state, self.module, self.optimizer, self.config, self.classes = state, module, optimizer, config, classes
         self.passes: Passes | None = None
-        self.on_shards: OnShards | None = None
+        self.own_optimizer: OwnOptimizer | None = None
         self.is_in_graph = self.has_other_leaves = False
         self.follows_module = False  # its one group is all of the module's parameters
+        self.degrees, self.same_batch = degrees, SameBatch(state.mesh.tensor, degrees.splits_itself)
+        self.found_changes = False
         self.costs: dict[str, Cost] = {}
         self.base_rates: list[float] = []
         self.edited_bytes: dict[Slot, int] = {}
@@ -78,13 +86,8 @@ class Planner:
     def trains_by_backward(self) -> bool:
         return self.optimizer is not None and self.passes is None and self.state.engine is not None
 
-    def _choose_optimizer(self) -> OnShards | None:
-        if self.optimizer is None or isinstance(self.optimizer, ConfiguredOptimizer):
-            return None
-        section = fused_section(self.optimizer)
-        on_shards = None if section else OnShards(self.optimizer, self.state)
-        override(self.config, "optimizer", section or {"type": "SGD"})
-        return on_shards
+    def _choose_optimizer(self) -> OwnOptimizer | None:
+        return choose(self.optimizer, self.module, self.state, self.config)
 
     def _outline(self, trained: Collection[int]) -> Outline:
         types, in_groups = StorageTypes(self.module, self.state.dtype), [p for g in self.groups for p in g["params"]]
@@ -104,6 +107,8 @@ class Planner:
                 dtypes[name] = dtype
                 if (values := placement.values if placement else parameter) is not None:
                     whole.append((name, values, id(parameter) in wanted))
+            elif split_of(parameter):
+                raise ValueError(f"{name} is {dtype}; only float32, bfloat16 and float16 can be split, so cast it")
         edits.refuse_shared_memory(whole)
         outside = {name: parameter for name, parameter in outside.items() if name in dtypes}
         layers = find_layers(self.module, self.classes, lambda parameter: names[parameter] in dtypes)
@@ -128,10 +133,7 @@ class Planner:
         )
         self.paths, self.layers = list(outline.units), set(outline.facts)
         self.resolved = json.loads(state.describe().config)
-        if self.on_shards:
-            state.optimizer_state.describe(self.on_shards.names, counts_steps=False, offset=0)
-        else:
-            state.optimizer_state.describe(*fused_state(self.resolved.get("optimizer")))
+        state.optimizer_state.describe(self.own_optimizer, self.resolved.get("optimizer"))
         for slot in state.slots:
             if id(slot.parameter) not in known:
                 set_real_grad(slot.parameter, None)
@@ -142,16 +144,26 @@ class Planner:
         self.has_other_leaves = False
         self.edited_bytes.clear()
 
+    def _split_model(self) -> None:
+        """Collective. It leaves alone what is split already."""
+        resolved = resolve(self.config, self.state.world.size)
+        optimizer = self.optimizer if sees_slices(self.optimizer) else None
+        apply.split_model(self.module, optimizer, self.state.mesh, resolved, self.degrees, bool(self.passes))
+
     def start(self, example: Any) -> None:
         """Collective. Makes the first plan."""
+        apply.check_splits(self.module, self.state.mesh)
         take_from_engines(self.parameters())
-        self.on_shards = self._choose_optimizer()
+        mesh = self.state.mesh
         mark_as_configured(self.module, resolve(self.config, self.state.world.size))
+        quantized.prepare(self.module, resolve(self.config, self.state.world.size)["zero_optimization"])
+        if example is not None:
+            self.costs = measure_units(self.module, find_layers(self.module, self.classes), example, mesh.splits_model)
+        self._split_model()
+        self.own_optimizer = self._choose_optimizer()
         if self.passes:
             outline, groups = self.passes.outline(self.groups)
         else:
-            if example is not None:
-                self.costs = measure_units(self.module, find_layers(self.module, self.classes), example)
             outline, groups = self._outline(trained=()), self.groups
         self._build(outline, groups, {})
         self.state.number = self.state.world.rendezvous.join(self.state)
@@ -170,9 +182,11 @@ class Planner:
         """Collective. Plans anew, with the weights as they are now."""
         state, rendezvous = self.state, self.state.world.rendezvous
         rendezvous.meet(Place.INITIALIZE)
+        apply.check_splits(self.module, state.mesh)
         take_from_engines(self.parameters())
+        self._split_model()
         self._follow_module()
-        self.on_shards = self._choose_optimizer()
+        self.own_optimizer = self._choose_optimizer()
         self._build(self._outline(progress.masters), self.groups, progress.masters)
         state.number, state.last_info = rendezvous.join(state), None
         progress.put_into(state)
@@ -182,8 +196,9 @@ class Planner:
             members = list(self.module.parameters())
             old, now, first = {*map(id, self.members.values())}, {*map(id, members)}, self.groups[0]["params"]
             held = {id(parameter) for group in self.groups for parameter in group["params"]}
-            kept = [p for p in first if id(p) not in old or id(p) in now]
-            first[:] = kept + [p for p in members if id(p) not in old and id(p) not in held]
+            for group in self.groups:
+                group["params"][:] = [p for p in group["params"] if id(p) not in old or id(p) in now]
+            first += [p for p in members if id(p) not in old and id(p) not in held]
 
     def _wishes(self) -> object:
         return [[*map(id, group["params"])] for group in self.groups], self.optimizer and fixed_settings(self.optimizer)
@@ -244,16 +259,23 @@ class Planner:
 
     def _move(self, also_trained: Collection[int]) -> None:
         state, world = self.state, self.state.world
+        if not self.is_in_graph:
+            self._split_model()
+        apply.check_splits(self.module, state.mesh)
         trained = {*also_trained, *(id(slot.parameter) for slot in state.slots if slot.trainable)}
-        outline, on_shards = self._outline(trained), self._choose_optimizer()
+        outline, own_optimizer = self._outline(trained), self._choose_optimizer()
         resolve(self.config, world.size)
         edits.store_edits(state)
         for slot in state.slots:
             if not slot.fits():
-                edits.agree(world, slot.name, slot.placement.values, slot.shape, slot.dtype, edits.ONE_RANKS_EDIT)
+                edits.agree(
+                    world, slot.name, slot.placement.values, slot.shape, slot.dtype, edits.ONE_RANKS_EDIT, slot.holders
+                )
         for name, parameter in (pair for unit in outline.units.values() for pair in unit.items()):
             if self.is_in_graph and not placement_of(parameter):
-                edits.agree(world, name, parameter, parameter.shape, parameter.dtype, NEW_PARAMETER)
+                edits.agree(
+                    world, name, parameter, parameter.shape, parameter.dtype, NEW_PARAMETER, holders_of(parameter)
+                )
         zero = self.resolved["zero_optimization"]
         file = spill_file_for(zero["offload_optimizer"], world)
         progress = Progress.take(state, file)
@@ -270,7 +292,7 @@ class Planner:
         with unobserved():
             for placement in (slot.placement for slot in former if id(slot.parameter) not in staying):
                 placement.leave(placement.home.read() if placement.home else placement.values)
-        self.on_shards = on_shards
+        self.own_optimizer = own_optimizer
         progress.masters = dict.fromkeys(also_trained) | progress.masters
         self._build(outline, self.groups, progress.masters)
         progress.put_into(state)
@@ -305,10 +327,14 @@ class Planner:
     def synchronize(self, place: Place, is_needed: Callable[[], bool] = lambda: True) -> bool:
         """Collective. Tells the runtime all that the caller has changed. False if the need to meet has passed."""
         state = self.state
+        self.same_batch.check()
         self.update(looks_closely=place in (Place.SAVE, Place.LOAD))
         state.window.catch_up()
-        has_changes = edits.has_edits(state) or state.optimizer_state.has_changes()
+        if state.is_in_lockstep and place is Place.STEP:
+            state.release()  # so that every view of a weight is known
+        has_changes = edits.has_edits(state) or state.optimizer_state.has_changes() or state.has_lone_views()
         any_has_changes = state.world.rendezvous.meet(place, lambda: has_changes, is_needed, state.window.micro_batches)
+        self.found_changes = bool(any_has_changes)
         if any_has_changes:
             edits.store_edits(state)
             state.optimizer_state.take_in_changes()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -30,9 +31,14 @@ from ._library import (
 )
 from .allocator import return_freed_memory
 from .batches import batch_limit, in_batches
-from .gathering import NO_UNIT, Gatherer
+from .gathering import NO_UNIT, Gatherer, is_in_forward
 from .initial_shards import InitialShard, SpillFile
+from .mesh import Mesh
+from .optimizers import update_rule
+from .owned_state import OWNED_STATE
 from .placement import Memory, Placement, Spare, placement_of
+from .splits import holders_of, is_partial, split_of
+from .storage_types import as_stored
 from .storages import unobserved
 from .world import World
 
@@ -41,7 +47,8 @@ if TYPE_CHECKING:
     from .planning import Planner
     from .window import Window
 
-STORED_UNIT = 14  # as a part that a rank asks for: the stored weights of all of a unit's tensors
+GLOBAL_WEIGHTS = 13  # as a part that a rank asks for: the stored weights of a split tensor, with all its slices
+STORED_UNIT = 14  # likewise: the stored weights of all of a unit's tensors
 
 
 @dataclass
@@ -68,8 +75,13 @@ class Slot:
         self.state, self.name, self.unit, self.parameter, self.group = state, name, unit, parameter, group
         self.index, self.shape, self.dtype = len(state.slots), parameter.shape, dtype
         self.original, self.is_here, self.resident, self.is_lossy = self, True, False, False
-        self.pipe_stage = 0
+        self.pipe_stage, self.split, self.holders = 0, split_of(parameter), holders_of(parameter)
+        self.global_shape = self.split.global_shape(self.shape) if self.split else self.shape
         self.trainable = bool(group) and parameter.requires_grad
+
+    def new_shard(self, whole: Tensor, file: SpillFile | None = None) -> InitialShard:
+        """Of values in its shape, such as its weights or its optimizer's state."""
+        return InitialShard(self.state.world, file, self.holders).write(whole)
 
     def read(self, part: int = WEIGHTS) -> Tensor:
         """In fp32, and in host memory."""
@@ -82,10 +94,15 @@ class Slot:
         self.state.prepare_for_writes()
         call.tensor_write(self.state.handle, self.index, part, address_of(on_host), on_host.numel())
 
+    def as_global(self, mine: Tensor) -> Tensor:
+        """Collective if it is split."""
+        return self.split.gather(mine) if self.split else mine
+
     def as_whole(self, values: Tensor | None) -> bytes:
         """For the runtime. The values are contiguous, and on the rank's device."""
         dtype, address = (self.dtype, None) if values is None else (values.dtype, address_of(values))
-        return bytes(WholeTensor(tensor=self.index, dtype=DTYPES[dtype], values=address, count=self.shape.numel()))
+        shape, dtype = as_stored(self.shape, dtype)
+        return bytes(WholeTensor(tensor=self.index, dtype=DTYPES[dtype], values=address, count=shape.numel()))
 
     def request(self, part: int) -> Tensor:
         """`read`, for a rank on its own. The others serve it when they next wait."""
@@ -125,13 +142,18 @@ class Slot:
 
     def can_gather(self, exact: bool) -> bool:
         state = self.state
-        return not (exact and self.is_lossy) and (state.pipe_stages == 1 or state.world.rendezvous.is_closed)
+        if exact and self.is_lossy:
+            return False
+        if state.pipe_stages > 1 or state.world.rendezvous.is_closed:
+            return state.world.rendezvous.is_closed
+        # One rank may read alone between passes, and a gather would take it off the path of its group.
+        return not state.is_in_lockstep or is_in_forward() or torch._C._current_graph_task_id() != -1
 
     def fetch(self, placement: Placement, exact: bool) -> None:
         state = self.state
         if state.world.is_forked or state.weights_are_away:
             state.check_readable(self.name)
-        if state.gathers_exactly or self.can_gather(exact):
+        if (state.gathers_exactly and not state.is_in_lockstep) or self.can_gather(exact):
             state.gatherer.fetch((self,))
             placement.is_approximate = self.is_lossy
         else:
@@ -185,12 +207,14 @@ class State:
     engine: Any = None  # until initialize has succeeded
     last_info: Any = None  # while another engine has the model
 
-    def __init__(self, world: World, dtype: torch.dtype) -> None:
-        self.world, self.dtype, self.handle = world, dtype, Handle()
+    def __init__(self, world: World, dtype: torch.dtype, mesh: Mesh) -> None:
+        self.world, self.dtype, self.mesh, self.handle = world, dtype, mesh, Handle()
         self.slots: list[Slot] = []
         self.gatherer = Gatherer(self)
         self.weights_are_away = self.is_lossy = False
         self.gathers_exactly = False  # any weight, at any time
+        # The ranks of a group on the mesh must gather the same units in one order, whatever each has whole already.
+        self.is_in_lockstep = mesh.splits_model
         self.number, self.pipe_stages = -1, 1
 
     def describe(self) -> EngineInfo:
@@ -232,12 +256,29 @@ class State:
             if part == STORED_UNIT:
                 slots = [slot for slot in self.slots if slot.unit == tensor]
                 return dict(zip(slots, self.read_weights(slots), strict=True))
+            if part == OWNED_STATE:
+                return self.optimizer_state.owned.parts[tensor].broadcast()
             if part == STORED_WEIGHTS:
                 return self.read_weights([self.slots[tensor]])[0]
+            if part == GLOBAL_WEIGHTS:
+                slot = self.slots[tensor]
+                stored, placement = self.read_weights([slot])[0], slot.placement
+                return slot.as_global(placement.values if placement.has_edits() and slot.fits() else stored)
         return self.slots[tensor].read(part)
 
     def batches(self, slots: Iterable[Slot]) -> Iterator[list[Slot]]:
         return in_batches(slots, batch_limit(self.slots))
+
+    def read_global(self, slots: Sequence[Slot], wants_copy: bool) -> Iterator[Any]:
+        """Collective, as is each step. As `read_weights`, but a split tensor is joined, one at a time."""
+        device = self.world.device
+        parts = [
+            torch.empty(its.shape, dtype=its.dtype, device=device) if wants_copy or its.split else None for its in slots
+        ]
+        self.read_weights_into(slots, parts)
+        for slot in slots:
+            whole = slot.as_global(parts.pop(0))  # type: ignore[arg-type]
+            yield whole if wants_copy else None
 
     def read_weights(self, slots: Sequence[Slot], wants_copy: bool = True) -> list[Any]:
         """Collective. New tensors on the rank's device, in the model's types; or a None for each."""
@@ -277,12 +318,28 @@ class State:
         # The runtime learns from a call with our stream that earlier kernels may be reading the weights.
         call.end_backward(self.handle, self.world.stream())
 
-    def refresh(self) -> None:
-        """After the runtime has changed the weights: the sharded ones that are whole here get the new values."""
+    def has_lone_views(self) -> bool:
+        """Whether the next `refresh` may need the other ranks for this one's sake."""
+        with unobserved():
+            return self.is_in_lockstep and any(its.has_views() or its.uses for its in self.gatherer.kept)
+
+    def _refresh_together(self) -> None:
+        flags = self.world.largest([slot.placement in self.gatherer.kept for slot in self.slots])
+        for batch in self.batches(itertools.compress(self.slots, flags)):
+            for placement, fresh in zip([slot.placement for slot in batch], self.read_weights(batch), strict=True):
+                if placement in self.gatherer.kept and placement.values is not None and not placement.has_edits():
+                    placement.values.copy_(fresh)
+                    placement.forget_edits()
+
+    def refresh(self, any_has_views: bool = True) -> None:
+        """After the runtime has changed the weights: the sharded ones that are whole here get the new values. In
+        lockstep it is collective, unless the ranks know that none has `has_lone_views`."""
         with unobserved():
             for placement in self.gatherer.kept:
                 placement.is_kept = False
             self.gatherer.release()
+            if self.is_in_lockstep:
+                return self._refresh_together() if any_has_views else None
             for placement in [its for its in self.gatherer.kept if not its.has_edits()]:
                 slot = placement.home
                 fresh = self.gatherer.borrow(slot) if slot.can_gather(exact=True) else slot.request(STORED_WEIGHTS)
@@ -302,7 +359,7 @@ class State:
         by_name: dict[str, Slot] = {}
         group_of: dict[Tensor, int] = {}
         call.model_average_in_update(model)
-        call.model_promise(model, call.PUTS_GRADIENTS)
+        call.model_promise(model, call.PUTS_GRADIENTS | call.SPLITS_SEQUENCES)
         for number, group in enumerate(groups, 1):
             call.model_add_group(model, group.get("lr", -1), group.get("weight_decay", -1), None)
             group_of |= dict.fromkeys(group["params"], number)
@@ -319,9 +376,15 @@ class State:
                     slot.trainable, slot.dtype = slot.original.trainable, slot.original.dtype
                     call.model_tie(model, name.encode(), unit, slot.original.index, None)
                     continue
-                extents = slot.shape if len(slot.shape) <= library.MAX_DIMS else [slot.shape.numel()]
+                shape, dtype = as_stored(slot.shape, slot.dtype)
+                extents = shape if len(shape) <= library.MAX_DIMS else [shape.numel()]
                 spec = TensorSpec(name=name.encode(), unit=unit, group=slot.group, dims=len(extents), shape=extents)
-                spec.frozen, spec.dtype, spec.has_dtype = not slot.trainable, DTYPES[slot.dtype], True
+                spec.frozen, spec.dtype, spec.has_dtype = not slot.trainable, DTYPES[dtype], True
+                spec.update = update_rule(self.planner.optimizer, slot.group if slot.trainable else 0)
+                if slot.split:
+                    slot.split.declare(spec)
+                elif is_partial(parameter):
+                    spec.partial_gradient = True
                 call.model_add_tensor(model, spec, None)
         if outline.layer_call:
             call.model_set_layers(model, outline.layer_call)
@@ -341,7 +404,7 @@ class State:
         for batch in self.batches(
             [slot for slot in slots if not slot.placement.home or initial_shards.forget(slot.placement)]
         ):
-            homes = [slot.placement.home or InitialShard(self.world) for slot in batch]
+            homes = [slot.placement.home or InitialShard(self.world, None, slot.holders) for slot in batch]
             initial_shards.write_all(homes, batch, [slot.placement.values for slot in batch], root)
             for placement, home in zip([slot.placement for slot in batch], homes, strict=True):
                 if self.planner.is_in_graph:  # which may hold the parameter itself
@@ -358,12 +421,12 @@ class State:
 
         `masters` has the parameters that an earlier plan trained, by their id, and their master weights if any.
         """
-        model, were_plain, on_shards = Handle(), [], self.planner.on_shards
+        model, were_plain = Handle(), []
         call.model_new(model)
         try:
             self._declare(model, outline, groups, set(masters))
-            if on_shards:
-                call.model_set_optimizer(model, on_shards.callback, len(on_shards.names))
+            if self.planner.own_optimizer:
+                self.planner.own_optimizer.declare(model)
             self._check_sizes_agree()
             by_root: dict[int, list[Slot]] = {}
             for slot in self.slots:
@@ -465,11 +528,7 @@ class State:
                 wholes = dict(zip(sharded, self.read_weights(sharded), strict=True))
                 for slot in batch:
                     placement = slot.placement
-                    home = (
-                        InitialShard(self.world, file).write(wholes.pop(slot, placement.values))
-                        if slot.fits()
-                        else None
-                    )
+                    home = slot.new_shard(wholes.pop(slot, placement.values), file) if slot.fits() else None
                     self.gatherer.kept.pop(placement, None)
                     placement.is_kept |= slot.resident and self.planner.is_in_graph and "ds_id" in vars(slot.parameter)
                     placement.move_out(home)
