@@ -5,8 +5,6 @@
 
 #include <stdlib.h>
 
-#include "plan/memory.h"
-
 /* Bytes that an owner takes in a round, unless one assignment is larger. On a GPU a round must outlast its launches.
  * The bucket size limits them too. */
 enum { GPU_ROUND = 32 << 20, CPU_ROUND = 1 << 20 };

@@ -27,10 +27,3 @@ typedef struct zc_step_sums {
 static inline size_t zc_plan_lamb_squares(const zc_plan *plan) {
     return plan->settings->optimizer.kind == ZC_OPT_LAMB ? 2 * (size_t)plan->model->tensor_count : 0;
 }
-
-/* The first memory levels shrink only what is read ahead from a disk. Later ones halve the other buffers. */
-enum { ZC_GENTLE_LEVELS = 2 };
-
-static inline size_t zc_plan_afford(const zc_plan *plan, size_t useful) {
-    return plan->memory_level > ZC_GENTLE_LEVELS ? useful >> (plan->memory_level - ZC_GENTLE_LEVELS) : useful;
-}

@@ -223,6 +223,13 @@ void zc_plan_destroy(zc_plan **plan);
 /* Equal on all ranks. */
 uint64_t zc_plan_hash(const zc_plan *plan);
 
+/* The first memory levels shrink only what is read ahead from a disk. Later ones halve the other buffers. */
+enum { ZC_GENTLE_LEVELS = 2 };
+
+static inline size_t zc_plan_afford(const zc_plan *plan, size_t useful) {
+    return plan->memory_level > ZC_GENTLE_LEVELS ? useful >> (plan->memory_level - ZC_GENTLE_LEVELS) : useful;
+}
+
 /* The elements of a tensor that fall into a range of its bucket. */
 typedef struct zc_slice {
     size_t first;  /* within the tensor */

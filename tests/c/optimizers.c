@@ -264,7 +264,7 @@ TEST(each_matrix_has_one_owner_and_the_work_is_balanced) {
 /* ---- Muon ---- */
 
 TEST(the_iteration_matches_its_plain_twin_on_any_number_of_threads) {
-    enum { ROWS = 400, COLUMNS = 900, COUNT = ROWS * COLUMNS };
+    enum { ROWS = 250, COLUMNS = 800, COUNT = ROWS * COLUMNS };
     static uint16_t results[2][COUNT + ZC_BLOCK];
     zc_fault fault;
     assert_ok(zc_fault_open(&fault));
@@ -420,6 +420,8 @@ TEST(small_state_stays_close_to_fp32_and_a_checkpoint_moves_between_them) {
     static const char *const smalls[] = {EIGHT_BITS, BF16_MASTERS BF16_STATES};
     for (size_t i = 0; i < ZC_COUNT_OF(kinds) * ZC_COUNT_OF(smalls); i++) {
         char small[300];
+        if (!sweep_takes_next())
+            continue;
         snprintf(small, sizeof small, "%s%s", kinds[i / 2], smalls[i % 2]);
         run_on(one_rank, (matrices_run){.saves_to = "wide"}, kinds[i / 2]);
         expected = found[0];

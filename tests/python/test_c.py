@@ -46,6 +46,7 @@ SWEEPS = {
     "reproducible_hides_the_layout_from_every_optimizer",
     "second_copies_and_groups_lose_nothing",
     "small_state_gives_the_same_bits_on_any_layout",
+    "small_state_stays_close_to_fp32_and_a_checkpoint_moves_between_them",
     "so_does_the_fallback",
     "ten_steps_and_ten_more_on_another_layout_are_twenty",
     "the_callers_optimizer_gets_global_tensors_on_any_layout",

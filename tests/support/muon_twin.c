@@ -73,8 +73,9 @@ static double error_on(zc_device *device, zc_stream *stream, const zc_muon_setti
 }
 
 const char *flaw_in_orthogonalisation(zc_device *device, zc_stream *stream) {
-    /* The last spans several of a CPU's tiles. */
-    static const zc_muon_shape shapes[] = {{1, 9}, {5, 1}, {24, 24}, {33, 29}, {17, 70}, {96, 24}, {200, 790}};
+    /* The last two span several of a CPU's tiles. */
+    static const zc_muon_shape shapes[] = {{1, 9},   {5, 1},   {24, 24}, {33, 29},
+                                           {17, 70}, {96, 24}, {790, 3}, {195, 293}};
     static char flaw[200];
     bool on_gpu = device->caller_stream != NULL;
     if (device->load_products(device) != ZC_OK)
