@@ -18,10 +18,12 @@ import measure
 import parallel
 import post_training
 import primitives
+import qlora
 import record
 import schedules
 import steps
 import supervision
+import updates
 from measure import COMMAND, CPU, ROOT, lines_of
 
 Part = Callable[[argparse.Namespace], list[str]]
@@ -43,6 +45,11 @@ PARTS: dict[str, Part] = USUAL | {
     "grpo": post_training.grpo,
     "compiled": steps.compiled,
     **{axis: functools.partial(parallel.overhead, axis) for axis in ("tensor", "sequence", "expert")},
+    "muon": updates.muon,
+    "small-state": updates.small_state,
+    "muon-loss": updates.muon_loss,
+    "small-state-loss": updates.small_state_loss,
+    "qlora": qlora.qlora,
     "large": disk.large,
     "offload": disk.offload,
     "idle": schedules.idle,

@@ -259,7 +259,7 @@ const zc_key zc_keys[] = {
     IDLE("activation_checkpointing.profile", for_model_code, BOOL(0)),
 
     USED("sequence_parallel_size", "Ranks that share each sequence; see parallelism.md", INT(1, 1, LARGEST_BATCH), INTO(degrees.sequence)),
-    USED("data_parallel_size", "If given, it must be what the other axes leave", INT(NONE, 1, LARGEST_BATCH), SOURCE),
+    USED("data_parallel_size", "If given, it must be what the other axes leave", INT(NONE, 1, LARGEST_BATCH)),
     IDLE("seq_parallel_communication_data_type", "sums are kept in fp32, and communication_data_type says how gradients travel", ANY),
     IDLE("use_data_before_expert_parallelism", "an expert group is always a run of neighbouring ranks", ANY),
 

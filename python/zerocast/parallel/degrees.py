@@ -10,7 +10,6 @@ from torch import distributed, nn
 
 from .._library import Handle, call
 from ..config import loaded, override, resolve
-from ..errors import DeepSpeedConfigError
 from ..mesh import Axis, Mesh
 
 KEYS = {"tensor": "tensor_parallel.autotp_size", "sequence": "sequence_parallel_size"}
@@ -58,15 +57,6 @@ def _configured(source: Any, ranks: int) -> dict[str, int]:
         override(config, "optimizer", {"type": "SGD"})
         resolved = resolve(config, ranks)
     return {"tensor": resolved["tensor_parallel"]["autotp_size"], "sequence": resolved["sequence_parallel_size"]}
-
-
-def _gives_data_size(config: Handle, ranks: int) -> bool:
-    """A resolved config does not show the key. But a config that has it cannot suit twice the ranks."""
-    try:
-        resolve(config, 2 * ranks)
-    except DeepSpeedConfigError as error:
-        return "data_parallel_size" in str(error)
-    return False
 
 
 @dataclass
@@ -122,7 +112,7 @@ class Degrees:
         self.splits_sequences = mesh.sequence.size > 1 and (
             self.mesh_param is not None
             or ask_mpu(self.mpu, "sequence", "world_size", 1) > 1
-            or _gives_data_size(config, mesh.data.world.size)
+            or "data_parallel_size" in resolve(config, mesh.data.world.size)
         )
         for axis in MPU_WORDS:
             self._check_place(getattr(mesh, axis))

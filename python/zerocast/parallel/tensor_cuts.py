@@ -2,39 +2,22 @@
 
 from __future__ import annotations
 
-import functools
-import math
-import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from ..mesh import Axis, Mesh
-from ..splits import Split, mark_partial, split_parameter
+from ..mesh import Axis
+from ..splits import Split
 from .tensor_layers import Edges, View
-from .experts import blocks_of
-from .plans import is_wrapped, plain_path
-from .tensor_blocks import HEADS, KV_HEADS, Block, count_own_heads, number_in
-from .tensor_passes import Passes
 from .tensor_rules import (
     COLUMNS,
-    PARTIAL,
-    ROWS,
-    SECTION,
-    STANDALONE,
-    WHOLE,
     Rule,
     Settings,
     base_of,
     is_transposed,
-    rules_for,
 )
-from .vocabulary import Parts
-
-
 
 
 @dataclass
