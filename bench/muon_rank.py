@@ -55,10 +55,14 @@ def main() -> None:
     parser.add_argument("--steps", type=int, required=True)
     flags = parser.parse_args()
     torch.set_num_threads(1)
+    torch.compiler.set_stance("force_eager")  # DeepSpeed would compile its matrix products for minutes
     # DeepSpeed orthogonalises at the end of backward, so whole steps are compared.
     added = step_seconds(flags, "Muon") - step_seconds(flags, "AdamW")
     if os.environ.get("RANK", "0") == "0":
         print("added", 1000 * added, flush=True)
+    if flags.engine == "deepspeed":  # whose threads may abort the process as it ends
+        torch.distributed.barrier()
+        os._exit(0)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import sys
 
 from measure import COMMAND, HAS_BF16, ROOT, alternate, verdict
@@ -26,3 +27,6 @@ def overhead(axis: str, flags: argparse.Namespace) -> list[str]:
         f"{axis} parallelism: {share:.3f} of the overhead of DeepSpeed; "
         + verdict(share <= OVERHEAD_TARGET, f"{OVERHEAD_TARGET:.3f}")
     ]
+
+
+tensor, sequence, expert = (functools.partial(overhead, axis) for axis in ("tensor", "sequence", "expert"))

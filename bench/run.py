@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import functools
 import os
 import sys
 from collections.abc import Callable
@@ -44,7 +43,9 @@ PARTS: dict[str, Part] = USUAL | {
     "trainer": steps.trainer,
     "grpo": post_training.grpo,
     "compiled": steps.compiled,
-    **{axis: functools.partial(parallel.overhead, axis) for axis in ("tensor", "sequence", "expert")},
+    "tensor": parallel.tensor,
+    "sequence": parallel.sequence,
+    "expert": parallel.expert,
     "muon": updates.muon,
     "small-state": updates.small_state,
     "muon-loss": updates.muon_loss,

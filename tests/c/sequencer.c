@@ -44,7 +44,8 @@ static void add_call(rank *me, zc_task task, int index, bool awaits) {
     its->request.place = task == ZC_TASK_OWN || task == ZC_TASK_GROUP ? &its->place : NULL;
     its->request.end = task == ZC_TASK_MESH ? &its->place : NULL;
     its->request.signature = 1;
-    its->request.group = task == ZC_TASK_GROUP || task == ZC_TASK_MESH ? zc_group_name(zc_mix(0, (uint64_t)index), 2) : 0;
+    its->request.group =
+        task == ZC_TASK_GROUP || task == ZC_TASK_MESH ? zc_group_name(zc_mix(0, (uint64_t)index), 2) : 0;
 }
 
 static void write_calls(const script *job, int number) {
@@ -88,10 +89,12 @@ static bool propose_next(const script *job, rank *me) {
         return false;
     call *its = &me->calls[me->proposed++];
     bool is_callers = its->task >= ZC_TASK_GROUP;
-    int index = its->task == ZC_TASK_MESH ? zc_mesh_index(ZC_AXIS_TENSOR, (zc_axis){2, 1}) : is_callers ? 0 : its->index;
+    int index = its->task == ZC_TASK_MESH ? zc_mesh_index(ZC_AXIS_TENSOR, (zc_axis){2, 1})
+                : is_callers              ? 0
+                                          : its->index;
     give(me,
-         ZC_PROPOSAL(its->task, index, is_callers ? ZC_TO_SEQUENCER : ACTOR,
-                     .priority = (uint64_t)(UNITS - its->index), .payload = is_callers ? (void *)&its->request : its));
+         ZC_PROPOSAL(its->task, index, is_callers ? ZC_TO_SEQUENCER : ACTOR, .priority = (uint64_t)(UNITS - its->index),
+                     .payload = is_callers ? (void *)&its->request : its));
     return true;
 }
 
@@ -180,8 +183,8 @@ static uint64_t run(const script *job, uint64_t timing) {
 
 static void check_scripts(bool has_own_collectives, bool has_pairs) {
     for (uint64_t seed = 0; seed < 300; seed += (uint64_t)sweep_stride()) {
-        script job = {1 + (int)(seed % RANKS), 24, seed, (uint64_t[]){0, 4, 40, 150, 400, 1000, 60}[seed % 7],
-                      has_own_collectives, has_pairs};
+        script job = {1 + (int)(seed % RANKS), 24,       seed, (uint64_t[]){0, 4, 40, 150, 400, 1000, 60}[seed % 7],
+                      has_own_collectives,     has_pairs};
         job.ranks += has_pairs && job.ranks % 2;
         uint64_t first = run(&job, 0);
         for (uint64_t timing = 1; timing < 4; timing++)
@@ -231,4 +234,5 @@ TEST(the_sequencer_drops_votes_that_cannot_be) {
 }
 
 SUITE(T(timing_never_chooses_the_order_of_reductions), T(callers_own_collectives_may_come_anywhere),
-      T(a_groups_collectives_have_one_place_whatever_other_groups_do), T(a_steady_step_takes_one_vote), T(the_sequencer_drops_votes_that_cannot_be))
+      T(a_groups_collectives_have_one_place_whatever_other_groups_do), T(a_steady_step_takes_one_vote),
+      T(the_sequencer_drops_votes_that_cannot_be))

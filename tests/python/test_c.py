@@ -36,6 +36,7 @@ if not shutil.which("setarch") or subprocess.run([*FIXED_ADDRESSES, "true"], cap
 # These take minutes together, so all of their cases run only in the slow suite.
 SWEEPS = {
     "a_checkpoint_has_global_tensors_and_goes_on_on_any_mesh",
+    "a_groups_collectives_have_one_place_whatever_other_groups_do",
     "any_order_with_gaps_needs_only_two_buffers",
     "each_transfer_may_fail_or_be_corrupt",
     "every_mesh_trains_as_one_rank_does",
@@ -57,7 +58,8 @@ def cases_of(build, suite, name):
     label, mark = f"{build}-{suite}-{name}", getattr(pytest.mark, build)
     sampled = name in SWEEPS
     yield pytest.param(build, suite, name, {}, marks=[mark, *[pytest.mark.slow] * sampled], id=label)
-    if sampled:
+    # Under TSan a job of 8 ranks takes a second, and the mesh's other tests cover its threads.
+    if sampled and (build, suite) != ("tsan", "mesh"):
         yield pytest.param(build, suite, name, {"ZC_TEST_SAMPLE": "1"}, marks=mark, id=f"{label}-sample")
 
 

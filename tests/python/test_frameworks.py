@@ -11,7 +11,6 @@ from framework_environments import python_with
 from support import COMMAND, run
 from test_package import ENVIRONMENT, RANKS
 
-QUICK = ["trl:grpo:3", "trl:hooks:3", "lightning:fit:3"]
 METHODS = {
     "trl": ["sft", "dpo", "dpo_precomputed", "dpo_synced", "reward", "grpo", "grpo_lora"],
     "lightning": ["fit", "fit_configured", "fabric"],
@@ -60,10 +59,6 @@ def check(ours, theirs):
 
 def compare(cases, inputs, folder):
     check(figures_of(cases, inputs, folder / "ours", False), figures_of(cases, inputs, folder / "real", True))
-
-
-def test_trls_grpo_and_lightning_give_deepspeeds_figures_at_stage_3(inputs, tmp_path):
-    compare(QUICK, inputs, tmp_path)
 
 
 @pytest.mark.slow

@@ -126,7 +126,9 @@ def test_a_late_rank_is_named_and_python_has_the_same_figures(tmp_path, attach):
         "rank 1 has not joined zerocast.barrier in step 21; its caller last called engine.step"
     )
     seen = snapshot["ranks"][0]
-    assert seen.keys() - figures.keys() == {"rank", "state", "age_s", "pid", "waits_in", "recent"}
+    assert seen.keys() - figures.keys() == {"rank", "state", "age_s", "pid", "waits_in", "recent", "expert_tokens"}
+    assert [rank["expert_tokens"] for rank in snapshot["ranks"]] == [[1, 1, 0], [1, 1, 6]]
+    assert "expert 2 has 1.8x the mean load" in screen
     assert {key: seen[key] for key in figures if key != "actors"} == {
         key: figures[key] for key in figures if key != "actors"
     }

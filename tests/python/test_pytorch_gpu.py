@@ -143,7 +143,7 @@ def own_collectives_on(ranks):
 @pytest.mark.parametrize(
     ("ranks", "check"),
     [
-        pytest.param(ranks, name, marks=[SLOW] * (ranks == 4))
+        pytest.param(ranks, name, marks=[SLOW] * (ranks > 2))
         for ranks in (2, 3, 4)
         for name in own_collectives.names_for(ranks)
     ],

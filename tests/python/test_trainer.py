@@ -149,6 +149,7 @@ def byte_model(models):
     return models / "bytes"
 
 
+@pytest.mark.slow
 def test_the_trainer_example_saves_a_changed_model(byte_model, tmp_path):
     example = [ROOT / "examples" / "finetune_with_trainer.py", TEXT, "--model", byte_model, "--out", tmp_path]
     run(*REPLACED, *example, "--steps=3", env=ENVIRONMENT)

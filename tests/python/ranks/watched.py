@@ -3,11 +3,13 @@
 import json
 import sys
 import time
+from array import array
 from pathlib import Path
 
 import torch
 import zerocast
 from torch import nn
+from zerocast._library import call
 
 NAME = "h\x1b[2J\x07=1"
 model = nn.Sequential()
@@ -22,6 +24,8 @@ engine = zerocast.initialize(model=model, config=config)[0]
 for _ in range(20):
     loss = engine(torch.ones(2, 64)).sum() * 0 + engine.global_rank - 5
     time.sleep(0.05 * engine.global_rank)
+    for tokens in ([1, 0], [0, 1, 6 * engine.global_rank]):
+        call.report_expert_load(engine._state.handle, array("q", tokens).tobytes(), len(tokens))
     engine.backward(loss)
     engine.step()
 if engine.global_rank == 0:
