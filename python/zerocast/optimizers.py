@@ -20,13 +20,14 @@ from .skeletons import package_of
 
 Group = dict[str, Any]
 READ_AT_EVERY_STEP = ("lr", "weight_decay", "betas", "momentum")
+MUON: type = getattr(torch.optim, "Muon", type("NoMuon", (), {}))  # PyTorch has it from 2.9 on
 # For each of PyTorch's optimizers, the settings that hold for all groups alike.
 FUSED: dict[type, tuple[str, ...]] = {
     torch.optim.Adam: ("eps",),
     torch.optim.AdamW: ("eps",),
     torch.optim.SGD: ("dampening", "nesterov"),
     torch.optim.Adagrad: ("eps", "lr_decay", "initial_accumulator_value"),
-    torch.optim.Muon: ("nesterov", "ns_coefficients", "eps", "ns_steps", "adjust_lr_fn"),
+    MUON: ("nesterov", "ns_coefficients", "eps", "ns_steps", "adjust_lr_fn"),
     FusedLamb: ("eps", "eps_inside_sqrt", "bias_correction", "max_coeff", "min_coeff"),
 }
 ALIASES: dict[type, type] = {
@@ -62,7 +63,7 @@ def update_rule(optimizer: Any, group: int) -> int:
     """For a tensor of this group, which counts from 1."""
     if isinstance(optimizer, ConfiguredOptimizer) and optimizer.muon and group:
         return call.UPDATE_MUON if optimizer.param_groups[group - 1]["use_muon"] else call.UPDATE_ADAMW
-    is_muon = type(optimizer) is torch.optim.Muon and group and fused_section(optimizer)
+    is_muon = type(optimizer) is MUON and group and fused_section(optimizer)
     return call.UPDATE_MUON if is_muon else call.UPDATE_DEFAULT
 
 
@@ -88,7 +89,7 @@ def fused_section(optimizer: Optimizer) -> dict[str, Any] | None:
     params = {key: first[key] for key in ("betas", *FUSED[kind]) if key in first} | {"lr": float(first["lr"])}
     if kind is torch.optim.Adam:
         params["adam_w_mode"] = bool(first.get("decoupled_weight_decay"))
-    if kind is torch.optim.Muon:
+    if kind is MUON:
         params["ns_eps"], params["adjust_lr_fn"] = params.pop("eps"), params["adjust_lr_fn"] or "original"
         params["ns_method"] = "standard"
     if kind is torch.optim.SGD:
