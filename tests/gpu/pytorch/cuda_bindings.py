@@ -12,6 +12,9 @@ CUDA = 1  # as a device type
 
 class Stream(C.Stream):
     def __new__(cls, priority=0, **identity):
+        if "stream_ptr" in identity:  # an ExternalStream
+            identity = {"stream_id": identity["stream_ptr"], "device_index": torch.cuda.current_device()}
+            identity["device_type"] = CUDA
         if "stream_id" in identity:
             return super().__new__(cls, **identity)
         return super().__new__(cls, torch.device("cuda", torch.cuda.current_device()))

@@ -9,13 +9,16 @@ import pytest
 import torch
 import torch.distributed as dist
 import zerocast
+from schedulefree import AdamWScheduleFree
 from simulated_gpu import side_stream, work_on_the_default_stream
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from twins import Twins, assert_near, checks_in, common_folder, config_for, run, sgd, vector
+from zerocast import world
 from zerocast._library import borrow
 from zerocast.costs import _time
+from zerocast.mesh import Mesh
 from zerocast.pipe import PipelineModule
 from zerocast.utils import safe_get_full_grad
 
@@ -95,6 +98,33 @@ def check_layers_on_streams_of_their_own():
         found, expected = twins.both(lambda model: model(models.batch_for(0, 0)))
         assert_near(found, expected)
     twins.engine.destroy()
+
+
+def check_a_groups_collectives_on_a_side_stream():
+    axis = Mesh.with_degrees(world.current(), tensor=2).tensor
+    with side_stream():
+        mine = torch.full([2], axis.index + 1.0, device="cuda")
+        assert axis.all_reduce_(2 * mine).tolist() == [6, 6]
+        assert axis.all_gather(2 * mine).tolist() == [[2, 2], [4, 4]]
+        assert axis.all_to_all(2 * mine).tolist() == [2, 4]
+
+
+def check_the_callers_optimizers_on_a_side_stream():
+    with side_stream():
+        Twins(1, optimizer=lambda weights: torch.optim.RMSprop(weights, lr=0.01, eps=1e-3)).train(2).finish()
+        twins = Twins(3, optimizer=lambda weights: in_train_mode(AdamWScheduleFree(weights, eps=1e-3))).train(2)
+        for model, optimizer in ((twins.model, twins.optimizer), (twins.plain, twins.plain_optimizer)):
+            model(models.batch_for(0, 0))
+            optimizer.eval()
+        first = (next(twins.model.parameters()), next(twins.plain.parameters()))
+        assert_near(twins.optimizer.state[first[0]]["z"] + 0, twins.plain_optimizer.state[first[1]]["z"])
+        twins.check()
+        twins.engine.destroy()
+
+
+def in_train_mode(optimizer):
+    optimizer.train()
+    return optimizer
 
 
 def check_a_pipeline_on_a_side_stream():
