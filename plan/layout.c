@@ -257,7 +257,7 @@ static zc_status plan_with(const zc_settings *settings, const zc_model *model, z
                       .states = settings->optimizer.kind == ZC_OPT_CUSTOM ? model->optimizer_states
                                                                           : zc_optimizer_states(&settings->optimizer)};
     plan->placements[0] = zc_placement_for(plan, 1, 0);
-    plan->common_weights = site.one_memory && node_size % plan->placements[0].shard_group.size == 0 &&
+    plan->common_weights = site.one_memory && zc_axis_fits_a_node(plan->placements[0].shard_group, node_size) &&
                            settings->shortcuts && !settings->lossy.weights && !settings->lossy.frozen_weights &&
                            settings->zero_stage > 0 && settings->offload_param.tier != ZC_TIER_DISK;
     plan->own_buffers = settings->zero_stage == 1 && plan->stage_ranks > 1 && !plan->placements[0].first_group.size;
