@@ -3,7 +3,7 @@
 #include "base/library.h"
 
 /* Smaller tiles spare more of a symmetric result, and larger ones have the library pack its operands less often. */
-enum { SYMMETRIC_SIDE = 192, USUAL_SIDE = 768 };
+enum { SYMMETRIC_SIDE = 192, USUAL_SIDE = 768, DIAGONAL_STRIP = 48 };
 
 static bool find_symbol(void *library, const char *name, void *pointer) {
     return !zc_library_bind(library, &(zc_symbol){name, 0}, 1, pointer);
@@ -80,6 +80,15 @@ static void mirror(float *matrix, size_t side, tile its) {
                 matrix[column * side + row] = matrix[row * side + column];
 }
 
+static bool multiply_part(const zc_blas *blas, const zc_product_job *job, tile its) {
+    size_t corner = its.row * job->columns + its.column;
+    float *out = (float *)job->out + corner;
+    for (size_t row = 0; job->addend && row < its.rows; row++)
+        memcpy(out + row * job->columns, (const float *)job->addend + corner + row * job->columns,
+               its.columns * sizeof *out);
+    return call_library(blas, job, its, out);
+}
+
 bool zc_multiply_tile(const zc_blas *blas, const zc_product_job *job, size_t number) {
     size_t side = side_of(job), across = tiles_along(job, job->columns);
     tile its = {number / across * side, number % across * side};
@@ -87,13 +96,13 @@ bool zc_multiply_tile(const zc_blas *blas, const zc_product_job *job, size_t num
         return true;
     its.rows = zc_min(side, job->rows - its.row);
     its.columns = zc_min(side, job->columns - its.column);
-    size_t corner = its.row * job->columns + its.column;
-    float *out = (float *)job->out + corner;
-    for (size_t row = 0; job->addend && row < its.rows; row++)
-        memcpy(out + row * job->columns, (const float *)job->addend + corner + row * job->columns,
-               its.columns * sizeof *out);
-    if (!call_library(blas, job, its, out))
-        return false;
+    /* A tile on the diagonal goes in strips, each of which starts there. */
+    bool is_diagonal = job->is_symmetric && its.column == its.row;
+    for (size_t done = 0, rows = is_diagonal ? DIAGONAL_STRIP : its.rows; done < its.rows; done += rows)
+        if (!multiply_part(
+                blas, job,
+                (tile){its.row + done, its.column + done, zc_min(rows, its.rows - done), its.columns - done}))
+            return false;
     if (job->is_symmetric)
         mirror(job->out, job->columns, its);
     return true;
