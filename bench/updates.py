@@ -59,7 +59,7 @@ def small_state(flags: argparse.Namespace) -> list[str]:
 
 def _losses(model: str, steps: int, *settings: str) -> list[float]:
     """After each step, the mean of the last few."""
-    command = ours(model, 2, 2, True, *settings)
+    command = ours(model, 1, 2, True, *settings)
     losses = [event["loss"] for event in events_of(command, steps) if event["event"] == "step"]
     return [statistics.fmean(losses[max(0, end - AVERAGED_STEPS) : end]) for end in range(1, steps + 1)]
 
@@ -76,10 +76,10 @@ def muon_loss(_: argparse.Namespace) -> list[str]:
     """AdamW has its default rate in both."""
     goal, losses = (
         _losses("small", 300)[-1],
-        _losses("small", 300, "optimizer.type=Muon", "optimizer.params.adam_lr=1e-3"),
+        _losses("small", 200, "optimizer.type=Muon", "optimizer.params.adam_lr=1e-3"),
     )
-    for name, loss in {"AdamW": goal, "Muon": losses[-1]}.items():
-        note("small's loss after 300 steps", f"Zerocast, {name}", "", [loss])
+    for name, loss in {"AdamW, 300 steps": goal, "Muon, 200 steps": losses[-1]}.items():
+        note("small's loss", f"Zerocast, {name}", "", [loss])
     steps = next((step for step, loss in enumerate(losses, 1) if loss <= goal), None)
-    found = f"in {steps} steps" if steps else "in none of them"
-    return [f"Muon reaches the loss of AdamW's 300 steps {found}; {verdict(bool(steps and steps < 300), 'fewer')}"]
+    found = f"in {steps} steps" if steps else "in none of its 200"
+    return [f"Muon reaches the loss of AdamW's 300 steps {found}; {verdict(bool(steps), 'fewer')}"]

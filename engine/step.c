@@ -60,8 +60,7 @@ double zc_backward_seed(const zc_engine *engine) {
     const zc_core *core = &engine->core;
     if (!core->follows_list)
         zc_meter_enter(&engine->meter, ZC_IN_BACKWARD);
-    int64_t replicas = core->settings.average == ZC_AVERAGE_SUM ? 1 : core->plan->replicas;
-    int64_t shares = core->settings.accumulation * replicas / zc_plan_divisor(core->plan);
+    int64_t shares = core->settings.accumulation * zc_plan_averaged_ranks(core->plan) / zc_plan_divisor(core->plan);
     return engine->progress.scaler.scale / (double)shares;
 }
 

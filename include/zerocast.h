@@ -191,7 +191,9 @@ typedef enum zc_promise {
     /* Each rank of a sequence group computes its part of a micro-batch, so their gradients and losses add up. */
     ZC_SPLITS_SEQUENCES = 4,
     /* Its element-wise optimizer can work on a GPU's memory, so no run passes through the host's. */
-    ZC_OPTIMIZES_ON_DEVICE = 8
+    ZC_OPTIMIZES_ON_DEVICE = 8,
+    /* With ZC_SPLITS_SEQUENCES: each rank has the whole loss, so a group's gradients and losses are averaged. */
+    ZC_AVERAGES_SEQUENCES = 16
 } zc_promise;
 
 /* Which half of the optimizer Muon takes a tensor. By default Muon has those of two or more dimensions without "embed"

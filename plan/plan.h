@@ -337,13 +337,21 @@ static inline size_t zc_plan_pool_elements(const zc_plan *plan, const zc_bucket 
     return bucket->count * zc_dtype_size(bucket->dtype) / zc_dtype_size(plan->settings->dtype);
 }
 
+/* So many ranks of a sequence group have the same loss. */
+static inline int64_t zc_plan_loss_copies(const zc_plan *plan) {
+    return plan->model->promises & ZC_AVERAGES_SEQUENCES ? plan->settings->degrees.sequence : 1;
+}
+
+static inline int64_t zc_plan_averaged_ranks(const zc_plan *plan) {
+    return (plan->settings->average == ZC_AVERAGE_SUM ? 1 : plan->replicas) * zc_plan_loss_copies(plan);
+}
+
 /* What the update divides the gradients by, besides the loss scale. */
 static inline int64_t zc_plan_divisor(const zc_plan *plan) {
     const zc_settings *settings = plan->settings;
     if (!plan->model->averages_in_update)
         return 1;
-    return (settings->average == ZC_AVERAGE_SUM ? 1 : plan->replicas) *
-           (settings->reproducible ? settings->accumulation : 1);
+    return zc_plan_averaged_ranks(plan) * (settings->reproducible ? settings->accumulation : 1);
 }
 
 static inline zc_tier zc_plan_tier(const zc_plan *plan, const zc_bucket *bucket, zc_part part) {

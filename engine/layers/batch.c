@@ -61,8 +61,8 @@ static zc_status read_loss(const zc_runner *runner, const zc_flow *flow, double 
     return ZC_OK;
 }
 
-/* The micro-batches' losses are added in rising k, whichever ranks had them. Those of a sequence group add
- * up, and a tensor group has one. Without a loss, it is NaN. */
+/* The micro-batches' losses are added in rising k, whichever ranks had them. A tensor group has
+ * one. Without a loss, it is NaN. */
 static zc_status share_loss(zc_runner *runner, int micro_batches, double *losses, double *loss) {
     zc_engine *engine = runner->engine;
     const zc_plan *plan = engine->core.plan;
@@ -79,7 +79,7 @@ static zc_status share_loss(zc_runner *runner, int micro_batches, double *losses
     *loss = 0;
     for (size_t k = 0; k < count; k++)
         *loss += losses[k];
-    *loss /= (double)micro_batches * plan->replicas;
+    *loss /= (double)micro_batches * plan->replicas * (double)zc_plan_loss_copies(plan);
     return ZC_OK;
 }
 

@@ -26,6 +26,7 @@ from .own_optimizer import OwnOptimizer, choose
 from .parallel import apply
 from .parallel.degrees import Degrees
 from .parallel.same_batch import SameBatch
+from .parallel.sequence_model import takes_whole_batches
 from .parameters import set_real_grad
 from .placement import Placement, placement_of
 from .rendezvous import Place
@@ -149,6 +150,7 @@ class Planner:
         resolved = resolve(self.config, self.state.world.size)
         optimizer = self.optimizer if sees_slices(self.optimizer) else None
         apply.split_model(self.module, optimizer, self.state.mesh, resolved, self.degrees, bool(self.passes))
+        self.state.averages_sequences = takes_whole_batches(self.module)
 
     def start(self, example: Any) -> None:
         """Collective. Makes the first plan."""

@@ -215,6 +215,7 @@ class State:
         self.gathers_exactly = False  # any weight, at any time
         # The ranks of a group on the mesh must gather the same units in one order, whatever each has whole already.
         self.is_in_lockstep = mesh.splits_model
+        self.averages_sequences = False  # each rank of a sequence group has the whole loss
         self.number, self.pipe_stages = -1, 1
 
     def describe(self) -> EngineInfo:
@@ -360,6 +361,8 @@ class State:
         group_of: dict[Tensor, int] = {}
         call.model_average_in_update(model)
         call.model_promise(model, call.PUTS_GRADIENTS | call.SPLITS_SEQUENCES)
+        if self.averages_sequences:
+            call.model_promise(model, call.AVERAGES_SEQUENCES)
         for number, group in enumerate(groups, 1):
             call.model_add_group(model, group.get("lr", -1), group.get("weight_decay", -1), None)
             group_of |= dict.fromkeys(group["params"], number)

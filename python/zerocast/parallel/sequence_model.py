@@ -1,13 +1,12 @@
 """The forward pass of a Transformers model that is split over sequence ranks.
 
 A model takes either *slices*, as after DeepSpeed's registration, or *whole batches*, which it cuts itself. Then its
-results are the same on all ranks of the group, and their gradients are summed. So whatever all ranks compute alike
-carries 1/ranks of its gradient, from the model's outputs to where the slices were joined.
+results are the same on all ranks of the group, and the engine averages their gradients. That is right for whatever
+all ranks compute alike, so only a slice's gradient is multiplied by the ranks, where the slices were joined.
 """
 
 from __future__ import annotations
 
-import functools
 import re
 import sys
 import threading
@@ -41,6 +40,7 @@ from .wrapped_models import (
 
 LAYERS_ACROSS_TOKENS = (nn.modules.conv._ConvNd, nn.RNNBase, nn.RNNCellBase)
 SPLIT_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
+MODE = "_zerocast_sequence_mode"
 POOLED_HEADS = ("ForSequenceClassification", "ForQuestionAnswering", "ForMultipleChoice")
 # The inputs that a loader's adapter has made, with their Slices. They are slices whatever model gets them, and when.
 adapted = WeakIdKeyDictionary()
@@ -65,7 +65,6 @@ class _Call:
 
 class _Thread(threading.local):
     call: _Call | None = None
-    shares_gradient = False
 
 
 _thread = _Thread()
@@ -106,19 +105,6 @@ def cut_inputs(given: dict[str, Any], start: int, length: int) -> dict[str, Any]
 
 def _has_cache(given: dict[str, Any]) -> bool:
     return given.get("cache") is not None or given.get("past_key_values") is not None
-
-
-class _Outermost(Forward):
-    mode: Mode | None = None
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not self.mode or self.mode.takes_slices or _thread.shares_gradient or wrapped_models.thread.runs_head_alone:
-            return self.__wrapped__(*args, **kwargs)
-        with replaced(_thread, "shares_gradient", True):
-            output = self.__wrapped__(*args, **kwargs)
-        if not torch.is_grad_enabled():
-            return output
-        return tree_map_only(Tensor, functools.partial(_scale_gradient, factor=1 / self.mode.groups.size), output)
 
 
 def _decide(mode: Mode | None, module: nn.Module, given: dict[str, Any]) -> _Call:
@@ -230,11 +216,6 @@ class _Decoder(Forward):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         given = self.by_name(args, kwargs)
         call = _thread.call or _decide(self.mode, self.module, given)
-        if self.mode and not self.mode.takes_slices and not _thread.shares_gradient and torch.is_grad_enabled():
-            raise RuntimeError(
-                f"with sequence_parallel_size, gradients through {self.name} alone would count once for each rank; "
-                "call the engine or the model, or take them in the forward of a module around it"
-            )
         if not call.axis:
             return self.__wrapped__(*args, **kwargs)
         if given.get("output_attentions") or _has_cache(given):
@@ -346,8 +327,11 @@ def _checked_decoder(model: Any, ranks: int) -> nn.Module:
 
 
 def mode_of(module: nn.Module) -> Mode | None:
-    wrapper = _Outermost.of(module)
-    return wrapper.mode if wrapper else None
+    return vars(module).get(MODE)
+
+
+def takes_whole_batches(module: nn.Module) -> bool:
+    return bool((mode := mode_of(module)) and not mode.takes_slices)
 
 
 def split(module: nn.Module, mode: Mode | None, ranks: int) -> None:
@@ -362,18 +346,19 @@ def split(module: nn.Module, mode: Mode | None, ranks: int) -> None:
     for model, decoder in [(model, _checked_decoder(model, ranks)) for model in models]:
         sequence_attention.intercept(decoder)
         sequence_routers.intercept(model)
-        _Decoder.on(decoder).mode = _Model.on(model).mode = _Outermost.on(model).mode = mode
+        _Decoder.on(decoder).mode = _Model.on(model).mode = vars(model)[MODE] = mode
     for attention in () if models or not mode else sequence_attention.attention_in(module):
         check_config(attention.config, ranks)
         sequence_attention.intercept(attention)
         vars(attention)[sequence_attention.LONE] = mode and mode.groups
-    _Outermost.on(module).mode = mode
+    vars(module)[MODE] = mode
 
 
 def undo(module: nn.Module) -> None:
     for part in module.modules():
         vars(part).pop(sequence_attention.LONE, None)
-        for wrapper in (_Outermost.of(part), _Model.of(part), _Decoder.of(part)):
+        vars(part).pop(MODE, None)
+        for wrapper in (_Model.of(part), _Decoder.of(part)):
             if wrapper:
                 wrapper.mode = None
 

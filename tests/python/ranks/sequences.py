@@ -141,6 +141,17 @@ def check_any_batch_matches(stage):
     Pair(tiny(), slices=stage % 2 == 1, stage=stage, prepare=recomputes if stage > 1 else None).train().end()
 
 
+def check_terms_of_the_scripts_own_count_once():
+    def loss(model, batch):
+        plain = getattr(model, "module", model)
+        penalty = sum(weights.square().sum() for weights in plain.parameters())
+        of_the_decoder_alone = plain.model(batch["input_ids"]).last_hidden_state.sin().mean()
+        return model(**batch).loss + 0.01 * penalty + of_the_decoder_alone
+
+    for stage in (1, 3):
+        Pair(tiny(), stage=stage).train(batches()[:2], loss).end()
+
+
 def check_fewer_kv_heads_than_ranks():
     in_both_ways(lambda: tiny(num_key_value_heads=1), batches()[1:6:2])
     Pair(tiny(num_attention_heads=12, num_key_value_heads=3, hidden_size=48)).train(batches()[1:6:2]).end()
@@ -424,8 +435,6 @@ def check_bad_input_is_named():
     pair = Pair(tiny())
     with refused("ranks 0 and 1 are of one sequence group, but were given different batches", RuntimeError):
         pair.engine(**batch_of(8, seed=RANK))
-    with refused("through LlamaModel alone would count once for each rank", RuntimeError):
-        pair.model.model(batch_of(8)["input_ids"])
     with refused("drop the loader's adapter"):
         pair.engine(**pair.slice_of(batch_of(8)))
     pair.end()
