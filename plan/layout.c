@@ -256,11 +256,12 @@ static zc_status plan_with(const zc_settings *settings, const zc_model *model, z
                       .trains = settings->optimizer.kind != ZC_OPT_NONE,
                       .states = settings->optimizer.kind == ZC_OPT_CUSTOM ? model->optimizer_states
                                                                           : zc_optimizer_states(&settings->optimizer)};
-    plan->placements[0] = zc_placement_for(plan, 1, 0);
-    plan->common_weights = site.one_memory && zc_axis_fits_a_node(plan->placements[0].shard_group, node_size) &&
+    zc_placement usual = zc_placement_for(plan, 1, 0);
+    plan->placements[0] = usual;
+    plan->common_weights = site.one_memory && zc_axis_fits_a_node(usual.shard_group, node_size) &&
                            settings->shortcuts && !settings->lossy.weights && !settings->lossy.frozen_weights &&
                            settings->zero_stage > 0 && settings->offload_param.tier != ZC_TIER_DISK;
-    plan->own_buffers = settings->zero_stage == 1 && plan->stage_ranks > 1 && !plan->placements[0].first_group.size;
+    plan->own_buffers = settings->zero_stage == 1 && plan->stage_ranks > 1 && !usual.first_group.size;
     zc_status status = zc_plan_check_axes(plan);
     status = status == ZC_OK ? lay_out(plan) : status;
     if (status != ZC_OK)
