@@ -68,7 +68,8 @@ def check_a_new_plan_moves_the_state_to_its_new_owners(stage):
     assert any(owned.held[key].owner != owner for key, owner in owners.items())
     twins.engine.offload_states()
     twins.engine.reload_states()
-    zerocast.initialize(model=twins.model, config=config_for(0 if stage == 3 else 3))  # which sets the first engine aside
+    # This sets the first engine aside.
+    zerocast.initialize(model=twins.model, config=config_for(0 if stage == 3 else 3))
     twins.engine(models.batch_for(0, 0))
     twins.finish()
 
