@@ -20,7 +20,7 @@ from .skeletons import package_of
 
 Group = dict[str, Any]
 READ_AT_EVERY_STEP = ("lr", "weight_decay", "betas", "momentum")
-MUON: type = getattr(torch.optim, "Muon", type("NoMuon", (), {}))  # PyTorch has it from 2.9 on
+MUON: Any = getattr(torch.optim, "Muon", type("NoMuon", (), {}))  # PyTorch has it from 2.9 on
 # For each of PyTorch's optimizers, the settings that hold for all groups alike.
 FUSED: dict[type, tuple[str, ...]] = {
     torch.optim.Adam: ("eps",),
