@@ -1,5 +1,7 @@
 /* Tensor, sequence and expert parallelism through the C API, against one rank. */
 #include <math.h>
+#include <stdatomic.h>
+#include <unistd.h>
 
 #include "engine/world/world.h"
 #include "storage/checkpoint/reader.h"
@@ -243,15 +245,19 @@ TEST(whole_groups_may_take_paths_of_their_own) {
 typedef struct parting {
     int steps_before;
     bool has_other_size;
+    atomic_int ready;
 } parting;
 
 static void part_ways(test_rank *me) {
-    const parting *how = me->context;
+    parting *how = me->context;
     mesh_toy toy;
     float values[2] = {0};
     mesh_toy_open(&toy, me, TENSOR(2) SGD ZERO("2"));
     while (toy.step < how->steps_before)
         mesh_toy_step(&toy);
+    /* The failure ends the whole job, so it must not come while the other group is still in a sound step. */
+    for (how->ready++; how->ready < me->ranks;)
+        usleep(1000);
     zc_status status = me->rank == 3 && !how->has_other_size
                            ? ZC_OK
                            : zc_group_all_reduce(me->world, &toy.groups[ZC_AXIS_TENSOR], values, 1 + (me->rank == 3),
@@ -264,7 +270,7 @@ static void part_ways(test_rank *me) {
 
 TEST(ranks_of_a_group_that_part_ways_are_named) {
     for (int i = 0; i < 4; i++)
-        run_job(4, part_ways, &(parting){i / 2 * 6, i % 2});
+        run_job(4, part_ways, &(parting){i / 2 * 6, i % 2, 0});
 }
 
 static void expect_refusal(test_rank *me, const char *settings, zc_tensor_spec spec, const char *words) {

@@ -142,8 +142,8 @@ static bool members_agree(const progress *d) {
             other->detail == first->detail)
             continue;
         zc_fault_raise(d->shm->fault, ZC_ERR_USAGE,
-                       "collectives differ in kind, size, group, root or operation: rank %d began a %s of %zu %s, "
-                       "and rank %d a %s of %zu %s",
+                       "collectives differ in kind, size, group, root or operation: rank %d began its %s with %zu %s, "
+                       "and rank %d its %s with %zu %s",
                        d->group.members[0], kind_names[first->kind], (size_t)first->count,
                        zc_dtype_name((zc_dtype)first->dtype), d->group.members[member], kind_names[other->kind],
                        (size_t)other->count, zc_dtype_name((zc_dtype)other->dtype));
@@ -175,7 +175,7 @@ void zc_shm_run_collective(zc_shm *shm, const zc_collective *op) {
     for (d.me = 0; d.me < d.group.count && d.group.members[d.me] != shm->interface.rank;)
         d.me++;
     if (d.me == d.group.count) {
-        zc_fault_raise(shm->fault, ZC_ERR_USAGE, "rank %d began a %s in a group that it is not part of",
+        zc_fault_raise(shm->fault, ZC_ERR_USAGE, "rank %d began its %s in a group that it is not part of",
                        shm->interface.rank, kind_names[op->kind]);
         return;
     }
