@@ -5,7 +5,7 @@ import re
 from machine import HERE
 from runner import Failure, Skip
 
-TRAINER, SPEED = HERE / "ranks" / "under_trainer.py", HERE / "ranks" / "speed.py"
+TRAINER, SPEED, LARGE = (HERE / "ranks" / f"{name}.py" for name in ("under_trainer", "speed", "large"))
 # Without the shell, the launcher would end the survivor, which must end by itself.
 TELLS_ITS_END = ["sh", "-c", '"$@"; echo "rank $RANK ended with $? at $(date +%s.%N)"', "sh"]
 SURVIVOR_S = 30
@@ -56,3 +56,11 @@ def speed(machine, losses_of, engine, attempt):
     fall = 0 if engine == "no-update" else start - end
     if not (abs(first - start) <= 0.01 * start and abs(first - last - fall) <= 0.2 * (start - end)):
         raise Failure(f"the losses are {facts['losses']}, and plain PyTorch's {losses_of['plain']}")
+
+
+def large_model(machine, name, attempt):
+    machine.launch_python(attempt, 1, LARGE, name, is_alone=True)
+    facts = attempt.facts
+    facts["summary"] = f"{facts['tokens_s']} tokens/s, {facts['device_mib']} MiB, {facts['host_peak_mib']} on the host"
+    if not facts["losses"][1] < facts["losses"][0]:
+        raise Failure(f"the loss does not fall: {facts['losses']}")

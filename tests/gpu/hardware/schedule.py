@@ -71,6 +71,7 @@ def phases(machine):
         check("a killed rank, awaited in PyTorch", 90, pytorch_checks.killed_rank, "sgd+killed-outside", ranks=2),
         *(sanitized(tool, whose) for tool in ("racecheck", "synccheck") for whose in ("runtime", "trainer")),
     ]
+    large = [check(f"Qwen2.5's {name}", 150, pytorch_checks.large_model, name) for name in ("7B", "14B")]
     # Processes take turns on the GPU, and a waiting collective uses up its turn, so more would slow all of them.
     at_once = min(10, max(2, CORES * 2 // 3))
     return [
@@ -78,4 +79,5 @@ def phases(machine):
         Phase(results, 290, at_once),
         Phase(timings, 450, 1),
         Phase(hazards, 60 * MINUTES - 10, at_once),
+        Phase(large, 60 * MINUTES - 10, 1),
     ]
