@@ -9,6 +9,7 @@ from .launch import spawn
 from .offload import OffloadDeviceEnum, OffloadStateTypeEnum
 from .optimizers import decay_groups
 from .parallel.degrees import tp_model_init
+from .parallel.loss_terms import global_tensor
 from .parallel.tiles_model import tile
 from .parallel.whole import GatherReplacedLayerParams
 from .pipe import PipelineEngine, PipelineModule
@@ -38,6 +39,7 @@ __all__ = [
     "decay_groups",
     "get_rank",
     "get_world_size",
+    "global_tensor",
     "init_distributed",
     "initialize",
     "lr_schedules",

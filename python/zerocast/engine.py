@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -27,6 +27,7 @@ from .engine_offload import EngineOffload
 from .engine_saving import EngineSaving
 from .gathering import is_in_forward
 from .loading import ROUTES, Loader, ReshufflingSampler
+from .parallel.loss_terms import refuse_slices
 from .plain_backward import Scaled
 from .rendezvous import Place
 from .storages import uncompiled
@@ -104,7 +105,7 @@ class Engine(EngineSaving, EngineOffload):
         """Adds the gradient of `loss`, divided by the accumulation steps, and returns the loss so divided."""
         if loss.numel() != 1:
             raise ValueError(f"engine.backward takes a scalar, not {list(loss.shape)}; call tensor.backward(gradient)")
-        self._before_backward()
+        self._before_backward([loss])
         steps = self.gradient_accumulation_steps()
         factor = 1 if scale_wrt_gas else steps
         with self._window.backward() as seed:
@@ -122,8 +123,9 @@ class Engine(EngineSaving, EngineOffload):
             )
         self._check_alive()
 
-    def _before_backward(self) -> None:
+    def _before_backward(self, losses: Iterable[Any]) -> None:
         self._check_trains()
+        refuse_slices(losses, self._state)
         self._watch_handlers()
         self._preemption.stop_if_agreed()
 

@@ -125,7 +125,7 @@ def _backward(
         grads = (None,) * len(roots) if given is None else _as_tuple(given)
         grad_tensors = [_scaled_seed(root, grad, scale) for root, grad in zip(roots, grads, strict=True)]
     engine = reached[0].engine
-    engine._before_backward()
+    engine._before_backward(roots)
     with engine._window.backward(scale):
         run(roots, grad_tensors, inputs=inputs)
     if given is None and len(roots) == 1 and len(scales) <= 1:  # then the root is a loss, which a monitor shows

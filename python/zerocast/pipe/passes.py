@@ -16,6 +16,7 @@ from ..checkpointing import KeptBuffers
 from ..checkpoints import STORED_TYPES
 from ..gathering import Use
 from ..optimizers import Group
+from ..parallel.loss_terms import refuse_slices
 from ..rng_tracker import SameStreams
 from ..state import Outline, Slot, State
 from ..storages import owner_of
@@ -187,6 +188,7 @@ class Passes:
         loss = loss_fn(output, self._on_device(self.labels[work.micro_batch])) if loss_fn else output
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise TypeError("the loss must be a tensor with one element; give the PipelineModule a loss_fn")
+        refuse_slices([loss], self.state)
         if not self.trains:
             self.losses.append(loss)
         return loss.float().reshape(1)

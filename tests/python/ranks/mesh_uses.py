@@ -250,6 +250,46 @@ def check_a_model_of_transformers_generates_and_is_published(stage):
         engine.destroy()
 
 
+def penalty_on(parameters):
+    """A norm, since the slices' squares would have the right gradients."""
+    return sum(its.norm() for its in parameters) / 8
+
+
+def check_a_penalty_on_slices_is_named(stage):
+    twins = MeshTwins(stage)
+    tokens = batch_for(0, twins.engine.mesh.data.index).to(twins.engine.device)
+    for backward in (twins.engine.backward, torch.Tensor.backward):
+        with pytest.raises(RuntimeError, match=f"uses {UP} apart from its layer.* 2 tensor ranks.*global_tensor"):
+            backward(twins.engine(tokens) + penalty_on([twins.model.get_parameter(UP)]))
+    twins.engine.backward(penalty_on(map(zerocast.global_tensor, twins.model.parameters())) + twins.engine(tokens))
+    (penalty_on(twins.plain.parameters()) + twins.plain(torch.cat([batch_for(0, 0), batch_for(0, 1)]))).backward()
+    twins.step()
+    twins.finish()
+
+
+def check_a_penalty_on_a_model_of_transformers(stage):
+    from on_mesh import tiny
+
+    experts, tensors = {"expert_parallel": {"enabled": True, "autoep_size": 4}}, {"tensor_parallel": {"autotp_size": 2}}
+    for mesh in (experts, tensors, experts | tensors, experts | {"sequence_parallel_size": 2}):
+        twins = MeshTwins(stage, tiny("qwen3_moe"), config=mesh, plain=tiny("qwen3_moe"))
+        engine, data = twins.engine, twins.engine.mesh.data
+        mine = batch_for(0, data.index).to(engine.device)
+        for name in ("experts.down_proj", "q_norm.weight")[: engine.mesh.tensor.size]:
+            chosen = [its for path, its in twins.model.named_parameters() if path.endswith(name)]
+            with pytest.raises(RuntimeError, match=f"{name} apart from its layer"):
+                engine.backward(engine(mine, labels=mine).loss + penalty_on(chosen))
+        # Each replica weighs its penalty differently, and the weights' mean is 1.
+        penalty = penalty_on(map(zerocast.global_tensor, twins.model.parameters())) * (2 * data.index + 1) / data.size
+        engine.backward(engine(mine, labels=mine).loss + penalty)
+        batch = torch.cat([batch_for(0, replica) for replica in range(data.size)])
+        (twins.plain(batch, labels=batch).loss + penalty_on(twins.plain.parameters())).backward()
+        twins.step()
+        twins.check(twins.model.state_dict())
+        zerocast.barrier()
+        engine.destroy()
+
+
 def check_a_model_that_splits_itself(stage):
     mpu = make_mpu(2)
     twins = MeshTwins(stage, Model(lambda: OwnGated(mpu)), config={"train_batch_size": 4}, mpu=mpu).train()

@@ -5,10 +5,9 @@ import sys
 import this_gpu  # isort: skip
 
 import torch
+import zerocast
 from speed import memory, timed
 from transformers import AutoModelForCausalLM, Qwen2Config
-
-import zerocast
 
 KEYS = "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads"
 # Each has its shape, and the sequences in a micro-batch. The larger one recomputes and offloads.
