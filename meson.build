@@ -13,7 +13,8 @@ includes = include_directories('.', 'include')
 math = cc.find_library('m')
 cc.check_header('xxhash.h', required: true)
 libraries = [dependency('libzmq', include_type: 'system'), dependency('msgpack-c', 'msgpack'),
-             dependency('liburing'), dependency('jansson'), dependency('libsodium'), dependency('threads'), dependency('dl'), math]
+             dependency('liburing'), dependency('jansson'), dependency('libsodium'), dependency('libutf8proc'),
+             dependency('libisal'), dependency('threads'), dependency('dl'), math]
 
 presets = ''
 foreach name : ['zero1', 'zero2', 'zero3', 'fp16', 'bf16', 'cpu-offload', 'nvme-offload', 'fsdp', 'fsdp-mixed',

@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <utf8proc.h>
 
 static bool make_room(zc_text *text, size_t more) {
     size_t needed = text->length + more + 1;
@@ -43,13 +44,8 @@ void zc_text_printf(zc_text *text, const char *format, ...) {
 }
 
 void zc_text_append_codepoint(zc_text *text, uint32_t codepoint) {
-    static const unsigned char lead[] = {0, 0x00, 0xc0, 0xe0, 0xf0};
-    size_t length = 1 + (codepoint >= 0x80) + (codepoint >= 0x800) + (codepoint >= 0x10000);
-    char bytes[4];
-    for (size_t i = length - 1; i > 0; i--, codepoint >>= 6)
-        bytes[i] = (char)(0x80 | (codepoint & 0x3f));
-    bytes[0] = (char)(lead[length] | codepoint);
-    zc_text_append(text, bytes, length);
+    utf8proc_uint8_t bytes[4];
+    zc_text_append(text, (const char *)bytes, (size_t)utf8proc_encode_char((utf8proc_int32_t)codepoint, bytes));
 }
 
 const char *zc_text_string(const zc_text *text) {

@@ -1,4 +1,5 @@
 #include <errno.h>
+#include <getopt.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -6,7 +7,7 @@
 #include "base/text.h"
 #include "cli/cli.h"
 
-enum { HELPED = -1, REFUSED = -2, HELP_COLUMN = 22 };
+enum { HELPED = -1, REFUSED = -2, HELP_COLUMN = 22, MOST_FLAGS = 64, FIRST_FLAG = 256 };
 
 static void print_help(const char *usage, const zc_flag *flags) {
     printf("usage: %s\n\n", usage);
@@ -17,7 +18,9 @@ static void print_help(const char *usage, const zc_flag *flags) {
 }
 
 static zc_status store(const zc_flag *flag, const char *value) {
-    if (flag->text) {
+    if (flag->present) {
+        *flag->present = true;
+    } else if (flag->text) {
         *flag->text = value;
     } else if (flag->sets) {
         if (flag->sets->set_count == ZC_MAX_SETS)
@@ -34,37 +37,39 @@ static zc_status store(const zc_flag *flag, const char *value) {
     return ZC_OK;
 }
 
-static zc_status take_flag(char **argv, int *at, const zc_flag *flag) {
-    const char *word = argv[*at];
-    size_t length = strcspn(word, "=");
-    while (flag->name && (strlen(flag->name) != length || strncmp(flag->name, word, length) != 0))
-        flag++;
-    if (!flag->name)
-        return ZC_FAIL(ZC_ERR_INPUT, "%s does not take \"%.200s\"; see zerocast %s --help", argv[0], word, argv[0]);
-    if (flag->present) {
-        *flag->present = true;
-        return word[length] ? ZC_FAIL(ZC_ERR_INPUT, "%s takes no value", flag->name) : ZC_OK;
-    }
-    const char *value = word[length] ? word + length + 1 : argv[++*at];
-    if (!value)
+/* `found` is what getopt_long made of `word`. It also takes a flag's first letters, which a later flag could claim. */
+static zc_status take_flag(const char *command, const char *word, int found, const zc_flag *flags) {
+    int number = (found == '?' || found == ':' ? optopt : found) - FIRST_FLAG;
+    const zc_flag *flag = number < 0 ? NULL : &flags[number];
+    if (!flag || strcspn(word, "=") != strlen(flag->name))
+        return ZC_FAIL(ZC_ERR_INPUT, "%s does not take \"%.200s\"; see zerocast %s --help", command, word, command);
+    if (found == ':')
         return ZC_FAIL(ZC_ERR_INPUT, "%s needs a value: %s %s", flag->name, flag->name, flag->value_name);
-    return store(flag, value);
+    if (found == '?')
+        return ZC_FAIL(ZC_ERR_INPUT, "%s takes no value", flag->name);
+    return store(flag, optarg);
 }
 
 int zc_flags_parse(int argc, char **argv, const char *usage, const zc_flag *flags, bool takes_program) {
-    for (int at = 1; at < argc; at++) {
-        if (strcmp(argv[at], "--help") == 0 || strcmp(argv[at], "-h") == 0) {
+    struct option options[MOST_FLAGS + 2] = {{"help", no_argument, NULL, 'h'}};
+    for (int i = 0; i < MOST_FLAGS && flags[i].name; i++)
+        options[i + 1] = (struct option){flags[i].name + 2, !flags[i].present, NULL, FIRST_FLAG + i};
+    zc_status status = ZC_OK;
+    optind = 0; /* it starts afresh */
+    for (int at = 1, found; status == ZC_OK && (found = getopt_long(argc, argv, "+:h", options, NULL)) != -1;
+         at = optind) {
+        if (found == 'h') {
             print_help(usage, flags);
             return HELPED;
         }
-        if (takes_program && (argv[at][0] != '-' || strcmp(argv[at], "--") == 0))
-            return at + (argv[at][0] == '-');
-        if (take_flag(argv, &at, flags) != ZC_OK) {
-            zc_exit_for_bad_input();
-            return REFUSED;
-        }
+        status = take_flag(argv[0], argv[at], found, flags);
     }
-    return argc;
+    if (status == ZC_OK && optind < argc && !takes_program)
+        status = take_flag(argv[0], argv[optind], 0, flags);
+    if (status == ZC_OK)
+        return optind;
+    zc_exit_for_bad_input();
+    return REFUSED;
 }
 
 static zc_status apply_set(zc_config *config, const char *assignment) {

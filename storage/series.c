@@ -1,6 +1,7 @@
 #include "storage/series.h"
 
 #include <errno.h>
+#include <isa-l/crc.h>
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
@@ -43,10 +44,8 @@ static void put_nested(zc_text *out, unsigned field, zc_text *inner) {
 }
 
 static void put_with_checksum(zc_text *out, const char *bytes, size_t size) {
-    uint32_t crc = UINT32_MAX;
-    for (size_t bit = 0; bit < 8 * size; bit++)
-        crc = crc >> 1 ^ ((crc ^ (unsigned char)bytes[bit / 8] >> bit % 8) & 1 ? 0x82f63b78 : 0);
-    uint32_t masked = (~crc >> 15 | ~crc << 17) + 0xa282ead8;
+    uint32_t crc = ~crc32_iscsi((unsigned char *)bytes, (int)size, UINT32_MAX);
+    uint32_t masked = (crc >> 15 | crc << 17) + 0xa282ead8; /* as TensorFlow's records have it */
     zc_text_append(out, bytes, size);
     zc_text_append(out, (const char *)&masked, sizeof masked);
 }

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from safetensors import safe_open
 from torch import Tensor, nn
 
 from . import plain_values
@@ -143,7 +144,9 @@ def read_host_state(folder: Path, rank: int) -> dict[str, Any]:
     """Without an engine, which would refuse a checkpoint of other shapes."""
     manifest = json.loads((folder / "manifest.json").read_bytes())
     own = f"{manifest['run']}-{manifest['id']}-{rank if rank < manifest['files'] else 0:05}.safetensors"
-    return _decode(map_safetensors(folder / Path(own).name, copies_of="host/"))
+    with safe_open(folder / Path(own).name, "pt") as file:
+        names = [name for name in file.keys() if name.startswith("host/")]  # noqa: SIM118
+        return _decode({name.removeprefix("host/"): file.get_tensor(name).clone() for name in names})
 
 
 def load(state: State, module: nn.Module, entries: Entries, options: LoadOptions) -> Loaded | None:
@@ -167,23 +170,6 @@ def load(state: State, module: nn.Module, entries: Entries, options: LoadOptions
         if name in here:
             module.get_submodule(name.rpartition(".")[0]).set_extra_state(extra)
     return Loaded(os.fsdecode(path.value), host_state | {OF_TENSORS: owned}, other_buffers)
-
-
-def map_safetensors(path: Path, copies_of: str = "") -> dict[str, Tensor]:
-    """With `copies_of`, only the tensors whose names have that prefix, without it, and in memory of their own."""
-    data = torch.from_file(str(path), shared=False, size=path.stat().st_size, dtype=torch.uint8, device="cpu")
-    with path.open("rb") as file:
-        header = json.loads(file.read(struct.unpack("<Q", file.read(8))[0]))
-        data = data[file.tell() :]
-    header.pop("__metadata__")
-    types = {name: dtype for dtype, name in STORED_TYPES.items()}
-    tensors = {}
-    for name, entry in header.items():
-        if name.startswith(copies_of):
-            raw = data[slice(*entry["data_offsets"])]
-            typed = (raw.clone() if copies_of else raw).view(types[entry["dtype"]])
-            tensors[name.removeprefix(copies_of)] = typed.view(entry["shape"])
-    return tensors
 
 
 def safetensors_header(layout: dict[str, tuple[torch.dtype, torch.Size]], **metadata: str) -> bytes:

@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from torch import Tensor, nn
 
 from ._library import ZerocastError, bytes_of
-from .checkpoints import map_safetensors, safetensors_header
+from .checkpoints import safetensors_header
 from .command import PROGRAM
 from .import_deepspeed.source import Source, find_checkpoint
 
@@ -39,7 +40,8 @@ def _read_ours(folder: Path, without_frozen: bool) -> dict[str, Tensor]:
         )
         if done.returncode:
             raise ZerocastError(done.stderr.strip())
-        return map_safetensors(path)
+        with safe_open(path, "pt") as file:  # which maps it, so the tensors outlive its name
+            return {name: file.get_tensor(name) for name in file.offset_keys()}
 
 
 class Pieces:

@@ -75,7 +75,7 @@ def check_beside_pytorch(programs, cuda, folder):
     sources = [
         ROOT / name for name in ("transport/nccl/library.c", "base/library.c", "base/status.c", "base/printable.c")
     ]
-    probe = library(folder / "probe.so", '-DZC_VERSION=""', PROGRAMS / "nccl_probe.c", *sources)
+    probe = library(folder / "probe.so", '-DZC_VERSION=""', PROGRAMS / "nccl_probe.c", *sources, "-lutf8proc")
     done = run(programs / "python", "-c", IN_PYTHON, probe, status=1, **options)
     assert f"ZerocastError: cuda cannot be used: {refusal}" in done.stderr
     module, found = done.stdout.splitlines()
