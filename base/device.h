@@ -95,6 +95,10 @@ struct zc_device {
     zc_status (*load_products)(zc_device *device);
     void (*multiply)(zc_device *device, zc_stream *stream, const zc_product_job *job);
 
+    /* As zc_figures has them. It waits for no work. */
+    void (*measure_memory)(zc_device *device, uint64_t *used, uint64_t *total);
+    double peak_flops; /* of dense 16-bit products, a second; 0 if that is not known */
+
     zc_allocator allocator; /* if it is set, `reserve` and `release` use it on a GPU */
 };
 

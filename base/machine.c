@@ -100,6 +100,25 @@ uint64_t zc_available_memory(void) {
     return zc_min(least, zc_cgroup_read("/proc/self").memory);
 }
 
+zc_program_name zc_name_program(void) {
+    zc_program_name name;
+    snprintf(name.text, sizeof name.text, "%s", program_invocation_short_name);
+    FILE *file = strncmp(name.text, "python", strlen("python")) == 0 ? fopen("/proc/self/cmdline", "re") : NULL;
+    char *word = NULL;
+    bool is_module = false;
+    for (size_t room = 0; file && getdelim(&word, &room, '\0', file) > 0; is_module = strcmp(word, "-m") == 0) {
+        const char *suffix = strrchr(word, '.');
+        if (is_module || (suffix && strcmp(suffix, ".py") == 0)) {
+            snprintf(name.text, sizeof name.text, "%s", basename(word));
+            break;
+        }
+    }
+    free(word);
+    if (file)
+        fclose(file);
+    return name;
+}
+
 zc_status zc_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *context) {
     sigset_t all, before;
     sigfillset(&all);

@@ -29,6 +29,12 @@ uint64_t zc_descriptors_allow(uint64_t wanted);
 /* The least of the machine's free memory and what its cgroups leave. */
 uint64_t zc_available_memory(void);
 
+typedef struct zc_program_name {
+    char text[256];
+} zc_program_name;
+/* Without its folder. For Python, it is that of the script or module. */
+zc_program_name zc_name_program(void);
+
 /* Starts a thread with all signals blocked, which leaves signals to the host. */
 zc_status zc_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *context);
 /* Asks the scheduler for short slices, so that this thread gets a busy core as soon as it wakes. */

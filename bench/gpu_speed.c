@@ -57,17 +57,6 @@ static zc_status time_update(zc_world *world, size_t count) {
     return zc_fault_check(&world->fault);
 }
 
-/* Dense bf16 operations a second, from the tensor cores' rate per processor and clock; 0 if we do not know it. */
-static double peak_flops(int device) {
-    int major = 0, minor = 0, processors = 0, kilohertz = 0;
-    cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);
-    cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device);
-    cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device);
-    cudaDeviceGetAttribute(&kilohertz, cudaDevAttrClockRate, device);
-    double per_clock = major == 10 ? 8192 : major == 9 ? 4096 : major == 8 && minor == 0 ? 2048 : 0;
-    return per_clock * processors * kilohertz * 1e3;
-}
-
 static zc_status time_steps(zc_gpt2 *gpt2, const zc_shape *shape, double *seconds) {
     static zc_token text[1 << 15];
     for (size_t i = 0; i < ZC_COUNT_OF(text); i++)
@@ -100,10 +89,8 @@ static zc_status time_trainer(zc_world *world, const zc_shape *shape) {
     zc_model_destroy(&model);
     if (failed)
         return ZC_ERR_SYSTEM;
-    double width = shape->width, tokens = (double)shape->micro_batch * shape->sequence / seconds;
-    /* Kaplan's count, which llm.c's MFU uses too. */
-    double flops = tokens * 6 * width * (shape->layers * (12 * width + shape->sequence) + shape->vocabulary);
-    double peak = peak_flops(world->device->index);
+    double tokens = (double)shape->micro_batch * shape->sequence / seconds;
+    double flops = tokens * zc_shape_flops(shape), peak = world->device->peak_flops;
     printf("facts {\"model\": \"%s\", \"tokens_s\": %.0f, \"tflop_s\": %.1f, \"mfu\": ", shape->name, tokens,
            flops * 1e-12);
     printf(peak > 0 ? "%.3f}\n" : "null}\n", peak > 0 ? flops / peak : 0);

@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 
+#include "base/cgroup.h"
 #include "base/custom_optimizer.h"
 #include "base/machine.h"
 #include "base/numbers.h"
@@ -321,6 +322,12 @@ static uint64_t available(zc_device *device) {
     return zc_available_memory();
 }
 
+static void measure_memory(zc_device *device, uint64_t *used, uint64_t *total) {
+    (void)device;
+    *used = zc_read_figure("/proc/self", "status", "VmRSS:", 0) * 1024;
+    *total = zc_read_figure("/proc", "meminfo", "MemTotal:", 0) * 1024;
+}
+
 static bool reaches(zc_device *device, const void *memory) {
     (void)device;
     return memory != NULL;
@@ -350,6 +357,7 @@ zc_status zc_cpu_device_new(const zc_kernels *kernels, int threads, zc_fault *fa
                                       .reserve = reserve,
                                       .release = release,
                                       .available = available,
+                                      .measure_memory = measure_memory,
                                       .reaches = reaches,
                                       .pin = pin,
                                       .unpin = unpin,

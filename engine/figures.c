@@ -55,6 +55,15 @@ zc_status zc_report_loss(zc_engine *engine, double loss) {
     return ZC_OK;
 }
 
+zc_status zc_report_work(zc_engine *engine, double tokens, double flops, int64_t total_steps) {
+    ZC_NEED(engine);
+    if (!(tokens >= 0 && flops >= 0 && total_steps >= 0))
+        return ZC_FAIL(ZC_ERR_INPUT, "zc_report_work takes 0 or more, not %g tokens, %g operations and %lld steps",
+                       tokens, flops, (long long)total_steps);
+    engine->meter.work = (zc_reported_work){tokens, flops, total_steps};
+    return ZC_OK;
+}
+
 zc_status zc_report_expert_load(zc_engine *engine, const int64_t *tokens, int experts) {
     ZC_NEED(engine);
     ZC_NEED(tokens);

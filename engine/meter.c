@@ -10,6 +10,7 @@
 #define LARGEST_LOSS 0x1p40
 
 enum { LOSS_RANKS, LOSS_NOT_FINITE, LOSS_WHOLE, LOSS_FRACTION };
+enum { RECENT_STEPS = 32, MEMORY_PERIOD = 16 };
 
 typedef struct zc_clocks {
     zc_phase phase;
@@ -112,6 +113,25 @@ bool zc_meter_has_loss(const zc_step_request *step) {
     return step->loss[LOSS_RANKS];
 }
 
+static void note_pace(zc_meter *meter, uint64_t steps_done) {
+    const zc_core *core = meter->core;
+    zc_device *device = core->world->device;
+    zc_figures *f = &meter->figures;
+    zc_reported_work work = meter->work;
+    double replicas_s = core->plan->replicas / f->step_s, peak = device->peak_flops * core->world->place.world_size;
+    f->tokens_s = work.tokens > 0 ? work.tokens * replicas_s : NAN;
+    f->mfu = work.flops > 0 && peak > 0 && core->settings.dtype != ZC_F32 ? work.flops * replicas_s / peak : NAN;
+    /* The second step replaces the first, which has the time of the start. */
+    double weight = (double)zc_min(zc_max(meter->timed_steps++, 1), RECENT_STEPS);
+    meter->recent_step_s += (f->step_s - meter->recent_step_s) / weight;
+    double total = (double)(work.total_steps ? work.total_steps : core->settings.scheduler.total_steps);
+    f->left_s = total > 0 && total >= (double)steps_done ? (total - (double)steps_done) * meter->recent_step_s : NAN;
+    meter->work = (zc_reported_work){0};
+    /* Memory changes mostly in the first steps, and asking a GPU's driver takes time. */
+    if (meter->timed_steps < MEMORY_PERIOD || meter->timed_steps % MEMORY_PERIOD == 0)
+        device->measure_memory(device, &f->device_used, &f->device_total);
+}
+
 void zc_meter_end_step(zc_meter *meter, const zc_step_request *step) {
     clocks *its = meter->clocks;
     zc_figures *f = &meter->figures;
@@ -130,4 +150,5 @@ void zc_meter_end_step(zc_meter *meter, const zc_step_request *step) {
     f->idle_share = meter->idle_share;
     memset(its->seconds, 0, sizeof its->seconds);
     its->step_began = its->phase_began;
+    note_pace(meter, step->progress->steps);
 }

@@ -7,6 +7,11 @@
 
 typedef enum zc_phase { ZC_IN_FORWARD, ZC_IN_BACKWARD, ZC_IN_UPDATE } zc_phase;
 
+typedef struct zc_reported_work {
+    double tokens, flops;
+    int64_t total_steps;
+} zc_reported_work;
+
 typedef struct zc_meter {
     const zc_core *core;
     struct zc_clocks *clocks; /* apart, since a call that changes nothing else moves them */
@@ -15,6 +20,9 @@ typedef struct zc_meter {
     double idle_share, loss_total;
     int64_t losses;
     zc_expert_load expert_load;
+    zc_reported_work work;
+    uint64_t timed_steps;
+    double recent_step_s;
 } zc_meter;
 
 zc_status zc_meter_init(zc_meter *meter, const zc_core *core);

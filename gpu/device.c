@@ -116,6 +116,13 @@ static uint64_t available(zc_device *device) {
     return bytes;
 }
 
+static void measure_memory(zc_device *device, uint64_t *used, uint64_t *total) {
+    size_t unused = 0, all = 0;
+    ZC_CUDA(&((zc_cuda_device *)device)->caller, cudaMemGetInfo(&unused, &all));
+    *used = all - unused;
+    *total = all;
+}
+
 static zc_status reserve(zc_device *device, size_t bytes, void **memory) {
     const zc_cuda_device *gpu = (zc_cuda_device *)device;
     *memory = NULL;
@@ -156,6 +163,15 @@ static void destroy(zc_device *device) {
     free(device);
 }
 
+/* From the tensor cores' rate for each processor and clock, which is known for the GPUs of data centres. */
+static double peak_flops(zc_cuda_device *gpu, int major) {
+    int minor = 0, kilohertz = 0;
+    ZC_CUDA(&gpu->caller, cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, gpu->interface.index));
+    ZC_CUDA(&gpu->caller, cudaDeviceGetAttribute(&kilohertz, cudaDevAttrClockRate, gpu->interface.index));
+    double per_clock = major == 10 ? 8192 : major == 9 ? 4096 : major == 8 && minor == 0 ? 2048 : 0;
+    return per_clock * gpu->processors * kilohertz * 1e3;
+}
+
 static zc_status open_gpu(zc_cuda_device *gpu) {
     int index = gpu->interface.index, architecture = 0;
     zc_cuda_stream *caller = &gpu->caller;
@@ -166,6 +182,7 @@ static zc_status open_gpu(zc_cuda_device *gpu) {
         return ZC_FAIL(ZC_ERR_INPUT, "GPU %d has compute capability %d; Zerocast needs %d or more", index, architecture,
                        OLDEST_ARCHITECTURE);
     ZC_CUDA(caller, cudaDeviceGetAttribute(&gpu->processors, cudaDevAttrMultiProcessorCount, index));
+    gpu->interface.peak_flops = peak_flops(gpu, architecture);
     ZC_CUDA(caller, zc_cuda_load_kernels());
     ZC_CUDA(caller, zc_cuda_make_events(caller));
     ZC_CUDA(caller, zc_cuda_make_events(&gpu->guest));
@@ -178,6 +195,7 @@ zc_status zc_cuda_device_new(int index, int rank, zc_fault *fault, zc_device **d
         return ZC_NO_MEMORY();
     gpu->interface =
         (zc_device){"cuda", index, fault, &gpu->caller.base, destroy, reserve, release, available, reaches, pin, unpin};
+    gpu->interface.measure_memory = measure_memory;
     zc_cuda_bind_streams(&gpu->interface);
     zc_cuda_bind_spans(&gpu->interface);
     zc_cuda_bind_kernels(&gpu->interface);

@@ -548,11 +548,18 @@ typedef struct zc_figures {
     struct {
         zc_backlog param_owner, grad_bucketer, optimizer, swapper, pipeline_stage, sequencer;
     } actors;
-    zc_tally group_collectives; /* of the world so far; they are not timed */
+    zc_tally group_collectives;         /* of the world so far; they are not timed */
+    double tokens_s, mfu;               /* of the job in the last step, if all replicas work as this one does */
+    double left_s;                      /* until the run's last step, at the recent pace */
+    uint64_t device_used, device_total; /* bytes of a GPU, whoever holds them; or this process's and its machine's */
 } zc_figures;
 
 /* A micro-batch's mean loss, before its zc_step. It is only shown. */
 ZC_API zc_status zc_report_loss(zc_engine *engine, double loss);
+/* Before a step's last zc_step: the tokens of this rank's replica in that step, the operations of their forward and
+ * backward through the whole model, and the steps of the whole run. Give 0 for what you do not know. It is only shown.
+ */
+ZC_API zc_status zc_report_work(zc_engine *engine, double tokens, double flops, int64_t total_steps);
 /* The tokens that this rank has routed to each expert, in host memory. A step's calls add up. It is only shown. */
 ZC_API zc_status zc_report_expert_load(zc_engine *engine, const int64_t *tokens, int experts);
 ZC_API zc_status zc_engine_figures(const zc_engine *engine, zc_figures *figures);

@@ -36,6 +36,11 @@ typedef struct zc_shape_tensor {
 int zc_shape_tensor_count(const zc_shape *shape);
 zc_shape_tensor zc_shape_describe(const zc_shape *shape, int tensor);
 
+/* Of a token's forward and backward, by Kaplan's count, which llm.c's MFU uses too. */
+static inline double zc_shape_flops(const zc_shape *shape) {
+    return 6.0 * shape->width * (shape->layers * (12.0 * shape->width + shape->sequence) + shape->vocabulary);
+}
+
 /* NULL, with an error that lists the names, if there is none. */
 const zc_shape *zc_shape_find(const char *name);
 zc_status zc_shape_declare(const zc_shape *shape, zc_model *model);

@@ -160,6 +160,8 @@ static zc_status take_step(run *r, bool *stops) {
     double start = zc_now(), loss = 0, total = 0;
     zc_step_report report = {.size = sizeof report};
     memset(r->losses, 0, r->micro_batches * sizeof *r->losses);
+    double tokens = r->progress.tokens_per_step / r->info.replicas;
+    ZC_TRY(zc_report_work(r->engine, tokens, tokens * zc_shape_flops(r->training->shape), r->training->steps));
     ZC_TRY(r->training->layering.way == ZC_WHOLE ? run_micro_batches(r, &report)
                                                  : zc_train_batch(r->engine, &loss, &report, r->gpt2->stream));
     ZC_TRY(zc_engine_describe(r->engine, &r->info));

@@ -14,6 +14,7 @@ zc_figures zc_blank_figures(void) {
     zc_figures figures = {.size = sizeof figures};
     figures.loss = figures.rank_loss = figures.grad_norm = figures.lr = figures.loss_scale = figures.idle_share = NAN;
     figures.step_s = figures.forward_s = figures.backward_s = figures.update_s = figures.waiting_s = NAN;
+    figures.tokens_s = figures.mfu = figures.left_s = NAN;
     return figures;
 }
 

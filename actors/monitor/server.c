@@ -256,7 +256,7 @@ static int find_straggler(const zc_monitor_server *server) {
 static zc_text make_snapshot(const zc_monitor_server *server) {
     zc_text out = begin_message("snapshot", 5);
     int straggler = find_straggler(server);
-    zc_pack_text(&out, "job", program_invocation_short_name);
+    zc_pack_text(&out, "job", zc_name_program().text);
     zc_pack_text(&out, "notice", server->notice[0] ? server->notice : NULL);
     if (straggler < 0)
         zc_pack_text(&out, "straggler", NULL);

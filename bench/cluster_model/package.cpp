@@ -119,6 +119,7 @@ bool Package::step() {
             cudaEventDestroy(losses.back());
             CALL(report_loss, -1, engine, 0);
         }
+        CALL(report_work, -1, engine, 0, 0, 0);
         CALL(set_lr, -1, engine, GROUP, 1e-4);
         CALL(set_decays, -1, engine, GROUP, 0.01, 0.9, 0.999);
     }

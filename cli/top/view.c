@@ -5,7 +5,7 @@
 #include <stdio.h>
 
 enum {
-    HEAD_ROWS = 2,
+    HEAD_ROWS = 3,
     FOOT_ROWS = 3,
     LEAST_CHART_ROWS = 5,
     AXIS_COLUMNS = 9,
@@ -61,6 +61,37 @@ static zc_label show_bytes(double bytes) {
     return bytes > 0 && bytes < 0x1p63 ? zc_bytes_label((uint64_t)bytes) : (zc_label){"-"};
 }
 
+/* Over the ranks that know it. */
+static double mean_figure(const msgpack_object *ranks, const char *key) {
+    double total = 0, count = 0;
+    for (size_t i = 0; i < zc_length(ranks); i++) {
+        double value = figure(zc_item(ranks, i), key);
+        total += isnan(value) ? 0 : value;
+        count += !isnan(value);
+    }
+    return count > 0 ? total / count : NAN;
+}
+
+static zc_label show_duration(double seconds) {
+    zc_label label = {"-"};
+    if (seconds >= 0 && seconds < 1e9)
+        snprintf(label.text, sizeof label.text, "%ld:%02ld:%02ld", (long)seconds / 3600, (long)seconds / 60 % 60,
+                 (long)seconds % 60);
+    return label;
+}
+
+static int write_pair(const zc_canvas *canvas, int row, int at, const char *name, zc_label value) {
+    return write_at(canvas, row, write_at(canvas, row, at, ZC_DIM, "%s ", name), ZC_BOLD, "%s  ", value.text);
+}
+
+static void draw_pace(const zc_canvas *canvas, const msgpack_object *ranks, int row) {
+    const msgpack_object *first = zc_item(ranks, 0);
+    int at = write_pair(canvas, row, 0, "tokens/s", show(round(mean_figure(ranks, "tokens_s")), 12));
+    at = write_pair(canvas, row, at, "MFU %", show(round(1000 * mean_figure(ranks, "mfu")) / 10, 4));
+    at = write_pair(canvas, row, at, "time left", show_duration(figure(first, "left_s")));
+    write_pair(canvas, row, at, "device memory", show_bytes(figure(first, "device_total")));
+}
+
 static void draw_head(const zc_canvas *canvas, const msgpack_object *snapshot) {
     const msgpack_object *ranks = zc_field(snapshot, "ranks"), *first = zc_item(ranks, 0);
     int at = write_at(canvas, 0, 0, ZC_BOLD, "%s", zc_string(zc_field(snapshot, "job")).text);
@@ -82,10 +113,9 @@ static void draw_head(const zc_canvas *canvas, const msgpack_object *snapshot) {
     } shown[] = {{"step", "step", 12}, {"loss", "loss", 5},        {"grad_norm", "norm", 3},
                  {"lr", "lr", 3},      {"loss_scale", "scale", 8}, {"skipped_steps", "skipped", 12}};
     at = 0;
-    for (size_t i = 0; i < ZC_COUNT_OF(shown); i++) {
-        at = write_at(canvas, 1, at, ZC_DIM, "%s ", shown[i].name);
-        at = write_at(canvas, 1, at, ZC_BOLD, "%s  ", show(figure(first, shown[i].key), shown[i].digits).text);
-    }
+    for (size_t i = 0; i < ZC_COUNT_OF(shown); i++)
+        at = write_pair(canvas, 1, at, shown[i].name, show(figure(first, shown[i].key), shown[i].digits));
+    draw_pace(canvas, ranks, 2);
 }
 
 /* A character has 2 x 4 dots. */
@@ -151,13 +181,9 @@ static bool is_running(const msgpack_object *rank) {
 }
 
 static void draw_rank(const zc_canvas *canvas, int row, const msgpack_object *rank, bool straggles) {
-    static const char *const kinds[] = {"parameters", "gradients", "optimizer", "buffers", "activations"};
     static const char *const works[] = {"gathers", "reductions", "swaps"};
     const msgpack_object *recent = zc_field(rank, "recent");
     zc_line_of_text call = zc_string(zc_field(rank, "waits_in")), state = zc_string(zc_field(rank, "state"));
-    double memory = 0;
-    for (size_t i = 0; i < ZC_COUNT_OF(kinds); i++)
-        memory += figure(zc_field(rank, kinds[i]), "device");
     int at = write_at(canvas, row, 0, straggles ? ZC_RED : ZC_PLAIN, "%4.0f %-7s", figure(rank, "rank"),
                       !is_running(rank) ? state.text
                       : straggles       ? "slowest"
@@ -165,7 +191,7 @@ static void draw_rank(const zc_canvas *canvas, int row, const msgpack_object *ra
     at = write_at(canvas, row, at, ZC_PLAIN, "%7s %6s  ", show(figure(rank, "rank_loss"), 4).text,
                   show(round(1e4 * figure(rank, "step_s")) / 10, figure(rank, "step_s") < 1 ? 3 : 6).text);
     draw_bar(canvas, row, at, bar_width(canvas), rank);
-    at = write_at(canvas, row, at + bar_width(canvas), ZC_PLAIN, "%11s", show_bytes(memory).text);
+    at = write_at(canvas, row, at + bar_width(canvas), ZC_PLAIN, "%11s", show_bytes(figure(rank, "device_used")).text);
     for (size_t i = 0; canvas->columns >= WIDE && i < ZC_COUNT_OF(works); i++)
         at = write_at(canvas, row, at, ZC_PLAIN, "%11s", show_bytes(figure(zc_field(rank, works[i]), "bytes")).text);
     if (canvas->columns >= WIDE)

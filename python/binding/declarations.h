@@ -53,7 +53,7 @@
       TIERS(parameters) TIERS(gradients) TIERS(optimizer) TIERS(buffers) TIERS(activations) \
       F(shard_elements) F(saved_bytes) F(recomputed_layers) F(recompute_saved_bytes) \
       BACKLOG(param_owner) BACKLOG(grad_bucketer) BACKLOG(optimizer) BACKLOG(swapper) BACKLOG(pipeline_stage) \
-      BACKLOG(sequencer) TALLY(group_collectives)) \
+      BACKLOG(sequencer) TALLY(group_collectives) F(tokens_s) F(mfu) F(left_s) F(device_used) F(device_total)) \
     S(Attachment, zc_attachment, F(size) F(name) F(dtype) F(dims) F(shape) F(data) F(is_buffer) F(of_tensor)) \
     S(SaveOptions, zc_save_options, F(size) F(folder) F(tag) F(attachments) F(attachment_count) F(leaves_latest) \
       F(without_frozen)) \
@@ -122,6 +122,7 @@
     X(train_batch, zc_engine *, double *, zc_step_report *, void *) \
     X(eval_batch, zc_engine *, int, double *, void *) \
     X(report_loss, zc_engine *, double) \
+    X(report_work, zc_engine *, double, double, int64_t) \
     X(report_expert_load, zc_engine *, const int64_t *, int) \
     X(save_checkpoint, zc_engine *, const zc_save_options *) \
     X(await_checkpoint, zc_engine *) \

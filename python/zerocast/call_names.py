@@ -10,7 +10,7 @@ COLLECTIVE = "a call that all ranks make"
 LOOP = "the forward or backward pass"
 # The first pattern that matches all of a name after `zc_` counts.
 USERS_NAMES = {
-    "step|await_update|report_loss": "engine.step",
+    "step|await_update|report_loss|report_work": "engine.step",
     "zero_grads": "zero_grad",
     "grad_.*|end_backward|backward_seed": "the backward pass",
     "acquire|release|weights|pass_.*": LOOP,

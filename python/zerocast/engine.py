@@ -92,6 +92,7 @@ class Engine(EngineSaving, EngineOffload):
             raise RuntimeError("offload_states has taken the model's weights away; call reload_states first")
         self._watch_handlers()
         if trains and not self._progress:
+            self._count_work(inputs)
             self._preemption.stop_if_agreed()
             if not torch._C._are_functorch_transforms_active():
                 self._planner.update_for_pass(is_in_graph=False)
@@ -100,6 +101,9 @@ class Engine(EngineSaving, EngineOffload):
         if self.fp16_enabled() and self.config["fp16"]["auto_cast"]:
             return tree_map_only(Tensor, lambda x: x.half() if x.is_floating_point() else x, inputs)
         return inputs
+
+    def _count_work(self, inputs: Any) -> None:
+        self._work.count(*inputs)
 
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
         """Adds the gradient of `loss`, divided by the accumulation steps, and returns the loss so divided."""
@@ -112,6 +116,12 @@ class Engine(EngineSaving, EngineOffload):
             self._note_loss(loss, factor)
             (loss.float() * (seed * factor)).backward(retain_graph=retain_graph)
         return loss / steps if scale_wrt_gas else loss
+
+    def set_total_steps(self, steps: int) -> None:
+        """The run's last step, from which a monitor tells the time left. Trainer's and a config's are known already."""
+        if steps < 1:
+            raise ValueError(f"a run has at least 1 step, not {steps}")
+        self._work.total_steps = steps
 
     def _check_trains(self) -> None:
         if not self._planner.optimizer:
@@ -201,6 +211,7 @@ class Engine(EngineSaving, EngineOffload):
                 while self._window.losses:
                     read, factor = self._window.losses.pop()
                     call.report_loss(self._state.handle, read() * factor)
+                self._work.report()
                 if self.optimizer:
                     self._write_groups()
                 if self._planner.own_optimizer:

@@ -40,6 +40,7 @@ from .profiling.step import StepProfiler
 from .rendezvous import Place
 from .storage_types import StorageTypes
 from .window import ZeroGrad
+from .work import Work
 
 COUNTING = -1  # for a boundary that the script has not set
 
@@ -72,7 +73,7 @@ class EngineLife(EngineSettings, nn.Module):
         self._replaced: dict[str, Any] = {}  # the optimizer's own attributes
         planner.before_move, planner.after_move = self._unwatch_module, self._adopt_plan
         self._progress: Progress | None = None  # while another engine has the model
-        self._preemption = Preemption.of(state.world)
+        self._preemption, self._work = Preemption.of(state.world), Work(self.module, state)
         self.flops_profiler = StepProfiler(self) if self.config["flops_profiler"]["enabled"] else None
         self._begin()
 

@@ -119,7 +119,7 @@ class Preemption:
         """Collective, once a step has agreed on it."""
         if not self.world.rendezvous.must_stop or not self.folders or self.is_left_to_trainer:
             return
-        if trainer := _calling_trainer():
+        if trainer := calling_trainer():
             self.is_left_to_trainer = True
             trainer.add_callback(_callback_for(trainer, self))
             return
@@ -159,7 +159,7 @@ class Preemption:
         sys.exit(EXIT_PREEMPTED)
 
 
-def _calling_trainer() -> Any:
+def calling_trainer() -> Any:
     kind = getattr(sys.modules.get("transformers.trainer"), "Trainer", ())
     frame: FrameType | None = sys._getframe()
     while frame and not isinstance(frame.f_locals.get("self"), kind):

@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 import pty
+import re
 import signal
 import struct
 import subprocess
@@ -92,6 +93,7 @@ def test_the_figures_are_those_of_the_log_and_the_plan(start, tmp_path):
         assert sum(rank[f"{phase}_s"] for phase in ("forward", "backward", "update", "waiting")) == pytest.approx(
             rank["step_s"]
         )
+        assert rank["tokens_s"] * rank["step_s"] == pytest.approx(128 * rank["samples"] / rank["step"])
         assert all(min(rank[work].values()) > 0 for work in ("gathers", "reductions", "updates", "swaps"))
         assert (
             sum(rank[kind]["device"] for kind in ("parameters", "gradients", "optimizer", "buffers"))
@@ -142,6 +144,12 @@ def test_a_late_rank_is_named_and_python_has_the_same_figures(tmp_path, attach):
     assert seen["actors"]["sequencer"] == {"waits_for": "other ranks' votes", "queued": 1}
     assert any(line.endswith(" h?[2J?=1") for line in snapshot["ranks"][1]["recent"])
     assert "1 late" in screen
+    assert seen["tokens_s"] * seen["step_s"] == pytest.approx(2 * 10)
+    assert seen["left_s"] > 100 * 0.05
+    assert seen["mfu"] is None
+    assert 50 << 20 < seen["device_used"] < seen["device_total"]
+    assert screen.startswith("watched.py  2 ranks")
+    assert re.search(r"tokens/s \d+  MFU % -  time left 0:\d\d:\d\d  device memory [\d.]+ GiB", screen)
 
 
 def test_a_monitor_follows_a_stop_and_a_death(start, attach):
@@ -269,6 +277,25 @@ def test_top_finds_the_job_and_draws_on_a_terminal(start, size):
     os.close(outside)
     assert top.returncode == 0
     assert size[0] < 24 or b"q quits" in drawn
+
+
+@pytest.mark.parametrize("name", ["qwen3", "mixtral"])
+def test_the_mfu_counts_the_products_that_pytorch_does(name):
+    import torch
+    from on_mesh import tiny
+    from torch.utils.flop_counter import FlopCounterMode
+    from zerocast.work import flops_of
+
+    model, tokens = tiny(name), torch.arange(16)[None]
+    model.set_attn_implementation("eager")
+    model.set_experts_implementation("eager")
+    model.model.layers[1].self_attn.o_proj.requires_grad_(False)
+    with FlopCounterMode(display=False) as counter:
+        model(tokens, labels=tokens).loss.backward()
+    each, attention = flops_of(model)
+    # Eager attention also computes the half that is masked.
+    assert 16 * each + 2 * 16 * 16 * attention == pytest.approx(counter.get_total_flops(), rel=1e-3)
+    assert flops_of(model.lm_head) == (0, 0)
 
 
 def test_without_a_monitor_the_log_says_so(start):

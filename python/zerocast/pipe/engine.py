@@ -114,6 +114,10 @@ class PipelineEngine(Engine):
         inputs = self._before_forward([batch[0] for batch in batches])
         return inputs, [batch[1] if len(batch) > 1 else None for batch in batches]
 
+    def _count_work(self, inputs: Any) -> None:
+        for micro_batch in inputs if self.is_first_stage() else ():
+            self._work.count(micro_batch if isinstance(micro_batch, tuple | list) else [micro_batch], {})
+
     def train_batch(self, data_iter: Iterator[Any] | None = None) -> Tensor:
         """Collective. One window and its update. The first and last stages draw the data; all get the mean loss."""
         if data_iter is not None:

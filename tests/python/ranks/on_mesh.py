@@ -178,7 +178,9 @@ def run_case(text, folder):
     trainer.train(str(runs / f"checkpoint-{SAVED_STEP}") if "resumes" in case.options else None)
     trainer.save_model(saved)
     engine = trainer.model_wrapped
-    mesh, gathers = engine.mesh, engine.figures()["gathers"]["count"]
+    mesh, figures = engine.mesh, engine.figures()
+    gathers = figures["gathers"]["count"]
+    assert (round(figures["tokens_s"] * figures["step_s"]), figures["left_s"]) == (BATCH * LENGTH, 0)
     assert (mesh.tensor.size, mesh.sequence.size, mesh.expert.size) == (case.tensor, case.sequence, case.expert)
     assert gathers == 0 or case.stage == 3
     held = sum(parameter.numel() for parameter in engine.module.parameters())
