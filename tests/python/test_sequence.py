@@ -46,8 +46,11 @@ def test_it_matches_one_plain_process(ranks, program, check):
 def test_every_architecture_matches_or_is_refused_by_name():
     lines = launch(2, "sequence_sweep.py").stdout.splitlines()
     outcomes = {its.pop("type"): its for its in (json.loads(line) for line in lines if line.startswith('{"type"'))}
-    for way, fewest in {"on_whole_batches": 120, "on_slices": 110, "in_tiles": 135}.items():
+    # The fewest that match, and the fewest of them that do so without joining the sequence for attention.
+    for way, fewest in {"on_whole_batches": (190, 135), "on_slices": (142, 121), "in_tiles": (147, 147)}.items():
         found = {name: its[way] for name, its in outcomes.items() if way in its}
-        print(f"{way}: {list(found.values()).count('matches')} of {len(found)} match")
+        matches = [its for its in found.values() if its.startswith("matches")]
+        print(f"{way}: {len(matches)} of {len(found)} match, {matches.count('matches, joined')} with joined attention")
         assert not {name: its for name, its in found.items() if not its.startswith(("matches", "refused"))}
-        assert list(found.values()).count("matches") >= fewest
+        assert len(matches) >= fewest[0]
+        assert matches.count("matches") >= fewest[1]

@@ -10,10 +10,11 @@ from ..mesh import Mesh
 from . import sequence_groups, sequence_model
 from .degrees import ask_mpu
 from .sequence_attention import attention_in
+from .sequence_calls import Mode
 from .sequence_exchange import DistributedAttention
 from .sequence_groups import Registration
 from .sequence_loader import UlyssesSPDataLoaderAdapter
-from .sequence_model import Mode
+from .sequence_survey import check_config
 from .wrapped_models import pretrained_in
 
 __all__ = ["DistributedAttention", "Registration", "UlyssesSPAttentionHF", "UlyssesSPDataLoaderAdapter", "split_model"]
@@ -48,7 +49,7 @@ class UlyssesSPAttentionHF:
         else:
             from transformers import AutoConfig
 
-            sequence_model.check_config(AutoConfig.from_pretrained(model_name_or_path), sequence_parallel_size)
+            check_config(AutoConfig.from_pretrained(model_name_or_path), sequence_parallel_size)
         registration = sequence_groups.register(sequence_parallel_size)
         registration.disable_in_eval = disable_in_eval
         if is_loaded:

@@ -29,8 +29,23 @@ MASK_FUNCTIONS = (
     "create_bidirectional_mask",
     "create_bidirectional_sliding_window_mask",
 )
+PADDING = "create_recurrent_attention_mask"  # for convolutions, which get the joined sequence
 LONE = "_zerocast_sequence_groups"  # on the attention of a layer that is outside any model
 OVERLAYS = ("or_mask_function", "and_mask_function", "block_sequence_ids")
+
+
+class CannotExchange(ValueError):
+    """What only a pass can show. A decoder then runs it again, with its attention on the joined sequence."""
+
+    def __init__(self, name: str, reason: str) -> None:
+        super().__init__(f"{name} cannot be split over sequence ranks: {reason}")
+        self.reason = reason
+
+
+class MaskWasRead(AttributeError):
+    """The same, where `hasattr` must still work."""
+
+    reason = "its layers compute with the attention mask themselves"
 
 
 @dataclass(slots=True)
@@ -46,6 +61,9 @@ class Pass:
     def refuse(self, reason: str) -> NoReturn:
         raise ValueError(f"{self.name} cannot be split over sequence ranks: {reason}")
 
+    def give_up(self, reason: str) -> NoReturn:
+        raise CannotExchange(self.name, reason)
+
 
 class _Thread(threading.local):
     running: Pass | None = None
@@ -60,17 +78,17 @@ class WholeMask:
     mask: Any  # what the attention function takes, or Pieces
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"under sequence parallelism only the attention function may read the mask, not .{name}")
+        raise MaskWasRead(f"under sequence parallelism only the attention function may read the mask, not .{name}")
 
     def _refuse(self, *_: Any) -> NoReturn:
-        self.of.refuse("its layers compute with the attention mask themselves")
+        self.of.give_up(MaskWasRead.reason)
 
     __getitem__ = __add__ = __radd__ = __invert__ = _refuse
 
 
 def _whole_mask(name: str, create: Callable[..., Any], running: Pass, given: dict[str, Any]) -> Any:
     config, embeds, slices = given["config"], given["inputs_embeds"], running.slices
-    if running.mask is not None and len(running.mask.shape) == 4:
+    if name != PADDING and running.mask is not None and len(running.mask.shape) == 4:
         return running.mask
     positions = None if given.get("position_ids") is None else running.positions
     if positions is not None and positions.dim() == 3:  # multimodal rotary positions, with those of the text first
@@ -95,7 +113,8 @@ def _for_whole_sequences(name: str, create: Callable[..., Any]) -> Callable[...,
         if not (running := thread.running) or kwargs.get("encoder_hidden_states") is not None:
             return create(*args, **kwargs)
         given = dict(zip(("config", "inputs_embeds", "attention_mask", "cache")[: len(args)], args, strict=True))
-        return WholeMask(running, uncompiled(_whole_mask)(name, create, running, given | kwargs))
+        mask = uncompiled(_whole_mask)(name, create, running, given | kwargs)
+        return mask if name == PADDING else WholeMask(running, mask)
 
     wrapper.is_ours = True  # type: ignore[attr-defined]
     return wrapper
@@ -127,9 +146,9 @@ def _attend_to_whole(
     running, slices, axis = whole.of, whole.of.slices, whole.of.slices.axis
     running.has_attended = True
     if kwargs.get("position_bias") is not None or kwargs.get("indices") is not None:
-        running.refuse("its attention takes a bias or a choice of keys that was computed from one slice")
+        running.give_up("its attention takes a bias or a choice of keys that was computed from one slice")
     if any(its.shape[2] != slices.length for its in inputs):
-        running.refuse("its attention has other keys than one for each token")
+        running.give_up("its attention has other keys than one for each token")
     if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
         inputs[0] = _at_true_positions(module, inputs[0], slices)
     query, key, value = (its.transpose(1, 2) for its in slices.to_heads(*(its.transpose(1, 2) for its in inputs)))
@@ -178,7 +197,7 @@ def _attend(
     if isinstance(attention_mask, WholeMask):
         return _attend_to_whole(core, module, [query, key, value], attention_mask, args, kwargs)
     if (running := thread.running) and not getattr(module, "is_cross_attention", False):
-        running.refuse(f"{type(module).__name__} gets no mask from Transformers' masking_utils")
+        running.give_up(f"{type(module).__name__} gets no mask from Transformers' masking_utils")
     if (groups := vars(module).get(LONE)) and (module.training or not groups.disable_in_eval):
         whole = _mask_of_lone_layer(module, groups.axis, query.shape[2], attention_mask, kwargs.get("position_ids"))
         return _attend_to_whole(core, module, [query, key, value], whole, args, kwargs)
@@ -205,6 +224,6 @@ def intercept(decoder: nn.Module) -> None:
         get_interface.is_ours = True  # type: ignore[attr-defined]
         interface.get_interface = get_interface
     for names in (vars(sys.modules[kind.__module__]) for kind in type(decoder).__mro__):
-        for name in MASK_FUNCTIONS:
+        for name in (*MASK_FUNCTIONS, PADDING):
             if name in names and not hasattr(names[name], "is_ours"):
                 names[name] = _for_whole_sequences(name, names[name])

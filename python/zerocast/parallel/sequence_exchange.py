@@ -60,6 +60,11 @@ class Slices:
         parts = gather_from(padded, self.axis, dim).split(longest, dim)
         return torch.cat([its.narrow(dim, 0, length) for its, length in zip(parts, self.lengths, strict=True)], dim)
 
+    def join_for_parts(self, mine: Tensor) -> Tensor:
+        """Collective. For ranks that each use their own part of what they compute from it, so backward sums theirs."""
+        copies = mine.transpose(0, 1).expand(self.axis.size, *[-1] * mine.dim()).flatten(0, 1)
+        return all_to_all(copies, self.axis, [self.length] * self.axis.size, self.lengths).transpose(0, 1).contiguous()
+
     def to_heads(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
         """One all-to-all for the three. The results are views of what it received."""
         ranks, kind = self.axis.size, query.device.type

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from .sequence_calls import adapted, cut_inputs, tokens_in
 from .sequence_exchange import Slices, lengths_of
 from .sequence_groups import axis_of
-from .sequence_model import adapted, cut_inputs, split_models_that_get_slices, tokens_in
+from .sequence_model import split_models_that_get_slices
 from .wrapped_models import IGNORED, shifted
 
 ENDED, FAULTY = 0, -1  # in place of a slice's size

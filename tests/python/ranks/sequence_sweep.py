@@ -1,7 +1,8 @@
-"""A tiny model of each of Transformers' causal and masked language models, or of those that the arguments name.
+"""A tiny model of each of Transformers' causal, masked and sequence-to-sequence language models, or of those named.
 
 Each takes a step on whole batches, on slices and in tiles. Rank 0 prints a line of JSON with the outcomes: "matches",
-"refused: ..." for an error of ours, "wrong: ..." or "fails: ...". Types that no tiny model runs for are left out.
+"matches, joined" if attention got the joined sequence, "refused: ..." for an error of ours, "wrong: ..." or
+"fails: ...". Types that no tiny model runs for are left out.
 """
 
 import copy
@@ -14,17 +15,20 @@ import imports
 import torch
 import transformers
 import zerocast
-from tiny_architectures import VOCABULARY, tiny_model
+from tiny_architectures import SPECIAL, VOCABULARY, tiny_model
 from transformers.models.auto import modeling_auto
 from twins import vector
 from zerocast.mesh import Mesh
 from zerocast.parallel import sequence, wrapped_models
+from zerocast.parallel.sequence_decoder import Decoder
 
 LENGTH = 13
 TOKENS = torch.randint(2, VOCABULARY - 1, (2, LENGTH), generator=torch.Generator().manual_seed(0))
 MASK = torch.arange(LENGTH) < torch.tensor([[LENGTH], [LENGTH - 3]])
 BATCH = {"input_ids": TOKENS, "labels": TOKENS.masked_fill(~MASK, -100), "attention_mask": MASK.long()}
 BATCH["position_ids"] = torch.arange(LENGTH).expand(2, -1)
+for name in ("t5", "longt5", "switch_transformers"):
+    SPECIAL[name] = {"decoder_start_token_id": 0, "d_ff": 16, "d_kv": 8}
 
 
 def gradient_of(model, loss):
@@ -34,7 +38,7 @@ def gradient_of(model, loss):
 
 def on_whole_batches(model, mesh):
     sequence.split_model(model, mesh)
-    return mesh.sequence.all_reduce_(gradient_of(model, model(**BATCH).loss))
+    return mesh.sequence.all_reduce_(gradient_of(model, model(**BATCH).loss)) / mesh.sequence.size  # as the engine
 
 
 def on_slices(model, mesh):
@@ -60,12 +64,15 @@ def rounding(model, expected):
 
 def outcome(way, model, mesh, expected):
     try:
-        error = float((way(copy.deepcopy(model), mesh) - expected).norm() / expected.norm())
+        error = float((way(ours := copy.deepcopy(model), mesh) - expected).norm() / expected.norm())
     except Exception as failure:
         place = traceback.extract_tb(failure.__traceback__)[-1]
         is_ours = "zerocast/parallel" in place.filename and place.line.startswith("raise ")
         return f"refused: {failure}" if is_ours else f"fails: {failure!r} at {place.filename[-40:]}:{place.lineno}"
-    return "matches" if error <= 1e-4 or error <= 4 * rounding(model, expected) else f"wrong: {error:.1e}"
+    if not (error <= 1e-4 or error <= 4 * rounding(model, expected)):
+        return f"wrong: {error:.1e}"
+    is_joined = any(decoder.joins_attention for its in ours.modules() if (decoder := Decoder.of(its)))
+    return "matches, joined" if is_joined else "matches"
 
 
 def main():
@@ -75,6 +82,7 @@ def main():
     mesh = Mesh.with_degrees(zerocast.world.current(), sequence=zerocast.get_world_size())
     imports.freeze()
     known = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    known |= modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
     for name in sys.argv[1:] or known:
         try:
             model = tiny_model(transformers.CONFIG_MAPPING[name])

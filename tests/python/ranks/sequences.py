@@ -15,9 +15,18 @@ from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPAttentionHF,
 from deepspeed.sequence.layer import DistributedAttention
 from deepspeed.utils import groups
 from on_mesh import MODELS, SIZES, VOCABULARY, with_lora
+from tiny_architectures import tiny_model
 from torch import nn
 from torch.nn import functional
-from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import (
+    CONFIG_MAPPING,
+    AttentionInterface,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForMaskedLM,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSequenceClassification,
+)
 from twins import assert_near, config_for, sgd, vector
 from zerocast.parallel import sequence_pieces
 
@@ -212,6 +221,70 @@ def check_whole_batches_allow_any_loss_and_head():
     Pair(WithValues(), stage=3).train(batches()[:3], loss).end()
     classifier = tiny(kind=AutoModelForSequenceClassification, pad_token_id=0)
     Pair(classifier).train([batch_of(length) | {"labels": torch.tensor([0, 1])} for length in (9, 1)]).end()
+
+
+def lfm2():
+    return tiny("lfm2", layer_types=["conv", "full_attention"], initializer_range=0.2)
+
+
+def t5():
+    sizes = {"d_ff": 16, "d_kv": 4, "num_decoder_layers": 2, "decoder_start_token_id": 0, "dropout_rate": 0.0}
+    return tiny("t5", AutoModelForSeq2SeqLM, **sizes)
+
+
+def recomputes_by_reentering(model):
+    model.activation_checkpointing_enable({"use_reentrant": True})
+
+
+def check_a_convolution_gets_the_joined_sequence():
+    some = batches()[1:6:2]
+    Pair(lfm2(), stage=3, prepare=recomputes_by_reentering).train(some).end()
+    pair = Pair(lfm2(), slices=True).train(some[1:])
+    mine, before = pair.slice_of(batch_of(13)), pair.collectives()
+    pair.engine(**mine)
+    assert pair.collectives() - before == 1 + 2  # attention keeps its exchange
+    pair.end()
+
+
+def check_attention_with_an_indexer_gets_the_joined_sequence():
+    model, some = tiny_model(CONFIG_MAPPING["deepseek_v32"]), batches()[1:6:4]
+    with pytest.warns(UserWarning, match="saves neither time nor memory there, since it has indexed_attention layers"):
+        pair = Pair(copy.deepcopy(model), stage=3, prepare=lambda model: recomputes(zerocast.tile(model, 5)))
+    pair.train(some).end()
+    Pair(model, slices=True).train(some[1:]).end()
+
+
+def check_joined_attention_leaves_the_rest_a_slice():
+    """Doge's layers read the mask, which only a pass shows."""
+    pair, shapes = Pair(tiny("doge"), stage=3), []
+    with pytest.warns(UserWarning, match="compute with the attention mask themselves"):
+        pair.train(batches()[5:6])
+    layer, batch = pair.model.model.layers[1], batch_of(8)
+    for part in (layer.input_layernorm, layer.self_attn.o_proj, layer.mlp, pair.model.lm_head):
+        part.register_forward_hook(lambda _, inputs, output: shapes.append(output.shape[1]))
+    pair.engine(**batch)
+    assert shapes == [8 // RANKS, 8, 8 // RANKS, 8 // RANKS]
+    ours, expected = (its(batch["input_ids"], output_hidden_states=True) for its in (pair.engine, pair.plain))
+    assert_near(vector([ours.logits, *ours.hidden_states]), vector([expected.logits, *expected.hidden_states]))
+    pair.end()
+
+
+def check_an_encoder_and_a_decoder():
+    """The encoder's states are as long as a slice of the decoder's. Each recomputation finds the pass that it is of."""
+
+    def loss(model, lengths):
+        return sum(model(batch_of(read)["input_ids"], labels=batch_of(said)["labels"]).loss for read, said in lengths)
+
+    pair = Pair(t5(), stage=3, zerocast={"recompute": {"strategy": "uniform", "ratio": 1}})
+    pair.train([[(4, 4 * RANKS), (7, 1), (5, 5)]], loss).engine.eval()
+    own = batch_of(5 + RANK, seed=RANK)["input_ids"]
+    assert pair.model.generate(own, max_new_tokens=2).equal(pair.plain.generate(own, max_new_tokens=2))
+    pair.end()
+
+
+def check_a_pooler_gets_the_joined_sequence():
+    model = tiny("bert", AutoModelForSequenceClassification, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+    Pair(model).train([batch_of(9) | {"labels": torch.tensor([0, 1])}]).end()
 
 
 def check_lora():
@@ -415,8 +488,10 @@ def check_bad_input_is_named():
             f"size {RANKS} does not divide the 3 attention heads of llama; use {'1 or 3' if RANKS == 2 else 3}"
         ):
             Pair(tiny(num_attention_heads=3, num_key_value_heads=3, hidden_size=24), slices)
-    with refused("its conv layers are recurrent"):
-        Pair(tiny("lfm2", layer_types=["conv", "full_attention"]))
+    with refused("has two sequences, of which the adapter would cut one"):
+        register(t5(), None, RANKS, 1)
+    with refused("no layer of it has a norm or an MLP that could take a slice"):
+        Pair(tiny("squeezebert", AutoModelForMaskedLM, embedding_size=SIZES["hidden_size"]))
     with refused("recurrent"):
         register(tiny("mamba"), None, RANKS, 1)
     with refused("'flash_attention_2', but the model was loaded with attn_implementation='sdpa'"):
@@ -533,6 +608,8 @@ def with_other_axes():
     some = batches()[1:6:2]
     in_both_ways(lambda: tiny("qwen3", num_key_value_heads=2), some, size=2, stage=3, prepare=tiles_of_3, **tensor)
     in_both_ways(lambda: tiny("mixtral", **ROUTED), some, size=2, stage=2, prepare=tiles_of_3, **experts)
+    for axis in (tensor, experts):
+        Pair(tiny_model(CONFIG_MAPPING["deepseek_v32"]), stage=3, size=2, prepare=recomputes, **axis).train(some).end()
     Pair(tiny("qwen3_moe", **ROUTED), True, 3, 2, recomputes, **tensor, **experts).train(some).end()
     UlyssesSPAttentionHF.register_with_transformers(model := tiny(), None, 2, 1).get_sequence_parallel_group()
     with pytest.raises(ValueError, match="asked for before initialize"):
