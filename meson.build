@@ -161,7 +161,9 @@ if has_command
     'cli/flags.c', 'cli/launch.c', 'cli/main.c', 'cli/ranks.c', 'cli/run.c', 'cli/train.c', 'cli/train_outputs.c',
     'cli/witness.c',
     'cli/doctor/command.c', 'cli/doctor/findings.c', 'cli/doctor/gpus.c', 'cli/doctor/limits.c',
-    'cli/plan/advice.c', 'cli/plan/command.c', 'cli/plan/transformer.c', 'cli/plan/forecast.c', 'cli/plan/models.c', 'cli/plan/report.c', 'cli/plan/stages.c',
+    'cli/plan/activations.c', 'cli/plan/advice.c', 'cli/plan/command.c', 'cli/plan/exchanges.c', 'cli/plan/forecast.c',
+    'cli/plan/hardware.c', 'cli/plan/models.c', 'cli/plan/report.c', 'cli/plan/report_json.c', 'cli/plan/stages.c',
+    'cli/plan/step_time.c', 'cli/plan/transformer.c', 'cli/plan/weights.c',
     'cli/top/command.c', 'cli/top/feed.c', 'cli/top/view.c', dependencies: [trainer, curses],
     c_args: [mpi_flags, has_libfabric ? '-DZC_HAS_LIBFABRIC' : []])
   executable('zerocast', link_whole: command_library, dependencies: trainer, install: true,

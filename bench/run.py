@@ -15,6 +15,7 @@ import disk
 import endurance
 import measure
 import parallel
+import plan_peaks
 import post_training
 import primitives
 import qlora
@@ -51,6 +52,7 @@ PARTS: dict[str, Part] = USUAL | {
     "muon-loss": updates.muon_loss,
     "small-state-loss": updates.small_state_loss,
     "qlora": qlora.qlora,
+    "plan": plan_peaks.peaks,
     "large": disk.large,
     "offload": disk.offload,
     "idle": schedules.idle,

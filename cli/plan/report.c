@@ -1,11 +1,12 @@
-/* A forecast, for people and as JSON. */
+/* The answers come first, and then what they follow from. */
+#include "cli/plan/report.h"
+
+#include <stdio.h>
 #include <string.h>
 
-#include "cli/plan/forecast.h"
-
-static const char *const kind_names[] = {"parameters", "gradients", "optimizer", "buffers"};
-static const char *const tier_names[] = {"device", "host", "disk"};
-static const char *const dialect_names[] = {"DeepSpeed", "FairScale", "TrustformeRS"};
+const char *const zc_kind_names[] = {"parameters", "gradients", "optimizer", "buffers"};
+const char *const zc_tier_names[] = {"device", "host", "disk"};
+const char *const zc_dialect_names[] = {"DeepSpeed", "FairScale", "TrustformeRS"};
 
 static bool is_worth_showing(const zc_resolved *resolved, const zc_key *key) {
     bool dormant =
@@ -18,7 +19,8 @@ static bool is_worth_showing(const zc_resolved *resolved, const zc_key *key) {
 
 static void append_config(const zc_resolved *resolved, zc_text *out) {
     enum { ORIGIN_COLUMN = 68 };
-    zc_text_printf(out, "Config, read as %s's; --json has the remaining defaults\n", dialect_names[resolved->dialect]);
+    zc_text_printf(out, "\nConfig, read as %s's; --json has the remaining defaults\n",
+                   zc_dialect_names[resolved->dialect]);
     for (const zc_key *key = zc_keys; key < zc_keys + zc_key_count; key++) {
         if (!is_worth_showing(resolved, key))
             continue;
@@ -39,122 +41,183 @@ static void append_row(const char *name, const uint64_t *by_tier, zc_text *out) 
     zc_text_printf(out, "\n");
 }
 
-static int degree_of(const zc_forecast *forecast, zc_mesh_axis axis) {
-    return zc_mesh_axis_of(&forecast->resolved->settings, forecast->resolved->job.ranks, axis).size;
+/* Three digits are more than an estimate has. */
+static zc_label time_label(double seconds) {
+    zc_label label;
+    if (seconds < 0.9995)
+        snprintf(label.text, sizeof label.text, "%.3g ms", 1000 * seconds);
+    else
+        snprintf(label.text, sizeof label.text, seconds < 100 ? "%.3g s" : "%.0f s", seconds);
+    return label;
+}
+
+static void append_verdict(const zc_forecast *forecast, const zc_text *uncounted, zc_text *out) {
+    if (uncounted->length)
+        zc_text_printf(out, "Not counting %s, ", uncounted->data);
+    zc_text_printf(out, "%s job ", uncounted->length ? "the" : "The");
+    if (forecast->limit)
+        zc_text_printf(out, "%s in %s a rank: it needs %s.\n",
+                       forecast->need <= forecast->limit ? "fits" : "does not fit",
+                       zc_bytes_label(forecast->limit).text, zc_bytes_label(forecast->need).text);
+    else
+        zc_text_printf(out, "needs %s a rank.\n", zc_bytes_label(forecast->need).text);
+    double rate = forecast->time.tokens / forecast->time.seconds, unit = pow(10, floor(log10(rate)) - 2);
+    if (zc_knows_step_time(forecast))
+        zc_text_printf(out, "An estimate of its speed: %s a step, or %.12g tokens a second.\n",
+                       time_label(forecast->time.seconds).text, round(rate / unit) * unit);
+}
+
+static void append_advice(const zc_forecast *forecast, const char *title, const zc_advice *advice, bool is_partial,
+                          zc_text *out) {
+    if (!advice->text.length)
+        return;
+    zc_text_printf(out, "%s%s: %s\n", title, is_partial ? ", with the same left out" : "", advice->text.data);
+    if (advice->recomputes && !forecast->is_trainers)
+        zc_text_printf(out, "  --recompute stands for model.gradient_checkpointing_enable() in the script.\n");
+    if (advice->tiles)
+        zc_text_printf(out, "  --tile stands for zerocast.tile(model) in the script.\n");
+    if (zc_knows_step_time(forecast) && advice->seconds)
+        zc_text_printf(out, "  A step then takes an estimated %s.\n", time_label(advice->seconds).text);
+}
+
+static void append_answers(const zc_forecast *forecast, zc_text *out) {
+    zc_text uncounted = {0};
+    zc_forecast_append_uncounted(forecast, &uncounted);
+    append_verdict(forecast, &uncounted, out);
+    append_advice(forecast, "The cheapest change", &forecast->advice, uncounted.length, out);
+    append_advice(forecast, "Or less precise state", &forecast->precision_advice, uncounted.length, out);
+    append_advice(forecast, "A mesh with less traffic", &forecast->mesh_advice, uncounted.length, out);
+    zc_text_free(&uncounted);
+    if (!zc_counts_activations(forecast))
+        zc_text_printf(out, "Give --seq-len to count activations, and for the speed.\n");
+    if (!forecast->hardware->is_given)
+        zc_text_printf(out, "Give --gpu for the speed%s.\n",
+                       forecast->limit ? "" : ", and that or --memory for a limit");
+}
+
+static void append_model(const zc_forecast *forecast, zc_text *out) {
+    const zc_sized_model *sized = forecast->sized;
+    zc_text_printf(out, "\nModel %s: %zu parameters", sized->shape.name, sized->parameters);
+    if (sized->stored == sized->parameters)
+        zc_text_printf(out, ", as its weights have. Its config.json gives a plain decoder of %zu",
+                       sized->parameters - (size_t)sized->transformer.rest);
+    else if (sized->caveat)
+        zc_text_printf(out, ", %s", sized->caveat);
+    if (sized->stored && sized->stored < sized->parameters)
+        zc_text_printf(out, "; its weights have only %zu", sized->stored);
+    if (!sized->transformer.vocabulary && zc_counts_activations(forecast))
+        zc_text_printf(out, ", with a --vocab of %lld", (long long)forecast->script.vocabulary);
+    zc_text_printf(out, "\n");
+    if (*sized->other_parts && !sized->stored)
+        zc_text_printf(out, "That leaves out its %s, which only unquantised safetensors in the folder would give.\n",
+                       sized->other_parts);
+    if (sized->is_stored_quantised && !sized->is_quantised)
+        zc_text_printf(out, "Its quantization_config is not applied; --qlora plans for 4 bits.\n");
 }
 
 static void append_mesh(const zc_forecast *forecast, zc_text *out) {
     static const zc_mesh_axis factors[] = {ZC_AXIS_PIPELINE, ZC_AXIS_SEQUENCE, ZC_AXIS_TENSOR};
-    int experts = degree_of(forecast, ZC_AXIS_EXPERT);
-    if (experts * degree_of(forecast, ZC_AXIS_SEQUENCE) * degree_of(forecast, ZC_AXIS_TENSOR) == 1)
+    int experts = zc_degree_of(forecast, ZC_AXIS_EXPERT);
+    if (experts * zc_degree_of(forecast, ZC_AXIS_SEQUENCE) * zc_degree_of(forecast, ZC_AXIS_TENSOR) == 1)
         return;
-    zc_text_printf(out, "The mesh: %d data", degree_of(forecast, ZC_AXIS_DATA));
+    zc_text_printf(out, "The mesh: %d data", zc_degree_of(forecast, ZC_AXIS_DATA));
     for (size_t i = 0; i < ZC_COUNT_OF(factors); i++)
-        if (degree_of(forecast, factors[i]) > 1)
-            zc_text_printf(out, " x %d %s", degree_of(forecast, factors[i]), zc_mesh_axis_name(factors[i]));
+        if (zc_degree_of(forecast, factors[i]) > 1)
+            zc_text_printf(out, " x %d %s", zc_degree_of(forecast, factors[i]), zc_mesh_axis_name(factors[i]));
     if (experts > 1)
         zc_text_printf(out, ", in expert groups of %d%s", experts,
                        forecast->sized->is_described ? "" : ", which count only for a --model with a config.json");
-    zc_text_printf(out, ". The activations that its groups exchange are not counted.\n");
+    zc_text_printf(out, ".%s\n",
+                   zc_counts_activations(forecast) ? "" : " The activations that its groups exchange are not counted.");
 }
 
-void zc_forecast_append_text(const zc_forecast *forecast, zc_text *out) {
-    const zc_sized_model *sized = forecast->sized;
-    const zc_footprint *footprint = &forecast->footprint;
+static void append_job(const zc_forecast *forecast, zc_text *out) {
+    const zc_settings *settings = &forecast->resolved->settings;
     int ranks = forecast->resolved->job.ranks;
-    append_config(forecast->resolved, out);
-    zc_text_printf(out, "\nModel %s: %zu parameters%s%s\n", sized->shape.name, sized->parameters,
-                   sized->caveat ? ", " : "", sized->caveat ? sized->caveat : "");
-    zc_text_printf(out, "%d rank%s, %s\n", ranks, ranks > 1 ? "s" : "",
-                   forecast->on_cpus ? forecast->node_size ? "on CPUs" : "on the CPUs of one node"
-                                     : "each with a device of its own");
-    append_mesh(forecast, out);
-    zc_text_printf(out, "\n%-20s%6s%12s%12s\n", forecast->stages.length ? "The fullest holds" : "Each rank holds",
-                   tier_names[0], tier_names[1], tier_names[2]);
-    for (int kind = 0; kind < ZC_KIND_COUNT; kind++)
-        append_row(kind_names[kind], footprint->bytes[kind], out);
-    append_row("total", footprint->by_tier, out);
-    zc_text_printf(out, "Sharding saves it %s. ", zc_bytes_label(footprint->saved).text);
-    if (forecast->is_trainers)
-        zc_text_printf(out, "The trainer's activations add %s.\n", zc_bytes_label(forecast->activations).text);
+    zc_text_printf(out, "%d rank%s, ", ranks, ranks > 1 ? "s" : "");
+    if (forecast->hardware->name)
+        zc_text_printf(out, "each with its own %s", forecast->hardware->name);
     else
-        zc_text_printf(out, "Activations are the caller's, and come on top.\n");
-    zc_text_printf(out, "Traffic a step: it receives %s of gradients and %s of parameters.\n",
-                   zc_bytes_label(forecast->traffic.gradients).text, zc_bytes_label(forecast->traffic.parameters).text);
+        zc_text_printf(out, "%s",
+                       forecast->on_cpus ? forecast->node_size ? "on CPUs" : "on the CPUs of one node"
+                                         : "each with a device of its own");
     if (forecast->node_size)
-        zc_text_printf(out, "From other nodes it receives %s.\n", zc_bytes_label(forecast->traffic.between_nodes).text);
-    zc_text_printf(out, "%s", zc_text_string(&forecast->stages));
-    if (forecast->limit)
-        zc_text_printf(out, "\nThe job %s in %s a rank: it needs %s.\n",
-                       forecast->need <= forecast->limit ? "fits" : "does not fit",
-                       zc_bytes_label(forecast->limit).text, zc_bytes_label(forecast->need).text);
-    if (forecast->advice.length)
-        zc_text_printf(out, "The cheapest change: %s\n", forecast->advice.data);
-    if (forecast->precision_advice.length)
-        zc_text_printf(out, "Or, with less precise state: %s\n", forecast->precision_advice.data);
-    if (forecast->mesh_advice.length)
-        zc_text_printf(out, "A mesh with less traffic: %s\n", forecast->mesh_advice.data);
+        zc_text_printf(out, ", %d to a node", forecast->node_size);
+    zc_text_printf(out, "; ZeRO stage %d in %s; a step has %lld x %lld samples", (int)settings->zero_stage,
+                   settings->dtype == ZC_F32    ? "fp32"
+                   : settings->dtype == ZC_BF16 ? "bf16"
+                                                : "fp16",
+                   (long long)settings->accumulation, (long long)settings->micro_batch);
+    if (zc_counts_activations(forecast))
+        zc_text_printf(out, " of %lld tokens", (long long)forecast->script.sequence);
+    zc_text_printf(out, " a rank\n");
+    append_mesh(forecast, out);
 }
 
-static void append_origins(const zc_resolved *resolved, zc_text *out) {
-    const char *separator = "";
-    for (const zc_key *key = zc_keys; key < zc_keys + zc_key_count; key++) {
-        if (!zc_resolved_has(resolved, key))
-            continue;
-        zc_text origin = {0};
-        zc_resolved_append_origin(resolved, key, &origin);
-        zc_text_printf(out, "%s\n    \"%s\": ", separator, key->path);
-        zc_text_append_json(out, zc_text_string(&origin));
-        zc_text_free(&origin);
-        separator = ",";
-    }
-}
-
-static void append_tiers(const char *name, const uint64_t *by_tier, zc_text *out) {
-    zc_text_printf(out, "\n    \"%s\": ", name);
-    for (int tier = 0; tier < ZC_TIER_COUNT; tier++)
-        zc_text_printf(out, "%s\"%s\": %llu", tier ? ", " : "{", tier_names[tier], (unsigned long long)by_tier[tier]);
-    zc_text_printf(out, "},");
-}
-
-static void append_advice(const char *key, const zc_text *advice, zc_text *out) {
-    if (!advice->length)
-        return;
-    zc_text_printf(out, ",\n  \"%s\": ", key);
-    zc_text_append_json(out, advice->data);
-}
-
-void zc_forecast_append_json(const zc_forecast *forecast, zc_text *out) {
-    zc_text_printf(out, "{\n  \"config\": ");
-    zc_resolved_append_json(forecast->resolved, 2, out);
-    zc_text_printf(out, ",\n  \"origins\": {");
-    append_origins(forecast->resolved, out);
-    zc_text_printf(out, "\n  },\n  \"dialect\": \"%s\",\n  \"ranks\": %d,\n  \"parameters\": %zu,\n  \"memory\": {",
-                   dialect_names[forecast->resolved->dialect], forecast->resolved->job.ranks,
-                   forecast->sized->parameters);
+static void append_memory(const zc_forecast *forecast, zc_text *out) {
+    const zc_footprint *footprint = &forecast->footprint;
+    uint64_t total[ZC_TIER_COUNT] = {forecast->activations.peak};
+    zc_text_printf(out, "\n%-20s%6s%12s%12s\n", forecast->stages.length ? "The fullest holds" : "Each rank holds",
+                   zc_tier_names[0], zc_tier_names[1], zc_tier_names[2]);
     for (int kind = 0; kind < ZC_KIND_COUNT; kind++)
-        append_tiers(kind_names[kind], forecast->footprint.bytes[kind], out);
-    append_tiers("total", forecast->footprint.by_tier, out);
-    zc_text_printf(out, "\n    \"saved\": %llu", (unsigned long long)forecast->footprint.saved);
-    if (forecast->is_trainers)
-        zc_text_printf(out, ",\n    \"activations\": %llu", (unsigned long long)forecast->activations);
-    zc_text_printf(out, "\n  },\n  \"traffic\": {\"gradients\": %llu, \"parameters\": %llu, \"between_nodes\": %llu, ",
-                   (unsigned long long)forecast->traffic.gradients, (unsigned long long)forecast->traffic.parameters,
-                   (unsigned long long)forecast->traffic.between_nodes);
-    if (forecast->has_calls)
-        zc_text_printf(out, "\"launches\": %llu, \"votes\": %llu", (unsigned long long)forecast->calls.launches,
-                       (unsigned long long)forecast->calls.votes);
-    else
-        zc_text_printf(out, "\"launches\": null, \"votes\": null");
-    zc_text_printf(out, "}%s", zc_text_string(&forecast->stages_json));
-    for (zc_mesh_axis axis = ZC_AXIS_DATA; axis <= ZC_AXIS_PIPELINE; axis++)
-        zc_text_printf(out, "%s\"%s\": %d", axis == ZC_AXIS_DATA ? ",\n  \"mesh\": {" : ", ", zc_mesh_axis_name(axis),
-                       degree_of(forecast, axis));
-    zc_text_printf(out, "}");
-    if (forecast->limit)
-        zc_text_printf(out, ",\n  \"fits\": %s", forecast->need <= forecast->limit ? "true" : "false");
-    append_advice("advice", &forecast->advice, out);
-    append_advice("precision_advice", &forecast->precision_advice, out);
-    append_advice("mesh_advice", &forecast->mesh_advice, out);
-    zc_text_printf(out, "\n}\n");
+        append_row(zc_kind_names[kind], footprint->bytes[kind], out);
+    if (forecast->script.has_reference)
+        append_row("reference", forecast->reference, out);
+    if (zc_counts_activations(forecast))
+        append_row("activations", total, out);
+    for (int tier = 0; tier < ZC_TIER_COUNT; tier++)
+        total[tier] += footprint->by_tier[tier] + forecast->reference[tier];
+    append_row("total", total, out);
+    if (forecast->all_kept != forecast->all_recomputed)
+        zc_text_printf(out, "Activations take %s without recomputation, and %s with it.\n",
+                       zc_bytes_label(forecast->all_kept).text, zc_bytes_label(forecast->all_recomputed).text);
+    if (forecast->activations.loss)
+        zc_text_printf(out, "The logits and the loss take %s of the activations.\n",
+                       zc_bytes_label(forecast->activations.loss).text);
+    if (footprint->saved)
+        zc_text_printf(out, "Sharding saves a rank %s.\n", zc_bytes_label(footprint->saved).text);
+}
+
+static void append_traffic(const zc_forecast *forecast, zc_text *out) {
+    const zc_traffic *traffic = &forecast->traffic;
+    const zc_exchanges *mesh = &forecast->exchanges;
+    const uint64_t by_axis[] = {[ZC_AXIS_SEQUENCE] = mesh->sequence,
+                                [ZC_AXIS_EXPERT] = mesh->expert,
+                                [ZC_AXIS_TENSOR] = mesh->tensor,
+                                [ZC_AXIS_PIPELINE] = traffic->activations};
+    zc_text_printf(out, "\nTraffic a step: a rank receives %s of gradients and %s of parameters.\n",
+                   zc_bytes_label(traffic->gradients).text, zc_bytes_label(traffic->parameters).text);
+    for (zc_mesh_axis axis = ZC_AXIS_SEQUENCE; axis <= ZC_AXIS_PIPELINE; axis++)
+        if (by_axis[axis])
+            zc_text_printf(out, "From its %s group it receives %s of activations.\n", zc_mesh_axis_name(axis),
+                           zc_bytes_label(by_axis[axis]).text);
+    if (forecast->node_size)
+        zc_text_printf(out, "From other nodes it receives %s.\n",
+                       zc_bytes_label(traffic->between_nodes + mesh->between_nodes).text);
+}
+
+static void append_step(const zc_forecast *forecast, zc_text *out) {
+    const zc_step_time *time = &forecast->time;
+    zc_text_printf(out, "\nThe estimated step: %s of arithmetic, %s for traffic, ", time_label(time->compute).text,
+                   time_label(time->traffic).text);
+    if (time->idle > 0)
+        zc_text_printf(out, "%s idle, ", time_label(time->idle).text);
+    zc_text_printf(out, "and %s for the update.\nIt assumes", time_label(time->update).text);
+    for (zc_rate rate = 0; rate < ZC_RATE_COUNT; rate++)
+        if (time->uses[rate])
+            zc_text_printf(out, " %s %g", zc_rate_flags[rate], forecast->hardware->rates[rate]);
+    zc_text_printf(out, "\n");
+}
+
+void zc_forecast_append_text(const zc_forecast *forecast, bool with_keys, zc_text *out) {
+    append_answers(forecast, out);
+    append_model(forecast, out);
+    append_job(forecast, out);
+    append_memory(forecast, out);
+    append_traffic(forecast, out);
+    if (zc_knows_step_time(forecast))
+        append_step(forecast, out);
+    zc_text_printf(out, "%s", zc_text_string(&forecast->stages));
+    if (with_keys)
+        append_config(forecast->resolved, out);
 }

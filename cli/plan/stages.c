@@ -60,35 +60,38 @@ static void list_stages(zc_forecast *forecast, zc_plan *plan, const timeline *t,
         }
         zc_plan_size_arenas(plan, stage);
         uint64_t state = zc_plan_footprint(plan).by_tier[ZC_TIER_DEVICE];
+        uint64_t activations = zc_forecast_stage_activations(forecast, plan, stage, peaks[stage]).peak;
         double held = micro_batches_held(t, stage, plan->trains);
         zc_text_printf(&forecast->stages, "%5d%8d%12s%12s%13s%20.3g\n", stage, layers,
-                       forecast->is_trainers ? zc_number_label(recomputed).text : "-", zc_bytes_label(state).text,
-                       peaks[stage] ? zc_bytes_label(peaks[stage]).text : "-", held);
+                       zc_counts_activations(forecast) ? zc_number_label(recomputed).text : "-",
+                       zc_bytes_label(state).text, activations ? zc_bytes_label(activations).text : "-", held);
         zc_text_printf(&forecast->stages_json, "%s\n      {\"layers\": %d, \"state\": %llu, \"micro_batches_held\": %s",
                        stage ? "," : "", layers, (unsigned long long)state, zc_number_label(held).text);
-        if (forecast->is_trainers)
+        if (zc_counts_activations(forecast))
             zc_text_printf(&forecast->stages_json, ", \"recomputed\": %d, \"activations\": %llu", recomputed,
-                           (unsigned long long)peaks[stage]);
+                           (unsigned long long)activations);
         zc_text_printf(&forecast->stages_json, "}");
     }
 }
 
 static zc_status list_trades(zc_forecast *forecast) {
     static const char *const names[] = {"nothing", "gradients", "parameters", "both"};
-    zc_settings settings = forecast->resolved->settings;
-    bool has_choice = settings.zero_stage >= 2 && forecast->resolved->job.ranks > settings.pipe_stages;
+    zc_variant variant = zc_variant_given(forecast);
+    zc_settings *settings = &variant.settings;
+    bool has_choice = settings->zero_stage >= 2 && variant.ranks > settings->pipe_stages;
     if (has_choice)
         zc_text_printf(&forecast->stages,
                        "\nHeld for a whole step      memory     traffic   (zerocast.hold_gradients; "
                        "zerocast.reshard_after_forward false,\n%48sand no stage3_max_live_parameters in the way)\n",
                        "");
     zc_text_printf(&forecast->stages_json, "\n    ],\n    \"trades\": {");
-    for (int holds = 0; has_choice && holds < (settings.zero_stage == 3 ? 4 : 2); holds += 1 + settings.reproducible) {
+    for (int holds = 0; has_choice && holds < (settings->zero_stage == 3 ? 4 : 2);
+         holds += 1 + settings->reproducible) {
         zc_forecast trial;
-        settings.holds_gradients = holds & 1;
-        settings.reshard_after_forward = !(holds & 2);
-        settings.live_limit = holds & 2 ? INT64_MAX : settings.live_limit;
-        ZC_TRY(zc_forecast_vary(forecast, &settings, forecast->resolved->job.ranks, &trial));
+        settings->holds_gradients = holds & 1;
+        settings->reshard_after_forward = !(holds & 2);
+        settings->live_limit = holds & 2 ? INT64_MAX : settings->live_limit;
+        ZC_TRY(zc_forecast_vary(forecast, &variant, &trial));
         uint64_t traffic = trial.traffic.gradients + trial.traffic.parameters + trial.traffic.activations;
         zc_text_printf(&forecast->stages, "  %-19s%12s%12s\n", names[holds], zc_bytes_label(trial.need).text,
                        zc_bytes_label(traffic).text);
@@ -99,13 +102,11 @@ static zc_status list_trades(zc_forecast *forecast) {
     return ZC_OK;
 }
 
-static zc_status describe(zc_forecast *forecast, zc_plan *plan, timeline *t, zc_lists *lists, uint64_t *peaks) {
+static zc_status describe(zc_forecast *forecast, zc_plan *plan, timeline *t, uint64_t *peaks) {
     int micro_batches = (int)plan->settings->accumulation, stages = plan->pipeline.stages;
-    double idle;
+    double idle = forecast->idle_share;
     ZC_TRY(zc_pipeline_order(t->pipeline, micro_batches, plan->trains, &t->turns, &t->count));
-    ZC_TRY(zc_lists_make(t->pipeline, micro_batches, plan->trains, lists));
-    ZC_TRY(zc_lists_check(t->pipeline, lists, peaks));
-    ZC_TRY(zc_lists_idle_share(t->pipeline, lists, (double[]){1, 1, 1}, &idle));
+    ZC_TRY(zc_pipeline_measure(t->pipeline, micro_batches, plan->trains, peaks));
     for (size_t i = 0; i < t->count * (size_t)stages; i++)
         t->length = t->turns[i].end > t->length ? t->turns[i].end : t->length;
     zc_text_printf(&forecast->stages, "\nA step of %d stages x %d replicas: F is forward, B backward%s%s\n", stages,
@@ -125,11 +126,9 @@ static zc_status describe(zc_forecast *forecast, zc_plan *plan, timeline *t, zc_
 
 zc_status zc_forecast_describe_stages(zc_forecast *forecast, zc_plan *plan) {
     timeline t = {&plan->pipeline};
-    zc_lists lists = {0};
     uint64_t *peaks = calloc((size_t)plan->pipeline.stages, sizeof *peaks);
-    zc_status status = peaks ? describe(forecast, plan, &t, &lists, peaks) : ZC_NO_MEMORY();
+    zc_status status = peaks ? describe(forecast, plan, &t, peaks) : ZC_NO_MEMORY();
     free(peaks);
     free(t.turns);
-    zc_lists_free(&lists);
     return status;
 }

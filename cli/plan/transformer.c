@@ -1,13 +1,17 @@
 #include "cli/plan/transformer.h"
 
 #include <stdio.h>
+#include <string.h>
 
+#include "base/numbers.h"
 #include "base/text.h"
 #include "plan/model.h"
 
 enum { LARGE_MODULE = 1 << 20 };
 /* A quantised matrix has 4 bits for each weight, and an fp32 scale for each 64. That is so many 16-bit elements. */
 enum { QUANTISED_BLOCK = 64, QUANTISED_ELEMENTS = 18 };
+
+static const char layer_prefix[] = "layers.";
 
 typedef struct builder {
     const zc_transformer *t;
@@ -59,24 +63,32 @@ static zc_status add_linear(const builder *b, int64_t inputs, int64_t outputs, b
     return add(b, biased, outputs, how == BY_INPUTS ? WHOLE : how);
 }
 
+static zc_status add_mlp(const builder *b, int64_t inner, bool is_dealt) {
+    const zc_transformer *t = b->t;
+    for (int i = 0; i <= t->gated; i++)
+        ZC_TRY(add_linear(b, t->width, inner, t->biased, is_dealt ? WITH_EXPERT : BY_OUTPUTS));
+    return add_linear(b, inner, t->width, t->biased, is_dealt ? WITH_EXPERT : BY_INPUTS);
+}
+
 static zc_status add_layer(const builder *b, int64_t layer) {
     const zc_transformer *t = b->t;
     bool are_dealt = t->experts && b->how.degrees.expert > 1;
     char name[32];
-    snprintf(name, sizeof name, "layers.%lld", (long long)layer);
+    snprintf(name, sizeof name, "%s%lld", layer_prefix, (long long)layer);
     ZC_TRY(zc_model_add_unit(b->model, name, NULL));
     ZC_TRY(add_linear(b, t->width, t->heads * t->head_size, t->attention_biased, BY_OUTPUTS));
     for (int i = 0; i < 2; i++)
         ZC_TRY(add_linear(b, t->width, t->kv_heads * t->head_size, t->attention_biased, BY_OUTPUTS));
     ZC_TRY(add_linear(b, t->heads * t->head_size, t->width, t->biased, BY_INPUTS));
     ZC_TRY(add(b, t->width, t->experts, WHOLE));
-    for (int64_t expert = 0; expert < t->experts / b->how.degrees.expert + !t->experts; expert++) {
-        for (int i = 0; i <= t->gated; i++)
-            ZC_TRY(add_linear(b, t->width, t->inner, t->biased, are_dealt ? WITH_EXPERT : BY_OUTPUTS));
-        ZC_TRY(add_linear(b, t->inner, t->width, t->biased, are_dealt ? WITH_EXPERT : BY_INPUTS));
-    }
-    ZC_TRY(add_norm(b));
-    return add_norm(b);
+    for (int64_t expert = 0; expert < t->experts / b->how.degrees.expert + !t->experts; expert++)
+        ZC_TRY(add_mlp(b, t->inner, are_dealt));
+    ZC_TRY(t->shared_inner ? add_mlp(b, t->shared_inner, false) : ZC_OK);
+    for (int i = 0; i < 2 * t->norms_heads; i++)
+        ZC_TRY(add(b, 1, t->head_size, WHOLE));
+    for (int i = 0; i < 2 + 2 * t->norms_outputs; i++)
+        ZC_TRY(add_norm(b));
+    return ZC_OK;
 }
 
 static zc_status add_layers(const builder *b) {
@@ -100,10 +112,32 @@ static zc_status add_head(const builder *b) {
     return add_table(b, b->t->vocabulary, true);
 }
 
+/* Tensors of no known shape, each no larger than an MLP's usual matrix. */
+static zc_status add_elements(const builder *b, int64_t count, cut how) {
+    int64_t width = b->t->width;
+    ZC_TRY(add(b, 1, count % width, WHOLE));
+    for (int64_t rows = count / width; rows > 0; rows -= 4 * width)
+        ZC_TRY(add(b, width, rows < 4 * width ? rows : 4 * width, how));
+    return ZC_OK;
+}
+
+/* What a folder stores beyond its decoder, in units of a usual layer's size. */
+static zc_status add_other_parts(const builder *b) {
+    int64_t most = (int64_t)zc_max((size_t)(12 * b->t->width * b->t->width), LARGE_MODULE);
+    for (int64_t done = 0; done < b->t->rest; done += most) {
+        char name[32];
+        snprintf(name, sizeof name, "other.%lld", (long long)(done / most));
+        ZC_TRY(zc_model_add_unit(b->model, name, NULL));
+        ZC_TRY(add_elements(b, b->t->rest - done < most ? b->t->rest - done : most, WHOLE));
+    }
+    return ZC_OK;
+}
+
 static zc_status add_by_modules(const builder *b) {
     ZC_TRY(zc_model_add_unit(b->model, "embedding", NULL));
     ZC_TRY(add_embedding(b));
     ZC_TRY(add_table(b, b->t->positions, false));
+    ZC_TRY(add_other_parts(b));
     ZC_TRY(add_layers(b));
     ZC_TRY(zc_model_add_unit(b->model, "head", NULL));
     ZC_TRY(add_norm(b));
@@ -122,6 +156,7 @@ static zc_status add_as_package(const builder *b) {
         ZC_TRY(zc_model_add_unit(b->model, "positions", NULL));
         ZC_TRY(add_table(b, t->positions, false));
     }
+    ZC_TRY(add_other_parts(b));
     ZC_TRY(add_layers(b));
     if (t->tied)
         return ZC_OK;
@@ -132,13 +167,9 @@ static zc_status add_as_package(const builder *b) {
 
 /* The layers, and one more unit for what they leave over. */
 static zc_status add_counted(const builder *b) {
-    int64_t width = b->t->width;
     ZC_TRY(add_layers(b));
     ZC_TRY(zc_model_add_unit(b->model, "rest", NULL));
-    ZC_TRY(add(b, 1, b->t->rest % width, WHOLE));
-    for (int64_t rows = b->t->rest / width; rows > 0; rows -= 4 * width)
-        ZC_TRY(add(b, width, rows < 4 * width ? rows : 4 * width, b->t->layers ? WHOLE : BY_INPUTS));
-    return ZC_OK;
+    return add_elements(b, b->t->rest, b->t->layers ? WHOLE : BY_INPUTS);
 }
 
 static zc_status check_degree(const char *key, int64_t degree, int64_t count, const char *of) {
@@ -168,4 +199,8 @@ zc_status zc_transformer_declare(const zc_transformer *t, zc_declaring how, zc_m
     ZC_TRY(zc_model_promise(*model, ZC_PUTS_GRADIENTS | ZC_SPLITS_SEQUENCES)); /* as the package does */
     builder b = {t, how, *model};
     return !t->vocabulary ? add_counted(&b) : how.as_package ? add_as_package(&b) : add_by_modules(&b);
+}
+
+bool zc_transformer_is_layer(const zc_model *model, int unit) {
+    return strncmp(model->unit_names[unit], layer_prefix, sizeof layer_prefix - 1) == 0;
 }
