@@ -31,6 +31,8 @@ CONFIG = {"train_micro_batch_size_per_gpu": 2, "optimizer": {"type": "AdamW"}, "
 SECTIONS: dict[str, dict[str, Any]] = {
     "bf16": {"bf16": {"enabled": True}, "train_micro_batch_size_per_gpu": 1},
     "tensor": {"tensor_parallel": {"autotp_size": RANKS}},
+    "pipeline": {"pipeline": {"stages": RANKS}, "gradient_accumulation_steps": 3},
+    "every second layer": {"zerocast": {"recompute": {"strategy": "uniform", "every_n_layers": 2}}},
     "sequence": {"sequence_parallel_size": RANKS},
     "expert": {"expert_parallel": {"enabled": True, "autoep_size": RANKS}},
 }
@@ -69,11 +71,14 @@ JOBS = [
     Job("Llama", {"reference": True}),
     Job("Llama", {"tile": 128}),
     Job("Llama", {"tile": 128, "recompute": True}),
+    Job("Llama", section="every second layer"),
     Job("Llama", section="bf16"),
     Job("Qwen3", {"lora": 8, "recompute": True}, "bf16"),
+    Job("Qwen3", {"tile": 128, "recompute": True}, "bf16"),
     Job("Llama", section="tensor"),
     Job("Llama", section="sequence"),
     Job("Mixtral", section="expert"),
+    Job("Llama", section="pipeline"),
 ]
 
 

@@ -10,7 +10,7 @@ static const struct command {
     int (*run)(int argc, char **argv);
 } commands[] = {{"train", "trains GPT-2 on a text file", zc_command_train},
                 {"run", "starts a program on several ranks", zc_command_run},
-                {"plan", "says what a config means, and what it will cost", zc_command_plan},
+                {"plan", "says whether a job fits, how fast it will be, and what to change", zc_command_plan},
                 {"top", "shows a running job", zc_command_top},
                 {"checkpoint", "describes, verifies or exports a checkpoint", zc_command_checkpoint},
                 {"doctor", "checks this build and this machine", zc_command_doctor}};

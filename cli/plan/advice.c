@@ -20,15 +20,28 @@ typedef struct search {
     const zc_forecast *forecast;
     bool found;
     zc_variant variant; /* this and the rest are of the last trial */
-    uint64_t need, activations;
+    uint64_t need;
     double seconds;
+    bool engine_fits, state_fits; /* without activations, and also without buffers */
 } search;
 
 static zc_status try_out(search *s, const zc_variant *variant) {
     zc_forecast trial;
-    ZC_TRY(zc_forecast_vary(s->forecast, variant, &trial));
-    *s = (search){s->forecast, trial.need <= trial.limit, *variant,
-                  trial.need,  trial.activations.peak,    trial.time.seconds};
+    zc_status status = zc_forecast_vary(s->forecast, variant, &trial);
+    if (status == ZC_ERR_INPUT) /* a variant that the engine would refuse is no advice, and no fault of the user's */
+        trial.need = UINT64_MAX;
+    else
+        ZC_TRY(status);
+    uint64_t beside_activations = trial.need - trial.activations.peak;
+    *s = (search){s->forecast,
+                  trial.need <= trial.limit,
+                  *variant,
+                  trial.need,
+                  trial.time.seconds,
+                  beside_activations <= trial.limit,
+                  beside_activations - trial.footprint.bytes[ZC_KIND_BUFFERS][ZC_TIER_DEVICE] -
+                          trial.reference[ZC_TIER_DEVICE] <=
+                      trial.limit};
     return ZC_OK;
 }
 
@@ -51,8 +64,8 @@ static void append_ranks(const zc_forecast *forecast, const zc_variant *variant,
     const zc_settings *settings = &variant->settings;
     const zc_entry *batch = &forecast->resolved->entries[zc_key_find("train_batch_size") - zc_keys];
     zc_text_printf(out, " --ranks %d", variant->ranks);
-    if (forecast->node_size)
-        zc_text_printf(out, " --nnodes %d", variant->ranks / forecast->node_size);
+    if (variant->node_size)
+        zc_text_printf(out, " --nnodes %d", variant->ranks / variant->node_size);
     if (batch->origin > ZC_FROM_HOST && !batch->automatic)
         zc_text_printf(out, " --set train_batch_size=%lld",
                        (long long)settings->micro_batch * settings->accumulation *
@@ -139,7 +152,7 @@ static bool can_change_passes(const zc_forecast *forecast) {
 }
 
 static zc_status try_sequence_ranks(search *s, zc_variant variant, bool within_a_node) {
-    while (!s->found && can_change_passes(s->forecast) && s->need - s->activations <= s->forecast->limit) {
+    while (!s->found && can_change_passes(s->forecast) && s->engine_fits) {
         variant.settings.degrees.sequence *= 2;
         variant.settings.accumulation *= 2;
         if (!(within_a_node ? may_use : may_split)(s->forecast, &variant))
@@ -203,21 +216,35 @@ static bool shrink_micro_batch(const zc_forecast *forecast, zc_settings *setting
     return true;
 }
 
+static bool offloads_otherwise(const zc_variant *variant, const zc_variant *given) {
+    return variant->settings.offload_optimizer.tier != given->settings.offload_optimizer.tier ||
+           variant->settings.offload_param.tier != given->settings.offload_param.tier;
+}
+
+/* Neither a smaller micro-batch nor a mesh shrinks the state, and a large model's trials take long. */
 static zc_status try_remedy(search *s, zc_variant variant) {
-    do
+    ZC_TRY(try_out(s, &variant));
+    if (!s->state_fits)
+        return ZC_OK;
+    while (!s->found && shrink_micro_batch(s->forecast, &variant.settings))
         ZC_TRY(try_out(s, &variant));
-    while (!s->found && shrink_micro_batch(s->forecast, &variant.settings));
     return !s->found && variant.settings.zero_stage == 3 ? try_meshes(s, &variant) : ZC_OK;
 }
 
 static zc_status try_remedies(search *s, const zc_variant *given, bool may_offload) {
     /* A higher stage comes before a smaller micro-batch. */
-    for (const struct remedy *its = remedies; !its->optimizer && !s->found; its++) {
-        zc_variant variant = with_remedy(*given, its);
+    for (int64_t stage = given->settings.zero_stage; given->settings.zero_stage < 3 && stage <= 3 && !s->found;
+         stage++) {
+        zc_variant variant = with_remedy(*given, &(struct remedy){stage});
         ZC_TRY(try_out(s, &variant));
     }
-    for (size_t i = 0; i < ZC_COUNT_OF(remedies) && !s->found && (may_offload || !remedies[i].optimizer); i++)
-        ZC_TRY(try_remedy(s, with_remedy(*given, &remedies[i])));
+    zc_variant last = *given;
+    for (size_t i = 0; i < ZC_COUNT_OF(remedies) && !s->found && (may_offload || !remedies[i].optimizer); i++) {
+        zc_variant variant = with_remedy(*given, &remedies[i]);
+        if (!i || variant.settings.zero_stage != last.settings.zero_stage || offloads_otherwise(&variant, &last))
+            ZC_TRY(try_remedy(s, variant));
+        last = variant;
+    }
     return ZC_OK;
 }
 
@@ -275,13 +302,10 @@ static zc_status try_more_ranks(search *s) {
     for (; variant.ranks <= MOST_RANKS_ADVISED && !s->found; variant.ranks *= 2) {
         ZC_TRY(try_out(s, &variant));
         ZC_TRY(try_sequence_ranks(s, variant, false));
+        if (!variant.node_size && s->forecast->hardware->is_given && 2 * variant.ranks > ZC_USUAL_NODE)
+            variant.node_size = variant.ranks;
     }
     return ZC_OK;
-}
-
-static bool offloads_more(const zc_variant *variant, const zc_variant *given) {
-    return variant->settings.offload_optimizer.tier != given->settings.offload_optimizer.tier ||
-           variant->settings.offload_param.tier != given->settings.offload_param.tier;
 }
 
 zc_status zc_forecast_advise(zc_forecast *forecast) {
@@ -290,7 +314,7 @@ zc_status zc_forecast_advise(zc_forecast *forecast) {
     if (forecast->need <= forecast->limit)
         return advise_experts(forecast);
     ZC_TRY(try_savings(&exact, &given, true));
-    if (!exact.found || offloads_more(&exact.variant, &given))
+    if (!exact.found || offloads_otherwise(&exact.variant, &given))
         ZC_TRY(try_small_state(&less_precise));
     ZC_TRY(exact.found ? ZC_OK : try_more_ranks(&exact));
     write_advice(&exact, &forecast->advice);

@@ -177,7 +177,7 @@ static zc_status estimate(zc_forecast *forecast, const zc_variant *variant, zc_p
 zc_status zc_forecast_vary(const zc_forecast *forecast, const zc_variant *variant, zc_forecast *trial) {
     zc_plan *plan = NULL;
     *trial = (zc_forecast){
-        .sized = forecast->sized, forecast->hardware, forecast->script, forecast->node_size, forecast->limit};
+        .sized = forecast->sized, forecast->hardware, forecast->script, variant->node_size, forecast->limit};
     zc_status status = estimate(trial, variant, &plan);
     zc_plan_destroy(&plan);
     zc_forecast_free(trial);
@@ -187,6 +187,8 @@ zc_status zc_forecast_vary(const zc_forecast *forecast, const zc_variant *varian
 static zc_status count_both_ways(zc_forecast *forecast) {
     zc_variant variant = zc_variant_given(forecast);
     zc_forecast trial;
+    if (variant.settings.pipe_stages == 1) /* all its micro-batches are alike, and there may be millions */
+        variant.settings.accumulation = 1;
     for (int recomputes = 0; recomputes <= 1; recomputes++) {
         variant.settings.recompute =
             (zc_recompute_settings){.run_length = recomputes, .offloads = variant.settings.recompute.offloads};

@@ -12,7 +12,7 @@
 /* What advice may change. */
 typedef struct zc_variant {
     zc_settings settings;
-    int ranks;
+    int ranks, node_size;
     int64_t tile;
 } zc_variant;
 
@@ -63,7 +63,8 @@ static inline bool zc_knows_step_time(const zc_forecast *forecast) {
 }
 
 static inline zc_variant zc_variant_given(const zc_forecast *forecast) {
-    return (zc_variant){forecast->resolved->settings, forecast->resolved->job.ranks, forecast->script.tile};
+    return (zc_variant){forecast->resolved->settings, forecast->resolved->job.ranks, forecast->node_size,
+                        forecast->script.tile};
 }
 
 /* The config's way to recompute every layer. */

@@ -73,7 +73,8 @@ static void append_advice(const zc_forecast *forecast, const char *title, const 
         return;
     zc_text_printf(out, "%s%s: %s\n", title, is_partial ? ", with the same left out" : "", advice->text.data);
     if (advice->recomputes && !forecast->is_trainers)
-        zc_text_printf(out, "  --recompute stands for model.gradient_checkpointing_enable() in the script.\n");
+        zc_text_printf(out,
+                       "  --recompute stands for gradient checkpointing, or the config's " ZC_RECOMPUTE_KEY " of 1.\n");
     if (advice->tiles)
         zc_text_printf(out, "  --tile stands for zerocast.tile(model) in the script.\n");
     if (zc_knows_step_time(forecast) && advice->seconds)
@@ -89,10 +90,12 @@ static void append_answers(const zc_forecast *forecast, zc_text *out) {
     append_advice(forecast, "A mesh with less traffic", &forecast->mesh_advice, uncounted.length, out);
     zc_text_free(&uncounted);
     if (!zc_counts_activations(forecast))
-        zc_text_printf(out, "Give --seq-len to count activations, and for the speed.\n");
-    if (!forecast->hardware->is_given)
-        zc_text_printf(out, "Give --gpu for the speed%s.\n",
-                       forecast->limit ? "" : ", and that or --memory for a limit");
+        zc_text_printf(out, "Give --seq-len to count activations, and %sto estimate the speed.\n",
+                       forecast->hardware->is_given ? "" : "--gpu too ");
+    else if (!forecast->hardware->is_given)
+        zc_text_printf(out, "Give --gpu to estimate the speed.\n");
+    if (!forecast->limit)
+        zc_text_printf(out, "Give --gpu or --memory to compare that with a limit.\n");
 }
 
 static void append_model(const zc_forecast *forecast, zc_text *out) {
@@ -143,14 +146,16 @@ static void append_job(const zc_forecast *forecast, zc_text *out) {
                                          : "each with a device of its own");
     if (forecast->node_size)
         zc_text_printf(out, ", %d to a node", forecast->node_size);
-    zc_text_printf(out, "; ZeRO stage %d in %s; a step has %lld x %lld samples", (int)settings->zero_stage,
+    zc_text_printf(out, ", at ZeRO stage %d in %s\n", (int)settings->zero_stage,
                    settings->dtype == ZC_F32    ? "fp32"
                    : settings->dtype == ZC_BF16 ? "bf16"
-                                                : "fp16",
-                   (long long)settings->accumulation, (long long)settings->micro_batch);
+                                                : "fp16");
+    zc_text_printf(out, "A step has %lld micro-batch%s of %lld sample%s", (long long)settings->accumulation,
+                   settings->accumulation > 1 ? "es" : "", (long long)settings->micro_batch,
+                   settings->micro_batch > 1 ? "s" : "");
     if (zc_counts_activations(forecast))
-        zc_text_printf(out, " of %lld tokens", (long long)forecast->script.sequence);
-    zc_text_printf(out, " a rank\n");
+        zc_text_printf(out, " x %lld tokens", (long long)forecast->script.sequence);
+    zc_text_printf(out, "\n");
     append_mesh(forecast, out);
 }
 

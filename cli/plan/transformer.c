@@ -104,11 +104,8 @@ static zc_status add_table(const builder *b, int64_t rows, bool is_split) {
     return add_spec(b, spec);
 }
 
-static zc_status add_embedding(const builder *b) {
-    return add_table(b, b->t->vocabulary, b->t->tied);
-}
-
-static zc_status add_head(const builder *b) {
+/* The embedding, or the head. */
+static zc_status add_vocabulary(const builder *b) {
     return add_table(b, b->t->vocabulary, true);
 }
 
@@ -135,13 +132,13 @@ static zc_status add_other_parts(const builder *b) {
 
 static zc_status add_by_modules(const builder *b) {
     ZC_TRY(zc_model_add_unit(b->model, "embedding", NULL));
-    ZC_TRY(add_embedding(b));
+    ZC_TRY(add_vocabulary(b));
     ZC_TRY(add_table(b, b->t->positions, false));
     ZC_TRY(add_other_parts(b));
     ZC_TRY(add_layers(b));
     ZC_TRY(zc_model_add_unit(b->model, "head", NULL));
     ZC_TRY(add_norm(b));
-    return b->t->tied ? zc_model_tie(b->model, "head", b->model->unit_count - 1, 0, NULL) : add_head(b);
+    return b->t->tied ? zc_model_tie(b->model, "head", b->model->unit_count - 1, 0, NULL) : add_vocabulary(b);
 }
 
 /* As python/zerocast/units.py cuts it: a tied head is no tensor of its own, and its norm joins the embedding. */
@@ -149,7 +146,7 @@ static zc_status add_as_package(const builder *b) {
     const zc_transformer *t = b->t;
     bool positions_are_apart = t->vocabulary * t->width >= LARGE_MODULE && t->positions * t->width >= LARGE_MODULE;
     ZC_TRY(zc_model_add_unit(b->model, "embedding", NULL));
-    ZC_TRY(add_embedding(b));
+    ZC_TRY(add_vocabulary(b));
     ZC_TRY(add_table(b, positions_are_apart ? 0 : t->positions, false));
     ZC_TRY(t->tied ? add_norm(b) : ZC_OK);
     if (positions_are_apart) {
@@ -162,7 +159,7 @@ static zc_status add_as_package(const builder *b) {
         return ZC_OK;
     ZC_TRY(zc_model_add_unit(b->model, "head", NULL));
     ZC_TRY(add_norm(b));
-    return add_head(b);
+    return add_vocabulary(b);
 }
 
 /* The layers, and one more unit for what they leave over. */

@@ -163,6 +163,17 @@ def test_plan_has_the_counts_of_the_simulated_run(tmp_path, model, layers, ranks
     assert sum(planned["memory"]["buffers"].values()) == found["runtime_buffer_bytes"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "settings"), [("1B", []), ("8B", []), ("8B", [f"{ZERO}.stage=2"])])
+def test_plan_estimates_the_simulated_step(tmp_path, model, settings):
+    (tmp_path / "config.json").write_text(
+        json.dumps(MODELS[model] | {"num_hidden_layers": 16 if model == "1B" else 32})
+    )
+    flags = ["--ranks=8", *sets("bf16.enabled=true", *settings)]
+    step = plan("--model", tmp_path, "--config=zero3", "--gpu=H100", "--seq-len=4096", *flags)["estimated_step"]
+    assert step["seconds"] == pytest.approx(simulate("--model", model, *flags)["step_s"], rel=0.05)
+
+
 def test_the_benchmark_judges_each_figure_that_has_a_limit(monkeypatch):
     row = cluster_model_runs.Row("1B", 8, "stage 2", {"overhead": 100, "memory": 1})
     monkeypatch.setattr(cluster_model_runs, "ROWS", [row])

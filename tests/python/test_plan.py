@@ -2,6 +2,7 @@
 
 import json
 import resource
+import struct
 
 import pytest
 from support import BUILD, COMMAND, plan, run, sets
@@ -15,6 +16,9 @@ MIXTRAL = LLAMA_2_7B | {
     "num_local_experts": 8,
 }
 GPT_2 = {"model_type": "gpt2", "n_embd": 768, "n_layer": 12, "n_head": 12, "n_positions": 1024, "vocab_size": 50257}
+QWEN3_8B = LLAMA_2_7B | {"model_type": "qwen3", "num_hidden_layers": 36, "num_key_value_heads": 8}
+QWEN3_8B |= {"intermediate_size": 12288, "vocab_size": 151936}
+LLAVA = {"model_type": "llava", "text_config": LLAMA_2_7B, "vision_config": {"hidden_size": 1024}, "dtype": "float16"}
 QUICK = {(0, 2, True), (1, 4, False), (2, 1, True), (3, 2, True), (3, 4, False)}
 
 
@@ -72,7 +76,9 @@ def test_launches_and_votes_of_a_c_trainer(ranks, settings, launches, votes):
     assert (traffic["launches"], traffic["votes"]) == (launches, votes)
 
 
-@pytest.mark.parametrize(("config", "count"), [(GPT_2, 124439808), (LLAMA_2_7B, 6738415616), (MIXTRAL, 46702792704)])
+@pytest.mark.parametrize(
+    ("config", "count"), [(GPT_2, 124439808), (LLAMA_2_7B, 6738415616), (MIXTRAL, 46702792704), (QWEN3_8B, 8190735360)]
+)
 def test_a_hugging_face_folder_gives_the_published_count(tmp_path, config, count):
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert plan("--model", tmp_path)["parameters"] == count
@@ -100,9 +106,21 @@ def test_offload_moves_bytes_between_tiers():
     assert moved["optimizer"] == {"device": 0, "host": 0, "disk": pytest.approx(kept["optimizer"]["device"], rel=1e-3)}
 
 
-def test_the_report_for_people():
-    text = run(COMMAND, "plan", "--model=7B", "--ranks=8", "--config=zero3", "--memory=80GiB").stdout
-    assert all(words in text for words in ("stage = 3", "zero3:3", "optimizer", "Traffic a step", "fits in 80.0 GiB"))
+def answer(*flags):
+    """The report's first paragraph."""
+    return run(COMMAND, "plan", *flags).stdout.split("\n\n")[0].splitlines()
+
+
+def test_the_report_has_the_answers_first_and_the_keys_on_request():
+    job = ["--model=7B", "--ranks=8", "--config=zero3", *sets("bf16.enabled=true"), "--gpu=h100"]
+    verdict, speed = answer(*job, "--seq-len=2048")
+    assert verdict.startswith("The job fits in 72.0 GiB a rank")
+    assert speed.startswith("An estimate of its speed")
+    assert answer(*job, "--memory=80GiB")[0].startswith("Not counting activations, the job fits in 80.0 GiB")
+    short, long = (run(COMMAND, "plan", *job, *keys).stdout for keys in ([], ["--keys"]))
+    assert all(words in short for words in ("optimizer", "Traffic a step"))
+    assert "zero3:3" in long.removeprefix(short)
+    assert "zero3:3" not in short
 
 
 @pytest.mark.parametrize(
@@ -216,3 +234,168 @@ def test_small_state_is_offered_beside_an_offload(tmp_path, memory, key):
     assert key in report["precision_advice"]
     need, changes = report["precision_advice"].split(" with ")
     assert f"{need}." in run(COMMAND, "plan", *job, *changes.split()).stdout
+
+
+TOKENS, WIDTH, INNER, HEADS, VOCABULARY = 4096, 4096, 11008, 32, 32000
+# Bytes for each token in bf16. A norm keeps its input in fp32, the normalised values and its output.
+NORMS, ATTENTION, MLP = 2 * (4 + 2 + 2) * WIDTH, 2 * 4 * WIDTH + 4 * HEADS, 2 * 4 * INNER
+
+
+@pytest.mark.parametrize(
+    ("flags", "each"),
+    [
+        ([], NORMS + ATTENTION + MLP),
+        (sets("train_micro_batch_size_per_gpu=3"), 3 * (NORMS + ATTENTION + MLP)),
+        (["--lora=16"], NORMS - 2 * 2 * WIDTH + ATTENTION + MLP + 7 * 2 * 16),
+        (["--recompute"], 2 * WIDTH),
+        (["--recompute", *sets("zerocast.recompute.offload=true")], 0),
+        (["--tile=1024"], NORMS + ATTENTION),
+        (sets("tensor_parallel.autotp_size=2"), NORMS + (ATTENTION + MLP) / 2),
+        (sets("sequence_parallel_size=2"), (NORMS + ATTENTION + 2 * WIDTH + MLP) / 2),
+        (sets("optimizer.type=none"), 0),
+    ],
+)
+def test_what_one_more_layer_keeps(tmp_path, flags, each):
+    """`./dev bench plan` has the comparison with PyTorch."""
+    few, more = (
+        plan(*folder_of(tmp_path, LLAMA_2_7B | {"num_hidden_layers": layers}), "--ranks=2", "--seq-len=4096", *flags)
+        for layers in (2, 3)
+    )
+    assert more["memory"]["activations"] - few["memory"]["activations"] == TOKENS * each
+    assert more["peak"] == more["memory"]["total"]["device"] + more["memory"]["activations"]
+
+
+def test_the_loss_is_counted_and_so_are_both_ways(tmp_path):
+    job = [*folder_of(tmp_path, LLAMA_2_7B), "--seq-len=4096"]
+    kept, recomputed, tiled = (
+        plan(*job, *more)["memory"] for more in ([], ["--recompute"], ["--tile=2048", "--lora=8"])
+    )
+    assert kept["loss"] == 2 * tiled["loss"] == 3 * 4 * TOKENS * VOCABULARY
+    assert kept["activations"] == recomputed["activations_all_kept"]
+    assert recomputed["activations"] == kept["activations_all_recomputed"]
+    assert plan("--model=1B", "--seq-len=4096", "--vocab=64000")["memory"]["loss"] == 2 * kept["loss"]
+
+
+def test_a_pipelines_first_stage_holds_a_micro_batch_for_each_stage(tmp_path):
+    settings = sets("pipeline.stages=4", "gradient_accumulation_steps=8", "pipeline.partition=uniform")
+    report = plan(
+        *folder_of(tmp_path, LLAMA_2_7B | {"num_hidden_layers": 30}), "--ranks=4", "--seq-len=4096", *settings
+    )
+    first, second, *_ = stages = report["pipeline"]["stages"]
+    layer = TOKENS * (NORMS + ATTENTION + MLP + 2 * WIDTH)  # a pipeline keeps its input too
+    assert (first["activations"], second["activations"]) == pytest.approx((4 * 7 * layer, 3 * 8 * layer), rel=0.03)
+    assert report["peak"] == max(stage["state"] + stage["activations"] for stage in stages)
+    assert report["traffic"]["pipeline"] == 8 * TOKENS * WIDTH * 2
+
+
+def test_the_traffic_of_the_meshs_groups(tmp_path):
+    job = [*folder_of(tmp_path, MIXTRAL), "--ranks=2", "--seq-len=4096"]
+    hidden, layers = TOKENS * WIDTH * 2, 32
+    tensor = sets("tensor_parallel.autotp_size=2")
+    assert plan(*job, *tensor)["traffic"]["tensor"] == (4 * layers + 2) * hidden
+    assert plan(*job, *tensor, "--recompute")["traffic"]["tensor"] == (6 * layers + 2) * hidden
+    # Half of the tokens and half of their features travel: queries and outputs, and a quarter as many keys and values.
+    assert plan(*job, *sets("sequence_parallel_size=2"))["traffic"]["sequence"] == 2 * layers * 2.5 * hidden / 4
+    traffic = plan(*job, "--nnodes=2", *sets("expert_parallel.enabled=true", "expert_parallel.autoep_size=2"))[
+        "traffic"
+    ]
+    assert traffic["expert"] == 4 * layers * 2 * hidden / 2
+    assert traffic["between_nodes"] == traffic["expert"] + traffic["gradients"] + traffic["parameters"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "copies"),
+    [([], 1 / 8), (sets("zero_optimization.stage=2"), 1), (["--lora=8"], 0)],
+    ids=["3", "2", "lora"],
+)
+def test_a_reference_is_a_frozen_copy_and_one_more_forward(tmp_path, flags, copies):
+    job = [*folder_of(tmp_path, LLAMA_2_7B), "--ranks=8", "--seq-len=4096", "--gpu=H200", *flags]
+    alone, both = plan(*job), plan(*job, "--reference")
+    assert both["peak"] - alone["peak"] == both["memory"]["reference"]["device"]
+    buffers = 2 << 30 if copies == 1 / 8 else 1 << 20
+    assert 0 <= both["peak"] - alone["peak"] - copies * 2 * alone["parameters"] < buffers
+    passes = alone["estimated_step"]["compute"] / (
+        both["estimated_step"]["compute"] - alone["estimated_step"]["compute"]
+    )
+    assert passes == pytest.approx(3 if copies else 2, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "change"),
+    [
+        (["--ranks=8", "--seq-len=4096", *sets("train_micro_batch_size_per_gpu=6")], "per_gpu=1 --set gradient"),
+        (["--ranks=8", "--seq-len=16384"], "sequence_parallel_size=2"),
+        (["--ranks=8", "--seq-len=16384", "--link=10"], "with --tile 2048"),
+        (["--seq-len=65536", "--lora=8"], "with --recompute"),
+        (["--ranks=8", "--seq-len=500000"], "with --recompute --set sequence_parallel_size=8"),
+        (["--ranks=8", "--seq-len=2000000", *sets("train_batch_size=8")], "with --ranks 16 --nnodes 2"),
+    ],
+)
+def test_the_cheapest_change_for_activations(tmp_path, flags, change):
+    job = [*folder_of(tmp_path, LLAMA_2_7B), "--gpu=H100", *flags]
+    report = plan(*job)
+    assert change in report["advice"]
+    need, changes = report["advice"].split(" with ")
+    assert answer(*job, *changes.split())[0] == f"The job fits in 72.0 GiB a rank: {need}."
+    if "--ranks" not in changes:
+        assert plan(*job, *changes.split())["config"]["train_batch_size"] == report["config"]["train_batch_size"]
+
+
+def test_the_estimate_follows_the_arithmetic_and_the_rates(tmp_path):
+    job = [*folder_of(tmp_path, LLAMA_2_7B), "--ranks=16", "--seq-len=4096", "--tflops=100", "--mfu=50"]
+    matrices, scores = 32 * (4 * WIDTH + 3 * INNER) * WIDTH + VOCABULARY * WIDTH, 32 * TOKENS * WIDTH
+    step = plan(*job)["estimated_step"]
+    assert step["compute"] == pytest.approx(6 * (matrices + scores) * TOKENS / 50e12)
+    assert step["tokens_per_second"] == pytest.approx(16 * TOKENS / step["seconds"])
+    slow = plan(*job, "--nic=0.1")
+    waited = slow["estimated_step"]["seconds"] - slow["estimated_step"]["update"]
+    assert waited == pytest.approx(slow["traffic"]["between_nodes"] / 0.1e9)
+    assert "--disk is not in the estimate" in run(COMMAND, "plan", *job, "--disk=7").stderr
+    assert "estimated_step" not in plan(*job[:-2])
+
+
+def test_a_tower_is_counted_or_named_in_the_verdict(tmp_path):
+    job, decoder = [*folder_of(tmp_path, LLAVA), "--ranks=8", "--seq-len=512", "--memory=80GiB"], 6738415616
+    without = plan(*job)
+    assert (without["parameters"], without["not_counted"]) == (decoder, "the model's vision_config")
+    assert answer(*job)[0].startswith("Not counting the model's vision_config, the job fits")
+    for metadata in ({"total_parameters": decoder + 300_000_000}, {"total_size": 2 * (decoder + 300_000_000)}):
+        (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"metadata": metadata}))
+        whole = plan(*job)
+        assert whole["parameters"] == decoder + 300_000_000
+        assert state_bytes(whole) - state_bytes(without) == pytest.approx(18 * 300_000_000 / 8, rel=1e-2)
+        assert whole["not_counted"] == "the activations of the model's vision_config"
+
+
+def test_a_header_gives_the_count_of_an_unknown_type(tmp_path):
+    job = folder_of(tmp_path, {"model_type": "new", "hidden_size": 4, "num_hidden_layers": 1, "vocab_size": 8})
+    tensors = {"all": {"dtype": "F16", "shape": [1000], "data_offsets": [0, 2000]}}
+    header = json.dumps(tensors | {"lm_head.weight": {"dtype": "F16", "shape": [32], "data_offsets": [2000, 2064]}})
+    (weights := tmp_path / "model.safetensors").write_bytes(
+        struct.pack("<Q", len(header)) + header.encode() + bytes(2064)
+    )
+    assert plan(*job)["parameters"] == 1000  # the head is tied
+    weights.write_bytes(b"version https://git-lfs")
+    assert "model.safetensors" in run(COMMAND, "plan", *job, status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "words"),
+    [
+        (GPT_2, ["--recompute"], "--recompute needs --seq-len"),
+        (GPT_2, ["--gpu=H100", "--mfu=30"], "--mfu needs --seq-len"),
+        (GPT_2, ["--seq-len=8", "--nic=25"], "--nic needs --gpu or --tflops"),
+        (GPT_2, ["--seq-len=8", "--tflops=fast"], '--tflops is "fast"'),
+        (GPT_2, ["--seq-len=8", "--gpu=A100", "--mfu=101"], "from 0.001 to 100"),
+        (GPT_2, ["--seq-len=8", "--tile=4", *sets("optimizer.type=none")], "--tile is for training"),
+        (GPT_2, ["--seq-len=8", "--vocab=4"], "has its own, of 50257"),
+        (GPT_2, ["--seq-len=2048"], "only 1024 positions"),
+        (GPT_2, ["--gpu=K80"], "one of H100, "),
+        (GPT_2, ["--gpu=H100", "--ranks=9"], "give --nnodes"),
+        (GPT_2, ["--keys", "--json"], "leave out --keys"),
+        (GPT_2, ["--model=tiny", "--seq-len=8"], "--seq-len is for PyTorch"),
+        (MIXTRAL | {"num_local_experts": 2048}, [], "num_local_experts must be one number from 1 to 1024"),
+    ],
+)
+def test_what_cannot_be_planned_is_refused(tmp_path, config, flags, words):
+    assert words in run(COMMAND, "plan", *folder_of(tmp_path, config), *flags, status=2).stderr
