@@ -164,7 +164,10 @@ static zc_status size_config(const char *path, const zc_value *config, zc_sized_
     ZC_TRY(read_decoder(path, decoder, config, &sized->transformer));
     sized->shape.width = (int)sized->transformer.width;
     sized->is_described = true;
-    if (!is_one_of(text_in(decoder, "model_type"), "gpt2|llama|mistral|mixtral|qwen2|qwen3|qwen3_moe"))
+    const zc_value *dense = zc_value_find(decoder, "mlp_only_layers"),
+                   *step = zc_value_find(decoder, "decoder_sparse_step");
+    bool mixes_layers = (dense && dense->first) || (step && step->number > 1);
+    if (mixes_layers || !is_one_of(text_in(decoder, "model_type"), "gpt2|llama|mistral|mixtral|qwen2|qwen3|qwen3_moe"))
         sized->caveat = "estimated, as a plain decoder of the sizes in its config.json";
     list_other_parts(config, sized);
     return read_stored(path, config, sized);

@@ -1,11 +1,12 @@
 """`zerocast plan`: its bytes are those of a real run, and its advice holds."""
 
 import json
+import re
 import resource
 import struct
 
 import pytest
-from support import BUILD, COMMAND, plan, run, sets
+from support import BUILD, COMMAND, ROOT, plan, run, sets
 
 LLAMA_2_7B = {"model_type": "llama", "hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
 LLAMA_2_7B |= {"intermediate_size": 11008, "vocab_size": 32000, "tie_word_embeddings": False}
@@ -109,6 +110,11 @@ def test_offload_moves_bytes_between_tiers():
 def answer(*flags):
     """The report's first paragraph."""
     return run(COMMAND, "plan", *flags).stdout.split("\n\n")[0].splitlines()
+
+
+def test_the_manual_shows_what_its_example_prints():
+    command, printed = re.findall(r"^```\w*\n(.*?)^```", (ROOT / "docs" / "plan.md").read_text(), re.M | re.S)
+    assert run(COMMAND, *command.split()[1:]).stdout == printed
 
 
 def test_the_report_has_the_answers_first_and_the_keys_on_request():
