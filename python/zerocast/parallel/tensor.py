@@ -17,6 +17,7 @@ from .experts import blocks_of
 from .plans import is_wrapped, plain_path
 from .tensor_blocks import HEADS, Block, count_own_heads, number_in
 from .tensor_cuts import Cuts, Layer, is_within
+from .tensor_dora import cut_magnitudes
 from .tensor_experts import plan_adapters_of_experts, plan_experts
 from .tensor_pairs import HEAD_WIDTHS, count_heads, norms_of_heads, pair_up
 from .tensor_passes import Passes
@@ -222,6 +223,7 @@ def _cut_linear(cuts: Cuts, layer: Layer, edges: layers.Edges, passes: Passes | 
         cuts.partial.append(matrix.weight)
         layers.convert(matrix, edges, False, once if matrix.bias is not None else {})
     if has_adapters:
+        cut_magnitudes(cuts, layer, edges)
         layers.convert(wrapper, edges, True)
     if is_transposed(layer.base) and layer.cuts_outputs:
         layer.base.nf //= cuts.axis.size

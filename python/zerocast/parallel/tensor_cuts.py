@@ -71,7 +71,8 @@ class Layer:
             ) or wrapper.base_layer is not base:
                 return f"has an adapter of the kind {kind.__module__}.{kind.__name__}; only LoRA is supported"
             for variant in wrapper.lora_variant.values():
-                return f"has a {type(variant).__name__}; only plain LoRA is supported"
+                if type(variant).__name__ != "DoraLinearVariant":
+                    return f"has a {type(variant).__name__}; only plain LoRA and DoRA are supported"
         return None
 
 

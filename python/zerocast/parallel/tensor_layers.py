@@ -238,6 +238,10 @@ def _subclass(name: str, *bases: Any) -> type:
     return type(name, bases, {})
 
 
+def mix_in(module: nn.Module, *mixins: type) -> None:
+    module.__class__ = _subclass(type(module).__name__, *mixins, module.__class__)
+
+
 def is_split(module: nn.Module) -> bool:
     return "_edges" in vars(module)
 
@@ -249,7 +253,7 @@ def convert(
     vars(module).update(_edges=edges, _views=views or {}, _passes=passes)
     mixins = [WithEdges] * runs + [Viewed] * bool(views or passes)
     if mixins:
-        module.__class__ = _subclass(type(module).__name__, *mixins, module.__class__)
+        mix_in(module, *mixins)
 
 
 def convert_embedding(module: Any, parts: Parts, views: dict[str, View], passes: Passes) -> None:

@@ -382,6 +382,34 @@ def specs_and_presets_override_the_plan(model, section, split, whole="norm.weigh
         assert sum(name == "all_gather" for name, _ in collectives) <= 1
 
 
+DORA = ALL_LINEAR | {"use_dora": True}
+DORA_HEAD = DORA | {"target_modules": ["o_proj", "lm_head"]}
+
+
+@case(biases={"attention_bias": True, "mlp_bias": True})
+@case(
+    slow=True,
+    stage_0={"stage": 0},
+    stage_1={"stage": 1, "lora": DORA | {"lora_dropout": 1e-9}, "mlp_bias": True},  # PEFT's other path, with no drops
+    stage_2={"stage": 2, "lora": DORA_HEAD},
+    odd_head={"lora": DORA_HEAD, "vocab_size": 61},
+    gathered={"kind": "phi3"},
+    packed={"kind": "phi3", "section": {"preset_model": "phi3"}},
+    transposed={"kind": "gpt2", "n_embd": 32, "section": GPT2} | NO_DROPOUT,
+    recomputed={"prepare": checkpointed(False)},
+)
+def dora_matches_and_merges(stage=3, lora=DORA, section=None, prepare=lambda engine: None, **options):
+    engine, plain = train_both(build(lora=lora, **options), stage=stage, section=section, prepare=prepare)
+    model, merged = engine.module, dict(plain.merge_and_unload().named_parameters())
+    assert any("lora" in name and split_of(its) for name, its in model.named_parameters())
+    for bucket in engine.iter_weights(merge_lora=True, to_rank=0):
+        for name, weight in bucket:
+            assert_close(weight, merged[name].detach(), name)
+    engine.destroy()
+    with torch.no_grad():
+        assert_close(model.merge_and_unload()(TOKENS).logits, plain(TOKENS).logits)
+
+
 class Odd(nn.Module):
     """The styles that no model of Transformers has at present."""
 
@@ -480,7 +508,7 @@ def refusal(message, section=None, model=build, **options):
         specs((".*q_proj", "column", {}), use_default_specs=False),
     ),
     strict=refusal("strict_mode is set, and nothing says how", specs(strict_mode=True, use_default_specs=False)),
-    dora=refusal("has a DoraLinearVariant; only plain LoRA", lora=ALL_LINEAR | {"use_dora": True}),
+    variant=refusal("has a ALoraLinearVariant; only plain LoRA", lora=ALL_LINEAR | {"alora_invocation_tokens": [1]}),
     style=refusal("gives lm_head the style 'diagonal'", model=with_a_new_style),
     overlooked=refusal(
         "mixes this rank's features with act_fn.0.weight",
