@@ -1,4 +1,4 @@
-"""Stage 3 for a model that bitsandbytes has quantized.
+"""Shards for a model that bitsandbytes has quantized.
 
 Transformers leaves `zero.Init` out for such a model, and has every rank load all of it. So its loader is wrapped, and
 each parameter is sharded as soon as it has been read and quantized.
@@ -42,10 +42,13 @@ def _adopt(module: nn.Module, weight: Any) -> list[nn.Parameter]:
 
 def prepare(root: nn.Module, section: dict[str, Any]) -> None:
     """Before the first plan, for a model that has been loaded in any way. The section is `zero_optimization`."""
+    for module in root.modules():
+        weight = module._parameters.get("weight")
+        # An engine must hold a 4-bit layer that is split. So it always does, and one checkpoint fits every mesh.
+        if section["stage"] == 3 or type(weight).__name__ == "Params4bit":
+            _adopt(module, weight)
     if section["stage"] < 3:
         return
-    for module in root.modules():
-        _adopt(module, module._parameters.get("weight"))
     packed = next((name for name, its in root.named_parameters() if is_packed(its) and is_stored(its, its.dtype)), None)
     if packed and (key := next(filter(section.get, LOSSY), None)):
         raise ValueError(f"zero_optimization.{key} would round {packed}, which is quantized already; remove the key")

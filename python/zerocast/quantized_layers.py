@@ -41,10 +41,10 @@ class _Movable:
     __slots__ = ()
 
     def to(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not placement_of(self):
-            return super().to(*args, **kwargs)  # type: ignore[misc]
         probe = torch.empty(0, dtype=self.dtype, device=self.device)
-        return self if probe.to(*args, **kwargs) is probe else self._plain().to(*args, **kwargs)
+        if probe.to(*args, **kwargs) is probe:
+            return self
+        return (self._plain() if placement_of(self) else super()).to(*args, **kwargs)  # type: ignore[union-attr]
 
 
 class _Replaceable:
@@ -71,11 +71,15 @@ class Int8Params(_Movable, bnb.nn.Int8Params):  # type: ignore[misc]
 class Linear4bit(_Replaceable, bnb.nn.Linear4bit):  # type: ignore[misc]
     def _quant_state(self) -> Any:
         """A move or a copy of the layer parts the state from the scales."""
-        self.weight.quant_state.absmax = self._parameters[SCALES]
-        return self.weight.quant_state
+        state, scales = self.weight.quant_state, self._parameters[SCALES]
+        state.absmax = scales
+        if state.code.device != scales.device:
+            state.to(scales.device)
+        return state
 
     def forward(self, x: Tensor) -> Tensor:
-        return _FrozenProduct.apply(self, x, self.bias, self.weight, self._quant_state().absmax)
+        self._quant_state()
+        return _FrozenProduct.apply(self, x, self.bias, self.weight, self._parameters[SCALES])
 
     def multiply(self, x: Tensor) -> Tensor:
         return super().forward(x)
@@ -125,6 +129,8 @@ def adopt(layer: Any, weight: Any) -> list[nn.Parameter]:
         layer.__class__, weight.__class__, layer.support_avx512bf16_for_cpu = Linear4bit, Params4bit, False
         scales = layer._parameters[SCALES] = nn.Parameter(weight.quant_state.absmax, requires_grad=False)
         weight.quant_state.absmax, packed = scales, [weight, scales]
+    elif isinstance(layer, Linear4bit):  # a copy's parameters have lost their marks
+        packed = [weight, layer._parameters[SCALES]]
     elif type(layer) is bnb.nn.Linear8bitLt and type(weight) is bnb.nn.Int8Params and weight.dtype == torch.int8:
         layer.__class__, weight.__class__, packed = Linear8bitLt, Int8Params, [weight]
         layer.state.SCB = layer.state.SCB if weight.SCB is None else weight.SCB
