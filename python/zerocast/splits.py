@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from .batches import as_bytes
 from .initial_shards import InitialShard
 from .mesh import Axis
 from .placement import Memory, placement_of
+from .storage_types import PACKED
 from .storages import unobserved
 
 
@@ -40,7 +42,7 @@ class Split:
         size, lengths = self.axis.size, self.sections or (shape[self.dim],)
         if self.axis.name not in ("tensor", "expert"):
             raise ValueError(f"{name} cannot be split over the {self.axis.name} axis, only over tensors or experts")
-        if sum(lengths) != shape[self.dim] or len(self.period()) > MAX_DIMS:
+        if sum(lengths) != shape[self.dim] or len(self.period) > MAX_DIMS:
             raise ValueError(
                 f"{name} has the shape {list(shape)}, so its dimension {self.dim} cannot consist of the sections "
                 f"{list(lengths)}; they must fill it, and repeat after at most {MAX_DIMS}"
@@ -52,40 +54,46 @@ class Split:
                 f"{self.dim} of {name}; degrees that do are {', '.join(map(str, works))}"
             )
 
+    def _parts(self, tensor: Tensor, dim: int, ranks: int = 1) -> tuple[Tensor, ...]:
+        """One for each section of the period, with the repeats along `dim`, since there may be thousands of those."""
+        if not self.sections:
+            return (tensor.unsqueeze(dim),)
+        lengths = [length // ranks for length in self.period]
+        return tensor.unflatten(dim, (len(self.sections) // len(lengths), -1)).split(lengths, dim + 1)
+
     def slices(self, whole: Tensor) -> Tensor:
         """Those of all members, stacked."""
-        parts = whole.split(list(self.sections), self.dim) if self.sections else [whole]
-        cut = [part.unflatten(self.dim, (self.axis.size, -1)).movedim(self.dim, 0) for part in parts]
-        return torch.cat(cut, self.dim + 1) if len(cut) > 1 else cut[0]
+        dim = self.dim + 1
+        cut = [part.unflatten(dim, (self.axis.size, -1)).movedim(dim, 0) for part in self._parts(whole, self.dim)]
+        return (torch.cat(cut, dim + 1) if len(cut) > 1 else cut[0]).flatten(dim, dim + 1)
 
     def cut(self, whole: Tensor) -> Tensor:
         """This rank's slice, as a new contiguous tensor."""
-        parts = whole.split(list(self.sections), self.dim) if self.sections else [whole]
-        return torch.cat(
-            [part.chunk(self.axis.size, self.dim)[self.axis.index] for part in parts], self.dim
-        ).contiguous()
+        dim = self.dim + 1
+        mine = [part.chunk(self.axis.size, dim)[self.axis.index] for part in self._parts(whole, self.dim)]
+        return torch.cat(mine, dim).flatten(self.dim, dim).contiguous()
 
     def join(self, slices: Tensor) -> Tensor:
         """The inverse of `slices`."""
-        shares = [length // self.axis.size for length in self.sections]
-        parts = slices.split(shares, self.dim + 1) if shares else [slices]
-        joined = [part.movedim(0, self.dim).flatten(self.dim, self.dim + 1) for part in parts]
-        return (torch.cat(joined, self.dim) if len(joined) > 1 else joined[0]).contiguous()
+        dim = self.dim + 1
+        joined = [part.movedim(0, dim).flatten(dim, dim + 1) for part in self._parts(slices, dim, self.axis.size)]
+        return (torch.cat(joined, dim) if len(joined) > 1 else joined[0]).flatten(self.dim, dim).contiguous()
 
     def gather(self, mine: Tensor) -> Tensor:
         """Collective within the group. The global tensor, on the rank's device."""
         return self.join(self.axis.all_gather(mine.to(self.axis.world.device)))
 
+    @functools.cached_property
     def period(self) -> tuple[int, ...]:
         """The fewest sections that give all by repeating, which is how the runtime takes them."""
         count = len(self.sections)
         runs = (self.sections[:length] for length in range(1, count + 1))
         return next((run for run in runs if run * (count // len(run)) == self.sections), ())
 
-    def declare(self, spec: Any) -> None:
-        """Fills in a zc_tensor_spec."""
+    def declare(self, spec: Any, packing: int = 1) -> None:
+        """Fills in a zc_tensor_spec, of which an element holds `packing` of the tensor's."""
         spec.axis, spec.axis_dim = getattr(call, f"AXIS_{self.axis.name.upper()}"), self.dim
-        spec.sections = [length // self.axis.size for length in self.period()]
+        spec.sections = [length // self.axis.size // packing for length in self.period]
 
 
 def split_of(parameter: Tensor) -> Split | None:
@@ -137,7 +145,7 @@ def split_parameter(parameter: Tensor, split: Split, name: str = "a parameter") 
     home = placement.home if placement else None
     if parameter.is_meta:
         raise ValueError(f"{name} is on the meta device, and has no values; load them, or build under zero.Init")
-    if hasattr(parameter, "quant_state"):
+    if hasattr(parameter, "quant_state") and not hasattr(parameter, PACKED):
         raise ValueError(f"{name} is quantized, so it cannot be split over {split.axis.name} ranks; use stage 3 alone")
     if home and not isinstance(home, InitialShard):
         raise ValueError(f"{name} belongs to an engine, so it cannot be split; split it before initialize")

@@ -385,7 +385,7 @@ class State:
                 spec.frozen, spec.dtype, spec.has_dtype = not slot.trainable, DTYPES[dtype], True
                 spec.update = update_rule(self.planner.optimizer, slot.group if slot.trainable else 0)
                 if slot.split:
-                    slot.split.declare(spec)
+                    slot.split.declare(spec, dtype.itemsize // slot.dtype.itemsize)
                 elif is_partial(parameter):
                     spec.partial_gradient = True
                 call.model_add_tensor(model, spec, None)

@@ -21,6 +21,7 @@ from .tensor_dora import cut_magnitudes
 from .tensor_experts import plan_adapters_of_experts, plan_experts
 from .tensor_pairs import HEAD_WIDTHS, count_heads, norms_of_heads, pair_up
 from .tensor_passes import Passes
+from .tensor_quantized import is_4_bit
 from .tensor_rules import (
     COLUMNS,
     PARTIAL,
@@ -147,10 +148,12 @@ def _settle_standalone(cuts: Cuts, rules: dict[str, Rule]) -> None:
             obstacle = "shares a parameter with a module that cannot be split alike"
         if not obstacle and layer.length % degree:
             parts, has_head = Parts(cuts.axis, layer.length), any(its.cuts_outputs for its in tied)
-            if layer.dim == 0 and has_head and parts.width * (degree - 1) < layer.length:
+            if layer.dim == 0 and has_head and not is_4_bit(layer.base) and parts.width * (degree - 1) < layer.length:
                 tied = [replace(its, rows=parts.mine) for its in tied]
             else:
                 obstacle = f"has {layer.length} features, which {degree} ranks cannot share evenly"
+        if not obstacle and (odd := [name for name, count in layer.blocks().items() if count % degree]):
+            obstacle = f"has {odd[0]}, which {degree} ranks cannot share evenly"
         if not obstacle:
             cuts.layers += tied
         elif asked := [its for its in tied if its.rule.source != "plan"]:
@@ -205,6 +208,8 @@ def _cut_linear(cuts: Cuts, layer: Layer, edges: layers.Edges, passes: Passes | 
     """Of LoRA's two matrices, the one on the side of the cut is cut too. The other gets a part of its gradient."""
     wrapper: Any = layer.module
     has_adapters = wrapper is not layer.base
+    if is_4_bit(layer.base):
+        cuts.cut_in_4_bits(layer)
     first, second = ([*wrapper.lora_A.values()], [*wrapper.lora_B.values()]) if has_adapters else ([], [])
     cut, whole = (second, first) if layer.cuts_outputs else (first, second)
     once: dict[str, layers.View] = {"bias": functools.partial(layers.on_first_rank, cuts.axis)}
@@ -214,8 +219,9 @@ def _cut_linear(cuts: Cuts, layer: Layer, edges: layers.Edges, passes: Passes | 
             views = dict.fromkeys(matrix._parameters, functools.partial(layers.own_rows, layer.rows))
             cuts.partial += matrix.parameters()
         else:
-            dim = layer.dim if matrix is layer.base else int(not layer.cuts_outputs)
-            cuts.cut(f"{layer.path}.weight", matrix.weight, dim, layer.sections)
+            if not is_4_bit(matrix):
+                dim = layer.dim if matrix is layer.base else int(not layer.cuts_outputs)
+                cuts.cut(f"{layer.path}.weight", matrix.weight, dim, layer.sections)
             if matrix.bias is not None and layer.cuts_outputs:
                 cuts.cut(f"{layer.path}.bias", matrix.bias, 0, layer.sections)
         layers.convert(matrix, edges, matrix is layer.base, views, passes if matrix is layer.base else None)

@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from ..mesh import Axis
 from ..splits import split_of
+from ..storage_types import is_packed
 from ..storages import uncompiled
 from .collectives import copy_to, gather_from, scatter_to, sum_over
 from .tensor_blocks import Block
@@ -181,7 +182,7 @@ class Viewed:
 
     @uncompiled
     def _as_whole(self, name: str, parameter: Tensor) -> Tensor:
-        if split := split_of(parameter):
+        if (split := split_of(parameter)) and not is_packed(parameter):
             return Deferred.of(parameter, Parts(split.axis, split.global_shape(parameter.shape)[split.dim], split.dim))
         if getattr(self._views.get(name), "func", None) is own_rows:
             return Deferred.of(parameter, Copies(self._edges.axis, len(parameter), 0))
@@ -238,7 +239,7 @@ def _subclass(name: str, *bases: Any) -> type:
     return type(name, bases, {})
 
 
-def mix_in(module: nn.Module, *mixins: type) -> None:
+def mix_in(module: Any, *mixins: type) -> None:
     module.__class__ = _subclass(type(module).__name__, *mixins, module.__class__)
 
 

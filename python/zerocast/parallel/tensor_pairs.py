@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .tensor_blocks import HEADS, KV_HEADS, number_in
 from .tensor_cuts import Cuts, Layer, ancestors, is_within
+from .tensor_quantized import is_4_bit, matrix_shape
 from .tensor_rules import (
     SECTION,
     STANDALONE,
@@ -63,7 +64,7 @@ def _needs_all_features(model: nn.Module, path: str, members: list[Layer], rules
     if not (width := number_in(module, *HEAD_WIDTHS)):
         return bool(getattr(module, "activation_sparsity", 0))  # Gemma 3n keeps the largest of all features
     rows = [layer for layer in members if not layer.cuts_outputs]
-    has_second_sum = len({layer.base.weight.shape[1 - layer.dim] for layer in rows}) > 1
+    has_second_sum = len({matrix_shape(layer.base)[1 - layer.dim] for layer in rows}) > 1
     has_whole_heads = any(
         its.shape == (rows[0].length // width,) and name not in rules and not name.endswith(("weight", "bias"))
         for name, its in module.named_parameters(path)
@@ -81,6 +82,7 @@ def count_heads(cuts: Cuts, path: str, members: list[Layer]) -> None:
         if (
             layer.rule.style == "unit_colwise"
             and width
+            and not is_4_bit(layer.base)
             and degree % (units := layer.length // width) == 0 != units - degree
         ):
             first = cuts.axis.index * units // degree * width  # several ranks use the same head
@@ -94,3 +96,4 @@ def count_heads(cuts: Cuts, path: str, members: list[Layer]) -> None:
     for layer in members:
         for length in () if layer.rows else layer.sections or (layer.length,):
             cuts.counts[f"the {length} features of {layer.path.rpartition('.')[2]}"] = length
+        cuts.counts |= layer.blocks()

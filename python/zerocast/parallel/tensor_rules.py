@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from .plans import is_wrapped, plain_path, styles_of
+from .tensor_quantized import matrix_shape
 
 SECTION = "tensor_parallel"
 WHOLE, PARTIAL = "replicate", "replicated_with_grad_allreduce"
@@ -126,7 +127,7 @@ def _check_spec(spec: Any, where: str) -> None:
 def _sections(spec: dict[str, Any], layer: Any, path: str) -> tuple[int, ...]:
     """DeepSpeed's `shape` views a weight with the packed parts apart."""
     dim = int(_kind_of(spec) == "row")
-    length, shape, named = layer.weight.shape[dim ^ is_transposed(layer)], spec.get("shape"), spec.get("partition_dim")
+    length, shape, named = matrix_shape(layer)[dim ^ is_transposed(layer)], spec.get("shape"), spec.get("partition_dim")
     if shape and len(shape) == 3 and named == 1 and not dim and isinstance(shape[0], int) and shape[0] > 0:
         parts = shape[0]
     elif named in (None, dim) and (not shape or len(shape) == 2):
@@ -140,7 +141,7 @@ def _sections(spec: dict[str, Any], layer: Any, path: str) -> tuple[int, ...]:
         return ()
     sections = tuple(parts) if isinstance(parts, list) else (length // max(parts, 1),) * parts
     if sum(sections) != length:
-        raise ValueError(f"{SECTION}: the shape {shape} does not fit {path}, which is {list(layer.weight.shape)}")
+        raise ValueError(f"{SECTION}: the shape {shape} does not fit {path}, which is {list(matrix_shape(layer))}")
     return sections
 
 

@@ -19,6 +19,7 @@ from ..storages import unobserved
 # A module's own parameters that are split or partial: how, and the shape of this rank's part. PyTorch drops a
 # parameter's attributes when it copies or replaces it, and keeps a module's.
 RECORD = "_zerocast_slices"
+KEYS = "_zerocast_keys"  # of a module's class: parameters that its state dict has under another name
 HOST = torch.device("cpu")
 
 
@@ -78,10 +79,11 @@ def _slices_in(module: nn.Module) -> Iterator[tuple[str, Any, Split]]:
 
 def _show_global(module: nn.Module, entries: dict[str, Any], prefix: str, _: Any) -> None:
     for name, parameter, split in _slices_in(module):
-        if entries.get(prefix + name, parameter) is not parameter:  # `keep_vars` gives the parameter itself
+        key = prefix + getattr(type(module), KEYS, {}).get(name, name)
+        if entries.get(key, parameter) is not parameter:  # `keep_vars` gives the parameter itself
             source = _sources.setdefault((id(entries), id(parameter)), GlobalValues(parameter, split))
             like = stand_in(split.global_shape(parameter.shape), parameter.dtype, torch.device("meta"))
-            entries[prefix + name] = Lazy.make(source, like, HOST)
+            entries[key] = Lazy.make(source, like, HOST)
 
 
 def _cut_global(module: nn.Module, entries: dict[str, Any], prefix: str, *_: Any) -> None:
