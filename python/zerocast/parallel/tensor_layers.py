@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.autograd import Function
 from torch.nn import functional
 
+from ..lazy import placement_at_rest
 from ..mesh import Axis
 from ..splits import split_of
 from ..storage_types import is_packed
@@ -157,7 +158,9 @@ class Experts(Edges):
 
 def on_first_rank(axis: Axis, bias: Tensor) -> Tensor:
     """A bias that is added before a sum counts once, and has its gradient on every rank."""
-    return bias - bias.detach() if axis.index else bias
+    if axis.index:
+        return bias - bias.detach()
+    return bias.clone() if placement_at_rest(bias) else bias  # as after `destroy`: all ranks must fetch in one order
 
 
 def own_rows(rows: slice, whole: Tensor) -> Tensor:
