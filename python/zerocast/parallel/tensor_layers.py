@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from torch.autograd import Function
 from torch.nn import functional
 
+from ..lazy import placement_at_rest
 from ..mesh import Axis
 from ..splits import split_of
+from ..storage_types import is_packed
 from ..storages import uncompiled
 from .collectives import copy_to, gather_from, scatter_to, sum_over
 from .tensor_blocks import Block
@@ -156,7 +158,9 @@ class Experts(Edges):
 
 def on_first_rank(axis: Axis, bias: Tensor) -> Tensor:
     """A bias that is added before a sum counts once, and has its gradient on every rank."""
-    return bias - bias.detach() if axis.index else bias
+    if axis.index:
+        return bias - bias.detach()
+    return bias.clone() if placement_at_rest(bias) else bias  # as after `destroy`: all ranks must fetch in one order
 
 
 def own_rows(rows: slice, whole: Tensor) -> Tensor:
@@ -181,7 +185,7 @@ class Viewed:
 
     @uncompiled
     def _as_whole(self, name: str, parameter: Tensor) -> Tensor:
-        if split := split_of(parameter):
+        if (split := split_of(parameter)) and not is_packed(parameter):
             return Deferred.of(parameter, Parts(split.axis, split.global_shape(parameter.shape)[split.dim], split.dim))
         if getattr(self._views.get(name), "func", None) is own_rows:
             return Deferred.of(parameter, Copies(self._edges.axis, len(parameter), 0))
@@ -238,6 +242,10 @@ def _subclass(name: str, *bases: Any) -> type:
     return type(name, bases, {})
 
 
+def mix_in(module: Any, *mixins: type) -> None:
+    module.__class__ = _subclass(type(module).__name__, *mixins, module.__class__)
+
+
 def is_split(module: nn.Module) -> bool:
     return "_edges" in vars(module)
 
@@ -249,7 +257,7 @@ def convert(
     vars(module).update(_edges=edges, _views=views or {}, _passes=passes)
     mixins = [WithEdges] * runs + [Viewed] * bool(views or passes)
     if mixins:
-        module.__class__ = _subclass(type(module).__name__, *mixins, module.__class__)
+        mix_in(module, *mixins)
 
 
 def convert_embedding(module: Any, parts: Parts, views: dict[str, View], passes: Passes) -> None:
