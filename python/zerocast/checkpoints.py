@@ -124,14 +124,15 @@ class Loaded(NamedTuple):
     path: str
     host_state: dict[str, Any]
     other_buffers: list[str]
+    codes: dict[str, Tensor]
 
 
-def _restore_buffers(buffers: dict[str, Tensor], stored: dict[str, Tensor], strict: bool) -> list[str]:
-    """Returns those that only one side has, or that have another shape, if that is an error."""
+def _restore_buffers(buffers: dict[str, Tensor], stored: dict[str, Tensor]) -> list[str]:
+    """Returns those that only one side has, or that have another shape."""
     fitting = {name for name, tensor in stored.items() if name in buffers and buffers[name].shape == tensor.shape}
     for name in fitting:
         buffers[name].data.copy_(stored[name])
-    return sorted((buffers.keys() | stored.keys()) - fitting) if strict else []
+    return sorted((buffers.keys() | stored.keys()) - fitting)
 
 
 def _decode(files: dict[str, Tensor]) -> dict[str, Any]:
@@ -149,7 +150,8 @@ def read_host_state(folder: Path, rank: int) -> dict[str, Any]:
         return _decode({name.removeprefix("host/"): file.get_tensor(name).clone() for name in names})
 
 
-def load(state: State, module: nn.Module, entries: Entries, options: LoadOptions) -> Loaded | None:
+def load(state: State, module: nn.Module, entries: Entries, options: LoadOptions, codes: list[str]) -> Loaded | None:
+    """The buffers that `codes` names are handed back. One that is missing counts as another buffer."""
     try:
         call.load_checkpoint(state.handle, options, path := Text())
     except ZerocastError as error:
@@ -161,15 +163,15 @@ def load(state: State, module: nn.Module, entries: Entries, options: LoadOptions
         return None
     tensors = dict(_attachments(state))
     owned = {(of, name): tensors.pop((name, of)) for name, of in list(tensors) if isinstance(of, str)}
-    other_buffers = _restore_buffers(
-        entries[1], {name: tensor for (name, buffer), tensor in tensors.items() if buffer}, not options.lenient
-    )
+    buffers = {name: tensor for (name, buffer), tensor in tensors.items() if buffer}
+    found = {name: buffers.pop(name) for name in codes if name in buffers}
+    other_buffers = _restore_buffers(entries[1], buffers) + [name for name in codes if name not in found]
     host_state = _decode({name: tensor for (name, buffer), tensor in tensors.items() if not buffer})
     here = entries_of(module)[2]
     for name, extra in host_state.pop("extras", {}).items():
         if name in here:
             module.get_submodule(name.rpartition(".")[0]).set_extra_state(extra)
-    return Loaded(os.fsdecode(path.value), host_state | {OF_TENSORS: owned}, other_buffers)
+    return Loaded(os.fsdecode(path.value), host_state | {OF_TENSORS: owned}, other_buffers, found)
 
 
 def safetensors_header(layout: dict[str, tuple[torch.dtype, torch.Size]], **metadata: str) -> bytes:

@@ -14,6 +14,7 @@ from torch import nn
 
 from . import (
     checkpoints,
+    stored_codes,
     stored_optimizer,
     weight_stream,
 )
@@ -117,18 +118,21 @@ class EngineSaving(EngineLife):
 
     def _load(self, load_dir: str | Path, options: LoadOptions) -> tuple[str | None, dict[str, Any] | None]:
         stored_optimizer.follow_checkpoint(self._planner, options)
-        if not (loaded := checkpoints.load(self._state, self.module, self._entries(), options)):
+        is_strict, entries = not options.lenient, self._entries()
+        as_buffers = stored_codes.kept_as_buffers(self._state, entries[0], options)
+        if not (loaded := checkpoints.load(self._state, self.module, entries, options, as_buffers)):
             warnings.warn(f"{load_dir} has no file `latest`, so nothing was loaded", stacklevel=2)
             return None, None
-        path, host_state, other_buffers = loaded
+        path, host_state, other_buffers, codes = loaded
         # A layer that is frozen here may have state in the checkpoint, which it needs once it is unfrozen.
         trained = set() if options.without_optimizer or self._planner.passes else set(host_state.get("trained", ()))
         if more := [id(s.parameter) for s in self._state.slots if s.group and not s.trainable and s.name in trained]:
             self._planner.move(also_trained=more)
             options.tag = os.fsencode(Path(path).name)
-            checkpoints.load(self._state, self.module, self._entries(), options)
+            checkpoints.load(self._state, self.module, self._entries(), options, as_buffers)
         self._restore(host_state, options)
-        if other_buffers:
+        other_buffers += stored_codes.restore(self.module, codes)
+        if other_buffers and is_strict:
             raise ValueError(f"all else is loaded, but these buffers differ: {', '.join(other_buffers)}")
         return path, host_state.get("client_state", {})
 

@@ -24,6 +24,7 @@ ON_MESH = (
     *(f"tensors_{how}" for how in ("in_bf16", "refused")),
     *(f"mesh_of_{axes}" for axes in ("data", "experts", "experts_and_tensors", "sequences", "experts_and_sequences")),
     *(f"mesh_of_{axes}" for axes in ("stages", "stages_and_tensors")),
+    "stored_as_buffers",
 )
 JOBS = {QUICK: 2, SLOW: 3, ON_MESH: 4}  # and their ranks
 

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import bitsandbytes as bnb
 import peft
@@ -237,6 +238,32 @@ def check_split(options, stage, others=(), mesh=TENSORS, lora=None, recomputes=F
         engine.destroy()
 
 
+def check_codes_stored_as_buffers():
+    """As the first release stored them, which left quantized layers alone."""
+    for options, stage, mesh in ((NESTED, 2, {}), (NF4, 3, TENSORS), ({"load_in_8bit": True}, 3, {})):
+        with saved_llama(**WIDE) as folder:
+            with mock.patch.object(quantized, "prepare"):
+                engine = engine_on(adapted(load(folder, options), False), 2, {})
+            engine.backward(loss_of(engine, 0, 0))
+            engine.step()
+            expected = entries(engine.module, False) | entries(engine.module, True)
+            engine.save_checkpoint(folder / "run")
+            engine.destroy()
+            engine = engine_on(adapted(load(folder, options), False), stage, mesh)
+            with torch.no_grad():
+                for parameter in engine.module.parameters():
+                    parameter.data.zero_()
+            engine.load_checkpoint(folder / "run")
+            engine.save_checkpoint(folder / "again")
+            engine.load_checkpoint(folder / "again")
+            assert_same_bits(dict(engine.module.state_dict()), expected)
+            engine.destroy()
+            engine = engine_on(adapted(load(folder, options), False, target_modules=["q_proj"]), stage, mesh)
+            with pytest.raises(zerocast.ZerocastError, match="is of another model"):
+                engine.load_checkpoint(folder / "run")
+            engine.destroy()
+
+
 def check_split_model_in_use():
     with saved_llama(**WIDE) as folder:
         model, plain = (adapted(load(folder, NESTED), False, use_dora=True) for _ in range(2))
@@ -340,6 +367,7 @@ ON_MESH = {
     "tensors_under_trainer": lambda: check_under_trainer(config_for(2, **TENSORS), **WIDE),
     "tensors_in_bf16": check_split_in_bf16,
     "tensors_refused": check_bad_cuts_are_refused,
+    "stored_as_buffers": check_codes_stored_as_buffers,
     "mesh_of_data": check_merging_below_stage_3,
     "mesh_of_experts": lambda: check_split(NESTED, 3, [(1, {})], EXPERTS, **MIXTRAL),
     "mesh_of_experts_and_tensors": lambda: check_split(NF4, 1, mesh=EXPERTS | TENSORS, **MIXTRAL),
