@@ -19,14 +19,15 @@ def _shape_of_tokens(args: Any, kwargs: dict[str, Any]) -> tuple[int, int]:
     if isinstance(vectors := kwargs.get("inputs_embeds"), Tensor) and vectors.dim() == 3:
         return vectors.shape[0], vectors.shape[1]
     ids = kwargs.get("input_ids", args[0] if args else None)
-    are_tokens = isinstance(ids, Tensor) and ids.dim() == 2 and not ids.is_floating_point()
-    return (ids.shape[0], ids.shape[1]) if are_tokens else (0, 0)
+    if isinstance(ids, Tensor) and ids.dim() == 2 and not ids.is_floating_point():
+        return ids.shape[0], ids.shape[1]
+    return 0, 0
 
 
 def flops_of(module: Any) -> tuple[float, float]:
     """Of forward and backward for a token, and what each token of its sequence adds to that in causal attention.
     Zeros for all but a Transformers language model whose layers all attend to the whole sequence."""
-    config = getattr(module, "config", None)
+    config: Any = getattr(module, "config", None)
     if not hasattr(config, "get_text_config") or config.get_text_config() is not config or config.is_encoder_decoder:
         return 0, 0
     layers, heads = getattr(config, "num_hidden_layers", 0), getattr(config, "num_attention_heads", 0)
@@ -44,7 +45,7 @@ def flops_of(module: Any) -> tuple[float, float]:
     chosen, total = getattr(config, "num_experts_per_tok", 0), 0
     for matrix in matrices:
         shape = global_shape(matrix)
-        used = chosen * shape[1:].numel() if chosen and len(shape) == 3 else shape.numel()
+        used = chosen * shape[1] * shape[2] if chosen and len(shape) == 3 else shape.numel()
         total += used * (6 if matrix.requires_grad else 4)
     return total, 6 * layers * heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
 
@@ -57,7 +58,10 @@ class Work:
 
     @functools.cached_property
     def flops(self) -> tuple[float, float]:
-        return flops_of(self.module)
+        try:
+            return flops_of(self.module)
+        except Exception:  # a config may have any form, such as sizes for each layer, and this figure is only shown
+            return 0, 0
 
     def count(self, args: Any, kwargs: dict[str, Any]) -> None:
         """The arguments of a forward pass that trains."""
