@@ -17,7 +17,9 @@ from .call_names import in_users_terms
 
 
 class ZerocastError(RuntimeError):
-    """A failed call into the runtime. `status` is its zc_status."""
+    """A failed call into the runtime, and a `RuntimeError`. Its message names the cause, and `status` is its
+    `zc_status`.
+    """
 
     status = 0
 

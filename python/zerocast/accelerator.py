@@ -62,7 +62,7 @@ class Cpu:
         return number.clone().item
 
     def read_all_later(self, numbers: Tensor) -> Callable[[], Any]:
-        """The same for any shape, as nested lists."""
+        """As `read_later`, for a tensor of any shape. The result gives nested lists."""
         return numbers.clone().tolist
 
     def has_grouped_products(self, dtype: torch.dtype) -> bool:

@@ -100,7 +100,10 @@ def _checkpoint(offloads: bool, function: Callable[..., Any], args: Any, module:
 
 
 def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Keeps only the arguments, and calls `function` again in backward, with the same random numbers."""
+    """Returns `function(*args, **kwargs)`, and keeps only the arguments for backward.
+
+    Backward calls the function again, with the same random numbers.
+    """
     return _checkpoint(bool(_offloads), functools.partial(function, **kwargs) if kwargs else function, args)
 
 

@@ -34,7 +34,12 @@ from .storages import uncompiled
 
 
 class Engine(EngineSaving, EngineOffload):
-    """Made by `initialize`. Attributes that it lacks are its module's."""
+    """The module that `initialize` returns. `DeepSpeedEngine` is another name for this class.
+
+    `module` is the model, `device` this rank's device, and `global_steps` the number of accumulation windows that have
+    ended. `mesh` has this rank's groups; see docs/parallelism.md#the-mesh. An attribute that the engine lacks is looked
+    up on the model.
+    """
 
     def deepspeed_io(
         self,
@@ -46,7 +51,11 @@ class Engine(EngineSaving, EngineOffload):
         collate_fn: Any = None,
         num_local_io_workers: int | None = None,
     ) -> Loader:
-        """A loader of this rank's share. It shuffles only for the route `train`, and not for a pipeline."""
+        """Returns a `DataLoader` of this rank's share of `dataset`, in micro-batches of the config's size.
+
+        By default it shuffles anew for each epoch, except in a pipeline. A `data_sampler` replaces both the sharing and
+        the shuffling. An `IterableDataset` is refused.
+        """
         if route not in ROUTES:
             raise ValueError(f"route is {route!r}; it must be one of {', '.join(ROUTES)}")
         if isinstance(dataset, IterableDataset):
@@ -66,6 +75,7 @@ class Engine(EngineSaving, EngineOffload):
         )
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Runs the model and returns its result. As with any module, write `engine(...)` to call it."""
         args, kwargs = self._before_forward((args, kwargs))
         if not self.torch_autocast_enabled() and not self.flops_profiler:
             return self.module(*args, **kwargs)
@@ -106,7 +116,11 @@ class Engine(EngineSaving, EngineOffload):
         self._work.count(*inputs)
 
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
-        """Adds the gradient of `loss`, divided by the accumulation steps, and returns the loss so divided."""
+        """Adds the gradients of a scalar `loss` to those of the accumulation window.
+
+        It divides the loss by the accumulation steps and applies fp16's loss scale, so the script does neither. It
+        returns the divided loss. See docs/pytorch.md#gradients.
+        """
         if loss.numel() != 1:
             raise ValueError(f"engine.backward takes a scalar, not {list(loss.shape)}; call tensor.backward(gradient)")
         self._before_backward([loss])
@@ -118,7 +132,10 @@ class Engine(EngineSaving, EngineOffload):
         return loss / steps if scale_wrt_gas else loss
 
     def set_total_steps(self, steps: int) -> None:
-        """The run's last step, from which a monitor tells the time left. Trainer's and a config's are known already."""
+        """Says how many steps the run has, so that `zerocast top` can show the time left.
+
+        It is not needed under Transformers' Trainer, or if the config's scheduler has `total_num_steps`.
+        """
         if steps < 1:
             raise ValueError(f"a run has at least 1 step, not {steps}")
         self._work.total_steps = steps
@@ -143,7 +160,7 @@ class Engine(EngineSaving, EngineOffload):
         self._window.losses.append((self._state.world.accelerator.read_later(loss.detach()), factor))
 
     def scale(self, loss: Tensor) -> Tensor:
-        """For `engine.scale(loss).backward()`. Without fp16 it is the loss itself."""
+        """Applies fp16's loss scale, for `engine.scale(loss).backward()`. Without fp16 it returns the loss itself."""
         self._check_trains()
         return Scaled.apply(loss.float(), self._window, self._loss_scale()) if self._scales_loss() else loss
 
@@ -164,7 +181,11 @@ class Engine(EngineSaving, EngineOffload):
                 call.set_decays(self._state.handle, number, group["weight_decay"], *betas)
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
-        """Call it after every micro-batch. It updates when an accumulation window ends."""
+        """Ends a micro-batch. Call it after every one.
+
+        At the end of an accumulation window it is collective: it clips the gradients, updates the weights, steps the
+        scheduler and clears the gradients. If a gradient has an Inf or NaN, all ranks skip the update.
+        """
         if self._progress and not self._window.awaits_step:
             self._check_trains()
         self._check_alive()
@@ -278,13 +299,18 @@ class Engine(EngineSaving, EngineOffload):
             state.optimizer_state.show_updated()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """After a backward pass that no step has followed, it drops the window's gradients and starts it again.
-        Otherwise the engine has nothing to drop. It never waits for another rank."""
+        """Drops the window's gradients and starts it again, if a backward pass has run since the last `step`.
+
+        Otherwise it does nothing, so an ordinary loop does not need it. It never waits for another rank.
+        """
         self.module.zero_grad(set_to_none)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Keeps gradients on the rank where the stage and the config let it; the result is the same either way."""
+        """A context in which gradients stay on this rank, where the stage and the config allow that.
+
+        It can save traffic, and changes no result. `step` cannot be called within it.
+        """
         if self._in_no_sync:
             raise RuntimeError("no_sync cannot be nested")
         self._in_no_sync = True
@@ -296,6 +322,7 @@ class Engine(EngineSaving, EngineOffload):
             self._send_boundary()
 
     def is_gradient_accumulation_boundary(self) -> bool:
+        """Whether the next `step` ends an accumulation window, and so updates the weights."""
         info = self._state.describe()
         if self._boundary == COUNTING and self._state.world.rendezvous.will_restart(self._state.number):
             is_counted = self.config["managed_gradient_accumulation"]

@@ -139,7 +139,7 @@ class EngineLife(EngineSettings, nn.Module):
         schedule: Any = None,
         compiled_autograd_enabled: bool = False,
     ) -> None:
-        """Compiles each unit with torch.compile; see docs/compile.md."""
+        """Compiles each unit. `backend` and `compile_kwargs` go to `torch.compile`; see docs/compile.md."""
         self._check_alive()
         options = compilation.options_of(backend, compile_kwargs, schedule, compiled_autograd_enabled)
         self._unwatch_module()
@@ -238,7 +238,7 @@ class EngineLife(EngineSettings, nn.Module):
         self._planner.keep_sharded_state()
 
     def destroy(self) -> None:
-        """Collective. Frees the runtime's memory. The module keeps its weights, sharded ones as after zero.Init."""
+        """Collective. Frees the engine's memory. The model keeps its weights; see docs/pytorch.md#ending-an-engine."""
         self._progress = None
         if self._state.handle:
             with contextlib.suppress(ZerocastError):  # a failed job has lost some shards, and has said so

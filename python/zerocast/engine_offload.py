@@ -25,7 +25,11 @@ class EngineOffload(EngineLife):
         pin_memory: bool = True,
         non_blocking: bool = False,
     ) -> None:
-        """Collective. Gives back the memory of these kinds of state, by default all, until `reload_states`."""
+        """Collective. Moves the engine's state out of the device's memory, until `reload_states`.
+
+        `include` lists the kinds of state to move, by default all, and `device` is "cpu" or "nvme". See
+        docs/offload.md#lending-memory-between-phases.
+        """
         kinds, target = kinds_of(include), OffloadDeviceEnum(device)
         if not kinds or target == OffloadDeviceEnum.none:
             return
@@ -47,7 +51,7 @@ class EngineOffload(EngineLife):
         self._return_cached_memory()
 
     def reload_states(self, non_blocking: bool = False) -> None:
-        """Collective."""
+        """Collective. Brings back all that `offload_states` has moved."""
         self._check_alive()
         self._state.world.rendezvous.meet(Place.OFFLOAD)
         self._return_cached_memory()
@@ -57,6 +61,7 @@ class EngineOffload(EngineLife):
             self._state.show_weights()
 
     def empty_partition_cache(self) -> None:
+        """Frees the memory in which stage 3 gathers weights, until a weight is next used."""
         if not self._progress:
             self._state.release()
             call.empty_partition_cache(self._state.handle)

@@ -46,7 +46,15 @@ class EngineSaving(EngineLife):
         save_latest: bool = True,
         exclude_frozen_parameters: bool = False,
     ) -> bool:
-        """Collective. Returns once the checkpoint is durable, unless zerocast.checkpoint.background is set."""
+        """Collective. Saves the weights, the optimizer, the scheduler and the counters in the folder `save_dir/tag`.
+
+        It returns once the checkpoint is safe on disk, unless the config has it saved in the background. See
+        docs/checkpoints.md.
+
+        - `tag` is by default `global_stepN`, after N steps.
+        - `client_state` is a dict of the script's own values, which `load_checkpoint` returns.
+        - `exclude_frozen_parameters` leaves out the weights that are not trained, such as the base model under LoRA.
+        """
         self._synchronize(Place.SAVE)
         host_state = stored_optimizer.describe(self._planner) | {
             "client_state": client_state or {},
@@ -59,7 +67,7 @@ class EngineSaving(EngineLife):
         return True
 
     def wait_for_checkpoint(self) -> None:
-        """Collective. Returns once a save in the background is durable."""
+        """Collective. Waits until a save in the background is safe on disk, and raises if it has failed."""
         if not self._progress:
             call.await_checkpoint(self._state.handle)
 
@@ -73,9 +81,15 @@ class EngineSaving(EngineLife):
         load_module_only: bool = False,
         custom_load_fn: Callable[..., Any] | None = None,
     ) -> tuple[str | None, dict[str, Any] | None]:
-        """Collective. Returns the checkpoint's path and the client's state, or two Nones if there is no `latest`.
+        """Collective. Loads a checkpoint from any number of ranks, and returns its path and its `client_state`.
 
-        With `custom_load_fn(src=state_dict, dst=module)`, only what that function loads changes the module."""
+        - `tag` is by default the one that the file `latest` names. Without that file, it warns and returns
+          `(None, None)`.
+        - `load_module_strict=False` allows tensors that only the model or only the checkpoint has.
+        - `load_optimizer_states` and `load_lr_scheduler_states` say whether to load those two.
+        - `load_module_only` loads the model alone, without the optimizer, the scheduler or the counters.
+        - `custom_load_fn` loads the module in its own way; see docs/deepspeed-api.md#checkpoints.
+        """
         options = LoadOptions(folder=os.fsencode(load_dir), tag=None if tag is None else str(tag).encode())
         options.lenient, options.without_counters = not load_module_strict, load_module_only
         options.without_optimizer = load_module_only or not load_optimizer_states or not self.optimizer
@@ -168,7 +182,12 @@ class EngineSaving(EngineLife):
     def save_16bit_model(
         self, save_dir: str | Path, save_filename: str = "pytorch_model.bin", exclude_frozen_parameters: bool = False
     ) -> bool:
-        """Collective. Rank 0 writes the whole state dict; to a .safetensors file without holding it all."""
+        """Collective. Rank 0 writes the model's whole `state_dict()` to one file, and all ranks return True.
+
+        A `save_filename` that ends in `.safetensors` is written without holding the whole model.
+        `exclude_frozen_parameters` leaves out the weights that are not trained. At stage 3 the config must set
+        `stage3_gather_16bit_weights_on_model_save`; otherwise it warns, saves nothing and returns False.
+        """
         if self.zero_optimization_stage() == 3 and not self.zero_gather_16bit_weights_on_model_save():
             warnings.warn(f"nothing was saved, because zero_optimization.{GATHER_ON_SAVE} is false", stacklevel=2)
             return False
@@ -205,7 +224,10 @@ class EngineSaving(EngineLife):
         module: nn.Module | None = None,
         to_rank: int | None = None,
     ) -> Iterator[weight_stream.Bucket]:
-        """Collective, as is each step of the result. Lists of names and whole weights; see docs/rl.md."""
+        """Collective, as is taking each item. Yields the whole weights as lists of `(name, tensor)`.
+
+        For `bucket_bytes`, `merge_lora`, `as_published`, `module` and `to_rank`, see docs/rl.md.
+        """
         self._synchronize(Place.WEIGHTS)
         part = self.module if module is None else module
         return weight_stream.iter_weights(self._state, part, bucket_bytes, merge_lora, as_published, to_rank)

@@ -128,25 +128,27 @@ class EngineSettings:
         return self._scales_loss() and not self.loss_scale()
 
     def get_lr(self) -> list[float]:
+        """The present learning rate of each parameter group."""
         return [group["lr"] for group in self.optimizer.param_groups] if self.optimizer else []
 
     def get_mom(self) -> list[Any]:
         return [group.get("betas", group.get("momentum", 0.0)) for group in self._planner.groups]
 
     def get_global_grad_norm(self) -> float | None:
+        """The norm of all gradients at the end of the last window, before clipping. It is None before the first."""
         return self._report.grad_norm if self._report.steps else None
 
     def was_step_applied(self) -> bool:
         return self._report.boundary and not self._report.skipped
 
     def memory(self) -> dict[str, int]:
-        """This rank's bytes, under the names of zc_memory."""
+        """A dict of the bytes that the engine holds on this rank, with the fields of `zc_memory` as its keys."""
         memory = Memory()
         call.engine_memory(self._state.handle, memory)
         return as_plain(memory)
 
     def figures(self) -> dict[str, Any]:
-        """What a monitor sees of this rank; see docs/monitoring.md."""
+        """A dict of this rank's losses, times and counters; see docs/monitoring.md#the-figures."""
         figures = Figures()
         call.engine_figures(self._state.handle, figures)
         return as_plain(figures)

@@ -8,7 +8,7 @@ ZeRORuntimeException = ZerocastError
 
 
 class DeepSpeedConfigError(ZerocastError):
-    """A config that cannot be read, or that is refused."""
+    """A `ZerocastError` for a config that cannot be read, or that is refused."""
 
 
 class PipelineError(RuntimeError):

@@ -53,7 +53,10 @@ def _hold(state: State, slots: list[Slot], room: int | None, stack: contextlib.E
 
 @contextlib.contextmanager
 def gathered_for_generation(model: nn.Module, max_bytes: int | None = None) -> Iterator[Any]:
-    """Gives the model or engine back, with whole units up to `max_bytes`; by default half of the free memory."""
+    """A context that keeps units whole for a generation loop, and gives back the model or engine that it got.
+
+    `max_bytes` limits the memory that they take; see docs/rl.md.
+    """
     if max_bytes is not None and max_bytes < 0:
         raise ValueError(f"max_bytes must be 0 or more, not {max_bytes}")
     with contextlib.ExitStack() as stack:

@@ -26,7 +26,7 @@ def _run_rank(rank: int, fn: Callable[..., object], job: dict[str, str], threads
 
 
 def spawn(fn: Callable[..., object], ranks: int, args: tuple[Any, ...] = ()) -> None:
-    """Calls `fn(rank, *args)` in each of `ranks` new processes, and raises if one fails."""
+    """Calls `fn(rank, *args)` in `ranks` new processes on this machine, waits, and raises if one fails."""
     if ranks < 1:
         raise ValueError(f"ranks is {ranks}; it must be 1 or more")
     job = {

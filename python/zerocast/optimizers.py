@@ -68,7 +68,11 @@ def update_rule(optimizer: Any, group: int) -> int:
 
 
 def decay_groups(model: nn.Module, weight_decay: float, no_decay: Iterable[str] = ()) -> list[Group]:
-    """Matrices decay; biases, norms and the parameters whose names contain one of `no_decay` do not."""
+    """Returns the usual parameter groups for an optimizer: matrices with `weight_decay`, and the rest without.
+
+    The rest are biases, norms, and any parameter whose name contains one of the strings in `no_decay`. Frozen
+    parameters are left out.
+    """
     parts = tuple(no_decay)
     groups: list[Group] = [{"params": [], "weight_decay": weight_decay}, {"params": [], "weight_decay": 0.0}]
     for name, parameter in model.named_parameters():

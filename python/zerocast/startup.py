@@ -35,6 +35,7 @@ forks.guard()
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    """Adds the flags `--deepspeed` and `--deepspeed_config` to an `argparse` parser, and returns the parser."""
     group = parser.add_argument_group("Zerocast")
     group.add_argument("--deepspeed", action="store_true", help="for the script's own use")
     group.add_argument("--deepspeed_config", help="a config file, or a preset's name")
@@ -117,11 +118,23 @@ def initialize(
     unit_classes: Collection[str] = (),
     example: Any = None,
 ) -> tuple[Engine, Any, Any, Any]:
-    """Collective. Returns the engine, the optimizer, the data loader and the scheduler; the last three may be None.
+    """Collective. Shards the model, and returns `(engine, optimizer, loader, scheduler)`. The last three may be None.
 
-    `unit_classes` names the classes of the modules that are gathered as a whole at stage 3. `example` is a micro-batch
-    of the model's arguments, on which recomputation learns what each unit keeps. `mpu` and `mesh_param` describe
-    the groups of a model that splits itself; see docs/parallelism.md.
+    - `model` is the module to train. The engine moves it to the rank's device, and changes it in place.
+    - `config` is a dict, the path of a file, or the name of a preset; see docs/config.md.
+    - `optimizer` takes the place of the config's. It is an optimizer, or a function that makes one from parameter
+      groups; see docs/optimizers.md. With neither, the engine only evaluates.
+    - `model_parameters` are the parameters or groups for the config's optimizer or that function. The default is all of
+      the model's.
+    - `training_data` is a dataset, for which `deepspeed_io` makes the loader.
+    - `lr_scheduler` takes the place of the config's. It is a scheduler, or a function that makes one from the
+      optimizer.
+    - `dist_init_required=False` leaves `torch.distributed` alone.
+    - `unit_classes` names the classes of the modules that stage 3 gathers as a whole; see
+      docs/pytorch.md#reading-weights.
+    - `example` is a micro-batch of the model's arguments, on which recomputation measures what each unit keeps.
+    - `mpu` and `mesh_param` describe the groups of a model that splits itself; see
+      docs/parallelism.md#models-that-split-themselves.
     """
     sources = [
         source for source in (config, config_params, getattr(args, "deepspeed_config", None)) if source is not None

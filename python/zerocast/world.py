@@ -178,7 +178,10 @@ def init_distributed(
     rank: int = -1,
     world_size: int = -1,
 ) -> None:
-    """Joins the job. Like DeepSpeed it also sets up torch.distributed for the script, which Zerocast does not need."""
+    """Collective. Joins the job that the launcher has started, and sets up `torch.distributed` for the script.
+
+    `initialize` calls it, so a script needs it only to use `torch.distributed` before that.
+    """
     global _owns_process_group
     timeout_s = timeout.total_seconds() if timeout else 0
     starts_group = dist_init_required is not False and not distributed.is_initialized()
@@ -217,7 +220,7 @@ def _leave(keep_weights: bool) -> None:
 
 
 def shutdown() -> None:
-    """Collective. Destroys the engines that are left, and leaves the job. It also happens at exit."""
+    """Collective. Destroys the engines that are left, and leaves the job. It also happens when the script exits."""
     _leave(keep_weights=True)
 
 
@@ -233,19 +236,22 @@ atexit.register(lambda: leave_at_exit(getattr(sys, "last_value", None)))
 
 
 def get_rank() -> int:
+    """This process's number in the job, from 0. It joins the job if the process has not yet done so."""
     return current().rank
 
 
 def get_world_size() -> int:
+    """The number of ranks in the job. It joins the job if the process has not yet done so."""
     return current().size
 
 
 def barrier() -> None:
+    """Collective. Returns when all ranks have called it."""
     current().rendezvous.meet(Place.BARRIER)
 
 
 def sync_tensor(tensor: torch.Tensor, mode: str = "mean") -> torch.Tensor:
-    """The sum or the mean over the ranks, as a new tensor."""
+    """Collective. Returns the mean of `tensor` over all ranks as a new tensor, or the sum if `mode` is "sum"."""
     if mode not in ("sum", "mean"):
         raise ValueError(f"mode is {mode!r}; it must be 'sum' or 'mean'")
     current().rendezvous.meet(Place.SYNC_TENSOR)
@@ -257,7 +263,7 @@ def sync_tensor(tensor: torch.Tensor, mode: str = "mean") -> torch.Tensor:
 
 
 def all_gather(value: Any) -> list[Any]:
-    """Every rank's tensor or other picklable value, in rank order. Shapes may differ."""
+    """Collective. Returns every rank's tensor or other picklable value, in a list by rank. Shapes may differ."""
     world, gathered = current(), []
     world.rendezvous.meet(Place.ALL_GATHER)
 

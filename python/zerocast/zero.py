@@ -75,10 +75,16 @@ def Init(
     dtype: torch.dtype | None = None,
     mpu: Any = None,
 ) -> contextlib.AbstractContextManager[None]:
-    """Collective. Builds on the rank's device, and shards each parameter as it goes. Until `initialize`, which
-    applies the config and its type, the shards are in host memory, or on the disk to which the config offloads
-    parameters. A `module` is sharded at once, without `with`. A model that splits itself must give its `mpu`, or
-    the `data_parallel_group` of the ranks that have the same slices."""
+    """Collective. A context in which each new parameter is sharded, so that no rank holds the whole model.
+
+    Build the model within it, and then call `initialize`, which applies the config and its precision. Until then the
+    shards are in host memory, or on the disk to which `config` offloads parameters.
+
+    - A `module` that is built already is sharded at once, without `with`.
+    - A model that splits itself must give its `mpu`, or the `data_parallel_group` of the ranks that have the same
+      slices.
+    - With `enabled=False` the context does nothing.
+    """
     if not enabled:
         return _sharding(None)
 
@@ -171,8 +177,11 @@ def _fetch_together(placements: list[Placement]) -> list[Placement]:
 def GatheredParameters(
     params: Tensor | Iterable[Tensor], modifier_rank: int | None = None, fwd_module: Any = None, enabled: bool = True
 ) -> Iterator[None]:
-    """Keeps the parameters whole within it. With `modifier_rank` it is collective, and all ranks take that one's
-    values at its end. Without, edits last as they do anywhere else."""
+    """A context that keeps one parameter or several whole, so that many uses cost one gather.
+
+    With `modifier_rank` it is collective, and at its end all ranks take that rank's values. Without, all ranks must
+    make the same edits; see docs/pytorch.md#editing-weights. With `enabled=False` the context does nothing.
+    """
     given = [params] if isinstance(params, Tensor) else list(params if enabled and params is not None else ())
     placements = [*{its: None for parameter in given if enabled and (its := placement_of(parameter)) and its.home}]
     with unobserved():

@@ -33,7 +33,10 @@ class Asked(NamedTuple):
 def tp_model_init(
     model: nn.Module, tp_size: int, dtype: torch.dtype | None = None, config: Any = None, tp_group: Any = None
 ) -> nn.Module:
-    """Notes the degree, as `tensor_parallel.autotp_size` would. `initialize` splits the model, by its own config."""
+    """Asks for `tp_size` tensor ranks, as `tensor_parallel.autotp_size` does, and returns the model.
+
+    The model is split only by `initialize`; see docs/tensor-parallelism.md.
+    """
     if not isinstance(tp_size, int) or tp_size < 1:
         raise ValueError(f"tp_size is {tp_size!r}; it must be a whole number from 1")
     ranks = None if tp_group is None else distributed.get_process_group_ranks(tp_group)

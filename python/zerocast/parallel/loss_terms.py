@@ -31,7 +31,10 @@ def _counted_once(whole: Tensor, tensor: Axis) -> Tensor:
 
 
 def global_tensor(parameter: Tensor) -> Tensor:
-    """Collective. The parameter as one plain process has it, with a gradient, for a term of the loss."""
+    """Collective. Joins a split parameter's slices, with a gradient, for use in a term of the loss.
+
+    See docs/parallelism.md#slices-and-global-tensors.
+    """
     split, state = split_of(parameter), _state_of(parameter)
     if not (split or is_partial(parameter)):
         return parameter

@@ -43,7 +43,7 @@ class CannotExchange(ValueError):
 
 
 class MaskWasRead(AttributeError):
-    """The same, where `hasattr` must still work."""
+    """Has the effect of `CannotExchange`, and is an AttributeError so that `hasattr` still works."""
 
     reason = "its layers compute with the attention mask themselves"
 

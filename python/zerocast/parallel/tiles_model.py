@@ -169,8 +169,11 @@ def set_aside(model: nn.Module) -> Iterator[None]:
 
 
 def tile(model: Model, tokens: int = 2048, *, mlp: bool = True, loss: bool = True) -> Model:
-    """Makes a Transformers model compute its MLPs, and in training its loss, for so many tokens at a time. It changes
-    the model in place, and returns it. A pass with the tiled loss returns no logits."""
+    """Makes a Transformers model compute its MLPs and its training loss for `tokens` tokens at a time.
+
+    That saves memory on long sequences. It changes the model in place, and returns it. `mlp=False` or `loss=False`
+    leaves that part alone. A pass with the tiled loss returns no logits. See docs/sequence-parallelism.md#tiles.
+    """
     if tokens < 1:
         raise ValueError(f"tokens is {tokens}; it must be at least 1")
     blocks, heads = list(_blocks_in(model)) if mlp else [], pretrained_in(model) if loss else []

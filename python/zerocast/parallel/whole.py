@@ -165,7 +165,10 @@ def _global_outside_engine(parameter: Tensor, split: Split) -> Iterator[None]:
 def GatherReplacedLayerParams(
     params: Tensor | Iterable[Tensor], module: nn.Module | None = None, enabled: bool = True
 ) -> Iterator[None]:
-    """Collective. Within it, the parameters that are split are their global tensors. All ranks must edit them alike."""
+    """Collective. A context in which the split parameters among `params` are their global tensors.
+
+    Edits last, and all ranks must make the same ones.
+    """
     with contextlib.ExitStack() as stack:
         for parameter in ([params] if isinstance(params, Tensor) else params) if enabled else ():
             if split := vars(parameter).pop("_zerocast_split", None):

@@ -23,7 +23,7 @@ from ..world import all_gather
 
 
 class PipelineEngine(Engine):
-    """Made by `initialize` for a PipelineModule."""
+    """The engine for a `PipelineModule`. It has the two calls below in place of forward, backward and step."""
 
     module: Any
 
@@ -119,7 +119,10 @@ class PipelineEngine(Engine):
             self._work.count(micro_batch if isinstance(micro_batch, tuple | list) else [micro_batch], {})
 
     def train_batch(self, data_iter: Iterator[Any] | None = None) -> Tensor:
-        """Collective. One window and its update. The first and last stages draw the data; all get the mean loss."""
+        """Collective. Runs one accumulation window and its update, and returns the mean loss on every rank.
+
+        The first and the last stage draw pairs of inputs and labels from the iterator `data_iter`.
+        """
         if data_iter is not None:
             self.set_dataiterator(data_iter)
         self.module.train()
@@ -139,7 +142,10 @@ class PipelineEngine(Engine):
         bcast_loss: bool = True,
         num_micro_batches: int | None = None,
     ) -> Any:
-        """Collective. Forward alone. A mean loss reaches all ranks; outputs and lists only the last stage."""
+        """Collective. Runs forward alone on one window's micro-batches, and returns the mean loss on every rank.
+
+        With `compute_loss=False`, the last stage gets the mean of the outputs instead, and the other stages None.
+        """
         if reduce_output not in ("avg", None):
             raise ValueError(f"reduce_output is {reduce_output!r}; it must be 'avg' or None")
         self.module.eval()

@@ -67,10 +67,15 @@ def _count_parameters(layer: Any, with_frozen: bool) -> int:
 
 
 class PipelineModule(nn.Module):
-    """Collective. Without `num_stages`, the config decides the split, and `initialize` builds the layers.
+    """Collective. A model as a list of `layers`, which a pipeline spreads over its stages.
 
-    `partition_method` may also be "time", "best", or a list of the layers in each part. `chunks` is for the
-    interleaved schedule. `example` is a micro-batch of the first layer's input, on which the layers are measured.
+    See docs/pipelines.md#in-pytorch.
+
+    - `num_stages` is the number of stages. Without it the config decides the split, and `initialize` builds the layers.
+    - `loss_fn` gets the last layer's output and the labels.
+    - `partition_method` is one of the values of `pipeline.partition`, or a list with the number of layers in each part.
+    - `chunks` is the number of parts that each stage has under the interleaved schedule.
+    - `example` is a micro-batch of the first layer's input, on which the layers are measured.
     """
 
     def __init__(

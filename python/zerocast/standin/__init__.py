@@ -14,7 +14,7 @@ EARLY_BIRDS = ("accelerate", "transformers.integrations.deepspeed")
 
 
 def replace_deepspeed() -> None:
-    """Call it before importing Transformers or Accelerate."""
+    """Makes `import deepspeed` give Zerocast in this process. Call it before importing Transformers or Accelerate."""
     if hasattr(sys.modules.get("deepspeed"), "__zerocast__"):
         return
     if "zerocast_deepspeed" in sys.modules and "deepspeed" not in sys.modules:
