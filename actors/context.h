@@ -18,7 +18,7 @@ typedef struct zc_rank_group {
 typedef struct zc_context {
     int engine, rank;
     const zc_plan *plan;
-    zc_device *device, *cpu; /* the same, on a CPU rank */
+    zc_device *device, *cpu; /* on a CPU rank, both are one device */
     zc_streams streams;
     zc_comm *comm;
     zc_rank_group groups[ZC_MAX_AXES]; /* those that collectives run in */

@@ -48,7 +48,7 @@ struct zc_loop {
     zc_inbox peers_in;
     zc_link *peers_out[ZC_MAX_LINKS];
     int watched_links;
-    zc_mailbox own, from_caller, to_caller; /* the first is for what its actors send */
+    zc_mailbox own, from_caller, to_caller; /* `own` is for what its actors send */
     uint64_t completions;
     /* Asking ZeroMQ whether a socket has messages takes several system calls. After a no, its descriptor tells. */
     bool peers_were_quiet;

@@ -23,10 +23,10 @@ typedef struct zc_loop_options {
 
 /* `actor` is in place before the first message from another rank arrives. It stays the caller's to destroy. */
 zc_status zc_loop_start(const zc_loop_options *options, uint32_t address, zc_actor *actor, zc_loop **loop);
-/* The caller's end. The first is false if the mailbox is full, and the second if there is no answer. */
+/* For the caller's thread. zc_loop_tell is false if the mailbox is full, and zc_loop_hear if there is no answer. */
 bool zc_loop_tell(zc_loop *loop, const zc_message *message);
 bool zc_loop_hear(zc_loop *loop, zc_message *answer);
-/* After the last has been false: sleeps until there may be an answer, a fault or a signal comes, or the time is up. */
+/* Once zc_loop_hear is false: sleeps until there may be an answer, a fault or a signal comes, or the time is up. */
 void zc_loop_await(zc_loop *loop, double seconds);
 /* Delivers what the caller has sent, tells each actor to stop, and joins the thread. May be repeated. */
 void zc_loop_stop(zc_loop *loop);

@@ -91,7 +91,7 @@ struct zc_device {
     void (*collect)(zc_device *device, zc_stream *stream, const zc_collect_job *job);
     void (*judge)(zc_device *device, zc_stream *stream, const zc_judge_job *job);
     void (*copy_matrix)(zc_device *device, zc_stream *stream, const zc_matrix_job *job);
-    /* Finds the library that the second needs, or says what is missing. */
+    /* Loads the library that `multiply` needs, or says what is missing. */
     zc_status (*load_products)(zc_device *device);
     void (*multiply)(zc_device *device, zc_stream *stream, const zc_product_job *job);
 

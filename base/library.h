@@ -21,7 +21,8 @@ const char *zc_library_path(void *library, const char *symbol);
 /* Opens and binds a library that has one name. */
 zc_status zc_library_load(const char *soname, const zc_symbol *symbols, size_t count, void *table);
 
-/* Some libraries, or those that they need, install signal handlers as they load. These two undo that. */
+/* Some libraries, or those that they need, install signal handlers as they load. To undo that, save the handlers before
+ * the load, and restore them after it. */
 typedef struct zc_signal_actions {
     struct sigaction of[SIGSYS + 1];
 } zc_signal_actions;

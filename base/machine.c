@@ -153,7 +153,7 @@ bool zc_wait_at_most(pthread_cond_t *condition, pthread_mutex_t *lock, double se
 }
 
 void zc_pages_vacate(void *memory, size_t bytes) {
-    /* The first is for shared pages, and refuses private ones. */
+    /* MADV_REMOVE is for shared pages, and refuses private ones. */
     if (madvise(memory, bytes, MADV_REMOVE) != 0)
         madvise(memory, bytes, MADV_DONTNEED);
 }

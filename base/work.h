@@ -22,7 +22,7 @@ typedef struct zc_columns_job {
     void *out;
     const void *in;
     zc_dtype out_dtype, in_dtype;
-    size_t rows, width, stride; /* the last two are whole blocks */
+    size_t rows, width, stride; /* `width` and `stride` are whole blocks */
     size_t in_count;
 } zc_columns_job;
 

@@ -108,9 +108,9 @@ typedef struct zc_offload_settings {
     zc_folders folders;
     bool pinned;
     int64_t buffer_count, buffer_limit;
-    double ratio; /* these two are the optimizer's */
+    double ratio; /* this and `fast_init` are only for offload_optimizer */
     bool fast_init;
-    int64_t kept_limit; /* and this the parameters' */
+    int64_t kept_limit; /* only for offload_param */
 } zc_offload_settings;
 
 typedef struct zc_io_settings {

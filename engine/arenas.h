@@ -9,6 +9,6 @@ zc_status zc_arenas_reserve(zc_core *core);
 /* Takes the pages that were left to the caller until it had written the weights: before any pass or measurement. */
 zc_status zc_arenas_populate(zc_core *core);
 void zc_arenas_release(zc_core *core);
-/* For one on the device that the caller may have for a while. The second does nothing if it is there. */
+/* Frees a device arena, so that the caller can use its memory for a while. Restoring one that is there does nothing. */
 void zc_arena_drop(zc_core *core, zc_arena_id id);
 zc_status zc_arena_restore(zc_core *core, zc_arena_id id);

@@ -22,7 +22,7 @@ typedef struct zc_buffers {
 
 zc_status zc_buffers_init(zc_buffers *buffers, zc_core *core);
 void zc_buffers_free(zc_buffers *buffers);
-/* The one that must go off as it is, before `reduction` takes one; or NULL. */
+/* The buffer that must be sent off half filled before `reduction` takes one, or NULL. */
 const zc_buffer *zc_buffers_overdue(const zc_buffers *buffers, int reduction);
 /* Waits for a credit if it must. If the caller is filling them all, it reserves one more. */
 zc_status zc_buffers_take(zc_buffers *buffers, int reduction, int *buffer);

@@ -39,8 +39,9 @@ static inline bool zc_gradients_any(const zc_gradients *gradients) {
     return memchr(gradients->has_gradient, 1, (size_t)gradients->core->model->tensor_count);
 }
 
-/* At the end of a window. The first gives a digest of what this rank would merge. The second, which follows the step's
- * vote, merges it unless all ranks had the same. */
+/* At the end of a window, the ranks agree on the order of reductions, and on which tensors have a gradient.
+ * zc_gradients_offer gives a hash of this rank's view. After the step's vote, zc_gradients_merge combines the views,
+ * with a collective only if the hashes differed. */
 int64_t zc_gradients_offer(zc_gradients *gradients);
 zc_status zc_gradients_merge(zc_gradients *gradients, bool ranks_differ);
 void zc_gradients_start_window(zc_gradients *gradients);

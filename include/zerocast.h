@@ -6,8 +6,12 @@
  *     zc_grad_put                            once a tensor's gradient is known
  *     zc_step                                after backward; updates at the end of an accumulation window
  *
+ * A *world* is this process's part in a job of several processes, its *ranks*. A *unit* is a set of tensors that are
+ * gathered together, usually a layer. A *window* is the micro-batches whose gradients add up to one update.
+ * docs/glossary.md has the other terms.
+ *
  * Conventions:
- *  - A call that fails returns a status, and zc_last_error() has the sentence.
+ *  - A call that fails returns a status, and zc_last_error() says why.
  *  - A struct that starts with `size` may grow. Set `size` to its sizeof and zero what you do not use.
  *  - Calls on a world and its engines may come from any thread, one at a time.
  *  - Every rank makes the calls marked "collective", in the same order.
@@ -40,7 +44,7 @@ typedef enum zc_status {
     ZC_ERR_TIMEOUT = 6,     /* a wait passed its deadline */
     ZC_ERR_NUMERIC = 7,     /* every step overflows */
     ZC_ERR_INTERRUPTED = 8, /* by the caller */
-    ZC_ERR_CHECKPOINT = 9   /* one is damaged, or could not be written; training can go on */
+    ZC_ERR_CHECKPOINT = 9   /* a checkpoint is damaged, or could not be written; training can go on */
 } zc_status;
 
 typedef enum zc_dtype { ZC_F32 = 0, ZC_BF16 = 1, ZC_F16 = 2, ZC_F64 = 3, ZC_I64 = 4, ZC_U8 = 5 } zc_dtype;
@@ -57,13 +61,13 @@ ZC_API const char *zc_last_error(void);
 
 /* ---- The job ---- */
 
-/* As a local size: the ranks find out which of them share a node, and `local_rank` only chooses the GPU. */
+/* A value for `local_size`: the ranks find out which of them share a node, and `local_rank` only chooses the GPU. */
 enum { ZC_FIND_NODES = -1 };
 
 typedef struct zc_world_options {
     size_t size;
     int rank;
-    int world_size; /* 0 takes all four numbers from the launcher's environment */
+    int world_size; /* 0 takes both ranks and both sizes from the launcher's environment */
     int local_rank;
     int local_size;      /* 0 means one node, where the local rank is the rank; or ZC_FIND_NODES */
     const char *address; /* of rank 0; NULL takes MASTER_ADDR, else the loopback address */
@@ -72,18 +76,18 @@ typedef struct zc_world_options {
     double timeout_s;    /* silence after which a rank counts as lost; 0 means 10 */
     double op_timeout_s; /* limit on any one wait, joining included; 0 means 600 */
     const char *device;  /* "cpu" (or NULL), "cuda" for the local rank's GPU, "cuda:N", or "auto" */
-    /* Asked a few times a second during a long wait, on the waiting thread. True fails the job. */
+    /* Called a few times a second during a long wait, on the waiting thread. Returning true fails the job. */
     bool (*interrupted)(void *context);
     void *context;
     const char *monitor; /* a ZeroMQ endpoint, or "off"; NULL takes ZEROCAST_MONITOR, else one for this user and node */
     const char *job_key; /* the secret of a job on several nodes; NULL takes ZEROCAST_JOB_KEY */
-    /* Both or neither: the caller's allocator, in the place of cudaMalloc and cudaFree for the engines' memory on a
-     * GPU. One of the library's threads calls them. A block is aligned to 256 bytes and not in use; NULL is out of
-     * memory.
-     */
+    /* Set both or neither. They replace cudaMalloc and cudaFree for the engines' memory on a GPU, and one of the
+     * library's threads calls them. `allocate` returns a block that is aligned to 256 bytes and that no queued work
+     * uses, or NULL if it is out of memory. */
     void *(*allocate)(void *context, size_t bytes);
     void (*deallocate)(void *context, void *memory);
-    /* For a binding: lines such as "zc_step=trainer.step", which say what messages and monitors call a function. */
+    /* For a binding to another language: lines such as "zc_step=trainer.step", each of which gives the name that errors
+     * and monitors use for a function. */
     const char *call_names;
 } zc_world_options;
 
@@ -95,7 +99,7 @@ typedef struct zc_world_info {
     uint64_t dropped_messages; /* malformed, oversized or foreign control messages */
     const char *device;        /* "cpu" or "cuda" */
     int device_index;
-    const char *monitor; /* its endpoint, on rank 0; else NULL */
+    const char *monitor; /* the endpoint for monitors, on rank 0; else NULL */
 } zc_world_info;
 
 /* Collective. `options` may be NULL. Without a launcher, the process is a job of one rank. */
@@ -107,24 +111,27 @@ ZC_API void zc_world_abort(zc_world *world, const char *reason);
 /* The job's failure, or ZC_OK. Any thread may ask, also during another call. */
 ZC_API zc_status zc_world_check(const zc_world *world);
 ZC_API zc_status zc_world_describe(const zc_world *world, zc_world_info *info);
-/* Sets this rank's op_timeout_s to `*seconds`, and leaves the former limit there. */
+/* Sets this rank's op_timeout_s to `*seconds`, and writes the former limit to `*seconds`. */
 ZC_API zc_status zc_exchange_op_timeout(zc_world *world, double *seconds);
-/* For a binding: errors and monitors give this rank's calls this name, until it is NULL. It must outlive the world. */
+/* For a binding: errors and monitors use `name` for all of this rank's calls, until a call with NULL. The string must
+ * outlive the world. */
 ZC_API zc_status zc_name_calls(zc_world *world, const char *name);
 
 /* Collective, in place, on host memory. All ranks get the same bits. */
 ZC_API zc_status zc_barrier(zc_world *world);
 ZC_API zc_status zc_broadcast(zc_world *world, void *data, size_t bytes, int root);
 ZC_API zc_status zc_all_reduce(zc_world *world, void *data, size_t count, zc_dtype dtype, zc_reduce_op op);
-/* Collective, in place, on the device's memory. They follow the work on `stream`, and are done when they return. The
- * second has `bytes` for each rank in turn, of which each brings its own. */
+/* Collective, in place, on the device's memory. They follow the work on `stream`, and are done when they return. For
+ * the all-gather, `data` has room for `bytes` from each rank, in rank order, and each rank fills in its own part. */
 ZC_API zc_status zc_device_broadcast(zc_world *world, void *data, size_t bytes, int root, void *stream);
 ZC_API zc_status zc_device_all_gather(zc_world *world, void *data, size_t bytes, void *stream);
 
-/* Around a collective that the caller queues itself, such as one of NCCL's, anywhere in a step. `ranks` lists those
- * that take part, which all make these calls; NULL is all ranks. The first returns once they have agreed on its place
- * among the library's collectives, and makes `stream` follow those so far. Later ones follow the work on the second's.
- * No other stream of the caller's is held up. Lists may overlap, as in a ring of sends, but no list matches NULL. */
+/* Call these around a collective that the caller queues itself, such as one of NCCL's, anywhere in a step. `ranks`
+ * lists the ranks that take part, and each of them makes both calls; NULL means all ranks. zc_collective_begin returns
+ * once they have agreed on the collective's place among the library's, and makes `stream` wait for the library's
+ * earlier ones. The library's later ones wait for the work on the stream given to zc_collective_end. No other stream of
+ * the caller's is held up. Lists may overlap, as in a ring of sends. If one rank passes NULL, all must: a list of all
+ * ranks does not match it. */
 ZC_API zc_status zc_collective_begin(zc_world *world, const int *ranks, int count, void *stream);
 ZC_API zc_status zc_collective_end(zc_world *world, void *stream);
 
@@ -135,16 +142,18 @@ ZC_API zc_status zc_config_load(const char *path, zc_config **config);
 ZC_API zc_status zc_config_parse(const char *text, zc_config **config);
 /* Overrides one dotted key: zc_config_set(config, "zero_optimization.stage", "3"). */
 ZC_API zc_status zc_config_set(zc_config *config, const char *key, const char *value);
-/* The caller's value for a key that the config leaves out or sets to "auto". */
+/* Supplies a value that counts only if the config leaves the key out, or sets it to "auto". */
 ZC_API zc_status zc_config_suggest(zc_config *config, const char *key, const char *value);
-/* Writes the config as it resolves for so many ranks, as JSON. 16 KiB is room enough. */
+/* Writes the config as JSON, with every value worked out for a job of `ranks` ranks. 16 KiB is room enough. */
 ZC_API zc_status zc_config_describe(const zc_config *config, int ranks, char *json, size_t capacity);
 ZC_API void zc_config_destroy(zc_config **config);
 
 /* ---- The mesh: see docs/parallelism.md ---- */
 
-/* rank = ((pipeline stage * data + d) * sequence + s) * tensor + t. An expert group is a run of neighbouring ranks in a
- * stage, whatever else they are. The config has the degrees, and the data axis takes the ranks that are left. */
+/* With d, s and t as a rank's places on the data, sequence and tensor axes, and the axes' names for their sizes, rank =
+ * ((pipeline stage * data + d) * sequence + s) * tensor + t. An expert group is a run of consecutive ranks in a
+ * pipeline stage, whatever their other places. The config has the sizes, and the data axis takes the ranks that are
+ * left. */
 typedef enum zc_mesh_axis {
     ZC_AXIS_NONE = 0,
     ZC_AXIS_DATA = 1,
@@ -154,7 +163,7 @@ typedef enum zc_mesh_axis {
     ZC_AXIS_PIPELINE = 5
 } zc_mesh_axis;
 
-/* So many ranks that are `stride` apart, of which this one has the place `index`. */
+/* A group has `ranks` members, whose numbers are `stride` apart. `index` is this rank's place among them. */
 typedef struct zc_group {
     size_t size;
     zc_mesh_axis axis;
@@ -166,10 +175,10 @@ ZC_API zc_status zc_mesh_group(zc_world *world, const zc_config *config, zc_mesh
 
 /* Collective over a group, on the device's memory, anywhere in a step or a layer's pass. They are queued in the order
  * of `stream`, and do not wait for a GPU. The ranks of a sequence, expert or tensor group must make the same calls in
- * the same order, acquires and gradients included; in return, a steady step needs no vote on these. */
+ * the same order, acquires and gradients included. That lets these collectives start without any control message. */
 ZC_API zc_status zc_group_all_reduce(zc_world *world, const zc_group *group, void *data, size_t count, zc_dtype dtype,
                                      zc_reduce_op op, void *stream);
-/* `data` has `bytes` for each member in turn, of which each brings its own. */
+/* `data` has room for `bytes` from each member, in the group's order, and each member fills in its own part. */
 ZC_API zc_status zc_group_all_gather(zc_world *world, const zc_group *group, void *data, size_t bytes, void *stream);
 /* `send` and `receive` have a part for each member in turn. The lists of their sizes are in host memory, and a part
  * must have the same size at both ends. */
@@ -181,23 +190,23 @@ ZC_API zc_status zc_group_all_to_all(zc_world *world, const zc_group *group, con
 /* Where a tensor may be cut into shards: anywhere, or only between the rows of its first dimension. */
 typedef enum zc_split { ZC_SPLIT_FLAT = 0, ZC_SPLIT_ROWS = 1 } zc_split;
 
-/* What a caller may promise, for memory and speed. */
+/* What a caller may promise about itself with zc_model_promise, so that the engine can save memory and time. */
 typedef enum zc_promise {
-    /* It never calls zc_grad_open. A large gradient then goes in pieces, through buffers of a layer's size. */
+    /* The caller never calls zc_grad_open. A large gradient then goes in pieces, through buffers of a layer's size. */
     ZC_PUTS_GRADIENTS = 1,
-    /* After a zc_step, it reads even a resident tensor only once it has acquired its unit, or called zc_await_update.
-     * Those weights are then updated and gathered under the next forward too. */
+    /* After a zc_step, the caller reads even a resident tensor only once it has acquired its unit, or called
+     * zc_await_update. The update of those weights can then overlap the next forward, as that of sharded ones does. */
     ZC_ACQUIRES_WEIGHTS = 2,
     /* Each rank of a sequence group computes its part of a micro-batch, so their gradients and losses add up. */
     ZC_SPLITS_SEQUENCES = 4,
-    /* Its element-wise optimizer can work on a GPU's memory, so no run passes through the host's. */
+    /* The caller's element-wise optimizer can work on a GPU's memory, so nothing is copied to the host for it. */
     ZC_OPTIMIZES_ON_DEVICE = 8,
     /* With ZC_SPLITS_SEQUENCES: each rank has the whole loss, so a group's gradients and losses are averaged. */
     ZC_AVERAGES_SEQUENCES = 16
 } zc_promise;
 
-/* Which half of the optimizer Muon takes a tensor. By default Muon has those of two or more dimensions without "embed"
- * or "lm_head" in their names. Other optimizers do not look at it. */
+/* The optimizer Muon updates some tensors by its own rule, and the others by AdamW. By default its own rule takes those
+ * of two or more dimensions without "embed" or "lm_head" in their names. Other optimizers ignore this. */
 typedef enum zc_update { ZC_UPDATE_DEFAULT = 0, ZC_UPDATE_MUON = 1, ZC_UPDATE_ADAMW = 2 } zc_update;
 
 typedef struct zc_tensor_spec {
@@ -211,23 +220,25 @@ typedef struct zc_tensor_spec {
     /* Only from zc_tensor_describe: the weights keep their address, and may be read without an acquire. */
     bool resident;
     zc_dtype dtype; /* of its weights; zc_tensor_describe always sets it */
-    bool has_dtype; /* without it, the tensor takes the config's type */
-    /* So many neighbours among the ranks that have it share one copy of its state, and at stage 3 of its weights. It
-     * divides their number. 0 takes the config's, which zc_tensor_describe fills in. */
+    bool has_dtype; /* true if `dtype` is given; otherwise the tensor takes the config's type */
+    /* Its optimizer state, and at stage 3 its weights, are sharded over this many consecutive ranks among those that
+     * have the tensor. It must divide their number. 0 takes the config's, which zc_tensor_describe fills in. */
     int shard_group_size;
     zc_split split;
-    /* With ZC_AXIS_TENSOR or ZC_AXIS_EXPERT, this is the rank's slice of a global tensor, which is cut evenly along
-     * `axis_dim`. `shape` and all calls mean the slice; initializers and checkpoints mean the global tensor. */
+    /* With ZC_AXIS_TENSOR or ZC_AXIS_EXPERT, the tensor is this rank's slice of a global tensor, which is cut evenly
+     * along `axis_dim`. `shape` and all calls refer to the slice; initializers and checkpoints refer to the global
+     * tensor. */
     zc_mesh_axis axis;
     int axis_dim;
-    /* For a packed tensor, such as q, k and v in one: the lengths of its parts in the slice, which repeat
-     * until they fill it. Each is cut by itself. */
+    /* For a packed tensor, such as q, k and v in one: the lengths that its parts have in the slice. The list repeats
+     * until it fills the slice. Each part of the global tensor is cut by itself. */
     int64_t sections[ZC_MAX_DIMS];
-    /* Of a tensor without an axis, each rank of a tensor group has the whole gradient, and it counts once. With this,
-     * each has a part, and they add up. */
+    /* For a tensor without an axis. If false, each rank of a tensor group hands in the whole gradient, and it counts
+     * once. If true, each hands in a part, and the parts add up. */
     bool partial_gradient;
-    zc_update update; /* under Muon, zc_tensor_describe gives the outcome */
-    /* Only from zc_tensor_describe: the rank that updates it whole, or the first matrix of its stack; else -1. */
+    zc_update update; /* under Muon, zc_tensor_describe gives the rule that was chosen */
+    /* Only from zc_tensor_describe: the rank that updates the tensor whole, or -1 if it is updated in shards. For
+     * Muon's stack of matrices, it is the rank that has the first. */
     int owner;
 } zc_tensor_spec;
 
@@ -235,7 +246,8 @@ typedef struct zc_tensor_spec {
  * shard alone, so a value must depend on the tensor and the index only. The index is that in the global tensor. */
 typedef void (*zc_initializer)(void *context, int tensor, size_t first, size_t count, float *values);
 
-/* An element-wise optimizer. It is called from several of the library's threads at once, on disjoint runs. */
+/* An element-wise optimizer updates a *run* at a time: `count` consecutive elements of one tensor. It is called from
+ * several of the library's threads at once, on disjoint runs. */
 typedef struct zc_optimizer_run {
     size_t size;
     size_t count;
@@ -246,7 +258,7 @@ typedef struct zc_optimizer_run {
     uint64_t updates; /* of this tensor, this one included */
     double lr, weight_decay;
     int tensor;
-    size_t first; /* a tensor is cut into the same runs at every step */
+    size_t first; /* the run's place in the tensor, which is cut into the same runs at every step */
     /* Only with ZC_OPTIMIZES_ON_DEVICE: the arrays are a GPU's memory. Queue the work on `stream`, and do not wait. */
     bool on_device;
     void *stream;
@@ -261,18 +273,21 @@ typedef struct zc_owned_tensor {
     int dims;
     int64_t shape[ZC_MAX_DIMS]; /* of the global tensor */
     size_t count;
-    /* These two may be overwritten, and last only for the call. */
+    /* The function may overwrite `weights` and `grad`. Both last only for the call. */
     float *weights; /* the master copy */
     float *grad;    /* averaged, unscaled and clipped; NULL in zc_visit_owned */
-    bool on_host;   /* as on a CPU rank, or with the optimizer offloaded; otherwise queue the work on `stream` */
+    /* True on a CPU rank, or with the optimizer offloaded. Otherwise the arrays are a GPU's: queue the work on
+     * `stream`. */
+    bool on_host;
     void *stream;
     uint64_t updates; /* of this tensor, this one included */
     double lr, weight_decay;
 } zc_owned_tensor;
-/* Returns NULL, or why it has failed, which fails the job. */
+/* Returns NULL on success. Otherwise it returns the reason for its failure, and the job fails. */
 typedef const char *(*zc_tensor_optimizer)(void *context, const zc_owned_tensor *tensor);
 
-/* Names the unit that a tensor belongs to, for the policy "custom". Neighbours with one answer are joined. */
+/* For the unit policy "custom": it is called for each unit, with its name and size. Consecutive units for which it
+ * returns the same number are joined. */
 typedef int (*zc_unit_policy)(void *context, int unit, const char *name, size_t elements);
 
 ZC_API zc_status zc_model_new(zc_model **model);
@@ -280,24 +295,27 @@ ZC_API void zc_model_destroy(zc_model **model);
 /* Units, tensors and groups are numbered in the order of adding. Add units in the order of forward. */
 ZC_API zc_status zc_model_add_unit(zc_model *model, const char *name, int *unit);
 ZC_API zc_status zc_model_add_tensor(zc_model *model, const zc_tensor_spec *spec, int *tensor);
-/* A further use of `original`, in `unit`. It shares the weights and hands in a gradient of its own. */
+/* Declares a tied tensor: a further use of `original`, in `unit`. It shares the weights, and the caller hands in a
+ * gradient for each use. */
 ZC_API zc_status zc_model_tie(zc_model *model, const char *name, int unit, int original, int *tensor);
-/* Group 0 has the config's values. A negative value here takes the config's too. */
+/* Adds a parameter group. Group 0 is always there, with the config's values; a negative value here takes those too. */
 ZC_API zc_status zc_model_add_group(zc_model *model, double lr, double weight_decay, int *group);
 /* Without an initializer, weights start at zero. */
 ZC_API zc_status zc_model_set_initializer(zc_model *model, zc_initializer initializer, void *context);
 /* Replaces the config's optimizer. `states` is the number of fp32 values kept per weight, 0 to 4. */
 ZC_API zc_status zc_model_set_optimizer(zc_model *model, zc_optimizer optimizer, int states, void *context);
-/* Likewise. `kind` is as for the next call. `state_bytes` estimates its state for each element, for the plan. */
+/* Replaces the config's optimizer by one that takes whole tensors. `kind` is as for zc_model_name_optimizer.
+ * `state_bytes` estimates its state for each element, so that the memory plan can count it. */
 ZC_API zc_status zc_model_set_tensor_optimizer(zc_model *model, zc_tensor_optimizer optimizer, const char *kind,
                                                double state_bytes, void *context);
-/* After either. A checkpoint records `kind`, of at most 127 bytes, and a load refuses the state of another. */
+/* Names the caller's optimizer, once it is set. A checkpoint records `kind`, of at most 127 bytes, and a load refuses
+ * the state of another kind. */
 ZC_API zc_status zc_model_name_optimizer(zc_model *model, const char *kind);
 ZC_API zc_status zc_model_set_unit_policy(zc_model *model, zc_unit_policy policy, void *context);
-/* The update divides by the number of ranks, and zc_backward_seed does not, so backward computes the gradients of one
- * process. With zerocast.reproducible the same goes for the number of micro-batches. */
+/* Moves the division by the number of ranks from zc_backward_seed to the update, so that backward computes the
+ * gradients of one plain process. With zerocast.reproducible, the division by the number of micro-batches moves too. */
 ZC_API zc_status zc_model_average_in_update(zc_model *model);
-/* `promises` is a set of zc_promise. */
+/* `promises` has values of zc_promise, joined by |. */
 ZC_API zc_status zc_model_promise(zc_model *model, unsigned promises);
 
 /* ---- The engine ---- */
@@ -316,22 +334,23 @@ typedef struct zc_engine_info {
     uint64_t gathers, reductions;
     bool window_ends;                       /* the next zc_step updates */
     uint64_t steps, skipped_steps, samples; /* of all ranks, in the windows that have ended; a load restores them */
-    uint64_t saves;                         /* that are known to be durable */
-    int pipe_stages, pipe_stage, replicas, replica; /* the last two are the data axis of the mesh */
+    uint64_t saves;                         /* checkpoints that are known to be durable */
+    int pipe_stages, pipe_stage, replicas, replica; /* `replicas` and `replica` are the data axis of the mesh */
 } zc_engine_info;
 
 /* Bytes on this rank. Memory that the ranks of a node share is split evenly among them. */
 typedef struct zc_memory {
     size_t size;
     uint64_t parameters, gradients, optimizer, buffers;
-    uint64_t saved;            /* by sharding, against stage 0 */
-    uint64_t on_host, on_disk; /* of the first four, what is offloaded; a CPU rank counts nothing as on the host */
-    uint64_t activations;      /* reserved so far for the passes of layers */
+    uint64_t saved; /* by sharding, against stage 0 */
+    /* How much of the parameters, gradients, optimizer and buffers is offloaded. On a CPU rank, `on_host` is 0. */
+    uint64_t on_host, on_disk;
+    uint64_t activations; /* reserved so far for the passes of layers */
 } zc_memory;
 
 typedef struct zc_step_report {
     size_t size;
-    bool boundary; /* the accumulation window ended; if not, the rest describes the last one that did */
+    bool boundary; /* the accumulation window ended; if not, the other fields are of the last one that did */
     bool skipped;  /* some rank had an Inf or NaN, so nothing was updated */
     uint64_t steps, skipped_steps;
     double grad_norm;  /* unscaled, before clipping */
@@ -362,28 +381,28 @@ ZC_API zc_status zc_acquire(zc_engine *engine, int unit, void *stream);
 ZC_API zc_status zc_weights(zc_engine *engine, int tensor, const void **weights);
 ZC_API zc_status zc_release(zc_engine *engine, int unit, void *stream);
 
-/* Start backward from this gradient of the micro-batch's mean loss. It holds the loss scale and the averaging
- * over micro-batches and ranks, so divide by nothing else. */
+/* Start backward with this number as the gradient of the micro-batch's mean loss. It includes the loss scale and the
+ * averaging over micro-batches and ranks, so divide by nothing else. */
 ZC_API double zc_backward_seed(const zc_engine *engine);
 /* Hands in a tensor's gradient for this micro-batch, in any order. A tensor may be left out. */
 ZC_API zc_status zc_grad_put(zc_engine *engine, int tensor, const void *grad, zc_dtype dtype, void *stream);
-/* The same without a copy: write every element of `*grad`, then commit. */
+/* Hands in a gradient without a copy: write every element of `*grad`, and then call zc_grad_commit. */
 ZC_API zc_status zc_grad_open(zc_engine *engine, int tensor, void **grad, void *stream);
 ZC_API zc_status zc_grad_commit(zc_engine *engine, int tensor, void *stream);
 
 /* Ends a micro-batch. At the end of a window it is collective: it updates the weights and clears the
  * gradients. All units must have been released. `report` may be NULL. */
 ZC_API zc_status zc_step(zc_engine *engine, zc_step_report *report, void *stream);
-/* Has every resident tensor's new weights in place, for a caller that has promised ZC_ACQUIRES_WEIGHTS. */
+/* Puts every resident tensor's updated weights in place, for a caller that has promised ZC_ACQUIRES_WEIGHTS. */
 ZC_API zc_status zc_await_update(zc_engine *engine, void *stream);
 /* Collective. Calls a zc_tensor_optimizer for every trainable tensor, without a gradient, and keeps the weights that it
  * leaves. No count advances. All units must have been released. */
 ZC_API zc_status zc_visit_owned(zc_engine *engine, void *stream);
-/* Ends a backward pass that no zc_step follows directly, so that its gradients go on their way. */
+/* Starts reducing the gradients handed in so far. Call it after a backward pass that no zc_step follows directly. */
 ZC_API zc_status zc_end_backward(zc_engine *engine, void *stream);
-/* From now on zc_step always updates (1), never does (0), or counts micro-batches again (-1). */
+/* From now on zc_step always updates (`boundary` is 1), never does (0), or counts micro-batches again (-1). */
 ZC_API zc_status zc_set_boundary(zc_engine *engine, int boundary);
-/* Between windows, and the same on every rank. */
+/* Changes the batch. Call it between windows, with the same values on every rank. */
 ZC_API zc_status zc_set_batch(zc_engine *engine, int64_t micro_batch_size, int64_t accumulation_steps);
 /* Collective. Drops the gradients of this window and starts it again. */
 ZC_API zc_status zc_zero_grads(zc_engine *engine, void *stream);
@@ -391,15 +410,16 @@ ZC_API zc_status zc_zero_grads(zc_engine *engine, void *stream);
 ZC_API zc_status zc_get_lr(const zc_engine *engine, int group, double *lr);
 /* Set the same value on every rank. A scheduler replaces it after the next update. */
 ZC_API zc_status zc_set_lr(zc_engine *engine, int group, double lr);
-/* Likewise. SGD's momentum is `beta1`, if the config has one; so is Muon's, in a group without AdamW's tensors. */
+/* Set the same values on every rank. `beta1` is also SGD's momentum, if the config gives SGD one, and Muon's momentum
+ * in a group that has none of AdamW's tensors. */
 ZC_API zc_status zc_set_decays(zc_engine *engine, int group, double weight_decay, double beta1, double beta2);
 
 /* Collective. `values` holds the whole tensor, `count` floats in host memory, on every rank. Reading a gradient may
  * use the stream of the last call. */
 ZC_API zc_status zc_tensor_read(zc_engine *engine, int tensor, zc_tensor_part part, float *values, size_t count);
 ZC_API zc_status zc_tensor_write(zc_engine *engine, int tensor, zc_tensor_part part, const float *values, size_t count);
-/* Likewise for the model's weights, bit for bit in the tensor's own type. An edit replaces a master weight only
- * where it differs from that weight's cast, so the others keep their precision. */
+/* Collective, as zc_tensor_read, but for the model's weights, bit for bit in the tensor's own type. An edit replaces a
+ * master weight only where the new value differs from that weight's cast, so the others keep their precision. */
 ZC_API zc_status zc_weights_read(zc_engine *engine, int tensor, void *values, size_t count);
 ZC_API zc_status zc_weights_edit(zc_engine *engine, int tensor, const void *values, size_t count);
 
@@ -412,15 +432,17 @@ typedef struct zc_whole_tensor {
     size_t count;
 } zc_whole_tensor;
 
-/* As a root: all ranks give the same values, so none travel. */
+/* A value for the `root` of zc_tensors_write: all ranks give the same values, so none are sent. */
 enum { ZC_EVERY_RANK = -1 };
 
-/* Collective. Many tensors at once, of any part but the gradient, for one vote and a collective or two for each 256
- * MiB. All ranks list the same tensors and types. They follow the work on `stream`, and are done when they return. */
+/* Collective. Reads many tensors at once, of any part but the gradient, with far fewer collectives than one by one. All
+ * ranks list the same tensors and types. This and zc_tensors_write follow the work on `stream`, and are done when they
+ * return. */
 ZC_API zc_status zc_tensors_read(zc_engine *engine, zc_tensor_part part, const zc_whole_tensor *tensors, size_t count,
                                  void *stream);
-/* The root's values count, and replace those that another rank gives. All units must have been released.
- * ZC_STORED_WEIGHTS takes each tensor's own type, and is an edit, as by zc_weights_edit. */
+/* Collective. Writes the values that the rank `root` gives, and copies them over those that another rank gives. All
+ * units must have been released. ZC_STORED_WEIGHTS takes each tensor's own type, and is an edit, as by
+ * zc_weights_edit. */
 ZC_API zc_status zc_tensors_write(zc_engine *engine, zc_tensor_part part, const zc_whole_tensor *tensors, size_t count,
                                   int root, void *stream);
 
@@ -428,22 +450,26 @@ ZC_API zc_status zc_tensors_write(zc_engine *engine, zc_tensor_part part, const 
 
 typedef struct zc_run_counts {
     size_t size;
-    uint64_t run, last_save; /* with the next two, how a save knows its own checkpoints */
+    /* The ids of the run and of its last save, and the times of that save and of the last resume. By these a save knows
+     * which checkpoints it may replace. Copy them unchanged. */
+    uint64_t run, last_save;
     int64_t last_save_ms, resumed_at_ms;
     uint64_t steps, skipped_steps, samples, saves;
     uint64_t updates;      /* as the scheduler counts them */
-    int64_t micro_batches; /* that have ended in this window */
+    int64_t micro_batches; /* micro-batches that have ended in this window */
     double loss_scale;
+    /* The dynamic loss scale's counters: overflows until it falls, steps since the last overflow, and skipped steps in
+     * a row that no smaller scale could cure. */
     int64_t overflow_credit, clean_steps, hopeless_skips;
 } zc_run_counts;
 
 typedef struct zc_tensor_counts {
     size_t size;
     uint64_t updates;
-    bool has_gradient; /* from this rank, in this window; a tensor stands still unless it has one from some rank */
+    bool has_gradient; /* from this rank, in this window; a tensor is updated only if some rank has one */
 } zc_tensor_counts;
 
-/* Set the same on every rank, and the run's counts before any gradient of the window. */
+/* Set the same counts on every rank. Set the run's counts before any gradient of the window. */
 ZC_API zc_status zc_get_run_counts(const zc_engine *engine, zc_run_counts *counts);
 ZC_API zc_status zc_set_run_counts(zc_engine *engine, const zc_run_counts *counts);
 ZC_API zc_status zc_get_tensor_counts(const zc_engine *engine, int tensor, zc_tensor_counts *counts);
@@ -451,18 +477,18 @@ ZC_API zc_status zc_set_tensor_counts(zc_engine *engine, int tensor, const zc_te
 
 /* ---- Layers that the engine runs, for pipelines and recomputation: see docs/pipelines.md ---- */
 
-/* What balancing and recomputation may know of a layer. Leave what you do not know at zero. */
+/* A layer's costs, by which the engine splits a pipeline and chooses what to recompute. Zero means unknown. */
 typedef struct zc_layer_spec {
     size_t size;
     const char *type;
     double seconds;                   /* forward and backward; the same on all ranks */
-    uint64_t input_bytes, kept_bytes; /* for one sample */
+    uint64_t input_bytes, kept_bytes; /* its input, and what it keeps for backward, for one sample */
     /* Only from zc_layer_describe. */
     int pipe_stage;
     bool recomputed;
 } zc_layer_spec;
 
-/* Device memory that the engine owns and moves, and does not look into. */
+/* A tensor that passes between layers. The engine owns its device memory and moves it, and never reads its values. */
 typedef struct zc_activation {
     void *data;
     size_t bytes;
@@ -471,7 +497,7 @@ typedef struct zc_activation {
     uint64_t note; /* the caller's own, such as a type */
 } zc_activation;
 
-/* A backward pass does one of its two parts, or both. */
+/* Backward has two parts, the gradients of a layer's inputs and those of its weights. A pass does one, or both. */
 typedef enum zc_pass_kind {
     ZC_FORWARD = 0,
     ZC_BACKWARD_INPUTS = 1,
@@ -488,7 +514,7 @@ typedef struct zc_pass {
     bool keeps;      /* a forward pass on which a backward pass will build */
     bool replays;    /* a forward pass for the second time; draw the same random numbers */
     bool splits;     /* backward comes in two passes */
-    bool leaves;     /* what it emits goes to another rank; if not, the caller may pass it on by itself */
+    bool leaves;     /* its results go to another rank; if not, the caller may hand them on by itself */
     const zc_activation *inputs, *output_grads; /* what the layers before and after it emitted */
     int input_count, output_grad_count;
     void *kept; /* in backward: what forward got from zc_pass_keep */
@@ -496,8 +522,8 @@ typedef struct zc_pass {
     const char *failure; /* set it to say why the pass fails */
 } zc_pass;
 
-/* It emits its results, and hands in the gradients of its unit's tensors. The last layer's forward pass emits the loss,
- * as floats whose mean counts; its backward pass starts from zc_backward_seed. */
+/* Runs a pass: it emits its results with zc_pass_emit, and hands in the gradients of its unit's tensors. The last
+ * layer's forward pass emits the loss, as floats whose mean counts; its backward pass starts from zc_backward_seed. */
 typedef zc_status (*zc_layer_call)(void *context, zc_engine *engine, zc_pass *pass);
 
 /* Makes the model's units its layers, which run in the order of adding. */
@@ -507,15 +533,16 @@ ZC_API zc_status zc_layer_describe(const zc_engine *engine, int unit, zc_layer_s
 /* Cuts `layers` into `parts` runs so that the costliest is as cheap as can be, and writes their lengths. */
 ZC_API zc_status zc_balance(const double *costs, int layers, int parts, int *lengths);
 
-/* Within a pass. Fill in all of `activation` but its data, and then write that: forward, the next output; backward, the
- * next gradient of an input. */
+/* Within a pass, gets memory for a result: in forward the next output, and in backward the gradient of the next input.
+ * Fill in all of `activation` but `data`, which the call sets, and then write the values there. */
 ZC_API zc_status zc_pass_emit(zc_engine *engine, zc_activation *activation);
-/* Once in a forward pass: memory that lasts until its backward pass has ended, or without one until the pass has. */
+/* Gets memory for what backward needs, at most once in a forward pass. It lasts until the backward pass has ended, or
+ * if there is none, until the forward pass has. */
 ZC_API zc_status zc_pass_keep(zc_engine *engine, size_t bytes, void **memory);
 
 /* Collective. Runs a whole window and its update; every rank gets the mean loss. A pass that fails fails the job. */
 ZC_API zc_status zc_train_batch(zc_engine *engine, double *loss, zc_step_report *report, void *stream);
-/* Collective. Forward alone, on so many micro-batches for each replica. */
+/* Collective. Runs forward alone, on `micro_batches` micro-batches for each replica. */
 ZC_API zc_status zc_eval_batch(zc_engine *engine, int micro_batches, double *loss, void *stream);
 
 /* ---- Figures: docs/monitoring.md explains each ---- */
@@ -554,13 +581,13 @@ typedef struct zc_figures {
     uint64_t device_used, device_total; /* bytes of a GPU, whoever holds them; or this process's and its machine's */
 } zc_figures;
 
-/* A micro-batch's mean loss, before its zc_step. It is only shown. */
+/* Reports a micro-batch's mean loss, before its zc_step. This and the next two calls only inform monitors. */
 ZC_API zc_status zc_report_loss(zc_engine *engine, double loss);
-/* Before a step's last zc_step: the tokens of this rank's replica in that step, the operations of their forward and
- * backward through the whole model, and the steps of the whole run. Give 0 for what you do not know. It is only shown.
- */
+/* Call it before the zc_step that ends a window. `tokens` are those of this rank's replica in that window, `flops` the
+ * operations of their forward and backward through the whole model, and `total_steps` the length of the run. Give 0 for
+ * what you do not know. */
 ZC_API zc_status zc_report_work(zc_engine *engine, double tokens, double flops, int64_t total_steps);
-/* The tokens that this rank has routed to each expert, in host memory. A step's calls add up. It is only shown. */
+/* `tokens`, in host memory, has the number that this rank has routed to each expert. A step's calls add up. */
 ZC_API zc_status zc_report_expert_load(zc_engine *engine, const int64_t *tokens, int experts);
 ZC_API zc_status zc_engine_figures(const zc_engine *engine, zc_figures *figures);
 
@@ -575,40 +602,42 @@ typedef struct zc_attachment {
     int64_t shape[ZC_MAX_DIMS];
     const void *data;
     bool is_buffer; /* it is part of the model, and exported with the weights */
-    /* For a zc_tensor_optimizer's state: the name of a tensor that this rank owns. A load that takes the optimizer's
-     * state gives it to the tensor's owner then, and to no other rank. */
+    /* For a zc_tensor_optimizer's state: the name of the tensor that it belongs to, which this rank must own. A load
+     * that takes the optimizer's state gives the attachment only to the rank that then owns the tensor. */
     const char *of_tensor;
 } zc_attachment;
 
 typedef struct zc_save_options {
     size_t size;
     const char *folder;
-    const char *tag;                  /* NULL is global_step and the number of steps */
+    const char *tag;                  /* the subfolder; NULL is "global_stepN", after N steps */
     const zc_attachment *attachments; /* this rank's */
     size_t attachment_count;
-    bool leaves_latest; /* as it is */
-    bool without_frozen;
+    bool leaves_latest;  /* true leaves the folder's file `latest` unchanged, so that it does not name this save */
+    bool without_frozen; /* true leaves the frozen tensors' weights out */
 } zc_save_options;
 
 typedef struct zc_load_options {
     size_t size;
     const char *folder;
     const char *tag; /* NULL is what the folder's `latest` names */
-    bool falls_back; /* without a tag: past damage, with a warning, to the newest whole checkpoint */
-    bool lenient;    /* about tensors that only the model or only the checkpoint has */
+    /* With no tag: if `latest` or its checkpoint is damaged, warn, and load the newest whole checkpoint. */
+    bool falls_back;
+    bool lenient; /* allows tensors that only the model or only the checkpoint has */
     bool without_optimizer, without_schedule, without_counters;
 } zc_load_options;
 
-/* Collective. Returns once the checkpoint is durable; with zerocast.checkpoint.background, once the state is copied.
- * A failure in the background is the result of the next of these three calls, of zc_engine_destroy, or of a zc_step,
- * which has then still done all its work. */
+/* Collective. Returns once the checkpoint is durable; with zerocast.checkpoint.background, once the state is copied. If
+ * a save in the background fails, the next save, await, load, zc_engine_destroy or zc_step returns that failure. A
+ * zc_step has then still done all its work. */
 ZC_API zc_status zc_save_checkpoint(zc_engine *engine, const zc_save_options *options);
-/* Collective. */
+/* Collective. Waits until a save in the background is durable. */
 ZC_API zc_status zc_await_checkpoint(zc_engine *engine);
 /* Collective. `*path` names what was loaded, until the next load; it is NULL if there was no tag and no checkpoint. A
  * checkpoint that is refused changes nothing. */
 ZC_API zc_status zc_load_checkpoint(zc_engine *engine, const zc_load_options *options, const char **path);
-/* Of the last load: this rank's own attachments, and the others of rank 0's. Past the last, `name` is NULL. */
+/* Gives the last load's attachments by `index`, from 0: this rank's own, and those of rank 0 whose names it lacks. Past
+ * the last one, `name` is NULL. */
 ZC_API zc_status zc_loaded_attachment(const zc_engine *engine, size_t index, zc_attachment *attachment);
 
 /* ---- Lending an engine's memory between phases: see docs/offload.md ---- */
@@ -624,16 +653,16 @@ typedef enum zc_state_kind {
 
 typedef struct zc_offload_options {
     size_t size;
-    unsigned include;  /* of zc_state_kind; 0 is all */
+    unsigned include;  /* values of zc_state_kind, joined by |; 0 is all */
     bool to_disk;      /* rather than to host memory; on a CPU rank it always goes there */
     bool pin_memory;   /* of that host memory */
     bool non_blocking; /* returns once the move is queued */
 } zc_offload_options;
 
-/* Collective. Gives the memory back. All units must have been released, and a call that needs what is away fails.
- * `options` may be NULL. */
+/* Collective. Moves the chosen state away, and frees its memory. All units must have been released. Until the reload, a
+ * call that needs that state fails. `options` may be NULL. */
 ZC_API zc_status zc_offload_states(zc_engine *engine, const zc_offload_options *options);
-/* Collective. */
+/* Collective. Brings back all that zc_offload_states has moved. */
 ZC_API zc_status zc_reload_states(zc_engine *engine, bool non_blocking);
 /* Gives back the memory of the gathered units, until the next acquire. */
 ZC_API zc_status zc_empty_partition_cache(zc_engine *engine);

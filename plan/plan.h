@@ -133,7 +133,7 @@ typedef struct zc_assignment {
 typedef struct zc_stage_rounds {
     zc_assignment *first, *end; /* by round */
     int round_count;
-    size_t whole_bytes[2], shard_bytes[2], workspace_bytes; /* the first two for even and for odd rounds */
+    size_t whole_bytes[2], shard_bytes[2], workspace_bytes; /* the arrays are for even and for odd rounds */
     size_t most_elements;                                   /* that one rank owns */
 } zc_stage_rounds;
 

@@ -9,6 +9,6 @@ typedef struct zc_reduction_sizes {
     size_t largest; /* a little more, so that a layer which is larger than the others need not be cut */
 } zc_reduction_sizes;
 
-/* The first needs the units, and the second the buckets. */
+/* Sizing needs the plan's units to be laid out, and listing its buckets. */
 zc_status zc_plan_size_reductions(const zc_plan *plan, zc_reduction_sizes *sizes);
 zc_status zc_plan_list_reductions(zc_plan *plan, zc_reduction_sizes sizes);

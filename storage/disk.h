@@ -42,7 +42,7 @@ typedef struct zc_disk_options {
 
 typedef zc_status (*zc_disk_opener)(const zc_disk_options *options, zc_disk **disk);
 
-/* Tries the first of the next two, and then the second. */
+/* Uses io_uring, or threads where that is refused. */
 zc_status zc_disk_open(const zc_disk_options *options, zc_disk **disk);
 /* Returns an errno, or 0. */
 int zc_disk_open_ring(const zc_disk_options *options, int event_fd, zc_disk **disk);

@@ -9,7 +9,7 @@ typedef struct zc_point {
 } zc_point;
 
 typedef struct zc_series {
-    zc_path folder, file; /* the second is TensorBoard's, and empty for CSV */
+    zc_path folder, file; /* `file` is TensorBoard's, and empty for CSV */
 } zc_series;
 
 zc_status zc_series_open(const char *folder, const char *job, bool for_tensorboard, zc_series *series);

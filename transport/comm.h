@@ -103,7 +103,7 @@ struct zc_comm {
     void (*transfer)(zc_comm *comm, zc_stream *stream, const zc_transfer *transfers, size_t count);
     /* Collective over the world, before a group is used: each rank names the one that it is in, or {0}. */
     void (*form_group)(zc_comm *comm, zc_stream *stream, zc_ranks mine);
-    /* These two only with `one_memory`. This one is collective over the world. */
+    /* `reserve` and `release` exist only with `one_memory`. `reserve` is collective over the world. */
     void (*reserve)(zc_comm *comm, zc_stream *stream, zc_reservation *reservation);
     /* Only while no operation is queued. */
     void (*release)(zc_comm *comm, void *memory);

@@ -31,7 +31,7 @@ typedef struct zc_rounds {
 zc_status zc_rounds_init(zc_rounds *rounds, const zc_actor *actor, const zc_context *context,
                          const zc_update_span *rules);
 void zc_rounds_free(zc_rounds *rounds);
-/* These two return true once all is queued, and later kernels follow it. Until then, the answers of the swapper and of
- * the caller go to the second. */
+/* Both return true once all the work is queued, so that later kernels follow it. Until then, pass each answer from the
+ * swapper or the caller to zc_rounds_continue. */
 bool zc_rounds_start(zc_rounds *rounds, bool has_gradients, zc_event after);
 bool zc_rounds_continue(zc_rounds *rounds, const zc_message *answer);

@@ -16,7 +16,7 @@ typedef struct zc_disk_lanes {
     zc_fence fences[ZC_FENCED_LANES];
 } zc_disk_lanes;
 
-/* Each queues one step. The first returns a ticket for the second. */
+/* Each queues one step. zc_disk_move returns the ticket that zc_disk_await takes. */
 uint64_t zc_disk_move(zc_disk_lanes *lanes, zc_stream *stream, int lane, bool writes, const zc_volume *volume,
                       zc_piece range);
 void zc_disk_await(zc_disk_lanes *lanes, zc_stream *stream, int lane, uint64_t ticket);

@@ -11,7 +11,8 @@
 #include "cli/doctor/doctor.h"
 #include "storage/disk.h"
 
-/* A job raises its soft limit to the first. The second is half of what the manual of NCCL gives a container. */
+/* A job raises its soft limit to USUAL_DESCRIPTORS. NCCL_SHARED_BYTES is half of what NCCL's manual gives a
+ * container. */
 enum { USUAL_DESCRIPTORS = 1024, NCCL_SHARED_BYTES = 512 << 20 };
 
 static zc_label size_or_unlimited(uint64_t bytes) {

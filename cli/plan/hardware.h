@@ -3,7 +3,7 @@
 
 #include "base/status.h"
 
-/* For each GPU. The first is in TFLOP/s, the second in percent, and the rest in GB/s, a link's in each direction. */
+/* For each GPU. TFLOPS is in TFLOP/s, MFU in percent, and the rest in GB/s, a link's in each direction. */
 typedef enum zc_rate {
     ZC_RATE_TFLOPS,
     ZC_RATE_MFU,

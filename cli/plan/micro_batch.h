@@ -16,7 +16,7 @@ typedef struct zc_micro_batch {
     zc_transformer t;
     zc_script script;
     zc_degrees degrees;
-    double samples, tokens; /* the second on this rank, of all samples */
+    double samples, tokens; /* `tokens` are this rank's, over all the samples */
     double item;            /* bytes of a weight or an activation */
     double lora_rank;
     bool trains, is_quantised;

@@ -26,7 +26,7 @@ static zc_status check_enough_gpus(const zc_world_options *place) {
     ZC_TRY(zc_cuda_count(&count));
     int given = given_gpu(place, count);
     const char *plural = count == 1 ? "" : "s";
-    /* A caller that names the GPU of its local rank has made the second mistake, not the first. */
+    /* If the caller only named the GPU of its local rank, the real fault is too many ranks, which is reported below. */
     if (given >= count && (given != place->local_rank || place->local_size <= count))
         return ZC_FAIL(ZC_ERR_INPUT,
                        "there is no %s; this node has %d GPU%s, so name one up to cuda:%d, or see CUDA_VISIBLE_DEVICES",

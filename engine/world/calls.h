@@ -4,7 +4,8 @@
 #include "actors/sequencer/task.h"
 #include "engine/world/world.h"
 
-/* Both fail during another call. Only the second fails after a fault, or within a collective of the caller's own. */
+/* Both fail while another call is running. zc_call_begin also fails after a fault, and between zc_collective_begin and
+ * zc_collective_end. */
 zc_status zc_call_claim(zc_world *world, const char *name);
 zc_status zc_call_begin(zc_world *world, const char *name);
 /* After a fault: stops all work, so that none touches the caller's memory later. */
@@ -56,14 +57,15 @@ bool zc_read_answers(zc_world *world);
 zc_status zc_await_answer(zc_world *world);
 /* Sends, and waits for DONE. */
 zc_status zc_ask(zc_world *world, const zc_message *message);
-/* The same for what a layer's pass may do too. */
+/* As zc_ask, for a request that is also allowed within a layer's pass. */
 zc_status zc_ask_in_any_pass(zc_world *world, const zc_message *message);
 
 /* A blocking collective: waits until all ranks have come with this task and signature, and carries out the request. */
 zc_status zc_call_together(zc_world *world, zc_task task, uint64_t signature, zc_request request);
 /* The same for one collective on host memory. */
 zc_status zc_call_collective(zc_world *world, zc_task task, zc_collective collective);
-/* The same with nothing to do, but that all work so far ends, that on the caller's streams included. */
+/* A blocking collective with no request. It returns when all work so far has ended, that on the caller's streams
+ * too. */
 zc_status zc_call_together_idle(zc_world *world, zc_task task, uint64_t signature);
 /* A request that needs no vote: it has no collective, or follows a blocking one in the same call. */
 zc_status zc_run_request(zc_world *world, zc_request request);

@@ -26,11 +26,11 @@ struct zc_world {
     zc_world_options place;
     zc_fault fault;
     zc_network network;
-    zc_device *device, *cpu; /* the same, on a CPU rank */
+    zc_device *device, *cpu; /* on a CPU rank, both are one device */
     zc_disk_opener open_disk;
     bool noted_threads, noted_buffering; /* the two fallbacks of disks */
     zc_streams streams;
-    zc_comm *comm, *mpi; /* the second only if a config forces it */
+    zc_comm *comm, *mpi; /* `mpi` is open only if a config forces it */
     int node_size;
     zc_actor *sequencer, *supervisor, *monitor;
     zc_actor *directory; /* only for CPU ranks on several nodes */
@@ -38,7 +38,7 @@ struct zc_world {
     zc_channel *outlet;
     char endpoint[ZC_MAX_ENDPOINT];
     zc_loop *work, *watch;
-    int launcher, progress; /* descriptors, or -1; the second tells the launcher of each step */
+    int launcher, progress; /* descriptors, or -1; `progress` tells the launcher of each step */
     zc_gauges gauges;
     zc_engine *engines[ZC_MAX_ENGINES];
     zc_client clients[ZC_MAX_ENGINES][ZC_ROLE_COUNT];

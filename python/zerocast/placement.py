@@ -247,7 +247,7 @@ class Placement:
             vars(self.parameter).pop(name, None)
 
     def leave(self, values: Tensor) -> None:
-        """Likewise, with these values if it has none."""
+        """As `release`. If the parameter holds no values, it takes these."""
         if self.values is None:
             self.point_at(values.to(self.stand_in), Memory.OWN)
         self.release()

@@ -46,11 +46,11 @@ zc_status zc_checkpoint_open(const char *folder, zc_checkpoint *checkpoint);
 void zc_checkpoint_close(zc_checkpoint *checkpoint);
 
 zc_status zc_checkpoint_contents(zc_checkpoint *checkpoint, int64_t file, const zc_safetensors **contents);
-/* `at` counts from the start of the file's data. With a NULL `out`, these two only check. */
+/* `at` counts from the start of the file's data. With a NULL `out`, a read only checks the data. */
 zc_status zc_checkpoint_read_bytes(zc_checkpoint *checkpoint, int64_t file, uint64_t at, uint64_t bytes, void *out);
 zc_status zc_checkpoint_read(zc_checkpoint *checkpoint, const zc_listed_tensor *tensor, int slot, uint64_t first,
                              uint64_t count, float *out);
-/* The same for elements of one part of another split of it. */
+/* Reads from slice number `part` of the tensor as `split` cuts it, however it was cut when it was saved. */
 zc_status zc_checkpoint_read_part(zc_checkpoint *checkpoint, const zc_listed_tensor *tensor, int slot,
                                   const zc_slicing *split, int part, uint64_t first, uint64_t count, float *out);
 /* Whether the files have all that the manifest lists of a tensor. It reads none of it. */

@@ -8,8 +8,8 @@
 typedef struct zc_saved {
     float *unit, *scales;
     float *hidden;                /* attention's queries, keys and values, the MLP's input to GELU, or the logits */
-    float *probabilities, *mixed; /* attention's; the MLP has the second for GELU's output, which backward makes anew */
-    float *d_hidden, *d_normed;   /* from the first part of backward for the second */
+    float *probabilities, *mixed; /* attention's; the MLP uses `mixed` for GELU's output, which backward makes anew */
+    float *d_hidden, *d_normed;   /* from backward to the inputs, for backward to the weights */
 } zc_saved;
 
 typedef struct zc_cpu_net {

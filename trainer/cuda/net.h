@@ -13,7 +13,7 @@ typedef struct zc_kept {
     void *hidden; /* attention's queries, keys and values, the MLP's input to GELU, or the logits */
     void *inner;  /* the input of the second matrix */
     float *log_sums;
-    void *d_hidden, *d_normed; /* from the first part of backward for the second */
+    void *d_hidden, *d_normed; /* from backward to the inputs, for backward to the weights */
 } zc_kept;
 
 /* Pinned memory for one micro-batch's way in and out. */
