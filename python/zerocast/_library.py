@@ -17,9 +17,7 @@ from .call_names import in_users_terms
 
 
 class ZerocastError(RuntimeError):
-    """A failed call into the runtime, and a `RuntimeError`. Its message names the cause, and `status` is its
-    `zc_status`.
-    """
+    """A `RuntimeError` for a failure in the runtime. Its message names the cause, and `status` is its `zc_status`."""
 
     status = 0
 

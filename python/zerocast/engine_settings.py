@@ -142,7 +142,7 @@ class EngineSettings:
         return self._report.boundary and not self._report.skipped
 
     def memory(self) -> dict[str, int]:
-        """A dict of the bytes that the engine holds on this rank, with the fields of `zc_memory` as its keys."""
+        """The engine's bytes on this rank, in a dict with `parameters`, `gradients`, `optimizer` and `buffers`."""
         memory = Memory()
         call.engine_memory(self._state.handle, memory)
         return as_plain(memory)

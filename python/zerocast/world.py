@@ -178,7 +178,7 @@ def init_distributed(
     rank: int = -1,
     world_size: int = -1,
 ) -> None:
-    """Collective. Joins the job that the launcher has started, and sets up `torch.distributed` for the script.
+    """Collective. Joins the job that the launcher has started, and sets up `torch.distributed` if the script has not.
 
     `initialize` calls it, so a script needs it only to use `torch.distributed` before that.
     """
