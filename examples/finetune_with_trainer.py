@@ -21,9 +21,10 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("text", type=Path)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--deepspeed", default=CONFIG, help="a config file")
-parser.add_argument("--lora", action="store_true")
+parser.add_argument("--lora", action="store_true", help="trains only an adapter")
 parser.add_argument("--steps", type=int, default=20)
-parser.add_argument("--out", default="finetuned")
+parser.add_argument("--out", default="finetuned", help="a folder for the checkpoints and the final model")
+parser.add_argument("--resume", action="store_true", help="goes on from the last checkpoint in --out")
 flags = parser.parse_args()
 
 # These come first, so that the model is loaded straight into shards.
@@ -43,5 +44,5 @@ if flags.lora:
 tokens = tokenizer(flags.text.read_text(), verbose=False)["input_ids"]
 pieces = [tokens[start : start + SEQUENCE] for start in range(0, len(tokens) - SEQUENCE + 1, SEQUENCE)]
 trainer = Trainer(model, arguments, train_dataset=[{"input_ids": piece, "labels": piece} for piece in pieces])
-trainer.train()
+trainer.train(resume_from_checkpoint=flags.resume)
 trainer.save_model()

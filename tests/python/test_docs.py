@@ -15,15 +15,18 @@ from test_gpu import PROGRAMS, TRAINER
 from test_package import ENVIRONMENT, TWO
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# test_manual.py follows these, in the slow suite.
+FOR_NEWCOMERS = [ROOT / "docs" / "tutorial.md", ROOT / "docs" / "recipes.md"]
+RUN_HERE = [page for page in PAGES if page not in FOR_NEWCOMERS]
 # Lines that are not run, and what covers them instead.
 ELSEWHERE = {
     r"^\./dev [^&]*$": "test_the_commands_of_dev_exist",
     r"^srun |\$\(scontrol ": "test_launchers.py, in the slow suite",
-    "^pip ": "test_package.py, in the slow suite",
+    r"^(\./dev build && )?pip ": "test_package.py, in the slow suite",
     "^(zerocast-deepspeed|accelerate) ": "test_companion.py",
     "^(deepspeed|ds_report) ": "test_deepspeed_command.py",
     "zero_to_fp32.py": "test_to_fp32.py",
-    "finetune_with_trainer": "test_trainer.py",
+    "finetune_with_trainer": "test_trainer.py and test_manual.py",
 }
 INSTALLED = "export PKG_CONFIG_SYSROOT_DIR=root LD_LIBRARY_PATH=$(dirname $(find root -name libzerocast.so))"
 # What brings a line down to a few steps on one machine, with no GPU, download or installation.
@@ -91,8 +94,12 @@ def folder(tmp_path):
     return tmp_path
 
 
+def blocks_in(text, language):
+    return [code for tag, code in re.findall(r"^```(\w*)\n(.*?)^```", text, re.M | re.S) if tag == language]
+
+
 def blocks(page, language):
-    return [code for tag, code in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.M | re.S) if tag == language]
+    return blocks_in(page.read_text(), language)
 
 
 def lines_of(page):
@@ -147,7 +154,7 @@ def run_lines(folder, held_port):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if not all(re.fullmatch(r"\./dev [^&]*", line) for line in lines_of(page))],
+    [page for page in RUN_HERE if not all(re.fullmatch(r"\./dev [^&]*", line) for line in lines_of(page))],
     ids=lambda page: page.name,
 )
 def test_commands(page, run_lines):
@@ -182,7 +189,7 @@ def test_the_commands_of_dev_exist():
         assert {word for command, words in shown if command == name for word in words.split()} <= {*known}
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in RUN_HERE if blocks(page, "python")], ids=lambda page: page.name)
 def test_python(page, folder):
     before, claim = FRAMES[page.name]
     run(
