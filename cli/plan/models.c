@@ -133,11 +133,19 @@ static void add_part(zc_sized_model *sized, const char *name) {
     snprintf(sized->other_parts + used, sizeof sized->other_parts - used, "%s%.60s", used ? ", " : "", name);
 }
 
-/* Transformers gives each tower a section, whose name ends in "_config". */
+static bool describes_a_model(const zc_value *section) {
+    for (const zc_value *its = section->first; its; its = its->next)
+        if (its->kind == ZC_VALUE_NUMBER || strcmp(its->key, "model_type") == 0)
+            return true;
+    return !section->first; /* all its sizes are the defaults */
+}
+
+/* Transformers gives each tower a section, whose name ends in "_config". Other tools keep settings in such too. */
 static void list_other_parts(const zc_value *config, zc_sized_model *sized) {
     for (const zc_value *its = config->first; its; its = its->next) {
         const char *ending = strrchr(its->key, '_');
-        bool is_section = its->kind == ZC_VALUE_MAP && ending && strcmp(ending, "_config") == 0;
+        bool is_section =
+            its->kind == ZC_VALUE_MAP && ending && strcmp(ending, "_config") == 0 && describes_a_model(its);
         if ((is_section && !is_one_of(its->key, "text_config|quantization_config|generation_config")) ||
             (is_one_of(its->key, "mm_vision_tower|visual") && its->kind >= ZC_VALUE_TEXT))
             add_part(sized, its->key);

@@ -206,7 +206,7 @@ static void draw_ranks(const zc_canvas *canvas, const msgpack_object *snapshot, 
     size_t count = zc_length(ranks);
     bool all_fit = count <= (size_t)rows;
     int row = 0;
-    write_at(canvas, top, 0, ZC_BOLD, "rank%15s%7s  %-*s%11s%s  host", "loss", "ms", bar_width(canvas),
+    write_at(canvas, top, 0, ZC_BOLD, "rank%15s%7s  %-*s%11s%s  caller", "loss", "ms", bar_width(canvas),
              "time in a step", "memory", canvas->columns >= WIDE ? "   gathered    reduced    swapped idle %" : "");
     for (int round = all_fit; round < 2; round++) {
         for (size_t i = 0; i < count && row < rows - !all_fit; i++) {

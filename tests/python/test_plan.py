@@ -20,6 +20,7 @@ GPT_2 = {"model_type": "gpt2", "n_embd": 768, "n_layer": 12, "n_head": 12, "n_po
 QWEN3_8B = LLAMA_2_7B | {"model_type": "qwen3", "num_hidden_layers": 36, "num_key_value_heads": 8}
 QWEN3_8B |= {"intermediate_size": 12288, "vocab_size": 151936}
 LLAVA = {"model_type": "llava", "text_config": LLAMA_2_7B, "vision_config": {"hidden_size": 1024}, "dtype": "float16"}
+LLAVA["transformers.js_config"] = {"kv_cache_dtype": {"q4f16": "float16"}}  # which is no part of the model
 QUICK = {(0, 2, True), (1, 4, False), (2, 1, True), (3, 2, True), (3, 4, False)}
 
 
