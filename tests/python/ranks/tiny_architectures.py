@@ -54,7 +54,8 @@ SPECIAL = {
     "ernie4_5_vl_moe_text": {"rope_parameters": rope(1, 1, 2), "moe_intermediate_size": [16, 8]},
     "esmc": ALL_KV,
     "gemma3n_text": {"intermediate_size": [64] * LAYERS},  # among 16 features, its threshold magnifies rounding
-    "gemma4_text": EXPERTS | {"enable_moe_block": True},
+    # Its attention is unscaled, so at the default width of 512 it magnifies rounding ten thousand times.
+    "gemma4_text": EXPERTS | {"enable_moe_block": True, "global_head_dim": 8},
     "gemma4_vision": {"pooling_kernel_size": 2},
     "glm4v_moe_text": {"head_dim": 16, "rope_parameters": rope(2, 1, 1, partial_rotary_factor=0.5)},
     "glm5_next_text": ALL_KV | {"index_kpool": 2},
