@@ -355,7 +355,15 @@ def build_without(path, span, program, folder):
 
 # How the checks say that they met a race or wrong values. A crash or a refusal does not count.
 SIGNS = "a race|no one launch order|from the reference|saw different weights|changed the result|not what was written"
+SIGNS += "|differs from plain loops|depend on the layout"
 ROUNDS = [(2, "strays", 6), (2, "training", 2), (2, "offload", 1), (2, "pipelines", 2)]
+
+
+def checks_for(path):
+    for turn in range(8):
+        if path.stem != "rounds":  # which only optimizers of whole tensors reach
+            yield from ((turn, ranks, (check, turn * seeds, seeds)) for ranks, check, seeds in ROUNDS)
+        yield turn, 2, ("optimizers", turn % 4, 2)
 
 
 @pytest.mark.slow
@@ -371,11 +379,7 @@ def test_removing_any_one_wait_fails(tmp_path, path, span):
         assert "[  FAILED  ]" in run(mutant, "every_collective_works_between_nodes", status=1).stdout
         return
     mutant = build_without(path, span, CHECKS, tmp_path)
-    runs = (
-        on(ranks, mutant, "cuda", check, turn * seeds, seeds, status=None)
-        for turn in range(8)
-        for ranks, check, seeds in ROUNDS
-    )
+    runs = (on(ranks, mutant, "cuda", *check, status=None, seed=turn // 4) for turn, ranks, check in checks_for(path))
     assert any(re.search(SIGNS, done.stderr) for done in runs)
 
 
