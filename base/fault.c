@@ -20,6 +20,12 @@ void zc_fault_close(zc_fault *fault) {
         close(fault->event_fd);
 }
 
+void zc_fault_clear(zc_fault *fault) {
+    fault->status = ZC_OK;
+    eventfd_read(fault->event_fd, &(eventfd_t){0});
+    atomic_flag_clear(&fault->claimed);
+}
+
 void zc_fault_raise(zc_fault *fault, zc_status status, const char *format, ...) {
     if (atomic_flag_test_and_set(&fault->claimed)) {
         /* The caller counts on a raised fault, and the winner has only a sentence to finish. */

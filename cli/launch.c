@@ -53,7 +53,7 @@ static void describe_job(const zc_launch_plan *plan) {
     }
     set_number("CROSS_RANK", plan->node);
     set_number("CROSS_SIZE", nodes);
-    if (nodes == 1) {
+    if (nodes == 1 && !(plan->join && strstr(plan->join, "tcp://"))) {
         setenv("MASTER_ADDR", "127.0.0.1", 1);
         setenv("GLOO_SOCKET_IFNAME", "lo", 0);
         setenv("NCCL_SOCKET_IFNAME", "lo", 0);
@@ -62,9 +62,13 @@ static void describe_job(const zc_launch_plan *plan) {
     const char *monitor = getenv("ZEROCAST_MONITOR");
     char key[40];
     snprintf(key, sizeof key, "%016llx%016llx", (unsigned long long)zc_random(), (unsigned long long)zc_random());
-    if (nodes == 1 && (!monitor || strncmp(monitor, "tcp:", strlen("tcp:")) != 0))
+    if (nodes == 1 && !plan->join && (!monitor || strncmp(monitor, "tcp:", strlen("tcp:")) != 0))
         setenv("ZEROCAST_JOB_KEY", key, 0);
     set_number("ZEROCAST_LAUNCHER_PID", getpid());
+    if (plan->join)
+        setenv(ZC_JOIN_VARIABLE, plan->join, 1);
+    else
+        unsetenv(ZC_JOIN_VARIABLE);
     if (!getenv("OMP_NUM_THREADS"))
         set_number("OMP_NUM_THREADS", (long long)zc_max(1, (size_t)(zc_usable_cores() / ranks)));
 }
@@ -75,36 +79,47 @@ typedef struct launch {
     sigset_t signals, before;
     int progress;
     bool picks_master_port;
+    int first, ports[2];
 } launch;
 
-static _Noreturn void become_rank(const launch *l, const zc_local_ranks *ranks, pid_t launcher) {
+static pid_t start_rank(const void *context, int rank, const char *join) {
+    const launch *l = context;
+    fflush(NULL);
+    pid_t launcher = getpid(), pid = fork();
+    if (pid < 0)
+        zc_log("cannot start rank %d: %s", l->first + rank, strerror(errno));
+    if (pid)
+        return pid;
+    close(l->ports[0]);
+    close(l->ports[1]);
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     sigprocmask(SIG_SETMASK, &l->before, NULL);
-    set_number("RANK", ranks->first + ranks->running);
-    set_number("LOCAL_RANK", ranks->running);
+    set_number("RANK", l->first + rank);
+    set_number("LOCAL_RANK", rank);
+    if (join)
+        setenv(ZC_JOIN_VARIABLE, join, 1);
     exit(getppid() == launcher ? l->rank_main(l->context) : ZC_EXIT_FAILED);
 }
 
-static zc_local_ranks attempt(const launch *l, const zc_launch_plan *plan) {
+static zc_local_ranks attempt(launch *l, const zc_launch_plan *plan) {
     bool is_alone = plan->nodes < 2, picks_both = is_alone && l->picks_master_port;
-    int ports[] = {is_alone ? hold_port("ZEROCAST_PORT") : -1, picks_both ? hold_port("MASTER_PORT") : -1};
+    int *ports = l->ports;
+    ports[0] = is_alone ? hold_port("ZEROCAST_PORT") : -1;
+    ports[1] = picks_both ? hold_port("MASTER_PORT") : -1;
+    l->first = (int)(plan->uneven_size ? plan->uneven_first : plan->node * plan->ranks);
     zc_local_ranks ranks = {.count = (int)plan->ranks,
-                            .first = (int)(plan->uneven_size ? plan->uneven_first : plan->node * plan->ranks),
+                            .first = l->first,
+                            .start = start_rank,
+                            .context = l,
+                            .has_other_nodes = !is_alone || plan->join,
                             .progress = l->progress,
                             .status = (is_alone && ports[0] < 0) || (picks_both && ports[1] < 0) ? ZC_EXIT_FAILED : 0};
-    fflush(NULL);
-    for (pid_t launcher = getpid(); !ranks.status && ranks.running < ranks.count; ranks.running++) {
-        pid_t pid = ranks.pids[ranks.running] = fork();
-        if (pid < 0) {
-            zc_log("cannot start rank %d: %s", ranks.running, strerror(errno));
+    while (!ranks.status && ranks.running < ranks.count) {
+        ranks.pids[ranks.running] = start_rank(l, ranks.running, NULL);
+        if (ranks.pids[ranks.running] < 0)
             zc_ranks_fail(&ranks, ZC_EXIT_FAILED, SIGKILL);
-            break;
-        }
-        if (pid > 0)
-            continue;
-        close(ports[0]);
-        close(ports[1]);
-        become_rank(l, &ranks, launcher);
+        else
+            ranks.running++;
     }
     zc_ranks_supervise(&ranks, &l->signals);
     close(ports[0]);
@@ -122,10 +137,11 @@ static int make_progress_file(void) {
 
 static uint64_t take_progress(int fd) {
     uint64_t step = 0;
-    return pread(fd, &step, sizeof step, 0) == sizeof step && ftruncate(fd, 0) == 0 ? step : 0;
+    bool has_step = pread(fd, &step, sizeof step, 0) == sizeof step;
+    return ftruncate(fd, 0) == 0 && has_step ? step : 0;
 }
 
-static zc_local_ranks run_attempts(const launch *l, const zc_launch_plan *plan) {
+static zc_local_ranks run_attempts(launch *l, const zc_launch_plan *plan) {
     uint64_t last_failure = UINT64_MAX;
     for (int restarts = 0, repeats = 0;; restarts++) {
         set_number("ZEROCAST_RESTART_COUNT", restarts);

@@ -45,7 +45,29 @@ void zc_ranks_fail(zc_local_ranks *ranks, int status, int next_signal) {
     ranks->next_signal = next_signal;
 }
 
+/* Under recovery a rank's end is not the job's. */
+static bool absorb_end(zc_local_ranks *ranks, int rank, int outcome) {
+    zc_launcher_notes notes = zc_launcher_read(ranks->progress);
+    zc_end end = ranks->status ? ZC_END_COUNTS : zc_losses_judge(&ranks->losses, &notes, rank, outcome);
+    if (end == ZC_END_COUNTS)
+        return false;
+    if (end == ZC_RANK_IS_LOST)
+        zc_log(WIFSIGNALED(outcome) ? "rank %d (process %d) was ended by signal %d"
+                                    : "rank %d (process %d) exited with status %d",
+               ranks->first + rank, ranks->pids[rank], WIFSIGNALED(outcome) ? WTERMSIG(outcome) : WEXITSTATUS(outcome));
+    zc_launcher_set_member(ranks->progress, rank, 0);
+    bool has_members = ranks->has_other_nodes;
+    for (int other = 0; other < ranks->count; other++)
+        has_members |= other != rank && ranks->pids[other] > 0 && notes.members[other] % 2;
+    bool replaces = end != ZC_RANK_IS_DONE && notes.state == ZC_JOB_REPLACES && has_members;
+    ranks->pids[rank] = replaces ? ranks->start(ranks->context, rank, notes.join) : 0;
+    ranks->running -= ranks->pids[rank] <= 0;
+    return true;
+}
+
 static void note_end(zc_local_ranks *ranks, int rank, int outcome) {
+    if (absorb_end(ranks, rank, outcome))
+        return;
     bool is_news = WIFSIGNALED(outcome) && ranks->next_signal != SIGKILL;
     int code = WIFEXITED(outcome) ? WEXITSTATUS(outcome) : ZC_EXIT_FAILED;
     bool speaks_for_itself = code == ZC_EXIT_BAD_INPUT || code == ZC_EXIT_PREEMPTED;
@@ -124,7 +146,7 @@ static void end_stopped_ones(zc_local_ranks *ranks) {
 static void check_no_one_waits_to_join(zc_local_ranks *ranks) {
     uint32_t joins[ZC_MAX_LOCAL_RANKS] = {0};
     int gone = -1, waiting = -1;
-    if (ranks->status || pread(ranks->progress, joins, sizeof joins, ZC_JOINS_AT) <= 0)
+    if (ranks->status || ranks->losses.has_any || pread(ranks->progress, joins, sizeof joins, ZC_JOINS_AT) <= 0)
         return;
     for (int rank = 0; rank < ranks->count; rank++) {
         if (ranks->pids[rank] <= 0 && (gone < 0 || joins[rank] < joins[gone]))
@@ -148,14 +170,33 @@ static void name_the_awaited(zc_local_ranks *ranks) {
     ranks->speaks_at = 0;
 }
 
+/* Those that the job has given up or has no more use for. True if it may soon have to look again. */
+static bool end_useless_ones(zc_local_ranks *ranks) {
+    zc_launcher_notes notes = zc_launcher_read(ranks->progress);
+    bool any_works = false, any_is_due = false;
+    for (int rank = 0; rank < ranks->count; rank++)
+        any_works |= ranks->pids[rank] > 0 && !ranks->is_stopped[rank];
+    for (int rank = 0; !ranks->status && rank < ranks->count; rank++) {
+        bool is_stopped = ranks->is_stopped[rank];
+        double due = ranks->pids[rank] > 0 ? zc_losses_end_due(&ranks->losses, &notes, rank, is_stopped) : INFINITY;
+        if (ranks->pids[rank] > 0 && is_stopped && !any_works && ranks->losses.has_failures && !ranks->has_other_nodes)
+            due = 0;
+        if (due <= zc_now())
+            kill(ranks->pids[rank], SIGKILL);
+        any_is_due |= isfinite(due);
+    }
+    return any_is_due;
+}
+
 void zc_ranks_supervise(zc_local_ranks *ranks, const sigset_t *signals) {
     ranks->witness = zc_witness_start();
-    while (ranks->running) {
-        int signal = sigtimedwait(
-            signals, NULL, ranks->status || ranks->running < ranks->count ? &(struct timespec){0, POLL_NS} : NULL);
+    for (bool polls = false; ranks->running;) {
+        polls |= ranks->status || ranks->running < ranks->count;
+        int signal = sigtimedwait(signals, NULL, polls ? &(struct timespec){0, POLL_NS} : NULL);
         if (signal > 0 && signal != SIGCHLD)
             take_signal(ranks, signal);
         reap(ranks);
+        polls = end_useless_ones(ranks);
         check_no_one_waits_to_join(ranks);
         if (ranks->status)
             end_stopped_ones(ranks);
@@ -168,4 +209,5 @@ void zc_ranks_supervise(zc_local_ranks *ranks, const sigset_t *signals) {
         }
     }
     zc_witness_stop(ranks->witness);
+    ranks->status = ranks->status ? ranks->status : zc_losses_status(&ranks->losses);
 }

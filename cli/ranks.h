@@ -4,7 +4,7 @@
 #include <signal.h>
 #include <stdbool.h>
 
-enum { ZC_MAX_LOCAL_RANKS = 256 };
+#include "cli/losses.h"
 
 typedef struct zc_local_ranks {
     int count, first, running;
@@ -16,6 +16,11 @@ typedef struct zc_local_ranks {
     double deadline; /* for `next_signal`; 0 while all is well */
     int next_signal, last_signal;
     double last_signal_at, speaks_at;
+    zc_losses losses;
+    /* Starts a rank anew, for the job that `join` names. Negative if it cannot. */
+    pid_t (*start)(const void *context, int rank, const char *join);
+    const void *context;
+    bool has_other_nodes;
 } zc_local_ranks;
 
 /* SIGCHLD, and those that are passed on. One that the user's shell ignores, as under nohup, stays ignored. */

@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "cli/cli.h"
 #include "cli/launch.h"
+#include "engine/world/place.h"
 #include "storage/files.h"
 #include "transport/guard.h"
 
@@ -89,6 +90,7 @@ int zc_command_run(int argc, char **argv) {
     zc_flag flags[] = {
         {"--ranks", "N", "processes to start on this node (1)", .number = &plan.ranks, 1, ZC_MAX_LOCAL_RANKS},
         ZC_RESTARTS_FLAG(plan),
+        ZC_JOIN_FLAG(plan),
         {"--nnodes", "N", "nodes, on each of which this command is run (1)", .number = &plan.nodes, 1, ZC_MAX_RANKS},
         {"--node-rank", "I", "this node's number (0)", .number = &plan.node, 0, ZC_MAX_RANKS},
         {"--node-sizes", "N,N...", "each node's ranks, instead of --ranks and --nnodes", .text = &sizes},
@@ -104,6 +106,8 @@ int zc_command_run(int argc, char **argv) {
         return zc_exit_for_bad_input();
     plan.ranks = plan.ranks ? plan.ranks : 1;
     plan.nodes = plan.nodes ? plan.nodes : 1;
+    if (plan.join && zc_place_read_join(plan.join, &(int){0}, &(const char *){NULL}) != ZC_OK)
+        return zc_exit_for_bad_input();
     if (prepare_nodes(&plan, address) != ZC_OK || (replaces && put_stand_in_on_path() != ZC_OK))
         return zc_exit_for_bad_input();
     if (program < argc)

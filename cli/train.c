@@ -33,7 +33,10 @@ static zc_status find_ranks(request *r) {
     free((char *)place.address);
     long launched = place.world_size;
     r->launched = launched > 1 || zc_mpi_is_launched();
-    r->leads = place.rank == 0;
+    r->plan.join = r->plan.join ? r->plan.join : place.join;
+    r->leads = place.rank == 0 && !r->plan.join;
+    if (r->launched && r->plan.join)
+        setenv(ZC_JOIN_VARIABLE, r->plan.join, 1);
     if (r->launched && r->plan.ranks && r->plan.ranks != launched)
         return ZC_FAIL(ZC_ERR_INPUT, "--ranks is %lld, but a launcher has started %ld; leave --ranks out",
                        (long long)r->plan.ranks, launched);
@@ -46,7 +49,9 @@ static zc_status find_ranks(request *r) {
 
 static zc_status check_config(request *r) {
     zc_resolved *resolved;
-    ZC_TRY(zc_config_resolve(r->config, (zc_job){.ranks = (int)r->plan.ranks, .groups = 1}, &resolved));
+    zc_job job = {.ranks = (int)r->plan.ranks, .groups = 1};
+    ZC_TRY(r->plan.join ? zc_place_read_join(r->plan.join, &job.ranks, &(const char *){NULL}) : ZC_OK);
+    ZC_TRY(zc_config_resolve(r->config, job, &resolved));
     zc_status status = ZC_OK;
     if (resolved->settings.optimizer.kind == ZC_OPT_NONE)
         status = ZC_FAIL(ZC_ERR_INPUT, "optimizer.type is none, which is for evaluation; train needs an optimizer");
@@ -54,6 +59,7 @@ static zc_status check_config(request *r) {
         status =
             ZC_FAIL(ZC_ERR_INPUT, "train steps after each micro-batch, so managed_gradient_accumulation must be true");
     r->settings = resolved->settings;
+    r->training.recovers = resolved->settings.recovery;
     r->training.layering = zc_layering_for(&resolved->settings);
     zc_resolved_destroy(&resolved);
     return status;
@@ -72,6 +78,7 @@ static zc_status open_outputs(request *r) {
     ZC_TRY(r->log ? zc_train_check_log(training, r->log, r->config_flags.path) : ZC_OK);
     /* A write past `ulimit -f` is to fail like one to a full disk. */
     signal(SIGXFSZ, SIG_IGN);
+    training->log.path = r->log;
     return r->log && r->leads ? zc_event_log_open(r->log, training->resumes, &training->log) : ZC_OK;
 }
 
@@ -127,6 +134,7 @@ int zc_command_train(int argc, char **argv) {
         {"--save-every", "N", "steps between further checkpoints", .number = &r.training.save_every, 1, INT32_MAX},
         {"--resume", "", "goes on from the newest whole checkpoint, if there is one", .present = &r.training.resumes},
         ZC_RESTARTS_FLAG(r.plan),
+        ZC_JOIN_FLAG(r.plan),
         {"--log-json", "FILE", "gets a JSON line for each event", .text = &r.log},
         {NULL}};
     static const char usage[] = "zerocast train --data FILE [OPTION]...\n\n"

@@ -62,6 +62,8 @@ typedef struct zc_resolved {
 /* The error lists every fault of the config. */
 zc_status zc_config_resolve(const zc_config *config, zc_job job, zc_resolved **resolved);
 void zc_resolved_destroy(zc_resolved **resolved);
+/* Fits settings to another number of ranks and stages, with the same batch. */
+void zc_settings_resize(zc_settings *settings, int ranks, int stages);
 /* Logs the warnings, and the keys that were set to no effect. */
 void zc_resolved_log(const zc_resolved *resolved);
 

@@ -89,6 +89,22 @@ void zc_resolved_destroy(zc_resolved **resolved) {
     *resolved = NULL;
 }
 
+static int64_t largest_divisor(int64_t number, int64_t limit) {
+    while (limit > 1 && number % limit)
+        limit--;
+    return limit;
+}
+
+void zc_settings_resize(zc_settings *settings, int ranks, int stages) {
+    int64_t stage_ranks = ranks / stages,
+            replicas = stage_ranks / settings->degrees.tensor / settings->degrees.sequence;
+    settings->pipe_stages = stages;
+    settings->accumulation = (settings->batch / settings->micro_batch + replicas - 1) / replicas;
+    settings->mics_size = largest_divisor(stage_ranks, settings->mics_size);
+    settings->hpz_size = largest_divisor(settings->mics_size > settings->hpz_size ? settings->mics_size : stage_ranks,
+                                         settings->hpz_size);
+}
+
 bool zc_resolved_changes(const zc_resolved *resolved, const zc_key *key) {
     const zc_entry *entry = &resolved->entries[key - zc_keys];
     if (entry->origin < ZC_FROM_RULE || key->type == ZC_KEY_ANY)

@@ -268,6 +268,29 @@ static void check_reproducible(zc_resolved *draft) {
                            "%s makes the result depend on the layout; remove it or zerocast.reproducible", lossy[i]);
 }
 
+static void check_recovery(zc_resolved *draft, zc_stage_size stage) {
+    static const char *const offloads[] = {ZERO "offload_optimizer.device", ZERO "offload_param.device"};
+    const zc_entry *entry = zc_draft_entry(draft, "zerocast.recovery");
+    if (entry->number == ZC_RECOVERY_OFF)
+        return;
+    for (size_t i = 0; i < ZC_COUNT_OF(offloads); i++)
+        if (zc_draft_number(draft, offloads[i]) == ZC_TIER_DISK)
+            zc_draft_error(draft, entry, "zerocast.recovery keeps the state in memory, so %s cannot be nvme",
+                           offloads[i]);
+    if (is_on(draft, "zerocast.compress_gradients"))
+        zc_draft_error(draft, entry, "zerocast.recovery would lose what zerocast.compress_gradients has yet to send");
+    if (entry->number != ZC_SHRINK)
+        return;
+    if (stage.replicas < stage.ranks || zc_draft_number(draft, "expert_parallel.autoep_size") > 1)
+        zc_draft_error(draft, entry,
+                       "zerocast.recovery is shrink, but a tensor, sequence or expert group needs all its ranks; "
+                       "make it replace");
+    if (zc_draft_number(draft, "gradient_allreduce_op") == ZC_AVERAGE_SUM)
+        zc_draft_error(draft, entry,
+                       "zerocast.recovery is shrink, but with gradient_allreduce_op sum fewer ranks would give "
+                       "smaller gradients; make it replace");
+}
+
 void zc_draft_apply_rules(zc_resolved *draft) {
     /* With one of its numbers unreadable, a mismatch in the batch would be a false alarm. */
     bool batch_is_readable = !strstr(zc_text_string(&draft->errors), "_batch_size") &&
@@ -293,6 +316,7 @@ void zc_draft_apply_rules(zc_resolved *draft) {
     if (batch_is_readable)
         zc_draft_solve_batch(draft, stage.replicas);
     check_reproducible(draft);
+    check_recovery(draft, stage);
     for (const zc_key *key = zc_keys; key < zc_keys + zc_key_count; key++) {
         if (key->kinds)
             check_parameter(draft, key);

@@ -175,8 +175,11 @@ typedef enum zc_window_rule { ZC_WINDOW_AUTO, ZC_WINDOW_NEVER, ZC_WINDOW_ALWAYS 
 
 typedef enum zc_average { ZC_AVERAGE_MEAN, ZC_AVERAGE_SUM } zc_average;
 
+typedef enum zc_recovery_mode { ZC_RECOVERY_OFF, ZC_SHRINK, ZC_REPLACE } zc_recovery_mode;
+
 typedef struct zc_settings {
-    int64_t batch, micro_batch, accumulation;
+    int64_t batch, micro_batch;
+    int64_t accumulation;      /* of the replica that has the most micro-batches */
     bool managed_accumulation; /* if not, every step call ends a window */
     int64_t zero_stage;
     bool fp16, bf16;     /* fp16 also holds under its autocast: the loss is scaled, whatever `dtype` is */
@@ -214,6 +217,7 @@ typedef struct zc_settings {
 
     bool reproducible, shortcuts, reduces_in_switch;
     zc_window_rule window_rule;
+    zc_recovery_mode recovery;
     int64_t bucket_buffers, memory_limit;
     double timeout_s, op_timeout_s; /* 0 leaves the world's own */
 } zc_settings;

@@ -8,6 +8,7 @@
 #include "engine/gradients.h"
 #include "engine/meter.h"
 #include "engine/records.h"
+#include "engine/recovery/generation.h"
 #include "engine/units.h"
 
 typedef struct zc_saving {
@@ -16,7 +17,7 @@ typedef struct zc_saving {
     uint64_t durable;
     zc_stream *chores;
     zc_save_job *job;
-    bool job_has_ended;
+    bool job_has_ended, job_is_whole; /* the second: it has all that a recovery would need */
 } zc_saving;
 
 struct zc_engine {
@@ -31,6 +32,8 @@ struct zc_engine {
     zc_meter meter;
     zc_records records;
     zc_saving saving;
+    zc_settings first_settings; /* as they were resolved, for the size that the job began with */
+    zc_snapshots snapshots;
     struct zc_loaded *loaded;
     struct zc_runner *runner;
     const zc_action *pass; /* the layer's pass that the caller is in */
@@ -48,7 +51,7 @@ static inline bool zc_engine_window_ends(const zc_engine *engine) {
     if (engine->boundary_is_set)
         return engine->boundary;
     return !engine->core.settings.managed_accumulation ||
-           engine->micro_batches + 1 >= engine->core.settings.accumulation;
+           engine->micro_batches + 1 >= zc_plan_own_micro_batches(engine->core.plan, engine->core.context.rank);
 }
 
 /* What the gradients of this window carry. */

@@ -94,31 +94,31 @@ zc_status zc_engine_describe(const zc_engine *engine, zc_engine_info *info) {
     const zc_settings *settings = &engine->core.settings;
     zc_figures figures;
     zc_gauges_complete(&engine->core.world->gauges, engine->core.context.engine, &figures);
-    zc_engine_info ours = {.zero_stage = (int)settings->zero_stage,
-                           .backend = zc_text_string(&engine->backend),
-                           .config = zc_text_string(&engine->config),
-                           .dtype = settings->dtype,
-                           .grad_dtype = settings->wire_dtype,
-                           .unit_count = engine->core.model->unit_count,
-                           .tensor_count = engine->core.model->tensor_count,
-                           .group_count = engine->core.model->group_count,
-                           .batch_size = settings->batch,
-                           .micro_batch_size = settings->micro_batch,
-                           .accumulation_steps = settings->accumulation,
-                           .reproducible = settings->reproducible,
-                           .trains = engine->core.plan->trains,
-                           .gathers = figures.gathers.count,
-                           .reductions = figures.reductions.count,
-                           .window_ends = zc_engine_window_ends(engine),
-                           .steps = engine->progress.steps,
-                           .skipped_steps = engine->progress.skipped_steps,
-                           .samples = engine->samples,
-                           .saves = engine->saving.durable,
-                           .pipe_stages = engine->core.plan->pipeline.stages,
-                           .pipe_stage = engine->core.plan->pipe_stage,
-                           .replicas = engine->core.plan->replicas,
-                           .replica =
-                               zc_axis_index(zc_plan_axis(engine->core.plan, ZC_AXIS_DATA), engine->core.context.rank)};
+    zc_engine_info ours = {
+        .zero_stage = (int)settings->zero_stage,
+        .backend = zc_text_string(&engine->backend),
+        .config = zc_text_string(&engine->config),
+        .dtype = settings->dtype,
+        .grad_dtype = settings->wire_dtype,
+        .unit_count = engine->core.model->unit_count,
+        .tensor_count = engine->core.model->tensor_count,
+        .group_count = engine->core.model->group_count,
+        .batch_size = settings->batch,
+        .micro_batch_size = settings->micro_batch,
+        .accumulation_steps = zc_plan_own_micro_batches(engine->core.plan, engine->core.context.rank),
+        .reproducible = settings->reproducible,
+        .trains = engine->core.plan->trains,
+        .gathers = figures.gathers.count,
+        .reductions = figures.reductions.count,
+        .window_ends = zc_engine_window_ends(engine),
+        .steps = engine->progress.steps,
+        .skipped_steps = engine->progress.skipped_steps,
+        .samples = engine->samples,
+        .saves = engine->saving.durable,
+        .pipe_stages = engine->core.plan->pipeline.stages,
+        .pipe_stage = engine->core.plan->pipe_stage,
+        .replicas = engine->core.plan->replicas,
+        .replica = zc_axis_index(zc_plan_axis(engine->core.plan, ZC_AXIS_DATA), engine->core.context.rank)};
     return zc_struct_write(info, &ours, sizeof ours, "zc_engine_info");
 }
 

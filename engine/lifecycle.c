@@ -1,5 +1,4 @@
-/* Making and destroying engines. */
-#include "engine/engine.h"
+#include "engine/lifecycle.h"
 
 #include <stdlib.h>
 
@@ -18,15 +17,18 @@
 #include "engine/layers/runner.h"
 #include "engine/offload.h"
 #include "engine/owned.h"
+#include "engine/recovery/membership.h"
+#include "engine/recovery/snapshots.h"
 #include "engine/same_plan.h"
 #include "engine/world/agreement.h"
 #include "engine/world/join.h"
+#include "engine/world/mesh.h"
 #include "engine/world/network.h"
 #include "plan/memory.h"
 
 static zc_status resolve_config(zc_engine *engine, const zc_config *config) {
     const zc_model *model = engine->core.model;
-    zc_job job = {.ranks = engine->core.world->place.world_size,
+    zc_job job = {.ranks = engine->core.world->member.first_size,
                   .custom_optimizer = model->optimizer || model->tensor_optimizer,
                   .groups = model->group_count};
     for (int group = 0; group < model->group_count; group++)
@@ -46,7 +48,8 @@ static zc_status resolve_config(zc_engine *engine, const zc_config *config) {
     const zc_key *key = zc_key_find("zerocast.transport");
     zc_label transport = zc_key_choice_name(key, (int)resolved->entries[key - zc_keys].number);
     zc_status status = ZC_OK;
-    if (zc_resolved_changes(resolved, key) && strcmp(transport.text, engine->core.world->comm->name) != 0) {
+    if (zc_resolved_changes(resolved, key) && !engine->core.world->member.is_new &&
+        strcmp(transport.text, engine->core.world->comm->name) != 0) {
         engine->forces_mpi =
             strcmp(transport.text, "mpi") == 0 && engine->core.world->device == engine->core.world->cpu;
         status = engine->forces_mpi
@@ -81,17 +84,28 @@ static void note_idle_options(const zc_plan *plan) {
                "one node MiCS only with accumulation");
 }
 
+static zc_status take_settings(zc_engine *engine, const zc_blueprint *blueprint) {
+    if (blueprint->config) {
+        ZC_TRY(resolve_config(engine, blueprint->config));
+    } else {
+        engine->core.settings = *blueprint->settings;
+        zc_text_printf(&engine->config, "%s", blueprint->json);
+    }
+    engine->first_settings = engine->core.settings;
+    ZC_TRY(zc_fit_to_world(engine->core.world, &engine->core.settings));
+    return engine->config.failed ? ZC_NO_MEMORY() : zc_membership_check(engine);
+}
+
 /* All that a rank can do alone. */
-static zc_status prepare(zc_engine *engine, const zc_config *config, const zc_model *model, zc_site site,
-                         uint64_t host_room) {
+static zc_status prepare(zc_engine *engine, const zc_blueprint *blueprint, zc_site site, uint64_t host_room) {
     zc_world *world = engine->core.world;
     int slot = 0;
     while (slot < ZC_MAX_ENGINES && world->engines[slot])
         slot++;
     if (slot == ZC_MAX_ENGINES)
         return ZC_FAIL(ZC_ERR_USAGE, "a world has at most %d engines at a time", ZC_MAX_ENGINES);
-    ZC_TRY(zc_model_copy(model, &engine->core.model));
-    ZC_TRY(resolve_config(engine, config));
+    ZC_TRY(zc_model_copy(blueprint->model, &engine->core.model));
+    ZC_TRY(take_settings(engine, blueprint));
     if (engine->core.settings.checkpoint.is_node_local && world->place.local_size < world->place.world_size)
         return ZC_FAIL(ZC_ERR_INPUT,
                        "checkpoint.use_node_local_storage is true, but a checkpoint is one folder that all "
@@ -99,7 +113,7 @@ static zc_status prepare(zc_engine *engine, const zc_config *config, const zc_mo
     site.one_memory &= !engine->forces_mpi;
     ZC_TRY(zc_plan_new(&engine->core.settings, engine->core.model, site, &engine->core.plan));
     zc_core *core = &engine->core;
-    if (world->place.rank == 0)
+    if (world->place.rank == 0 && blueprint->config)
         note_idle_options(core->plan);
     core->context =
         (zc_context){slot,        world->place.rank,      core->plan,    world->device, world->cpu, world->streams,
@@ -137,7 +151,7 @@ static void adopt_timeouts(zc_world *world, const zc_settings *settings) {
     zc_loop_tell(world->watch, ZC_MESSAGE(SET_TIMEOUT, ZC_TO_SUPERVISOR, settings->timeout_s));
 }
 
-static zc_status build(zc_engine *engine, const zc_config *config, const zc_model *model) {
+zc_status zc_engine_set_up(zc_engine *engine, const zc_blueprint *blueprint) {
     zc_world *world = engine->core.world;
     zc_site site = {world->comm->size, world->comm->rank, world->comm->one_memory, world->device != world->cpu,
                     .node_size = world->node_size};
@@ -151,8 +165,8 @@ static zc_status build(zc_engine *engine, const zc_config *config, const zc_mode
         ZC_TRY(zc_agree_on_room(world, world->cpu, &host_room));
         ZC_TRY(zc_agree_on_windows(world, &site.has_windows));
     }
-    ZC_TRY(zc_agree_on_status(world, prepare(engine, config, model, site, host_room)));
-    ZC_TRY(zc_agree_on_plan(&engine->core, &engine->config));
+    ZC_TRY(zc_agree_on_status(world, prepare(engine, blueprint, site, host_room)));
+    ZC_TRY(world->member.is_new ? ZC_OK : zc_agree_on_plan(&engine->core, &engine->config));
     if (engine->forces_mpi) {
         ZC_TRY(zc_agree_on_status(world, zc_backend_force_mpi(world)));
         engine->core.context.comm = world->mpi;
@@ -163,14 +177,33 @@ static zc_status build(zc_engine *engine, const zc_config *config, const zc_mode
     world->engines[engine->core.context.engine] = engine;
     engine->attached = true;
     ZC_TRY(seat_actors(engine, true));
-    ZC_TRY(zc_agree_on_status(
-        world, zc_plan_footprint(engine->core.plan).by_tier[ZC_TIER_DISK] ? zc_disks_start(&engine->core) : ZC_OK));
-    ZC_TRY(zc_agree_on_status(world, zc_fill_initial_values(&engine->core)));
-    ZC_TRY(zc_fill_copies(engine, ZC_TASK_NEW_ENGINE, false));
+    return zc_agree_on_status(
+        world, zc_plan_footprint(engine->core.plan).by_tier[ZC_TIER_DISK] ? zc_disks_start(&engine->core) : ZC_OK);
+}
+
+zc_status zc_engine_start(zc_engine *engine) {
+    zc_world *world = engine->core.world;
     ZC_TRY(zc_engine_tell_scale(engine));
-    ZC_TRY(zc_records_open(&engine->records, &engine->core));
+    engine->records = (zc_records){&engine->core};
+    ZC_TRY(world->member.is_new ? ZC_OK : zc_records_open(&engine->records, &engine->core));
     adopt_timeouts(world, &engine->core.settings);
     zc_figures_start(engine);
+    return ZC_OK;
+}
+
+static zc_status build(zc_engine *engine, const zc_config *config, const zc_model *model) {
+    zc_world *world = engine->core.world;
+    ZC_TRY(zc_engine_set_up(engine, &(zc_blueprint){model, config}));
+    ZC_TRY(zc_agree_on_status(world, world->member.is_new ? ZC_OK : zc_fill_initial_values(&engine->core)));
+    ZC_TRY(zc_fill_copies(engine, ZC_TASK_NEW_ENGINE, false));
+    ZC_TRY(zc_engine_start(engine));
+    if (!engine->core.settings.recovery || world->member.is_new)
+        return ZC_OK;
+    ZC_TRY(zc_membership_begin(engine));
+    ZC_TRY(zc_snapshots_open(engine));
+    ZC_TRY(model->initializer ? zc_snapshots_take_now(engine) : ZC_OK);
+    world->sound_calls++;
+    zc_membership_arm(engine);
     return ZC_OK;
 }
 
@@ -193,7 +226,7 @@ static void refuse_own_collective(zc_world *world) {
                        world->place.rank, world->call);
 }
 
-static zc_status end_engine(zc_engine *engine) {
+zc_status zc_engine_end(zc_engine *engine) {
     zc_world *world = engine->core.world;
     zc_status status = engine->attached ? retire_actors(engine) : ZC_OK;
     if (zc_fault_raised(&world->fault))
@@ -205,6 +238,7 @@ static zc_status end_engine(zc_engine *engine) {
     for (int role = 0; role < ZC_ROLE_COUNT; role++)
         if (engine->actors[role])
             engine->actors[role]->destroy(engine->actors[role]);
+    zc_generation_free(world, &engine->snapshots.generation);
     zc_runner_free(engine);
     zc_saving_free(engine);
     zc_loading_free(engine);
@@ -240,7 +274,7 @@ zc_status zc_engine_new(zc_world *world, const zc_config *config, const zc_model
     if (status == ZC_OK)
         *out = engine;
     else
-        end_engine(engine);
+        zc_engine_end(engine);
     /* A fault that comes after success is for the next call to report. */
     world->call = world->gauges.waits_in = NULL;
     return status;
@@ -255,7 +289,8 @@ zc_status zc_engine_destroy(zc_engine **handle) {
         return ZC_FAIL(ZC_ERR_USAGE, "an engine cannot be destroyed within a layer's pass");
     ZC_TRY(zc_call_claim(world, __func__));
     refuse_own_collective(world);
-    zc_status status = end_engine(*handle);
+    zc_status status = zc_engine_end(*handle);
+    world->fault.recovers = false;
     *handle = NULL;
     return zc_call_end(world, status);
 }
@@ -269,10 +304,10 @@ zc_status zc_world_leave(zc_world **handle) {
         return ZC_FAIL(ZC_ERR_USAGE, "a world cannot be left within a layer's pass");
     ZC_TRY(zc_call_claim(world, __func__));
     refuse_own_collective(world);
-    bool lost_a_save = false;
+    bool lost_a_save = false, was_sound = !zc_fault_raised(&world->fault);
     for (int i = 0; i < ZC_MAX_ENGINES; i++)
-        lost_a_save |= world->engines[i] && end_engine(world->engines[i]) == ZC_ERR_CHECKPOINT;
-    zc_status status = zc_world_end(world);
+        lost_a_save |= world->engines[i] && zc_engine_end(world->engines[i]) == ZC_ERR_CHECKPOINT;
+    zc_status status = zc_world_end(world, was_sound);
     *handle = NULL;
     return status == ZC_OK && lost_a_save ? ZC_ERR_CHECKPOINT : status;
 }

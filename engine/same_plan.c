@@ -13,6 +13,16 @@ static bool names_an_output(const char *line) {
     return false;
 }
 
+uint64_t zc_config_digest(const char *json) {
+    uint64_t digest = 0;
+    for (size_t length; *json; json += length + strspn(json + length, "\n ")) {
+        length = strcspn(json, "\n");
+        for (size_t i = 0; i < length && !names_an_output(json); i++)
+            digest = zc_mix(digest, (unsigned char)json[i]);
+    }
+    return digest;
+}
+
 /* They are JSON, with one key on each line. */
 static zc_status compare_configs(int rank, const char *mine, const char *first) {
     while (*mine || *first) {

@@ -5,6 +5,7 @@
 #include "engine/checkpoint/save.h"
 #include "engine/figures.h"
 #include "engine/offload.h"
+#include "engine/recovery/snapshots.h"
 
 /* Where the engine runs the layers, a unit is at hand only in its own pass. */
 static zc_status check_unit_is_due(const zc_engine *engine, int unit, bool for_gradient) {
@@ -60,8 +61,7 @@ double zc_backward_seed(const zc_engine *engine) {
     const zc_core *core = &engine->core;
     if (!core->follows_list)
         zc_meter_enter(&engine->meter, ZC_IN_BACKWARD);
-    int64_t shares = core->settings.accumulation * zc_plan_averaged_ranks(core->plan) / zc_plan_divisor(core->plan);
-    return engine->progress.scaler.scale / (double)shares;
+    return engine->progress.scaler.scale / ((double)zc_plan_shares(core->plan) / (double)zc_plan_divisor(core->plan));
 }
 
 static zc_status begin_gradient(zc_engine *engine, int tensor) {
@@ -125,14 +125,20 @@ static uint64_t signature_of_step(const zc_engine *engine) {
     return signature;
 }
 
-/* All ranks learn here whether any knows of a failed save, so that they report it in the same step. */
+/* All ranks learn here whether any knows of a failed save, so that they report it in the same step; and likewise
+ * whether ranks want to join or leave. */
 static zc_status agree_on_step(zc_engine *engine, bool *save_failed) {
+    zc_member_state *member = &engine->core.world->member;
+    bool recovers = engine->core.settings.recovery, leaves = member->wants_to_leave;
     int64_t digest = zc_gradients_offer(&engine->gradients),
-            numbers[] = {digest, -digest, zc_saving_has_failed(engine)};
+            numbers[] = {digest, -digest, zc_saving_has_failed(engine), recovers && zc_agent_note_step(member->agent),
+                         leaves, !leaves};
     ZC_TRY(zc_gradients_flush(&engine->gradients));
     ZC_TRY(zc_call_together(engine->core.world, ZC_TASK_STEP, signature_of_step(engine),
                             (zc_request){numbers, ZC_COUNT_OF(numbers)}));
     *save_failed = numbers[2];
+    engine->report.regroups = recovers && (numbers[3] || (numbers[4] && numbers[5]));
+    ZC_TRY(zc_snapshots_finish(engine));
     return zc_gradients_merge(&engine->gradients, numbers[0] != -numbers[1]);
 }
 
@@ -146,6 +152,9 @@ static zc_status end_window(zc_engine *engine, bool *save_failed) {
     zc_core *core = &engine->core;
     zc_step_request step = {zc_record_caller(core->world), engine->gradients.has_gradient, zc_plan_divisor(core->plan),
                             &engine->progress, engine->progress_is_edited};
+    ZC_TRY(zc_check_has_joined(core->world));
+    if (engine->report.regroups)
+        return zc_snapshots_regroup(engine);
     zc_meter_begin_step(&engine->meter, &engine->progress, step.loss);
     engine->report.lr = engine->progress.groups[0].lr;
     ZC_TRY(agree_on_step(engine, save_failed));
@@ -160,6 +169,7 @@ static zc_status end_window(zc_engine *engine, bool *save_failed) {
     start_window(engine);
     zc_offload_tidy(engine);
     ZC_TRY(zc_engine_tell_scale(engine));
+    ZC_TRY(zc_snapshots_after_step(engine));
     return zc_figures_end_step(engine, &step);
 }
 

@@ -237,6 +237,8 @@ static zc_status serve(zc_engine *engine, tensor_access its, size_t count) {
         ZC_TRY(its.writes ? zc_units_check_released(&engine->units) : ZC_OK);
         ZC_TRY(its.writes ? zc_call_together_idle(core->world, ZC_TASK_WRITE, signature)
                           : zc_call_together(core->world, ZC_TASK_READ, signature, (zc_request){.drains = true}));
+        if (its.writes)
+            zc_snapshots_note_write(&engine->snapshots, zc_plan_bucket_of(core->plan, its.tensor));
         return serve_state(engine, &its);
     }
     ZC_TRY(zc_gradients_end_pass(&engine->gradients, zc_engine_window_ends(engine)));

@@ -44,7 +44,8 @@ typedef enum zc_status {
     ZC_ERR_TIMEOUT = 6,     /* a wait passed its deadline */
     ZC_ERR_NUMERIC = 7,     /* every step overflows */
     ZC_ERR_INTERRUPTED = 8, /* by the caller */
-    ZC_ERR_CHECKPOINT = 9   /* a checkpoint is damaged, or could not be written; training can go on */
+    ZC_ERR_CHECKPOINT = 9,  /* a checkpoint is damaged, or could not be written; training can go on */
+    ZC_ERR_RECOVER = 10     /* only with zerocast.recovery: the job's ranks have changed; call zc_recover */
 } zc_status;
 
 typedef enum zc_dtype { ZC_F32 = 0, ZC_BF16 = 1, ZC_F16 = 2, ZC_F64 = 3, ZC_I64 = 4, ZC_U8 = 5 } zc_dtype;
@@ -89,6 +90,10 @@ typedef struct zc_world_options {
     /* For a binding to another language: lines such as "zc_step=trainer.step", each of which gives the name that errors
      * and monitors use for a function. */
     const char *call_names;
+    /* For zerocast.recovery. `join` makes this a new rank of a running job; NULL takes ZEROCAST_JOIN. That job refuses
+     * it unless it has the same `digest`, which stands for what else the caller needs alike, such as its data. */
+    const char *join;
+    uint64_t digest;
 } zc_world_options;
 
 typedef struct zc_world_info {
@@ -100,6 +105,10 @@ typedef struct zc_world_info {
     const char *device;        /* "cpu" or "cuda" */
     int device_index;
     const char *monitor; /* the endpoint for monitors, on rank 0; else NULL */
+    /* For zerocast.recovery. The strings last until the next zc_recover. */
+    const char *join; /* what a new rank needs in ZEROCAST_JOIN, or NULL */
+    bool is_new;      /* this rank has yet to join, with zc_recover; until then its collectives move nothing */
+    int first_size;   /* the number of ranks that the job began with, for which configs are resolved */
 } zc_world_info;
 
 /* Collective. `options` may be NULL. Without a launcher, the process is a job of one rank. */
@@ -202,7 +211,9 @@ typedef enum zc_promise {
     /* The caller's element-wise optimizer can work on a GPU's memory, so nothing is copied to the host for it. */
     ZC_OPTIMIZES_ON_DEVICE = 8,
     /* With ZC_SPLITS_SEQUENCES: each rank has the whole loss, so a group's gradients and losses are averaged. */
-    ZC_AVERAGES_SEQUENCES = 16
+    ZC_AVERAGES_SEQUENCES = 16,
+    /* A rank has only the layers of its own pipeline stage and slice, so a recovery never moves it to another. */
+    ZC_KEEPS_PLACE = 32
 } zc_promise;
 
 /* The optimizer Muon updates some tensors by its own rule, and the others by AdamW. By default its own rule takes those
@@ -328,6 +339,7 @@ typedef struct zc_engine_info {
     zc_dtype dtype;      /* of zc_weights, unless the tensor has a type of its own */
     zc_dtype grad_dtype; /* of zc_grad_open */
     int unit_count, tensor_count, group_count;
+    /* After a recovery the replicas may differ in `accumulation_steps`. One that has 0 still calls zc_step once. */
     int64_t batch_size, micro_batch_size, accumulation_steps;
     bool reproducible;
     bool trains; /* false without an optimizer: the engine is for evaluation */
@@ -356,6 +368,7 @@ typedef struct zc_step_report {
     double grad_norm;  /* unscaled, before clipping */
     double lr;         /* of group 0, as used by this step */
     double loss_scale; /* for the next step */
+    bool regroups;     /* ranks wait to join or leave, so call zc_recover before the next window */
 } zc_step_report;
 
 typedef enum zc_tensor_part {
@@ -579,6 +592,8 @@ typedef struct zc_figures {
     double tokens_s, mfu;               /* of the job in the last step, if all replicas work as this one does */
     double left_s;                      /* until the run's last step, at the recent pace */
     uint64_t device_used, device_total; /* bytes of a GPU, whoever holds them; or this process's and its machine's */
+    uint64_t recoveries;
+    double useful_share; /* of the time since the job began, what no recovery has undone or taken */
 } zc_figures;
 
 /* Reports a micro-batch's mean loss, before its zc_step. This and the next two calls only inform monitors. */
@@ -639,6 +654,29 @@ ZC_API zc_status zc_load_checkpoint(zc_engine *engine, const zc_load_options *op
 /* Gives the last load's attachments by `index`, from 0: this rank's own, and those of rank 0 whose names it lacks. Past
  * the last one, `name` is NULL. */
 ZC_API zc_status zc_loaded_attachment(const zc_engine *engine, size_t index, zc_attachment *attachment);
+
+/* ---- Recovery: see docs/recovery.md ---- */
+
+typedef struct zc_recovery {
+    size_t size;
+    uint64_t steps;          /* the state is as this step left it */
+    uint64_t repeated_steps; /* that had ended since */
+    const char *checkpoint;  /* that was loaded because memory had too little, or NULL; see zc_loaded_attachment */
+    int former_rank;         /* -1 for a new rank */
+    bool has_left;           /* the job goes on without this rank, which should leave the world */
+    bool must_stay;          /* it has asked to leave, but the job cannot do without it */
+} zc_recovery;
+
+/* Collective over the ranks that are left, and the new ones. Call it after ZC_ERR_RECOVER or a report of `regroups`,
+ * and on a new rank once it has its engine. It replaces `*engine`, or clears it on failure and with `has_left`. The
+ * world stays, but its ranks and groups change. The model's callbacks, other than its initializer, must still work. */
+ZC_API zc_status zc_recover(zc_engine **engine, zc_recovery *recovery);
+/* Asks to leave the job after a step, as on a notice of pre-emption. Any thread may call it. If all ranks ask, none
+ * leaves. */
+ZC_API zc_status zc_hand_over(zc_world *world);
+/* Collective, between windows. Makes the state as it is now the one that a recovery comes back to. Each step and load
+ * does that, and so does zc_engine_new with an initializer. Call it after writing the first weights. */
+ZC_API zc_status zc_snapshot(zc_engine *engine);
 
 /* ---- Lending an engine's memory between phases: see docs/offload.md ---- */
 

@@ -3,6 +3,7 @@
 #include "base/exact_sum.h"
 #include "base/numbers.h"
 #include "plan/assignments.h"
+#include "plan/images.h"
 
 /* Elements kept gathered for reuse, beyond what is in use and on its way. A model below this is gathered once
  * a step; a larger one hides its gathers behind compute, and more memory would buy nothing. */
@@ -165,6 +166,7 @@ static void describe_arenas(zc_plan *plan) {
         [ZC_ARENA_DISK_STATE] = {0, ZC_KIND_OPTIMIZER, ZC_PRIVATE, ZC_TIER_DISK},
         [ZC_ARENA_DISK_SUMS] = {0, ZC_KIND_GRADIENTS, ZC_PRIVATE, ZC_TIER_DISK},
         [ZC_ARENA_SNAPSHOT] = {0, ZC_KIND_BUFFERS, ZC_PRIVATE, staging, true},
+        [ZC_ARENA_MIRROR] = {0, ZC_KIND_BUFFERS},
         [ZC_ARENA_WHOLES] = {0, ZC_KIND_BUFFERS, plan->assignments.count ? sent : ZC_PRIVATE},
         [ZC_ARENA_HOST_WHOLES] = {0, ZC_KIND_BUFFERS, ZC_PRIVATE, ZC_TIER_HOST, optimizer->pinned},
         [ZC_ARENA_DEVICE_STAGING + ZC_SWAP_WEIGHTS] = {0, ZC_KIND_BUFFERS},
@@ -231,6 +233,7 @@ void zc_plan_size_arenas(zc_plan *plan, int pipe_stage) {
     arenas[ZC_ARENA_WHOLES].bytes = wholes + rounds->shard_bytes[0] + rounds->shard_bytes[1] + rounds->workspace_bytes;
     arenas[ZC_ARENA_HOST_WHOLES].bytes = zc_wholes_go_to_host(plan) ? wholes : 0;
     arenas[ZC_ARENA_SNAPSHOT].bytes = snapshot_bytes(plan);
+    zc_plan_size_images(plan);
     arenas[ZC_ARENA_SQUARES].bytes = plan->trains ? sizeof(zc_step_sums) + squares * sizeof(zc_exact_sum) : 0;
 }
 
@@ -266,6 +269,7 @@ zc_footprint zc_plan_footprint(const zc_plan *plan) {
     }
     footprint.bytes[ZC_KIND_OPTIMIZER][zc_wholes_go_to_host(plan) ? ZC_TIER_HOST : ZC_TIER_DEVICE] +=
         owners_state_bytes(plan);
+    footprint.bytes[ZC_KIND_BUFFERS][plan->on_gpu ? ZC_TIER_HOST : ZC_TIER_DEVICE] += plan->image_bytes;
     uint64_t state = 0;
     for (int kind = 0; kind < ZC_KIND_COUNT; kind++) {
         for (int tier = 0; tier < ZC_TIER_COUNT; tier++) {

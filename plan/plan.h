@@ -52,8 +52,9 @@ typedef enum zc_arena_id {
     ZC_ARENA_DISK_SHARDS,
     ZC_ARENA_DISK_STATE,
     ZC_ARENA_DISK_SUMS,
-    ZC_ARENA_SNAPSHOT,
-    ZC_ARENA_WHOLES, /* tensors on their way to their owners and back */
+    ZC_ARENA_SNAPSHOT, /* of a checkpoint that is saved in the background */
+    ZC_ARENA_MIRROR,   /* pieces of images on their way between GPUs */
+    ZC_ARENA_WHOLES,   /* tensors on their way to their owners and back */
     ZC_ARENA_HOST_WHOLES,
     /* One of each for each swap channel: where a GPU's kernels, and where the disk and the CPU, find what is elsewhere.
      */
@@ -211,6 +212,7 @@ typedef struct zc_plan {
     size_t staging_bytes[ZC_CHANNEL_COUNT]; /* of one staging buffer on a GPU */
     size_t piece;                           /* elements of a shard that are swapped and updated at a time */
     zc_arena arenas[ZC_ARENA_COUNT];
+    uint64_t image_bytes; /* in host memory, for recovery; they outlast the engine, and so are no arena */
 } zc_plan;
 
 /* The most values that it keeps per weight. The model has the number for a caller's own. */
@@ -346,12 +348,26 @@ static inline int64_t zc_plan_averaged_ranks(const zc_plan *plan) {
     return (plan->settings->average == ZC_AVERAGE_SUM ? 1 : plan->replicas) * zc_plan_loss_copies(plan);
 }
 
+/* Of the global batch. Number k goes to replica k modulo the replicas. */
+static inline int64_t zc_plan_micro_batches(const zc_plan *plan) {
+    return plan->settings->batch / plan->settings->micro_batch;
+}
+
+static inline int64_t zc_plan_own_micro_batches(const zc_plan *plan, int rank) {
+    int replica = zc_axis_index(zc_plan_axis(plan, ZC_AXIS_DATA), rank);
+    return (zc_plan_micro_batches(plan) - replica + plan->replicas - 1) / plan->replicas;
+}
+
+/* What the sum of a window's gradients must be divided by, in backward or in the update. */
+static inline int64_t zc_plan_shares(const zc_plan *plan) {
+    return zc_plan_micro_batches(plan) * zc_plan_averaged_ranks(plan) / plan->replicas;
+}
+
 /* What the update divides the gradients by, besides the loss scale. */
 static inline int64_t zc_plan_divisor(const zc_plan *plan) {
-    const zc_settings *settings = plan->settings;
     if (!plan->model->averages_in_update)
         return 1;
-    return zc_plan_averaged_ranks(plan) * (settings->reproducible ? settings->accumulation : 1);
+    return plan->settings->reproducible ? zc_plan_shares(plan) : zc_plan_averaged_ranks(plan);
 }
 
 static inline zc_tier zc_plan_tier(const zc_plan *plan, const zc_bucket *bucket, zc_part part) {

@@ -5,6 +5,7 @@
 
 #include "base/exact_sum.h"
 #include "plan/assignments.h"
+#include "plan/images.h"
 #include "plan/memory.h"
 
 /* Bytes. The NCCL transport cuts an all-reduce into pieces of this size. */
@@ -129,6 +130,7 @@ zc_traffic zc_plan_traffic(const zc_plan *plan) {
             add_gradients(plan, bucket, &traffic);
     }
     add_wholes(plan, &traffic);
+    traffic.images = zc_plan_mirrors(plan) ? zc_image_bytes(plan, plan->pipe_stage, false) : 0;
     for (int layer = 1; layer < plan->pipeline.layer_count; layer++) {
         int from = zc_pipeline_stage(&plan->pipeline, layer - 1), to = zc_pipeline_stage(&plan->pipeline, layer);
         if (from != to && (to == plan->pipe_stage || (from == plan->pipe_stage && plan->trains)))
@@ -225,6 +227,7 @@ zc_status zc_plan_count_calls(const zc_plan *plan, zc_caller caller, zc_calls *c
     uint64_t reductions = count_reductions(plan, calls);
     calls->launches +=
         (plan->placements[0].shard_group.size > 1 ? gathers : 0) + (plan->trains ? count_update(plan) : 0);
+    calls->launches += plan->trains && zc_plan_mirrors(plan) ? zc_mirror_pieces(plan, false) : 0;
     calls->votes = plan->settings->reproducible ? reductions : (gathers + reductions) / (ZC_MOST_REPLAYED + 1);
     calls->votes += plan->trains ? 1 + (caller != ZC_CALLER_PLAIN) : 0;
     return ZC_OK;

@@ -7,6 +7,7 @@
 typedef struct zc_traffic {
     uint64_t gradients, parameters, activations;
     uint64_t between_nodes; /* the part of all three that comes from other nodes */
+    uint64_t images;        /* for recovery; all of it comes from another node */
 } zc_traffic;
 
 zc_traffic zc_plan_traffic(const zc_plan *plan);

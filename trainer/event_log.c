@@ -31,7 +31,8 @@ static void end_last_line(const char *path, int fd) {
 
 zc_status zc_event_log_open(const char *path, bool appends, zc_event_log *log) {
     struct stat facts;
-    *log = (zc_event_log){open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | (appends ? 0 : O_TRUNC), DEFFILEMODE)};
+    *log = (zc_event_log){open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | (appends ? 0 : O_TRUNC), DEFFILEMODE),
+                          .path = path};
     if (log->fd < 0)
         return ZC_FAIL(ZC_ERR_INPUT, "cannot write --log-json %s: %s", path, strerror(errno));
     if (fstat(log->fd, &facts) == 0 && S_ISREG(facts.st_mode))

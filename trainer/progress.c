@@ -15,14 +15,27 @@ static zc_label json_number(double value) {
     return isfinite(value) ? zc_number_label(value) : (zc_label){"null"};
 }
 
-void zc_progress_start(zc_progress *progress, const int64_t *pids, int ranks, const char *monitor) {
+static void append_text(zc_text *line, const char *key, const char *text) {
+    zc_text_printf(line, ",\"%s\":%s", key, text ? "" : "null");
+    if (text)
+        zc_text_append_json(line, text);
+}
+
+void zc_progress_start(zc_progress *progress, const int64_t *pids, const zc_world_info *place,
+                       const zc_recovery *recovery) {
     zc_text line = {0};
-    zc_text_printf(&line, "{\"event\":\"start\",\"pids\":[");
-    for (int rank = 0; rank < ranks; rank++)
+    if (recovery)
+        zc_text_printf(&line, "{\"event\":\"recover\",\"step\":%llu,\"pids\":[", (unsigned long long)recovery->steps);
+    else
+        zc_text_printf(&line, "{\"event\":\"start\",\"pids\":[");
+    for (int rank = 0; rank < place->world_size; rank++)
         zc_text_printf(&line, "%s%lld", rank ? "," : "", (long long)pids[rank]);
-    zc_text_printf(&line, "],\"monitor\":%s", monitor ? "" : "null");
-    if (monitor)
-        zc_text_append_json(&line, monitor);
+    zc_text_printf(&line, "]");
+    append_text(&line, "monitor", place->monitor);
+    if (place->join)
+        append_text(&line, "join", place->join);
+    if (recovery)
+        append_text(&line, "checkpoint", recovery->checkpoint);
     zc_text_printf(&line, "}");
     zc_event_log_add(&progress->log, &line);
 }

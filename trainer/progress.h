@@ -11,7 +11,9 @@ typedef struct zc_progress {
     bool line_is_open;
 } zc_progress;
 
-void zc_progress_start(zc_progress *progress, const int64_t *pids, int ranks, const char *monitor);
+/* `recovery` is NULL for the first start. */
+void zc_progress_start(zc_progress *progress, const int64_t *pids, const zc_world_info *place,
+                       const zc_recovery *recovery);
 void zc_progress_step(zc_progress *progress, const zc_step_report *report, double loss, double seconds);
 /* Moves a terminal past the progress line. */
 void zc_progress_pause(zc_progress *progress);

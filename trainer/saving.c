@@ -7,22 +7,26 @@
 #include "base/machine.h"
 #include "storage/files.h"
 
-static const int stop_signals[] = {SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2, SIGPIPE};
-static volatile sig_atomic_t stop_is_wanted;
+static const int stop_signals[] = {SIGINT, SIGHUP, SIGPIPE, SIGTERM, SIGUSR1, SIGUSR2};
+static volatile sig_atomic_t wanted_stop;
+
+static zc_stop stop_for(int number) {
+    return number == SIGTERM || number == SIGUSR1 || number == SIGUSR2 ? ZC_NOTICE : ZC_FULL_STOP;
+}
 
 static void ask_for_stop(int number) {
-    (void)number;
-    stop_is_wanted = 1;
+    wanted_stop = wanted_stop == ZC_FULL_STOP ? wanted_stop : (sig_atomic_t)stop_for(number);
 }
 
 /* oneDNN's products point the stack into the heap, where a handler's frame would overwrite other blocks. So the threads
  * that compute leave the signal pending, or to another thread. */
-void zc_saves_catch_signals(void) {
+void zc_saves_catch_signals(bool only_notices) {
     sigset_t caught;
     sigemptyset(&caught);
     for (size_t i = 0; i < ZC_COUNT_OF(stop_signals); i++) {
         struct sigaction before;
-        if (sigaction(stop_signals[i], NULL, &before) != 0 || before.sa_handler == SIG_IGN)
+        if ((only_notices && stop_for(stop_signals[i]) != ZC_NOTICE) ||
+            sigaction(stop_signals[i], NULL, &before) != 0 || before.sa_handler == SIG_IGN)
             continue;
         sigaction(stop_signals[i], &(struct sigaction){.sa_handler = ask_for_stop, .sa_flags = SA_RESTART}, NULL);
         sigaddset(&caught, stop_signals[i]);
@@ -31,13 +35,13 @@ void zc_saves_catch_signals(void) {
     pthread_sigmask(SIG_BLOCK, &caught, NULL);
 }
 
-bool zc_saves_stop_is_wanted(void) {
+zc_stop zc_saves_wanted_stop(void) {
     sigset_t pending;
     sigpending(&pending);
     for (size_t i = 0; i < ZC_COUNT_OF(stop_signals); i++)
         if (sigismember(&pending, stop_signals[i]))
-            return true;
-    return stop_is_wanted;
+            return stop_for(stop_signals[i]);
+    return (zc_stop)wanted_stop;
 }
 
 zc_status zc_share_failure(zc_world *world, int rank, zc_status own) {

@@ -15,8 +15,10 @@ typedef struct zc_saves {
 
 /* From now on the signals that people and schedulers send, and a closed pipe, only ask for a stop, unless they are
  * ignored. */
-void zc_saves_catch_signals(void);
-bool zc_saves_stop_is_wanted(void);
+void zc_saves_catch_signals(bool only_notices);
+/* A notice is a scheduler's signal, with which one rank may be asked to go. */
+typedef enum zc_stop { ZC_NO_STOP, ZC_NOTICE, ZC_FULL_STOP } zc_stop;
+zc_stop zc_saves_wanted_stop(void);
 
 /* Takes the checkpoint's seed, unless the user gave one. */
 zc_status zc_saves_resume(zc_saves *saves);

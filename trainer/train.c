@@ -14,8 +14,10 @@
 #include "trainer/sample.h"
 #include "trainer/saving.h"
 
-/* Of the ranks that have had a signal, and of those that cannot read their next data. */
-enum { SIGNALLED, STARVED, COUNTS };
+/* Of the ranks that have had a signal to stop all, that have had notice to go, and that cannot read their next data. */
+enum { SIGNALLED, NOTIFIED, STARVED, COUNTS };
+/* A signal that is meant for all ranks has reached them all by then. */
+enum { SIGNAL_DELIVERY_US = 200000 };
 
 typedef struct run {
     const zc_training *training;
@@ -28,9 +30,11 @@ typedef struct run {
     zc_saves saves;
     zc_token *text; /* of this rank's micro-batches in one step */
     char data_failure[ZC_ERROR_MAX];
-    double *losses; /* of each micro-batch of the global batch; then the two counts below */
+    double *losses; /* of each micro-batch of the global batch; then the counts above */
     size_t micro_batches, sample_tokens;
-    bool began, is_preempted;
+    zc_recovery recovery; /* the last one; its size is 0 if there was none */
+    bool began, has_resumed, has_ended, is_preempted;
+    bool is_new;         /* this rank has joined, and not yet learnt how the run stands */
     bool may_fail_alone; /* until then, all ranks come to the same error by themselves */
 } run;
 
@@ -98,7 +102,7 @@ static zc_status make_room(run *r) {
     r->may_fail_alone = true;
     r->sample_tokens = (size_t)r->training->shape->sequence + 1;
     r->micro_batches = (size_t)r->info.batch_size / micro_batch;
-    r->text = calloc((size_t)(r->info.batch_size / r->info.replicas) * r->sample_tokens, sizeof *r->text);
+    r->text = calloc((size_t)r->info.accumulation_steps * micro_batch * r->sample_tokens + 1, sizeof *r->text);
     r->losses = calloc(r->micro_batches + COUNTS, sizeof *r->losses);
     if (!r->text || !r->losses)
         return ZC_NO_MEMORY();
@@ -130,13 +134,15 @@ static zc_status announce(run *r) {
         return ZC_NO_MEMORY();
     pids[r->place.rank] = getpid();
     zc_status status = zc_all_reduce(r->world, pids, (size_t)r->place.world_size, ZC_I64, ZC_SUM);
-    r->progress = (zc_progress){.log = r->training->log,
-                                .steps = r->training->steps,
-                                .tokens_per_step = (double)r->info.batch_size * r->training->shape->sequence};
-    if (status == ZC_OK && r->place.rank == 0)
-        zc_progress_start(&r->progress, pids, r->place.world_size, r->place.monitor);
+    bool leads = status == ZC_OK && r->place.rank == 0;
+    zc_event_log *log = &r->progress.log;
+    r->progress.tokens_per_step = (double)r->info.batch_size * r->training->shape->sequence;
+    if (leads && log->fd < 0 && log->path && zc_event_log_open(log->path, true, log) != ZC_OK)
+        zc_log("warning: %s", zc_last_error());
+    if (leads)
+        zc_progress_start(&r->progress, pids, &r->place, r->recovery.size ? &r->recovery : NULL);
     free(pids);
-    return status == ZC_OK && r->place.rank == 0 ? introduce(r) : status;
+    return leads ? introduce(r) : status;
 }
 
 static zc_status report_losses(const run *r) {
@@ -152,11 +158,22 @@ static zc_status run_micro_batches(run *r, zc_step_report *report) {
         ZC_TRY(k + ranks < r->micro_batches ? ZC_OK : report_losses(r));
         ZC_TRY(r->gpt2->step(r->gpt2, report));
     }
-    return ZC_OK;
+    return r->info.accumulation_steps ? ZC_OK : r->gpt2->step(r->gpt2, report);
+}
+
+/* Under recovery, ranks that have had notice hand over, unless all have had it. */
+static zc_status weigh_notices(const run *r, bool *stops, bool *regroups) {
+    usleep(SIGNAL_DELIVERY_US);
+    bool leaves = zc_saves_wanted_stop() != ZC_NO_STOP;
+    int64_t numbers[] = {!leaves, r->recovery.must_stay};
+    ZC_TRY(zc_all_reduce(r->world, numbers, ZC_COUNT_OF(numbers), ZC_I64, ZC_MAX));
+    *stops = !numbers[0] || numbers[1];
+    *regroups |= !*stops;
+    return leaves && !*stops ? zc_hand_over(r->world) : ZC_OK;
 }
 
 /* The losses are added in rising k, by the engine if it runs the layers. */
-static zc_status take_step(run *r, bool *stops) {
+static zc_status take_step(run *r, bool *stops, bool *regroups) {
     double start = zc_now(), loss = 0, total = 0;
     zc_step_report report = {.size = sizeof report};
     memset(r->losses, 0, r->micro_batches * sizeof *r->losses);
@@ -166,7 +183,8 @@ static zc_status take_step(run *r, bool *stops) {
                                                  : zc_train_batch(r->engine, &loss, &report, r->gpt2->stream));
     ZC_TRY(zc_engine_describe(r->engine, &r->info));
     double *counts = r->losses + r->micro_batches;
-    counts[SIGNALLED] = r->training->out && zc_saves_stop_is_wanted();
+    zc_stop stop = r->training->out || r->training->recovers ? zc_saves_wanted_stop() : ZC_NO_STOP;
+    counts[stop == ZC_NOTICE && r->training->recovers ? NOTIFIED : SIGNALLED] = stop != ZC_NO_STOP;
     counts[STARVED] = r->info.steps < (uint64_t)r->training->steps && draw_next_step(r) != ZC_OK;
     snprintf(r->data_failure, sizeof r->data_failure, "%s", counts[STARVED] ? zc_last_error() : "");
     ZC_TRY(zc_all_reduce(r->world, r->losses, r->micro_batches + COUNTS, ZC_F64, ZC_SUM));
@@ -175,13 +193,16 @@ static zc_status take_step(run *r, bool *stops) {
         total += r->losses[k];
     if (r->place.rank == 0)
         zc_progress_step(&r->progress, &report, loss + total / (double)r->micro_batches, zc_now() - start);
-    return ZC_OK;
+    *regroups = report.regroups;
+    return counts[NOTIFIED] > 0 && !*stops ? weigh_notices(r, stops, regroups) : ZC_OK;
 }
 
 static zc_status explain_stop(run *r) {
     r->may_fail_alone = false;
     zc_status status = zc_share_failure(r->world, r->place.rank,
                                         r->data_failure[0] ? ZC_FAIL(ZC_ERR_INPUT, "%s", r->data_failure) : ZC_OK);
+    if (!r->training->out && status == ZC_OK)
+        return ZC_FAIL(ZC_ERR_INTERRUPTED, "stopped by a signal; without --out, nothing is saved");
     if (!r->training->out || (status != ZC_OK && status != ZC_ERR_INPUT))
         return status;
     r->is_preempted = status == ZC_OK;
@@ -213,37 +234,108 @@ static zc_status conclude(run *r) {
     if (r->place.rank)
         return ZC_OK;
     zc_progress_end(&r->progress, hash);
+    r->has_ended = true;
     return r->training->shape->vocabulary == ZC_BYTE_TOKENS && r->training->layering.way == ZC_WHOLE
                ? zc_print_sample(r->gpt2, r->training->shape, r->saves.seed)
                : ZC_OK;
 }
 
-static zc_status train(run *r) {
-    ZC_TRY(zc_world_join(&(zc_world_options){sizeof(zc_world_options), .device = r->training->device}, &r->world));
+/* After a recovery, the ranks tell each other how the run stands. */
+static zc_status catch_up(run *r) {
+    int64_t numbers[] = {r->is_new || !r->has_resumed ? -1 : (int64_t)r->saves.seed, !r->is_new && !r->has_resumed,
+                         r->has_ended, (int64_t)r->saves.last_step, (int64_t)r->saves.reported};
+    ZC_TRY(zc_all_reduce(r->world, numbers, ZC_COUNT_OF(numbers), ZC_I64, ZC_MAX));
+    r->saves.seed = numbers[0] < 0 ? r->saves.seed : (uint64_t)numbers[0];
+    r->has_resumed = !numbers[1];
+    r->has_ended = numbers[2];
+    r->is_new = false;
+    ZC_TRY(zc_engine_describe(r->engine, &r->info));
+    /* A save that was cut short is made again, if the run has come back to its step or before. */
+    r->saves.last_step = r->info.saves > (uint64_t)numbers[4] || r->recovery.checkpoint ? (uint64_t)numbers[3] : 0;
+    r->saves.reported = r->info.saves;
+    return ZC_OK;
+}
+
+/* From the state that the engine has, to the end. It returns ZC_ERR_RECOVER also for ranks that want to join or go. */
+static zc_status go_on(run *r) {
+    uint64_t last = (uint64_t)r->training->steps;
     ZC_TRY(zc_world_describe(r->world, &r->place));
-    r->saves = (zc_saves){r->training, NULL, r->place.rank ? NULL : &r->progress,
-                          r->training->seed < 0 ? 0 : (uint64_t)r->training->seed};
-    if (r->training->out && r->place.local_size < r->place.world_size)
-        ZC_TRY(zc_saves_check_folder(r->training->out, r->world, r->place.rank));
-    ZC_TRY(make_engine(r));
     r->saves.engine = r->engine;
-    if (r->training->resumes)
-        ZC_TRY(zc_saves_resume(&r->saves));
+    r->saves.progress = r->place.rank ? NULL : &r->progress;
+    ZC_TRY(r->recovery.size ? catch_up(r) : ZC_OK);
+    if (r->has_ended)
+        return ZC_OK;
+    ZC_TRY(r->training->resumes && !r->has_resumed ? zc_saves_resume(&r->saves) : ZC_OK);
+    r->has_resumed = true;
     ZC_TRY(zc_engine_describe(r->engine, &r->info));
     ZC_TRY(make_room(r));
     ZC_TRY(draw_next_step(r));
-    if (r->training->out)
-        zc_saves_catch_signals();
+    if (r->training->out || r->training->recovers)
+        zc_saves_catch_signals(!r->training->out);
     ZC_TRY(announce(r));
     r->began = true;
-    for (bool stops = false; r->info.steps < (uint64_t)r->training->steps;) {
+    if (r->recovery.size && r->info.steps)
+        ZC_TRY(zc_saves_after_step(&r->saves, r->info.steps, r->info.steps == last));
+    for (bool stops = false, regroups = false; r->info.steps < last;) {
         if (stops)
             return explain_stop(r);
-        ZC_TRY(take_step(r, &stops));
-        ZC_TRY(zc_saves_after_step(&r->saves, r->info.steps, stops || r->info.steps == (uint64_t)r->training->steps));
+        if (regroups)
+            return ZC_ERR_RECOVER;
+        ZC_TRY(take_step(r, &stops, &regroups));
+        ZC_TRY(zc_saves_after_step(&r->saves, r->info.steps, stops || r->info.steps == last));
     }
     ZC_TRY(conclude(r));
-    return zc_world_leave(&r->world);
+    /* Until rank 0 has told the result, the others may be needed to take its place. */
+    ZC_TRY(r->training->recovers ? zc_barrier(r->world) : ZC_OK);
+    r->has_ended = true;
+    return ZC_OK;
+}
+
+static void free_room(run *r) {
+    if (r->gpt2)
+        r->gpt2->destroy(r->gpt2);
+    free(r->text);
+    free(r->losses);
+    r->gpt2 = NULL;
+    r->text = NULL;
+    r->losses = NULL;
+}
+
+/* What a new rank's command must have in common with the job's, besides the config and the model. */
+static uint64_t digest_of(const zc_training *training) {
+    uint64_t numbers[] = {training->corpus->size, (uint64_t)training->steps, (uint64_t)training->save_every};
+    const char *out = training->out ? training->out : "";
+    return XXH3_64bits_withSeed(out, strlen(out), XXH3_64bits(numbers, sizeof numbers));
+}
+
+static zc_status train(run *r) {
+    const zc_training *training = r->training;
+    ZC_TRY(zc_world_join(
+        &(zc_world_options){sizeof(zc_world_options), .device = training->device, .digest = digest_of(training)},
+        &r->world));
+    ZC_TRY(zc_world_describe(r->world, &r->place));
+    r->is_new = r->place.is_new;
+    r->saves = (zc_saves){training, .seed = training->seed < 0 ? 0 : (uint64_t)training->seed};
+    r->progress = (zc_progress){.log = training->log, .steps = training->steps};
+    if (training->out && r->place.local_size < r->place.world_size && !r->is_new)
+        ZC_TRY(zc_saves_check_folder(training->out, r->world, r->place.rank));
+    ZC_TRY(make_engine(r));
+    zc_status status = r->is_new ? ZC_ERR_RECOVER : go_on(r);
+    while (status == ZC_ERR_RECOVER && r->engine) {
+        zc_progress_pause(&r->progress);
+        free_room(r);
+        r->may_fail_alone = false;
+        r->recovery.size = sizeof r->recovery;
+        status = zc_recover(&r->engine, &r->recovery);
+        r->is_preempted = r->recovery.has_left;
+        if (r->recovery.has_left)
+            zc_log("rank %d has handed over its state, and leaves", r->recovery.former_rank);
+        else if (status == ZC_OK)
+            status = go_on(r);
+    }
+    ZC_TRY(r->has_ended && training->recovers ? ZC_OK : status);
+    status = zc_world_leave(&r->world);
+    return r->has_ended && training->recovers && status != ZC_ERR_CHECKPOINT ? ZC_OK : status;
 }
 
 int zc_train(const zc_training *training) {
@@ -258,10 +350,7 @@ int zc_train(const zc_training *training) {
             zc_world_abort(r.world, zc_last_error());
         zc_world_leave(&r.world);
     }
-    if (r.gpt2)
-        r.gpt2->destroy(r.gpt2);
-    free(r.text);
-    free(r.losses);
+    free_room(&r);
     if (status == ZC_OK || r.is_preempted)
         return r.is_preempted ? ZC_EXIT_PREEMPTED : 0;
     return !r.began && (status == ZC_ERR_INPUT || status == ZC_ERR_MEMORY || status == ZC_ERR_CHECKPOINT) ? 2 : 1;

@@ -17,6 +17,6 @@ typedef struct zc_training {
     int64_t seed;    /* negative if the user gave none */
     const char *out; /* the folder of checkpoints, or NULL */
     int64_t save_every;
-    bool resumes;
+    bool resumes, recovers;
     zc_event_log log; /* rank 0's */
 } zc_training;

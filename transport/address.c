@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <netdb.h>
+#include <poll.h>
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
@@ -65,6 +66,26 @@ bool zc_endpoint_answers(const char *endpoint) {
                    send(fd, &byte, 1, MSG_NOSIGNAL) == 1 && recv(fd, &byte, 1, 0) == 1;
     close(fd);
     return answers;
+}
+
+char *zc_endpoint_host(const char *endpoint) {
+    if (strncmp(endpoint, "tcp://", strlen("tcp://")) != 0)
+        return NULL;
+    const char *host = endpoint + strlen("tcp://");
+    return *host == '[' ? strndup(host + 1, strcspn(host + 1, "]")) : strndup(host, strcspn(host, ":"));
+}
+
+bool zc_endpoint_refuses(const char *endpoint, int milliseconds) {
+    zc_socket_address address;
+    int kind = SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK,
+        fd = zc_endpoint_parse(endpoint, &address) ? socket(address.value.ss_family, kind, 0) : -1;
+    if (fd < 0)
+        return false;
+    int error = connect(fd, (struct sockaddr *)&address.value, address.size) == 0 ? 0 : errno;
+    if (error == EINPROGRESS && poll(&(struct pollfd){fd, POLLOUT}, 1, milliseconds) > 0)
+        getsockopt(fd, SOL_SOCKET, SO_ERROR, &error, &(socklen_t){sizeof error});
+    close(fd);
+    return error == ECONNREFUSED;
 }
 
 const char *zc_route_to(const zc_route *route, const char *address) {

@@ -19,5 +19,9 @@ typedef struct zc_port_range {
 zc_status zc_route_find(const char *first, zc_route *route);
 /* Whether a server is behind a tcp:// endpoint. A proxy accepts connections, and closes them, before there is one. */
 bool zc_endpoint_answers(const char *endpoint);
+/* Of a tcp:// endpoint, without brackets; otherwise NULL. The caller frees it. */
+char *zc_endpoint_host(const char *endpoint);
+/* Whether it is certain, within that time, that nothing listens at an endpoint. */
+bool zc_endpoint_refuses(const char *endpoint, int milliseconds);
 /* A rank that knows itself only by a loopback address is on rank 0's node. */
 const char *zc_route_to(const zc_route *route, const char *address);

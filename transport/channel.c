@@ -163,6 +163,10 @@ zc_status zc_channel_connect_watched(zc_network *network, int type, const char *
     return close_unless_ok(close_unless_ok(status, channel), events);
 }
 
+void zc_channel_drop_unsent(zc_channel *channel) {
+    set_option(channel->socket, ZMQ_LINGER, 0);
+}
+
 void zc_channel_close(zc_channel **handle) {
     zc_channel *channel = *handle;
     if (!channel)

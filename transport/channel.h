@@ -50,6 +50,8 @@ typedef enum zc_connection_event {
 } zc_connection_event;
 zc_connection_event zc_channel_next_event(zc_channel *events);
 void zc_channel_close(zc_channel **channel);
+/* What has not left by the time that it is closed is dropped, instead of delaying the end of its network. */
+void zc_channel_drop_unsent(zc_channel *channel);
 
 /* Who sent a message to a ROUTER. */
 typedef struct zc_sender {

@@ -29,7 +29,7 @@ typedef struct zc_ballot {
     X(REFUSED, refused, ZC_REMOTE | ZC_WITH_BYTES, uint64_t status;)    /* with a sentence */                          \
     X(HEARTBEAT, heartbeat, ZC_REMOTE, uint64_t rank;)                                                                 \
     X(INQUIRY, inquiry, ZC_REMOTE | ZC_WITH_BYTES, uint64_t is_final, round, side, key;) /* with a claim */            \
-    X(VERDICT, verdict, ZC_REMOTE | ZC_WITH_BYTES, uint64_t status;)    /* with a sentence */                          \
+    X(VERDICT, verdict, ZC_REMOTE | ZC_WITH_BYTES, uint64_t status, silent;) /* with a sentence; a rank plus one */    \
     X(GOODBYE, goodbye, ZC_REMOTE, uint64_t rank;)                                                                     \
     X(START, start, ZC_LOCAL, ZC_NO_FIELDS)                                                                            \
     X(TICK, tick, ZC_LOCAL, ZC_NO_FIELDS)                                                                              \
@@ -125,6 +125,9 @@ typedef struct zc_ballot {
     X(CHORE_DONE, chore_done, ZC_LOCAL, ZC_NO_FIELDS)                   /* a save's sync, commit or clean-up */        \
     X(SAVE_WORD, save_word, ZC_REMOTE | ZC_WITH_BYTES, uint64_t phase, round, is_committed;) /* with a failure */      \
     X(SAVED, saved, ZC_LOCAL, ZC_NO_FIELDS)                                                                            \
+    /* Copies the state to a section of this rank's image. MIRROR sends some of that on, or all that is left. */       \
+    X(SNAPSHOT, snapshot, ZC_LOCAL, const struct zc_images *images; int section; uint64_t version;)                    \
+    X(MIRROR, mirror, ZC_LOCAL, bool finishes;)                                                                        \
     /* ---- The pipeline-stage ---- */                                                                                 \
     X(SHAPES, shapes, ZC_REMOTE | ZC_WITH_BYTES, uint64_t rank, cell;)  /* of what will be sent there */               \
     X(TRANSFER, transfer, ZC_LOCAL, struct zc_bundle *bundle; zc_event after;) /* TRANSFERRED */                       \

@@ -13,5 +13,5 @@ void zc_p2p_fail(zc_fault *fault, const char *format, ...) {
     vsnprintf(sentence, sizeof sentence, format, arguments);
     va_end(arguments);
     poll(&(struct pollfd){.fd = fault->event_fd, .events = POLLIN}, 1, VERDICT_WAIT_MS);
-    zc_fault_raise(fault, ZC_ERR_PEER, "%s", sentence);
+    zc_fault_raise(fault, zc_fault_loss(fault, ZC_ERR_PEER), "%s", sentence);
 }

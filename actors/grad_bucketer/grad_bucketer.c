@@ -8,6 +8,7 @@
 #include "actors/optimizer/optimizer.h"
 #include "actors/sequencer/sequencer.h"
 #include "actors/swapper/staging.h"
+#include "plan/images.h"
 #include "plan/memory.h"
 
 /* Behind every reduction that the caller asked for. */
@@ -237,6 +238,14 @@ static void read_sums_ahead(bucketer *self) {
         zc_read_ahead(&self->actor, self->context, ZC_SWAP_SUMS, &next, 1, next.reads);
 }
 
+/* All ranks reduce in one order, unless they form a pipeline. So a part of the last snapshot can follow each. */
+static void end_turn(const bucketer *self) {
+    const zc_plan *plan = self->context->plan;
+    if (self->turn.task != ZC_TASK_LOCAL && zc_plan_mirrors(plan) && plan->pipeline.stages == 1)
+        zc_send(&self->actor, ZC_MESSAGE(MIRROR, zc_address_of(self->context, ZC_SWAPPER), false));
+    zc_end_turn(&self->actor);
+}
+
 static void take_turn(bucketer *self, const zc_turn_message *turn) {
     self->turn = *turn;
     self->phase = REDUCING;
@@ -246,7 +255,7 @@ static void take_turn(bucketer *self, const zc_turn_message *turn) {
         reduce_to_partial(self);
     else if (!work_on_sums(self, self->context->plan->reductions[turn->index].summed_in, reduce_to_owners))
         return;
-    zc_end_turn(&self->actor);
+    end_turn(self);
 }
 
 /* An owner of a reproducible engine must add the micro-batches in their order, which only a vote ensures. */
@@ -411,7 +420,7 @@ static void take_stored(bucketer *self, zc_event stored) {
         return;
     }
     read_sums_ahead(self);
-    zc_end_turn(&self->actor);
+    end_turn(self);
 }
 
 static bool handle(zc_actor *actor, const zc_message *message) {

@@ -14,7 +14,7 @@ zc_figures zc_blank_figures(void) {
     zc_figures figures = {.size = sizeof figures};
     figures.loss = figures.rank_loss = figures.grad_norm = figures.lr = figures.loss_scale = figures.idle_share = NAN;
     figures.step_s = figures.forward_s = figures.backward_s = figures.update_s = figures.waiting_s = NAN;
-    figures.tokens_s = figures.mfu = figures.left_s = NAN;
+    figures.tokens_s = figures.mfu = figures.left_s = figures.useful_share = NAN;
     return figures;
 }
 
@@ -29,6 +29,29 @@ void zc_gauges_init(zc_gauges *gauges, int rank) {
 void zc_gauges_destroy(zc_gauges *gauges) {
     zc_text_free(&gauges->trace);
     pthread_mutex_destroy(&gauges->lock);
+}
+
+void zc_gauges_restart(zc_gauges *gauges) {
+    gauges->progress = gauges->silent = 0;
+    gauges->collectives_ended = gauges->collectives_queued;
+    gauges->traces = gauges->regroups = false;
+    for (int track = 0; track < ZC_ACTOR_TRACKS; track++)
+        for (int awaited = 0; awaited < ZC_AWAITED_COUNT; awaited++)
+            gauges->backlog[track][awaited] = 0;
+    zc_gauges_note_vote(gauges, ZC_GATHERS, NULL);
+}
+
+void zc_gauges_set_recoveries(zc_gauges *gauges, const zc_recoveries *recoveries) {
+    pthread_mutex_lock(&gauges->lock);
+    gauges->recoveries = *recoveries;
+    pthread_mutex_unlock(&gauges->lock);
+}
+
+zc_recoveries zc_gauges_recoveries(zc_gauges *gauges) {
+    pthread_mutex_lock(&gauges->lock);
+    zc_recoveries recoveries = gauges->recoveries;
+    pthread_mutex_unlock(&gauges->lock);
+    return recoveries;
 }
 
 void zc_gauges_note(zc_gauges *gauges, const char *format, ...) {
@@ -163,6 +186,9 @@ void zc_gauges_complete(zc_gauges *gauges, int engine, zc_figures *figures) {
     pthread_mutex_lock(&gauges->lock);
     for (size_t kind = 0; kind < ZC_COUNT_OF(tallies); kind++)
         *tallies[kind] = gauges->tallies[engine][kind];
+    const zc_recoveries *past = &gauges->recoveries;
+    figures->recoveries = past->count;
+    figures->useful_share = past->began_at ? fmax(0, 1 - past->lost_s / (zc_calendar_time() - past->began_at)) : NAN;
     pthread_mutex_unlock(&gauges->lock);
     for (int track = 0; track < ZC_ACTOR_TRACKS; track++)
         *actors[track] = backlog_of(gauges, track);

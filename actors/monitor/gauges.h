@@ -20,6 +20,7 @@ enum {
 typedef enum zc_awaited { ZC_AWAITS_DISK, ZC_AWAITS_VOTE, ZC_AWAITS_STREAM, ZC_AWAITED_COUNT } zc_awaited;
 typedef enum zc_work_kind { ZC_GATHERS, ZC_REDUCTIONS, ZC_UPDATES, ZC_SWAPS, ZC_TRANSFERS, ZC_WORK_KINDS } zc_work_kind;
 enum { ZC_JOURNAL_LINES = 6, ZC_JOURNAL_LINE = 128, ZC_STEPS_KEPT = 256, ZC_SUBJECTS_KEPT = 256 };
+enum { ZC_RECOVERIES_KEPT = 32 };
 
 /* A gather or a reduction, for an error message. */
 typedef struct zc_subject {
@@ -47,6 +48,18 @@ typedef struct zc_journal {
     uint64_t count;
 } zc_journal;
 
+typedef struct zc_recovery_event {
+    uint64_t step, repeated_steps, ranks;
+    double lost_s; /* from the end of that step to the end of the recovery */
+    char cause[160];
+} zc_recovery_event;
+
+typedef struct zc_recoveries {
+    uint64_t count;
+    double began_at, lost_s;                      /* the first is a calendar time, or 0 if recovery is off */
+    zc_recovery_event events[ZC_RECOVERIES_KEPT]; /* a ring */
+} zc_recoveries;
+
 typedef struct zc_gauges {
     int rank;
     double calendar_offset;    /* from zc_now, which nodes do not share */
@@ -58,6 +71,8 @@ typedef struct zc_gauges {
     _Atomic double op_timeout_s;
     _Atomic int backlog[ZC_ACTOR_TRACKS][ZC_AWAITED_COUNT];
     _Atomic bool traces;
+    _Atomic uint64_t silent; /* one more than the rank whose silence is the verdict, or 0 */
+    _Atomic bool regroups;   /* this rank's loops end, but the job goes on */
 
     pthread_mutex_t lock; /* for the rest */
     zc_tally tallies[ZC_MAX_ENGINES][ZC_WORK_KINDS];
@@ -68,12 +83,17 @@ typedef struct zc_gauges {
     zc_subject vote, collectives[ZC_SUBJECTS_KEPT]; /* the open one; and a ring of the last that were queued */
     zc_step_event steps[ZC_STEPS_KEPT];             /* a ring */
     uint64_t step_count;
+    zc_recoveries recoveries;
     zc_text trace;
 } zc_gauges;
 
 /* Of zeroed memory. */
 void zc_gauges_init(zc_gauges *gauges, int rank);
 void zc_gauges_destroy(zc_gauges *gauges);
+/* Forgets what was under way, while no loop runs. */
+void zc_gauges_restart(zc_gauges *gauges);
+void zc_gauges_set_recoveries(zc_gauges *gauges, const zc_recoveries *recoveries);
+zc_recoveries zc_gauges_recoveries(zc_gauges *gauges);
 /* All is zero, or not known. */
 zc_figures zc_blank_figures(void);
 

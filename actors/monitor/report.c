@@ -56,7 +56,9 @@ static const field fields[] = {FIELD(step, COUNT),
                                FIELD(shard_elements, COUNT),
                                FIELD(saved_bytes, COUNT),
                                FIELD(recomputed_layers, COUNT),
-                               FIELD(recompute_saved_bytes, COUNT)};
+                               FIELD(recompute_saved_bytes, COUNT),
+                               FIELD(recoveries, COUNT),
+                               FIELD(useful_share, NUMBER)};
 static const field actors[] = {ACTOR(param_owner), ACTOR(grad_bucketer),  ACTOR(optimizer),
                                ACTOR(swapper),     ACTOR(pipeline_stage), ACTOR(sequencer)};
 

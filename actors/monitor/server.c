@@ -253,8 +253,23 @@ static int find_straggler(const zc_monitor_server *server) {
     return median > 0 && server->entries[slowest].busy_s > STRAGGLING_FACTOR * median + STRAGGLING_S ? slowest : -1;
 }
 
+static void pack_recoveries(const zc_monitor_server *server, zc_text *out) {
+    zc_recoveries past = zc_gauges_recoveries(server->gauges);
+    uint64_t kept = zc_min(past.count, ZC_RECOVERIES_KEPT);
+    zc_pack_array(out, "recoveries", kept);
+    for (uint64_t i = past.count - kept; i < past.count; i++) {
+        const zc_recovery_event *its = &past.events[i % ZC_RECOVERIES_KEPT];
+        zc_pack_map(out, NULL, 5);
+        zc_pack_count(out, "step", its->step);
+        zc_pack_count(out, "repeated_steps", its->repeated_steps);
+        zc_pack_count(out, "ranks", its->ranks);
+        zc_pack_number(out, "lost_s", its->lost_s);
+        zc_pack_text(out, "cause", its->cause);
+    }
+}
+
 static zc_text make_snapshot(const zc_monitor_server *server) {
-    zc_text out = begin_message("snapshot", 5);
+    zc_text out = begin_message("snapshot", 6);
     int straggler = find_straggler(server);
     zc_pack_text(&out, "job", zc_name_program().text);
     zc_pack_text(&out, "notice", server->notice[0] ? server->notice : NULL);
@@ -262,6 +277,7 @@ static zc_text make_snapshot(const zc_monitor_server *server) {
         zc_pack_text(&out, "straggler", NULL);
     else
         zc_pack_count(&out, "straggler", (uint64_t)straggler);
+    pack_recoveries(server, &out);
     zc_pack_array(&out, "losses", server->losses.count);
     for (size_t i = 0; i < server->losses.count; i++) {
         zc_pack_array(&out, NULL, 2);
@@ -316,6 +332,6 @@ int zc_monitor_server_fd(const zc_monitor_server *server) {
 }
 
 void zc_monitor_server_close(zc_monitor_server *server) {
-    if (!server->has_failed)
+    if (!server->has_failed && !server->gauges->regroups)
         publish_end(server);
 }

@@ -175,7 +175,9 @@ static void report_mismatch(const sequencer *self, const zc_vote_tally *tally) {
     const zc_ballot *a = tally->least.voter < tally->greatest.voter ? &tally->least : &tally->greatest,
                     *b = a == &tally->least ? &tally->greatest : &tally->least;
     const struct task_words *first = &task_words[zc_task_of(a->subject)], *second = &task_words[zc_task_of(b->subject)];
-    if (first == second)
+    if (first != second && (first == &task_words[ZC_TASK_RECOVER] || second == &task_words[ZC_TASK_RECOVER]))
+        zc_fault_raise(self->options.fault, ZC_ERR_RECOVER, "some ranks have begun to recover");
+    else if (first == second)
         zc_fault_raise(self->options.fault, ZC_ERR_USAGE, "ranks %d and %d called %s with different %s", (int)a->voter,
                        (int)b->voter, first->call, first->arguments);
     else
@@ -397,5 +399,6 @@ zc_status zc_sequencer_new(const zc_sequencer_options *options, zc_actor **actor
     *actor = &self->actor;
     self->paths = (zc_paths){&self->actor, options->fault, options->comm->rank};
     ZC_TRY(zc_schedule_init(&self->schedule));
-    return zc_votes_init(&self->votes, &self->actor, options->comm->rank, options->comm->size);
+    return options->is_alone ? zc_votes_init(&self->votes, &self->actor, 0, 1)
+                             : zc_votes_init(&self->votes, &self->actor, options->comm->rank, options->comm->size);
 }

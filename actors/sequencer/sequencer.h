@@ -12,6 +12,7 @@ typedef struct zc_sequencer_options {
     zc_streams streams;
     zc_fault *fault;
     zc_gauges *gauges;
+    bool is_alone; /* a new rank votes by itself until it has joined */
 } zc_sequencer_options;
 
 zc_status zc_sequencer_new(const zc_sequencer_options *options, zc_actor **actor);

@@ -36,6 +36,8 @@
     X(DEVICE_BROADCAST, "zc_device_broadcast", "sizes or roots")                              \
     X(DEVICE_ALL_GATHER, "zc_device_all_gather", "sizes")                                     \
     X(NEW_GROUP, "zc_mesh_group", "axes or degrees")                                          \
+    X(SNAPSHOT, "zc_snapshot", "engines")                                                     \
+    X(RECOVER, "zc_recover", "engines")                                                       \
     X(OWN, "zc_collective_begin", "ranks")                                                    \
     X(LEAVE, "zc_world_leave", "arguments")
 

@@ -64,6 +64,7 @@ static zc_status next_message(venue *v, zc_sender *sender, zc_message *message) 
                            "%s has closed the link of rank %d: rank 0 has another ZEROCAST_JOB_KEY, or has ended, or "
                            "another program has that port",
                            v->endpoint, place->rank);
+        ZC_TRY(zc_fault_check(v->rendezvous->fault));
         if (zc_now() > v->deadline)
             return ZC_ERR_TIMEOUT;
         if (poll(&(struct pollfd){.fd = v->rendezvous->launcher, .events = POLLIN}, 1, 0) > 0)

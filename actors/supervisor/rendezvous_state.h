@@ -10,6 +10,7 @@ typedef struct zc_rendezvous {
     int launcher;                  /* a descriptor that becomes readable when it ends, or -1 */
     zc_rank_info info;             /* the caller fills in the digests, and what it has */
     zc_port_range ports;
+    const zc_fault *fault; /* it ends the wait */
     /* Rank 0 calls it to fill in the ticket, once its own welcome says what nodes there are. */
     zc_status (*make_ticket)(void *context, zc_welcome *welcome);
     void *context;

@@ -13,6 +13,7 @@
 
 /* Seconds. A process that fails says why before it exits, and that sentence is better than "it ended". */
 #define LAST_WORDS_S 0.2
+#define BRIEF_LAST_WORDS_S 0.03 /* when all wait to recover */
 #define INQUIRY_S 1.0
 #define LONGEST_TICK_S 0.25
 #define SUSPICION_S 1.25
@@ -38,7 +39,7 @@ typedef struct supervisor {
     title followers[ZC_MAX_LINKS];
     int links;
     double tick_s;
-    bool verdict_sent, leaves;
+    bool verdict_sent, leaves, is_orphan;
     zc_inquiry inquiries[2]; /* one that only reports, and the final one */
     uint64_t reported_at;    /* this rank's progress when it last said that it is late */
     uint64_t ended;          /* collectives of the device, at the last tick */
@@ -64,8 +65,11 @@ static void spread_verdict(supervisor *self) {
     if (self->verdict_sent)
         return;
     self->verdict_sent = true;
-    tell_neighbours(self, ZC_MESSAGE(VERDICT, ZC_TO_SUPERVISOR, fault->status), fault->sentence);
-    if (self->options.rank == 0)
+    /* A rank whose machine or launcher has failed must end, but to the others it is only lost. */
+    zc_status status =
+        fault->status == ZC_ERR_SYSTEM || self->is_orphan ? zc_fault_loss(fault, fault->status) : fault->status;
+    tell_neighbours(self, ZC_MESSAGE(VERDICT, ZC_TO_SUPERVISOR, status, self->options.gauges->silent), fault->sentence);
+    if (self->options.rank == 0 && status != ZC_ERR_RECOVER)
         notify(self, 0, 0, ZC_HAS_FAILED, fault->sentence);
 }
 
@@ -89,10 +93,12 @@ static void beat(supervisor *self) {
         peer->silence += self->tick_s;
         if (!peer->left && !peer->is_suspect && peer->silence > SUSPICION_S && !zc_fault_raised(self->options.fault))
             suspect(self, link);
-        if (!peer->left && peer->silence > self->options.timeout_s + self->tick_s)
-            zc_fault_raise(self->options.fault, ZC_ERR_PEER,
-                           "%s has been silent for %g s, the limit in zerocast.timeout_s", peer->name.text,
-                           self->options.timeout_s);
+        if (peer->left || peer->silence <= self->options.timeout_s + self->tick_s)
+            continue;
+        self->options.gauges->silent = (uint64_t)peer->rank + 1;
+        zc_fault_raise(self->options.fault, zc_fault_loss(self->options.fault, ZC_ERR_PEER),
+                       "%s has been silent for %g s, the limit in zerocast.timeout_s", peer->name.text,
+                       self->options.timeout_s);
     }
     self->tick_s = fmin(LONGEST_TICK_S, self->options.timeout_s / 4);
     if (self->links && !zc_fault_raised(self->options.fault))
@@ -121,14 +127,15 @@ static bool is_about_to_lose_another(const supervisor *self, int which) {
     return false;
 }
 
-static void mourn(const supervisor *self, int which) {
+static void mourn(supervisor *self, int which) {
+    self->is_orphan |= which == LAUNCHER;
     if (is_about_to_lose_another(self, which))
         self->actor.post->after(self->actor.post, LAST_WORDS_S, ZC_MESSAGE(MOURN, ZC_TO_SUPERVISOR, which));
     else if (which == LAUNCHER)
         zc_fault_raise(self->options.fault, ZC_ERR_PEER, "the launcher of rank %d has ended", self->options.rank);
     else if (which > LAUNCHER ? !self->leaves : !self->neighbours[which].left)
         zc_fault_raise(
-            self->options.fault, ZC_ERR_PEER, "%s ended without leaving the job",
+            self->options.fault, zc_fault_loss(self->options.fault, ZC_ERR_PEER), "%s ended without leaving the job",
             (which > LAUNCHER ? &self->followers[which - FIRST_FOLLOWER] : &self->neighbours[which].name)->text);
 }
 
@@ -222,8 +229,11 @@ static void conclude(supervisor *self, bool is_final, uint64_t round) {
 }
 
 static bool accept_verdict(const supervisor *self, const zc_message *message) {
-    if (message->verdict.status == ZC_OK || message->verdict.status > ZC_ERR_INTERRUPTED)
+    uint64_t status = message->verdict.status;
+    if (status == ZC_OK || (status > ZC_ERR_INTERRUPTED && status != ZC_ERR_RECOVER))
         return false;
+    if (message->verdict.silent)
+        self->options.gauges->silent = message->verdict.silent;
     zc_fault_raise(self->options.fault, (zc_status)message->verdict.status, "%.*s", (int)message->size, message->bytes);
     return true;
 }
@@ -250,7 +260,7 @@ static bool handle(zc_actor *actor, const zc_message *message) {
     case ZC_MSG_EXITED:
     case ZC_MSG_CLOSED:
         actor->post->after(
-            actor->post, LAST_WORDS_S,
+            actor->post, self->options.fault->recovers ? BRIEF_LAST_WORDS_S : LAST_WORDS_S,
             ZC_MESSAGE(MOURN, ZC_TO_SUPERVISOR,
                        message->type == ZC_MSG_CLOSED ? FIRST_FOLLOWER + message->closed.link : message->exited.link));
         return true;

@@ -7,6 +7,7 @@
 #include "actors/swapper/channel.h"
 #include "actors/swapper/offload.h"
 #include "actors/swapper/save.h"
+#include "actors/swapper/snapshot.h"
 #include "base/machine.h"
 
 enum { MOVES_PER_PROGRESS = 256 };
@@ -16,6 +17,7 @@ typedef struct swapper {
     const zc_context *context;
     zc_swapping swapping;
     zc_saver saver;
+    zc_snapshotter snapshotter;
     zc_mover *mover; /* NULL until a disk is needed */
     int disk_eventfd;
     uint64_t arrived[ZC_FENCED_LANES], ended;
@@ -141,6 +143,12 @@ static bool handle(zc_actor *actor, const zc_message *message) {
     case ZC_MSG_OFFLOAD:
         offload(self, &message->offload);
         return true;
+    case ZC_MSG_SNAPSHOT:
+        zc_snapshotter_begin(&self->snapshotter, &message->snapshot);
+        return true;
+    case ZC_MSG_MIRROR:
+        zc_snapshotter_mirror(&self->snapshotter, message->mirror.finishes);
+        return true;
     case ZC_MSG_USE_DISK:
         self->mover = self->saver.mover = message->use_disk.mover;
         self->disk_eventfd = message->use_disk.eventfd;
@@ -177,6 +185,7 @@ zc_status zc_swapper_new(const zc_context *context, zc_volume *volumes, zc_actor
     self->actor = (zc_actor){handle, destroy};
     self->context = context;
     self->saver = (zc_saver){&self->actor, context, &self->swapping};
+    self->snapshotter = (zc_snapshotter){context, &self->swapping};
     zc_swapping_init(&self->swapping, &self->actor, context, volumes);
     *actor = &self->actor;
     return ZC_OK;

@@ -8,6 +8,7 @@
 #include "engine/checkpoint/save.h"
 #include "engine/checkpoint/save_layout.h"
 #include "engine/filling.h"
+#include "engine/recovery/snapshots.h"
 #include "engine/step.h"
 #include "engine/world/agreement.h"
 #include "storage/checkpoint/reader.h"
@@ -273,7 +274,7 @@ static zc_status fall_back(loading *l, const zc_found *found, size_t count, cons
 static zc_status choose(loading *l, bool *any) {
     zc_world *world = l->engine->core.world;
     zc_tag tag = {""};
-    bool leads = world->place.rank == 0;
+    bool leads = world->place.rank == 0 || world->member.is_new;
     if (l->options.tag)
         snprintf(tag.text, sizeof tag.text, "%s", l->options.tag);
     zc_status status =
@@ -331,6 +332,20 @@ static void restore_counts(const loading *l) {
             progress->groups[g->group] = (zc_rule_inputs){g->lr, g->weight_decay, {g->betas[0], g->betas[1]}};
 }
 
+/* A recovery may fall back to what a resume has loaded, if that has every tensor. */
+static void note_fallback(const loading *l) {
+    const zc_core *core = &l->engine->core;
+    zc_job_record *record = &core->world->member.record;
+    bool is_whole = is_resume(l) && !l->options.without_schedule;
+    for (int i = 0; i < core->model->tensor_count; i++)
+        is_whole &= l->sources[i] || core->model->tensors[i].original != i;
+    snprintf(record->checkpoint.folder.text, sizeof record->checkpoint.folder.text, "%s",
+             is_whole ? l->options.folder : "");
+    snprintf(record->checkpoint.tag.text, sizeof record->checkpoint.tag.text, "%s",
+             l->options.tag ? l->options.tag : "");
+    record->checkpoint.run = l->checkpoint.manifest.run;
+}
+
 static zc_status check_options(loading *l, const zc_load_options *given) {
     ZC_TRY(zc_struct_read(&l->options, sizeof l->options, given, "zc_load_options"));
     if (!l->options.folder || !*l->options.folder)
@@ -357,6 +372,8 @@ static zc_status run(loading *l, const zc_load_options *given, const char **path
     ZC_TRY(choose(l, &any));
     if (!any)
         return ZC_OK;
+    note_fallback(l);
+    zc_snapshots_note_load(&engine->snapshots);
     ZC_TRY(zc_drop_gradients(engine));
     ZC_TRY(zc_run_request(world, (zc_request){.drains = true}));
     if (visit_parts(l, true) != ZC_OK)
@@ -369,10 +386,10 @@ static zc_status run(loading *l, const zc_load_options *given, const char **path
     engine->loaded = l->result;
     l->result = NULL;
     *path = engine->loaded->path.text;
-    return ZC_OK;
+    return zc_snapshots_take_now(engine);
 }
 
-static zc_status load(zc_engine *engine, const zc_load_options *options, const char **path) {
+zc_status zc_load_within_call(zc_engine *engine, const zc_load_options *options, const char **path) {
     loading l = {engine, .checkpoint.fd = -1};
     zc_status status = run(&l, options, path);
     zc_checkpoint_close(&l.checkpoint);
@@ -387,7 +404,7 @@ zc_status zc_load_checkpoint(zc_engine *engine, const zc_load_options *options, 
     ZC_NEED(options);
     ZC_NEED(path);
     *path = NULL;
-    ZC_RETURN_CALL(engine->core.world, load(engine, options, path));
+    ZC_RETURN_CALL(engine->core.world, zc_load_within_call(engine, options, path));
 }
 
 zc_status zc_loaded_attachment(const zc_engine *engine, size_t index, zc_attachment *attachment) {

@@ -54,6 +54,13 @@ static void take_outcome(void *context, const zc_message *answer) {
     if (zc_saving_has_failed(engine))
         return;
     engine->saving.durable++;
+    zc_job_record *record = &engine->core.world->member.record;
+    const zc_commit *commit = &engine->saving.job->commit;
+    if (engine->saving.job_is_whole) {
+        record->checkpoint.folder = record->saving_to;
+        record->checkpoint.tag = commit->marks_latest ? (zc_tag){""} : commit->tag;
+        record->checkpoint.run = commit->owner.run;
+    }
     free_job(engine);
 }
 
@@ -111,7 +118,25 @@ static zc_status reserve_ring(const zc_engine *engine, zc_save_job *job) {
     return zc_pages_reserve(job->slots * ZC_CHECKED_BLOCK, (void **)&job->ring);
 }
 
+/* When the network is cut, both halves of a job may go on. Only the one that saves first may go on saving. */
+static zc_status check_no_other_half(zc_world *world, const char *folder) {
+    const zc_job_record *record = &world->member.record;
+    for (size_t i = 0; i < zc_min(record->split_count, ZC_SPLITS_KEPT); i++) {
+        bool is_ours;
+        ZC_TRY(zc_folder_claim_succession(folder, record->splits[i][0], record->splits[i][1], &is_ours));
+        if (!is_ours)
+            zc_fault_raise(&world->fault, ZC_ERR_PEER,
+                           "ranks that were given up for lost have gone on with the job, and have saved to %s", folder);
+    }
+    return zc_fault_check(&world->fault);
+}
+
 static zc_status begin(zc_engine *engine, const zc_save_options *options, zc_tag tag) {
+    zc_path *saving_to = &engine->core.world->member.record.saving_to;
+    snprintf(saving_to->text, sizeof saving_to->text, "%s", options->folder);
+    engine->saving.job_is_whole = true;
+    for (int i = 0; options->without_frozen && i < engine->core.plan->bucket_count; i++)
+        engine->saving.job_is_whole &= engine->core.plan->buckets[i].trainable;
     zc_save_job *job = engine->saving.job = calloc(1, sizeof *job);
     const char *folder = job ? strdup(options->folder) : NULL;
     if (!folder)
@@ -125,6 +150,7 @@ static zc_status begin(zc_engine *engine, const zc_save_options *options, zc_tag
                               .keep = engine->core.settings.checkpoint.keep};
     if (engine->core.world->place.rank)
         return ZC_OK;
+    ZC_TRY(check_no_other_half(engine->core.world, options->folder));
     /* Each commit removes leftovers too, but what a crash has left may take the room that the first save needs. */
     if (!engine->saving.durable)
         zc_commit_remove_leftovers(&job->commit);
@@ -186,6 +212,7 @@ static zc_status check_folder_is_shared(zc_engine *engine, const char *folder, u
 static zc_status save(zc_engine *engine, const zc_save_options *given) {
     zc_world *world = engine->core.world;
     zc_save_options options = {0};
+    ZC_TRY(zc_check_has_joined(world));
     zc_status status = check_options(engine, given, &options);
     ZC_TRY(zc_call_together(world, ZC_TASK_SAVE, zc_mix((uint64_t)engine->core.context.engine, options.without_frozen),
                             (zc_request){.drains = true}));

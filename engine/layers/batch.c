@@ -10,13 +10,19 @@
 
 static zc_status do_action(zc_runner *runner, const zc_lists *lists, const zc_action *action) {
     zc_engine *engine = runner->engine;
+    bool is_computed = action->kind == ZC_DO_PASS || action->kind == ZC_DO_SEND || action->kind == ZC_DO_RECEIVE;
+    if (action->kind == ZC_DO_PASS)
+        engine->boundary = action->micro_batch + 1 == lists->micro_batches;
+    /* A replica that has one micro-batch less only lends its shards to the last one. */
+    if (is_computed && lists->trains &&
+        action->micro_batch >= zc_plan_own_micro_batches(engine->core.plan, engine->core.context.rank))
+        return ZC_OK;
     switch (action->kind) {
     case ZC_DO_GATHER:
         return zc_units_acquire(&engine->units, action->layer, true);
     case ZC_DO_RELEASE:
         return zc_units_release(&engine->units, action->layer);
     case ZC_DO_PASS:
-        engine->boundary = action->micro_batch + 1 == lists->micro_batches;
         return zc_run_pass(runner, action, lists->trains);
     case ZC_DO_REDUCE:
         return zc_gradients_send_unit(&engine->gradients, action->layer, engine->boundary);
@@ -63,7 +69,8 @@ static zc_status read_loss(const zc_runner *runner, const zc_flow *flow, double 
 
 /* The micro-batches' losses are added in rising k, whichever ranks had them. A tensor group has
  * one. Without a loss, it is NaN. */
-static zc_status share_loss(zc_runner *runner, int micro_batches, double *losses, double *loss) {
+static zc_status share_loss(zc_runner *runner, const zc_lists *lists, double *losses, double *loss) {
+    int micro_batches = lists->micro_batches;
     zc_engine *engine = runner->engine;
     const zc_plan *plan = engine->core.plan;
     size_t ranks = (size_t)plan->stage_ranks, rank = (size_t)engine->core.context.rank % ranks,
@@ -79,7 +86,8 @@ static zc_status share_loss(zc_runner *runner, int micro_batches, double *losses
     *loss = 0;
     for (size_t k = 0; k < count; k++)
         *loss += losses[k];
-    *loss /= (double)micro_batches * plan->replicas * (double)zc_plan_loss_copies(plan);
+    *loss /= (double)(lists->trains ? zc_plan_micro_batches(plan) : (int64_t)micro_batches * plan->replicas) *
+             (double)zc_plan_loss_copies(plan);
     return ZC_OK;
 }
 
@@ -90,7 +98,7 @@ static zc_status run_passes(zc_runner *runner, const zc_lists *lists, double *lo
     zc_status status = losses ? follow_list(runner, lists) : ZC_NO_MEMORY();
     engine->core.follows_list = false;
     if (status == ZC_OK)
-        status = share_loss(runner, lists->micro_batches, losses, loss);
+        status = share_loss(runner, lists, losses, loss);
     free(losses);
     /* The other stages cannot go on without this one. */
     if (status != ZC_OK)
@@ -103,6 +111,7 @@ static zc_status run_batch(zc_engine *engine, int micro_batches, bool trains, do
                            void *stream) {
     zc_world *world = engine->core.world;
     ZC_TRY(zc_check_outside_pass(world));
+    ZC_TRY(zc_check_has_joined(world));
     zc_status status = report ? zc_struct_write(report, &(zc_step_report){0}, sizeof *report, "zc_step_report") : ZC_OK;
     if (status == ZC_OK)
         status = zc_runner_prepare(engine, micro_batches, trains, stream);

@@ -174,6 +174,8 @@ static zc_status write_all(writing *self) {
     self->room = zc_min(bytes, zc_access_round_bytes(access));
     access->signature = zc_mix(access->signature, (uint64_t)self->root);
     ZC_TRY(zc_access_begin(access, ZC_TASK_WRITE_MANY, self->room + masters * sizeof(float)));
+    for (const zc_whole *whole = access->wholes; whole < end; whole++)
+        zc_snapshots_note_write(&access->engine->snapshots, whole->bucket);
     self->masters = masters ? zc_element(access->staging, ZC_U8, self->room) : NULL;
     for (const zc_whole *first = access->wholes; first < end; first = self->end) {
         for (self->end = first; self->end < end && zc_slice_count(self->end->bucket) == zc_slice_count(first->bucket);)

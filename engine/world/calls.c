@@ -30,14 +30,18 @@ zc_status zc_call_begin(zc_world *world, const char *name) {
 
 void zc_call_halt(zc_world *world) {
     zc_loop_stop(world->work);
-    for (int i = 0; i < ZC_STREAM_COUNT; i++)
+    for (int i = 0; i < ZC_STREAM_COUNT && zc_stream_at(&world->streams, i); i++)
         zc_stream_drain(zc_stream_at(&world->streams, i));
 }
 
 zc_status zc_call_end(zc_world *world, zc_status status) {
-    if (zc_fault_raised(&world->fault))
+    zc_status verdict = world->fault.status;
+    if (verdict != ZC_OK)
         zc_call_halt(world);
-    status = status == ZC_OK ? zc_fault_check(&world->fault) : status;
+    world->sound_calls += verdict == ZC_OK;
+    /* Any other error may only be what the loss of a rank has led to. */
+    if (verdict == ZC_ERR_RECOVER || (verdict != ZC_OK && status == ZC_OK))
+        status = zc_fault_check(&world->fault);
     world->call = world->gauges.waits_in = NULL;
     return status;
 }
@@ -105,6 +109,12 @@ zc_status zc_tell(zc_world *world, const zc_message *message) {
 
 zc_status zc_check_outside_pass(const zc_world *world) {
     return world->is_in_pass ? ZC_FAIL(ZC_ERR_USAGE, "%s cannot be called within a layer's pass", world->call) : ZC_OK;
+}
+
+zc_status zc_check_has_joined(const zc_world *world) {
+    return world->member.is_new
+               ? ZC_FAIL(ZC_ERR_RECOVER, "%s: this rank is new, and has yet to join the job", world->call)
+               : ZC_OK;
 }
 
 zc_status zc_ask(zc_world *world, const zc_message *message) {

@@ -48,6 +48,8 @@ static inline zc_status zc_check_root(const zc_world *world, const char *call, i
 
 /* A layer's pass runs on one stage alone, so it can make no collective call. */
 zc_status zc_check_outside_pass(const zc_world *world);
+/* A new rank may build its engine alone, but not train or save. */
+zc_status zc_check_has_joined(const zc_world *world);
 void zc_set_op_timeout(zc_world *world, double seconds);
 
 zc_status zc_tell(zc_world *world, const zc_message *message);

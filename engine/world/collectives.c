@@ -97,7 +97,7 @@ static zc_status begin_own(zc_world *world, const int *ranks, int count, void *s
     zc_stream *guest;
     uint64_t group = 0;
     ZC_TRY(world->device->adopt_guest(world->device, stream, &guest));
-    if (ranks)
+    if (ranks && !world->member.is_new)
         ZC_TRY(name_group(world, ranks, count, &group));
     ZC_TRY(
         zc_call_together(world, group ? ZC_TASK_GROUP : ZC_TASK_OWN, 0, (zc_request){.group = group, .place = &place}));

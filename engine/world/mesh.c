@@ -55,15 +55,32 @@ static zc_status add_group(zc_world *world, zc_axis axis) {
 void zc_mesh_groups_free(zc_world *world) {
     for (zc_mesh_ranks *its = world->mesh_groups; its->members; its++)
         free(its->members);
+    memset(world->mesh_groups, 0, sizeof world->mesh_groups);
+    memset(world->formed, 0, sizeof world->formed);
+}
+
+zc_status zc_fit_to_world(const zc_world *world, zc_settings *settings) {
+    int ranks = world->place.world_size, stages = ranks < settings->pipe_stages ? ranks : (int)settings->pipe_stages;
+    const zc_degrees *degrees = &settings->degrees;
+    if (!world->member.view)
+        return ZC_OK;
+    if (ranks % (stages * degrees->tensor * degrees->sequence) || ranks % (stages * degrees->expert))
+        return ZC_FAIL(ZC_ERR_INPUT, "the job has gone from %d ranks to %d, which this config's mesh does not divide",
+                       world->member.first_size, ranks);
+    zc_settings_resize(settings, ranks, stages);
+    return ZC_OK;
 }
 
 static zc_status give_group(zc_world *world, const zc_config *config, zc_mesh_axis name, zc_group *group) {
     zc_resolved *resolved;
     if (name < ZC_AXIS_DATA || name > ZC_AXIS_PIPELINE)
         return ZC_FAIL(ZC_ERR_INPUT, "%s: there is no axis %d", world->call, name);
-    ZC_TRY(zc_config_resolve(config, (zc_job){world->place.world_size, .only_mesh = true}, &resolved));
+    ZC_TRY(zc_config_resolve(config, (zc_job){world->member.first_size, .only_mesh = true}, &resolved));
+    resolved->settings.micro_batch = 1;
+    zc_status status = zc_fit_to_world(world, &resolved->settings);
     zc_axis axis = zc_mesh_axis_of(&resolved->settings, world->place.world_size, name);
     zc_resolved_destroy(&resolved);
+    ZC_TRY(status);
     zc_group ours = {.axis = name, axis.size, axis.stride, zc_axis_index(axis, world->place.rank)};
     ZC_TRY(zc_struct_write(group, &ours, sizeof ours, "zc_group"));
     return add_group(world, axis);
@@ -108,6 +125,8 @@ static size_t bytes_in(const zc_request *request, zc_axis axis) {
 /* `sizes` stands for what all members must agree on. */
 static zc_status run_in_group(zc_world *world, const zc_group *group, uint64_t kind, uint64_t sizes,
                               zc_request request) {
+    if (world->member.is_new)
+        return ZC_OK;
     zc_event end = {0};
     zc_axis axis = axis_of(group);
     uint64_t first = (uint64_t)zc_axis_member(axis, world->place.rank, 0);

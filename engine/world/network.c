@@ -44,7 +44,7 @@ static zc_status try_mpi(zc_world *world, zc_p2p **network) {
     if (choice && *choice && strcmp(choice, "off") != 0)
         return ZC_FAIL(ZC_ERR_INPUT, "the environment's ZEROCAST_MPI is \"%.40s\"; it must be off, or not set", choice);
     int ranks = world->place.world_size;
-    bool agreed, is_wanted = !(choice && *choice) && zc_mpi_is_this_job(ranks);
+    bool agreed, is_wanted = !(choice && *choice) && !world->member.agent && zc_mpi_is_this_job(ranks);
     ZC_TRY(agree_on_mpi(world, is_wanted, is_wanted ? zc_mpi_load(ranks) : ZC_OK, &agreed));
     if (!agreed)
         return ZC_OK;

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "actors/supervisor/rendezvous.h"
+#include "base/launcher.h"
 #include "base/machine.h"
 #include "base/numbers.h"
 
@@ -118,6 +119,19 @@ zc_status zc_place_read_ports(zc_port_range *ports) {
     return ZC_OK;
 }
 
+zc_status zc_place_read_join(const char *join, int *first_size, const char **endpoints) {
+    char *end;
+    long size = strtol(join, &end, 10);
+    if (size < 1 || size > ZC_MAX_RANKS || strlen(join) >= ZC_MAX_JOIN ||
+        (strncmp(end, ",ipc://", strlen(",ipc://")) != 0 && strncmp(end, ",tcp://", strlen(",tcp://")) != 0))
+        return ZC_FAIL(ZC_ERR_INPUT,
+                       "\"%.80s\" names no job to join; give what the job has printed, such as 4,tcp://10.0.0.5:41235",
+                       join);
+    *first_size = (int)size;
+    *endpoints = end + 1;
+    return ZC_OK;
+}
+
 static zc_status check(const zc_world_options *place) {
     if (place->rank < 0 || place->rank >= place->world_size || place->local_rank < 0 ||
         place->local_rank >= (place->local_size ? place->local_size : place->world_size) ||
@@ -140,6 +154,7 @@ zc_status zc_place_resolve(const zc_world_options *options, zc_world_options *pl
     zc_world_options given = {0};
     if (options)
         ZC_TRY(zc_struct_read(&given, sizeof given, options, "zc_world_options"));
+    given.join = given.join ? given.join : variable(ZC_JOIN_VARIABLE);
     if (given.world_size == 0)
         ZC_TRY(read_ranks(&given));
     const char *address = given.address ? given.address : variable("MASTER_ADDR");

@@ -2,6 +2,7 @@
 
 #include <dirent.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -91,4 +92,24 @@ zc_status zc_folder_list(const char *folder, zc_found **found, size_t *count) {
         return ZC_NO_MEMORY();
     qsort(*found, *count, sizeof **found, newest_first);
     return ZC_OK;
+}
+
+zc_status zc_folder_claim_succession(const char *folder, uint64_t former_view, uint64_t view, bool *is_ours) {
+    char name[48];
+    snprintf(name, sizeof name, ".after-view-%016llx", (unsigned long long)former_view);
+    zc_path path = zc_path_join(folder, name);
+    ZC_TRY(zc_folder_make(folder));
+    int fd = open(path.text, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, DEFFILEMODE);
+    *is_ours = fd >= 0;
+    if (fd < 0 && errno != EEXIST)
+        return ZC_FAIL(ZC_ERR_CHECKPOINT, "cannot make %s: %s", path.text, strerror(errno));
+    uint64_t size = 0, successor = view; /* an empty file is that of a rank that was lost as it wrote */
+    zc_status status =
+        *is_ours ? zc_file_write(fd, path.text, &view, sizeof view) : zc_file_open(path.text, &fd, &size);
+    if (status == ZC_OK && size)
+        status = zc_file_read(fd, path.text, 0, sizeof successor, &successor);
+    if (fd >= 0)
+        close(fd);
+    *is_ours = successor == view;
+    return status;
 }

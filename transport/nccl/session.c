@@ -30,8 +30,9 @@ zc_status zc_nccl_make_ticket(zc_ticket *ticket) {
 
 static void note(const zc_nccl *nccl, zc_nccl_result result) {
     if (result != ZC_NCCL_SUCCESS && result != ZC_NCCL_IN_PROGRESS)
-        zc_fault_raise(nccl->fault, ZC_ERR_SYSTEM, "NCCL failed on rank %d: %s; %s", nccl->interface.rank,
-                       nccl->call.GetErrorString(result), nccl->advice ? nccl->advice : "NCCL_DEBUG=WARN shows more");
+        zc_fault_raise(nccl->fault, zc_fault_loss(nccl->fault, ZC_ERR_SYSTEM), "NCCL failed on rank %d: %s; %s",
+                       nccl->interface.rank, nccl->call.GetErrorString(result),
+                       nccl->advice ? nccl->advice : "NCCL_DEBUG=WARN shows more");
 }
 
 static zc_nccl_result state_of(const zc_nccl *nccl, zc_nccl_handle handle) {
