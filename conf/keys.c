@@ -359,6 +359,7 @@ const zc_key zc_keys[] = {
     USED("zerocast.timeout_s", "Silence after which a rank counts as lost; if absent the world's, 10", NUMBER(NONE, 0.01, 1e9), INTO(timeout_s)),
     USED("zerocast.op_timeout_s", "Limit on any one wait; if absent the world's, 600", NUMBER(NONE, 0.01, 1e9), INTO(op_timeout_s)),
     USED("zerocast.recovery", "After the loss of ranks, the job [goes on from memory](recovery.md): with fewer, or once new ones have come", CHOICE(0, "off|shrink|replace"), INTO(recovery)),
+    USED("zerocast.recovery_note_size", "Bytes for a rank's [own state](recovery.md#what-comes-back) in each snapshot, such as buffers and random state", SIZE(1 << 20), INTO(note_room)),
     USED("zerocast.memory_limit", "Bytes, or a size such as `\"2GiB\"`, that an engine may take on a rank's device; 0 is what it has free", SIZE(0), INTO(memory_limit)),
     USED("zerocast.shortcuts", "Lets the ranks of a C caller on one node share one copy of the weights, so that nothing is gathered", BOOL(1), INTO(shortcuts)),
     USED("zerocast.copy_engine_gathers", "Which units the GPUs of a node gather [without their processors](gpu.md#copy-engines-and-switches); `auto` is those from 8 MiB, where NCCL can", CHOICE(0, "auto|never|always"), INTO(window_rule)),

@@ -218,6 +218,7 @@ typedef struct zc_settings {
     bool reproducible, shortcuts, reduces_in_switch;
     zc_window_rule window_rule;
     zc_recovery_mode recovery;
+    int64_t note_room;
     int64_t bucket_buffers, memory_limit;
     double timeout_s, op_timeout_s; /* 0 leaves the world's own */
 } zc_settings;

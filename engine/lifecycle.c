@@ -201,7 +201,7 @@ static zc_status build(zc_engine *engine, const zc_config *config, const zc_mode
         return ZC_OK;
     ZC_TRY(zc_membership_begin(engine));
     ZC_TRY(zc_snapshots_open(engine));
-    ZC_TRY(model->initializer ? zc_snapshots_take_now(engine) : ZC_OK);
+    ZC_TRY(model->initializer ? zc_snapshots_after_writes(engine) : ZC_OK);
     world->sound_calls++;
     zc_membership_arm(engine);
     return ZC_OK;
@@ -239,6 +239,7 @@ zc_status zc_engine_end(zc_engine *engine) {
         if (engine->actors[role])
             engine->actors[role]->destroy(engine->actors[role]);
     zc_generation_free(world, &engine->snapshots.generation);
+    zc_text_free(&engine->snapshots.note);
     zc_runner_free(engine);
     zc_saving_free(engine);
     zc_loading_free(engine);

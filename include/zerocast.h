@@ -213,7 +213,9 @@ typedef enum zc_promise {
     /* With ZC_SPLITS_SEQUENCES: each rank has the whole loss, so a group's gradients and losses are averaged. */
     ZC_AVERAGES_SEQUENCES = 16,
     /* A rank has only the layers of its own pipeline stage and slice, so a recovery never moves it to another. */
-    ZC_KEEPS_PLACE = 32
+    ZC_KEEPS_PLACE = 32,
+    /* For zerocast.recovery: the caller follows each step and load with zc_snapshot, and so can add a note. */
+    ZC_TAKES_SNAPSHOTS = 64
 } zc_promise;
 
 /* The optimizer Muon updates some tensors by its own rule, and the others by AdamW. By default its own rule takes those
@@ -665,6 +667,9 @@ typedef struct zc_recovery {
     int former_rank;         /* -1 for a new rank */
     bool has_left;           /* the job goes on without this rank, which should leave the world */
     bool must_stay;          /* it has asked to leave, but the job cannot do without it */
+    /* Of the rank that had this one's place, or the nearest to that. It lasts until the next zc_snapshot. */
+    const void *note;
+    size_t note_bytes;
 } zc_recovery;
 
 /* Collective over the ranks that are left, and the new ones. Call it after ZC_ERR_RECOVER or a report of `regroups`,
@@ -675,8 +680,11 @@ ZC_API zc_status zc_recover(zc_engine **engine, zc_recovery *recovery);
  * leaves. */
 ZC_API zc_status zc_hand_over(zc_world *world);
 /* Collective, between windows. Makes the state as it is now the one that a recovery comes back to. Each step and load
- * does that, and so does zc_engine_new with an initializer. Call it after writing the first weights. */
-ZC_API zc_status zc_snapshot(zc_engine *engine);
+ * does that, and so does zc_engine_new with an initializer. Call it after writing the first weights.
+ *
+ * The note is for the caller's own state, such as that of its random numbers, and needs ZC_TAKES_SNAPSHOTS. Right after
+ * a step the call waits for nothing. */
+ZC_API zc_status zc_snapshot(zc_engine *engine, const void *note, size_t note_bytes);
 
 /* ---- Lending an engine's memory between phases: see docs/offload.md ---- */
 

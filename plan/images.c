@@ -7,7 +7,7 @@ static bool is_kept(const zc_plan *plan, int bucket, int pipe_stage, bool is_fro
 
 /* With `entries`, it notes where each tensor lies. */
 static size_t lay_out(const zc_plan *plan, int pipe_stage, bool is_frozen, zc_image_entry *entries) {
-    size_t bytes = 0;
+    size_t bytes = is_frozen ? 0 : zc_image_note_bytes(plan);
     for (int i = 0; i < plan->bucket_count; i++) {
         const zc_bucket *bucket = &plan->buckets[i];
         if (!is_kept(plan, i, pipe_stage, is_frozen))

@@ -43,6 +43,12 @@ static inline bool zc_plan_mirrors(const zc_plan *plan) {
     return plan->settings->recovery && plan->node_size < plan->stage_ranks * plan->pipeline.stages;
 }
 
+/* A section of trained state begins with the length of the caller's note, and with room for that. */
+static inline size_t zc_image_note_bytes(const zc_plan *plan) {
+    size_t room = plan->model->promises & ZC_TAKES_SNAPSHOTS ? (size_t)plan->settings->note_room : 0;
+    return zc_round_up(sizeof(uint64_t) + room, ZC_SECTOR);
+}
+
 /* Of one section, on a rank of that stage. */
 size_t zc_image_bytes(const zc_plan *plan, int pipe_stage, bool is_frozen);
 /* The same on all ranks: those of the stage that has the most. */

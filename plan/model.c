@@ -302,7 +302,7 @@ zc_status zc_model_average_in_update(zc_model *model) {
 zc_status zc_model_promise(zc_model *model, unsigned promises) {
     ZC_NEED(model);
     if (promises & ~(unsigned)(ZC_PUTS_GRADIENTS | ZC_ACQUIRES_WEIGHTS | ZC_SPLITS_SEQUENCES | ZC_OPTIMIZES_ON_DEVICE |
-                               ZC_AVERAGES_SEQUENCES | ZC_KEEPS_PLACE))
+                               ZC_AVERAGES_SEQUENCES | ZC_KEEPS_PLACE | ZC_TAKES_SNAPSHOTS))
         return ZC_FAIL(ZC_ERR_INPUT, "zc_model_promise: %#x is no set of zc_promise", promises);
     model->promises |= promises;
     return ZC_OK;

@@ -1,5 +1,7 @@
 #include "actors/swapper/snapshot.h"
 
+#include <string.h>
+
 typedef struct stamping {
     const zc_fault *fault;
     _Atomic uint64_t *stamp;
@@ -26,7 +28,13 @@ static bool is_frozen(const zc_snapshotter *self) {
 static void copy_state(const zc_snapshotter *self, zc_stream *stream) {
     const zc_context *context = self->context;
     const zc_plan *plan = context->plan;
-    char *next = self->job.images->own.sections[self->job.section];
+    const zc_images *images = self->job.images;
+    char *next = images->own.sections[self->job.section];
+    if (!is_frozen(self)) {
+        memcpy(next, &images->note_bytes, sizeof images->note_bytes);
+        memcpy(next + sizeof images->note_bytes, images->note, images->note_bytes);
+        next += zc_image_note_bytes(plan);
+    }
     for (int i = 0; i < plan->bucket_count; i++) {
         const zc_bucket *bucket = &plan->buckets[i];
         for (int number = 0; bucket->primary && bucket->trainable != is_frozen(self) && number <= bucket->states;

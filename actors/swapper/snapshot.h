@@ -19,6 +19,8 @@ typedef struct zc_images {
     int ward_number; /* this rank's place among that one's wards */
     zc_image *wards; /* the mirrors that this rank keeps */
     int ward_count;
+    const char *note; /* the caller's, for the next snapshot */
+    uint64_t note_bytes;
 } zc_images;
 
 typedef struct zc_snapshotter {

@@ -386,7 +386,7 @@ static zc_status run(loading *l, const zc_load_options *given, const char **path
     engine->loaded = l->result;
     l->result = NULL;
     *path = engine->loaded->path.text;
-    return zc_snapshots_take_now(engine);
+    return zc_snapshots_after_writes(engine);
 }
 
 zc_status zc_load_within_call(zc_engine *engine, const zc_load_options *options, const char **path) {

@@ -199,6 +199,6 @@ void zc_snapshots_note_write(zc_snapshots *snapshots, const zc_bucket *bucket) {
 
 void zc_snapshots_note_load(zc_snapshots *snapshots) {
     snapshots->frozen_have_changed = true;
-    snapshots->has_stepped = false;
+    snapshots->has_stepped = snapshots->is_due = false;
     forget_all(snapshots);
 }

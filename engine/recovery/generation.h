@@ -38,7 +38,9 @@ typedef struct zc_snapshots {
     uint64_t version, frozen_version; /* the last that were begun */
     bool is_open;                     /* that version may not be whole yet */
     bool frozen_have_changed, has_stepped;
+    bool is_due;      /* a step has ended, and the caller has yet to take its snapshot */
     bool is_restored; /* the next snapshot is of a step that the caller knows already */
+    zc_text note;
 } zc_snapshots;
 
 size_t zc_snapshot_counts_bytes(const zc_model *model);

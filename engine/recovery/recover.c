@@ -329,6 +329,8 @@ zc_status zc_recover(zc_engine **engine, zc_recovery *recovery) {
     } else {
         r->engine->boundary_is_set = r->boundary_is_set;
         r->engine->boundary = r->boundary;
+        r->result.note = r->engine->snapshots.note.data;
+        r->result.note_bytes = r->engine->snapshots.note.length;
         zc_membership_arm(r->engine);
     }
     zc_generation_free(world, &r->generations[0]);

@@ -49,6 +49,7 @@ static zc_status try_version(zc_restoration *self, zc_world *world, const zc_mod
         return ZC_OK;
     memset(self->holders, 0, entries * sizeof *self->holders);
     self->has_all = self->holders + ranks;
+    self->ranks = ranks;
     self->has_all[rank] = mine && mine->is_shared;
     for (int origin = 0; counts && origin < ranks; origin++)
         if (zc_generation_image(mine, origin, counts))
@@ -151,11 +152,23 @@ static zc_status transfer(const mover *self, bool is_send, int peer, void *value
     return ZC_OK;
 }
 
+static int giver_of(const zc_restoration *from, int origin, int taker) {
+    return from->has_all[taker] ? taker : (int)from->holders[origin];
+}
+
+/* NULL after a failure. */
+static char *section_of(const mover *self, int origin, bool is_trained) {
+    const zc_restoration *from = self->from;
+    const zc_image *image = zc_generation_image(from->generation, origin, from->counts);
+    ZC_ASSERT(self->core->context.fault, image);
+    return image ? image->sections[is_trained ? from->counts->version % 2 : ZC_FROZEN_SECTION] : NULL;
+}
+
 static zc_status move(const mover *self, const run *its) {
     const zc_restoration *from = self->from;
     const zc_bucket *bucket = zc_plan_bucket_of(self->core->plan, its->tensor);
     int rank = self->core->context.rank,
-        giver = from->has_all[its->taker] ? its->taker : (int)from->holders[its->origin];
+        giver = giver_of(from, its->origin, its->taker);
     zc_dtype dtype = zc_image_dtype(self->core->plan, bucket, its->number);
     size_t bytes = zc_bytes_of(dtype, its->count);
     if (rank != giver && rank != its->taker)
@@ -164,12 +177,10 @@ static zc_status move(const mover *self, const run *its) {
         ZC_TRY(transfer(self, false, giver, self->on_host, bytes));
         return store(self, its, self->on_host);
     }
-    const zc_image *image = zc_generation_image(from->generation, its->origin, from->counts);
-    ZC_ASSERT(self->core->context.fault, image);
-    if (!image)
+    char *values = section_of(self, its->origin, bucket->trainable);
+    if (!values)
         return zc_fault_check(self->core->context.fault);
-    char *values = image->sections[bucket->trainable ? from->counts->version % 2 : ZC_FROZEN_SECTION] +
-                   from->entries[its->tensor].offsets[its->number] + zc_bytes_of(dtype, its->before);
+    values += from->entries[its->tensor].offsets[its->number] + zc_bytes_of(dtype, its->before);
     return rank == its->taker ? store(self, its, values) : transfer(self, true, its->taker, values, bytes);
 }
 
@@ -199,6 +210,27 @@ static zc_status move_tensor(const mover *self, int tensor) {
     return ZC_OK;
 }
 
+/* Its length comes first. The ranks keep their order, so each gets a note of its own pipeline stage. */
+static zc_status move_note(const mover *self, int taker, zc_text *note) {
+    int rank = self->core->context.rank, origin = taker * self->from->ranks / self->core->world->place.world_size;
+    int giver = giver_of(self->from, origin, taker);
+    char *next = rank == giver ? section_of(self, origin, true) : NULL;
+    uint64_t bytes = 0;
+    if (rank != taker && !next)
+        return zc_fault_check(self->core->context.fault);
+    if (next)
+        memcpy(&bytes, next, sizeof bytes);
+    ZC_TRY(giver == taker ? ZC_OK : transfer(self, rank == giver, giver + taker - rank, &bytes, sizeof bytes));
+    for (size_t done = 0, count; done < bytes; done += count) {
+        char *piece = next ? next + sizeof bytes + done : self->on_host;
+        count = zc_min(bytes - done, LARGEST_RUN);
+        ZC_TRY(giver == taker ? ZC_OK : transfer(self, rank == giver, giver + taker - rank, piece, count));
+        if (rank == taker)
+            zc_text_append(note, piece, count);
+    }
+    return note->failed ? ZC_NO_MEMORY() : ZC_OK;
+}
+
 static void restore_counts(const zc_snapshot_counts *counts, zc_engine *engine) {
     const zc_model *model = engine->core.model;
     zc_progress_copy(&engine->progress,
@@ -221,6 +253,8 @@ zc_status zc_restoration_apply(const zc_restoration *from, zc_engine *engine) {
     status = zc_agree_on_status(core->world, status);
     for (int tensor = 0; status == ZC_OK && tensor < core->model->tensor_count; tensor++)
         status = core->model->tensors[tensor].original == tensor ? move_tensor(&self, tensor) : ZC_OK;
+    for (int taker = 0; status == ZC_OK && taker < core->world->place.world_size; taker++)
+        status = move_note(&self, taker, &engine->snapshots.note);
     /* A GPU's release waits for all of its work, so no peer may still be waiting for this rank's. */
     status = status == ZC_OK ? zc_call_together_idle(core->world, ZC_TASK_RECOVER, 0) : status;
     if (zc_fault_raised(&core->world->fault))

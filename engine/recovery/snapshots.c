@@ -59,12 +59,24 @@ static zc_status begin_next(zc_engine *engine) {
         ZC_TRY(complete(engine));
     }
     note_counts(engine);
+    self->is_due = false;
+    self->generation->images.note = zc_text_string(&self->note);
+    self->generation->images.note_bytes = self->note.length;
     return begin(engine, (int)(self->version % 2), self->version);
 }
 
+static bool are_callers(const zc_engine *engine) {
+    return engine->core.model->promises & ZC_TAKES_SNAPSHOTS;
+}
+
 zc_status zc_snapshots_after_step(zc_engine *engine) {
-    engine->snapshots.has_stepped = true;
-    return engine->snapshots.generation ? begin_next(engine) : ZC_OK;
+    zc_snapshots *self = &engine->snapshots;
+    self->has_stepped = self->is_due = true;
+    return self->generation && !are_callers(engine) ? begin_next(engine) : ZC_OK;
+}
+
+zc_status zc_snapshots_after_writes(zc_engine *engine) {
+    return are_callers(engine) ? ZC_OK : zc_snapshots_take_now(engine);
 }
 
 zc_status zc_snapshots_take_now(zc_engine *engine) {
@@ -87,14 +99,35 @@ zc_status zc_snapshots_regroup(zc_engine *engine) {
     return zc_fault_check(&world->fault);
 }
 
-static zc_status snapshot(zc_engine *engine) {
+static zc_status keep_note(zc_engine *engine, const void *note, size_t bytes) {
+    zc_text copy = {0};
+    if (bytes && (!note || !are_callers(engine)))
+        return ZC_FAIL(ZC_ERR_USAGE, "a note needs its address, and the promise ZC_TAKES_SNAPSHOTS");
+    if (bytes > (size_t)engine->core.settings.note_room)
+        return ZC_FAIL(ZC_ERR_INPUT, "this rank's own state takes %zu bytes, and zerocast.recovery_note_size is %lld",
+                       bytes, (long long)engine->core.settings.note_room);
+    if (bytes)
+        zc_text_append(&copy, note, bytes);
+    zc_text_free(&engine->snapshots.note);
+    engine->snapshots.note = copy;
+    return copy.failed ? ZC_NO_MEMORY() : ZC_OK;
+}
+
+static zc_status snapshot(zc_engine *engine, const void *note, size_t note_bytes) {
+    const zc_snapshots *self = &engine->snapshots;
     if (!engine->core.settings.recovery)
         return ZC_FAIL(ZC_ERR_USAGE, "%s is for zerocast.recovery, which is off", engine->core.world->call);
     ZC_TRY(zc_core_check_present(&engine->core, ZC_OPTIMIZER_STATES | ZC_MASTER_WEIGHTS | ZC_MODEL_WEIGHTS));
-    return zc_snapshots_take_now(engine);
+    /* The other ranks would wait for this one's image. */
+    if (keep_note(engine, note, note_bytes) != ZC_OK) {
+        zc_fault_raise(&engine->core.world->fault, ZC_ERR_INPUT, "%s", zc_last_error());
+        return ZC_ERR_INPUT;
+    }
+    bool follows_step = self->generation && self->is_due && !self->frozen_have_changed;
+    return follows_step ? begin_next(engine) : zc_snapshots_take_now(engine);
 }
 
-zc_status zc_snapshot(zc_engine *engine) {
+zc_status zc_snapshot(zc_engine *engine, const void *note, size_t note_bytes) {
     ZC_NEED(engine);
-    ZC_RETURN_CALL(engine->core.world, snapshot(engine));
+    ZC_RETURN_CALL(engine->core.world, snapshot(engine, note, note_bytes));
 }

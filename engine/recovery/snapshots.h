@@ -10,6 +10,8 @@
 zc_status zc_snapshots_open(zc_engine *engine);
 /* It returns once all ranks have the snapshot. */
 zc_status zc_snapshots_take_now(zc_engine *engine);
+/* Likewise, unless the caller takes the snapshots. */
+zc_status zc_snapshots_after_writes(zc_engine *engine);
 /* This one is whole by the next step's verdict, before which zc_snapshots_finish must follow that step's vote. */
 zc_status zc_snapshots_after_step(zc_engine *engine);
 zc_status zc_snapshots_finish(zc_engine *engine);

@@ -6,10 +6,10 @@
 
 /* C(NAME) is ZC_NAME. */
 #define CONSTANTS(C) \
-    C(MAX_DIMS) C(MAX_STATES) C(FIND_NODES) C(ERR_INPUT) C(ERR_CHECKPOINT) \
+    C(MAX_DIMS) C(MAX_STATES) C(FIND_NODES) C(ERR_INPUT) C(ERR_CHECKPOINT) C(ERR_RECOVER) \
     C(F32) C(BF16) C(F16) C(F64) C(I64) C(U8) C(SUM) C(MIN) C(MAX) \
     C(WEIGHTS) C(GRADIENT) C(FIRST_MOMENT) C(SECOND_MOMENT) C(STORED_WEIGHTS) C(EVERY_RANK) \
-    C(PUTS_GRADIENTS) C(SPLITS_SEQUENCES) C(AVERAGES_SEQUENCES) C(MAX_EXPERTS) \
+    C(PUTS_GRADIENTS) C(SPLITS_SEQUENCES) C(AVERAGES_SEQUENCES) C(KEEPS_PLACE) C(TAKES_SNAPSHOTS) C(MAX_EXPERTS) \
     C(AXIS_NONE) C(AXIS_DATA) C(AXIS_SEQUENCE) C(AXIS_EXPERT) C(AXIS_TENSOR) C(AXIS_PIPELINE) \
     C(OPTIMIZES_ON_DEVICE) C(UPDATE_DEFAULT) C(UPDATE_MUON) C(UPDATE_ADAMW) \
     C(FORWARD) C(BACKWARD_INPUTS) C(BACKWARD_WEIGHTS) C(BACKWARD) \
@@ -23,7 +23,8 @@
 #define STRUCTS(S) \
     S(WorldOptions, zc_world_options, F(size) F(rank) F(world_size) F(local_rank) F(local_size) F(address) F(port) \
       F(threads) F(timeout_s) F(op_timeout_s) F(device) F(monitor) F(job_key) F(call_names)) \
-    S(WorldInfo, zc_world_info, F(size) F(rank) F(world_size) F(local_rank) F(local_size) F(address) F(port) F(threads)) \
+    S(WorldInfo, zc_world_info, F(size) F(rank) F(world_size) F(local_rank) F(local_size) F(address) F(port) F(threads) \
+      F(join) F(is_new) F(first_size)) \
     S(TensorSpec, zc_tensor_spec, F(size) F(name) F(unit) F(group) F(dims) F(shape) F(frozen) F(resident) F(dtype) \
       F(has_dtype) F(axis) F(axis_dim) F(sections) F(partial_gradient) F(update) F(owner)) \
     S(Group, zc_group, F(size) F(axis) F(ranks) F(stride) F(index)) \
@@ -38,7 +39,9 @@
     S(Memory, zc_memory, F(size) F(parameters) F(gradients) F(optimizer) F(buffers) F(saved) F(on_host) F(on_disk) \
       F(activations)) \
     S(StepReport, zc_step_report, F(size) F(boundary) F(skipped) F(steps) F(skipped_steps) F(grad_norm) F(lr) \
-      F(loss_scale)) \
+      F(loss_scale) F(regroups)) \
+    S(Recovery, zc_recovery, F(size) F(steps) F(repeated_steps) F(checkpoint) F(former_rank) F(has_left) F(must_stay) \
+      F(note) F(note_bytes)) \
     S(RunCounts, zc_run_counts, F(size) F(run) F(last_save) F(last_save_ms) F(resumed_at_ms) F(steps) F(skipped_steps) \
       F(samples) F(saves) F(updates) F(micro_batches) F(loss_scale) F(overflow_credit) F(clean_steps) F(hopeless_skips)) \
     S(TensorCounts, zc_tensor_counts, F(size) F(updates) F(has_gradient)) \
@@ -53,7 +56,8 @@
       TIERS(parameters) TIERS(gradients) TIERS(optimizer) TIERS(buffers) TIERS(activations) \
       F(shard_elements) F(saved_bytes) F(recomputed_layers) F(recompute_saved_bytes) \
       BACKLOG(param_owner) BACKLOG(grad_bucketer) BACKLOG(optimizer) BACKLOG(swapper) BACKLOG(pipeline_stage) \
-      BACKLOG(sequencer) TALLY(group_collectives) F(tokens_s) F(mfu) F(left_s) F(device_used) F(device_total)) \
+      BACKLOG(sequencer) TALLY(group_collectives) F(tokens_s) F(mfu) F(left_s) F(device_used) F(device_total) \
+      F(recoveries) F(useful_share)) \
     S(Attachment, zc_attachment, F(size) F(name) F(dtype) F(dims) F(shape) F(data) F(is_buffer) F(of_tensor)) \
     S(SaveOptions, zc_save_options, F(size) F(folder) F(tag) F(attachments) F(attachment_count) F(leaves_latest) \
       F(without_frozen)) \
@@ -128,6 +132,9 @@
     X(await_checkpoint, zc_engine *) \
     X(load_checkpoint, zc_engine *, const zc_load_options *, const char **) \
     X(loaded_attachment, const zc_engine *, size_t, zc_attachment *) \
+    X(recover, zc_engine **, zc_recovery *) \
+    X(hand_over, zc_world *) \
+    X(snapshot, zc_engine *, const void *, size_t) \
     X(offload_states, zc_engine *, const zc_offload_options *) \
     X(reload_states, zc_engine *, bool) \
     X(empty_partition_cache, zc_engine *)

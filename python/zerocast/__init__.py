@@ -1,7 +1,7 @@
 """ZeRO 0-3 for PyTorch. In a DeepSpeed script, `import zerocast as deepspeed`; see docs/pytorch.md."""
 
 from . import checkpointing, comm, lr_schedules, ops, pipe, profiling, utils, zero
-from ._library import ZerocastError, version
+from ._library import RecoveryNeeded, ZerocastError, version
 from .absent import refuser as _refuser
 from .engine import Engine
 from .errors import DeepSpeedConfigError
@@ -30,6 +30,7 @@ __all__ = [
     "OffloadStateTypeEnum",
     "PipelineEngine",
     "PipelineModule",
+    "RecoveryNeeded",
     "ZerocastError",
     "add_config_arguments",
     "all_gather",

@@ -22,6 +22,12 @@ class ZerocastError(RuntimeError):
     status = 0
 
 
+class RecoveryNeeded(ZerocastError):
+    """A `ZerocastError` under `zerocast.recovery`: ranks are lost, or want to join or leave. Call `engine.recover()`."""
+
+    status = 10
+
+
 # Raised within a callback, where it cannot travel through C; the call that fails for it raises it instead.
 held_exceptions: list[BaseException] = []
 
@@ -29,7 +35,7 @@ held_exceptions: list[BaseException] = []
 def _raise_failure(status: int, sentence: bytes) -> NoReturn:
     if held_exceptions:
         raise held_exceptions.pop()
-    error = ZerocastError(in_users_terms(sentence))
+    error = (RecoveryNeeded if status == call.ERR_RECOVER else ZerocastError)(in_users_terms(sentence))
     error.status = status
     raise error
 

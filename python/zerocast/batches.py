@@ -94,12 +94,12 @@ def _from_one(
         flat[at : at + bytes_in(like)].view(like.dtype).view(like.shape)
         for at, like in zip(starts, likes, strict=False)
     ]
-    for view, given in zip(views, values, strict=True) if world.rank == root else ():
+    for view, given in zip(views, values, strict=True) if world.rank == root or world.is_new else ():
         if given is None:
             view.zero_()
         else:
             view.copy_(given.detach())
-    if not holders:
+    if not holders or world.is_new:
         call.device_broadcast(world.handle, address_of(flat), flat.nbytes, root, world.stream())
     elif rows > 1 and len(flat):
         stacked, source = flat.view(rows, -1), holders.ranks.index(root)

@@ -15,6 +15,8 @@ USERS_NAMES = {
     "grad_.*|end_backward|backward_seed": "the backward pass",
     "acquire|release|weights|pass_.*": LOOP,
     "(train|eval)_batch|(save|load)_checkpoint|(offload|reload)_states|empty_partition_cache": "engine.{}",
+    "recover|hand_over": "engine.recover",
+    "snapshot": "the snapshot for zerocast.recovery",
     "await_checkpoint": "engine.wait_for_checkpoint",
     "loaded_attachment": "engine.load_checkpoint",
     "set_boundary": "engine.set_gradient_accumulation_boundary",

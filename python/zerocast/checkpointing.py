@@ -23,7 +23,7 @@ from .rng_tracker import (
     model_parallel_cuda_manual_seed,
     use_mpu,
 )
-from .world import get_world_size
+from .world import current
 
 __all__ = [
     "CheckpointFunction",
@@ -59,7 +59,7 @@ def configure(
         warnings.warn("of the settings for checkpointing, only checkpoint_in_cpu has an effect here", stacklevel=2)
     if checkpoint_in_cpu is None and deepspeed_config is not None:
         with loaded(deepspeed_config) as config:
-            checkpoint_in_cpu = resolve(config, get_world_size())["zerocast"]["recompute"]["offload"]
+            checkpoint_in_cpu = resolve(config, current().first_size)["zerocast"]["recompute"]["offload"]
     _offloads = bool(checkpoint_in_cpu)
 
 

@@ -69,7 +69,7 @@ def _time(forward: Callable[[Any], Any], inputs: Any) -> float:
 def _on_first_rank(measure: Callable[[], Any], needs_all: bool = False) -> Any:
     world = current()
     with world.accelerator.fork_rng(), torch.enable_grad():
-        return all_gather(measure() if world.rank == 0 or needs_all else None)[0]
+        return all_gather(measure() if world.rank == 0 or needs_all or world.is_new else None)[0]
 
 
 def measure_layers(layers: Iterable[tuple[Any, Callable[[Any], Any]]], example: Any) -> list[Cost]:

@@ -17,6 +17,7 @@ from torch.distributed import distributed_c10d as c10d
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .lazy import Lazy, call_on_whole, placement_at_rest
+from .mending import successor_of
 from .order import Launch, Order, Transfer
 from .storages import owner_of
 from .world import World
@@ -63,7 +64,7 @@ def _receive_later(receive: Callable[[Tensor], Transfer], weight: Tensor) -> Tra
 
 def _collective(name: str, original: Any, order: Order) -> Callable[..., Any]:
     def collective(group: Any, *args: Any, **kwargs: Any) -> Any:
-        tensors = _tensors_in((args, kwargs))
+        group, tensors = successor_of(group), _tensors_in((args, kwargs))
         if any(isinstance(tensor, Lazy) or placement_at_rest(tensor) for tensor in tensors):
             return call_on_whole(functools.partial(collective, group), args, kwargs)
         if name in TRANSFERS and args and len(tensors) == 1 and owner_of(weight := tensors[0]):
@@ -89,12 +90,12 @@ def _collective(name: str, original: Any, order: Order) -> Callable[..., Any]:
 
 
 def _start_of_batch(group: Any, _device: Any) -> None:
-    _batches[group] = []
+    _batches[successor_of(group)] = []
 
 
 def _end_of_batch(start: Any, end: Any, order: Order) -> Callable[..., Any]:
     def end_batch(group: Any, device: Any) -> Any:
-        held = _batches.pop(group)
+        held = _batches.pop(group := successor_of(group))
 
         def launch_all() -> Any:
             start(group, device)

@@ -24,7 +24,7 @@ from ._library import (
 )
 from .engine_life import COUNTING
 from .engine_offload import EngineOffload
-from .engine_saving import EngineSaving
+from .engine_recovery import EngineRecovery
 from .gathering import is_in_forward
 from .loading import ROUTES, Loader, ReshufflingSampler
 from .parallel.loss_terms import refuse_slices
@@ -33,7 +33,7 @@ from .rendezvous import Place
 from .storages import uncompiled
 
 
-class Engine(EngineSaving, EngineOffload):
+class Engine(EngineRecovery, EngineOffload):
     """The module that `initialize` returns. `DeepSpeedEngine` is another name for this class.
 
     `module` is the model, `device` this rank's device, and `global_steps` the number of accumulation windows that have
@@ -101,16 +101,23 @@ class Engine(EngineSaving, EngineOffload):
         if self._state.weights_are_away:
             raise RuntimeError("offload_states has taken the model's weights away; call reload_states first")
         self._watch_handlers()
+        self._check_joined()
         if trains and not self._progress:
             self._count_work(inputs)
             self._preemption.stop_if_agreed()
+            self._check_members()
             if not torch._C._are_functorch_transforms_active():
                 self._planner.update_for_pass(is_in_graph=False)
-            if self.config["zerocast"]["broadcast_buffers"]:
+            if self.config["zerocast"]["broadcast_buffers"] and self._is_in_common_micro_batch():
                 self._broadcast(list(self.module.buffers()))
         if self.fp16_enabled() and self.config["fp16"]["auto_cast"]:
             return tree_map_only(Tensor, lambda x: x.half() if x.is_floating_point() else x, inputs)
         return inputs
+
+    def _is_in_common_micro_batch(self) -> bool:
+        """After a recovery, the last one of a window may be missing on other ranks."""
+        mean = self._state.mean_micro_batches()
+        return mean.is_integer() or self._state.counts().micro_batches < int(mean)
 
     def _count_work(self, inputs: Any) -> None:
         self._work.count(*inputs)
@@ -124,12 +131,24 @@ class Engine(EngineSaving, EngineOffload):
         if loss.numel() != 1:
             raise ValueError(f"engine.backward takes a scalar, not {list(loss.shape)}; call tensor.backward(gradient)")
         self._before_backward([loss])
-        steps = self.gradient_accumulation_steps()
+        steps = self._state.mean_micro_batches()
         factor = 1 if scale_wrt_gas else steps
         with self._window.backward() as seed:
             self._note_loss(loss, factor)
             (loss.float() * (seed * factor)).backward(retain_graph=retain_graph)
         return loss / steps if scale_wrt_gas else loss
+
+    def micro_batches(self) -> Iterator[int]:
+        """Yields the numbers of this rank's micro-batches in a window, among those of all ranks, counted from 0.
+
+        A loop that chooses its data by them trains alike on any number of ranks; see docs/recovery.md#in-pytorch. On a
+        rank that gets none, it ends the window itself.
+        """
+        self._check_members()
+        info = self._state.describe()
+        yield from range(info.replica, info.batch_size // info.micro_batch_size, info.replicas)
+        if not info.accumulation_steps:
+            self.step()
 
     def set_total_steps(self, steps: int) -> None:
         """Says how many steps the run has, so that `zerocast top` can show the time left.
@@ -191,6 +210,7 @@ class Engine(EngineSaving, EngineOffload):
         self._check_alive()
         if self._in_no_sync:
             raise RuntimeError("step cannot be called inside no_sync")
+        self._check_members()
         self._window.catch_up()
         if self.optimizer and self.is_gradient_accumulation_boundary():
             self._update(call.step, lr_kwargs=lr_kwargs)
@@ -213,6 +233,7 @@ class Engine(EngineSaving, EngineOffload):
         """The optimizer's own step. As in PyTorch it applies whatever gradients there are, and leaves the caller's
         scheduler to the caller. So a stop for a signal waits for the next call, by when that scheduler has stepped."""
         self._preemption.stop_if_agreed()
+        self._check_members()
         self._window.catch_up()
         if self._state.world.rendezvous.meet(
             Place.OPTIMIZER_STEP, lambda: self._window.handed or self._window.unplanned
@@ -278,6 +299,8 @@ class Engine(EngineSaving, EngineOffload):
         is_callers = self.lr_scheduler is not None and self.lr_scheduler is not self._configured_scheduler
         if is_callers and lr_kwargs is not None and not self._report.skipped:
             self.lr_scheduler.step(**lr_kwargs)
+        if self._recovers and not self._own_state.trainer:
+            self._take_snapshot()
 
     def _count_samples(self) -> None:
         """The runtime has added a whole batch, but a window that the script ends may have any length."""

@@ -21,6 +21,7 @@ from . import (
 from ._library import (
     Double,
     Handle,
+    RecoveryNeeded,
     StepReport,
     ZerocastError,
     call,
@@ -57,15 +58,13 @@ class EngineLife(EngineSettings, nn.Module):
         self.lr_scheduler: Any = self._configured_scheduler or scheduler
         self.collate_fn: Any = None
         self.mpu: Any = None
+        self.recovery_state: dict[str, Any] = {}
         self._offloaded: dict[int, OffloadDeviceEnum] = {}  # where offload_states has put each kind
         self._had_scheduler = self.lr_scheduler is not None  # Lightning takes it away, and steps it itself
-        self.device, self.world_size = state.world.device, state.world.size
-        self.global_rank, self.local_rank = state.world.rank, state.world.local_rank
-        self.mesh = mesh = state.mesh
-        self.dp_world_size, self.mp_world_size = mesh.data.size, mesh.tensor.size
-        self.sequence_parallel_size, self.seq_dp_world_size = mesh.sequence.size, mesh.data.size * mesh.sequence.size
+        self._recovers: bool = self.config["zerocast"]["recovery"] != "off"
         self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
         self._state, self._planner, self._window, self._report = state, planner, state.window, StepReport()
+        self._show_place()
         self._boundary, self._in_no_sync = COUNTING, False
         self._hooks: list[Any] = []
         self._compile_options: compilation.Options | None = None
@@ -76,6 +75,14 @@ class EngineLife(EngineSettings, nn.Module):
         self._preemption, self._work = Preemption.of(state.world), Work(self.module, state)
         self.flops_profiler = StepProfiler(self) if self.config["flops_profiler"]["enabled"] else None
         self._begin()
+
+    def _show_place(self) -> None:
+        world = self._state.world
+        self.device, self.world_size = world.device, world.size
+        self.global_rank, self.local_rank = world.rank, world.local_rank
+        self.mesh = mesh = self._state.mesh
+        self.dp_world_size, self.mp_world_size = mesh.data.size, mesh.tensor.size
+        self.sequence_parallel_size, self.seq_dp_world_size = mesh.sequence.size, mesh.data.size * mesh.sequence.size
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -95,7 +102,8 @@ class EngineLife(EngineSettings, nn.Module):
             self._read_rates()
             self._take_over(self.optimizer)
             state.optimizer_state.take_in_changes()
-        if folder := folder_in(self.config):
+        state.world.recovers |= self._recovers
+        if (folder := folder_in(self.config)) or self._recovers:
             self._preemption.watch(state.number, folder, self.config["zerocast"]["checkpoint"]["signal"])
 
     def _watch_module(self) -> None:
@@ -197,6 +205,10 @@ class EngineLife(EngineSettings, nn.Module):
         if not self._state.handle:
             raise RuntimeError("this engine has been destroyed; call initialize for a new one")
 
+    def _check_joined(self) -> None:
+        if self._state.world.is_new:
+            raise RecoveryNeeded("this rank is new, and has yet to join the job with engine.recover()")
+
     def _synchronize(self, place: Place) -> None:
         self._check_alive()
         self._planner.synchronize(place)
@@ -229,6 +241,7 @@ class EngineLife(EngineSettings, nn.Module):
         state.world.farewells.remove(self._let_go)
         state.world.rendezvous.leave(state.number)
         self._preemption.forget(state.number)
+        state.world.recovers &= not self._recovers
         if not self._progress:
             config.free(self._planner.config)
         state.handle = Handle()  # the caller frees the runtime's engine

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import os
 import warnings
 from collections.abc import Callable, Iterator
@@ -27,6 +28,7 @@ from .engine_life import EngineLife
 from .engine_settings import GATHER_ON_SAVE
 from .import_deepspeed.source import find_checkpoint
 from .initial_shards import read_all, spill_file_for
+from .own_state import OwnState
 from .rendezvous import Place
 from .zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
@@ -55,10 +57,12 @@ class EngineSaving(EngineLife):
         - `client_state` is a dict of the script's own values, which `load_checkpoint` returns.
         - `exclude_frozen_parameters` leaves out the weights that are not trained, such as the base model under LoRA.
         """
+        self._check_joined()
         self._synchronize(Place.SAVE)
         host_state = stored_optimizer.describe(self._planner) | {
             "client_state": client_state or {},
             "micro_steps": self.micro_steps,
+            **({"recovery_state": self.recovery_state} if self.recovery_state else {}),
             "lr_scheduler": self.lr_scheduler.state_dict() if self._has_own_scheduler() else None,
         }
         options = SaveOptions(folder=os.fsencode(save_dir), tag=None if tag is None else str(tag).encode())
@@ -94,6 +98,23 @@ class EngineSaving(EngineLife):
         options.lenient, options.without_counters = not load_module_strict, load_module_only
         options.without_optimizer = load_module_only or not load_optimizer_states or not self.optimizer
         options.without_schedule = load_module_only or not load_lr_scheduler_states
+        loaded = self._load_by(custom_load_fn, load_dir, tag, options)
+        self._take_snapshot()
+        return loaded
+
+    def _take_snapshot(self) -> None:
+        """Collective. For zerocast.recovery."""
+        if self._recovers:
+            note = self._own_state.pack()
+            call.snapshot(self._state.handle, note, len(note))
+
+    @functools.cached_property
+    def _own_state(self) -> OwnState:
+        return OwnState(self)
+
+    def _load_by(
+        self, custom_load_fn: Callable[..., Any] | None, load_dir: str | Path, tag: object, options: LoadOptions
+    ) -> tuple[str | None, dict[str, Any] | None]:
         self._synchronize(Place.LOAD)
         if not custom_load_fn or (tag is None and not (Path(load_dir) / "latest").exists()):
             return self._load(load_dir, options)
@@ -103,7 +124,7 @@ class EngineSaving(EngineLife):
         weights = get_fp32_state_dict_from_zero_checkpoint(folder.parent, folder.name, lazy_mode=True)
         custom_load_fn(src={name: value.contiguous() for name, value in weights.items()}, dst=self.module)
         self._synchronize(Place.LOAD)
-        if load_module_only:
+        if options.without_counters:
             return str(folder), checkpoints.read_host_state(folder, self.global_rank).get("client_state", {})
         options.lenient = True
         with self._keeping_module():
@@ -158,6 +179,7 @@ class EngineSaving(EngineLife):
         self.global_steps, self.skipped_steps, self.global_samples = info.steps, info.skipped_steps, info.samples
         if not options.without_counters:
             self.micro_steps = host_state.get("micro_steps", 0)
+            self.recovery_state.update(host_state.get("recovery_state", {}))
         if not options.without_optimizer:
             with_rates = not options.without_schedule or (self._had_scheduler and self.lr_scheduler is None)
             stored_optimizer.restore(self._planner, host_state, with_rates)
@@ -174,6 +196,7 @@ class EngineSaving(EngineLife):
 
     def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:
         """Collective. Only rank 0 gets it. Transformers and Accelerate call it by this name."""
+        self._check_joined()
         self._synchronize(Place.SAVE)
         return checkpoints.whole_state_dict(self._state, self._entries(), exclude_frozen_parameters)
 
@@ -191,6 +214,7 @@ class EngineSaving(EngineLife):
         if self.zero_optimization_stage() == 3 and not self.zero_gather_16bit_weights_on_model_save():
             warnings.warn(f"nothing was saved, because zero_optimization.{GATHER_ON_SAVE} is false", stacklevel=2)
             return False
+        self._check_joined()
         self._synchronize(Place.SAVE)
         slots, buffers, extras = self._entries()
         slots = {
@@ -228,6 +252,7 @@ class EngineSaving(EngineLife):
 
         For `bucket_bytes`, `merge_lora`, `as_published`, `module` and `to_rank`, see docs/rl.md.
         """
+        self._check_joined()
         self._synchronize(Place.WEIGHTS)
         part = self.module if module is None else module
         return weight_stream.iter_weights(self._state, part, bucket_bytes, merge_lora, as_published, to_rank)

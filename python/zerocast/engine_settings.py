@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -36,6 +37,9 @@ class EngineSettings:
 
     def gradient_accumulation_steps(self) -> int:
         return self._state.describe().accumulation_steps
+
+    def _most_micro_batches(self) -> int:
+        return math.ceil(self._state.mean_micro_batches())
 
     def get_batch_info(self) -> tuple[int, int, int]:
         return self.train_batch_size(), self.train_micro_batch_size_per_gpu(), self.gradient_accumulation_steps()

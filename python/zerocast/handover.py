@@ -29,7 +29,7 @@ class Progress:
     masters: dict[int, InitialShard | None]
     gradients: dict[int, InitialShard]
     counts: RunCounts
-    batch: tuple[int, int]
+    batch: tuple[int, int]  # the samples of a micro-batch, and of a step
 
     @staticmethod
     def take(state: State, file: SpillFile | None) -> Progress:
@@ -46,11 +46,15 @@ class Progress:
                 masters[id(slot.parameter)] = None if is_own_master else slot.new_shard(slot.read(), file)
         call.await_checkpoint(state.handle)
         info, counts, parameters = state.describe(), state.counts(), [slot.parameter for slot in state.slots]
-        return Progress(parameters, masters, gradients, counts, (info.micro_batch_size, info.accumulation_steps))
+        return Progress(parameters, masters, gradients, counts, (info.micro_batch_size, info.batch_size))
 
     def put_into(self, state: State) -> None:
         """Collective. The new plan has taken the masters already."""
-        call.set_batch(state.handle, *self.batch)
+        info, (micro_batch, batch) = state.describe(), self.batch
+        if self.batch != (info.micro_batch_size, info.batch_size):
+            if batch % (micro_batch * info.replicas):
+                raise ValueError(f"since a recovery, {info.replicas} ranks do not divide the batch; set another")
+            call.set_batch(state.handle, micro_batch, batch // micro_batch // info.replicas)
         call.set_run_counts(state.handle, self.counts)
         state.window.handed.clear()
         for slot in state.slots:

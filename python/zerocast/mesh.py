@@ -48,6 +48,12 @@ class Axis:
         self.stride: int = self.group.stride
         self.index: int = self.group.index
         self.ranks = _members(world.rank, self.size, self.stride)
+        world.axes = [*(its for its in world.axes if its()), weakref.ref(self)]
+
+    def follow_rank(self) -> None:
+        """After a recovery that has kept the job's size. A new rank may have got another place than it began with."""
+        self.index = self.group.index = self.world.rank // self.stride % self.size
+        self.ranks = _members(self.world.rank, self.size, self.stride)
 
     def __repr__(self) -> str:
         return f"<{self.name} axis of {self.size}>"

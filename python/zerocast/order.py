@@ -9,9 +9,11 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
+import time
 from array import array
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -20,10 +22,12 @@ from torch.distributed import Work
 from torch.distributed import distributed_c10d as c10d
 
 from ._library import Double, call
+from .mending import abort_nccl
 from .rendezvous import NAMES, Place
 from .world import World
 
 STALLED_S = 0.25  # after which a transfer's peer may be waiting for this rank
+POLL_S, VERDICT_S = 0.02, 2
 
 
 @dataclass
@@ -41,8 +45,9 @@ class Launch:
 class Transfer(Work):
     """Gloo's send or receive. Its peer may not have posted the other half yet, and may need this rank to get there."""
 
-    def __init__(self, work: Any, lend: Callable[[], None]) -> None:
+    def __init__(self, work: Any, lend: Callable[[], None], explained: Callable[[], Any]) -> None:
         super().__init__()
+        self.explained = explained
         self.work, self.lend, self.has_ended = work, lend, threading.Event()
         self.waiter: threading.Thread | None = None
         self.outcome: Any = None
@@ -67,7 +72,8 @@ class Transfer(Work):
         while not self.has_ended.wait(STALLED_S):
             self.lend()
         if isinstance(self.outcome, Exception):
-            raise self.outcome
+            with self.explained():
+                raise self.outcome
         if on_arrival := self.on_arrival:
             self.on_arrival = None
             on_arrival()
@@ -126,6 +132,7 @@ class Order:
             call.collective_end(self.world.handle, stream)
 
     def _watched(self, launch: Launch) -> Any:
+        self.world.watchdog.unblock = abort_nccl if self.world.recovers else None
         with self.world.watchdog.watching():
             work = launch.call()
         self.world.watchdog.watch(work.is_completed if work else self.world.accelerator.record())
@@ -168,5 +175,28 @@ class Order:
 
         if not involves_all:
             lend()
-        work = self._watched(launch)
-        return Transfer(work, lend) if work and launch.is_transfer else work
+        may_be_lost = world.recovers and len(ranks) > 1
+        with self._explained() if may_be_lost else contextlib.nullcontext():
+            work = self._watched(launch)
+            if may_be_lost and work and not launch.is_transfer:
+                self._await_unless_lost(work)
+        return Transfer(work, lend, self._explained) if work and launch.is_transfer else work
+
+    def _await_unless_lost(self, work: Any) -> None:
+        """Gloo would go on waiting for a rank that is frozen, or that has turned to the recovery."""
+        while not work.is_completed():
+            with contextlib.suppress(RuntimeError):
+                work.wait(timedelta(seconds=POLL_S))
+            call.world_check(self.world.handle)
+        work.wait()
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        """Gloo may notice the loss of a rank before the runtime does."""
+        try:
+            yield
+        except RuntimeError:
+            for _ in range(round(VERDICT_S / POLL_S) * self.world.recovers):
+                call.world_check(self.world.handle)
+                time.sleep(POLL_S)
+            raise

@@ -147,7 +147,7 @@ class Planner:
 
     def _split_model(self) -> None:
         """Collective. It leaves alone what is split already."""
-        resolved = resolve(self.config, self.state.world.size)
+        resolved = resolve(self.config, self.state.world.first_size)
         optimizer = self.optimizer if sees_slices(self.optimizer) else None
         apply.split_model(self.module, optimizer, self.state.mesh, resolved, self.degrees, bool(self.passes))
         self.state.averages_sequences = takes_whole_batches(self.module)
@@ -157,8 +157,8 @@ class Planner:
         apply.check_splits(self.module, self.state.mesh)
         take_from_engines(self.parameters())
         mesh = self.state.mesh
-        mark_as_configured(self.module, resolve(self.config, self.state.world.size))
-        quantized.prepare(self.module, resolve(self.config, self.state.world.size)["zero_optimization"])
+        mark_as_configured(self.module, resolve(self.config, self.state.world.first_size))
+        quantized.prepare(self.module, resolve(self.config, self.state.world.first_size)["zero_optimization"])
         if example is not None:
             self.costs = measure_units(self.module, find_layers(self.module, self.classes), example, mesh.splits_model)
         self._split_model()
@@ -266,7 +266,7 @@ class Planner:
         apply.check_splits(self.module, state.mesh)
         trained = {*also_trained, *(id(slot.parameter) for slot in state.slots if slot.trainable)}
         outline, own_optimizer = self._outline(trained), self._choose_optimizer()
-        resolve(self.config, world.size)
+        resolve(self.config, world.first_size)
         edits.store_edits(state)
         for slot in state.slots:
             if not slot.fits():

@@ -1,4 +1,7 @@
-"""zerocast.checkpoint.on_signal: after a signal to any rank, all finish the step, save, and exit."""
+"""zerocast.checkpoint.on_signal: after a signal to any rank, all finish the step, save, and exit.
+
+Under zerocast.recovery the ranks that have had the signal hand their state over instead, unless all have had it.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from torch.utils.data import get_worker_info
 from torch.utils.data._utils import signal_handling
 
-from ._library import ERR_INPUT, ZerocastError
+from ._library import ERR_INPUT, ZerocastError, call
 from .handlers import Postponing
 from .rendezvous import Place
 
@@ -24,13 +27,14 @@ if TYPE_CHECKING:
 
 KEY = "zerocast.checkpoint.on_signal"
 EXIT_PREEMPTED = 75  # as in base/launcher.h
+DELIVERY_S = 0.2  # by when a signal that is meant for all ranks has reached them
 _workers: Any = signal_handling
 
 
 def folder_in(resolved: dict[str, Any]) -> str:
     """The folder, if any. What would keep it from being saved to is refused now, and not when time is short."""
     settings = resolved["zerocast"]["checkpoint"]
-    if not settings["on_signal"] and settings["signal"] != "SIGTERM":
+    if not settings["on_signal"] and settings["signal"] != "SIGTERM" and resolved["zerocast"]["recovery"] == "off":
         raise ValueError(f"zerocast.checkpoint.signal needs a folder in {KEY}")
     if not settings["on_signal"] or "optimizer" not in resolved:
         return ""
@@ -73,6 +77,8 @@ class Preemption:
         self.former: dict[int, Any] = {}
         self.received = 0
         self.is_left_to_trainer = False
+        self.hands_over = False  # all ranks know that some are to leave at the next recovery
+        self.must_stay = False  # this rank has tried that
 
     @staticmethod
     @functools.lru_cache(maxsize=1)
@@ -94,7 +100,7 @@ class Preemption:
 
     def forget(self, number: int) -> None:
         if (
-            self.folders.pop(number, None)
+            self.folders.pop(number, None) is not None
             and not self.folders
             and threading.current_thread() is threading.main_thread()
         ):
@@ -119,6 +125,10 @@ class Preemption:
         """Collective, once a step has agreed on it."""
         if not self.world.rendezvous.must_stop or not self.folders or self.is_left_to_trainer:
             return
+        if self.world.recovers and self._agree_on_handing_over():
+            return
+        if not any(self.folders.values()):
+            self.exit()
         if trainer := calling_trainer():
             self.is_left_to_trainer = True
             trainer.add_callback(_callback_for(trainer, self))
@@ -130,6 +140,18 @@ class Preemption:
             taken.append(folder)
             self._save(members[number].engine, its)
         self.exit()
+
+    def _agree_on_handing_over(self) -> bool:
+        rendezvous = self.world.rendezvous
+        time.sleep(DELIVERY_S)
+        leaves = rendezvous.is_signalled
+        some_stay, some_must_stay = self.world.largest([not leaves, self.must_stay])
+        if not some_stay or some_must_stay:
+            return False
+        if leaves:
+            call.hand_over(self.world.handle)
+        self.hands_over, rendezvous.must_stop = True, False
+        return True
 
     def _save(self, engine: Engine, folder: str) -> None:
         try:

@@ -22,6 +22,7 @@ from ._library import FIND_NODES, WorldOptions
 
 LOOPBACK, DEFAULT_PORT, SIOCGIFADDR = "127.0.0.1", 29500, 0x8915
 GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
+MEETING_AGAIN = timedelta(seconds=30)  # all ranks are known to be there, so only a further loss takes so long
 _chosen_interfaces: set[str] = set()  # the variables that are not the user's
 
 
@@ -107,6 +108,21 @@ def _interface_for_gloo(first: str) -> str | None:
                 if fcntl.ioctl(probe, SIOCGIFADDR, name.encode().ljust(40, b"\0"))[20:24] == own:
                     return name
     return None
+
+
+def start_again(backend: str, rank: int, size: int, host: str, from_rank_0: Callable[[int], int]) -> None:
+    """After a recovery. `host` is the address of the new rank 0. Its port is one that is free there."""
+    while _chosen_interfaces:
+        os.environ.pop(_chosen_interfaces.pop(), None)
+    if is_loopback(host):
+        keep_to_loopback()
+    elif interface := _interface_for_gloo(host):
+        _choose_interface(GLOO_INTERFACE, interface)
+    listener = None if rank else _listen(host, 0)
+    port = from_rank_0(listener.getsockname()[1] if listener else 0)
+    os.environ.update(MASTER_ADDR=host, MASTER_PORT=str(port))
+    store = _store(host, port, listener, size, MEETING_AGAIN)
+    distributed.init_process_group(backend, None, MEETING_AGAIN, size, rank, store)
 
 
 def _keys_of_this_attempt(store: Store, rank: int, size: int, timeout: timedelta) -> Store:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from . import checkpointing, forks, outside_uses, plain_backward, preemption, world
+from . import checkpointing, forks, outside_uses, plain_backward, preemption, trainer_recovery, world
 from ._library import Handle, call
 from .allocator import keep_freed_memory
 from .config import free, load, override, resolve
@@ -79,10 +79,11 @@ def _plan(
         override(config, "optimizer", {"type": "SGD"})
     if isinstance(model, PipelineModule):
         model.agree_with(config)
-    _keep_weights_apart(config, place.size)
+    _keep_weights_apart(config, place.first_size)
     groups = _as_groups(model.parameters() if parameters is None else parameters)
-    resolved, is_callers = resolve(config, place.size), isinstance(optimizer, Optimizer)
+    resolved, is_callers = resolve(config, place.first_size), isinstance(optimizer, Optimizer)
     preemption.folder_in(resolved)
+    trainer_recovery.check(resolved)
     if resolved["torch_autocast"]["enabled"]:
         is_fp16 = torch.get_autocast_dtype(place.device.type) == torch.float16
         call.config_suggest(config, b"torch_autocast.dtype", b"fp16" if is_fp16 else b"bf16")
@@ -148,6 +149,8 @@ def initialize(
 
     if hasattr(args, "__dict__") and getattr(args, "local_rank", None) != place.local_rank:
         args.local_rank = place.local_rank
+    if any(state.engine and state.engine._recovers for state in world.engine_states()):
+        raise ValueError("zerocast.recovery works with one engine at a time; destroy the first")
     order_collectives(place)
     place.rendezvous.meet(Place.INITIALIZE)
     end_dropped_engines(place)
@@ -155,7 +158,7 @@ def initialize(
     try:
         if lr_scheduler is not None:
             override(handle, "scheduler", {})
-        (degrees := Degrees(model, mpu, mesh_param)).write_into(handle, sources[0], place.size)
+        (degrees := Degrees(model, mpu, mesh_param)).write_into(handle, sources[0], place.first_size)
         planner = _plan(model, optimizer, model_parameters, handle, unit_classes, example, degrees)
     except BaseException:
         free(handle)
@@ -176,4 +179,7 @@ def initialize(
         engine.training_dataloader = engine.deepspeed_io(training_data, pin_memory=False)
         if planner.passes:
             engine.set_dataloader(engine.training_dataloader)
+    if place.recovers:
+        trainer_recovery.take_over(engine)
+        engine._take_snapshot()
     return engine, engine.optimizer, engine.training_dataloader, engine.lr_scheduler

@@ -225,6 +225,11 @@ class State:
         call.engine_describe(self.handle, info)
         return info
 
+    def mean_micro_batches(self) -> float:
+        """Of a rank in a window. After a recovery the ranks may differ in theirs."""
+        info = self.describe()
+        return info.batch_size / (info.micro_batch_size * info.replicas)
+
     def counts(self) -> RunCounts:
         call.get_run_counts(self.handle, counts := RunCounts())
         return counts
@@ -360,7 +365,7 @@ class State:
         by_name: dict[str, Slot] = {}
         group_of: dict[Tensor, int] = {}
         call.model_average_in_update(model)
-        call.model_promise(model, call.PUTS_GRADIENTS | call.SPLITS_SEQUENCES)
+        call.model_promise(model, call.PUTS_GRADIENTS | call.SPLITS_SEQUENCES | call.KEEPS_PLACE | call.TAKES_SNAPSHOTS)
         if self.averages_sequences:
             call.model_promise(model, call.AVERAGES_SEQUENCES)
         for number, group in enumerate(groups, 1):
@@ -455,7 +460,7 @@ class State:
         with unobserved():
             self._place_all(masters)
 
-    def _place_all(self, masters: dict[int, InitialShard | None]) -> None:
+    def _find_places(self) -> None:
         info = self.describe()
         zero, self.pipe_stages = json.loads(info.config)["zero_optimization"], info.pipe_stages
         for slot in self.slots:
@@ -468,6 +473,10 @@ class State:
                 self.gatherer.add(slot)
         self.is_lossy = any(slot.is_lossy for slot in self.slots)
         self.gathers_exactly = not self.is_lossy and self.pipe_stages == 1
+
+    def _place_all(self, masters: dict[int, InitialShard | None]) -> None:
+        self._find_places()
+        info = self.describe()
         # The engine and the initial shards together are a job's peak, so the large copies come when those have shrunk.
         for batch in self.batches(sorted(self.slots, key=lambda slot: slot.shape.numel())):
             self._fill([slot for slot in batch if slot.original is slot], masters)
@@ -521,6 +530,26 @@ class State:
             for slot in self.slots:
                 slot.placement.move_out(slot.placement.home)
         self.weights_are_away = True
+
+    def abandon_weights(self) -> None:
+        """Before a recovery, which undoes all edits, and after which the runtime has other memory."""
+        with unobserved():
+            for placement in (slot.placement for slot in self.slots if slot.placement.home is slot and slot.fits()):
+                placement.forget_edits()
+                placement.is_kept = False
+                placement.move_out(placement.home)
+        self.gatherer, self.weights_are_away = Gatherer(self), True
+
+    def find_weights(self) -> None:
+        """Collective, after a recovery."""
+        with unobserved():
+            self._find_places()
+            for slot in self.slots:
+                if slot.placement.values is not None and slot.is_here and not slot.resident:
+                    self.gatherer.kept[slot.placement] = None
+        self.show_weights()
+        self.count_change(slot.placement for slot in self.slots)
+        self.refresh()
 
     def shard_weights(self, slots: Iterable[Slot], file: SpillFile | None) -> None:
         """Collective. Moves their values to initial shards. One that no longer fits its slot stays as it is."""

@@ -25,6 +25,7 @@ class Watchdog(threading.Thread):
         self.world, self.rank, self.verdict, self.set_device = world, rank, "", set_device
         self.lock, self.has_left = threading.Lock(), threading.Event()
         self.unfinished: list[Callable[[], bool]] = []
+        self.unblock: Callable[[], None] | None = None  # for a job that recovers
 
     def watch(self, has_ended: Callable[[], bool]) -> None:
         """A collective that has been launched."""
@@ -57,10 +58,18 @@ class Watchdog(threading.Thread):
         if self.is_alive() and not self.verdict:
             self.join()
 
+    def stand_down(self) -> None:
+        """Before a recovery, after which the old collectives concern nobody."""
+        with self.lock:
+            self.unfinished = []
+            self.has_left.set()
+
     def run(self) -> None:
         self.set_device()  # or asking about an event would start a context on the first GPU
         while not self.verdict and not self.has_left.wait(POLL_S):
             self._look()
+        if self.verdict and self.unblock and self.unfinished:
+            self.unblock()
         place, since = None, time.monotonic()
         while self.verdict and (self.unfinished or not self.has_left.is_set()):
             # A script that has caught the failure, and is busy with something else, is left alone.

@@ -194,7 +194,7 @@ class Window:
         for slot in self.state.slots if self.assigned else ():
             if slot.placement in self.assigned and (grad := real_grad(slot.parameter)) is not None:
                 set_real_grad(slot.parameter, None)
-                self._hand_in(slot.placement, grad, self._own_seed() * self.state.describe().accumulation_steps)
+                self._hand_in(slot.placement, grad, self._own_seed() * self.state.mean_micro_batches())
         self.assigned.clear()
         if not _seeds:
             self._end_pass()

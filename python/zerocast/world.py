@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import copy
 import functools
 import io
 import os
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -15,7 +17,7 @@ from typing import Any
 import torch
 import torch.distributed as distributed
 
-from . import accelerator, call_names, process_group
+from . import accelerator, call_names, process_group, rehearsal
 from ._library import DTYPES, SUM, Handle, WorldInfo, WorldOptions, ZerocastError, address_of, call
 from .interrupts import interrupted
 from .rendezvous import Place, Rendezvous
@@ -81,20 +83,29 @@ class World:
         options.call_names = call_names.for_runtime([*dir(call), "acquire", "release", "weights"])
         options.threads = torch.get_num_threads() if _has_chosen_threads() and not _has_torchruns_thread() else 0
         self.callbacks = (interrupted, *self.accelerator.allocator())  # kept for as long as the runtime calls them
-        if distributed.is_initialized():
+        if distributed.is_initialized() and not rehearsal.is_on():
             process_group.agree_on(options)
         call.world_join(options, self.callbacks, self.handle)
-        place = WorldInfo()
-        call.world_describe(self.handle, place)
+        self.rendezvous = Rendezvous(self.handle, 0)
+        self.recovers = False  # an engine has zerocast.recovery on
+        self.axes: list[weakref.ref[Any]] = []  # of all meshes, which a recovery brings up to date
+        self.take_place()
+        limit_threads(self.threads)
+
+    def take_place(self) -> None:
+        """After the join, and after each recovery."""
+        call.world_describe(self.handle, place := WorldInfo())
         self.rank: int = place.rank
         self.size: int = place.world_size
+        self.first_size: int = place.first_size  # for which configs are resolved
+        self.is_new: bool = place.is_new  # it has yet to join a running job, and its collectives move nothing
+        self.address: str = (place.address or b"").decode()
         # Scripts choose their GPU by it, so it stays 0 where the launcher shows each rank only its own.
         self.local_rank: int = int(os.environ.get("LOCAL_RANK") or place.local_rank)
         self.local_size: int = place.local_size
-        self.rendezvous = Rendezvous(self.handle, self.rank)
-        self.watchdog = Watchdog(self.handle, self.rank, lambda: self.accelerator.set_device(self.device.index))
         self.threads: int = place.threads
-        limit_threads(place.threads)
+        self.rendezvous.rank = self.rank
+        self.watchdog = Watchdog(self.handle, self.rank, lambda: self.accelerator.set_device(self.device.index))
 
     def broadcast(self, tensor: torch.Tensor, root: int) -> None:
         """In place, on a contiguous tensor in host memory."""
@@ -185,6 +196,9 @@ def init_distributed(
     global _owns_process_group
     timeout_s = timeout.total_seconds() if timeout else 0
     starts_group = dist_init_required is not False and not distributed.is_initialized()
+    if starts_group and rehearsal.is_on():
+        distributed.init_process_group()
+        _owns_process_group, starts_group = True, False
     is_adopted = auto_mpi_discovery and not distributed.is_initialized() and _adopt_launcher(timeout_s, starts_group)
     if starts_group:
         backend = (dist_backend or "nccl") if accelerator.find().kind == "cuda" else "gloo"
@@ -219,12 +233,22 @@ def _leave(keep_weights: bool) -> None:
         _owns_process_group = False
 
 
+def _join_first() -> tuple[int, int]:
+    return current().rank, current().size
+
+
+rehearsal.begin_if_new(_join_first)
+
+
 def shutdown() -> None:
     """Collective. Destroys the engines that are left, and leaves the job. It also happens when the script exits."""
     _leave(keep_weights=True)
 
 
 def leave_at_exit(failure: BaseException | None) -> None:
+    if _world and failure and _world.recovers and not isinstance(failure, KeyboardInterrupt):
+        sys.stdout.flush()
+        os._exit(1)  # so that the other ranks take this one for lost, and go on
     if _world and failure:
         _world.abort(failure)
     # A failed job has raised its verdict already, or this rank's work was done.
@@ -266,6 +290,8 @@ def all_gather(value: Any) -> list[Any]:
     """Collective. Returns every rank's tensor or other picklable value, in a list by rank. Shapes may differ."""
     world, gathered = current(), []
     world.rendezvous.meet(Place.ALL_GATHER)
+    if world.is_new:
+        return [copy.deepcopy(value) for _ in range(world.size)]
 
     def place(storage: Any, source: str) -> Any:
         """Never on the sender's GPU, where this rank would start a context of its own."""

@@ -44,7 +44,7 @@ def _choose_spill_file(source: Any, remote_device: str | None) -> SpillFile | No
     offload: dict[str, Any] = {}
     # A config may need the optimizer that only `initialize` gets, which reports its faults.
     with contextlib.suppress(ZerocastError), loaded({} if source is None else source) as config:
-        offload = resolve(config, world.get_world_size())["zero_optimization"]["offload_param"]
+        offload = resolve(config, world.current().first_size)["zero_optimization"]["offload_param"]
     return spill_file_for(offload | {"device": "nvme"} if remote_device == "nvme" else offload, world.current())
 
 

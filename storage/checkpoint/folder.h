@@ -11,9 +11,9 @@ typedef struct zc_tag {
 
 zc_status zc_tag_check(const char *tag);
 zc_tag zc_automatic_tag(uint64_t steps);
-/* An empty tag if there is no such file. */
 /* Of the views that succeed one, the first to ask gets the folder. */
 zc_status zc_folder_claim_succession(const char *folder, uint64_t former_view, uint64_t view, bool *is_ours);
+/* An empty tag if there is no such file. */
 zc_status zc_folder_read_latest(const char *folder, zc_tag *tag);
 
 typedef struct zc_found {

@@ -115,7 +115,7 @@ class Degrees:
         self.splits_sequences = mesh.sequence.size > 1 and (
             self.mesh_param is not None
             or ask_mpu(self.mpu, "sequence", "world_size", 1) > 1
-            or "data_parallel_size" in resolve(config, mesh.data.world.size)
+            or "data_parallel_size" in resolve(config, mesh.data.world.first_size)
         )
         for axis in MPU_WORDS:
             self._check_place(getattr(mesh, axis))

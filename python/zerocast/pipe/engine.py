@@ -40,6 +40,14 @@ class PipelineEngine(Engine):
         if self._compile_options is not None:
             self._hooks.append(CompiledLayers(self.module.forwards, self._compile_options))
 
+    def _adopt_plan(self) -> None:
+        super()._adopt_plan()
+        self._passes.attach(self._around_forward)
+
+    def _count_step(self, lr_kwargs: dict[str, Any] | None) -> None:
+        self.micro_steps += self.gradient_accumulation_steps() - 1
+        super()._count_step(lr_kwargs)
+
     def iter_weights(self, *_: Any, **__: Any) -> Any:
         raise NotImplementedError(
             "a pipeline's layers have no Transformers names for iter_weights; use save_16bit_model"
@@ -53,7 +61,8 @@ class PipelineEngine(Engine):
 
     def _of_each_stage(self, value: Any) -> list[Any]:
         ranks = self.mesh.ranks_per_stage
-        mine = None if self.global_rank % ranks else tree_map_only(Tensor, lambda x: x.detach().cpu().clone(), value)
+        speaks = self.global_rank % ranks == 0 or self._state.world.is_new
+        mine = tree_map_only(Tensor, lambda x: x.detach().cpu().clone(), value) if speaks else None
         return all_gather(mine)[::ranks]
 
     def _broadcast(self, tensors: list[Tensor]) -> None:
@@ -126,10 +135,10 @@ class PipelineEngine(Engine):
         if data_iter is not None:
             self.set_dataiterator(data_iter)
         self.module.train()
+        self._check_members()
         count, loss = self.gradient_accumulation_steps(), Double()
         self._passes.begin(*self._draw(self.data_iterator, count), trains=True, computes_loss=True, keeps_outputs=False)
         self._update(functools.partial(self._run_batch, call.train_batch), loss)
-        self.micro_steps += count - 1
         self._attend_to_signals()
         return torch.tensor(loss.value, device=self.device)
 
@@ -149,7 +158,8 @@ class PipelineEngine(Engine):
         if reduce_output not in ("avg", None):
             raise ValueError(f"reduce_output is {reduce_output!r}; it must be 'avg' or None")
         self.module.eval()
-        count, loss = self.gradient_accumulation_steps() if num_micro_batches is None else num_micro_batches, Double()
+        self._check_joined()
+        count, loss = self._most_micro_batches() if num_micro_batches is None else num_micro_batches, Double()
         passes = self._passes
         passes.begin(*self._draw(data_iter, count), False, compute_loss, return_logits or not compute_loss)
         self._planner.synchronize(Place.EDIT)

@@ -168,7 +168,7 @@ class PipelineModule(nn.Module):
         if self.chunks > 1:
             put("schedule", "interleaved", call.config_suggest)
             put("chunks", self.chunks)
-        section = resolve(config, world.get_world_size())["pipeline"]
+        section = resolve(config, world.current().first_size)["pipeline"]
         chunks = section["chunks"] if section["schedule"] == "interleaved" and section["stages"] > 1 else 1
         if not self.num_stages:
             self.chunks = chunks
