@@ -20,6 +20,7 @@ CONFIGS = {
     "default": [],
     "auto": [f"{ZERO}.{key}=auto" for key in SIZES],
     "offload x 16": [f"{ZERO}.offload_optimizer.device=cpu", "gradient_accumulation_steps=16"],
+    "recovery": ["zerocast.recovery=replace"],
     "stage 2": [f"{ZERO}.stage=2"],
     "stage 1 x 4": [f"{ZERO}.stage=1", "gradient_accumulation_steps=4"],
 }
@@ -61,6 +62,7 @@ ROWS = [
     *(Row("1B", 8, config, {"overhead": 12, "votes": 2}) for config in ("default", "auto")),
     *(Row("1B", gpus, "default") for gpus in (64, 512)),
     Row("8B", 8, "offload x 16", {"overhead": 12, "votes": 2}),
+    Row("8B", 64, "recovery", {"cost of recovery": 3}),
     Row("8B", 8, "stage 2"),
     Row("8B", 8, "stage 1 x 4", {"memory": 46}),
 ]
@@ -103,13 +105,18 @@ def overheads(flags: argparse.Namespace) -> list[str]:
     if not rows:
         raise SystemExit(f"cluster-model has rows for {', '.join(map(str, sorted({row.gpus for row in ROWS})))} GPUs")
     print(f"{'Simulated':<24}", *(f"{f'{name} {unit}'.strip():>12}" for name, (_, unit) in FIGURES.items()), sep="")
-    verdicts = []
+    verdicts, steps = [], {}
     for row in rows:
         figures = simulate(row, flags)
+        steps[row.model, row.gpus, row.config] = figures["step"]
         print(f"{row!s:<24}", *(f"{figures[name]:12.5g}" for name in FIGURES), sep="", flush=True)
         for name, (title, unit) in FIGURES.items():
             record.FIGURES.append(record.Figure(f"Simulated: {title}", str(row), unit, *[figures[name]] * 3))
             if name in row.limits:
                 found = f"{row}, simulated: {title}, {figures[name]:.3g} {unit}".strip()
                 verdicts.append(f"{found}; {verdict(figures[name] <= row.limits[name], f'{row.limits[name]:g}')}")
+        if limit := row.limits.get("cost of recovery"):
+            cost = 100 * (figures["step"] / steps[row.model, row.gpus, "default"] - 1)
+            record.FIGURES.append(record.Figure("Simulated: cost of recovery", str(row), "%", *[cost] * 3))
+            verdicts.append(f"{row}, simulated: a step takes {cost:.2f}% longer; {verdict(cost <= limit, f'{limit}')}")
     return verdicts

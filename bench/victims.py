@@ -86,3 +86,18 @@ class Job(contextlib.AbstractContextManager["Job"]):
         """Of the launchers, once all have ended."""
         self.wait_until(lambda: all(launcher.poll() is not None for launcher in self.launchers))
         return [launcher.returncode for launcher in self.launchers]
+
+    def hit(self, rank: int, how: signal.Signals = signal.SIGKILL) -> None:
+        hit(self.members()["pids"][rank], how)
+
+    def hash(self, statuses: Sequence[int] = (0,)) -> str:
+        """Of the last weights. Each launcher must end with one of the statuses."""
+        has_ended_well = set(self.statuses()) <= set(statuses)
+        hashes = {event["weights_hash"] for event in self.events("end")}
+        if not has_ended_well or len(hashes) != 1:
+            raise RuntimeError(f"the job has ended with {self.statuses()} and the hashes {hashes}:\n{self.output()}")
+        return str(hashes.pop())
+
+    def repeated_steps(self) -> int:
+        steps = [event["step"] for event in self.events("step")]
+        return len(steps) - len(set(steps))

@@ -270,6 +270,7 @@ zc_footprint zc_plan_footprint(const zc_plan *plan) {
     footprint.bytes[ZC_KIND_OPTIMIZER][zc_wholes_go_to_host(plan) ? ZC_TIER_HOST : ZC_TIER_DEVICE] +=
         owners_state_bytes(plan);
     footprint.bytes[ZC_KIND_BUFFERS][plan->on_gpu ? ZC_TIER_HOST : ZC_TIER_DEVICE] += plan->image_bytes;
+    footprint.images = plan->image_bytes;
     uint64_t state = 0;
     for (int kind = 0; kind < ZC_KIND_COUNT; kind++) {
         for (int tier = 0; tier < ZC_TIER_COUNT; tier++) {

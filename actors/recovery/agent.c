@@ -206,12 +206,17 @@ static void take_news(zc_agent *self) {
     }
 }
 
-static void tick(zc_agent *self) {
-    double now = zc_now(), seconds = now - self->ticked_at;
-    if (seconds > fmax(SUSPENDED_SHARE * self->change.timeout_s, 2 * IDLE_TICK_S)) {
+/* Before any message is read, since those that have waited meanwhile are out of date. */
+static void notice_suspension(zc_agent *self) {
+    if (zc_now() - self->ticked_at > fmax(SUSPENDED_SHARE * self->change.timeout_s, 2 * IDLE_TICK_S)) {
         self->change.was_suspended = true;
         self->steps_to_prove = STEPS_THAT_PROVE_MEMBERSHIP;
     }
+}
+
+static void tick(zc_agent *self) {
+    double now = zc_now(), seconds = now - self->ticked_at;
+    notice_suspension(self);
     if (seconds < BUSY_TICK_S)
         return;
     self->ticked_at = now;
@@ -221,6 +226,7 @@ static void tick(zc_agent *self) {
 static void work(zc_agent *self) {
     const zc_view_change *change = &self->change;
     eventfd_read(self->wake_up, &(eventfd_t){0});
+    notice_suspension(self);
     take_news(self);
     read_channel(self, true);
     read_channel(self, false);

@@ -9,6 +9,7 @@
 /* Seconds between reports, and of silence after which it is asked whether a process has ended. */
 #define REPORT_PERIOD_S 0.1
 #define DOUBT_S 0.25
+#define SUSPENDED "this rank was suspended for as long as zerocast.timeout_s, so the job may have given it up for lost"
 
 /* What this rank knows of a member, in this view. */
 typedef struct zc_standing {
@@ -56,10 +57,26 @@ static void send_word(const zc_view_change *self, const zc_member *to, zc_view_w
     self->post->send(self->post, to, &message, with_view ? self->view : NULL);
 }
 
+/* A member that the leader does not hear from may have another view, with another leader. */
+static void call_on_a_quiet_member(zc_view_change *self) {
+    for (int tries = 0; tries < self->view->size; tries++) {
+        int rank = self->called_on = (self->called_on + 1) % self->view->size;
+        const standing *its = &self->standings[rank];
+        if (its->silence > DOUBT_S && !is_lost(its)) {
+            send_word(self, &self->view->members[rank], ZC_REPORT, true);
+            return;
+        }
+    }
+}
+
 static void report(zc_view_change *self, bool with_view) {
     int leader = leader_of(self);
     self->since_report = 0;
-    if (leader >= 0 && !leads(self) && self->phase != ZC_RUNNING && !is_over(self))
+    if (leader < 0 || self->phase == ZC_RUNNING || is_over(self))
+        return;
+    if (leads(self))
+        call_on_a_quiet_member(self);
+    else
         send_word(self, &self->view->members[leader], ZC_REPORT, with_view);
 }
 
@@ -94,6 +111,7 @@ static bool adopt(zc_view_change *self, zc_view *view) {
     self->view = view;
     self->standings = standings;
     self->waited = 0;
+    self->has_asked_again = false;
     return true;
 }
 
@@ -145,11 +163,12 @@ static zc_status check_quorum(const zc_view_change *self, zc_view *next) {
         return ZC_OK;
     if (!present)
         return ZC_FAIL(ZC_ERR_PEER, "all the ranks that had the job's state are lost");
-    if (present < next->silent)
+    if (present < next->silent && !self->was_suspended)
         return ZC_FAIL(ZC_ERR_PEER, "%d of the job's %d ranks are silent and may be going on, so the others may not",
                        next->silent, present + next->silent);
-    return ZC_FAIL(ZC_ERR_PEER, "the ranks that are left were suspended for longer than zerocast.timeout_s, so the job "
-                                "may have gone on without them");
+    return ZC_FAIL(ZC_ERR_PEER, self->was_suspended ? SUSPENDED
+                                                    : "too many of the ranks that are left were suspended for as long as "
+                                                      "zerocast.timeout_s, so the job may have gone on without them");
 }
 
 static zc_status choose(const zc_view_change *self, bool all_stay, zc_view **next) {
@@ -218,6 +237,15 @@ static bool is_news(const zc_view *view, const zc_view *next) {
     return !count_vacancies(next);
 }
 
+/* An earlier leader may have woken before the other ranks gave it up, so that they never came to this one. */
+static void ask_again(zc_view_change *self) {
+    self->has_asked_again = true;
+    for (int rank = 0; rank < self->view->size; rank++)
+        if (self->standings[rank].presence == ZC_SILENT)
+            self->standings[rank] = (standing){.is_suspect = true};
+    report(self, false);
+}
+
 static void decide(zc_view_change *self) {
     if (self->phase != ZC_CHANGING || !leads(self))
         return;
@@ -228,6 +256,10 @@ static void decide(zc_view_change *self) {
             return;
     zc_view *next = NULL;
     zc_status status = check_quorum(self, &(zc_view){0});
+    if (status != ZC_OK && !self->has_asked_again) {
+        ask_again(self);
+        return;
+    }
     status = status == ZC_OK ? choose(self, false, &next) : status;
     status = status == ZC_OK ? check_quorum(self, next) : status;
     if (status == ZC_OK && is_news(self->view, next)) {
@@ -351,12 +383,20 @@ static void hear_member(zc_view_change *self, const zc_view_message *message, co
         if (!adopt(self, zc_view_copy(view)))
             return;
     }
+    /* Some ranks may have turned to the next leader already. If it answered the others, they would be split. */
+    if (self->was_suspended && leads(self) && !message->was_suspended && !message->sender.is_new) {
+        zc_view_change_fail(self, ZC_ERR_PEER, SUSPENDED);
+        return;
+    }
     int rank = zc_view_find(self->view, message->sender.id);
     bool is_level = message->view_id == self->view->id;
     if (is_level && message->phase == ZC_CHANGING && self->phase != ZC_CHANGING) {
         take_sentence(self, message);
         zc_view_change_begin(self, -1);
     }
+    /* The sender has given this rank's leader up, so that one deserves little more patience. */
+    if (is_level && message->is_leading && leader_of(self) != rank)
+        self->standings[leader_of(self)].is_suspect = true;
     if (rank >= 0) {
         bool is_ready = is_level && message->phase == ZC_CHANGING &&
                         (message->presence == ZC_READY || message->presence == ZC_LEAVING);
@@ -410,6 +450,14 @@ static void hear_leader(zc_view_change *self, const zc_view_message *message, co
     }
 }
 
+static void hear_quiet_member(zc_view_change *self, const zc_view_message *message, const zc_view *view) {
+    int rank = zc_view_find(self->view, message->sender.id);
+    if (view && zc_view_is_later(view, self->view->epoch, self->view->id) && zc_view_find(view, self->self.id) < 0)
+        hear_of_others(self, view);
+    else if (rank >= 0 && self->standings[rank].presence == ZC_UNHEARD)
+        self->standings[rank] = (standing){ZC_COMING};
+}
+
 void zc_view_change_hear(zc_view_change *self, const zc_view_message *message, const zc_view *view) {
     int leader = leader_of(self);
     if (is_over(self))
@@ -422,6 +470,8 @@ void zc_view_change_hear(zc_view_change *self, const zc_view_message *message, c
     } else if (message->word != ZC_REPORT && self->phase != ZC_RUNNING && leader >= 0 &&
                (message->sender.id == self->view->members[leader].id || !self->view->epoch)) {
         hear_leader(self, message, view);
+    } else if (message->word == ZC_ANSWER && leads(self)) {
+        hear_quiet_member(self, message, view);
     }
     decide(self);
 }

@@ -72,6 +72,8 @@ typedef struct zc_view_change {
     zc_applicant *applicants;
     int applicant_count;
     double since_report, waited;
+    int called_on; /* the member that this rank, as leader, has last written to */
+    bool has_asked_again;
 } zc_view_change;
 
 /* Takes the first view over. For an applicant it lists some members, under epoch 0 and with any ids. */

@@ -179,6 +179,8 @@ static void append_memory(const zc_forecast *forecast, zc_text *out) {
     if (forecast->activations.loss)
         zc_text_printf(out, "The logits and the loss take %s of the activations.\n",
                        zc_bytes_label(forecast->activations.loss).text);
+    if (footprint->images)
+        zc_text_printf(out, "The copies for recovery take %s of the buffers.\n", zc_bytes_label(footprint->images).text);
     if (footprint->saved)
         zc_text_printf(out, "Sharding saves a rank %s.\n", zc_bytes_label(footprint->saved).text);
 }
@@ -199,6 +201,9 @@ static void append_traffic(const zc_forecast *forecast, zc_text *out) {
     if (forecast->node_size)
         zc_text_printf(out, "From other nodes it receives %s.\n",
                        zc_bytes_label(traffic->between_nodes + mesh->between_nodes).text);
+    if (traffic->images)
+        zc_text_printf(out, "For recovery it receives %s more, from another node.\n",
+                       zc_bytes_label(traffic->images).text);
 }
 
 static void append_step(const zc_forecast *forecast, zc_text *out) {

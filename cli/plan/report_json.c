@@ -32,6 +32,8 @@ static void append_memory(const zc_forecast *forecast, zc_text *out) {
         append_tiers("reference", forecast->reference, out);
     append_tiers("total", total, out);
     zc_text_printf(out, "\n    \"saved\": %llu", (unsigned long long)forecast->footprint.saved);
+    if (forecast->footprint.images)
+        zc_text_printf(out, ",\n    \"recovery\": %llu", (unsigned long long)forecast->footprint.images);
     if (!zc_counts_activations(forecast))
         return;
     zc_text_printf(out,
@@ -53,6 +55,8 @@ static void append_traffic(const zc_forecast *forecast, zc_text *out) {
         zc_text_printf(out, "\"tensor\": %llu, \"sequence\": %llu, \"expert\": %llu, \"pipeline\": %llu, ",
                        (unsigned long long)mesh->tensor, (unsigned long long)mesh->sequence,
                        (unsigned long long)mesh->expert, (unsigned long long)traffic->activations);
+    if (forecast->footprint.images)
+        zc_text_printf(out, "\"recovery\": %llu, ", (unsigned long long)traffic->images);
     if (forecast->has_calls)
         zc_text_printf(out, "\"launches\": %llu, \"votes\": %llu", (unsigned long long)forecast->calls.launches,
                        (unsigned long long)forecast->calls.votes);

@@ -88,6 +88,7 @@ static zc_status follow(watch *w) {
         bool is_new;
         double silence = zc_now() - fmax(began, feed->heard_at);
         if (zc_now() - asked_at >= PERIOD_S && (feed->heard_at > asked_at || zc_now() - asked_at > DOUBT_S)) {
+            ZC_TRY(shown && silence > DOUBT_S ? zc_feed_follow(feed) : ZC_OK);
             zc_feed_ask(feed);
             asked_at = zc_now();
         }

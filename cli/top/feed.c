@@ -119,6 +119,25 @@ void zc_feed_close(zc_feed *feed) {
     zc_text_free(&feed->failure);
 }
 
+zc_status zc_feed_follow(zc_feed *feed) {
+    const char *tag = strrchr(feed->endpoint, '-');
+    zc_text found = strncmp(feed->endpoint, "ipc:", strlen("ipc:")) == 0 && tag ? list_local_jobs() : (zc_text){0};
+    const char *moved = NULL;
+    char *rest = found.data;
+    if (!strstr(zc_text_string(&found), feed->endpoint))
+        for (const char *line; !moved && (line = strsep(&rest, "\n")) && *line;)
+            moved = strcmp(strrchr(line, '-'), tag) == 0 ? line : NULL;
+    zc_status status = ZC_OK;
+    if (moved) {
+        snprintf(feed->endpoint, sizeof feed->endpoint, "%s", moved);
+        zc_channel_drop_unsent(feed->channel);
+        zc_channel_close(&feed->channel);
+        status = zc_channel_connect(&feed->network, ZMQ_DEALER, feed->endpoint, &feed->channel);
+    }
+    zc_text_free(&found);
+    return status;
+}
+
 /* A subscription is answered with a snapshot, may be repeated, and brings word of the job's end. */
 void zc_feed_ask(zc_feed *feed) {
     static const char request[] = "\x92\x01\xa9subscribe";

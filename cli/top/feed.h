@@ -20,6 +20,8 @@ typedef struct zc_feed {
 /* Without an endpoint, it takes this user's one job on this node. Close it also on failure. */
 zc_status zc_feed_open(zc_feed *feed, const char *endpoint);
 void zc_feed_close(zc_feed *feed);
+/* A recovery may give the job another rank 0, whose usual endpoint ends in the same number. */
+zc_status zc_feed_follow(zc_feed *feed);
 void zc_feed_ask(zc_feed *feed);
 /* Waits at most so long, or until `event_fd` is readable. True if a snapshot has come. */
 zc_status zc_feed_read(zc_feed *feed, int event_fd, double seconds, bool *is_new);

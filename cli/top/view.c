@@ -98,6 +98,9 @@ static void draw_head(const zc_canvas *canvas, const msgpack_object *snapshot) {
     at = write_at(canvas, 0, at, ZC_PLAIN, "  %zu rank%s", zc_length(ranks), zc_length(ranks) == 1 ? "" : "s");
     if (!zc_string(zc_field(first, "precision")).text[0])
         return;
+    if (figure(first, "recoveries") > 0)
+        at = write_at(canvas, 0, at, ZC_YELLOW, "  %.0f recover%s, %.1f%% useful", figure(first, "recoveries"),
+                      figure(first, "recoveries") > 1 ? "ies" : "y", 100 * figure(first, "useful_share"));
     at = write_at(canvas, 0, at, ZC_PLAIN, "  ZeRO %.0f  %s", figure(first, "zero_stage"),
                   zc_string(zc_field(first, "precision")).text);
     if (figure(first, "pipe_stages") > 1)
@@ -254,6 +257,17 @@ static void draw_experts(const zc_canvas *canvas, const msgpack_object *ranks, i
     }
 }
 
+/* The newest comes last, and the first are left out if not all fit. */
+static void draw_recoveries(const zc_canvas *canvas, const msgpack_object *snapshot, int top, int rows) {
+    const msgpack_object *past = zc_field(snapshot, "recoveries");
+    for (int row = 0; row < rows; row++) {
+        const msgpack_object *its = zc_item(past, zc_length(past) - (size_t)(rows - row));
+        int at = write_at(canvas, top + row, 0, ZC_YELLOW, "after step %.0f, %.0f ranks went on in %.1f s",
+                          figure(its, "step"), figure(its, "ranks"), figure(its, "lost_s"));
+        write_at(canvas, top + row, at, ZC_DIM, ": %s", zc_string(zc_field(its, "cause")).text);
+    }
+}
+
 static void draw_foot(const zc_canvas *canvas, const char *notice) {
     int top = canvas->rows - FOOT_ROWS, at = 0;
     for (size_t i = 0; i < ZC_COUNT_OF(phases); i++) {
@@ -267,11 +281,14 @@ static void draw_foot(const zc_canvas *canvas, const char *notice) {
 
 void zc_draw_snapshot(const zc_canvas *canvas, const msgpack_object *snapshot, const char *warning) {
     int room = canvas->rows - HEAD_ROWS - FOOT_ROWS - 2, ranks = (int)zc_length(zc_field(snapshot, "ranks"));
+    int recoveries = (int)fmin((double)zc_length(zc_field(snapshot, "recoveries")), fmax(0, floor(room / 4.0)));
+    room -= recoveries;
     int listed = (int)fmax(fmin(ranks, room - LEAST_CHART_ROWS), fmin(ranks, 3)), chart = room - listed;
     draw_head(canvas, snapshot);
     draw_experts(canvas, zc_field(snapshot, "ranks"), HEAD_ROWS);
     if (chart > 2)
         draw_chart(canvas, zc_field(snapshot, "losses"), HEAD_ROWS + 1, chart);
     draw_ranks(canvas, snapshot, HEAD_ROWS + 1 + chart, listed);
+    draw_recoveries(canvas, snapshot, canvas->rows - FOOT_ROWS - recoveries, recoveries);
     draw_foot(canvas, *warning ? warning : zc_string(zc_field(snapshot, "notice")).text);
 }

@@ -173,6 +173,8 @@ static void list_contacts(zc_member_state *member) {
 void zc_membership_arm(const zc_engine *engine) {
     zc_world *world = engine->core.world;
     zc_member_state *member = &world->member;
+    char former[sizeof member->join];
+    memcpy(former, member->join, sizeof former);
     set_rules(engine);
     list_contacts(member);
     zc_gauges_set_recoveries(&world->gauges, &member->record.recoveries);
@@ -180,7 +182,7 @@ void zc_membership_arm(const zc_engine *engine) {
     zc_launcher_set_member(world->progress, member->slot, member->self.id);
     zc_launcher_set_state(world->progress,
                           engine->core.settings.recovery == ZC_SHRINK ? ZC_JOB_SHRINKS : ZC_JOB_REPLACES);
-    if (!world->fault.recovers && world->place.rank == 0)
+    if (world->place.rank == 0 && strcmp(former, member->join) != 0)
         zc_log("note: new ranks can join this job with zerocast run --join %s", member->join);
     world->fault.recovers = true;
 }

@@ -116,7 +116,7 @@ class EngineRecovery(EngineSaving):
         if outcome.note_bytes:
             info = self._state.describe()
             self.global_steps, self.skipped_steps, self.global_samples = info.steps, info.skipped_steps, info.samples
-            self._unpacked = self._own_state.unpack(ctypes.string_at(outcome.note, outcome.note_bytes))
+            self._own_state.unpack(ctypes.string_at(outcome.note, outcome.note_bytes))
             if self.optimizer:
                 self._read_rates()
                 self._show_loss_scale()

@@ -18,6 +18,12 @@ class ReshufflingSampler(DistributedSampler[Any]):
         self.epoch += 1
         return order
 
+    def share_among(self, replicas: int, index: int) -> None:
+        """After a recovery. It holds from the next epoch that is begun."""
+        epoch = self.epoch
+        super().__init__(self.dataset, replicas, index, self.shuffle, self.seed, self.drop_last)
+        self.epoch = epoch
+
 
 class Loader(DataLoader[Any]):
     @property

@@ -175,7 +175,7 @@ class Order:
 
         if not involves_all:
             lend()
-        may_be_lost = world.recovers and len(ranks) > 1
+        may_be_lost = world.recovers and len(ranks) > 1 and not world.is_new
         with self._explained() if may_be_lost else contextlib.nullcontext():
             work = self._watched(launch)
             if may_be_lost and work and not launch.is_transfer:

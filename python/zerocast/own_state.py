@@ -97,8 +97,7 @@ class OwnState:
         Pickler(stream := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(state)
         return stream.getvalue()
 
-    def unpack(self, note: bytes) -> dict[str, Any]:
-        """It leaves the Trainer's state to the caller."""
+    def unpack(self, note: bytes) -> None:
         engine, state = self.engine, pickle.loads(note)
         for (path, name), values in state["buffers"].items():
             buffers = engine.module.get_submodule(path)._buffers
@@ -116,4 +115,5 @@ class OwnState:
         engine.recovery_state.clear()
         engine.recovery_state.update(state["recovery_state"])
         set_random_state(engine._state.world.accelerator, state["random"])
-        return state
+        if self.trainer:
+            self.trainer.kept = state["trainer"]

@@ -117,6 +117,11 @@ class Rendezvous:
         del self.members[member]
         self.drops = [drop for drop in self.drops if drop[1] != member]
 
+    def start_afresh(self) -> None:
+        """Before a recovery, which drops every window."""
+        self.zero_grads = self.reconciled = 0
+        self.drops, self.is_closed, self.must_stop = [], False, False
+
     def will_restart(self, member: int) -> bool:
         return any(its == member and restarts for _, its, restarts in self.drops)
 

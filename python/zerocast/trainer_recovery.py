@@ -48,6 +48,8 @@ class TrainerRecovery:
     def __init__(self, trainer: Any, engine: Engine) -> None:
         self.trainer, self.engine, self.world = trainer, engine, engine._state.world
         self.has_begun = False
+        self.is_ahead = False  # the state is of a later epoch than the Trainer's loop has come to
+        self.kept: dict[str, Any] | None = None  # what `state` gave for the snapshot that was last brought back
         self.restore_random: Callable[[], None] | None = None
         trainer.args.eval_on_start &= not self.world.is_new
         trainer._run_epoch = self.run_epoch
@@ -109,11 +111,14 @@ class TrainerRecovery:
         vars(trainer.control).update(kept["control"])
         vars(trainer).update(kept["counters"])
         trainer.lr_scheduler.load_state_dict(kept["scheduler"])
-        trainer._maybe_log_save_evaluate(
-            trainer._tr_loss,
+        self._log_save_evaluate(arguments)
+
+    def _log_save_evaluate(self, arguments: dict[str, Any]) -> None:
+        self.trainer._maybe_log_save_evaluate(
+            self.trainer._tr_loss,
             self.engine.get_global_grad_norm(),
             *(arguments[name] for name in ("model", "trial", "epoch", "ignore_keys_for_eval", "start_time")),
-            learning_rate=kept["learning_rate"],
+            learning_rate=self.kept and self.kept["learning_rate"],
         )
 
     def _recover(self, arguments: dict[str, Any]) -> None:
@@ -126,16 +131,13 @@ class TrainerRecovery:
                 f"this process was started as rank {trainer.args.process_index}, and has Trainer's data for that, but "
                 f"the job has lost rank {self.world.rank}; start it with the launcher's flags of the lost node"
             )
-        trainer.accelerator.gradient_state.active_dataloader and self._forget_loaders()
+        # Accelerate takes the end of the loader that was last begun for the end of a window.
+        trainer.accelerator.gradient_state.dataloader_references = [None]
         if recovery.checkpoint:
             self._load_from_checkpoint(os.path.dirname(recovery.checkpoint))
         else:
-            self._load_from_memory(self.engine._unpacked["trainer"], arguments)
+            self._load_from_memory(self.kept, arguments)
         self.restore_random = functools.partial(set_random_state, accelerator, random_state(accelerator))
-
-    def _forget_loaders(self) -> None:
-        """Accelerate takes the end of the loader that was last begun for the end of a window."""
-        self.trainer.accelerator.gradient_state.dataloader_references = [None]
 
     def _go_on(self, arguments: dict[str, Any]) -> None:
         """From the step that the Trainer has, to the end of the epoch that it has asked for."""
@@ -143,18 +145,18 @@ class TrainerRecovery:
         per_epoch = arguments["num_update_steps_per_epoch"]
         # A step that ends an epoch belongs to that, since what follows the epoch is still to do.
         epoch = max(0, trainer.state.global_step - 1) // per_epoch
-        if epoch > arguments["epoch"] or trainer.control.should_training_stop:
-            self.is_ahead = not trainer.control.should_training_stop
+        self.is_ahead = epoch > arguments["epoch"] and not trainer.control.should_training_stop
+        if trainer.control.should_training_stop:
+            trainer.control = trainer.callback_handler.on_epoch_end(trainer.args, trainer.state, trainer.control)
+            self._log_save_evaluate(arguments)
+        if self.is_ahead or trainer.control.should_training_stop:
             return
-        self.is_ahead = False
         batches = (trainer.state.global_step - epoch * per_epoch) * trainer.args.gradient_accumulation_steps
         trainer._load_rng_state = self.load_random_state
         resume = {"resume_from_checkpoint": FROM_MEMORY, "steps_trained_in_current_epoch": batches}
         run(**arguments | resume | {"epoch": epoch, "epochs_trained": epoch})
         if epoch < arguments["epoch"] and not trainer.control.should_training_stop:
             run(**arguments | {"resume_from_checkpoint": None})
-
-    is_ahead = False  # the state is of a later epoch than the Trainer's loop has come to
 
     def run_epoch(self, **arguments: Any) -> None:
         needs_recovery, has_recovered = self.world.is_new, self.is_ahead

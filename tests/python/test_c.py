@@ -44,6 +44,7 @@ SWEEPS = {
     "every_setting_gives_the_bits_of_no_offload",
     "every_stage_matches_adamw_for_every_split_of_the_batch",
     "muon_gives_the_same_bits_on_any_layout",
+    "one_chain_of_views_steps_whatever_the_schedule",
     "reproducible_hides_the_layout_from_every_optimizer",
     "second_copies_and_groups_lose_nothing",
     "small_state_gives_the_same_bits_on_any_layout",

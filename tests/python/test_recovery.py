@@ -44,19 +44,6 @@ class Training(Job):
     def add(self, ranks, *flags):
         return self.launch([COMMAND, "run", "--ranks", ranks, "--join", self.members()["join"], *self.command, *flags])
 
-    def hit(self, rank, how=signal.SIGKILL):
-        hit(self.members()["pids"][rank], how)
-
-    def hash(self, statuses=(0,)):
-        assert set(self.statuses()) <= set(statuses), self.output()
-        assert (hashes := {event["weights_hash"] for event in self.events("end")}), self.output()
-        assert len(hashes) == 1
-        return hashes.pop()
-
-    def repeated_steps(self):
-        steps = [event["step"] for event in self.events("step")]
-        return len(steps) - len(set(steps))
-
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
@@ -135,7 +122,7 @@ def test_a_rank_that_was_given_up_ends_when_it_wakes_and_writes_nothing(tmp_path
         ranks[0].send_signal(signal.SIGCONT)
         assert job.hash(statuses=(0, 1)) == unbroken
         assert job.statuses() == [1, 0, 0, 0]
-        assert "has given this rank up" in job.output()
+        assert re.search("given (this rank|it) up for lost", job.output())
     resumed = train(tmp_path, f"--steps={STEPS}", *EXACT, "--out", tmp_path / "out", "--resume")
     assert resumed[-1]["weights_hash"] == unbroken
 

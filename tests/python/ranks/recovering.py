@@ -1,0 +1,153 @@
+"""A job that recovers, and logs as `zerocast train` does: recovering.py KIND FOLDER STEPS CONFIG."""
+
+import hashlib
+import json
+import os
+import random
+import sys
+import time
+from pathlib import Path
+
+import torch
+import zerocast
+from torch import distributed, nn
+from zerocast.utils import safe_get_full_fp32_param
+
+KIND, FOLDER, STEPS, CONFIG = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]), json.loads(sys.argv[4])
+PACE_S = 0.03  # so that a test can come between two steps
+
+
+def log(event, **fields):
+    if zerocast.get_rank() == 0 and "ZEROCAST_JOIN" not in os.environ:
+        with (FOLDER / "log.json").open("a") as file:
+            file.write(json.dumps({"event": event, **fields}) + "\n")
+
+
+def log_members(recovery):
+    pids = zerocast.all_gather(os.getpid())
+    log("recover" if recovery else "start", pids=pids, checkpoint=recovery and recovery.checkpoint)
+
+
+def log_end(engine, *more):
+    wholes = [safe_get_full_fp32_param(parameter) for parameter in engine.module.parameters()]
+    mine = [hashlib.sha256(its.cpu().numpy().tobytes()).hexdigest() for its in [*wholes, *engine.module.buffers()]]
+    log("end", weights_hash=hashlib.sha256(repr((sorted({*map(tuple, zerocast.all_gather(mine))}), more)).encode()).hexdigest())
+
+
+def llama():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    return LlamaForCausalLM(LlamaConfig(vocab_size=64, attention_dropout=0.1, **sizes))
+
+
+def start(model):
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
+    return zerocast.initialize(model=model, optimizer=optimizer, lr_scheduler=scheduler, config=CONFIG)[0]
+
+
+def by_numbers():
+    """The same on any number of ranks."""
+    engine = start(llama())
+
+    def step():
+        for number in engine.micro_batches():
+            torch.manual_seed(4 * engine.global_steps + number)
+            batch = torch.randint(64, (1, 16), device=engine.device)
+            engine.backward(engine(batch, labels=batch).loss)
+            engine.step()
+        distributed.all_reduce(ranks := torch.ones((), device=engine.device))
+        assert ranks == engine.world_size
+
+    return engine, step
+
+
+def by_own_state():
+    """Each rank has its own buffers, random numbers and place in the data. It keeps a group from before."""
+    torch.manual_seed(0)
+    engine = start(nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Dropout(0.2), nn.Linear(16, 1)))
+    torch.manual_seed(engine.global_rank)
+    random.seed(engine.global_rank)
+    pair = distributed.new_subgroups(2)[0]
+    engine.recovery_state["seen"] = 0
+
+    def step():
+        engine.recovery_state["seen"] += 1
+        batch = torch.randn(4, 8, device=engine.device) + random.random() + engine.recovery_state["seen"] / 100
+        distributed.all_reduce(batch, group=pair)
+        engine.backward(engine(batch).square().mean())
+        engine.step()
+
+    return engine, step
+
+
+def in_pipeline():
+    torch.manual_seed(0)
+    layers = [nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(4)]
+    engine = start(zerocast.PipelineModule(layers, num_stages=2, loss_fn=nn.functional.mse_loss))
+
+    def step():
+        seeds = [4 * engine.global_steps + number for number in engine.micro_batches()]
+        batches = [torch.randn(2, 1, 8, generator=torch.Generator().manual_seed(seed)) for seed in seeds]
+        engine.train_batch(iter([(inputs, labels) for inputs, labels in batches]))
+
+    return engine, step
+
+
+def run_loop(engine, step):
+    recovery = None
+    while True:
+        try:
+            log_members(recovery)
+            while engine.global_steps < STEPS:
+                step()
+                log("step", step=engine.global_steps)
+                if "saves" in sys.argv and engine.global_steps % 4 == 0:
+                    engine.save_checkpoint(FOLDER / "out")
+                time.sleep(PACE_S)
+            return log_end(engine)
+        except zerocast.RecoveryNeeded:
+            recovery = engine.recover()
+
+
+def under_trainer():
+    """Nothing in it but the log knows of recoveries."""
+    from transformers import Trainer, TrainerCallback, TrainingArguments
+
+    class Log(TrainerCallback):
+        pids = None
+
+        def on_step_end(self, args, state, control, **_):
+            if self.pids != (pids := zerocast.all_gather(os.getpid())):
+                log("recover" if state.global_step > 1 else "start", pids=pids, checkpoint=None)
+            self.pids = pids
+            log("step", step=state.global_step)
+            time.sleep(PACE_S)
+
+    arguments = TrainingArguments(
+        FOLDER / "out",
+        deepspeed=CONFIG | {"train_batch_size": "auto", "gradient_accumulation_steps": "auto"},
+        max_steps=STEPS,
+        per_device_train_batch_size=1,
+        gradient_accumulation_steps=2,
+        learning_rate=3e-3,
+        logging_steps=3,
+        eval_strategy="epoch",
+        save_steps=7,
+        disable_tqdm=True,
+        use_cpu=True,
+    )
+    model = llama()
+    data = [{"input_ids": row, "labels": row} for row in torch.randint(64, (36, 16))]
+    trainer = Trainer(model, arguments, train_dataset=data, eval_dataset=data[:4], callbacks=[Log()])
+    trainer.train()
+    losses = [(its["step"], its.get("loss"), its.get("eval_loss")) for its in trainer.state.log_history]
+    log_end(trainer.model_wrapped, losses)
+
+
+if KIND == "under_trainer":
+    under_trainer()
+else:
+    run_loop(*globals()[KIND]())
