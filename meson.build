@@ -59,7 +59,7 @@ library_sources = files(
   'actors/supervisor/inquiry.c', 'actors/supervisor/nodes.c', 'actors/supervisor/rendezvous.c',
   'actors/supervisor/membership.c', 'actors/supervisor/supervisor.c', 'actors/swapper/channel.c',
   'actors/swapper/disk_lanes.c', 'actors/swapper/offload.c', 'actors/swapper/save.c', 'actors/swapper/swapper.c',
-  'actors/swapper/snapshot.c', 'actors/recovery/agent.c', 'actors/recovery/view.c', 'actors/recovery/view_change.c',
+  'actors/swapper/snapshot.c', 'actors/recovery/agent.c', 'actors/recovery/briefing.c', 'actors/recovery/view.c', 'actors/recovery/view_change.c',
   'engine/recovery/generation.c', 'engine/recovery/membership.c', 'engine/recovery/recover.c',
   'engine/recovery/restore.c', 'engine/recovery/snapshots.c',
   'engine/arenas.c', 'engine/buffers.c', 'engine/checkpoint/load.c', 'engine/checkpoint/residuals.c',

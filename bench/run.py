@@ -20,6 +20,7 @@ import post_training
 import primitives
 import qlora
 import record
+import recovery
 import schedules
 import steps
 import supervision
@@ -59,6 +60,9 @@ PARTS: dict[str, Part] = USUAL | {
     "pipeline": schedules.speed,
     "pipeline-memory": schedules.memory,
     "failures": supervision.failures,
+    "recovery": recovery.speed,
+    "recovery-cost": recovery.cost,
+    "recovery-share": recovery.useful,
     "monitors": supervision.monitors,
     "crowd": supervision.crowd,
     "link": cluster.link,

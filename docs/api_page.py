@@ -30,6 +30,7 @@ SECTIONS = {
     "Training": "Engine Engine.forward Engine.backward Engine.step Engine.zero_grad Engine.scale Engine.no_sync "
     "Engine.is_gradient_accumulation_boundary Engine.deepspeed_io Engine.compile",
     "Watching a run": "Engine.get_lr Engine.get_global_grad_norm Engine.figures Engine.memory Engine.set_total_steps",
+    "Recovery": "Engine.recover Engine.micro_batches RecoveryNeeded",
     "Saving and loading": "Engine.save_checkpoint Engine.wait_for_checkpoint Engine.load_checkpoint "
     "Engine.save_16bit_model Engine.iter_weights",
     "Memory": "zero.Init zero.GatheredParameters zero.unwrap_model_for_generation tile checkpointing.checkpoint "

@@ -106,9 +106,11 @@ typedef struct zc_world_info {
     int device_index;
     const char *monitor; /* the endpoint for monitors, on rank 0; else NULL */
     /* For zerocast.recovery. The strings last until the next zc_recover. */
-    const char *join; /* what a new rank needs in ZEROCAST_JOIN, or NULL */
-    bool is_new;      /* this rank has yet to join, with zc_recover; until then its collectives move nothing */
-    int first_size;   /* the number of ranks that the job began with, for which configs are resolved */
+    const char *join;     /* what a new rank needs in ZEROCAST_JOIN, or NULL */
+    bool is_new;          /* this rank has yet to join, with zc_recover; until then its collectives move nothing */
+    int first_size;       /* the number of ranks that the job began with, for which configs are resolved */
+    const void *briefing; /* from zc_set_briefing, on a new rank also */
+    size_t briefing_bytes;
 } zc_world_info;
 
 /* Collective. `options` may be NULL. Without a launcher, the process is a job of one rank. */
@@ -676,6 +678,9 @@ typedef struct zc_recovery {
  * and on a new rank once it has its engine. It replaces `*engine`, or clears it on failure and with `has_left`. The
  * world stays, but its ranks and groups change. The model's callbacks, other than its initializer, must still work. */
 ZC_API zc_status zc_recover(zc_engine **engine, zc_recovery *recovery);
+/* For what a new rank must know before it can describe its model, such as the layers of other stages. Give all ranks
+ * the same, of at most 8 MiB, before zc_engine_new. */
+ZC_API zc_status zc_set_briefing(zc_world *world, const void *data, size_t bytes);
 /* Asks to leave the job after a step, as on a notice of pre-emption. Any thread may call it. If all ranks ask, none
  * leaves. */
 ZC_API zc_status zc_hand_over(zc_world *world);

@@ -7,7 +7,7 @@
 typedef struct zc_footprint {
     uint64_t bytes[ZC_KIND_COUNT][ZC_TIER_COUNT];
     uint64_t by_kind[ZC_KIND_COUNT], by_tier[ZC_TIER_COUNT];
-    uint64_t saved; /* against stage 0, buffers aside */
+    uint64_t saved;  /* against stage 0, buffers aside */
     uint64_t images; /* the part of the buffers that is for recovery */
 } zc_footprint;
 

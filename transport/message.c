@@ -52,24 +52,6 @@ size_t zc_message_encode(const zc_message *message, uint64_t key, char frame[ZC_
     return out.length <= ZC_MAX_MESSAGE ? out.length : 0;
 }
 
-/* msgpack-c allocates whatever count a frame declares, so only short arrays, whole numbers and one closing
- * run of bytes may reach it. */
-static bool is_safe_to_unpack(const unsigned char *frame, size_t size) {
-    size_t at = 0;
-    for (int items = 0; at < size && items <= FIELD_COUNT + ZC_MAX_WORDS; items++) {
-        unsigned tag = frame[at++];
-        if (tag == 0xc4)
-            return at < size && at + 1 + frame[at] == size;
-        if (tag == 0xc5)
-            return at + 1 < size && at + 2 + (size_t)(frame[at] << 8 | frame[at + 1]) == size;
-        if (tag >= 0xcc && tag <= 0xcf)
-            at += (size_t)1 << (tag - 0xcc);
-        else if (tag > 0x7f && (tag & 0xf0) != 0x90)
-            return false;
-    }
-    return false;
-}
-
 static bool read_numbers(const msgpack_object *objects, size_t count, uint64_t *numbers) {
     for (size_t i = 0; i < count; i++) {
         if (objects[i].type != MSGPACK_OBJECT_POSITIVE_INTEGER)
@@ -101,7 +83,7 @@ static bool read_fields(const msgpack_object *root, uint64_t key, bool remote, z
 }
 
 bool zc_message_decode(const char *frame, size_t size, uint64_t key, bool remote, zc_message *message) {
-    if (size > ZC_MAX_MESSAGE || !is_safe_to_unpack((const unsigned char *)frame, size))
+    if (size > ZC_MAX_MESSAGE)
         return false;
     msgpack_unpacked unpacked;
     msgpack_unpacked_init(&unpacked);

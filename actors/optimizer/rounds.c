@@ -298,7 +298,6 @@ static bool go_on(zc_rounds *self) {
     if (self->returned == stage->round_count) {
         self->waits_in = ZC_ROUNDS_IDLE;
         zc_wait(context->streams.kernels, self->copied);
-        zc_wait(context->streams.host, self->copied);
         return true;
     }
     if (self->sent < stage->round_count && self->sent < self->returned + 2) {

@@ -146,6 +146,11 @@ static void read_channel(zc_agent *self, bool is_inbox) {
         if (size < sizeof message)
             continue;
         memcpy(&message, bytes, sizeof message);
+        if (is_inbox && message.word == ZC_QUESTION) {
+            zc_channel_send_frame(channel, &sender, zc_text_string(self->options.briefing),
+                                  self->options.briefing->length);
+            continue;
+        }
         message.sender.endpoint[ZC_MEMBER_ENDPOINT - 1] = '\0';
         zc_view *view = read_view(bytes + sizeof message, size - sizeof message);
         if (is_inbox)

@@ -18,6 +18,7 @@ typedef struct zc_agent_options {
     int launcher, progress; /* as in a world; they stay the caller's */
     zc_fault *fault;        /* it begins a change, and the agent raises it when another rank has begun one */
     const zc_gauges *gauges;
+    const zc_text *briefing; /* must outlive the agent, and not change */
 } zc_agent_options;
 
 /* It listens, but answers only once it has started. */

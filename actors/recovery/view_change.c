@@ -166,9 +166,10 @@ static zc_status check_quorum(const zc_view_change *self, zc_view *next) {
     if (present < next->silent && !self->was_suspended)
         return ZC_FAIL(ZC_ERR_PEER, "%d of the job's %d ranks are silent and may be going on, so the others may not",
                        next->silent, present + next->silent);
-    return ZC_FAIL(ZC_ERR_PEER, self->was_suspended ? SUSPENDED
-                                                    : "too many of the ranks that are left were suspended for as long as "
-                                                      "zerocast.timeout_s, so the job may have gone on without them");
+    return ZC_FAIL(ZC_ERR_PEER, self->was_suspended
+                                    ? SUSPENDED
+                                    : "too many of the ranks that are left were suspended for as long as "
+                                      "zerocast.timeout_s, so the job may have gone on without them");
 }
 
 static zc_status choose(const zc_view_change *self, bool all_stay, zc_view **next) {
@@ -539,8 +540,7 @@ void zc_view_change_tick(zc_view_change *self, double seconds) {
         if (watch(self, rank, seconds))
             note_loss(self, rank);
     if (leader_of(self) < 0)
-        zc_view_change_fail(self, ZC_ERR_PEER,
-                            "no rank of the job answers: it has ended, or has another ZEROCAST_JOB_KEY");
+        zc_view_change_fail(self, ZC_ERR_PEER, ZC_NOBODY_ANSWERS);
     else if (self->since_report >= REPORT_PERIOD_S)
         report(self, false);
     decide(self);

@@ -20,7 +20,10 @@ typedef enum zc_view_phase {
     ZC_FAILED
 } zc_view_phase;
 
-typedef enum zc_view_word { ZC_REPORT, ZC_ANSWER, ZC_DISMISSAL, ZC_REFUSAL } zc_view_word;
+/* A question asks for the briefing, and is no part of a change. */
+typedef enum zc_view_word { ZC_REPORT, ZC_ANSWER, ZC_DISMISSAL, ZC_REFUSAL, ZC_QUESTION } zc_view_word;
+
+#define ZC_NOBODY_ANSWERS "no rank of the job answers: it has ended, or has another ZEROCAST_JOB_KEY"
 
 /* What a joiner must have in common with the job. The version comes first in every release. */
 typedef struct zc_credentials {

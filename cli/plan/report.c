@@ -180,7 +180,8 @@ static void append_memory(const zc_forecast *forecast, zc_text *out) {
         zc_text_printf(out, "The logits and the loss take %s of the activations.\n",
                        zc_bytes_label(forecast->activations.loss).text);
     if (footprint->images)
-        zc_text_printf(out, "The copies for recovery take %s of the buffers.\n", zc_bytes_label(footprint->images).text);
+        zc_text_printf(out, "The copies for recovery take %s of the buffers.\n",
+                       zc_bytes_label(footprint->images).text);
     if (footprint->saved)
         zc_text_printf(out, "Sharding saves a rank %s.\n", zc_bytes_label(footprint->saved).text);
 }

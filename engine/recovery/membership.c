@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "actors/recovery/briefing.h"
 #include "base/machine.h"
 #include "engine/same_plan.h"
 #include "engine/world/agreement.h"
@@ -67,7 +68,8 @@ static zc_status open_agent(zc_world *world, const char *address, zc_route *rout
                                 world->launcher,
                                 world->progress,
                                 &world->fault,
-                                &world->gauges};
+                                &world->gauges,
+                                &member->briefing};
     ZC_TRY(address ? zc_route_find(address, route) : ZC_OK);
     ZC_TRY(zc_place_read_ports(&options.ports));
     return zc_agent_open(&options, &member->agent, &member->self);
@@ -134,6 +136,19 @@ zc_status zc_membership_begin(const zc_engine *engine) {
         world->member.view = NULL;
     }
     return status;
+}
+
+zc_status zc_set_briefing(zc_world *world, const void *data, size_t bytes) {
+    ZC_NEED(world);
+    ZC_NEED(data);
+    if (world->member.agent)
+        return ZC_FAIL(ZC_ERR_USAGE, "a briefing must be set before the first engine that has zerocast.recovery on");
+    if (bytes > ZC_MAX_BRIEFING)
+        return ZC_FAIL(ZC_ERR_INPUT, "the briefing for new ranks has %zu bytes, and may have %d", bytes,
+                       ZC_MAX_BRIEFING);
+    zc_text_free(&world->member.briefing);
+    zc_text_append(&world->member.briefing, data, bytes);
+    return world->member.briefing.failed ? ZC_NO_MEMORY() : ZC_OK;
 }
 
 zc_status zc_membership_apply(const zc_engine *engine) {

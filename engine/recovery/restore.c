@@ -167,8 +167,7 @@ static char *section_of(const mover *self, int origin, bool is_trained) {
 static zc_status move(const mover *self, const run *its) {
     const zc_restoration *from = self->from;
     const zc_bucket *bucket = zc_plan_bucket_of(self->core->plan, its->tensor);
-    int rank = self->core->context.rank,
-        giver = giver_of(from, its->origin, its->taker);
+    int rank = self->core->context.rank, giver = giver_of(from, its->origin, its->taker);
     zc_dtype dtype = zc_image_dtype(self->core->plan, bucket, its->number);
     size_t bytes = zc_bytes_of(dtype, its->count);
     if (rank != giver && rank != its->taker)

@@ -9,7 +9,7 @@ typedef struct zc_restoration {
     zc_image_entry *entries;
     /* For each rank then, the one that has its image now; and for each rank now, whether it has every image. */
     int64_t *holders, *has_all;
-    int ranks; /* then */
+    int ranks;       /* then */
     zc_text missing; /* the ranks whose images nobody has */
 } zc_restoration;
 

@@ -7,6 +7,7 @@
 #include <zmq.h>
 
 #include "actors/monitor/monitor.h"
+#include "actors/recovery/briefing.h"
 #include "actors/sequencer/sequencer.h"
 #include "actors/supervisor/rendezvous.h"
 #include "actors/supervisor/supervisor.h"
@@ -159,7 +160,7 @@ static zc_status take_place_in_job(zc_world *world) {
     place->rank =
         (int)zc_max(1, (size_t)(place->rank + 1) * (size_t)member->first_size / (size_t)place->world_size) - 1;
     place->world_size = member->first_size;
-    return ZC_OK;
+    return zc_briefing_fetch(endpoints, place->job_key, place->timeout_s, &member->briefing);
 }
 
 /* Only the launcher can know that a rank which is waited for has exited. */
@@ -316,6 +317,7 @@ static void dismantle(zc_world *world) {
     close_outlet(world);
     free(world->member.view);
     free(world->member.job_key);
+    zc_text_free(&world->member.briefing);
     zc_fault_close(&world->fault);
     if (world->launcher >= 0)
         close(world->launcher);
@@ -397,7 +399,9 @@ zc_status zc_world_describe(const zc_world *world, zc_world_info *info) {
                           .monitor = world->outlet ? world->endpoint : NULL,
                           .join = world->member.join[0] ? world->member.join : NULL,
                           .is_new = world->member.is_new,
-                          .first_size = world->member.first_size};
+                          .first_size = world->member.first_size,
+                          .briefing = world->member.briefing.data,
+                          .briefing_bytes = world->member.briefing.length};
     return zc_struct_write(info, &ours, sizeof ours, "zc_world_info");
 }
 

@@ -52,6 +52,7 @@ typedef struct zc_member_state {
     zc_member self;
     zc_view *view;
     zc_job_record record;
+    zc_text briefing;
     int first_size, given_threads;
     int slot, cohort; /* the local rank and size that it was started with */
     uint64_t node, secret, tag;

@@ -24,7 +24,7 @@
     S(WorldOptions, zc_world_options, F(size) F(rank) F(world_size) F(local_rank) F(local_size) F(address) F(port) \
       F(threads) F(timeout_s) F(op_timeout_s) F(device) F(monitor) F(job_key) F(call_names)) \
     S(WorldInfo, zc_world_info, F(size) F(rank) F(world_size) F(local_rank) F(local_size) F(address) F(port) F(threads) \
-      F(join) F(is_new) F(first_size)) \
+      F(join) F(is_new) F(first_size) F(briefing) F(briefing_bytes)) \
     S(TensorSpec, zc_tensor_spec, F(size) F(name) F(unit) F(group) F(dims) F(shape) F(frozen) F(resident) F(dtype) \
       F(has_dtype) F(axis) F(axis_dim) F(sections) F(partial_gradient) F(update) F(owner)) \
     S(Group, zc_group, F(size) F(axis) F(ranks) F(stride) F(index)) \
@@ -133,6 +133,7 @@
     X(load_checkpoint, zc_engine *, const zc_load_options *, const char **) \
     X(loaded_attachment, const zc_engine *, size_t, zc_attachment *) \
     X(recover, zc_engine **, zc_recovery *) \
+    X(set_briefing, zc_world *, const void *, size_t) \
     X(hand_over, zc_world *) \
     X(snapshot, zc_engine *, const void *, size_t) \
     X(offload_states, zc_engine *, const zc_offload_options *) \

@@ -97,6 +97,8 @@ def make_groups(world: World, keeps_size: bool) -> None:
         if world.rank in (its.ranks or [world.rank]):
             c10d._set_pg_timeout(its.timeout, made[key])
     for group, former in _formers.items():
-        fitting = [its for key, its in made.items() if key[0] == former.ranks and former.backend in (key[1], rehearsal.BACKEND)]
+        fitting = [
+            its for key, its in made.items() if key[0] == former.ranks and former.backend in (key[1], rehearsal.BACKEND)
+        ]
         if fitting and world.rank in (former.ranks or [world.rank]):
             _adopt(group, fitting[0])

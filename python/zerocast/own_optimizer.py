@@ -29,7 +29,9 @@ def choose(optimizer: Any, module: nn.Module, state: State, config: Handle) -> O
     if section := fused_section(optimizer):
         override(config, "optimizer", section)
         return None
-    chosen = _as_itself(optimizer, state, resolve(config, state.world.first_size)["zero_optimization"]["offload_optimizer"])
+    chosen = _as_itself(
+        optimizer, state, resolve(config, state.world.first_size)["zero_optimization"]["offload_optimizer"]
+    )
     override(config, "optimizer", {"type": "SGD"})
     return chosen
 

@@ -164,7 +164,8 @@ class Planner:
         self._split_model()
         self.own_optimizer = self._choose_optimizer()
         if self.passes:
-            outline, groups = self.passes.outline(self.groups)
+            recovers = resolve(self.config, self.state.world.first_size)["zerocast"]["recovery"] != "off"
+            outline, groups = self.passes.outline(self.groups, recovers)
         else:
             outline, groups = self._outline(trained=()), self.groups
         self._build(outline, groups, {})

@@ -182,9 +182,10 @@ class Preemption:
 
 
 def calling_trainer() -> Any:
-    kind = getattr(sys.modules.get("transformers.trainer"), "Trainer", ())
-    frame: FrameType | None = sys._getframe()
-    while frame and not isinstance(frame.f_locals.get("self"), kind):
+    """Reading a frame's locals keeps them alive for as long as it runs, so the script's own are left alone."""
+    module: Any = sys.modules.get("transformers.trainer")
+    frame = sys._getframe() if module else None
+    while frame and not (frame.f_globals is vars(module) and isinstance(frame.f_locals.get("self"), module.Trainer)):
         frame = frame.f_back
     return frame and frame.f_locals["self"]
 

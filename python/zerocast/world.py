@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import copy
+import ctypes
 import functools
 import io
 import os
@@ -99,6 +100,7 @@ class World:
         self.size: int = place.world_size
         self.first_size: int = place.first_size  # for which configs are resolved
         self.is_new: bool = place.is_new  # it has yet to join a running job, and its collectives move nothing
+        self.briefing = ctypes.string_at(place.briefing, place.briefing_bytes) if place.briefing_bytes else b""
         self.address: str = (place.address or b"").decode()
         # Scripts choose their GPU by it, so it stays 0 where the launcher shows each rank only its own.
         self.local_rank: int = int(os.environ.get("LOCAL_RANK") or place.local_rank)

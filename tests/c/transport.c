@@ -1,6 +1,7 @@
 /* Collectives, sends and receives, and control messages. */
 #include <pthread.h>
 #include <stdlib.h>
+#include <sys/resource.h>
 #include <unistd.h>
 #include <zmq.h>
 
@@ -267,12 +268,15 @@ TEST(messages_survive_the_wire_and_damage_is_refused) {
     }
 }
 
-TEST(a_frame_cannot_make_the_decoder_allocate_what_it_declares) {
+TEST(a_frame_that_declares_billions_of_items_is_refused_and_takes_no_pages) {
     static const char frames[][9] = {"\x96\xdd\xff\xff\xff\xff\x01\x01", "\x96\xc4\x00\xdd\xff\xff\xff\xff"};
     zc_message message;
-    /* A sanitizer ends the test at an allocation of this size. */
+    struct rusage before, after;
+    getrusage(RUSAGE_SELF, &before);
     for (size_t i = 0; i < ZC_COUNT_OF(frames); i++)
         assert_false(zc_message_decode(frames[i], sizeof frames[i] - 1, 0, true, &message));
+    getrusage(RUSAGE_SELF, &after);
+    assert_true(after.ru_maxrss - before.ru_maxrss < 16 << 10);
 }
 
 TEST(a_channel_drops_and_counts_what_it_cannot_read) {
@@ -382,5 +386,6 @@ SUITE(T(a_link_that_is_reset_delivers_each_message_once_and_in_order),
       T(a_lost_rank_ends_a_collective_and_the_rest_can_form_a_new_job),
       T(every_collective_works_on_any_group_from_any_memory), T(an_all_reduce_is_right_at_the_edges_of_its_slices),
       T(grouped_sends_and_receives_may_cross), T(sizes_that_differ_are_a_fault),
-      T(messages_survive_the_wire_and_damage_is_refused), T(a_frame_cannot_make_the_decoder_allocate_what_it_declares),
+      T(messages_survive_the_wire_and_damage_is_refused),
+      T(a_frame_that_declares_billions_of_items_is_refused_and_takes_no_pages),
       T(a_channel_drops_and_counts_what_it_cannot_read))

@@ -14,8 +14,8 @@ typedef struct process {
     zc_view_post post;
     zc_view_change change;
     caller_state caller;
-    uint64_t joined;  /* the last view whose world it has entered */
-    int leader;       /* whom it has last reported to; only that one's answers reach it */
+    uint64_t joined; /* the last view whose world it has entered */
+    int leader;      /* whom it has last reported to; only that one's answers reach it */
     int frozen_at, wakes_at, steps_to_prove;
     int last_arrival; /* of what it has sent, since its messages keep their order */
     bool is_dead, was_hit, was_dropped, is_replaced;
@@ -36,9 +36,9 @@ static struct {
     zc_view *stepped; /* the last view in which a step has ended */
 } job;
 
-#define EXPECT(condition)                                                                        \
-    do {                                                                                         \
-        if (!(condition))                                                                        \
+#define EXPECT(condition)                                                                          \
+    do {                                                                                           \
+        if (!(condition))                                                                          \
             FAIL("seed %llu, tick %d: not %s", (unsigned long long)job.seed, job.now, #condition); \
     } while (0)
 
@@ -103,7 +103,7 @@ static process *add_process(int rank, bool is_new) {
     process *its = &job.processes[job.count];
     zc_member self = {draw_id(NULL), .node = (uint64_t)rank / 2, .pid = job.count++, .is_new = is_new};
     *its = (process){{send_parcel, has_ended, draw_id}, .caller = is_new ? LEAVES_WORLD : TRAINS, .leader = -1};
-    its->change = (zc_view_change){&its->post,        self, job.rules, .timeout_s = TIMEOUT * TICK_S,
+    its->change = (zc_view_change){&its->post,       self, job.rules,  .timeout_s = TIMEOUT * TICK_S,
                                    HORIZON * TICK_S, rank, .cohort = 1};
     return its;
 }
@@ -140,9 +140,9 @@ static void run_caller(process *me) {
     zc_view_change *change = &me->change;
     if (change->phase == ZC_DISMISSED || change->phase == ZC_FAILED) {
         me->is_dead = !draw(4);
-    } else if (me->caller == LEAVES_WORLD ? !draw(10)
-                                          : me->caller == AWAITS_VIEW && change->phase == ZC_CHANGING &&
-                                                !change->is_ready) {
+    } else if (me->caller == LEAVES_WORLD
+                   ? !draw(10)
+                   : me->caller == AWAITS_VIEW && change->phase == ZC_CHANGING && !change->is_ready) {
         me->caller = AWAITS_VIEW;
         zc_view_change_get_ready(change);
     } else if (me->caller == AWAITS_VIEW && change->phase == ZC_FORMING) {
@@ -329,4 +329,5 @@ TEST(fewer_than_half_do_not_go_on_while_the_others_are_only_silent) {
     assert_int_equal(count_going_on(4, 2), 2);
 }
 
-SUITE(T(one_chain_of_views_steps_whatever_the_schedule), T(fewer_than_half_do_not_go_on_while_the_others_are_only_silent))
+SUITE(T(one_chain_of_views_steps_whatever_the_schedule),
+      T(fewer_than_half_do_not_go_on_while_the_others_are_only_silent))

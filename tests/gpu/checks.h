@@ -7,6 +7,14 @@
 
 #define CUDA_OK(call) EXPECT((call) == cudaSuccess)
 
+static inline void await_stream(cudaStream_t stream) {
+    cudaEvent_t done;
+    CUDA_OK(cudaEventCreateWithFlags(&done, cudaEventDisableTiming));
+    CUDA_OK(cudaEventRecord(done, stream));
+    CUDA_OK(cudaEventSynchronize(done));
+    CUDA_OK(cudaEventDestroy(done));
+}
+
 void check_kernels(test_rank *me);
 void check_collectives(test_rank *me);
 /* The context is two longs: the first seed, and how many. */

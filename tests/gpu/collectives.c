@@ -85,6 +85,26 @@ static void check_window(const test_rank *me) {
     world->device->release(world->device, own, 0);
 }
 
+/* The caller's stream both fills the buffer and reads the sum. */
+static void check_callers_group(const test_rank *me) {
+    zc_config *config;
+    zc_group group = {sizeof group};
+    cudaStream_t stream;
+    float *value;
+    OK(zc_config_parse("{}", &config));
+    OK(zc_mesh_group(me->world, config, ZC_AXIS_DATA, &group));
+    zc_config_destroy(&config);
+    CUDA_OK(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, 0));
+    CUDA_OK(cudaHostAlloc((void **)&value, sizeof *value, cudaHostAllocDefault));
+    *value = 1;
+    CUDA_OK(cudaMemcpyAsync(sent, value, sizeof *value, cudaMemcpyDefault, stream));
+    OK(zc_group_all_reduce(me->world, &group, sent, 1, ZC_F32, ZC_SUM, stream));
+    CUDA_OK(cudaMemcpyAsync(value, sent, sizeof *value, cudaMemcpyDefault, stream));
+    await_stream(stream);
+    EXPECT(*value == (float)me->ranks);
+    CUDA_OK(cudaFreeHost(value));
+}
+
 void check_collectives(test_rank *me) {
     static double metrics[LONG_COUNT];
     for (size_t i = 0; i < LONG_COUNT; i++)
@@ -104,6 +124,7 @@ void check_collectives(test_rank *me) {
         check_ring(me);
     if (me->world->comm->open_window)
         check_window(me);
+    check_callers_group(me);
     gpu->release(gpu, sent, 0);
 }
 

@@ -13,20 +13,19 @@
 
 static void *pinned;
 
+/* An upload is still under way when it returns, as a real optimizer's kernels are. */
 static void copy(void *out, const void *in, size_t bytes, void *stream) {
     struct cudaPointerAttributes source;
     CUDA_OK(cudaPointerGetAttributes(&source, in));
     bool downloads = source.type == cudaMemoryTypeDevice;
-    cudaEvent_t done;
+    await_stream(stream);
     if (!downloads)
         memcpy(pinned, in, bytes);
     CUDA_OK(cudaMemcpyAsync(downloads ? pinned : out, downloads ? in : pinned, bytes, cudaMemcpyDefault, stream));
-    CUDA_OK(cudaEventCreateWithFlags(&done, cudaEventDisableTiming));
-    CUDA_OK(cudaEventRecord(done, stream));
-    CUDA_OK(cudaEventSynchronize(done));
-    CUDA_OK(cudaEventDestroy(done));
-    if (downloads)
+    if (downloads) {
+        await_stream(stream);
         memcpy(out, pinned, bytes);
+    }
 }
 
 /* The context is a number for the kind of optimizer, and how many layouts to try besides the first. */

@@ -24,9 +24,12 @@ UNDER_TSAN = {
     "supervisor",
     "transport",
 }
+# msgpack-c asks for the addresses that a damaged frame declares, touches none of them, and copes with a refusal.
+MAY_REFUSE = "allocator_may_return_null=1:max_allocation_size_mb=2048"
 SANITIZERS = {
+    "ASAN_OPTIONS": MAY_REFUSE,
     "UBSAN_OPTIONS": "halt_on_error=1:print_stacktrace=1",
-    "TSAN_OPTIONS": f"halt_on_error=1:suppressions={ROOT}/tests/support/tsan.supp",
+    "TSAN_OPTIONS": f"{MAY_REFUSE}:halt_on_error=1:suppressions={ROOT}/tests/support/tsan.supp",
 }
 # Older sanitizers cannot cope with the address randomisation of newer kernels.
 FIXED_ADDRESSES = ["setarch", platform.machine(), "-R"]

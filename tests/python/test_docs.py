@@ -74,6 +74,7 @@ FRAMES = {
         "loader = [{'input_ids': tokens, 'labels': tokens} for tokens in batches]",
         "engine.global_steps == 6",
     ),
+    "recovery.md": ("engine, *_ = zerocast.initialize(model=model, config=config)", "engine.global_steps == 3"),
     "pytorch.md": ("", "engine.global_steps == 3"),
     "offload.md": ("engine, *_ = zerocast.initialize(model=model, config=config)", "engine.memory()['optimizer']"),
     "pipelines.md": ("batches = itertools.repeat(tuple(batches[:2]))", "loss > 0"),

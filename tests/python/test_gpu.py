@@ -8,6 +8,7 @@ import shlex
 import numpy
 import pytest
 from support import BUILD, COMMAND, ROOT, TEXT, losses, run, sets, small_gpt2, train
+from victims import Job
 
 PROGRAMS = BUILD / "tests" / "gpu"
 CHECKS, TRAINER, PROBE = (PROGRAMS / f"{name}-sim" for name in ("gpu-checks", "zerocast", "gpt2-probe"))
@@ -359,7 +360,21 @@ SIGNS += "|differs from plain loops|depend on the layout"
 ROUNDS = [(2, "strays", 6), (2, "training", 2), (2, "offload", 1), (2, "pipelines", 2)]
 
 
+def mirror_images(program, folder, port, seed=0):
+    """What a job on two nodes prints."""
+    with Job(folder) as job:
+        keys = {"ZEROCAST_JOB_KEY": "a secret of the test's own", "ZEROCAST_PORT": str(port.getsockname()[1])}
+        flags = ["--model", small_gpt2(folder, vocabulary=256)[0], "--steps=3", *sets("zerocast.recovery=shrink")]
+        for node in range(2):
+            place = ["--ranks=1", "--nnodes=2", "--node-rank", node, "--master-addr=127.0.0.1"]
+            job.launch([COMMAND, "run", *place, program, *TRAIN[1:], *flags], machine(seed=seed) | keys)
+        job.statuses()
+        return job.output()
+
+
 def checks_for(path):
+    if path.stem == "mesh":
+        yield 0, 2, ("collectives",)
     for turn in range(8):
         if path.stem != "rounds":  # which only optimizers of whole tensors reach
             yield from ((turn, ranks, (check, turn * seeds, seeds)) for ranks, check, seeds in ROUNDS)
@@ -368,7 +383,7 @@ def checks_for(path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("path", "span"), WAITS)
-def test_removing_any_one_wait_fails(tmp_path, path, span):
+def test_removing_any_one_wait_fails(tmp_path, held_port, path, span):
     if "trainer" in path.parts:
         config = {"gradient_accumulation_steps": 5}
         found = probe(tmp_path, "cuda", 1, 1, config, build_without(path, span, PROBE, tmp_path))
@@ -377,6 +392,10 @@ def test_removing_any_one_wait_fails(tmp_path, path, span):
     if "cluster" in path.parts:  # the wait of CPU ranks for their network
         mutant = build_without(path, span, BUILD / "tests" / "transport", tmp_path)
         assert "[  FAILED  ]" in run(mutant, "every_collective_works_between_nodes", status=1).stdout
+        return
+    if path.stem == "snapshot":
+        mutant = build_without(path, span, TRAINER, tmp_path)
+        assert any(re.search(SIGNS, mirror_images(mutant, tmp_path, held_port, seed)) for seed in range(4))
         return
     mutant = build_without(path, span, CHECKS, tmp_path)
     runs = (on(ranks, mutant, "cuda", *check, status=None, seed=turn // 4) for turn, ranks, check in checks_for(path))

@@ -18,9 +18,11 @@ from pathlib import Path
 import pytest
 from jobs import PATIENCE_S, Jobs, wait_until
 from nodes import ADDRESSES
-from support import COMMAND, ROOT, run
+from support import COMMAND, ROOT, TEXT, run, train
 from test_cluster import KEY, TRAIN, hash_in, nodes, of_one_rank  # noqa: F401
 from test_package import ENVIRONMENT, RANKS
+from test_recovery import EXACT
+from victims import Job
 
 LAUNCHED = [sys.executable, RANKS / "launched.py"]
 OUTSIDERS = [sys.executable, Path(__file__).with_name("outsiders.py")]
@@ -257,9 +259,11 @@ PartitionName=all Nodes=ALL Default=YES State=UP
 """
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(not all(map(shutil.which, ("slurmctld", "slurmd", "sbatch", "munged"))), reason="needs Slurm")
-def test_sbatch_and_srun(cluster, of_one_rank):  # noqa: F811
+@pytest.fixture
+def slurm(cluster):
+    """The variables for its commands."""
+    if not all(map(shutil.which, ("slurmctld", "slurmd", "sbatch", "munged"))):
+        pytest.skip("needs Slurm")
     folder = cluster.folder
     cluster.name_nodes()
     (folder / "slurm.conf").write_text(SLURM.format(folder))
@@ -272,6 +276,36 @@ def test_sbatch_and_srun(cluster, of_one_rank):  # noqa: F811
     cluster.start(0, "slurmctld", "-D", variables=slurm)
     for node in range(2):
         cluster.start(node, "slurmd", "-D", variables=slurm)
+    return slurm
+
+
+@pytest.mark.slow
+def test_the_survivors_go_on_under_srun_no_kill(cluster, slurm):
+    job, steps = Job(cluster.folder), ["--steps=80", *EXACT]
+    unbroken = train(cluster.folder, *steps)[-1]["weights_hash"]
+    job.log.unlink()
+    srun = ["srun", "--no-kill", "--kill-on-bad-exit=0", "--nodes=2", "--ntasks-per-node=2"]
+    trainer = [
+        COMMAND,
+        "train",
+        "--device=cpu",
+        "--data",
+        TEXT,
+        "--set=zerocast.recovery=shrink",
+        "--log-json",
+        job.log,
+    ]
+    variables = slurm | {"MASTER_ADDR": "node0", "ZEROCAST_JOB_KEY": KEY}
+    job.launchers.append(cluster.start(0, *srun, *trainer, *steps, variables=variables))
+    job.run_for(3)
+    job.hit(0)
+    assert job.hash(statuses=(128 + signal.SIGKILL,)) == unbroken
+    assert len(job.members()["pids"]) == 3
+
+
+@pytest.mark.slow
+def test_sbatch_and_srun(cluster, slurm, of_one_rank):  # noqa: F811
+    folder = cluster.folder
     script = re.search(r"#!/bin/bash\n#SBATCH.*?(?=```)", (ROOT / "docs" / "clusters.md").read_text(), re.S)[0]
     script = re.sub("#SBATCH.*", "#SBATCH --nodes=2 --ntasks-per-node=2", script)
     script = script.replace("python train.py", " ".join(map(str, [*LAUNCHED, folder])))

@@ -59,7 +59,9 @@ def unbroken(tmp_path_factory):
 def test_kills_and_freezes_at_any_moment_change_no_bit(tmp_path, unbroken, seed):
     choices = random.Random(seed)
     mode, saves, grows = ("shrink", "replace")[seed % 2], seed % 3 == 0, seed % 4 == 2
-    flags = sets(*choices.choice([*LAYOUTS.values()]), f"zerocast.checkpoint.background={choices.choice(['true', 'false'])}")
+    flags = sets(
+        *choices.choice([*LAYOUTS.values()]), f"zerocast.checkpoint.background={choices.choice(['true', 'false'])}"
+    )
     flags += ["--out", tmp_path / "out", "--save-every=2"] if saves else []
     with Training(tmp_path, mode, *flags).start() as job:
         began = time.monotonic()
@@ -195,7 +197,9 @@ def test_the_loss_of_one_node_of_two(tmp_path, unbroken, lost, how):
     with two_nodes() as nodes, Training(tmp_path, "shrink", "--config=zero3") as job:
         for node in range(2):
             place = ["--nnodes=2", "--node-rank", node, "--master-addr", ADDRESSES[0]]
-            job.launch([*nodes.on(node), COMMAND, "run", "--ranks=2", *place, *job.command], os.environ | nodes.environment)
+            job.launch(
+                [*nodes.on(node), COMMAND, "run", "--ranks=2", *place, *job.command], os.environ | nodes.environment
+            )
         job.run_for(10)
         if how == "cut off":
             nodes.set_link(lost, "down")
@@ -243,7 +247,18 @@ def unbroken_on_gpu(tmp_path_factory, model):
     if not SIMULATED.exists():
         pytest.skip("the simulated GPU needs the CUDA toolkit's headers")
     log = tmp_path_factory.mktemp("gpu") / "log.json"
-    run(SIMULATED, "train", "--device=cuda", "--data", TEXT, *model, f"--steps={SIMULATED_STEPS}", *EXACT, "--log-json", log)
+    run(
+        SIMULATED,
+        "train",
+        "--device=cuda",
+        "--data",
+        TEXT,
+        *model,
+        f"--steps={SIMULATED_STEPS}",
+        *EXACT,
+        "--log-json",
+        log,
+    )
     return json.loads(log.read_text().splitlines()[-1])["weights_hash"]
 
 

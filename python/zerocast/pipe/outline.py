@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from .._library import call
 from ..mesh import Mesh
 from ..optimizers import Group
 from ..placement import placement_of
@@ -55,19 +57,26 @@ def _own_entries(module: PipelineModule, groups: list[Group], types: StorageType
                 raise ValueError(f"{number}.{name} is {dtype}; only float32, bfloat16 and float16 can be split")
 
 
+def _entries_of_all(own: list[Entry], mesh: Mesh, briefs: bool) -> list[Any]:
+    """A rank that is to join a running job has them from that job's briefing."""
+    world = mesh.data.world
+    if world.is_new and not world.briefing:
+        raise ValueError("the job that this rank is to join has another model, which is no pipeline")
+    stages = pickle.loads(world.briefing) if world.is_new else all_gather(own)[:: mesh.ranks_per_stage]
+    if world.is_new:
+        stages[mesh.pipeline.index : mesh.pipeline.index + 1] = [own]  # so that a difference is noticed
+    elif briefs:
+        briefing = pickle.dumps(stages)
+        call.set_briefing(world.handle, briefing, len(briefing))
+    return sorted((entry for stage in stages for entry in stage), key=lambda entry: entry.layer)
+
+
 def outline_of(
-    module: PipelineModule, groups: list[Group], dtype: torch.dtype, mesh: Mesh
+    module: PipelineModule, groups: list[Group], dtype: torch.dtype, mesh: Mesh, briefs: bool
 ) -> tuple[Outline, list[Group]]:
     """Collective. Other stages' parameters get stand-ins without memory, also in the groups that are returned."""
     ranks = mesh.ranks_per_stage
-    entries: list[Any] = sorted(
-        (
-            entry
-            for stage in all_gather(list(_own_entries(module, groups, StorageTypes(module, dtype))))[::ranks]
-            for entry in stage
-        ),
-        key=lambda entry: entry.layer,
-    )
+    entries = _entries_of_all(list(_own_entries(module, groups, StorageTypes(module, dtype))), mesh, briefs)
     outline = Outline({str(number): {} for number in range(len(module.specs))})
     for number, (spec, cost) in enumerate(zip(module.specs, module.costs, strict=True)):
         outline.facts[number], outline.roots[number] = (

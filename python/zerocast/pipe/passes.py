@@ -58,8 +58,8 @@ class Passes:
         self.accelerator, self.last = state.world.accelerator, len(module.specs) - 1
         self.begin([], [], trains=False, computes_loss=False, keeps_outputs=False)
 
-    def outline(self, groups: list[Group]) -> tuple[Outline, list[Group]]:
-        outline, groups = outline_of(self.module, groups, self.state.dtype, self.state.mesh)
+    def outline(self, groups: list[Group], recovers: bool) -> tuple[Outline, list[Group]]:
+        outline, groups = outline_of(self.module, groups, self.state.dtype, self.state.mesh, recovers)
         outline.layer_call = self.callback
         return outline, groups
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 import zerocast
 from torch import distributed, nn
-from zerocast.utils import safe_get_full_fp32_param
+from zerocast.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
 KIND, FOLDER, STEPS, CONFIG = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]), json.loads(sys.argv[4])
 PACE_S = 0.03  # so that a test can come between two steps
@@ -29,9 +29,17 @@ def log_members(recovery):
 
 
 def log_end(engine, *more):
-    wholes = [safe_get_full_fp32_param(parameter) for parameter in engine.module.parameters()]
-    mine = [hashlib.sha256(its.cpu().numpy().tobytes()).hexdigest() for its in [*wholes, *engine.module.buffers()]]
-    log("end", weights_hash=hashlib.sha256(repr((sorted({*map(tuple, zerocast.all_gather(mine))}), more)).encode()).hexdigest())
+    """The hash is of the last checkpoint's weights, and of every rank's buffers."""
+    engine.save_checkpoint(FOLDER / "last", "last")
+    engine.wait_for_checkpoint()
+    buffers = {repr(its) for its in zerocast.all_gather([buffer.tolist() for buffer in engine.module.buffers()])}
+    if zerocast.get_rank() == 0:
+        weights = {
+            name: its.tolist() for name, its in get_fp32_state_dict_from_zero_checkpoint(FOLDER / "last").items()
+        }
+        digest = hashlib.sha256(repr((sorted(weights.items()), sorted(buffers), more)).encode())
+        log("end", weights_hash=digest.hexdigest())
+    zerocast.barrier()
 
 
 def llama():
@@ -74,11 +82,12 @@ def by_own_state():
     engine.recovery_state["seen"] = 0
 
     def step():
-        engine.recovery_state["seen"] += 1
-        batch = torch.randn(4, 8, device=engine.device) + random.random() + engine.recovery_state["seen"] / 100
-        distributed.all_reduce(batch, group=pair)
-        engine.backward(engine(batch).square().mean())
-        engine.step()
+        for _ in range(engine.gradient_accumulation_steps()):
+            engine.recovery_state["seen"] += 1
+            batch = torch.randn(4, 8, device=engine.device) + random.random() + engine.recovery_state["seen"] / 100
+            distributed.all_reduce(batch, group=pair)
+            engine.backward(engine(batch).square().mean())
+            engine.step()
 
     return engine, step
 
