@@ -20,7 +20,7 @@ import post_training
 import primitives
 import qlora
 import record
-import recovery
+import recoveries
 import schedules
 import steps
 import supervision
@@ -60,9 +60,9 @@ PARTS: dict[str, Part] = USUAL | {
     "pipeline": schedules.speed,
     "pipeline-memory": schedules.memory,
     "failures": supervision.failures,
-    "recovery": recovery.speed,
-    "recovery-cost": recovery.cost,
-    "recovery-share": recovery.useful,
+    "recovery": recoveries.speed,
+    "recovery-cost": recoveries.cost,
+    "recovery-share": recoveries.useful,
     "monitors": supervision.monitors,
     "crowd": supervision.crowd,
     "link": cluster.link,

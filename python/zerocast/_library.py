@@ -23,7 +23,7 @@ class ZerocastError(RuntimeError):
 
 
 class RecoveryNeeded(ZerocastError):
-    """A `ZerocastError` under `zerocast.recovery`: ranks are lost, or want to join or leave. Call `engine.recover()`."""
+    """Under `zerocast.recovery`: ranks are lost, or want to join or leave. Call `engine.recover()`."""
 
     status = 10
 

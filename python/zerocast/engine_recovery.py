@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from . import mending
 from ._library import RecoveryNeeded, ZerocastError, call
 from .engine_saving import EngineSaving
+from .loading import ReshufflingSampler
 from .mesh import Mesh
 from .parallel import groups
 from .world import all_gather
@@ -109,7 +110,7 @@ class EngineRecovery(EngineSaving):
 
     def _share_out_data(self) -> None:
         """The loader that `initialize` has made."""
-        if hasattr(sampler := getattr(self.training_dataloader, "sampler", None), "share_among"):
+        if isinstance(sampler := getattr(self.training_dataloader, "sampler", None), ReshufflingSampler):
             sampler.share_among(self.mesh.data.size, self.mesh.data.index)
 
     def _take_state(self, outcome: Any) -> tuple[str | None, dict[str, Any] | None]:

@@ -1,4 +1,4 @@
-"""Gives torch.distributed new groups after a recovery. Calls on a group that the script has kept go to its successor."""
+"""Gives torch.distributed new groups after a recovery. Calls on one that the script has kept go to its successor."""
 
 from __future__ import annotations
 
@@ -93,7 +93,7 @@ def make_groups(world: World, keeps_size: bool) -> None:
     made = {(None, default.backend): distributed.group.WORLD}
     for key, its in wanted.items():
         if key not in made:
-            made[key] = distributed.new_group(its.ranks, process_group.MEETING_AGAIN, its.backend)  # type: ignore[index]
+            made[key] = distributed.new_group(its.ranks, process_group.MEETING_AGAIN, its.backend)
         if world.rank in (its.ranks or [world.rank]):
             c10d._set_pg_timeout(its.timeout, made[key])
     for group, former in _formers.items():

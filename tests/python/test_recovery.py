@@ -1,5 +1,6 @@
 """A job of `zerocast train` that loses and gains ranks ends with the bits of an unbroken one."""
 
+import functools
 import json
 import os
 import random
@@ -13,6 +14,7 @@ from support import BUILD, COMMAND, TEXT, plan, run, sets, small_gpt2, train
 from victims import Job, hit, ranks_of
 
 STEPS = 80
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 SIMULATED = BUILD / "tests" / "gpu" / "zerocast-sim"
 EXACT = sets(
     "zerocast.reproducible=true",
@@ -55,7 +57,7 @@ def unbroken(tmp_path_factory):
     return train(tmp_path_factory.mktemp("unbroken"), f"--steps={STEPS}", *EXACT)[-1]["weights_hash"]
 
 
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 200))])
+@pytest.mark.parametrize("seed", [*range(3), *map(slow, range(3, 200))])
 def test_kills_and_freezes_at_any_moment_change_no_bit(tmp_path, unbroken, seed):
     choices = random.Random(seed)
     mode, saves, grows = ("shrink", "replace")[seed % 2], seed % 3 == 0, seed % 4 == 2
@@ -82,7 +84,7 @@ def test_kills_and_freezes_at_any_moment_change_no_bit(tmp_path, unbroken, seed)
         assert train(tmp_path, f"--steps={STEPS}", *EXACT, *flags[-3:], "--resume")[-1]["weights_hash"] == unbroken
 
 
-@pytest.mark.parametrize("layout", ["stage 3", *(pytest.param(f"stage {n}", marks=pytest.mark.slow) for n in range(3))])
+@pytest.mark.parametrize("layout", ["stage 3", *(slow(f"stage {n}") for n in range(3))])
 def test_a_job_goes_from_4_ranks_to_3_and_2_and_5(tmp_path, unbroken, layout):
     with Training(tmp_path, "shrink", *sets(*LAYOUTS[layout])).start() as job:
         for rank, size in [(0, 3), (2, 2)]:
@@ -94,7 +96,7 @@ def test_a_job_goes_from_4_ranks_to_3_and_2_and_5(tmp_path, unbroken, layout):
         assert [len(event["pids"]) for event in job.events("recover")] == [3, 2, 5]
 
 
-@pytest.mark.parametrize(("mode", "size"), [("shrink", 3), ("replace", 4)])
+@pytest.mark.parametrize(("mode", "size"), [("shrink", 3), slow("replace", 4)])
 def test_a_rank_that_has_had_notice_hands_over_and_no_step_is_repeated(tmp_path, unbroken, mode, size):
     with Training(tmp_path, mode, "--config=zero3").start() as job:
         leaver = job.members()["pids"][0]
@@ -113,6 +115,7 @@ def test_notice_to_all_ranks_saves_and_stops(tmp_path):
         assert not job.events("recover")
 
 
+@pytest.mark.slow
 def test_a_rank_that_was_given_up_ends_when_it_wakes_and_writes_nothing(tmp_path, unbroken, held_port):
     """Without a launcher of ours, as under srun --no-kill."""
     place = {"WORLD_SIZE": "4", "MASTER_ADDR": "localhost", "MASTER_PORT": str(held_port.getsockname()[1] - 1)}
@@ -138,6 +141,7 @@ def test_a_joiner_that_differs_is_refused_and_the_job_goes_on(tmp_path, model):
         assert not job.events("recover")
 
 
+@pytest.mark.slow
 def test_a_fault_that_returns_at_one_step_ends_the_job(tmp_path):
     with Training(tmp_path, "shrink", "--model=small", *sets("train_batch_size=12"), steps=10**6).start() as job:
         for size in (3, 2):
@@ -168,6 +172,26 @@ def test_what_could_not_be_recovered_is_refused(settings, words):
     assert words in run(COMMAND, "train", "--data", TEXT, *sets("zerocast.recovery=shrink", *settings), status=2).stderr
 
 
+def test_top_follows_a_new_rank_0_and_lists_the_recovery(tmp_path):
+    with Training(tmp_path, "shrink", steps=10**6).start(ranks=2) as job:
+        job.launch([COMMAND, "top", job.members()["monitor"]])
+        job.wait_until(lambda: "2 ranks" in job.output().split("q quits")[0] and "q quits" in job.output())
+        job.hit(0)
+        job.wait_until(lambda: re.search(r"1 rank  1 recovery, [\d.]+% useful", job.output()))
+        job.wait_until(lambda: re.search(r"after step \d+, 1 rank went on in [\d.]+ s: rank 0", job.output()))
+
+
+def test_plan_counts_the_images_and_their_traffic():
+    def of(nodes, mode):
+        return plan("--model=7B", "--ranks=16", "--config=bf16", f"--nnodes={nodes}", f"--set=zerocast.recovery={mode}")
+
+    off, shared, mirrored = of(2, "off"), of(1, "replace"), of(2, "replace")
+    snapshot = 12 * off["parameters"] / 16
+    assert shared["memory"]["recovery"] == pytest.approx(2 * snapshot, rel=0.01)
+    assert mirrored["memory"]["total"]["host"] - off["memory"]["total"]["host"] == pytest.approx(4 * snapshot, rel=0.01)
+    assert (shared["traffic"]["recovery"], mirrored["traffic"]["recovery"]) == (0, pytest.approx(snapshot, rel=0.01))
+
+
 def test_a_job_that_is_not_there_cannot_be_joined():
     assert "names no job" in run(COMMAND, "run", "--join", "yesterday's", "true", status=2).stderr
     flags = ["--data", TEXT, *sets("zerocast.recovery=shrink"), "--join", f"2,ipc://@zc-job-test-{os.getpid()}"]
@@ -189,8 +213,8 @@ class OnNodes(Training):
         return self
 
 
-@pytest.mark.parametrize("lost", [0, pytest.param(1, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("how", ["killed", pytest.param("cut off", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("lost", [0, slow(1)])
+@pytest.mark.parametrize("how", ["killed", slow("cut off")])
 def test_the_loss_of_one_node_of_two(tmp_path, unbroken, lost, how):
     if reason := why_not():
         pytest.skip(reason)
@@ -209,7 +233,7 @@ def test_the_loss_of_one_node_of_two(tmp_path, unbroken, lost, how):
         assert job.repeated_steps() <= 2
 
 
-@pytest.mark.parametrize("saves", [True, False])
+@pytest.mark.parametrize("saves", [slow(True), False])
 def test_the_loss_of_an_image_and_its_mirror_falls_back_or_names_them(tmp_path, unbroken, held_port, saves):
     flags = ["--config=zero3", *(["--out", tmp_path / "out", "--save-every=5"] if saves else [])]
     with OnNodes(tmp_path, "shrink", *flags).start(2, held_port.getsockname()[1]) as job:
@@ -226,7 +250,7 @@ def test_the_loss_of_an_image_and_its_mirror_falls_back_or_names_them(tmp_path, 
             assert "has the state of rank 1, 3, and there is no checkpoint" in job.output()
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 24))])
+@pytest.mark.parametrize("seed", [*map(slow, range(24))])
 def test_mirrors_outlast_a_kill_at_any_moment(tmp_path, unbroken, held_port, seed):
     choices = random.Random(seed)
     flags = sets(*choices.choice([*LAYOUTS.values()]))
@@ -262,7 +286,7 @@ def unbroken_on_gpu(tmp_path_factory, model):
     return json.loads(log.read_text().splitlines()[-1])["weights_hash"]
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 24))])
+@pytest.mark.parametrize("seed", [1, slow(0), *map(slow, range(2, 24))])
 def test_on_the_simulated_gpu(tmp_path, unbroken_on_gpu, model, held_port, seed):
     choices = random.Random(seed)
     flags = [*model, *sets(*choices.choice([*LAYOUTS.values()][:-1]), "zerocast.timeout_s=4")]
