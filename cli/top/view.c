@@ -263,7 +263,8 @@ static void draw_recoveries(const zc_canvas *canvas, const msgpack_object *snaps
     for (int row = 0; row < rows; row++) {
         const msgpack_object *its = zc_item(past, zc_length(past) - (size_t)(rows - row));
         int at = write_at(canvas, top + row, 0, ZC_YELLOW, "after step %.0f, %.0f rank%s went on in %.1f s",
-                          figure(its, "step"), figure(its, "ranks"), figure(its, "ranks") > 1 ? "s" : "", figure(its, "lost_s"));
+                          figure(its, "step"), figure(its, "ranks"), figure(its, "ranks") > 1 ? "s" : "",
+                          figure(its, "lost_s"));
         write_at(canvas, top + row, at, ZC_DIM, ": %s", zc_string(zc_field(its, "cause")).text);
     }
 }

@@ -1,4 +1,8 @@
-"""Writes a checkpoint of one file, a few MiB at a time. docs/checkpoints.md has the format."""
+"""Writes a checkpoint of one file, a few MiB at a time. docs/checkpoints.md has the format.
+
+The runtime's writer needs an engine that holds the whole state. This one keeps to version 1 of the format, which no
+release changes or drops.
+"""
 
 from __future__ import annotations
 
