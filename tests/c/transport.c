@@ -212,7 +212,7 @@ static void disagrees(test_rank *me) {
     else
         me->world->comm->run(me->world->comm, me->world->streams.collectives, &op, 1);
     zc_stream_drain(me->world->streams.collectives);
-    FAILS(zc_world_leave(&me->world), ZC_ERR_USAGE, me->context ? "rank 1 expects 2" : "rank 1 a broadcast of 2");
+    FAILS(zc_world_leave(&me->world), ZC_ERR_USAGE, me->context ? "rank 1 expects 2" : "rank 1 its broadcast with 2");
 }
 
 TEST(sizes_that_differ_are_a_fault) {

@@ -107,6 +107,24 @@ def test_a_rank_that_has_had_notice_hands_over_and_no_step_is_repeated(tmp_path,
         assert leaver not in job.members()["pids"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["optimizer={type: 'Muon'}"],
+        ["optimizer={type: 'Lamb'}", "fp16={enabled: true, initial_scale_power: 20, loss_scale_window: 4}"],
+        ["bf16={enabled: true, bf16_master_weights_and_grads: true}", "zerocast.eight_bit_moments=true"],
+    ],
+)
+def test_other_optimizers_and_small_state_come_back(tmp_path, settings):
+    unbroken = train(tmp_path, f"--steps={STEPS}", *EXACT, *sets(*settings))[-1]["weights_hash"]
+    with Training(tmp_path, "shrink", *sets("zero_optimization.stage=3", *settings)).start() as job:
+        job.run_for(10)
+        job.hit(1)
+        assert job.hash() == unbroken
+        assert job.events("recover")
+
+
 def test_notice_to_all_ranks_saves_and_stops(tmp_path):
     with Training(tmp_path, "shrink", "--out", tmp_path / "out", steps=10**6).start() as job:
         job.launchers[0].terminate()

@@ -5,11 +5,13 @@ import json
 import os
 import random
 import re
+import shutil
 import signal
 import sys
 import time
 
 import pytest
+import test_pytorch_gpu
 from nodes import ADDRESSES, two_nodes, why_not
 from support import COMMAND, ROOT, TEXT, run
 from test_package import ENVIRONMENT, RANKS
@@ -32,8 +34,8 @@ class Script(Job):
         script = [RANKS / "recovering.py", kind, folder, steps, json.dumps(config | keys), *words]
         self.command = ["--replace-deepspeed", "--", sys.executable, *script]
 
-    def start(self, ranks=4):
-        self.launch([COMMAND, "run", "--ranks", ranks, *self.command], ENVIRONMENT)
+    def start(self, ranks=4, environment=ENVIRONMENT):
+        self.launch([COMMAND, "run", "--ranks", ranks, *self.command], environment)
         self.run_for(1)
         return self
 
@@ -104,13 +106,65 @@ def test_a_pipeline(tmp_path, unbroken, mode, rank):
 
 
 @pytest.mark.slow
-def test_a_rank_of_a_tensor_group_is_replaced(tmp_path, unbroken):
-    keys = {"tensor_parallel": {"autotp_size": 2}}
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"tensor_parallel": {"autotp_size": 2}},
+        {"sequence_parallel_size": 2},
+        {"expert_parallel": {"enabled": True, "autoep_size": 2}},
+    ],
+    ids=lambda keys: next(iter(keys)),
+)
+def test_a_rank_of_any_mesh_is_replaced(tmp_path, unbroken, keys):
     with Script(tmp_path, "by_numbers", "replace", **keys).start() as job:
         job.run_for(3)
         job.hit(1)
-        assert job.hash() == unbroken("by_numbers", 2, keys=json.dumps(keys))
+        assert job.hash() == unbroken("by_numbers", 4, keys=json.dumps(keys))
         assert job.events("recover")
+
+
+OFFLOAD = {"stage": 3, "offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}}
+KINDS_OF_STATE = {
+    "frozen weights in bf16": {"words": ["frozen"], "bf16": {"enabled": True}},
+    "a loss scale": {"fp16": {"enabled": True, "initial_scale_power": 20, "loss_scale_window": 4}},
+    "offloaded": {"zero_optimization": OFFLOAD},
+    "the script's own optimizer": {"words": ["NAdam"]},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["shrink", "replace"])
+@pytest.mark.parametrize("keys", KINDS_OF_STATE.values(), ids=KINDS_OF_STATE)
+def test_each_kind_of_state_comes_back(tmp_path, unbroken, mode, keys):
+    with Script(tmp_path, "by_numbers", mode, **keys).start(2) as job:
+        job.run_for(8)
+        job.hit(0)
+        assert job.hash() == unbroken("by_numbers", 1, keys=json.dumps(keys))
+        assert job.events("recover")
+
+
+@pytest.mark.slow
+def test_the_engines_loader_shares_its_samples_out_anew(tmp_path):
+    with Script(tmp_path, "by_loader", "shrink").start(2) as job:
+        job.hit(0)
+        assert job.hash()
+        assert len(job.members()["pids"]) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "mode"), [("by_numbers", "shrink"), ("by_numbers", "replace"), ("under_trainer", "replace")])
+def test_the_loss_of_an_image_and_its_mirror_falls_back_to_the_checkpoint(tmp_path, unbroken, held_port, kind, mode):
+    keys = {"ZEROCAST_JOB_KEY": "a secret of the test's own", "MASTER_PORT": str(held_port.getsockname()[1])}
+    with Script(tmp_path, kind, mode, words=["saves"]) as job:
+        for node in range(2):
+            place = ["--ranks=2", "--nnodes=2", "--node-rank", node, "--master-addr=127.0.0.1"]
+            job.launch([COMMAND, "run", *place, *job.command], ENVIRONMENT | keys)
+        job.run_for(10)
+        for how in (signal.SIGSTOP, signal.SIGKILL):
+            job.hit(1, how)
+            job.hit(3, how)
+        assert job.hash() == unbroken(kind, 4)
+        assert re.search(r"goes on after step \d+ with \d ranks, from /", job.output())
 
 
 @pytest.mark.slow
@@ -127,6 +181,21 @@ def test_the_loss_of_one_node_of_two(tmp_path, unbroken, lost):
         job.launchers[lost].kill()
         assert job.hash(statuses=(0, -signal.SIGKILL)) == unbroken("by_numbers", 1)
         assert [(len(event["pids"]), event["checkpoint"]) for event in job.events("recover")] == [(2, None)]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(any(mark.args[0] for mark in test_pytorch_gpu.pytestmark), reason="needs the simulated GPU")
+@pytest.mark.parametrize(("mode", "how"), [("shrink", signal.SIGKILL), ("replace", signal.SIGKILL), ("shrink", signal.SIGSTOP)])
+def test_on_the_simulated_gpu(tmp_path, mode, how):
+    with Script(tmp_path, "by_numbers", "off", steps=10).start(2, test_pytorch_gpu.machine()) as job:
+        unbroken = job.hash()
+    shutil.rmtree(tmp_path / "last")
+    with Script(tmp_path, "by_numbers", mode, steps=10).start(2, test_pytorch_gpu.machine()) as job:
+        job.run_for(2)
+        job.hit(0, how)
+        assert job.hash() == unbroken
+        assert job.events("recover")
+        assert "simulated GPU of" not in job.output()
 
 
 # Its epochs have 9 steps, and it saves after each seventh.

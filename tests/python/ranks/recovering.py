@@ -43,15 +43,18 @@ def log_end(engine, *more):
 
 
 def llama():
-    from transformers import LlamaConfig, LlamaForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
-    return LlamaForCausalLM(LlamaConfig(vocab_size=64, attention_dropout=0.1, **sizes))
+    kind = {"model_type": "mixtral", "num_key_value_heads": 4} if "expert_parallel" in CONFIG else {"model_type": "llama"}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**kind, **sizes, vocab_size=64, attention_dropout=0.1))
+    model.model.layers[0].requires_grad_("frozen" not in sys.argv)
+    return model
 
 
 def start(model):
-    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    optimizer = (torch.optim.NAdam if "NAdam" in sys.argv else torch.optim.AdamW)(model.parameters(), lr=3e-3)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
     return zerocast.initialize(model=model, optimizer=optimizer, lr_scheduler=scheduler, config=CONFIG)[0]
 
@@ -88,6 +91,24 @@ def by_own_state():
             distributed.all_reduce(batch, group=pair)
             engine.backward(engine(batch).square().mean())
             engine.step()
+
+    return engine, step
+
+
+def by_loader():
+    """Each step is an epoch, in which the ranks must see every sample once."""
+    model = nn.Linear(1, 1)
+    engine, _, loader, _ = zerocast.initialize(
+        model=model, optimizer=torch.optim.SGD(model.parameters()), training_data=torch.arange(4.0)[:, None], config=CONFIG
+    )
+
+    def step():
+        seen = []
+        for batch in loader:
+            seen.append(batch.item())
+            engine.backward(engine(batch).sum())
+            engine.step()
+        assert sorted(its for part in zerocast.all_gather(seen) for its in part) == [0, 1, 2, 3]
 
     return engine, step
 
