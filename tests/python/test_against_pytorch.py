@@ -55,7 +55,7 @@ def in_pytorch(optimizer_name, start_bytes):
     ("optimizer", "stage", "ranks", "micro_batch"),
     [
         pytest.param("AdamW", 0, 1, 16, marks=pytest.mark.slow),
-        ("AdamW", 1, 2, 2),
+        pytest.param("AdamW", 1, 2, 2, marks=pytest.mark.slow),
         ("AdamW", 2, 4, 1),
         ("AdamW", 3, 2, 8),
         ("SGD", 3, 2, 4),

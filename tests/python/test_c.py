@@ -36,6 +36,8 @@ FIXED_ADDRESSES = ["setarch", platform.machine(), "-R"]
 if not shutil.which("setarch") or subprocess.run([*FIXED_ADDRESSES, "true"], capture_output=True).returncode:
     FIXED_ADDRESSES = []
 
+# Outside the slow suite, these run only under the sanitizers.
+LONG = {"mesh", "offload", "optimizers", "pipeline", "sequencer", "training", "weights", "whole"}
 # These take minutes together, so all of their cases run only in the slow suite.
 SWEEPS = {
     "a_checkpoint_has_global_tensors_and_goes_on_on_any_mesh",
@@ -60,10 +62,12 @@ SWEEPS = {
 
 def cases_of(build, suite, name):
     label, mark = f"{build}-{suite}-{name}", getattr(pytest.mark, build)
-    sampled = name in SWEEPS
-    yield pytest.param(build, suite, name, {}, marks=[mark, *[pytest.mark.slow] * sampled], id=label)
+    sampled, is_left_to_asan = name in SWEEPS, build == "plain" and suite in LONG
+    yield pytest.param(
+        build, suite, name, {}, marks=[mark, *[pytest.mark.slow] * (sampled or is_left_to_asan)], id=label
+    )
     # Under TSan a job of 8 ranks takes a second, and the mesh's other tests cover its threads.
-    if sampled and (build, suite) != ("tsan", "mesh"):
+    if sampled and not is_left_to_asan and (build, suite) != ("tsan", "mesh"):
         yield pytest.param(build, suite, name, {"ZC_TEST_SAMPLE": "1"}, marks=mark, id=f"{label}-sample")
 
 

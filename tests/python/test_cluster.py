@@ -98,6 +98,7 @@ def test_mpirun_on_one_node(of_one_rank, transport, used):
 
 
 @needs_mpi
+@pytest.mark.slow
 def test_pytorch_under_mpirun():
     assert losses(*MPIRUN, "-n", 2, "-x", "OMP_NUM_THREADS=1", sys.executable, JOB, "zerocast", 2) == losses(
         *TWO, JOB, "zerocast", 2

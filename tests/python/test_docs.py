@@ -190,16 +190,14 @@ def test_the_commands_of_dev_exist():
         assert {word for command, words in shown if command == name for word in words.split()} <= {*known}
 
 
-@pytest.mark.parametrize("page", [page for page in RUN_HERE if blocks(page, "python")], ids=lambda page: page.name)
-def test_python(page, folder):
-    before, claim = FRAMES[page.name]
-    run(
-        *TWO,
-        "-c",
-        "\n".join([SETTING, before, *blocks(page, "python"), f"assert {claim}"]),
-        cwd=folder,
-        env=ENVIRONMENT,
-    )
+def test_python(folder):
+    """In one job, since PyTorch takes longer to import than the pages take to run."""
+    script = ""
+    for page in (page for page in RUN_HERE if blocks(page, "python")):
+        before, claim = FRAMES[page.name]
+        code = "\n".join([SETTING, before, *blocks(page, "python"), f"assert {claim}", "engine.destroy()"])
+        script += f"exec(compile({code!r}, {page.name!r}, 'exec'), {{}})\n"
+    run(*TWO, "-c", script, cwd=folder, env=ENVIRONMENT)
 
 
 def test_links_lead_somewhere():

@@ -75,7 +75,7 @@ def test_a_scripts_own_collectives_may_come_anywhere(ranks, check):
 
 
 @pytest.mark.parametrize("count", [15, pytest.param(667, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("ranks", [1, 2, pytest.param(3, marks=pytest.mark.slow)])
 def test_random_programs_match_plain_pytorch(ranks, count):
     command = [COMMAND, "run", f"--ranks={ranks}", "--", sys.executable, RANKS / "random_programs.py"]
     ran = json.loads(run(*command, 1000 * ranks, count, env=ENVIRONMENT, timeout=3600).stdout)

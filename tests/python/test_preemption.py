@@ -36,6 +36,7 @@ def test_a_signal_to_every_process_spares_the_loaders_workers(tmp_path):
     assert "is whole" in run(COMMAND, "checkpoint", "verify", tmp_path / "saved").stdout
 
 
+@pytest.mark.slow
 def test_the_257th_engine_starts_when_the_others_were_dropped():
     script = """import gc, torch, zerocast
 for number in range(260):

@@ -46,7 +46,7 @@ def test_trainer_matches_plain_pytorch_at_every_stage_and_with_offload(ranks, se
     assert [error <= 1e-4 for its in errors.values() for error in its] == [True] * seeds, errors
 
 
-QUICK_CASES = ("llama at stage 3", "haotian-liu-LLaVA__zero2 under Accelerate")
+QUICK_CASES = ("llama at stage 3",)
 
 
 @pytest.fixture(scope="module")

@@ -57,7 +57,7 @@ def unbroken(tmp_path_factory):
     return train(tmp_path_factory.mktemp("unbroken"), f"--steps={STEPS}", *EXACT)[-1]["weights_hash"]
 
 
-@pytest.mark.parametrize("seed", [*range(3), *map(slow, range(3, 200))])
+@pytest.mark.parametrize("seed", [slow(0), 1, 2, *map(slow, range(3, 200))])
 def test_kills_and_freezes_at_any_moment_change_no_bit(tmp_path, unbroken, seed):
     choices = random.Random(seed)
     mode, saves, grows = ("shrink", "replace")[seed % 2], seed % 3 == 0, seed % 4 == 2

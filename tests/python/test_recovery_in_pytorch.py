@@ -152,7 +152,9 @@ def test_the_engines_loader_shares_its_samples_out_anew(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "mode"), [("by_numbers", "shrink"), ("by_numbers", "replace"), ("under_trainer", "replace")])
+@pytest.mark.parametrize(
+    ("kind", "mode"), [("by_numbers", "shrink"), ("by_numbers", "replace"), ("under_trainer", "replace")]
+)
 def test_the_loss_of_an_image_and_its_mirror_falls_back_to_the_checkpoint(tmp_path, unbroken, held_port, kind, mode):
     keys = {"ZEROCAST_JOB_KEY": "a secret of the test's own", "MASTER_PORT": str(held_port.getsockname()[1])}
     with Script(tmp_path, kind, mode, words=["saves"]) as job:
@@ -185,7 +187,9 @@ def test_the_loss_of_one_node_of_two(tmp_path, unbroken, lost):
 
 @pytest.mark.slow
 @pytest.mark.skipif(any(mark.args[0] for mark in test_pytorch_gpu.pytestmark), reason="needs the simulated GPU")
-@pytest.mark.parametrize(("mode", "how"), [("shrink", signal.SIGKILL), ("replace", signal.SIGKILL), ("shrink", signal.SIGSTOP)])
+@pytest.mark.parametrize(
+    ("mode", "how"), [("shrink", signal.SIGKILL), ("replace", signal.SIGKILL), ("shrink", signal.SIGSTOP)]
+)
 def test_on_the_simulated_gpu(tmp_path, mode, how):
     with Script(tmp_path, "by_numbers", "off", steps=10).start(2, test_pytorch_gpu.machine()) as job:
         unbroken = job.hash()

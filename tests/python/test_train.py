@@ -9,17 +9,11 @@ import pytest
 from support import COMMAND, TEXT, losses, run, sets, shared, train
 
 PRECISIONS = {"fp32": [], "bf16": sets("bf16.enabled=true"), "fp16": sets("fp16.enabled=true")}
-QUICK = {(3, "fp32")}
 
 
-@pytest.mark.parametrize(
-    ("stage", "precision"),
-    [
-        pytest.param(stage, precision, marks=[] if (stage, precision) in QUICK else pytest.mark.slow)
-        for stage in range(4)
-        for precision in PRECISIONS
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("stage", range(4))
 def test_tiny_learns_shakespeare(tmp_path, stage, precision):
     flags = ["--ranks", 2, "--steps", 200, *sets(f"zero_optimization.stage={stage}"), *PRECISIONS[precision]]
     last = statistics.mean(losses(train(tmp_path, *flags, data=shared("data/shakespeare.txt")))[-10:])

@@ -24,7 +24,8 @@ def job_on(device, ranks, quick):
 
 @pytest.mark.parametrize("check", [pytest.param(name, marks=[] if name in QUICK else SLOW) for name in CHECKS])
 @pytest.mark.parametrize(
-    ("device", "ranks"), [("cpu", 2), ("cpu", 4), pytest.param("simulated", 2, marks=test_pytorch_gpu.pytestmark)]
+    ("device", "ranks"),
+    [("cpu", 2), pytest.param("cpu", 4, marks=SLOW), pytest.param("simulated", 2, marks=test_pytorch_gpu.pytestmark)],
 )
 def test_in_the_package(device, ranks, check):
     job = job_on(device, ranks, check in QUICK)

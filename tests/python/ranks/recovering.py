@@ -47,8 +47,12 @@ def llama():
 
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
-    kind = {"model_type": "mixtral", "num_key_value_heads": 4} if "expert_parallel" in CONFIG else {"model_type": "llama"}
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**kind, **sizes, vocab_size=64, attention_dropout=0.1))
+    kind = (
+        {"model_type": "mixtral", "num_key_value_heads": 4} if "expert_parallel" in CONFIG else {"model_type": "llama"}
+    )
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(**kind, **sizes, vocab_size=64, attention_dropout=0.1)
+    )
     model.model.layers[0].requires_grad_("frozen" not in sys.argv)
     return model
 
@@ -99,7 +103,10 @@ def by_loader():
     """Each step is an epoch, in which the ranks must see every sample once."""
     model = nn.Linear(1, 1)
     engine, _, loader, _ = zerocast.initialize(
-        model=model, optimizer=torch.optim.SGD(model.parameters()), training_data=torch.arange(4.0)[:, None], config=CONFIG
+        model=model,
+        optimizer=torch.optim.SGD(model.parameters()),
+        training_data=torch.arange(4.0)[:, None],
+        config=CONFIG,
     )
 
     def step():
