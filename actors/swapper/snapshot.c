@@ -137,6 +137,7 @@ void zc_snapshotter_mirror(zc_snapshotter *self, bool finishes) {
         return;
     for (int i = 0; i < images->ward_count; i++)
         stamp(self, &images->wards[i], self->context->plan->on_gpu ? streams->downloads : streams->collectives);
+    /* So no rank ends the step, and overwrites its older snapshot, before this one is whole here. */
     zc_wait(streams->collectives, zc_record(streams->downloads));
     self->job.images = NULL;
 }

@@ -21,6 +21,7 @@ void check_collectives(test_rank *me);
 void check_training(test_rank *me);
 void check_strays(test_rank *me);
 void check_offload(test_rank *me);
+void check_snapshots(test_rank *me); /* only for races */
 void check_pipelines(test_rank *me);
 void check_whole_tensors(test_rank *me);
 void check_optimizers(test_rank *me);

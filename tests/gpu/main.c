@@ -1,5 +1,5 @@
-/* gpu-checks DEVICE kernels | collectives | (training | strays | offload | pipelines | whole) SEED SEEDS | digest
- * [traffic] | mistake NAME | optimizers KIND LAYOUTS
+/* gpu-checks DEVICE kernels | collectives | (training | strays | offload | pipelines | whole | snapshots) SEED SEEDS |
+ * digest [traffic] | mistake NAME | optimizers KIND LAYOUTS
  *
  * Start it under a launcher. */
 #include <stdio.h>
@@ -17,7 +17,7 @@ int main(int argc, char **argv) {
         {"kernels", 0, check_kernels},     {"collectives", 0, check_collectives}, {"training", 2, check_training},
         {"offload", 2, check_offload},     {"pipelines", 2, check_pipelines},     {"digest", 0, print_digest},
         {"digest", 1, print_digest},       {"mistake", 1, make_mistake},          {"strays", 2, check_strays},
-        {"whole", 2, check_whole_tensors}, {"optimizers", 2, check_optimizers}};
+        {"whole", 2, check_whole_tensors}, {"optimizers", 2, check_optimizers},   {"snapshots", 2, check_snapshots}};
     for (size_t i = 0; i < ZC_COUNT_OF(checks); i++) {
         if (argc != 3 + checks[i].arguments || strcmp(argv[2], checks[i].name) != 0)
             continue;

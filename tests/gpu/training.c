@@ -309,6 +309,25 @@ void check_offload(test_rank *me) {
                          WEIGHTS_TO("cpu", "") "zero_optimization: {stage: 3, param_persistence_threshold: 0}");
 }
 
+void check_snapshots(test_rank *me) {
+    static const char *const places[] = {"", STATE_TO("cpu", ""), STATE_TO("cpu", ", ratio: 0.5")};
+    const long *seeds = me->context;
+    prepare();
+    for (long seed = seeds[0]; seed < seeds[0] + seeds[1]; seed++) {
+        char more[512];
+        snprintf(more, sizeof more, "%s zerocast.recovery: 'replace'", places[seed % 3]);
+        choices = zc_mix((uint64_t)seed, (uint64_t)me->rank);
+        run = (toy_run){.steps = 4, .gpu = &gpu, .promises = seed % 2 ? ZC_ACQUIRES_WEIGHTS : 0};
+        toy_configure(&run, (toy_layout){me->ranks, 3 - (int)(seed % 3), me->ranks, .more = more}, toy_optimizers);
+        toy_train(&(test_rank){me->rank, me->ranks, me->world, &run});
+    }
+    /* The room for a note makes an image longer than all the slots for its pieces. */
+    run = (toy_run){.gpu = &gpu, .promises = ZC_TAKES_SNAPSHOTS};
+    zc_engine *engine = toy_engine_for(me, &run, "zerocast: {recovery: 'replace', recovery_note_size: 9e7}");
+    OK(zc_snapshot(engine, NULL, 0));
+    OK(zc_engine_destroy(&engine));
+}
+
 /* First without layers, for the bits to expect. An odd number of ranks makes one stage. */
 static void train_in_stages(test_rank *me, int stage, const char *schedule, uint64_t seed) {
     static const char *const extras[] = {

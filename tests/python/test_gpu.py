@@ -299,6 +299,9 @@ COVERED = "in the toy's order of work, a later wait covers it"
 UNSEEN_WAITS = {
     ("add_locally", "zc_wait(context->streams.kernels, self->last"): ONLY_ON_CPUS,
     ("collect_squares", "zc_wait("): ONLY_ON_CPUS,
+    ("mirror_piece", "zc_wait("): "only CPU ranks send an image from where it lies",
+    ("zc_snapshotter_mirror", "zc_wait("): "only a kill before a late copy ends would show it",
+    ("end_rounds", "zc_wait("): "it matters only to the CPU's kernels, which the check for races does not see",
     ("bring_sum_home", "zc_wait("): COVERED,
     ("take_stored", "zc_wait("): COVERED,
     ("fill_buffer", "zc_wait("): COVERED,
@@ -360,16 +363,19 @@ SIGNS += "|differs from plain loops|depend on the layout"
 ROUNDS = [(2, "strays", 6), (2, "training", 2), (2, "offload", 1), (2, "pipelines", 2)]
 
 
-def mirror_images(program, folder, port, seed=0):
-    """What a job on two nodes prints."""
+def take_snapshots(program, folder, port, seed):
+    """On two nodes. Returns the statuses, and what was printed."""
+    keys = {"ZEROCAST_JOB_KEY": "a secret of the test's own", "ZEROCAST_PORT": str(port.getsockname()[1])}
     with Job(folder) as job:
-        keys = {"ZEROCAST_JOB_KEY": "a secret of the test's own", "ZEROCAST_PORT": str(port.getsockname()[1])}
-        flags = ["--model", small_gpt2(folder, vocabulary=256)[0], "--steps=3", *sets("zerocast.recovery=shrink")]
         for node in range(2):
             place = ["--ranks=1", "--nnodes=2", "--node-rank", node, "--master-addr=127.0.0.1"]
-            job.launch([COMMAND, "run", *place, program, *TRAIN[1:], *flags], machine(seed=seed) | keys)
-        job.statuses()
-        return job.output()
+            job.launch([COMMAND, "run", *place, program, "cuda", "snapshots", 0, 6], machine(seed=seed) | keys)
+        return job.statuses(), job.output()
+
+
+def test_snapshots_and_their_mirrors_race_with_nothing(tmp_path, held_port):
+    statuses, printed = take_snapshots(CHECKS, tmp_path, held_port, 0)
+    assert statuses == [0, 0], printed
 
 
 def checks_for(path):
@@ -393,11 +399,10 @@ def test_removing_any_one_wait_fails(tmp_path, held_port, path, span):
         mutant = build_without(path, span, BUILD / "tests" / "transport", tmp_path)
         assert "[  FAILED  ]" in run(mutant, "every_collective_works_between_nodes", status=1).stdout
         return
-    if path.stem == "snapshot":
-        mutant = build_without(path, span, TRAINER, tmp_path)
-        assert any(re.search(SIGNS, mirror_images(mutant, tmp_path, held_port, seed)) for seed in range(4))
-        return
     mutant = build_without(path, span, CHECKS, tmp_path)
+    if path.stem == "snapshot":
+        assert any(re.search(SIGNS, take_snapshots(mutant, tmp_path, held_port, seed)[1]) for seed in range(4))
+        return
     runs = (on(ranks, mutant, "cuda", *check, status=None, seed=turn // 4) for turn, ranks, check in checks_for(path))
     assert any(re.search(SIGNS, done.stderr) for done in runs)
 

@@ -165,7 +165,7 @@ def test_the_loss_of_an_image_and_its_mirror_falls_back_to_the_checkpoint(tmp_pa
         for how in (signal.SIGSTOP, signal.SIGKILL):
             job.hit(1, how)
             job.hit(3, how)
-        assert job.hash() == unbroken(kind, 4)
+        assert job.hash() == unbroken(kind, 4, keys='{"words": ["saves"]}')
         assert re.search(r"goes on after step \d+ with \d ranks, from /", job.output())
 
 

@@ -112,7 +112,8 @@ def install(simulator):
 
     def make_any_group(size, rank, ranks, backend, *args, **kwargs):
         is_nccl = backend in ("nccl", "cuda:nccl", "undefined")
-        group, store = make_group(size, rank, ranks, c10d.Backend("gloo"), *args, **kwargs)
+        mover = backend if backend == "fake" else c10d.Backend("gloo")
+        group, store = make_group(size, rank, ranks, mover, *args, **kwargs)
         if isinstance(group, ProcessGroup):
             _streams.pop(group.group_name, None)
             if is_nccl:

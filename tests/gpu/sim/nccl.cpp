@@ -428,8 +428,12 @@ ncclResult_t ncclAllGather(const void *send, void *receive, size_t count, ncclDa
     Call call(__func__);
     expect_ready(comm);
     size_t bytes = count * size_of(type), whole = bytes * comm->members.size();
-    expect_output(stream, receive, whole, __func__);
-    const char *from = (const char *)send, *to = (char *)receive;
+    char *to = (char *)receive;
+    const char *from = (const char *)send;
+    /* In place, this rank's own part keeps its bytes, so others may read it meanwhile. */
+    for (char *part = to; part < to + whole; part += bytes)
+        if (part != from)
+            expect_output(stream, part, bytes, __func__);
     if (from + bytes > to && from < to + whole && from != to + bytes * comm->me)
         report("an all-gather whose input overlaps its output, but not in place");
     uint64_t signature = zc_mix(zc_mix(2, type), place_in_window(comm, receive, whole));

@@ -181,7 +181,8 @@ def under_trainer():
     trainer = Trainer(model, arguments, train_dataset=data, eval_dataset=data[:4], callbacks=[Log()])
     trainer.train()
     losses = [(its["step"], its.get("loss"), its.get("eval_loss")) for its in trainer.state.log_history]
-    log_end(trainer.model_wrapped, losses)
+    # After a fall-back, as after any resume, the first loss that is logged is the mean since the checkpoint.
+    log_end(trainer.model_wrapped, "saves" not in sys.argv and losses)
 
 
 if KIND == "under_trainer":
