@@ -166,9 +166,10 @@ static void tell_launcher(zc_agent *self) {
     const zc_view *view = self->change.view;
     if (self->told && self->told->id == view->id)
         return;
-    for (int rank = 0; self->told && self->change.phase < ZC_DISMISSED && rank < self->told->size; rank++) {
+    for (int rank = 0; self->told && self->change.phase != ZC_FAILED && rank < self->told->size; rank++) {
         const zc_member *its = &self->told->members[rank];
-        if (its->id && its->launcher == self->options.self.launcher && zc_view_find(view, its->id) < 0)
+        if (its->id && its->id != self->change.self.id && its->launcher == self->options.self.launcher &&
+            zc_view_find(view, its->id) < 0)
             zc_launcher_give_up(self->options.progress, self->options.launcher, its->slot, its->id);
     }
     free(self->told);

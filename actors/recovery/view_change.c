@@ -198,7 +198,7 @@ static void announce(zc_view_change *self, const zc_view *former, const standing
     for (int rank = 0; rank < former->size; rank++)
         if (former->members[rank].id && former->members[rank].id != self->self.id && !is_lost(&standings[rank]) &&
             zc_view_find(self->view, former->members[rank].id) < 0)
-            send_word(self, &former->members[rank], ZC_DISMISSAL, false);
+            send_word(self, &former->members[rank], ZC_DISMISSAL, true);
 }
 
 static void publish(zc_view_change *self, zc_view *next) {
@@ -408,13 +408,19 @@ static void hear_member(zc_view_change *self, const zc_view_message *message, co
     send_word(self, &message->sender, ZC_ANSWER, zc_view_is_later(self->view, message->epoch, message->view_id));
 }
 
+/* From the view, its owner learns who else has gone. */
+static void be_dismissed(zc_view_change *self, const zc_view *view) {
+    if (!view || adopt(self, zc_view_copy(view)))
+        self->phase = ZC_DISMISSED;
+}
+
 /* A view that this rank is not in. */
 static void hear_of_others(zc_view_change *self, const zc_view *view) {
     if (self->self.is_new) {
         zc_view_change_begin(self, -1);
         adopt(self, zc_view_copy(view));
     } else if (view->epoch > self->run_epoch && self->wants_to_leave) {
-        self->phase = ZC_DISMISSED;
+        be_dismissed(self, view);
     } else if (view->epoch > self->run_epoch) {
         zc_view_change_fail(self, ZC_ERR_PEER, "the job has given this rank up for lost, and gone on without it");
     }
@@ -430,7 +436,8 @@ static void hear_leader(zc_view_change *self, const zc_view_message *message, co
                             : ZC_ERR_PEER;
         self->phase = ZC_FAILED;
     } else if (message->word == ZC_DISMISSAL) {
-        self->phase = self->self.is_new ? self->phase : ZC_DISMISSED;
+        if (!self->self.is_new)
+            be_dismissed(self, view);
     } else if (view && zc_view_find(view, self->self.id) < 0) {
         hear_of_others(self, view);
     } else if (view && zc_view_is_later(view, self->view->epoch, self->view->id)) {

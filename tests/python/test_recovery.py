@@ -218,6 +218,8 @@ def test_a_job_that_is_not_there_cannot_be_joined():
 
 # ---- Nodes ----
 
+OF_NODES = (0, 1, 75)  # a launcher of which no rank has stayed to the end tells how its own went
+
 
 class OnNodes(Training):
     """Parts of one machine, which a launcher calls nodes."""
@@ -275,7 +277,7 @@ def test_mirrors_outlast_a_kill_at_any_moment(tmp_path, unbroken, held_port, see
     with OnNodes(tmp_path, ("replace", "shrink")[seed % 2], *flags).start(2, held_port.getsockname()[1]) as job:
         time.sleep(choices.random() / 5)
         job.hit(choices.randrange(4), choices.choice([signal.SIGKILL, signal.SIGSTOP]))
-        assert job.hash(statuses=(0, 75)) == unbroken
+        assert job.hash(statuses=OF_NODES) == unbroken
         assert job.events("recover")
 
 
@@ -315,6 +317,6 @@ def test_on_the_simulated_gpu(tmp_path, unbroken_on_gpu, model, held_port, seed)
         job.run_for(choices.randrange(4))
         time.sleep(choices.random() / 10)
         job.hit(choices.randrange(4), signal.SIGSTOP if seed % 3 == 2 else signal.SIGKILL)
-        assert job.hash(statuses=(0, 75)) == unbroken_on_gpu
+        assert job.hash(statuses=OF_NODES) == unbroken_on_gpu
         assert job.events("recover")
         assert "simulated GPU of" not in job.output()
