@@ -109,9 +109,10 @@ def _backward(
     create_graph: bool = False,
     grad_variables: Any = None,
     inputs: Any = None,
+    **options: Any,  # of later versions of PyTorch
 ) -> None:
     run = functools.partial(
-        _plain_backward, retain_graph=retain_graph, create_graph=create_graph, grad_variables=grad_variables
+        _plain_backward, retain_graph=retain_graph, create_graph=create_graph, grad_variables=grad_variables, **options
     )
     if is_in_backward() or not (states := [its for its in world.engine_states() if its.planner.trains_by_backward()]):
         return run(tensors, grad_tensors, inputs=inputs)

@@ -3,6 +3,7 @@
 import copy
 import io
 import threading
+from unittest import mock
 
 import models
 import numpy
@@ -405,6 +406,14 @@ def check_tracing_sharded_weights_is_refused():
     with pytest.raises(RuntimeError, match=r"TorchScript cannot gather table\.weight"):
         torch.jit.trace(twins.model, batch)
     torch.testing.assert_close(torch.jit.trace(copy.deepcopy(twins.model), batch)(batch), twins.plain(batch))
+    twins.finish()
+
+
+def check_backward_passes_on_the_keywords_of_later_pytorchs():
+    twins = Twins(3)
+    with mock.patch("zerocast.plain_backward._plain_backward") as plain:
+        torch.autograd.backward(torch.ones((), requires_grad=True), a_later_keyword=True)
+    assert plain.call_args.kwargs["a_later_keyword"]
     twins.finish()
 
 
