@@ -7,7 +7,7 @@ pass is scaled instead, so that losses of engines with different scales can be a
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -111,7 +111,7 @@ def _backward(
     inputs: Any = None,
     **options: Any,  # of later versions of PyTorch
 ) -> None:
-    run = functools.partial(
+    run: Callable[..., None] = functools.partial(
         _plain_backward, retain_graph=retain_graph, create_graph=create_graph, grad_variables=grad_variables, **options
     )
     if is_in_backward() or not (states := [its for its in world.engine_states() if its.planner.trains_by_backward()]):
