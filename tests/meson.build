@@ -2,7 +2,7 @@ support = static_library('support', 'support/bad_disk.c', 'support/job.c', 'supp
                          'support/toy.c', 'support/toy_layers.c', 'support/toy_views.c', 'support/whole_twins.c',
                          'fuzz/checks.c', dependencies: [internal, cmocka], build_by_default: false)
 programs = []
-foreach suite : ['actors', 'api', 'checkpoint', 'checkpoint_folder', 'config', 'device', 'fabric', 'mesh', 'misuse', 'offload', 'optimizers', 'pipeline', 'schedules', 'sequencer', 'supervisor', 'training', 'transport',
+foreach suite : ['actors', 'api', 'checkpoint', 'checkpoint_folder', 'config', 'device', 'fabric', 'mesh', 'misuse', 'offload', 'optimizers', 'pipeline', 'recovery', 'schedules', 'sequencer', 'supervisor', 'training', 'transport',
                  'view_change', 'weights', 'whole']
   programs += executable(suite, 'c' / suite + '.c', link_with: support,
                          c_args: '-DSTORED="@0@"'.format(meson.current_source_dir() / 'stored'), dependencies: [internal, cmocka],

@@ -21,6 +21,7 @@ UNDER_TSAN = {
     "offload",
     "optimizers",
     "pipeline",
+    "recovery",
     "supervisor",
     "transport",
 }
