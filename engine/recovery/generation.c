@@ -91,7 +91,7 @@ static zc_status reserve_shared(zc_generation *self, zc_world *world) {
 }
 
 static zc_status reserve_private(zc_generation *self, int rank) {
-    if (!(self->stamps = calloc((size_t)self->held_count * ZC_SECTIONS, sizeof *self->stamps)))
+    if (!(self->stamps = calloc(zc_max(1, (size_t)self->held_count) * ZC_SECTIONS, sizeof *self->stamps)))
         return ZC_NO_MEMORY();
     if (zc_pages_reserve(self->bytes, (void **)&self->memory) != ZC_OK)
         return lack_memory(self, zc_last_error());

@@ -51,7 +51,7 @@ static zc_status try_version(zc_restoration *self, zc_world *world, const zc_mod
     self->has_all = self->holders + ranks;
     self->ranks = ranks;
     self->has_all[rank] = mine && mine->is_shared;
-    for (int origin = 0; counts && origin < ranks; origin++)
+    for (int origin = 0; mine && counts && origin < ranks; origin++)
         if (zc_generation_image(mine, origin, counts))
             self->holders[origin] = 1 + rank + (origin == mine->images.own.origin ? BY_ORIGIN : 0);
     ZC_TRY(zc_call_collective(world, ZC_TASK_RECOVER, zc_all_reduce_of(self->holders, entries, ZC_I64, ZC_MAX)));
@@ -62,7 +62,7 @@ static zc_status try_version(zc_restoration *self, zc_world *world, const zc_mod
         self->holders[origin] = self->holders[origin] % BY_ORIGIN - 1;
     size_t count_bytes = zc_snapshot_counts_bytes(model),
            entry_bytes = (size_t)model->tensor_count * sizeof(zc_image_entry);
-    if (counts) {
+    if (mine && counts) {
         memcpy(self->counts, counts, count_bytes);
         memcpy(self->entries, mine->entries, entry_bytes);
     }
