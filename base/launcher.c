@@ -24,6 +24,10 @@ void zc_launcher_set_state(int file, zc_job_state state) {
     write_note(file, offsetof(zc_launcher_notes, state), &(uint64_t){state}, sizeof(uint64_t));
 }
 
+void zc_launcher_set_vacancy(int file) {
+    write_note(file, offsetof(zc_launcher_notes, has_vacancy), &(uint64_t){1}, sizeof(uint64_t));
+}
+
 void zc_launcher_set_member(int file, int slot, uint64_t id) {
     write_id(file, offsetof(zc_launcher_notes, members), slot, id);
 }

@@ -24,6 +24,8 @@ enum { ZC_MEMBER_HAS_LEFT = 2 };
 /* The file has it at ZC_RECOVERY_AT. Ranks write its fields one by one. */
 typedef struct zc_launcher_notes {
     uint64_t state;
+    /* The launcher sets it when a rank has ended that it will not replace, because the job was told to stop. */
+    uint64_t has_vacancy;
     /* For each local rank, the id under which it is a member of the job; and an id that the job has given up. */
     uint64_t members[ZC_MAX_LOCAL_RANKS], given_up[ZC_MAX_LOCAL_RANKS];
     char join[ZC_MAX_JOIN];
@@ -32,6 +34,7 @@ typedef struct zc_launcher_notes {
 /* `file` may be -1, where there is no launcher of ours. */
 zc_launcher_notes zc_launcher_read(int file);
 void zc_launcher_set_state(int file, zc_job_state state);
+void zc_launcher_set_vacancy(int file);
 void zc_launcher_set_member(int file, int slot, uint64_t id);
 void zc_launcher_set_join(int file, const char join[ZC_MAX_JOIN]);
 /* It also wakes the launcher, whose process `watch` is. */

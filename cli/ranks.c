@@ -81,6 +81,9 @@ static void note_end(zc_local_ranks *ranks, int rank, int outcome) {
         zc_ranks_fail(ranks, speaks_for_itself ? code : ZC_EXIT_FAILED, SIGTERM);
     if (code == ZC_EXIT_PREEMPTED && ranks->interrupted_by)
         ranks->status = code;
+    /* With other nodes, the signal may be for this one alone, and new ranks may come from elsewhere. */
+    if (ranks->interrupted_by && !ranks->has_other_nodes)
+        zc_launcher_set_vacancy(ranks->progress);
     ranks->pids[rank] = 0;
     ranks->running--;
 }

@@ -78,6 +78,10 @@ static zc_status await_view(recovering *r) {
         if (!view && world->place.interrupted && world->place.interrupted(world->place.context))
             return ZC_FAIL(ZC_ERR_INTERRUPTED, "rank %d was interrupted in %s", world->place.rank, world->call);
         member->is_cut_off = false;
+        if (!view && !r->result.has_left && r->settings.recovery == ZC_REPLACE &&
+            zc_launcher_read(world->progress).has_vacancy)
+            return ZC_FAIL(ZC_ERR_PEER, "%s; the job was told to stop, so no new rank will come, and it cannot save",
+                           r->cause);
         if (!view && waited == QUIET_WAIT_S && (member->is_new || world->place.local_rank == 0))
             zc_log("note: %s", member->is_new ? "this rank waits for a place in the job"
                                               : "the recovery waits for ranks that are late, or yet to be replaced");
