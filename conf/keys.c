@@ -90,7 +90,8 @@ const zc_key zc_keys[] = {
     USED("dataloader_drop_last", "PyTorch: the loader of `training_data` drops a short last batch", BOOL(0)),
     IDLE("prescale_gradients", averaged, BOOL(0)),
     IDLE("gradient_predivide_factor", averaged, POSITIVE(1)),
-    IDLE("zero_allow_untested_optimizer", no_limit, BOOL(0)),
+    /* Trainer and Accelerate set it themselves, and get what they ask for. So only `false` earns a note. */
+    IDLE("zero_allow_untested_optimizer", no_limit, BOOL(1)),
     IDLE("zero_force_ds_cpu_optimizer", no_limit, BOOL(1)),
     IDLE("sparse_gradients", "gradients travel dense", BOOL(0)),
     USED("wall_clock_breakdown", "Rank 0 logs the time of each phase, and adds it to the series", BOOL(0), INTO(logs_phases)),
