@@ -37,9 +37,3 @@ static inline uint64_t zc_double_bits(double value) {
     memcpy(&bits, &value, sizeof bits);
     return bits;
 }
-
-static inline double zc_bits_double(uint64_t bits) {
-    double value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
-}

@@ -44,9 +44,3 @@ static inline zc_axis zc_axis_on_node(zc_axis axis, int node_size) {
     bool is_even = span > node_size && span % node_size == 0 && node_size % axis.stride == 0;
     return (zc_axis){is_even ? node_size / axis.stride : 1, axis.stride};
 }
-
-/* Which of a bucket's equal parts a rank owns. */
-static inline int zc_owned_part(const zc_placement *placement, int rank) {
-    return zc_axis_index(placement->shard_group, rank) * placement->replica_group.size +
-           zc_axis_index(placement->replica_group, rank);
-}

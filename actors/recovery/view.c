@@ -33,13 +33,6 @@ static int first_on_node(const zc_view *view, int rank) {
     return first;
 }
 
-bool zc_view_has_one_node(const zc_view *view) {
-    for (int rank = 1; rank < view->size; rank++)
-        if (view->members[rank].node != view->members[0].node)
-            return false;
-    return true;
-}
-
 /* The next rank of the same node, in a circle. */
 static int next_on_node(const zc_view *view, int rank) {
     int next = (rank + 1) % view->size;

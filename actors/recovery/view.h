@@ -58,7 +58,6 @@ zc_view *zc_view_copy(const zc_view *view);
 /* The member's rank, or -1. */
 int zc_view_find(const zc_view *view, uint64_t id);
 bool zc_view_is_later(const zc_view *view, uint64_t epoch, uint64_t id);
-bool zc_view_has_one_node(const zc_view *view);
 /* For each rank, the one on the next node that keeps the mirror of its image; -1 where there is one node. */
 void zc_view_guardians(const zc_view *view, int *guardians);
 
