@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import sys
+import traceback
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
@@ -13,6 +14,7 @@ import cluster
 import cluster_model_runs
 import disk
 import endurance
+import long_context
 import measure
 import parallel
 import plan_peaks
@@ -25,7 +27,7 @@ import schedules
 import steps
 import supervision
 import updates
-from measure import COMMAND, CPU, ROOT, lines_of
+from measure import COMMAND, CPU, ROOT, lines_of, verdict
 
 Part = Callable[[argparse.Namespace], list[str]]
 USUAL: dict[str, Part] = {
@@ -48,6 +50,7 @@ PARTS: dict[str, Part] = USUAL | {
     "tensor": parallel.tensor,
     "sequence": parallel.sequence,
     "expert": parallel.expert,
+    "long-context": long_context.memory,
     "muon": updates.muon,
     "small-state": updates.small_state,
     "muon-loss": updates.muon_loss,
@@ -73,6 +76,14 @@ PARTS: dict[str, Part] = USUAL | {
     "growth": endurance.growth,
     "soak": endurance.soak,
 }
+# The runs of each engine, and the timed steps in a run. Parts with short steps need more of them.
+USUAL_LENGTH = (2, 4)
+LENGTHS = {
+    "pytorch": (3, 5),
+    **dict.fromkeys(["deep", "grpo", "compiled"], (3, 8)),
+    **dict.fromkeys(["tensor", "sequence", "expert"], (2, 6)),
+    **dict.fromkeys(["recovery", "recovery-cost"], (3, 6)),
+}
 
 
 def describe_machine() -> dict[str, str]:
@@ -89,9 +100,11 @@ def describe_machine() -> dict[str, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     others = ", ".join(name for name in PARTS if name not in USUAL)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"by default {', '.join(USUAL)}; also {others}")
-    parser.add_argument("--rounds", type=int, default=3, help="runs of each engine")
-    parser.add_argument("--steps", type=int, default=8, help="timed steps in a run")
+    parser.add_argument(
+        "parts", nargs="*", metavar="PART", help=f"by default {', '.join(USUAL)}; also {others}, or all"
+    )
+    parser.add_argument("--rounds", type=int, help="runs of each engine; by default 2 or 3, by the part")
+    parser.add_argument("--steps", type=int, help="timed steps in a run; by default 4 to 8")
     parser.add_argument("--folder", default=ROOT / "build", help="on the drive to use, with 50 GB free")
     parser.add_argument("--text", default=measure.text, help="to train on")
     parser.add_argument("--out", type=Path, default=ROOT / "build" / "results", help="for the table, JSON and chart")
@@ -99,12 +112,18 @@ def main() -> None:
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="in cluster-model's configs")
     parser.add_argument("--cost", action="append", default=[], metavar="NAME=VALUE", help="a constant of cluster-model")
     flags = parser.parse_args()
-    if unknown := set(flags.parts) - PARTS.keys():
+    if unknown := set(flags.parts) - {"all", *PARTS}:
         parser.error(f"there is no part {', '.join(sorted(unknown))}; see --help")
     measure.text = flags.text
     machine, results = describe_machine(), []
-    for part in flags.parts or USUAL:
-        results += PARTS[part](flags)
+    for part in PARTS if "all" in flags.parts else flags.parts or USUAL:
+        rounds, timed_steps = LENGTHS.get(part, USUAL_LENGTH)
+        length = {"rounds": flags.rounds or rounds, "steps": flags.steps or timed_steps}
+        try:
+            results += PARTS[part](argparse.Namespace(**vars(flags) | length))
+        except Exception:  # a run of hours should not lose its other parts to it
+            traceback.print_exc()
+            results.append(verdict(False, f"its targets: {part} has failed"))
         record.write(flags.out, machine, results)
     print("", *results, f"The table, JSON and chart are in {flags.out}.", sep="\n")
     sys.exit(any("MISSES" in line for line in results))

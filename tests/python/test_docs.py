@@ -186,7 +186,7 @@ def test_the_commands_of_dev_exist():
         found for page in PAGES for found in re.findall(r"\./dev\s(\w[\w-]*)((?: [a-z][\w-]*)*)", page.read_text())
     }
     assert {"demo", "test", "bench"} <= {command for command, _ in shown} <= commands
-    for name, known in {"test": suites, "bench": parts}.items():
+    for name, known in {"test": suites, "bench": [*parts, "all"]}.items():
         assert {word for command, words in shown if command == name for word in words.split()} <= {*known}
 
 
