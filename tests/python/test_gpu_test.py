@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
+from debian import make_root
 from gpu.hardware.runner import NO_TIME, Check, Phase, Runner, Skip
 from support import BUILD, ROOT, run
 
@@ -115,21 +116,13 @@ exec chroot "$0" env -i PATH="$1/bin:/usr/bin:/bin" /tree/dev gpu-test --out out
 
 @pytest.fixture(scope="module")
 def bare_root(tmp_path_factory):
-    """A minimal Debian with the tree and its pack. It has no compiler, no CUDA and none of our libraries."""
+    """A minimal Debian with the tree and its pack."""
     if not (BUILD / "tests" / "gpu" / "gpu-checks-sim").exists():
         pytest.skip("the pack needs the CUDA toolkit")
-    if os.geteuid() or not all(map(shutil.which, ["debootstrap", "ip"])):
-        pytest.skip("a bare root needs debootstrap, ip, and root's rights")
     if sys.prefix != sys.base_prefix or not os.path.samefile(sys.prefix, ROOT / ".tools" / "python"):
         pytest.skip("a bare root needs the Python in .tools to stand alone, as conda's does")
-    root = tmp_path_factory.mktemp("root")
-    sources = run("apt-get", "indextargets", "--format", "$(CODENAME) $(REPO_URI)", "Label: Debian").stdout
-    release, mirror = min(sources.splitlines()).split()
-    # Its first stage, which only unpacks the essential packages, is enough.
-    run("unshare", "--mount", "debootstrap", "--foreign", "--variant=minbase", release, root, mirror, timeout=1800)
-    if (root / "proc").is_symlink():  # as debootstrap leaves it in a container
-        (root / "proc").unlink()
-    (root / "proc").mkdir(exist_ok=True)
+    # The first stage of debootstrap, which only unpacks the essential packages, is enough.
+    root = make_root(tmp_path_factory.mktemp("root"), "--foreign")
     (root / sys.prefix.lstrip("/")).mkdir(parents=True)
     shutil.copytree(ROOT, root / "tree", ignore=shutil.ignore_patterns(".*", "build", "build-*", "__pycache__"))
     run(ROOT / "dev", "gpu-pack", root / "tree" / "build" / "gpu-pack", timeout=1800)

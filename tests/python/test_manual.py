@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from debian import make_root
 from safetensors.torch import load_file
 from support import BUILD, ROOT, TEXT, run
 from test_deepspeed_command import free_port
@@ -34,9 +36,41 @@ def checkout(tmp_path):
     return tmp_path
 
 
+# The mounts are the namespace's own, so they end with it.
+IN_ROOT = """
+mount -t proc proc "$0/proc"
+mount --rbind /dev "$0/dev"
+mount --rbind /sys "$0/sys"
+exec chroot "$0" env -i -C /checkout HOME=/root PATH=/venv/bin:/usr/sbin:/usr/bin PYTHONUNBUFFERED=1 "$@"
+"""
+# What a machine needs to reach its mirrors of packages and models.
+NETWORK_FILES = ["/etc/hosts", "/etc/resolv.conf", "/etc/pip.conf", "/etc/ssl/certs/ca-certificates.crt"]
+NETWORK_VARIABLES = r"HF_(HUB_.*|ENDPOINT)|PIP_(CERT|INDEX_URL)|SSL_CERT_FILE|REQUESTS_CA_BUNDLE|(?i:https?_proxy)"
+
+
+@pytest.fixture
+def fresh_checkout(tmp_path):
+    """In a Debian with only Python, and the empty virtual environment that the README asks for."""
+    root = make_root(tmp_path / "root", "--include=python3-venv,ca-certificates")
+    for file in filter(os.path.exists, NETWORK_FILES):
+        shutil.copyfile(file, root / file.lstrip("/"))
+    shutil.copytree(ROOT, root / "checkout", ignore=shutil.ignore_patterns(".*", "build", "build-*", "__pycache__"))
+    enter("python3 -m venv /venv", root / "checkout")
+    yield root / "checkout"
+    shutil.copy(root / "checkout" / "transcript.txt", tmp_path)
+    shutil.rmtree(root)
+
+
+def words_of(line, folder):
+    if not (folder.parent / "etc" / "debian_version").exists():
+        return shlex.split(line)
+    passed = [f"{name}={value}" for name, value in os.environ.items() if re.fullmatch(NETWORK_VARIABLES, name)]
+    return ["unshare", "--mount", "bash", "-ec", IN_ROOT, folder.parent, *passed, *shlex.split(line)]
+
+
 def enter(line, folder, status=0):
     """All that the command prints. It is also kept in the folder, for whoever updates a page."""
-    done = run(*shlex.split(line), cwd=folder, env=SHELL, status=status)
+    done = run(*words_of(line, folder), cwd=folder, env=SHELL, status=status, timeout=1800)
     return keep(folder, line, done.stdout + done.stderr)
 
 
@@ -68,7 +102,7 @@ def watch_and_interrupt(train, top, folder):
     """What each printed. The job has an endpoint of its own, since the machine may run others."""
     endpoint = f"ipc://@manual-{uuid.uuid4().hex}"
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "cwd": folder, "process_group": 0}
-    with subprocess.Popen(shlex.split(train), env=SHELL | {"ZEROCAST_MONITOR": endpoint}, **options) as job:
+    with subprocess.Popen(words_of(f"env ZEROCAST_MONITOR={endpoint} {train}", folder), env=SHELL, **options) as job:
         try:
             printed = ""
             while len(steps_in(printed)) < 8:
@@ -84,13 +118,16 @@ def watch_and_interrupt(train, top, folder):
     return keep(folder, train, printed), screen
 
 
-@pytest.mark.timeout(1800)
-def test_the_tutorial(checkout):
-    _build, _install, doctor, download, plan, train, top, resume, export = lines_of(TUTORIAL)
+@pytest.mark.timeout(3600)
+def test_the_tutorial_in_a_fresh_debian(fresh_checkout):
+    checkout = fresh_checkout
+    build, install, doctor, download, plan, train, top, resume, export = lines_of(TUTORIAL)
     (config,), (load,) = blocks(TUTORIAL, "json"), blocks(TUTORIAL, "python")
     ready, planned, first_steps, screen, stopped, last_steps, exported, answers = blocks(TUTORIAL, "text")
 
-    assert_shows(ready, enter(f"{doctor} --device cpu", checkout))
+    enter(build, checkout)
+    enter(install, checkout)
+    assert_shows(ready, enter(doctor, checkout))
     printed = enter(download, checkout, status=None)
     if not (checkout / "smollm" / "model.safetensors").exists():
         pytest.skip(f"the model cannot be had: {printed}")
