@@ -8,8 +8,8 @@ from support import BUILD
 # Tests share the cores, so a thread of OpenMP that spins keeps the one that it waits for from running.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
-# Their tests share no fixture, and are many.
-SPREAD = ("test_c", "test_gpu")
+# Their tests are many, and share no fixture that takes long.
+SPREAD = ("test_c", "test_gpu", "test_recovery", "test_recovery_in_pytorch")
 
 
 def pytest_addoption(parser):

@@ -35,16 +35,18 @@ LAYOUTS = {
 class Training(Job):
     def __init__(self, folder, mode, *flags, program=COMMAND, device="cpu", steps=STEPS):
         super().__init__(folder)
+        self.environment = None
         self.command = [program, "train", f"--device={device}", "--data", TEXT, f"--steps={steps}", *EXACT]
         self.command += [*sets(f"zerocast.recovery={mode}", "zerocast.timeout_s=2"), "--log-json", self.log, *flags]
 
-    def start(self, ranks=4, environment=None):
-        self.launch([COMMAND, "run", "--ranks", ranks, "--", *self.command], environment)
+    def start(self, ranks=4):
+        self.launch([COMMAND, "run", "--ranks", ranks, "--", *self.command])
         self.run_for(1)
         return self
 
     def add(self, ranks, *flags):
-        return self.launch([COMMAND, "run", "--ranks", ranks, "--join", self.members()["join"], *self.command, *flags])
+        place = ["--ranks", ranks, "--join", self.members()["join"]]
+        return self.launch([COMMAND, "run", *place, *self.command, *flags], self.environment)
 
 
 @pytest.fixture(scope="module")
@@ -131,6 +133,16 @@ def test_notice_to_all_ranks_saves_and_stops(tmp_path):
         job.statuses()
         assert "is saved" in job.output()
         assert not job.events("recover")
+
+
+def test_a_job_that_is_told_to_stop_waits_for_no_replacement(tmp_path):
+    with Training(tmp_path, "replace", "--out", tmp_path / "out", steps=10**6) as job:
+        job.command[:0] = ["sh", "-c", '[ "$ZEROCAST_JOIN" ] && echo slow to start && exec sleep 600; exec "$@"', "sh"]
+        job.start(ranks=2).hit(1)
+        job.wait_until(lambda: "slow to start" in job.output())
+        job.launchers[0].terminate()
+        assert job.statuses() != [0]
+        assert "no new rank will come" in job.output()
 
 
 @pytest.mark.slow
@@ -225,11 +237,19 @@ class OnNodes(Training):
     """Parts of one machine, which a launcher calls nodes."""
 
     def start(self, nodes, port):
-        environment = os.environ | {"ZEROCAST_JOB_KEY": "a secret of the test's own", "ZEROCAST_PORT": str(port)}
+        self.environment = os.environ | {"ZEROCAST_JOB_KEY": "a secret of the test's own"}
+        environment = self.environment | {"ZEROCAST_PORT": str(port)}
         for node in range(nodes):
             place = ["--nnodes", nodes, "--node-rank", node, "--master-addr=127.0.0.1"]
             self.launch([COMMAND, "run", "--ranks", 4 // nodes, *place, *self.command], environment)
         self.run_for(3)
+        return self
+
+    def start_on(self, nodes):
+        """In namespaces, whose link can be cut."""
+        for node in range(2):
+            place = ["--ranks=2", "--nnodes=2", "--node-rank", node, "--master-addr", ADDRESSES[0]]
+            self.launch([*nodes.on(node), COMMAND, "run", *place, *self.command], os.environ | nodes.environment)
         return self
 
 
@@ -238,12 +258,7 @@ class OnNodes(Training):
 def test_the_loss_of_one_node_of_two(tmp_path, unbroken, lost, how):
     if reason := why_not():
         pytest.skip(reason)
-    with two_nodes() as nodes, Training(tmp_path, "shrink", "--config=zero3") as job:
-        for node in range(2):
-            place = ["--nnodes=2", "--node-rank", node, "--master-addr", ADDRESSES[0]]
-            job.launch(
-                [*nodes.on(node), COMMAND, "run", "--ranks=2", *place, *job.command], os.environ | nodes.environment
-            )
+    with two_nodes() as nodes, OnNodes(tmp_path, "shrink", "--config=zero3").start_on(nodes) as job:
         job.run_for(10)
         if how == "cut off":
             nodes.set_link(lost, "down")
@@ -251,6 +266,55 @@ def test_the_loss_of_one_node_of_two(tmp_path, unbroken, lost, how):
         assert job.hash(statuses=(0, -signal.SIGKILL)) == unbroken
         assert [(len(event["pids"]), event["checkpoint"]) for event in job.events("recover")] == [(2, None)]
         assert job.repeated_steps() <= 2
+
+
+@pytest.mark.parametrize("seed", [*map(slow, range(200))])
+def test_a_node_killed_or_frozen_at_any_moment_changes_no_bit(tmp_path, unbroken, held_port, seed):
+    choices = random.Random(seed)
+    mode, saves, loses_a_third = ("shrink", "replace")[seed % 2], seed % 3 == 0, seed % 8 == 4
+    saving = ["--out", tmp_path / "out", "--save-every=2"] if saves else []
+    flags = [*sets(*choices.choice([*LAYOUTS.values()])), *saving]
+    with OnNodes(tmp_path, mode, *flags).start(2, held_port.getsockname()[1]) as job:
+        job.run_for(choices.randrange(STEPS // 4))
+        time.sleep(choices.random() / 10)
+        lost, left = choices.sample(job.launchers, 2)
+        how = choices.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGSTOP])
+        for pid in (lost.pid, *ranks_of(lost)):
+            hit(pid, how)
+        if mode == "replace":
+            job.add(2)
+        if loses_a_third:
+            time.sleep(choices.random())
+            hit(choices.choice(ranks_of(left)))
+        status = left.wait(120)
+        # Until the node's state has new images, the survivors have the only copy of it.
+        if status and loses_a_third:
+            assert re.search(r"has the state of rank [\d, ]+, and there is no checkpoint", job.output())
+            assert not job.events("end")
+            return
+        assert status == 0, job.output()
+        assert {event["weights_hash"] for event in job.events("end")} == {unbroken}
+        assert job.events("recover")
+        if not loses_a_third:
+            assert job.repeated_steps() <= 2 * len(job.events("recover"))
+            assert not any(event["checkpoint"] for event in job.events("recover"))
+    if saves:
+        assert train(tmp_path, f"--steps={STEPS}", *EXACT, *saving, "--resume")[-1]["weights_hash"] == unbroken
+
+
+@pytest.mark.slow
+def test_of_two_halves_that_both_go_on_only_one_saves(tmp_path, unbroken):
+    if reason := why_not():
+        pytest.skip(reason)
+    saving = ["--out", tmp_path / "out", "--save-every=10"]
+    with two_nodes() as nodes, OnNodes(tmp_path, "shrink", "--config=zero3", *saving).start_on(nodes) as job:
+        job.run_for(12)
+        nodes.set_link(0, "down")
+        assert sorted(job.statuses()) == [0, 1], job.output()
+        assert len(job.events("recover")) == 2
+        assert "have gone on with the job, and have saved to" in job.output()
+        assert job.hash(statuses=(0, 1)) == unbroken
+    assert train(tmp_path, f"--steps={STEPS}", *EXACT, *saving, "--resume")[-1]["weights_hash"] == unbroken
 
 
 @pytest.mark.parametrize("saves", [slow(True), False])
@@ -306,7 +370,7 @@ def unbroken_on_gpu(tmp_path_factory, model):
     return json.loads(log.read_text().splitlines()[-1])["weights_hash"]
 
 
-@pytest.mark.parametrize("seed", [1, slow(0), *map(slow, range(2, 24))])
+@pytest.mark.parametrize("seed", [1, slow(0), *map(slow, range(2, 200))])
 def test_on_the_simulated_gpu(tmp_path, unbroken_on_gpu, model, held_port, seed):
     choices = random.Random(seed)
     flags = [*model, *sets(*choices.choice([*LAYOUTS.values()][:-1]), "zerocast.timeout_s=4")]

@@ -55,7 +55,8 @@ def unbroken(tmp_path_factory):
     return hash_of
 
 
-@pytest.mark.parametrize("seed", [*map(slow, range(24))])
+# These seeds make over 200 kills and freezes.
+@pytest.mark.parametrize("seed", [*map(slow, range(144))])
 def test_kills_and_freezes_of_a_llama_change_no_bit(tmp_path, unbroken, seed):
     choices = random.Random(seed)
     words = ["saves"] * (seed % 3 == 0)

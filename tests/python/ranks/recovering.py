@@ -1,5 +1,6 @@
 """A job that recovers, and logs as `zerocast train` does: recovering.py KIND FOLDER STEPS CONFIG."""
 
+import gc
 import hashlib
 import json
 import os
@@ -43,6 +44,10 @@ def log_end(engine, *more):
 
 
 def llama():
+    # Hundreds of seeds start this script, and most of their time would go to libraries that Transformers can spare.
+    if KIND != "under_trainer":
+        sys.modules.update(dict.fromkeys(["torchao", "sklearn", "scipy", "accelerate", "torchvision", "PIL"]))
+    gc.disable()
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
@@ -54,6 +59,8 @@ def llama():
         AutoConfig.for_model(**kind, **sizes, vocab_size=64, attention_dropout=0.1)
     )
     model.model.layers[0].requires_grad_("frozen" not in sys.argv)
+    gc.freeze()
+    gc.enable()
     return model
 
 
