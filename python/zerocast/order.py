@@ -188,7 +188,7 @@ class Order:
             with contextlib.suppress(RuntimeError):
                 work.wait(timedelta(seconds=POLL_S))
             call.world_check(self.world.handle)
-        work.wait()
+        work.wait()  # on the host: it has ended, and this only raises its error
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

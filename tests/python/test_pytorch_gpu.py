@@ -112,7 +112,8 @@ def test_on_two_ranks(check):
 
 # A call of the runtime waits for the stream that it is given, and makes that wait. None is the default stream.
 WAIT = re.compile(
-    r"[\w.]+\.stream\(\)|[\w.]+\.wait_stream\(.*\)|work\.wait\(\)|stream\.synchronize\(\)|current\(\)\.accelerator\.synchronize\(\)"
+    r"[\w.]+\.stream\(\)|[\w.]+\.wait_stream\(.*\)|work\.wait\(\)(?!  # on the host)"
+    r"|stream\.synchronize\(\)|current\(\)\.accelerator\.synchronize\(\)"
 )
 WAITS = [
     pytest.param(path, match.span(), id=f"{path.name}:{path.read_text().count(chr(10), 0, match.start()) + 1}")

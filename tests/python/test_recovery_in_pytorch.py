@@ -96,6 +96,14 @@ def test_a_new_rank_gets_the_buffers_random_state_and_groups_of_the_lost_one(tmp
 
 
 @pytest.mark.slow
+def test_a_loss_that_gloo_sees_first_is_no_error_of_the_scripts(tmp_path, unbroken):
+    with Script(tmp_path, "by_own_state", "replace", words=["hangs_up"]).start(2) as job:
+        assert job.hash() == unbroken("by_own_state", 2)
+        assert len(job.events("recover")) == 1
+        assert "Traceback" not in job.output()
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["shrink", "replace"])
 @pytest.mark.parametrize("rank", [0, 3])
 def test_a_pipeline(tmp_path, unbroken, mode, rank):

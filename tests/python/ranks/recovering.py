@@ -1,11 +1,15 @@
 """A job that recovers, and logs as `zerocast train` does: recovering.py KIND FOLDER STEPS CONFIG."""
 
+import contextlib
 import gc
 import hashlib
 import json
 import os
 import random
+import signal
+import socket
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -86,6 +90,15 @@ def by_numbers():
     return engine, step
 
 
+def close_gloo_and_die_soon():
+    """The next collective fails a while before the runtime can know why. On one node, only PyTorch uses TCP."""
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as connection:
+            if connection.family != socket.AF_UNIX and connection.getpeername():
+                connection.shutdown(socket.SHUT_WR)
+    threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGKILL)).start()
+
+
 def by_own_state():
     """Each rank has its own buffers, random numbers and place in the data. It keeps a group from before."""
     torch.manual_seed(0)
@@ -94,11 +107,14 @@ def by_own_state():
     random.seed(engine.global_rank)
     pair = distributed.new_subgroups(2)[0]
     engine.recovery_state["seen"] = 0
+    is_first_rank_1 = engine.global_rank == 1 and "ZEROCAST_JOIN" not in os.environ
 
     def step():
         for _ in range(engine.gradient_accumulation_steps()):
             engine.recovery_state["seen"] += 1
             batch = torch.randn(4, 8, device=engine.device) + random.random() + engine.recovery_state["seen"] / 100
+            if "hangs_up" in sys.argv and engine.global_steps == 3 and is_first_rank_1:
+                close_gloo_and_die_soon()
             distributed.all_reduce(batch, group=pair)
             engine.backward(engine(batch).square().mean())
             engine.step()
