@@ -287,9 +287,10 @@ def test_a_node_killed_or_frozen_at_any_moment_changes_no_bit(tmp_path, unbroken
             time.sleep(choices.random())
             hit(choices.choice(ranks_of(left)))
         status = left.wait(120)
-        # Until the node's state has new images, the survivors have the only copy of it.
+        # Until a recovery ends, the survivors have the only copy of the node's state, and one of them is a minority.
         if status and loses_a_third:
-            assert re.search(r"has the state of rank [\d, ]+, and there is no checkpoint", job.output())
+            lacks = r"has the state of rank [\d, ]+, and there is no checkpoint"
+            assert re.search(lacks + "|are silent and may be going on" * (how == signal.SIGSTOP), job.output())
             assert not job.events("end")
             return
         assert status == 0, job.output()
