@@ -94,16 +94,16 @@ def simulate(row: Row, flags: argparse.Namespace) -> dict[str, float]:
     environment = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=4000"}
     done = subprocess.run(command, stdout=subprocess.PIPE, env=environment)
     if done.returncode:
-        raise SystemExit(f"the simulation of {row} failed")
+        raise RuntimeError(f"the simulation of {row} failed")
     return figures_of(json.loads(done.stdout))
 
 
 def overheads(flags: argparse.Namespace) -> list[str]:
     if not PROGRAM.exists():
-        raise SystemExit("cluster-model needs a build with CUDA, for its headers; it needs no GPU")
+        raise RuntimeError("cluster-model needs a build with CUDA, for its headers; it needs no GPU")
     rows = [row for row in ROWS if not flags.gpus or row.gpus in flags.gpus]
     if not rows:
-        raise SystemExit(f"cluster-model has rows for {', '.join(map(str, sorted({row.gpus for row in ROWS})))} GPUs")
+        raise RuntimeError(f"cluster-model has rows for {', '.join(map(str, sorted({row.gpus for row in ROWS})))} GPUs")
     print(f"{'Simulated':<24}", *(f"{f'{name} {unit}'.strip():>12}" for name, (_, unit) in FIGURES.items()), sep="")
     verdicts, steps = [], {}
     for row in rows:

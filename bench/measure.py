@@ -61,7 +61,7 @@ def start(command: list[str], steps: int, log: str) -> subprocess.Popen[bytes]:
 
 def finish(job: subprocess.Popen[bytes]) -> None:
     if job.wait():
-        sys.exit(f"this run failed: {job.args!r}")
+        raise subprocess.CalledProcessError(job.returncode, job.args)
 
 
 def events_of(command: list[str], steps: int) -> list[dict[str, Any]]:
