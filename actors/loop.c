@@ -350,8 +350,13 @@ void zc_loop_destroy(zc_loop **handle) {
         return;
     zc_loop_stop(loop);
     zc_channel_close(&loop->peers_in.channel);
-    for (int link = 0; link < ZC_MAX_LINKS; link++)
+    /* All survivors would wait for this rank's last words to the lost one. */
+    bool recovers = loop->options.fault->status == ZC_ERR_RECOVER;
+    for (int link = 0; link < ZC_MAX_LINKS; link++) {
+        if (recovers && loop->peers_out[link])
+            zc_link_give_up_if_refused(loop->peers_out[link]);
         zc_link_close(&loop->peers_out[link]);
+    }
     for (int i = 0; i < loop->line_count; i++)
         free_completions(loop->lines[i].first);
     if (loop->to_caller.event_fd >= 0)

@@ -1,10 +1,13 @@
 #include "transport/link.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <zmq.h>
 
-enum { MESSAGES_PER_ACKNOWLEDGEMENT = 64, MOST_KEPT = ZC_MAILBOX_LIMIT / 4, SKIPS_PER_RECEIVE = 256 };
+#include "transport/address.h"
+
+enum { MESSAGES_PER_ACKNOWLEDGEMENT = 64, MOST_KEPT = ZC_MAILBOX_LIMIT / 4, SKIPS_PER_RECEIVE = 256, PROBE_MS = 10 };
 
 /* It precedes each message. An acknowledgement is a count alone. */
 typedef struct header {
@@ -23,6 +26,7 @@ struct zc_link {
     uint64_t index, sent, acknowledged;
     kept *first, *last;
     bool is_broken, is_lost;
+    char endpoint[ZC_MAX_ENDPOINT];
 };
 
 zc_status zc_link_open(zc_network *network, const char *endpoint, int index, zc_link **out) {
@@ -30,6 +34,7 @@ zc_status zc_link_open(zc_network *network, const char *endpoint, int index, zc_
     if (!link)
         return ZC_NO_MEMORY();
     *link = (zc_link){network, .index = (uint64_t)index};
+    snprintf(link->endpoint, sizeof link->endpoint, "%s", endpoint);
     return strncmp(endpoint, "tcp:", strlen("tcp:")) == 0
                ? zc_channel_connect_watched(network, ZMQ_DEALER, endpoint, &link->channel, &link->events)
                : zc_channel_connect(network, ZMQ_PUSH, endpoint, &link->channel);
@@ -41,6 +46,13 @@ static void forget_up_to(zc_link *link, uint64_t count) {
         link->first = oldest->next;
         free(oldest);
     }
+}
+
+bool zc_link_give_up_if_refused(zc_link *link) {
+    bool is_refused = link->channel && zc_endpoint_refuses(link->endpoint, PROBE_MS);
+    if (is_refused)
+        zc_channel_drop_unsent(link->channel);
+    return is_refused;
 }
 
 void zc_link_close(zc_link **handle) {

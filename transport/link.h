@@ -18,6 +18,8 @@ typedef struct zc_inbox {
 
 /* `index` tells this link from the others that lead to that inbox. The caller closes it also on failure. */
 zc_status zc_link_open(zc_network *network, const char *endpoint, int index, zc_link **link);
+/* True if nobody listens at the other end. Closing then spends no time on the messages that are still to be sent. */
+bool zc_link_give_up_if_refused(zc_link *link);
 void zc_link_close(zc_link **link);
 /* False if the message is too long or too many wait, as they do only for a peer that is gone. */
 bool zc_link_send(zc_link *link, const zc_message *message);

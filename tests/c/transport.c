@@ -353,6 +353,28 @@ TEST(a_link_that_is_reset_delivers_each_message_once_and_in_order) {
     zc_network_close(&network);
 }
 
+TEST(a_link_is_given_up_only_once_nobody_listens) {
+    enum { PATIENCE = 3000 };
+    char local[ZC_MAX_ENDPOINT], endpoint[ZC_MAX_ENDPOINT];
+    snprintf(local, sizeof local, "ipc://@zerocast-test-link-%d", getpid());
+    for (int is_tcp = 0; is_tcp < 2; is_tcp++) {
+        zc_network network = {.job_key = "a secret of the test's own", .key = 5};
+        zc_channel *inbox;
+        zc_link *link;
+        assert_ok(zc_network_open(&network));
+        assert_ok(
+            zc_channel_bind(&network, is_tcp ? ZMQ_ROUTER : ZMQ_PULL, is_tcp ? "tcp://127.0.0.1:*" : local, 4, &inbox));
+        zc_channel_endpoint(inbox, endpoint);
+        assert_ok(zc_link_open(&network, endpoint, 0, &link));
+        assert_false(zc_link_give_up_if_refused(link));
+        zc_channel_close(&inbox);
+        for (int waits = 0; !zc_link_give_up_if_refused(link); usleep(10000))
+            assert_true(waits++ < PATIENCE);
+        zc_link_close(&link);
+        zc_network_close(&network);
+    }
+}
+
 TEST(the_bytes_that_wait_for_a_slow_peer_are_bounded) {
     enum { LIMIT = 1 << 20, PLENTY = 64 };
     zc_network network = {.most_unsent = LIMIT}, outside = {.mailbox = 1};
@@ -379,7 +401,7 @@ TEST(the_bytes_that_wait_for_a_slow_peer_are_bounded) {
     free(large);
 }
 
-SUITE(T(a_link_that_is_reset_delivers_each_message_once_and_in_order),
+SUITE(T(a_link_that_is_reset_delivers_each_message_once_and_in_order), T(a_link_is_given_up_only_once_nobody_listens),
       T(the_bytes_that_wait_for_a_slow_peer_are_bounded), T(every_collective_works_between_nodes),
       T(a_broadcast_reaches_any_number_of_nodes_from_any_root), T(an_all_reduce_has_the_same_bits_on_any_nodes),
       T(no_transfer_between_nodes_waits_behind_another), T(sizes_that_differ_between_nodes_are_a_fault),
