@@ -32,7 +32,7 @@ def large(flags: argparse.Namespace) -> list[str]:
     cached = [cached_mib()]
     with scratch(flags) as folder:
         command = [*ours("xl", 1, 3, True, *on_disk(folder)), f"--out={folder}/saved"]
-        peak = peak_mib(command, also=lambda: cached.append(cached_mib()))
+        peak = peak_mib(command, also=lambda: cached.append(cached_mib()), until_exit=True)  # with its save
         export = subprocess.Popen(
             [COMMAND, "checkpoint", "export", f"{folder}/saved", f"{folder}/whole"], stdout=subprocess.DEVNULL
         )

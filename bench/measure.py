@@ -86,13 +86,18 @@ def children_pss_mib(parent: int) -> float:
         return 0
 
 
-def peak_mib(command: list[str], steps: int = WARM_UP_STEPS, also: Callable[[], object] = lambda: None) -> float:
-    """Sampled in a run of its own, since reading a process's pages slows it down."""
+def peak_mib(command: list[str], also: Callable[[], object] = lambda: None, until_exit: bool = False) -> float:
+    """Sampled in a run of its own, since reading a process's pages slows it down.
+
+    It ends with the last step, because the pages that ranks share all count for the one that is the last to leave.
+    """
     peak = 0.0
     with tempfile.NamedTemporaryFile("r") as log:
-        job = start(command, steps, log.name)
+        job = start(command, WARM_UP_STEPS, log.name)
         while job.poll() is None:
-            peak = max(peak, children_pss_mib(job.pid))
+            size = children_pss_mib(job.pid)
+            if until_exit or Path(log.name).read_text().count('"step_ms"') < WARM_UP_STEPS:
+                peak = max(peak, size)
             also()
             time.sleep(SAMPLE_PERIOD_S)
         finish(job)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 from measure import COMMAND, PROGRAMS, ROOT, lines_of, verdict
 from record import note
@@ -56,7 +57,9 @@ def _fused_rate(name: str) -> float:
 def kernels(_: argparse.Namespace) -> list[str]:
     results = []
     for name, rate in lines_of(PROGRAMS / "kernel-speed"):
-        rates = {"Zerocast": float(rate), "PyTorch, fused": _fused_rate(name)}
+        # In a process of its own, because Linux counts this one's peak memory for every program that it starts.
+        with ProcessPoolExecutor(1) as apart:
+            rates = {"Zerocast": float(rate), "PyTorch, fused": apart.submit(_fused_rate, name).result()}
         ours, theirs = (note(f"{name} on one core", who, "G parameters/s", [rates[who] / 1e9]) for who in rates)
         results.append(f"{name}: {ours / theirs:.2f} times as fast as PyTorch's fused kernel")
     return results

@@ -79,9 +79,8 @@ PARTS: dict[str, Part] = USUAL | {
 # The runs of each engine, and the timed steps in a run. Parts with short steps need more of them.
 USUAL_LENGTH = (2, 4)
 LENGTHS = {
-    "pytorch": (3, 5),
-    **dict.fromkeys(["deep", "grpo", "compiled"], (3, 8)),
-    **dict.fromkeys(["tensor", "sequence", "expert"], (2, 6)),
+    **dict.fromkeys(["pytorch", "deep", "speed", "settings", "compiled"], (3, 8)),
+    **dict.fromkeys(["tensor", "sequence", "expert"], (2, 8)),
     **dict.fromkeys(["recovery", "recovery-cost"], (3, 6)),
 }
 

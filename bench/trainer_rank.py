@@ -55,7 +55,8 @@ def main() -> None:
         model = AutoModelForCausalLM.from_pretrained(MODEL, dtype="bfloat16" if flags.bf16 else "float32")
         tokens = AutoTokenizer.from_pretrained(MODEL)(flags.data.read_text(), return_tensors="pt")["input_ids"][0]
         samples = [{"input_ids": row, "labels": row} for row in tokens.unfold(0, SEQUENCE, SEQUENCE)]
-        Trainer(model, arguments, train_dataset=samples, callbacks=[clock := Clock()]).train()
+        trainer = Trainer(model, arguments, train_dataset=samples, callbacks=[clock := Clock()])
+        trainer.train()
     if arguments.process_index == 0:
         times = [1000 * (end - start) for start, end in zip(clock.marks, clock.marks[1:], strict=False)]
         flags.log_json.write_text("".join(json.dumps({"event": "step", "step_ms": ms}) + "\n" for ms in times))
