@@ -81,7 +81,7 @@ USUAL_LENGTH = (2, 4)
 LENGTHS = {
     **dict.fromkeys(["pytorch", "deep", "speed", "settings", "compiled"], (3, 8)),
     **dict.fromkeys(["tensor", "sequence", "expert"], (2, 8)),
-    **dict.fromkeys(["recovery", "recovery-cost"], (3, 6)),
+    **dict.fromkeys(["recovery", "recovery-cost", "growth"], (3, 6)),
 }
 
 
