@@ -36,7 +36,8 @@ def note(title: str, name: str, unit: str, samples: list[float]) -> float:
 
 
 def _bar(figure: Figure, longest: float, y: int) -> str:
-    end, least, most = (LABELS + BARS * value / longest for value in (figure.median, figure.least, figure.most))
+    values = (figure.median, figure.least, figure.most)
+    end, least, most = (LABELS + BARS * value / longest if value > 0 else LABELS for value in values)
     colour = "#1a7f5a" if figure.name.lower().startswith(OURS) else "#9aa4af"
     return (
         f'<text x="{LABELS - 8}" y="{y}" text-anchor="end">{escape(figure.name)}</text>'
